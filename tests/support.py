@@ -1,0 +1,61 @@
+"""Running `train` as a user does, and reading what it leaves behind."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+DIGITS = ROOT / "recipes" / "data" / "digits.csv"
+TRAIN = [sys.executable, "-P", "-m", "trainer"]
+
+
+def shared(name):
+    """A path in the reference data, which a plain clone does not have."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs the reference data ../shared/{name}")
+    return path
+
+
+def train(*arguments, cwd, status=0, env=None, timeout=300):
+    """Run the command to its end, and check its exit status."""
+    done = subprocess.run(
+        [*TRAIN, *map(str, arguments)],
+        cwd=cwd,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    if status == 2:
+        assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def rows(path):
+    """The whole lines of a `.jsonl` file, which may be live."""
+    if not path.exists():
+        return []
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def events(run_dir, name):
+    return [row for row in rows(run_dir / "events.jsonl") if row["event"] == name]
+
+
+def summary(run_dir):
+    return json.loads((run_dir / "summary.json").read_text())
+
+
+def wait_for(condition, timeout=120):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return value

@@ -1,0 +1,1 @@
+"""A declarative trainer on PyTorch. `docs/architecture.md` is the map."""

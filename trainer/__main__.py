@@ -1,0 +1,3 @@
+from trainer.launch.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The run directory: its paths, its lock and its logs."""

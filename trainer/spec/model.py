@@ -1,0 +1,31 @@
+"""`model`: the network."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainer.spec.base import Count, Spec, Text
+
+
+class MlpSpec(Spec):
+    """Dense layers `fc1`, `fc2`, ... The first and last widths come from the data."""
+
+    type: Literal["mlp"] = "mlp"
+
+    hidden: list[Annotated[Count, Field(le=2**20)]] = Field(default=[256, 128], max_length=1000)
+    """The width of each hidden layer. `[]` is a linear model."""
+
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The share of each hidden layer's outputs that is zeroed in training."""
+
+    activation: Literal["relu", "gelu", "silu", "tanh"] = "relu"
+    """Applied after each hidden layer."""
+
+    norm: Literal["none", "layer", "batch"] = "none"
+    """Normalization before each activation. `batch` sees one micro-batch at a time."""
+
+    freeze: list[Text] = Field(default_factory=list)
+    """Patterns (`fc1.*`) of parameters that training leaves as they are."""
+
+
+ModelSpec = MlpSpec

@@ -1,0 +1,90 @@
+"""The root of the schema."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainer.spec.base import Auto, Count, Natural, PathText, Role, Seed, Spec
+from trainer.spec.callbacks import CallbacksSpec
+from trainer.spec.checkpoint import CheckpointSpec
+from trainer.spec.data import DataSpec, TableSpec
+from trainer.spec.execution import ParallelSpec, PrecisionSpec, SinkSpec
+from trainer.spec.fault_tolerance import FaultToleranceSpec
+from trainer.spec.interval import EVERY_EPOCH, Duration, Every
+from trainer.spec.model import MlpSpec, ModelSpec
+from trainer.spec.optimizer import AdamWSpec, OptimizerSpec
+from trainer.spec.schedule import ConstantSpec, ScheduleSpec
+from trainer.spec.task import ObjectiveSpec, TaskSpec
+
+Mode = Literal["fit", "check", "eval", "predict", "export", "inspect", "drill"]
+BatchSize = Annotated[Count, Field(le=2**24)]
+
+
+class RunSpec(Spec):
+    """One run."""
+
+    mode: Annotated[Mode, Role.INVOCATION] = "fit"
+    """What the command does."""
+
+    run_dir: Annotated[PathText | None, Role.INVOCATION] = None
+    """The run's directory. By default a new one under `runs/`; an existing one is resumed."""
+
+    input: Annotated[PathText | None, Role.INVOCATION] = None
+    """The file that `eval`, `predict`, `export` or `inspect` reads."""
+
+    output: Annotated[PathText | None, Role.INVOCATION] = None
+    """The file that `check`, `predict` or `export` writes."""
+
+    weights: Annotated[Literal["last", "best"] | Natural | None, Role.INVOCATION] = None
+    """The weights that `eval`, `predict` and `export` use. By default, the run's result."""
+
+    seed: Annotated[Seed, Role.FIXED] = 0
+    """Sets the initial weights, the order of the examples and dropout."""
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], Role.PLACEMENT] = "auto"
+    """`auto` takes CUDA if there is a GPU for each worker."""
+
+    threads: Annotated[Count, Field(le=1024)] | Auto = "auto"
+    """Threads per worker. `auto` goes by the size of a step and the cores, and is saved."""
+
+    epochs: Annotated[Count | None, Role.NEUTRAL] = None
+    """Passes over the data. With neither this nor `steps`, the run stops early on `objective`."""
+
+    steps: Annotated[Count | None, Role.NEUTRAL] = None
+    """Optimizer updates, in place of `epochs`."""
+
+    time_limit: Annotated[Duration | None, Role.NEUTRAL] = None
+    """Save and stop, with exit status 75, this long after each launch."""
+
+    objective: Annotated[ObjectiveSpec, Role.NEUTRAL] = Field(default_factory=ObjectiveSpec)
+
+    batch_size: BatchSize = 32
+    """Examples per step, over all workers. An epoch's last batch may be short."""
+
+    micro_batch_size: BatchSize | None = None
+    """Examples per forward pass; gradients are accumulated. By default a worker's whole share."""
+
+    eval_every: Annotated[Every, Role.NEUTRAL] = EVERY_EPOCH
+    """Steps, epochs or time between evaluations. The last step is always evaluated."""
+
+    log_every: Annotated[Every, Role.NEUTRAL] = EVERY_EPOCH
+    """Steps, epochs or time between rows with `train/loss`."""
+
+    task: TaskSpec = Field(default_factory=TaskSpec)
+    data: Annotated[DataSpec, Role.FIXED] = Field(default_factory=TableSpec)
+    model: Annotated[ModelSpec, Role.FIXED] = Field(default_factory=MlpSpec)
+    optimizer: OptimizerSpec = Field(default_factory=AdamWSpec)
+    schedule: ScheduleSpec = Field(default_factory=ConstantSpec)
+    sink: SinkSpec = Field(default_factory=SinkSpec)
+    precision: PrecisionSpec = Field(default_factory=PrecisionSpec)
+    parallel: ParallelSpec = Field(default_factory=ParallelSpec)
+    checkpoint: Annotated[CheckpointSpec, Role.NEUTRAL] = Field(default_factory=CheckpointSpec)
+    fault_tolerance: Annotated[FaultToleranceSpec, Role.NEUTRAL] = Field(
+        default_factory=FaultToleranceSpec
+    )
+    callbacks: Annotated[CallbacksSpec, Role.NEUTRAL] = Field(default_factory=CallbacksSpec)
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether the run has no set length, and so stops early and keeps its best weights."""
+        return self.epochs is None and self.steps is None

@@ -1,0 +1,92 @@
+"""All that a resume needs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from trainer.errors import RunError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MODEL = "model/"
+"""Prefix of the model's tensors; their plain names follow."""
+BEST = "best/"
+"""Prefix of the model's tensors as they were at the best evaluation so far."""
+OPTIMIZER = "optimizer/"
+"""Prefix of the optimizer's tensors: `optimizer/SLOT/NAME`."""
+
+
+@dataclass
+class Progress:
+    """The part of the state that is not tensors. It is strict JSON."""
+
+    step: int = 0
+    """Steps completed."""
+    position: int = 0
+    """Examples consumed, over all workers and epochs. Data order and dropout follow from it."""
+    settled: bool = True
+    """Whether the evaluation, decisions and log row of `step` are done."""
+    skipped: list[int] = field(default_factory=list)
+    """Steps whose batch was skipped as bad, and which made no update."""
+    loss_sum: float = 0.0
+    loss_count: float = 0.0
+    """Training loss since `log_every` last fell due."""
+    last_loss: float | None = None
+    """The mean loss of `step` alone."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The latest evaluation."""
+    metrics_step: int | None = None
+    best_step: int | None = None
+    """The step of the `best/` tensors. None before the first evaluation: they mean nothing yet."""
+    best_metrics: dict[str, Any] = field(default_factory=dict)
+    stop_reason: str | None = None
+    """Why a callback ended the run at `step`."""
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each stateful callback's state, by its name."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A state as it is stored or sent. The tensors may be the live ones: copy them to keep them."""
+
+    step: int
+    tensors: Mapping[str, Tensor]
+    progress: Mapping[str, Any]
+    """The fields of a `Progress`."""
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors whose names start with `prefix`, without it."""
+        return {
+            name.removeprefix(prefix): tensor
+            for name, tensor in self.tensors.items()
+            if name.startswith(prefix)
+        }
+
+
+class TrainState:
+    """The live state. Resume, rollback and repair all go through `restore`."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors = tensors
+        """Updated in place, never replaced: the compiled step holds the same memory."""
+        self.progress = Progress()
+
+    def snapshot(self) -> Snapshot:
+        """A view of the state, valid until the next step."""
+        return Snapshot(self.progress.step, self.tensors, asdict(self.progress))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for name, tensor in self.tensors.items():
+            stored = snapshot.tensors.get(name)
+            if stored is None or (stored.shape, stored.dtype) != (tensor.shape, tensor.dtype):
+                raise RunError(
+                    f"The state of step {snapshot.step} does not fit this run: it has no {name} "
+                    f"of shape {list(tensor.shape)} and type {tensor.dtype}."
+                )
+        for name, tensor in self.tensors.items():
+            tensor.copy_(snapshot.tensors[name])
+        # Through `asdict` for its deep copy: the snapshot may be restored again.
+        self.progress = Progress(**asdict(Progress(**snapshot.progress)))

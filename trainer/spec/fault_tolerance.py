@@ -53,8 +53,8 @@ class FaultToleranceSpec(Spec):
     verify_every: Span = Interval(200, "steps")
     """Steps or epochs between comparisons of the replicas' checksums."""
 
-    max_recoveries: Natural = 10
-    """Recoveries in a row, with no new step completed in between, before the run gives up."""
+    max_recoveries: Natural | Auto = "auto"
+    """Recoveries per launch. `auto` allows any number, but only 5 in a row that get no further."""
 
     spike_factor: float | None = Field(default=None, gt=1)
     """Treat a loss of over this many times its running mean as a fault."""

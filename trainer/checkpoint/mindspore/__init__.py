@@ -1,0 +1,5 @@
+"""MindSpore's `.ckpt` files, read and written without MindSpore.
+
+`format` has the constants, `wire` the Protocol Buffers subset, `entries` the messages and `cipher`
+the encrypted blocks; `reader` and `writer` put them together.
+"""

@@ -1,0 +1,73 @@
+"""Opening a `.ckpt`: plain, with a CRC trailer, or encrypted."""
+
+import mmap
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from trainer.checkpoint.mindspore import cipher, format
+from trainer.checkpoint.mindspore.entries import Contents, Unsupported, parse
+from trainer.checkpoint.mindspore.wire import Malformed
+
+
+def is_ckpt(head: bytes) -> bool:
+    """Whether a file that starts so may be a `.ckpt`. A plain one is known by one byte only."""
+    return head.startswith(format.PLAIN_START) or cipher.cipher_of(head) is not None
+
+
+def read_ckpt(path: Path, keys: list[bytes]) -> tuple[Contents, str]:
+    """The contents, and in words what vouches for them. An encrypted file takes any of `keys`.
+
+    Raises `Malformed`, `Unsupported` or `KeyMismatch`.
+    """
+    with path.open("rb") as file:
+        # Unmapped with its last view; the tensors are copies.
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    cipher_name = cipher.cipher_of(bytes(data[:4]))
+    if cipher_name is None:
+        return _read_clear(data)
+    if cipher_name == cipher.SM4:
+        raise Unsupported(
+            "It is encrypted with SM4-CBC, which cannot be read. "
+            'Save it from MindSpore with enc_mode="AES-GCM".'
+        )
+    for key in keys:
+        with suppress(cipher.KeyMismatch):
+            if cipher_name == cipher.GCM:
+                return parse(cipher.decrypt(data, cipher.GCM, key)), "each AES-GCM tag matches"
+            return _read_cbc(data, key), "structure only: AES-CBC has no checksum"
+    raise cipher.KeyMismatch
+
+
+def safetensors_crc(tensors: Mapping[str, Tensor]) -> int:
+    """The `crc_num` that MindSpore puts in the metadata of its safetensors files."""
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(format.content_of(tensors[name]), zlib.crc32(name.encode(), crc))
+    return crc
+
+
+def _read_clear(data: memoryview) -> tuple[Contents, str]:
+    unchecked = "structure only: the file has no CRC"
+    messages, trailer = data[: -format.TRAILER_BYTES], bytes(data[-format.TRAILER_BYTES :])
+    if not trailer.startswith(format.CRC_MARK):
+        return parse(data), unchecked
+    if zlib.crc32(messages) == int.from_bytes(trailer.removeprefix(format.CRC_MARK), "big"):
+        return parse(messages), "the CRC matches"
+    try:
+        # Nothing announces a trailer, so these bytes may be the end of the last tensor.
+        return parse(data), unchecked
+    except (Malformed, Unsupported):
+        raise Malformed("its CRC does not match its bytes") from None
+
+
+def _read_cbc(data: memoryview, key: bytes) -> Contents:
+    messages = cipher.decrypt(data, cipher.CBC, key)
+    try:
+        return parse(messages)
+    except Malformed:
+        # One wrong key in 256 passes the padding check, and then yields noise.
+        raise cipher.KeyMismatch from None

@@ -7,6 +7,8 @@ from pydantic import Field
 from trainer.spec.base import PathText, Role, Seed, Spec, Text
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+ColumnKind = Literal["number", "category"]
+DecimalMark = Literal["auto", "point", "comma"]
 
 
 class TableSpec(Spec):
@@ -31,6 +33,12 @@ class TableSpec(Spec):
 
     ignore: list[Text] = Field(default_factory=list)
     """Columns that the model must not see. Predictions carry them along."""
+
+    columns: dict[Text, ColumnKind] = Field(default_factory=dict)
+    """Kinds by column name, in place of the inferred ones: `data.columns.zip=category`."""
+
+    decimal: Annotated[DecimalMark, Role.NEUTRAL] = "auto"
+    """The decimal mark of a column such as `1,250`, whose values can be read either way."""
 
     normalize: bool = True
     """Standardize numeric columns by the training split. If false, they are fed as they are."""

@@ -1,0 +1,70 @@
+"""Reads a column's text as categories."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainer.data.cells import MISSING, Column, Indices
+from trainer.data.spelling import quoted, value_key
+
+ABSENT = -1
+UNKNOWN = -2
+
+
+def count_values(column: Column, rows: Indices) -> Counter[str]:
+    """How often each text occurs in these rows, missing cells aside."""
+    tally = column.cells.take(rows).value_counts()
+    counts: Counter[str] = Counter()
+    for text, count in zip(tally.field(0).to_pylist(), tally.field(1).to_pylist(), strict=True):
+        if text not in MISSING:
+            counts[unicodedata.normalize("NFC", text)] += count
+    return counts
+
+
+def commonest_first(counts: Counter[str]) -> list[str]:
+    return sorted(counts, key=lambda text: (-counts[text], text))
+
+
+def merge_spellings(column: Column, counts: Counter[str], notices: list[str]) -> Counter[str]:
+    """Counts `male` and `Male.` under whichever is commonest."""
+    usual: dict[str, str] = {}
+    merged: Counter[str] = Counter()
+    for text in commonest_first(counts):
+        merged[usual.setdefault(value_key(text), text)] += counts[text]
+    if others := [text for text in counts if text not in merged]:
+        more = f", and likewise {len(others) - 1:,} more" if len(others) > 1 else ""
+        notices.append(
+            f"Column {quoted(column.name)}: {quoted(others[0])} is read as "
+            f"{quoted(usual[value_key(others[0])])}{more}. To keep spellings apart, "
+            f"{declaring(column, 'category')}."
+        )
+    return merged
+
+
+def look_up(column: Column, known: Sequence[str]) -> Indices:
+    """Each cell's index in `known`, or ABSENT, or UNKNOWN."""
+    exact = {text: at for at, text in enumerate(known)}
+    alike = defaultdict(list)
+    for at, text in enumerate(known):
+        alike[value_key(text)].append(at)
+
+    def index(text: str) -> int:
+        if text in MISSING:
+            return ABSENT
+        if (at := exact.get(unicodedata.normalize("NFC", text))) is not None:
+            return at
+        candidates = alike.get(value_key(text), [])
+        return candidates[0] if len(candidates) == 1 else UNKNOWN
+
+    encoded = column.cells.dictionary_encode()
+    indices = np.array([index(text) for text in encoded.dictionary.to_pylist()], dtype=np.int64)
+    return indices.take(encoded.indices.to_numpy())
+
+
+def declaring(column: Column, kind: str) -> str:
+    """The advice to declare a column's kind."""
+    if column.name.replace("-", "_").isidentifier() and column.name.isascii():
+        return f"set data.columns.{column.name}={kind}"
+    return f"put {quoted(column.name)}: {kind} under data.columns"

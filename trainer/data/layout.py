@@ -1,0 +1,96 @@
+"""Finds a table's separator and header from its first lines."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from trainer.data.spelling import name_key
+
+# In order of preference: a comma is the likeliest to be part of a value.
+_SEPARATORS = "\t;|,"
+_SAMPLE_LINES = 100
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    names: list[str]
+    width: int
+    """Cells in a row. More than the names if the rows alone end with a separator."""
+    header_line: int
+    last_header_line: int
+    has_title: bool
+
+
+@dataclass(frozen=True)
+class _Record:
+    cells: list[str]
+    first_line: int
+    last_line: int
+
+
+def find_layout(data: bytes, expected: Collection[str]) -> Layout | None:
+    """None if the file is blank. Any of the `expected` names tells the header from a title."""
+    lines = [line.decode() for line in islice(io.BytesIO(data), _SAMPLE_LINES)]
+    separators = _SEPARATORS
+    if declared := re.fullmatch(r'"?sep=([\t -~])"?\n', lines[0]):  # Excel's convention
+        separators, lines[0] = declared[1], "\n"
+    samples = {separator: _records(lines, separator) for separator in separators}
+    keys = {name_key(name) for name in expected}
+    separator = max(samples, key=lambda candidate: _fit(samples[candidate], keys))
+    records = samples[separator]
+    if not records:
+        return None
+    at = _header_index(records, keys)
+    header, body = records[at], records[at + 1 :]
+    names, width = header.cells, _usual_width(body or [header])
+    if any(names[width:]) or any(any(row.cells[len(names) :]) for row in body):
+        width = len(names)  # not a mere trailing separator: the rows that differ are ragged
+    return Layout(separator, names[:width], width, header.first_line, header.last_line, at > 0)
+
+
+def _records(lines: list[str], separator: str) -> list[_Record]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    records, done = [], 0
+    with suppress(csv.Error):  # a very long cell ends the sample
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                records.append(_Record(cells, done + 1, reader.line_num))
+            done = reader.line_num
+    return records
+
+
+def _usual_width(records: Iterable[_Record]) -> int:
+    widths = Counter(len(record.cells) for record in records)
+    return max(widths, key=lambda width: (widths[width], width))
+
+
+def _fit(records: list[_Record], keys: set[str]) -> tuple[bool, int]:
+    """Whether a separator brings out an expected name, and how many rows it splits alike."""
+    split = [record for record in records if len(record.cells) > 1]
+    if not split:
+        return False, 0
+    width = _usual_width(split)
+    named = _names_any(records[_header_index(records, keys)], keys)
+    return named, sum(len(record.cells) == width for record in split)
+
+
+def _names_any(record: _Record, keys: set[str]) -> bool:
+    return any(name_key(cell) in keys for cell in record.cells)
+
+
+def _header_index(records: list[_Record], keys: set[str]) -> int:
+    width = _usual_width(records)
+    # No title fills a whole row, so the header is the first such row or lies above it.
+    full = (at for at, row in enumerate(records) if len(row.cells) == width and all(row.cells))
+
+    def likeness(at: int) -> tuple[bool, bool, bool]:
+        cells = records[at].cells
+        return _names_any(records[at], keys), sum(map(bool, cells)) > width / 2, len(cells) == width
+
+    return max(range(next(full, min(len(records) - 1, 10)) + 1), key=likeness)

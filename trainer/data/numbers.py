@@ -1,0 +1,125 @@
+"""Reads a column's text as numbers, and refuses what could be read two ways."""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.data.cells import MISSING, Column, Floats, Mask, Table, as_mask
+from trainer.spec.data import DecimalMark
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+# Among numbers these can only mean "missing". Among words they may be categories.
+_NO_NUMBER = ("-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "na", "n.a.", "none", "nil", "missing")
+_MISSING = sorted(
+    {form for text in MISSING + _NO_NUMBER for form in (text, text.upper(), text.title())}
+)
+
+_MINUS = "\N{MINUS SIGN}"
+_SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\u2019"
+
+
+def _grammar(decimal: str, grouping: str) -> str:
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{grouping}{_SPACERS}]\d{{3}})+)"
+    return rf"[-+{_MINUS}]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
+
+
+_WITH_POINT = _grammar(".", ",")
+_WITH_COMMA = _grammar(",", ".")
+_ANY = f"(?:{_WITH_POINT}|{_WITH_COMMA})"
+_UNIT = r"[\s\p{Zs}]*[\p{Sc}%][\s\p{Zs}]*"
+# Meant as a number, whether or not it can be read: a column of these is no category.
+_NUMBER_LIKE = rf"{_ANY}|-?{_UNIT}{_ANY}|{_ANY}{_UNIT}|\({_ANY}\)|(?i:[-+]?inf(?:inity)?)"
+
+
+class NumberReader:
+    """Reads the columns of one table, which settle each other's decimal mark."""
+
+    def __init__(self, table: Table, decimal: DecimalMark) -> None:
+        self._table = table
+        self._decimal = decimal
+        self._plain: dict[str, Floats | None] = {}
+
+    def is_numeric(self, column: Column) -> bool:
+        """Whether most of the cells that are not missing are meant as numbers."""
+        if self._read_plain(column) is not None:
+            return True
+        present = _present(column)
+        return bool(2 * column.matches(_NUMBER_LIKE).sum() > present.sum())
+
+    def read(self, column: Column, way_out: str = "") -> Floats:
+        """The values, with NaN for missing ones. `way_out` ends the message for a stray word."""
+        values = self._read_plain(column)
+        if values is None or self._file_mark != "point":
+            values = self._read_formatted(column, way_out)
+        if (too_large := np.abs(values) > _LARGEST).any():
+            raise column.refuse(
+                too_large, f"is infinite, or beyond {_LARGEST:.1e}. Correct it or leave it empty."
+            )
+        return values
+
+    def _read_plain(self, column: Column) -> Floats | None:
+        """The fast path, for numbers as programs write them."""
+        if column.name not in self._plain:
+            try:
+                _to_floats(column.cells[:32], _present(column, 32))  # a long cast fails slowly
+                self._plain[column.name] = _to_floats(column.cells, _present(column))
+            except pa.ArrowInvalid:
+                self._plain[column.name] = None
+        return self._plain[column.name]
+
+    def _read_formatted(self, column: Column, way_out: str) -> Floats:
+        present = _present(column)
+        point, comma = column.matches(_WITH_POINT), column.matches(_WITH_COMMA)
+        if (stray := present & ~point & ~comma).any():
+            raise column.refuse(
+                stray, f"is not a plain, finite number. Correct it or leave it empty{way_out}."
+            )
+        if point.sum() != comma.sum() or (point != comma).any():
+            mark = "point" if point.sum() >= comma.sum() else "comma"
+        elif self._file_mark != "auto":
+            mark = self._file_mark
+        elif (unclear := present & column.matches(".*[.,].*")).any():
+            raise column.refuse(
+                unclear,
+                "may have a decimal mark or a thousands separator. "
+                "Name the decimal mark: data.decimal=point or data.decimal=comma.",
+            )
+        else:
+            mark = "point"
+        if (other := present & ~(point if mark == "point" else comma)).any():
+            raise column.refuse(other, f"does not fit a column that has a decimal {mark}.")
+        grouping = "," if mark == "point" else "."
+        cells = pc.replace_substring_regex(column.cells, f"[{grouping}{_SPACERS}]", "")
+        cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), _MINUS, "-")
+        return _to_floats(cells, present)
+
+    @cached_property
+    def _file_mark(self) -> str:
+        """The mark for a column that does not show its own; `auto` if there is no telling."""
+        if self._decimal != "auto":
+            return self._decimal
+        if not self._table.commas_in_cells:
+            return "point"
+        numeric = [column for column in self._table.columns.values() if self.is_numeric(column)]
+        if not any(pc.any(pc.match_substring(column.cells, ",")).as_py() for column in numeric):
+            return "point"
+        shown = set()
+        for column in numeric:
+            point, comma = column.matches(_WITH_POINT), column.matches(_WITH_COMMA)
+            if point.sum() != comma.sum():
+                shown.add("point" if point.sum() > comma.sum() else "comma")
+        return shown.pop() if len(shown) == 1 else "auto"
+
+
+def _present(column: Column, rows: int | None = None) -> Mask:
+    return ~as_mask(pc.is_in(column.cells[:rows], pa.array(_MISSING)))
+
+
+def _to_floats(cells: pa.StringArray, present: Mask) -> Floats:
+    if not present.all():
+        cells = pc.if_else(pa.array(present), cells, "nan")
+    # Adding zero turns -0 into 0, which is how a spreadsheet would save it.
+    return np.asarray(cells.cast(pa.float64()).to_numpy(), dtype=np.float64) + 0.0

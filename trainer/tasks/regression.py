@@ -1,0 +1,67 @@
+"""One number for each example."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trainer.rundir.files import finite_or_none
+from trainer.tasks.choices import Menu
+
+
+def _r2(errors: Tensor, labels: Tensor) -> Tensor:
+    if (labels == labels[:1]).all():
+        return torch.tensor(torch.nan)
+    return 1 - errors.square().sum() / (labels - labels.mean()).square().sum()
+
+
+_LOSSES: dict[str, Callable[..., Tensor]] = {
+    "mse": functional.mse_loss,
+    "mae": functional.l1_loss,
+    "huber": functional.huber_loss,
+}
+_METRICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mae": lambda errors, _: errors.abs().mean(),
+    "mse": lambda errors, _: errors.square().mean(),
+    "rmse": lambda errors, _: errors.square().mean().sqrt(),
+    "r2": _r2,
+}
+
+
+class Regression:
+    """Outputs, targets and the loss are standardized; metrics are in the label's own units."""
+
+    output_width = 1
+
+    def __init__(self, loss: str, metrics: Sequence[str], mean: float, scale: float) -> None:
+        self._loss = _LOSSES[loss]
+        self._names = list(metrics)
+        self._mean = mean
+        self._scale = scale
+
+    @staticmethod
+    def menu() -> Menu:
+        return Menu("regression", list(_LOSSES), list(_METRICS), ["mae", "rmse", "r2"])
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        losses = self._loss(outputs.float().squeeze(1), targets, reduction="none")
+        return losses, torch.ones_like(losses)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        predicted, true = outputs.double().squeeze(1), targets.double()
+        losses = self._loss(predicted, true, reduction="none")
+        errors, labels = (predicted - true) * self._scale, true * self._scale + self._mean
+        return torch.stack([losses, errors, labels], dim=1)
+
+    def metrics(self, scores: Tensor) -> dict[str, Any]:
+        losses, errors, labels = scores.unbind(dim=1)
+        values = {name: _METRICS[name](errors, labels) for name in self._names}
+        return {
+            name: finite_or_none(value.item())
+            for name, value in {"loss": losses.mean(), **values}.items()
+        }
+
+    def directions(self) -> dict[str, bool]:
+        return {name: name == "r2" for name in ["loss", *self._names]}

@@ -1,0 +1,10 @@
+"""Storing a run's state so that it cannot be lost. docs/checkpoints.md has the format.
+
+- `saver.Saver` saves, in the background if asked; `store.CheckpointStore` restores.
+- `result` writes the final model, and reads the weights that eval, predict and export use.
+- `reader.read_checkpoint` and `tensors.read_safetensors` open one checkpoint or one file.
+- `mirror` keeps and recovers a second copy; `checks` validates the settings before training.
+
+Everything under `writer` and `mirror` works on bytes and imports no torch, so that a child
+process which runs it is small and starts quickly.
+"""

@@ -1,0 +1,172 @@
+"""`manifest.json`: what a checkpoint holds. A checkpoint exists once its manifest does."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from trainer.checkpoint.damage import Damaged, open_stored
+from trainer.errors import RunError
+
+NAME = "manifest.json"
+VERSION = 1
+MAX_BYTES = 64 * 2**20
+TENSOR_FILE = re.compile(r"[a-z]{1,32}(-[0-9]{1,9})?\.[0-9a-f]{8}\.safetensors(\.enc)?")
+"""The only file names that a manifest may hold, so none can point outside its directory."""
+
+_WHOLE = {"kind": "whole"}
+_SEAL = re.compile(rb'\{"sha256": "([0-9a-f]{64})",\n')
+
+Size = Annotated[int, Field(ge=0, lt=2**63)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class NewerFormat(RunError):
+    """The checkpoint is sound, but not for this version to read, replace or remove."""
+
+
+class _Node(BaseModel):
+    # Unknown fields are ignored: a later version may add ones that a reader can do without.
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class StoredFile(_Node):
+    size: Size
+    sha256: Digest
+    """Of the bytes on disk, so a checkpoint can be verified without its key."""
+    fingerprint: Digest | None = None
+    """Of the plain bytes, and keyed if they are encrypted. Only deduplication records it."""
+
+
+class Piece(_Node):
+    file: str
+    key: str
+
+
+class StoredTensor(_Node):
+    dtype: str
+    shape: Annotated[list[Size], Field(max_length=64)]
+    pieces: Annotated[list[Piece], Field(min_length=1)]
+    """Joined along the first dimension."""
+
+
+class Label(_Node):
+    """What a save says of itself."""
+
+    step: Size
+    time: float
+    """Unix seconds."""
+    contents: Literal["state", "weights"] = "state"
+    score: float | None = None
+    """Higher is better."""
+    pinned: bool = False
+
+    @property
+    def resumable(self) -> bool:
+        return self.contents == "state"
+
+
+class Manifest(Label):
+    version: Literal[1] = 1
+    layout: dict[str, str] = _WHOLE
+    key_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
+    metadata: dict[str, str | bool | int | float]
+    progress: dict[str, Any]
+    files: dict[str, StoredFile]
+    tensors: dict[str, StoredTensor]
+    tied: dict[str, str]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not all(TENSOR_FILE.fullmatch(name) for name in self.files):
+            raise ValueError("it names a file that is no part of a checkpoint")
+        pieces = [piece for tensor in self.tensors.values() for piece in tensor.pieces]
+        if {piece.file for piece in pieces} != self.files.keys():
+            raise ValueError("its files are not the ones that its tensors use")
+        # Or a small file could be made to unfold into any amount of memory.
+        if len(set(pieces)) < len(pieces):
+            raise ValueError("it uses a piece twice")
+        if any(name in self.tensors or to not in self.tensors for name, to in self.tied.items()):
+            raise ValueError("its tied weights do not match its tensors")
+        return self
+
+    def label(self) -> Label:
+        return Label(**{name: getattr(self, name) for name in Label.model_fields})
+
+    def encode(self) -> bytes:
+        fields = {"version": self.version} | self.model_dump()
+        lines = (f"{json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in fields.items())
+        content = seal(" " + ",\n ".join(lines) + "\n}\n")
+        if len(content) > MAX_BYTES:
+            raise RunError(f"The manifest would be larger than {MAX_BYTES >> 20} MiB.")
+        return content
+
+
+def seal(members: str) -> bytes:
+    """Open a JSON object with a line that holds the hash of all that follows."""
+    rest = members.encode()
+    return b'{"sha256": "%s",\n%s' % (hashlib.sha256(rest).hexdigest().encode(), rest)
+
+
+def parse_manifest(content: bytes, source: str | Path) -> Manifest:
+    if len(content) > MAX_BYTES:
+        raise Damaged(f"{NAME} is larger than {MAX_BYTES >> 20} MiB")
+    # The hash comes first: a flipped bit must not pass for a newer version.
+    first = _SEAL.match(content)
+    if not first or hashlib.sha256(content[first.end() :]).hexdigest() != first[1].decode():
+        raise Damaged(f"{NAME} does not match its hash")
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        raise Damaged(f"{NAME} is not valid JSON") from None
+    version = fields.get("version")
+    if type(version) is not int or version < 1:
+        raise Damaged(f"{NAME} has no format version")
+    if version > VERSION:
+        raise NewerFormat(
+            f"{source} has format version {version}, and this train reads up to {VERSION}. "
+            "Upgrade train; the checkpoint was left as it is."
+        )
+    if fields.get("layout", _WHOLE) != _WHOLE:
+        raise NewerFormat(
+            f"{source} has a layout that this train cannot read. "
+            "Upgrade train; the checkpoint was left as it is."
+        )
+    try:
+        return Manifest.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))[:100]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise Damaged(
+            f"{NAME} is invalid: {reason}" + (f" at {where!r}" if where else "")
+        ) from None
+
+
+def read_manifest(directory: Path) -> Manifest:
+    with open_stored(directory / NAME) as file:
+        return parse_manifest(file.read(MAX_BYTES + 1), directory)
+
+
+def verify_file(path: Path, stored: StoredFile) -> None:
+    """Check a file against its record without holding it in memory."""
+    with open_stored(path) as file:
+        check_size(path.name, file.seek(0, 2), stored)
+        file.seek(0)
+        digest = hashlib.sha256()
+        while block := file.read(2**20):
+            digest.update(block)
+    check_hash(path.name, digest.hexdigest(), stored)
+
+
+def check_size(name: str, size: int, stored: StoredFile) -> None:
+    if size != stored.size:
+        raise Damaged(f"{name} has {size:,} bytes instead of {stored.size:,}")
+
+
+def check_hash(name: str, sha256: str, stored: StoredFile) -> None:
+    if sha256 != stored.sha256:
+        raise Damaged(f"{name} does not match its hash")

@@ -1,0 +1,42 @@
+"""`checkpoint.mirror`: a second copy of the run. Without one, every function here does nothing.
+
+The functions leave no thread or connection behind, so a process may fork after calling them.
+"""
+
+from trainer.checkpoint.mirror.follower import Follower, report_failure
+from trainer.checkpoint.mirror.operations import perform
+from trainer.checkpoint.writer import Emit
+from trainer.errors import InputError, RunError
+from trainer.rundir.paths import RunDir
+from trainer.spec.checkpoint import CheckpointSpec
+
+__all__ = ["Follower", "check_owner", "fetch_newest", "recover", "update"]
+
+
+def recover(run: RunDir, spec: CheckpointSpec, emit: Emit) -> bool:
+    """Fill a directory that holds no run from the mirror; False if that holds none either.
+
+    A mirror that cannot be read is an error, since it may hold the run.
+    """
+    return perform("recover", run, spec, emit)
+
+
+def fetch_newest(run: RunDir, spec: CheckpointSpec, emit: Emit) -> bool:
+    """Bring back the mirror's newest good state; False if it never had one."""
+    return perform("fetch_newest", run, spec, emit)
+
+
+def check_owner(run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
+    """Refuse a mirror that holds another run. One that is out of reach is only a warning."""
+    try:
+        perform("check", run, spec, emit)
+    except RunError as error:
+        report_failure(error, emit)
+
+
+def update(run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
+    """Bring the mirror up to date now. A failure is only a warning."""
+    try:
+        perform("upload", run, spec, emit)
+    except (RunError, InputError) as error:
+        report_failure(error, emit)

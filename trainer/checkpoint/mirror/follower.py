@@ -1,0 +1,63 @@
+"""Keeping the mirror up to date while training goes on."""
+
+import threading
+import time
+
+from trainer.checkpoint.mirror.operations import with_retries
+from trainer.checkpoint.mirror.transfer import Transfer
+from trainer.checkpoint.writer import Emit
+from trainer.errors import InputError, RunError
+from trainer.rundir.paths import RunDir
+from trainer.spec.checkpoint import CheckpointSpec
+
+_LOG_FLUSH_SECONDS = 0.25
+
+
+class Follower:
+    """Saves that come faster than the mirror takes them are skipped, never queued."""
+
+    def __init__(self, run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
+        self._run = run
+        self._spec = spec
+        self._emit = emit
+        self._transfer: Transfer | None = None
+        self._changed = threading.Condition()
+        self._behind = False
+        self._closing = False
+        self._thread = threading.Thread(target=self._follow, name="mirror", daemon=True)
+        self._thread.start()
+
+    def notify(self) -> None:
+        """There is a new checkpoint."""
+        with self._changed:
+            self._behind = True
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Return once the mirror has caught up or has failed to."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _follow(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._behind or self._closing)
+                if not self._behind:
+                    return
+                self._behind = False
+            try:
+                with_retries(self._upload, self._spec.mirror or "")
+            except (RunError, InputError) as error:
+                report_failure(error, self._emit)
+
+    def _upload(self) -> None:
+        self._transfer = self._transfer or Transfer(self._run, self._spec, self._emit)
+        # The supervisor writes the logs, and their copy must reach as far as the checkpoint.
+        time.sleep(_LOG_FLUSH_SECONDS)
+        self._transfer.upload()
+
+
+def report_failure(error: RunError | InputError, emit: Emit) -> None:
+    emit("mirror_failed", message=f"{error} The run directory is not affected.")

@@ -1,0 +1,56 @@
+"""Running a `Transfer` method with retries, and for a URL, in a process of its own.
+
+fsspec's drivers start an event-loop thread and keep connections, and neither survives a fork.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from trainer.checkpoint.child import Child
+from trainer.checkpoint.mirror.remote import is_url, shown
+from trainer.checkpoint.mirror.transfer import Transfer
+from trainer.checkpoint.writer import Emit
+from trainer.errors import RunError
+from trainer.rundir.paths import RunDir
+from trainer.spec.checkpoint import CheckpointSpec
+
+Operation = Literal["check", "upload", "recover", "fetch_newest"]
+T = TypeVar("T")
+
+RETRY_SECONDS = (0.2, 1.0, 3.0)
+
+
+def with_retries(attempt: Callable[[], T], location: str) -> T:
+    pauses = iter(RETRY_SECONDS)
+    while True:
+        try:
+            return attempt()
+        except OSError as error:
+            if (pause := next(pauses, None)) is None:
+                reason = shown(str(error)).rstrip(".")
+                raise RunError(f"The mirror {shown(location)} failed: {reason}.") from None
+            time.sleep(pause)
+
+
+def perform(operation: Operation, run: RunDir, spec: CheckpointSpec, emit: Emit) -> bool:
+    """The operation's answer; False if the run has no mirror."""
+    if spec.mirror is None:
+        return False
+    request = {"operation": operation, "run": str(run.path), "spec": spec.model_dump(mode="json")}
+    if not is_url(spec.mirror):
+        return answer(request, emit)
+    child = Child(__package__)
+    try:
+        return bool(child.ask(request, emit))
+    finally:
+        child.close()
+
+
+def answer(request: dict[str, Any], emit: Emit) -> bool:
+    run, spec = RunDir(request["run"]), CheckpointSpec.model_validate(request["spec"])
+
+    def attempt() -> bool:
+        return bool(getattr(Transfer(run, spec, emit), request["operation"])())
+
+    return with_retries(attempt, spec.mirror or "")

@@ -1,0 +1,76 @@
+"""`mirror.json`, in the run and in its mirror: whose mirror it is."""
+
+import io
+import json
+import uuid
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from trainer.checkpoint.mirror.remote import SUBJECT, Remote, is_url, local_path, shown
+from trainer.errors import InputError, refuse
+from trainer.rundir.files import write_json
+from trainer.rundir.paths import RunDir
+
+NAME = "mirror.json"
+
+
+class Owner(BaseModel):
+    run_id: str
+    directory: str
+    """Where the run was when it last wrote to the mirror."""
+
+    def lives_outside(self, run: RunDir) -> bool:
+        """Whether the run is still there, and so `run` is not its successor."""
+        home = RunDir(self.directory)
+        return (
+            home.path.resolve() != run.path.resolve()
+            and home.holds_run()
+            and _run_id(home) == self.run_id
+        )
+
+
+def _run_id(run: RunDir) -> str | None:
+    try:
+        return Owner.model_validate_json((run.path / NAME).read_bytes()).run_id
+    except (OSError, ValidationError):
+        return None
+
+
+def read_owner(remote: Remote, location: str, run: RunDir) -> Owner | None:
+    """None if the mirror is free. Refuses one that `run` could never use."""
+    if not is_url(location) and run.path.resolve() == local_path(location).resolve():
+        raise refuse(SUBJECT, f"{location} is the run directory itself. Name another place.")
+    names = remote.names("")
+    if NAME not in names:
+        if run.config.name in names or run.checkpoints.name in names:
+            raise _taken(location, None)
+        return None
+    try:
+        owner = Owner.model_validate_json(next(remote.chunks(NAME), b""))
+    except ValidationError:
+        raise refuse(SUBJECT, f"{NAME} in {shown(location)} is damaged.") from None
+    if owner.lives_outside(run) or (run.holds_run() and _run_id(run) != owner.run_id):
+        raise _taken(location, owner)
+    return owner
+
+
+def claim(remote: Remote, location: str, run: RunDir) -> None:
+    """Make the mirror that of `run`, unless it is another's."""
+    recorded = read_owner(remote, location, run)
+    run_id = _run_id(run)
+    if recorded and recorded.run_id != run_id:
+        raise _taken(location, recorded)
+    owner = Owner(run_id=run_id or uuid.uuid4().hex, directory=str(run.path.resolve()))
+    if owner != recorded:
+        adopt(run, owner)
+        remote.put(NAME, io.BytesIO(json.dumps(owner.model_dump()).encode()))
+
+
+def adopt(run: RunDir, owner: Owner) -> None:
+    write_json(run.path / NAME, owner.model_dump())
+
+
+def _taken(location: str, owner: Owner | None) -> InputError:
+    whose = f"the run in {Path(owner.directory)}" if owner else "another run"
+    return refuse(SUBJECT, f"{shown(location)} holds {whose}. Give each run a mirror of its own.")

@@ -1,0 +1,150 @@
+"""The run's result, `model.safetensors`, and the choice of weights for those who only read."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from torch import Tensor
+
+from trainer.checkpoint import encryption, mirror, reader
+from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.encryption import Key, optional_key
+from trainer.checkpoint.shelf import Shelf
+from trainer.checkpoint.tensors import encode_weights, read_safetensors
+from trainer.checkpoint.writer import Emit
+from trainer.errors import RunError, refuse
+from trainer.rundir.files import replacing, sync_directory
+from trainer.rundir.paths import RunDir
+from trainer.spec.checkpoint import CheckpointSpec
+from trainer.state import BEST, MODEL, Snapshot
+
+Which = Literal["last", "best"] | int | None
+Weights = tuple[dict[str, Tensor], str]
+"""The tensors under their plain names, and in words which they are."""
+
+
+def _paths(run: RunDir) -> tuple[Path, Path]:
+    return run.model, run.model.with_name(run.model.name + encryption.SUFFIX)
+
+
+def result_path(run: RunDir) -> Path | None:
+    """The result's file, plain or encrypted, if there is one."""
+    return next((path for path in reversed(_paths(run)) if path.exists()), None)
+
+
+def write_result(
+    run: RunDir,
+    spec: CheckpointSpec,
+    tensors: Mapping[str, Tensor],
+    step: int,
+    emit: Emit | None = None,
+) -> Path:
+    """Store and mirror the result. The same weights, step and key give the same bytes."""
+    key = optional_key(spec.key_file)
+    path, other = reversed(_paths(run)) if key else _paths(run)
+    parts = encode_weights(tensors, {"step": str(step)})
+    try:
+        for leftover in run.path.glob(f".{run.model.name}*.partial"):
+            leftover.unlink(missing_ok=True)
+        with replacing(path) as file:
+            # A salt that follows from the content repeats only where the content does.
+            file.writelines(
+                encryption.encrypt(parts, key, key.fingerprint(parts)) if key else parts
+            )
+        other.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(f"The result could not be stored as {path}: {error.strerror}.") from None
+    mirror.update(run, spec, emit or (lambda event, /, **fields: None))
+    return path
+
+
+def discard_result(run: RunDir, spec: CheckpointSpec) -> None:
+    """Remove the result of a run that trains on. The mirror's goes with its next update."""
+    try:
+        for path in _paths(run):
+            path.unlink(missing_ok=True)
+        sync_directory(run.path)
+    except OSError as error:
+        raise RunError(f"The old result in {run.path} cannot be removed: {error}.") from None
+
+
+def read_weights(run: RunDir, spec: CheckpointSpec, which: Which) -> Weights:
+    """The weights that `weights=` names. It writes nothing, and the run may be live."""
+    key, shelf = optional_key(spec.key_file), Shelf(run.checkpoints)
+    if which is None and (result := _current_result(run, shelf, key)):
+        return result
+    if isinstance(which, int):
+        return _at_step(shelf, key, which)
+    snapshot, skipped = _newest(shelf, key, BEST if which == "best" else MODEL)
+    note = "".join(f"; step {step} is damaged" for step in skipped)
+    if which != "best":
+        return snapshot.under(MODEL), f"the checkpoint of step {snapshot.step}{note}"
+    best_step = snapshot.progress.get("best_step")
+    if best_step is None or not snapshot.tensors:
+        raise refuse(
+            "weights=best",
+            f"The run had no evaluation by step {snapshot.step}, its newest checkpoint. "
+            "Use weights=last.",
+        )
+    return snapshot.under(BEST), f"the best weights, of step {best_step}{note}"
+
+
+def _current_result(run: RunDir, shelf: Shelf, key: Key | None) -> Weights | None:
+    if not (path := result_path(run)):
+        return None
+    try:
+        tensors, metadata = read_safetensors(path, key)
+    except Damaged as damage:
+        raise Damaged(f"{damage}. weights=last or weights=best reads a checkpoint.") from None
+    step = metadata.get("step", "")
+    if not step.isdecimal():
+        return tensors, "the run's result"
+    # The result may be of an earlier, better step than the final checkpoint, which is pinned.
+    newest = list(shelf.labels().values())[-1:]
+    if any(label.step > int(step) and not label.pinned for label in newest):
+        return None
+    return tensors, f"the run's result, of step {step}"
+
+
+def _at_step(shelf: Shelf, key: Key | None, step: int) -> Weights:
+    try:
+        snapshot = _read_live(shelf, key, step, MODEL)
+    except Damaged as damage:
+        raise Damaged(f"{shelf.directory(step)} is damaged: {damage}.") from None
+    if snapshot is None:
+        steps = ", ".join(map(str, shelf.steps()))
+        others = f"It has these steps: {steps}." if steps else "It has none yet."
+        raise refuse(f"weights={step}", f"The run has no checkpoint of this step. {others}")
+    return snapshot.under(MODEL), f"the checkpoint of step {step}"
+
+
+def _newest(shelf: Shelf, key: Key | None, prefix: str) -> tuple[Snapshot, list[int]]:
+    """The newest good checkpoint, and the damaged steps after it."""
+    damaged: dict[int, Damaged] = {}
+    while steps := [step for step in shelf.steps() if step not in damaged]:
+        try:
+            if snapshot := _read_live(shelf, key, steps[-1], prefix):
+                return snapshot, list(damaged)
+        except Damaged as damage:
+            damaged[steps[-1]] = damage
+    reasons = [f"step-{step}: {damage}" for step, damage in damaged.items()]
+    if reasons := reasons + [path.name for path in shelf.damaged()]:
+        raise Damaged(f"No checkpoint in {shelf.path} is good: {'; '.join(reasons)}.")
+    raise refuse("run_dir", f"{shelf.path.parent} has no checkpoint yet.")
+
+
+def _read_live(shelf: Shelf, key: Key | None, step: int, prefix: str) -> Snapshot | None:
+    """None if there is no such step. What the writer prunes or replaces meanwhile is no damage."""
+    while step in shelf.steps():
+        manifest = None
+        try:
+            manifest = shelf.manifest(step)
+            return reader.load(shelf.directory(step), manifest, key, prefix)
+        except Damaged:
+            with suppress(Damaged):
+                if shelf.manifest(step) != manifest:
+                    continue
+            if step in shelf.steps():
+                raise
+    return None

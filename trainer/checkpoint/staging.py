@@ -1,0 +1,78 @@
+"""The one buffer that holds a copy of the state while it is written in the background."""
+
+import mmap
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.arrays import Array
+from trainer.checkpoint.tensors import dtype_name
+
+_ALIGNMENT = 64
+
+
+class Staging:
+    def __init__(self, tensors: Mapping[str, Tensor], shared: bool) -> None:
+        """Make room for tensors like these; if `shared`, in memory that a child can map."""
+        self._form = _form(tensors)
+        self.offsets: dict[str, int] = {}
+        size = 0
+        for name, tensor in tensors.items():
+            self.offsets[name] = size
+            size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        self.descriptor, memory = _allocate(max(size, 1), shared)
+        self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        self._copies: list[Tensor] = []
+        self.arrays: dict[str, Array] = {}
+        for name, tensor in tensors.items():
+            span = slice(self.offsets[name], self.offsets[name] + tensor.nbytes)
+            self._copies.append(self._bytes[span].view(tensor.dtype).view(tensor.shape))
+            self.arrays[name] = Array(
+                dtype_name(tensor.dtype), tuple(tensor.shape), memoryview(memory)[span]
+            )
+        self._gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+        # Registered in place: torch's pinned allocator rounds up to a power of two, and its
+        # memory cannot be shared. If the driver refuses, the copies are only slower.
+        self._pinned = bool(self._gpus) and not int(
+            torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), len(memory), 0)
+        )
+
+    def fits(self, tensors: Mapping[str, Tensor]) -> bool:
+        return _form(tensors) == self._form
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        with torch.no_grad():
+            for copy, tensor in zip(self._copies, tensors.values(), strict=True):
+                copy.copy_(tensor, non_blocking=self._pinned)
+        for gpu in self._gpus:
+            torch.cuda.current_stream(gpu).synchronize()
+
+    def release(self) -> None:
+        """The memory itself goes with the last view of it."""
+        if self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+
+
+def _form(tensors: Mapping[str, Tensor]) -> list[object]:
+    return [(name, tensor.dtype, tensor.shape, tensor.device) for name, tensor in tensors.items()]
+
+
+def _allocate(size: int, shared: bool) -> tuple[int | None, mmap.mmap]:
+    if not shared:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return None, memory
+    # Unlike a file in /dev/shm, this has no quota and is freed however the processes end.
+    descriptor = os.memfd_create("checkpoint")
+    try:
+        os.ftruncate(descriptor, size)
+        return descriptor, mmap.mmap(descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    except OSError:
+        os.close(descriptor)
+        raise

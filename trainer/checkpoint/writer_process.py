@@ -1,0 +1,76 @@
+"""`checkpoint.background=process`: a `Writer` in a child that maps the staging buffer."""
+
+import mmap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoint.arrays import Array
+from trainer.checkpoint.child import Child, serve
+from trainer.checkpoint.encryption import Key
+from trainer.checkpoint.manifest import Label
+from trainer.checkpoint.shelf import Shelf
+from trainer.checkpoint.writer import Draft, Emit, Writer
+from trainer.spec.checkpoint import CheckpointSpec
+
+
+class WriterProcess:
+    """Call `write` from one thread only, which outlives this: the child dies with that thread."""
+
+    def __init__(self, writer: Writer, descriptor: int, offsets: Mapping[str, int]) -> None:
+        self._writer = writer
+        self._descriptor = descriptor
+        self._offsets = offsets
+        self._child: Child | None = None
+
+    def write(self, draft: Draft) -> int:
+        writer = self._writer
+        if self._child is None or not self._child.alive:
+            self.close()
+            self._child = Child(__name__, [self._descriptor])
+        request = {
+            "shelf": str(writer.shelf.path.absolute()),
+            "spec": writer.spec.model_dump(mode="json"),
+            "key": writer.key.secret.hex() if writer.key else None,
+            "descriptor": self._descriptor,
+            "label": draft.label.model_dump(),
+            "progress": draft.progress,
+            "tied": draft.tied,
+            "arrays": {
+                name: (array.dtype, array.shape, self._offsets[name], len(array.data))
+                for name, array in draft.arrays.items()
+            },
+        }
+        return int(self._child.ask(request, writer.emit))
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+
+class _Server:
+    """The child's side. It keeps its mapping, and what it knows of the shelf, between saves."""
+
+    def __init__(self) -> None:
+        self._opened: tuple[Writer, memoryview] | None = None
+
+    def __call__(self, request: dict[str, Any], emit: Emit) -> int:
+        if self._opened is None:
+            key = Key(bytes.fromhex(request["key"])) if request["key"] else None
+            spec = CheckpointSpec.model_validate(request["spec"])
+            self._opened = (
+                Writer(Shelf(Path(request["shelf"])), spec, key, emit),
+                memoryview(mmap.mmap(request["descriptor"], 0, access=mmap.ACCESS_READ)),
+            )
+        writer, memory = self._opened
+        arrays = {
+            name: Array(dtype, tuple(shape), memory[start : start + length])
+            for name, (dtype, shape, start, length) in request["arrays"].items()
+        }
+        label = Label(**request["label"])
+        return writer.write(Draft(label, request["progress"], arrays, request["tied"]))
+
+
+if __name__ == "__main__":
+    serve(_Server())

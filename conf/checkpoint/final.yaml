@@ -1,0 +1,2 @@
+# Save only when the run stops or finishes.
+every: null

@@ -1,0 +1,2 @@
+# The same bits on any number of workers. Set micro_batch_size too.
+reproducible: true

@@ -1,0 +1,99 @@
+"""The `train` command: arguments in, an exit status out, and no traceback for a user's mistake."""
+
+import os
+import re
+import signal
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from trainer.errors import (
+    EXIT_BAD_INPUT,
+    EXIT_DONE,
+    EXIT_FAILED,
+    EXIT_SIGNAL_BASE,
+    InputError,
+    Problem,
+    RunError,
+    refuse,
+)
+
+MAX_PROBLEMS_SHOWN = 50
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def main() -> NoReturn:
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = EXIT_SIGNAL_BASE + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain of the pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = EXIT_SIGNAL_BASE + signal.SIGPIPE
+    sys.exit(status)
+
+
+def run(words: Sequence[str]) -> int:
+    """Do what the arguments ask, and return the exit status."""
+    try:
+        return _dispatch(words)
+    except InputError as error:
+        print(_printable(describe(error.problems)), file=sys.stderr)
+        return EXIT_BAD_INPUT
+    except RunError as error:
+        print(_printable(f"error: {error}"), file=sys.stderr)
+        return EXIT_FAILED
+
+
+def _dispatch(words: Sequence[str]) -> int:
+    # Imported here, so that a Ctrl-C during the imports is caught like any other.
+    from trainer.launch.config.arguments import NO_SWEEPS
+    from trainer.launch.help import help_text
+    from trainer.launch.modes import MODES
+    from trainer.launch.request import load_request
+
+    if not words or {"-h", "--help"} & set(words):
+        print(_printable(help_text(_home())))
+        return EXIT_DONE
+    if "--version" in words:
+        from importlib.metadata import version
+
+        print(f"train {version('train')}")
+        return EXIT_DONE
+    if sweep := {"-m", "--multirun"} & set(words):
+        raise refuse(sweep.pop(), NO_SWEEPS)
+
+    request = load_request(words, _home())
+    for notice in request.notices:
+        print(_printable(f"note: {notice}"), flush=True)
+    try:
+        return MODES[request.spec.mode].load()(request)
+    except InputError as error:
+        raise InputError(*map(request.located, error.problems)) from None
+
+
+def _home() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise refuse(".", "The current directory has been deleted. Change to another.") from None
+
+
+def describe(problems: Sequence[Problem]) -> str:
+    count = "1 problem" if len(problems) == 1 else f"{len(problems):,} problems"
+    blocks = [f"error: {count} in the config or its input; nothing was started"]
+    for problem in problems[:MAX_PROBLEMS_SHOWN]:
+        blocks.append(f"  {problem.subject}\n{textwrap.indent(problem.reason, '    ')}")
+    if len(problems) > MAX_PROBLEMS_SHOWN:
+        blocks.append(f"  ... and {len(problems) - MAX_PROBLEMS_SHOWN:,} more")
+    return "\n\n".join(blocks)
+
+
+def _printable(text: str) -> str:
+    """Messages quote users' files, whose control characters must not reach the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

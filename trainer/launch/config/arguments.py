@@ -1,0 +1,129 @@
+"""The command line's `key=value` arguments, sorted into recipes, group options and values."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import Problems, nearest, refuse
+from trainer.launch.config.flow import parse_flow, unquoted
+from trainer.launch.config.library import EXPERIMENT, GROUPS, SUFFIXES, Library
+from trainer.launch.config.paths import exists
+from trainer.launch.config.values import Bare, Edit, interpret
+from trainer.launch.config.yaml_file import MAX_DEPTH
+from trainer.rundir.paths import RunDir
+from trainer.spec.shape import ROOT, Key, Shape, Tree, shape_at
+
+_ARGUMENT = re.compile(r"(~|\+{0,2})([^=\s]*)(?:=(.*))?", re.DOTALL)
+_INDEX = re.compile(r"\[(\d+)\]")
+NO_SWEEPS = "This version runs no sweeps. Run one command for each value."
+
+
+@dataclass
+class Arguments:
+    recipes: list[str] = field(default_factory=list)
+    options: list[tuple[str, str]] = field(default_factory=list)
+    """Each is a group and the option chosen from it."""
+    values: Tree = field(default_factory=dict)
+
+
+def parse_arguments(words: Sequence[str], library: Library, problems: Problems) -> Arguments:
+    arguments = Arguments()
+    for word in words:
+        with problems.collect():
+            _add(arguments, word, library)
+    return arguments
+
+
+def _add(arguments: Arguments, word: str, library: Library) -> None:
+    match = _ARGUMENT.fullmatch(word)
+    if not match or word.startswith("-") or (match[3] is None and match[1] != "~"):
+        raise refuse(word or '""', _not_an_argument(word, library))
+    prefix, name, text = match.groups()
+    key = tuple(_INDEX.sub(r".\1", name).split("."))
+    if not all(key) or len(key) > MAX_DEPTH:
+        raise refuse(word, "Expected KEY=VALUE, with no space around the = sign.")
+    shape = shape_at(key)
+    try:
+        if prefix == "~":
+            _put(arguments.values, key, _removal(shape))
+        elif name == EXPERIMENT:
+            arguments.recipes += _names(text)
+        elif name in GROUPS and text not in ("null", "[]") and not text.startswith("{"):
+            arguments.options += [(name, option) for option in _names(text, shape.switchboard)]
+        else:
+            _put(arguments.values, key, interpret(_parse(text, shape), shape))
+    except ValueError as error:
+        raise refuse(word, str(error)) from None
+
+
+def _parse(text: str, shape: Shape) -> Any:
+    if not text:
+        if shape.field:
+            raise ValueError("The value is missing. To unset a key, give it null.")
+        return text
+    # Such a key takes `[draft] a,b.csv` as it stands.
+    is_text = shape.takes(str) or "path" in shape.names
+    if text[0] == "[" and (shape.item or not is_text):
+        return parse_flow(text)
+    if text[0] == "{" and (shape.nodes or not is_text):
+        return parse_flow(text)
+    scalar = unquoted(text)
+    if isinstance(scalar, Bare) and "," in text and "${" not in text and not is_text:
+        if shape.item:
+            raise ValueError(f"A list needs brackets: [{text}]")
+        if shape.field:
+            raise ValueError(f"It takes one value. {NO_SWEEPS}")
+    return scalar
+
+
+def _names(text: str, several: bool = True) -> list[str]:
+    names = parse_flow(text) if text.startswith("[") else [unquoted(text)]
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ValueError("Expected a name. `train --help` lists them.")
+    if len(names) > 1 and not several:
+        raise ValueError("It takes one name.")
+    if any("," in name for name in names):
+        raise ValueError(f"A list needs brackets: [{text}]" if several else NO_SWEEPS)
+    return [str(name) for name in names]
+
+
+def _removal(shape: Shape) -> Any:
+    if shape.switchboard:
+        return dict.fromkeys(shape.names)
+    # A null keeps a callback off that is on by default, and lets the schema refuse a typo.
+    return None if shape.nullable or not shape.field else Edit.RESET
+
+
+def _put(tree: Tree, key: Key, value: Any) -> None:
+    *above, name = key
+    for part in above:
+        if isinstance(tree.get(part), list):
+            raise ValueError(f"This command gives the whole of {part}. Make the change there.")
+        if not isinstance(tree.get(part), dict):
+            tree[part] = {}
+        tree = tree[part]
+    if isinstance(value, dict) and isinstance(tree.get(name), dict):
+        for inner, item in value.items():
+            _put(tree, (name, inner), item)
+    else:
+        tree[name] = value
+
+
+def _not_an_argument(word: str, library: Library) -> str:
+    reason = "Expected KEY=VALUE."
+    name, _, value = word.lstrip("-").partition("=")
+    if word.startswith("-"):
+        key = nearest(name.replace("-", "_"), ROOT.names)
+        hint = f" Did you mean {key}={value or '...'}?" if key else ""
+        return f"{reason} The only flags are --help and --version.{hint}"
+    if word in ROOT.child("mode").choices:
+        return f"{reason} Did you mean mode={word}?"
+    if word in library.options(EXPERIMENT) or word.endswith(SUFFIXES):
+        return f"{reason} Did you mean +experiment={word}?"
+    if word and exists(RunDir(library.home / word).config):
+        return f"{reason} Did you mean run_dir={word}?"
+    if Path(word).suffix in (".csv", ".tsv"):
+        return f"{reason} Did you mean data.path={word}?"
+    return f"{reason} If a value has spaces, quote the whole argument."

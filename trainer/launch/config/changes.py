@@ -1,0 +1,48 @@
+"""How a launch differs from the saved run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.launch.config.saved import SavedRun, environment_digests, written
+from trainer.spec.base import Role
+from trainer.spec.run import RunSpec
+from trainer.spec.shape import Key, dotted, shape_at, value_at
+
+
+@dataclass(frozen=True)
+class Change:
+    """`old` and `new` are plain JSON, and hold no value from the environment."""
+
+    key: str
+    old: Any
+    new: Any
+    role: Role
+
+
+def find_changes(saved: SavedRun, spec: RunSpec, unresolved: Mapping[Key, str]) -> list[Change]:
+    before, now = saved.spec.model_dump(mode="json"), spec.model_dump(mode="json")
+    keys = list(_differing(before, now, ()))
+    for name, digest in environment_digests(now, unresolved).items():
+        key = tuple(name.split("."))
+        if name in saved.launch.digests and saved.launch.digests[name] != digest:
+            keys.append(key)
+    changes = []
+    for key in dict.fromkeys(keys):
+        role = shape_at(key, now).role or Role.SHAPING
+        old, new = value_at(before, key), value_at(now, key)
+        if role is Role.INVOCATION or (role is Role.PLACEMENT and new == "auto"):
+            continue
+        spellings = written(old, saved.unresolved, key), written(new, unresolved, key)
+        changes.append(Change(dotted(key), *spellings, role))
+    return changes
+
+
+def _differing(old: Any, new: Any, key: Key) -> Iterator[Key]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        if old != new:
+            yield key
+        return
+    # Keys that only one type has come and go with the type.
+    for name in new if old.get("type") == new.get("type") else (n for n in new if n in old):
+        yield from _differing(old.get(name), new[name], (*key, name))

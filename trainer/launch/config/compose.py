@@ -1,0 +1,194 @@
+"""From arguments to a validated spec.
+
+A new run stacks its recipes, the chosen group options and the command line's values. A run that
+exists stacks its saved config and its recipes' edits in place of the recipes. Then references are
+resolved, paths anchored, and every check that needs no torch is made.
+"""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import InputError, Problem, Problems
+from trainer.launch.config import inputs
+from trainer.launch.config.arguments import parse_arguments
+from trainer.launch.config.changes import find_changes
+from trainer.launch.config.layers import COMMAND_LINE, SAVED, Layer, Stack, nested
+from trainer.launch.config.library import Library
+from trainer.launch.config.paths import anchored, displayed, exists, followed, map_paths
+from trainer.launch.config.recipes import Recipes, load_option, load_recipes, remembered_recipes
+from trainer.launch.config.references import escaped, resolve
+from trainer.launch.config.saved import Launch, SavedRun, read_saved, without
+from trainer.launch.config.values import Reference, interpret
+from trainer.rundir.paths import RunDir
+from trainer.spec.base import Role
+from trainer.spec.checks import TRAINING_MODES, cross_check
+from trainer.spec.run import RunSpec
+from trainer.spec.shape import ROOT, Key, dotted, leaves, shape_at, value_at
+from trainer.spec.validation import validate
+from trainer.spec.wording import spelled
+
+_LONGEST_VALUE_SHOWN = 200
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]
+    home: Path
+    """Where it is typed."""
+    run_dir: str | None = None
+    """Chosen by the launcher, for a command that names none."""
+
+
+@dataclass(frozen=True)
+class Composition:
+    spec: RunSpec
+    saved: SavedRun | None
+    launch: Launch
+    stack: Stack
+    unresolved: dict[Key, str] = field(default_factory=dict)
+
+    def located(self, problem: Problem, home: Path) -> Problem:
+        return _located(problem, self.stack, home)
+
+
+def compose(command: Command) -> Composition:
+    """Raises `InputError` with every problem found, each with its value and origin."""
+    library, problems = Library(command.home), Problems()
+    arguments = parse_arguments(command.words, library, problems)
+    typed: list[Layer] = []
+    for group, name in arguments.options:
+        with problems.collect():
+            typed += load_option(library, group, name)
+    typed.append(Layer(interpret(arguments.values, ROOT), COMMAND_LINE))
+    if command.run_dir is not None:
+        typed.append(Layer({"run_dir": command.run_dir}, "chosen for this run"))
+
+    recipes, saved = Recipes(command.home), None
+    with problems.collect():
+        recipes = load_recipes(library, arguments.recipes)
+    stack = Stack().push(*recipes.layers, *typed)
+    mode, run_dir = _invocation(stack, command.home)
+    if run_dir is not None and exists(RunDir(run_dir).config):
+        with problems.collect():
+            saved = read_saved(RunDir(run_dir))
+            layers = recipes.only(Role.INVOCATION, Role.PLACEMENT)
+            if mode in TRAINING_MODES:
+                if not arguments.recipes:
+                    recipes = remembered_recipes(saved.launch, library)
+                    layers = recipes.only(Role.PLACEMENT)
+                layers += recipes.edits(saved.launch)
+            stack = Stack().push(_base(saved, run_dir), *layers, *typed)
+            _keep_settled(stack, saved)
+
+    spec, unresolved = _validated(stack, saved, command.home, problems)
+    if problems.found:
+        located = (_located(problem, stack, command.home) for problem in problems.found)
+        raise InputError(*dict.fromkeys(located))
+    return Composition(spec, saved, _launch(spec, saved, recipes, typed), stack, unresolved)
+
+
+def _invocation(stack: Stack, home: Path) -> tuple[Any, str | None]:
+    """The mode and the run directory, which decide what else is stacked."""
+    tree = resolve(stack.tree).tree
+    run_dir = tree.get("run_dir")
+    is_path = run_dir and isinstance(run_dir, str)
+    return tree.get("mode", "fit"), anchored(str(run_dir), home) if is_path else None
+
+
+def _base(saved: SavedRun, run_dir: str) -> Layer:
+    tree = without(saved.tree, Role.PLACEMENT)
+    if saved.launch.run_dir:
+        follow = partial(followed, old_run_dir=saved.launch.run_dir, new_run_dir=run_dir)
+        tree = map_paths(tree, follow)
+    return Layer(tree, SAVED)
+
+
+def _keep_settled(stack: Stack, saved: SavedRun) -> None:
+    """An `auto` is settled once, however often the command or the recipe says it again."""
+    for key, value in leaves(saved.tree):
+        shape = shape_at(key, stack.tree)
+        if "auto" not in shape.choices or value_at(stack.tree, key, shape.default) != "auto":
+            continue
+        if shape.role is Role.FIXED:
+            stack.push(Layer(nested(key, value), SAVED))
+        elif shape.role is not Role.PLACEMENT and dotted(key) in saved.launch.settled:
+            stack.push(Layer(nested(key, saved.launch.settled[dotted(key)]), SAVED))
+
+
+def _validated(
+    stack: Stack, saved: SavedRun | None, home: Path, problems: Problems
+) -> tuple[RunSpec, dict[Key, str]]:
+    # With a layer missing, a check across keys could complain of what that layer would set.
+    whole = not problems.found
+    resolved = resolve(stack.tree)
+    validated = validate(map_paths(resolved.tree, partial(anchored, home=home)))
+    spec, doubtful = validated.spec, [*validated.doubtful, *resolved.failures]
+    unresolved = {key: _anchored(key, text, home) for key, text in resolved.unresolved.items()}
+    training = spec.mode in TRAINING_MODES
+    problems.found += stack.problems + validated.problems
+    problems.found += [
+        failure
+        for key, failure in resolved.failures.items()
+        if training or stack.origins.get(key) != SAVED
+    ]
+    if whole:
+        stated = [key for key, origin in stack.origins.items() if origin != SAVED]
+        problems.found += cross_check(spec, stated, doubtful, os.environ)
+        if saved is not None:
+            changes = find_changes(saved, spec, unresolved)
+            problems.found += inputs.refused_changes(spec.mode, changes, doubtful)
+        elif not training:
+            problems.found += inputs.without_a_run(spec, stack.origins, doubtful)
+        problems.found += inputs.missing_data(spec, doubtful, label=bool(problems.found))
+    # Otherwise the mode reports a missing file, along with what else only it can check.
+    if problems.found:
+        problems.found += inputs.missing_files(spec, stack.origins)
+    return spec, unresolved
+
+
+def _anchored(key: Key, text: str, home: Path) -> str:
+    """A path such as `data/${oc.env:SET}.csv` is saved unresolved, but still absolute."""
+    start, opening, rest = text.partition("${")
+    if not shape_at(key).path or not start or "://" in start or start.startswith(("/", "~")):
+        return text
+    return f"{escaped(str(home))}/{start}{opening}{rest}"
+
+
+def _launch(spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: list[Layer]) -> Launch:
+    before = saved.launch if saved else Launch()
+    keys = [dotted(key) for layer in typed for key, _ in leaves(layer.values)]
+    source = next(reversed(recipes.files), None) or spec.data.path or "run"
+    update: dict[str, Any] = {
+        "name": before.name or Path(source).stem or "run",
+        "typed": sorted({*before.typed, *keys}),
+    }
+    if recipes.files:
+        update |= {
+            "home": str(recipes.home),
+            "recipes": recipes.files,
+            "recipe_values": recipes.values,
+        }
+    return before.model_copy(update=update)
+
+
+def _located(problem: Problem, stack: Stack, home: Path) -> Problem:
+    """A problem about a key, with the key's value and who set it."""
+    key = tuple(problem.subject.split("."))
+    if (problem.subject,) in stack.origins:
+        key = (problem.subject,)
+    shape, value = shape_at(key, stack.tree), value_at(stack.tree, key, _ABSENT)
+    subject, origin = problem.subject, stack.origins.get(key)
+    if value is _ABSENT:
+        if shape.nodes or shape.default is None:
+            return problem
+        value, origin = shape.default, "default"
+    if not isinstance(value, dict) and (shape.field or key[-1].isdecimal()):
+        is_path = shape.path and isinstance(value, str) and not isinstance(value, Reference)
+        text = displayed(value, home) if is_path and origin == SAVED else spelled(value)
+        cut = len(text) > _LONGEST_VALUE_SHOWN
+        subject += f"={text[:_LONGEST_VALUE_SHOWN]}..." if cut else f"={text}"
+    return Problem(f"{subject} ({origin})" if origin else subject, problem.reason)

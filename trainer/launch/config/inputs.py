@@ -1,0 +1,90 @@
+"""Checks of a composed config against the files that it names and the run that it continues."""
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from trainer.errors import Problem
+from trainer.launch.config.changes import Change
+from trainer.launch.config.layers import SAVED
+from trainer.launch.config.paths import exists, is_url, neighbour_hint
+from trainer.spec.base import Role
+from trainer.spec.checks import TRAINING_MODES
+from trainer.spec.run import RunSpec
+from trainer.spec.shape import Key, dotted, leaves, shape_at, within
+from trainer.spec.wording import spelled
+
+_DESTINATIONS = ("run_dir", "output", "checkpoint.mirror")
+
+# The result keys that a mode reads when it does not train.
+_TO_OPEN = ("checkpoint.key_file", "checkpoint.mirror", "threads")
+_READ_BY = {
+    "eval": (*_TO_OPEN, "task.metrics", "task.loss", "data.path", "data.valid", "data.test")
+}
+
+
+def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem]:
+    for key, value in leaves(spec.model_dump(mode="json")):
+        shape = shape_at(key)
+        is_path = shape.path and isinstance(value, str) and value not in shape.choices
+        is_input = is_path and dotted(key) not in _DESTINATIONS and not is_url(value)
+        if is_input and origins.get(key) != SAVED and not exists(value):
+            yield Problem(dotted(key), f"There is no such file.{neighbour_hint(value)}")
+
+
+def missing_data(spec: RunSpec, doubtful: Collection[Key], label: bool) -> Iterator[Problem]:
+    # A mistyped `data.pth` has been reported, and is no reason to ask for `data.path` too.
+    if spec.mode not in TRAINING_MODES or any(key[0] in ("data", "mode") for key in doubtful):
+        return
+    if spec.data.path is None:
+        reason = "There is nothing to train on. Give data.path=FILE, or +experiment=NAME."
+        if spec.run_dir is not None:
+            reason += "\nrun_dir holds no run to resume." + _run_hint(spec.run_dir)
+        yield Problem("data.path", reason)
+    if (label or spec.data.path is None) and getattr(spec.data, "label", "") is None:
+        yield Problem("data.label", "Name the column to predict: data.label=COLUMN.")
+
+
+def without_a_run(
+    spec: RunSpec, origins: Mapping[Key, str], doubtful: Collection[Key]
+) -> Iterator[Problem]:
+    """For a mode that does not train, when there is no saved run to read."""
+    if spec.run_dir is not None:
+        there = exists(spec.run_dir)
+        what = "It holds no run: it has no config.yaml." if there else "It does not exist."
+        yield Problem("run_dir", what + _run_hint(spec.run_dir))
+    elif spec.input is not None and spec.mode in ("export", "inspect"):
+        for key, _ in leaves(spec.model_dump(mode="json")):
+            if key in origins and key not in doubtful and _is_unread(spec.mode, key):
+                yield Problem(dotted(key), f"mode={spec.mode} has no use for it. Leave it out.")
+
+
+def _run_hint(run_dir: str) -> str:
+    if not exists(run_dir):
+        return neighbour_hint(run_dir)
+    inside = sorted(config.parent.name for config in Path(run_dir).glob("*/config.yaml"))
+    return f" Did you mean the run {inside[-1]} inside it?" if inside else ""
+
+
+def refused_changes(
+    mode: str, changes: list[Change], doubtful: Collection[Key]
+) -> Iterator[Problem]:
+    for change in changes:
+        key = tuple(change.key.split("."))
+        if any(within(key, bad) or within(bad, key) for bad in doubtful):
+            continue
+        was = f"The run has {change.key}={spelled(change.old)}"
+        if change.old == change.new:
+            was = "The environment gave it another value when the run began"
+        if change.role is Role.FIXED:
+            way_out = "use a new run_dir" if mode in TRAINING_MODES else "train a new run"
+            reason = f"{was}, and its saved state depends on that. Keep it, or {way_out}."
+            yield Problem(change.key, reason)
+        elif mode not in TRAINING_MODES and _is_unread(mode, key):
+            yield Problem(change.key, f"{was}, and mode={mode} does not train. Leave it out.")
+
+
+def _is_unread(mode: str, key: Key) -> bool:
+    """Whether a mode that does not train would ignore the key."""
+    if shape_at(key).role in (Role.INVOCATION, Role.PLACEMENT):
+        return False
+    return dotted(key) not in _READ_BY.get(mode, _TO_OPEN)

@@ -1,0 +1,97 @@
+"""Layers of config, and how a later one wins over an earlier one."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.errors import Problem
+from trainer.launch.config.values import Edit, ItemEdits
+from trainer.spec.checks import RIVALS
+from trainer.spec.shape import ROOT, Key, Shape, Tree, dotted, within
+
+COMMAND_LINE = "command line"
+SAVED = "saved config"
+
+
+@dataclass(frozen=True)
+class Layer:
+    values: Tree
+    origin: str
+
+
+@dataclass
+class Stack:
+    """The layers so far, merged, with the origin of each key."""
+
+    tree: Tree = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+    def push(self, *layers: Layer) -> "Stack":
+        for layer in layers:
+            for name, rival in RIVALS.items():
+                if layer.values.get(name) not in (None, Edit.RESET):
+                    self._forget(self.tree, (rival,))
+            self._merge(self.tree, layer.values, ROOT, (), layer.origin)
+        return self
+
+    def _merge(self, node: Tree, update: Tree, shape: Shape, at: Key, origin: str) -> None:
+        if isinstance(update.get("type"), str):
+            self._drop_foreign_keys(node, update["type"], shape, at)
+        for name, value in update.items():
+            key, child = (*at, name), shape.child(name)
+            if value is Edit.RESET:
+                self._forget(node, key)
+            else:
+                node[name] = self._merged(node.get(name), value, child, key, origin)
+
+    def _merged(self, old: Any, new: Any, shape: Shape, key: Key, origin: str) -> Any:
+        self.origins[key] = origin
+        if isinstance(new, ItemEdits):
+            return self._edit_items(old, new, shape, key, origin)
+        if isinstance(new, dict):
+            node = old if isinstance(old, dict) else {}
+            self._merge(node, new, shape, key, origin)
+            return node
+        if isinstance(new, list):
+            return [
+                self._merged(None, item, shape.child(str(index)), (*key, str(index)), origin)
+                for index, item in enumerate(new)
+            ]
+        return new
+
+    def _edit_items(self, old: Any, edits: Tree, shape: Shape, key: Key, origin: str) -> Any:
+        items = copy.deepcopy(shape.default) if old is None else old
+        items = items if isinstance(items, list) else []
+        for index, value in edits.items():
+            at = (*key, index)
+            if len(index) < 10 and int(index) < len(items):
+                item = self._merged(items[int(index)], value, shape.child(index), at, origin)
+                items[int(index)] = item
+            else:
+                reason = f"There is no such item: the list has {len(items)}, counted from 0."
+                self.problems.append(Problem(f"{dotted(at)} ({origin})", reason))
+        return items
+
+    def _drop_foreign_keys(self, node: Tree, new_type: str, shape: Shape, at: Key) -> None:
+        if new_type not in shape.types or new_type == node.get("type"):
+            return
+        kept = shape.types[new_type].model_fields
+        # A key that no type has is a typo, and stays to be refused.
+        dropped = [(*at, name) for name in node if name in shape.names and name not in kept]
+        if dropped:
+            listed = ", ".join(f"{dotted(key)} ({self.origins[key]})" for key in dropped)
+            self.notices.append(f"{dotted(at)}={new_type} drops {listed}")
+        for key in dropped:
+            self._forget(node, key)
+
+    def _forget(self, node: Tree, key: Key) -> None:
+        if node.pop(key[-1], Edit.RESET) is not Edit.RESET:
+            self.origins = {k: origin for k, origin in self.origins.items() if not within(k, key)}
+
+
+def nested(key: Key, value: Any) -> Any:
+    for name in reversed(key):
+        value = {name: value}
+    return value

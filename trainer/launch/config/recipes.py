@@ -1,0 +1,100 @@
+"""The recipes of a launch, and what has been edited in them since a run last saw them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.launch.config.layers import Layer, Stack, nested
+from trainer.launch.config.library import EXPERIMENT, Library
+from trainer.launch.config.saved import Launch
+from trainer.launch.config.values import Edit
+from trainer.spec.base import Role
+from trainer.spec.shape import Key, Tree, dotted, leaves, shape_at
+
+
+@dataclass(frozen=True)
+class Recipes:
+    home: Path
+    files: dict[str, str] = field(default_factory=dict)
+    layers: list[Layer] = field(default_factory=list)
+
+    @property
+    def values(self) -> Tree:
+        return Stack().push(*self.layers).tree
+
+    def only(self, *roles: Role) -> list[Layer]:
+        """The keys of these roles, which a saved run does not supply."""
+        stack = Stack().push(*self.layers)
+        return [
+            Layer(nested(key, value), stack.origins[key])
+            for key, value in leaves(stack.tree)
+            if shape_at(key).role in roles
+        ]
+
+    def edits(self, launch: Launch) -> list[Layer]:
+        """The result keys that differ from what the run last saw in its recipes."""
+        if not self.layers:
+            return []
+        stack = Stack().push(*self.layers)
+        by_origin: dict[str, Tree] = {}
+        for key, value in _edited(launch.recipe_values, stack.tree, launch.typed, ()):
+            if shape_at(key).role not in (Role.INVOCATION, Role.PLACEMENT):
+                origin = stack.origins.get(key, self.layers[-1].origin)
+                node = by_origin.setdefault(origin, {})
+                for name in key[:-1]:
+                    node = node.setdefault(name, {})
+                node[key[-1]] = value
+        return [Layer(values, origin) for origin, values in by_origin.items()]
+
+
+def load_option(library: Library, group: str, name: str) -> list[Layer]:
+    # Hydra takes a sixth of a second to import, and a command may need no file at all.
+    from trainer.launch.config.defaults_list import load_layers
+
+    return load_layers(library, group, name)
+
+
+def load_recipes(library: Library, names: Sequence[str]) -> Recipes:
+    layers = [layer for name in names for layer in load_option(library, EXPERIMENT, name)]
+    files = {name: str(library.find(EXPERIMENT, name)) for name in names}
+    return Recipes(library.home, files, layers)
+
+
+def remembered_recipes(launch: Launch, here: Library) -> Recipes:
+    """The run's recipes: where they were, or here if the whole project has moved."""
+    if launch.home is not None:
+        then = Library(Path(launch.home))
+        for library in (then, here):
+            expected = {
+                name: library.home / Path(file).relative_to(then.home)
+                if Path(file).is_relative_to(then.home)
+                else Path(file)
+                for name, file in launch.recipes.items()
+            }
+            if all(library.find(EXPERIMENT, name) == file for name, file in expected.items()):
+                return load_recipes(library, list(launch.recipes))
+            if then.home.exists():
+                break
+    return Recipes(here.home)
+
+
+def _edited(old: Tree, new: Tree, typed: list[str], at: Key) -> Iterator[tuple[Key, Any]]:
+    for name, before in old.items():
+        key = (*at, name)
+        if name in new or dotted(key) in typed:
+            continue
+        if isinstance(before, dict) and (
+            not shape_at(key).nullable or any(t.startswith(f"{dotted(key)}.") for t in typed)
+        ):
+            yield from _edited(before, {}, typed, key)
+        elif name == "type":
+            yield key, shape_at(at).default_type
+        else:
+            yield key, Edit.RESET
+    for name, value in new.items():
+        key, before = (*at, name), old.get(name, Edit.RESET)
+        if isinstance(value, dict) and isinstance(before, dict):
+            yield from _edited(before, value, typed, key)
+        elif value != before:
+            yield key, value

@@ -1,0 +1,124 @@
+"""What a run directory remembers of its config: `config.yaml` and `launch.json`."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from trainer.errors import refuse
+from trainer.launch.config.references import RESOLVERS, escaped, resolve, resolvers_in
+from trainer.launch.config.values import Reference, interpret
+from trainer.launch.config.yaml_file import parse_yaml, read_text
+from trainer.rundir.paths import RunDir
+from trainer.spec.base import Role
+from trainer.spec.run import RunSpec
+from trainer.spec.shape import ROOT, Key, Tree, dotted, shape_at, value_at
+from trainer.spec.validation import validate
+
+
+class Launch(BaseModel):
+    """How the config came about, which a resume needs and `config.yaml` cannot tell."""
+
+    name: str | None = None
+    run_dir: str | None = None
+    """Where the run was, so that files that moved with it can be found."""
+    home: str | None = None
+    """Where the recipes were looked up."""
+    recipes: dict[str, str] = {}
+    """Each recipe's name, and its file."""
+    recipe_values: Tree = {}
+    """The recipes as last composed. What differs now has been edited since."""
+    typed: list[str] = []
+    """The keys that a command line has set."""
+    settled: dict[str, Any] = {}
+    """What each `auto` came to."""
+    digests: dict[str, str] = {}
+    """Of values from the environment: they are not saved, but a change must be noticed."""
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    tree: Tree
+    spec: RunSpec
+    unresolved: dict[Key, str]
+    launch: Launch
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def read_saved(run: RunDir) -> SavedRun:
+    shown = str(run.config)
+    tree = _as_data(interpret(parse_yaml(read_text(run.config, shown), shown), ROOT))
+    tree = without(tree, Role.INVOCATION)
+    # A variable that is no longer set matters only if this launch needs its key.
+    resolved = resolve(tree)
+    validated = validate(resolved.tree)
+    if validated.problems or not tree:
+        lines = "".join(f"\n{p.subject}: {p.reason}" for p in validated.problems[:10])
+        reason = "This is not the config of a run, or it is damaged or from a newer version."
+        raise refuse(shown, reason + lines)
+    return SavedRun(tree, validated.spec, resolved.unresolved, _read_launch(run))
+
+
+def _read_launch(run: RunDir) -> Launch:
+    if not run.launch.exists():
+        return Launch()
+    try:
+        return Launch.model_validate_json(read_text(run.launch, str(run.launch)))
+    except ValidationError:
+        reason = "It is damaged. Delete it to go on from config.yaml alone."
+        raise refuse(str(run.launch), reason) from None
+
+
+def _as_data(value: Any) -> Any:
+    """In a saved config, a `${` that is not one of our resolvers is text."""
+    if isinstance(value, dict):
+        return {name: _as_data(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_data(item) for item in value]
+    if isinstance(value, Reference) and not set(resolvers_in(value)) <= set(RESOLVERS):
+        return str(value)
+    return value
+
+
+def without(tree: Tree, *roles: Role, at: Key = ()) -> Tree:
+    """A copy without the keys of these roles."""
+    return {
+        name: without(value, *roles, at=(*at, name)) if type(value) is dict else value
+        for name, value in tree.items()
+        if shape_at((*at, name)).role not in roles
+    }
+
+
+def written(value: Any, unresolved: Mapping[Key, str], key: Key = ()) -> Any:
+    """A dumped spec as a file spells it: references as they were given, and text as text."""
+    if key in unresolved:
+        return unresolved[key]
+    if isinstance(value, dict):
+        return {
+            name: written(item, unresolved, (*key, name))
+            for name, item in value.items()
+            if item is not None or not _off_by_default((*key, name))
+        }
+    if isinstance(value, list):
+        return [written(item, unresolved, (*key, str(index))) for index, item in enumerate(value)]
+    return escaped(value) if isinstance(value, str) else value
+
+
+def _off_by_default(key: Key) -> bool:
+    # Written out, the null would say "turned off on purpose" if the file were used as a recipe.
+    shape = shape_at(key)
+    return bool(shape.nodes) and shape.default is None
+
+
+def environment_digests(tree: Tree, unresolved: Mapping[Key, str]) -> dict[str, str]:
+    """For the values from the environment that shape the result. Files are known by content."""
+    return {
+        dotted(key): digest(value_at(tree, key))
+        for key in unresolved
+        if (shape := shape_at(key, tree)).role in (Role.FIXED, Role.SHAPING) and not shape.path
+    }

@@ -1,0 +1,91 @@
+"""Reading a value in the light of its key: `no` is false for a switch, and text for a column."""
+
+import re
+from enum import Enum
+from typing import Any
+
+from trainer.spec.shape import ROOT, Shape
+
+_INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_DIGIT_GROUPS = re.compile(r"(?<=[0-9])_(?=[0-9])")
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULLS = ("null", "Null", "NULL", "~", "")
+_KEY_OR_RESOLVER = rf"\$\{{\s*([\w.]+:|\.+\w|({'|'.join(ROOT.names)})[.}}])"
+_REFERENCE = re.compile(rf"\\\$\{{|{_KEY_OR_RESOLVER}")
+
+
+class Bare(str):
+    """A scalar that stood without quotes, and so may be a number, a truth value or null."""
+
+
+class Reference(str):
+    """Text with a `${...}` to resolve. Any other string is only text."""
+
+
+class Edit(Enum):
+    RESET = "default"
+    """In place of a value: forget what earlier layers said."""
+
+
+class ItemEdits(dict[str, Any]):
+    """Changes to some items of a list, by index."""
+
+
+def interpret(value: Any, shape: Shape) -> Any:
+    """Give bare scalars their kind and spell shorthands out. What is wrong is left as it is."""
+    if isinstance(value, dict):
+        node = {str(name): interpret(item, shape.child(name)) for name, item in value.items()}
+        by_index = shape.item and node and all(name.isdecimal() for name in node)
+        return ItemEdits(node) if by_index else node
+    if isinstance(value, list):
+        if shape.switchboard and all(isinstance(name, str) for name in value):
+            return {str(name): {} for name in value} or dict.fromkeys(shape.names)
+        return [_item(item, shape.item or Shape()) for item in value]
+    if not isinstance(value, str):
+        return value
+    if shape.nodes:
+        return _node(value, shape)
+    scalar = _scalar(value, shape)
+    if shape.item and not shape.scalars and scalar is not None and scalar not in shape.choices:
+        return scalar if isinstance(scalar, Reference) else [_item(value, shape.item)]
+    return scalar
+
+
+def _item(value: Any, shape: Shape) -> Any:
+    # A column may be called `null`.
+    only_text = isinstance(value, Bare) and value in _NULLS and shape.takes(str)
+    return interpret(str(value) if only_text else value, shape)
+
+
+def _node(text: str, shape: Shape) -> Any:
+    if isinstance(text, Bare):
+        truth = _TRUTH.get(text.lower())
+        if not text or (truth and shape.nullable):
+            return {}
+        if text in _NULLS or (truth is False and shape.nullable):
+            return dict.fromkeys(shape.names) if shape.switchboard else None
+    if shape.switchboard:
+        return {str(text): {}}
+    for name in ("type", "path"):
+        if name in shape.names:
+            return {name: _scalar(text, shape.child(name))}
+    return _scalar(text, shape)
+
+
+def _scalar(text: str, shape: Shape) -> Any:
+    if _REFERENCE.search(text):
+        return Reference(text)
+    if not isinstance(text, Bare) or text in shape.choices:
+        return str(text)
+    if text in _NULLS:
+        return None
+    is_text = shape.takes(str)
+    if text.lower() in _TRUTH and shape.takes(bool):
+        return _TRUTH[text.lower()]
+    if is_text and not shape.takes(int, float):
+        return str(text)
+    digits = text if is_text else _DIGIT_GROUPS.sub("", text)
+    if _INTEGER.fullmatch(digits):
+        return int(digits)
+    return float(digits) if _NUMBER.fullmatch(digits) else str(text)

@@ -1,0 +1,133 @@
+"""What a command asks for: a validated spec, and how it relates to the run that it names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import Problem, refuse
+from trainer.launch.config.changes import Change, find_changes
+from trainer.launch.config.compose import Command, Composition, compose
+from trainer.launch.config.paths import anchored
+from trainer.launch.config.saved import environment_digests, without, written
+from trainer.launch.config.yaml_file import dump_yaml
+from trainer.rundir.files import write_json, write_text
+from trainer.rundir.paths import RunDir
+from trainer.spec.base import Role
+from trainer.spec.run import RunSpec
+from trainer.spec.shape import ROOT, Shape, Tree, value_at
+
+__all__ = ["Change", "Request", "load_request"]
+
+
+def load_request(words: Sequence[str], home: Path | None = None) -> "Request":
+    """Compose and check the arguments of a command typed in `home`. Raises `InputError`."""
+    command = Command(tuple(words), home or Path.cwd())
+    return Request(command, compose(command))
+
+
+@dataclass(frozen=True)
+class Request:
+    command: Command
+    composition: Composition
+
+    @property
+    def spec(self) -> RunSpec:
+        return self.composition.spec
+
+    @property
+    def saved(self) -> RunSpec | None:
+        """The config that the run directory held."""
+        return self.composition.saved.spec if self.composition.saved else None
+
+    @property
+    def changes(self) -> list[Change]:
+        """The saved config against `spec`. A placement key shows once its `auto` is settled."""
+        saved = self.composition.saved
+        return find_changes(saved, self.spec, self.composition.unresolved) if saved else []
+
+    @property
+    def name(self) -> str:
+        """The recipe's name, or the data's."""
+        return self.composition.launch.name or "run"
+
+    @property
+    def notices(self) -> list[str]:
+        return self.composition.stack.notices
+
+    def located(self, problem: Problem) -> Problem:
+        """If its subject is a key: the same problem, with the key's value and origin."""
+        return self.composition.located(problem, self.command.home)
+
+    def settle(self, values: Mapping[str, Any]) -> "Request":
+        """Set dotted keys. Where a key was `auto`, a resume will keep what it came to."""
+        tree = self.spec.model_dump(mode="json")
+        settled, unresolved = {}, dict(self.composition.unresolved)
+        for name, value in values.items():
+            *above, last = key = tuple(name.split("."))
+            node = value_at(tree, tuple(above))
+            if node[last] == "auto":
+                settled[name] = value
+            if node[last] != value:
+                unresolved.pop(key, None)
+            node[last] = value
+        launch = self.composition.launch
+        composition = replace(
+            self.composition,
+            spec=RunSpec.model_validate(tree),
+            launch=launch.model_copy(update={"settled": launch.settled | settled}),
+            unresolved=unresolved,
+        )
+        return replace(self, composition=composition)
+
+    def at(self, run_dir: str | Path) -> "Request":
+        """The same request for this directory. To see a run that is there already, `reload`."""
+        path = anchored(str(run_dir), self.command.home)
+        return replace(self.settle({"run_dir": path}), command=replace(self.command, run_dir=path))
+
+    def reload(self) -> "Request":
+        """Compose again, as the run directory may have changed. Forgets `settle`."""
+        return replace(self, composition=compose(self.command))
+
+    def save(self, run: RunDir) -> None:
+        """Write `launch.json`, and then `config.yaml`, which makes the directory a run."""
+        tree, unresolved = self.spec.model_dump(mode="json"), self.composition.unresolved
+        launch = self.composition.launch.model_dump() | {
+            "run_dir": str(run.path.absolute()),
+            "digests": environment_digests(tree, unresolved),
+        }
+        config = dump_yaml(written(without(tree, Role.INVOCATION), unresolved))
+        # If a crash parts the two, an edit of the recipe must not pass for applied.
+        if run.holds_run():
+            write_text(run.config, config)
+            write_json(run.launch, launch)
+        else:
+            write_json(run.launch, launch)
+            write_text(run.config, config)
+
+    def write_recipe(self, path: str | Path) -> None:
+        """Write what differs from the defaults. A settled `auto` stays `auto`."""
+        path = Path(path)
+        autos = dict.fromkeys(self.composition.launch.settled, "auto")
+        tree = without(self.settle(autos).spec.model_dump(mode="json"), Role.INVOCATION)
+        values = written(_own(tree, ROOT), self.composition.unresolved)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, f"# train +experiment={path.stem}\n{dump_yaml(values)}")
+        except OSError as error:
+            raise refuse("output", f"It cannot be written: {error.strerror}.") from None
+
+
+def _own(node: Tree, shape: Shape) -> Tree:
+    """The node without the keys that are at their type's default."""
+    default_type, shape = shape.default_type, shape.narrowed(node)
+    own = {}
+    for name, value in node.items():
+        child = shape.child(name)
+        if isinstance(value, dict) and child.nodes:
+            inner = _own(value, child)
+            if inner or child.default is None:
+                own[name] = inner
+        elif value != (default_type if name == "type" else child.dumped_default):
+            own[name] = value
+    return own

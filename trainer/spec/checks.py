@@ -1,0 +1,117 @@
+"""Rules that span several keys, and need neither torch nor the data."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from trainer.errors import Problem
+from trainer.spec.run import RunSpec
+from trainer.spec.schedule import AnnealingSpec
+from trainer.spec.shape import Key, within
+
+RIVALS = {"epochs": "steps", "steps": "epochs"}
+"""Setting one of these clears the other in earlier layers."""
+
+TRAINING_MODES = ("fit", "check", "drill")
+
+_NEEDED = {"predict": ("input", "output"), "export": ("output",)}
+_USED_BY = {
+    "input": ("eval", "predict", "export", "inspect"),
+    "output": ("check", "predict", "export"),
+    "weights": ("eval", "predict", "export", "inspect"),
+}
+_NO_LENGTH = "With neither epochs nor steps, the run ends by early stopping"
+
+
+@dataclass(frozen=True)
+class Conflict:
+    key: str
+    reason: str
+    others: tuple[str, ...] = ()
+    """The other keys that the verdict rests on."""
+
+
+def cross_check(
+    spec: RunSpec, stated: Collection[Key], doubtful: Collection[Key], environ: Mapping[str, str]
+) -> list[Problem]:
+    """The conflicts that do not rest on a `doubtful` key. `stated` keys were set by the user."""
+    conflicts = list(_invocation(spec))
+    if spec.mode in TRAINING_MODES:
+        conflicts += [*_length(spec, stated), *_batches(spec), *_workers(spec, environ)]
+    return [
+        Problem(conflict.key, conflict.reason)
+        for conflict in conflicts
+        if not any(
+            within(tuple(key.split(".")), bad)
+            for key in ("mode", conflict.key, *conflict.others)
+            for bad in doubtful
+        )
+    ]
+
+
+def _invocation(spec: RunSpec) -> Iterator[Conflict]:
+    mode = spec.mode
+    for key in _NEEDED.get(mode, ()):
+        if getattr(spec, key) is None:
+            yield Conflict(key, f"mode={mode} needs {key}=FILE.")
+    for key, modes in _USED_BY.items():
+        if getattr(spec, key) is not None and mode not in modes:
+            yield Conflict(key, f"mode={mode} has no use for it. It is for: {', '.join(modes)}.")
+    if spec.run_dir is not None or mode in TRAINING_MODES:
+        return
+    if mode not in ("export", "inspect"):
+        yield Conflict("run_dir", f"mode={mode} needs run_dir=, the directory of a run.")
+    elif spec.input is None:
+        yield Conflict("input", f"mode={mode} needs input=FILE, or run_dir=.", ("run_dir",))
+
+
+def _length(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
+    length = tuple(RIVALS)
+    if spec.epochs is not None and spec.steps is not None:
+        yield Conflict("steps", f"epochs={spec.epochs} is set too. Give one of the two.", length)
+    if spec.open_ended and isinstance(spec.schedule, AnnealingSpec):
+        reason = "This schedule is laid out over the whole run. Set epochs or steps."
+        yield Conflict("schedule.type", reason, length)
+    early_stopping = spec.callbacks.early_stopping
+    if spec.open_ended and early_stopping is None and ("callbacks", "early_stopping") in stated:
+        reason = f"{_NO_LENGTH}, so this one would never end. Set epochs or steps."
+        yield Conflict("callbacks.early_stopping", reason, length)
+    if early_stopping is not None:
+        who, way_out = "Early stopping is on", "remove it with ~callbacks.early_stopping"
+        length = ()
+    elif spec.open_ended:
+        who, way_out = _NO_LENGTH, "set epochs or steps"
+    else:
+        return
+    if spec.data.valid == 0:
+        reason = f"{who}, which needs a validation set. Give a fraction or a file, or {way_out}."
+        yield Conflict("data.valid", reason, length)
+    if spec.eval_every.unit == "seconds":
+        reason = (
+            f"{who}, so a time here would make the result depend on the clock. "
+            f"Give steps or epochs, or {way_out}."
+        )
+        yield Conflict("eval_every", reason, length)
+
+
+def _batches(spec: RunSpec) -> Iterator[Conflict]:
+    if spec.micro_batch_size is None:
+        if spec.parallel.reproducible:
+            reason = "It needs micro_batch_size, which fixes the pieces that a batch is cut into."
+            yield Conflict("parallel.reproducible", reason, ("micro_batch_size",))
+    elif spec.micro_batch_size > spec.batch_size:
+        reason = f"It is a part of a batch, so at most batch_size={spec.batch_size}."
+        yield Conflict("micro_batch_size", reason, ("batch_size",))
+
+
+def _workers(spec: RunSpec, environ: Mapping[str, str]) -> Iterator[Conflict]:
+    if "WORLD_SIZE" in environ or "SLURM_NTASKS" in environ:
+        return  # The job launcher decides the counts, which are not settled yet.
+    counts = ("parallel.workers", "parallel.nodes")
+    workers = spec.parallel.workers * spec.parallel.nodes
+    if spec.batch_size < workers:
+        reason = f"Each of the {workers} workers needs an example. Raise it, or use fewer workers."
+        yield Conflict("batch_size", reason, counts)
+    for index, injection in enumerate(spec.fault_tolerance.inject):
+        if injection.rank >= workers:
+            reason = f"There is no such worker: the highest rank is {workers - 1}."
+            yield Conflict(f"fault_tolerance.inject.{index}.rank", reason, counts)

@@ -56,16 +56,15 @@ def parse(messages: memoryview) -> Contents:
 
 
 def _entries(messages: memoryview) -> list[_Entry]:
-    bodies = list(islice(read_fields(messages), MAX_ENTRIES + 1))
-    if len(bodies) > MAX_ENTRIES:
-        raise Unsupported(f"It has more than {MAX_ENTRIES:,} entries, which is the limit.")
-    if not bodies:
-        raise Malformed("it has no entries")
-    entries = []
-    for number, body in bodies:
+    entries: list[_Entry] = []
+    for number, body in read_fields(messages):
         if number != format.CHECKPOINT_ENTRY or isinstance(body, int):
             raise Malformed(f"field {number} stands where entry {len(entries) + 1} should")
+        if len(entries) == MAX_ENTRIES:
+            raise Unsupported(f"It has more than {MAX_ENTRIES:,} entries, which is the limit.")
         entries.append(_entry(body))
+    if not entries:
+        raise Malformed("it has no entries")
     return entries
 
 

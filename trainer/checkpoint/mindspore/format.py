@@ -35,10 +35,3 @@ DTYPES = {
     "UInt64": torch.uint64,
     "Bool": torch.bool,
 }
-
-
-def content_of(tensor: torch.Tensor) -> memoryview:
-    """A tensor's bytes in row-major order; a view of it, if it is contiguous and on the CPU."""
-    if not tensor.numel():
-        return memoryview(b"")
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -2,11 +2,8 @@
 
 import mmap
 import zlib
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-
-from torch import Tensor
 
 from trainer.checkpoint.mindspore import cipher, format
 from trainer.checkpoint.mindspore.entries import Contents, Unsupported, parse
@@ -40,14 +37,6 @@ def read_ckpt(path: Path, keys: list[bytes]) -> tuple[Contents, str]:
                 return parse(cipher.decrypt(data, cipher.GCM, key)), "each AES-GCM tag matches"
             return _read_cbc(data, key), "structure only: AES-CBC has no checksum"
     raise cipher.KeyMismatch
-
-
-def safetensors_crc(tensors: Mapping[str, Tensor]) -> int:
-    """The `crc_num` that MindSpore puts in the metadata of its safetensors files."""
-    crc = 0
-    for name in sorted(tensors):
-        crc = zlib.crc32(format.content_of(tensors[name]), zlib.crc32(name.encode(), crc))
-    return crc
 
 
 def _read_clear(data: memoryview) -> tuple[Contents, str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from trainer.checkpoint.mindspore import format
 from trainer.checkpoint.mindspore.wire import bytes_field, field_header, integer_field
 from trainer.checkpoint.printable import printable
+from trainer.checkpoint.tensors import to_array
 from trainer.errors import Problems
 
 _DTYPE_NAMES = {dtype: name for name, dtype in format.DTYPES.items()}
@@ -45,7 +46,7 @@ def _messages(
     tensors: Mapping[str, Tensor], strings: Mapping[str, str], slice_bytes: int
 ) -> Iterator[bytes | memoryview]:
     for name, tensor in tensors.items():
-        content = format.content_of(tensor)
+        content = to_array(tensor).data
         for start in range(0, max(len(content), 1), slice_bytes):
             part = content[start : start + slice_bytes]
             yield _entry_header(name, _DTYPE_NAMES[tensor.dtype], tensor.shape, len(part))

@@ -1,0 +1,222 @@
+"""One way to open stored weights, whoever wrote them. Formats are told apart by content."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from trainer.checkpoint import encryption, manifest
+from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.mindspore.cipher import GCM, KeyMismatch, cipher_of, read_keys
+from trainer.checkpoint.mindspore.entries import Unsupported
+from trainer.checkpoint.mindspore.reader import is_ckpt, read_ckpt
+from trainer.checkpoint.mindspore.safetensors_crc import crc_matches
+from trainer.checkpoint.mindspore.wire import Malformed
+from trainer.checkpoint.printable import printable
+from trainer.checkpoint.reader import load
+from trainer.checkpoint.result import Which, read_weights
+from trainer.checkpoint.shelf import STEP
+from trainer.checkpoint.tensors import read_safetensors
+from trainer.errors import InputError, Problem, RunError, refuse
+from trainer.rundir.paths import RunDir
+from trainer.spec.checkpoint import CheckpointSpec
+from trainer.state import MODEL
+
+_HEAD_BYTES = 512
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_ZIP_START = b"PK\x03\x04"
+_OWN_HASH = "train.sha256"
+_FORMATS = "a run, a checkpoint directory, a safetensors file or a MindSpore .ckpt"
+
+
+class Kind(Enum):
+    RUN = "run"
+    CHECKPOINT = "checkpoint"
+    SAFETENSORS = "safetensors"
+    ENCRYPTED = "encrypted safetensors"
+    CKPT = "MindSpore .ckpt"
+
+
+@dataclass(frozen=True)
+class KeyFile:
+    path: str | None
+    setting: str = "checkpoint.key_file"
+    """The config key that names the file, or would."""
+
+
+@dataclass(frozen=True)
+class Source:
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    description: str
+    """The path and its format, in words."""
+    checked: str
+    """What vouches for the bytes, in words."""
+    encrypted: bool = False
+    from_mindspore: bool = False
+
+
+class DamagedSource(InputError):
+    """The format is known, and the bytes are not what was written."""
+
+    def __init__(self, path: Path, clause: str) -> None:
+        self.clause = printable(clause, limit=1000).removesuffix(".")
+        super().__init__(Problem(str(path), f"It is damaged: {self.clause}."))
+
+
+def kind_of(path: Path) -> Kind:
+    """What `path` holds. Anything else is refused, with the reason."""
+    with reading(path):
+        if path.is_dir():
+            return _directory_kind(path)
+        if path.exists() and not path.is_file():
+            raise refuse(str(path), "It is not a regular file.")
+        head = _head(path)
+    # First, because the length of its header may begin like any other format.
+    if head[4:9] == b"\0\0\0\0{":
+        return Kind.SAFETENSORS
+    # The last byte is the version, which the reader judges.
+    if head.startswith(encryption.MAGIC[:-1]):
+        return Kind.ENCRYPTED
+    if is_ckpt(head):
+        return Kind.CKPT
+    if head.startswith(_PICKLE_STARTS) or (head.startswith(_ZIP_START) and b"/data.pkl" in head):
+        raise refuse(
+            str(path),
+            "It is a pickle (from torch.save or Lightning), and loading one can run any code.\n"
+            "If you trust it, load it yourself and write its state dict with "
+            "safetensors.torch.save_file.",
+        )
+    raise refuse(str(path), f"It is {'not' if head else 'empty, and so not'} {_FORMATS}.")
+
+
+def open_source(path: Path, key_file: KeyFile, which: Which = None) -> Source:
+    """Read and verify weights. `which` chooses among those of a run. Nothing is written."""
+    kind = kind_of(path)
+    if which is not None and kind is not Kind.RUN:
+        reason = f"It is no run, so there is nothing for weights={which} to choose from."
+        raise refuse(str(path), reason)
+    with reading(path, key_file):
+        match kind:
+            case Kind.RUN:
+                return _open_run(path, key_file, which)
+            case Kind.CHECKPOINT:
+                return _open_checkpoint(path, key_file)
+            case Kind.SAFETENSORS:
+                return _open_safetensors(path)
+            case Kind.ENCRYPTED:
+                return _open_encrypted(path, key_file)
+            case Kind.CKPT:
+                return _open_ckpt(path, key_file)
+
+
+@contextmanager
+def reading(path: Path, key_file: KeyFile | None = None) -> Iterator[None]:
+    """Turn what any reader raises into an `InputError` that names `path` or the key's setting."""
+    try:
+        yield
+    except (Damaged, Malformed, SafetensorError) as error:
+        raise DamagedSource(path, str(error)) from None
+    except (Unsupported, RunError) as error:
+        raise refuse(str(path), str(error)) from None
+    except OSError as error:
+        raise refuse(str(path), f"It cannot be read: {error.strerror or error}.") from None
+    except InputError as error:
+        # Our own readers speak of the settings of the run that they belong to.
+        names = {"run_dir": str(path)}
+        if key_file:
+            names["checkpoint.key_file"] = key_file.setting
+        if not any(problem.subject in names for problem in error.problems):
+            raise
+        raise InputError(
+            *(Problem(names.get(p.subject, p.subject), p.reason) for p in error.problems)
+        ) from None
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _directory_kind(path: Path) -> Kind:
+    run = RunDir(path)
+    if run.holds_run() or run.checkpoints.is_dir():
+        return Kind.RUN
+    names = [child.name for child in path.iterdir()]
+    # One that has lost its manifest is a damaged checkpoint, not some other directory.
+    if manifest.NAME in names or any(map(manifest.TENSOR_FILE.fullmatch, names)):
+        return Kind.CHECKPOINT
+    hint = " Name one of its step-N, or its run." if any(map(STEP.fullmatch, names)) else ""
+    raise refuse(str(path), f"The directory is not {_FORMATS}.{hint}")
+
+
+def _open_run(path: Path, key_file: KeyFile, which: Which) -> Source:
+    run = RunDir(path)
+    tensors, words = read_weights(run, CheckpointSpec(key_file=key_file.path), which)
+    return Source(tensors, {}, f"{path} ({words})", "the hashes match", is_encrypted(run))
+
+
+def is_encrypted(run: RunDir) -> bool:
+    patterns = (f"{run.model.name}{encryption.SUFFIX}", f"*/step-*/*{encryption.SUFFIX}")
+    return any(any(run.path.glob(pattern)) for pattern in patterns)
+
+
+def _open_checkpoint(path: Path, key_file: KeyFile) -> Source:
+    stored = manifest.read_manifest(path)
+    key = encryption.optional_key(key_file.path) if stored.key_id else None
+    return Source(
+        load(path, stored, key, MODEL).under(MODEL),
+        {name: str(value) for name, value in stored.metadata.items()},
+        f"{path} (checkpoint of step {stored.step})",
+        "the hashes match",
+        encrypted=key is not None,
+    )
+
+
+def _open_encrypted(path: Path, key_file: KeyFile) -> Source:
+    tensors, metadata = read_safetensors(path, encryption.optional_key(key_file.path))
+    metadata.pop("format", None)
+    description = f"{path} (encrypted safetensors)"
+    return Source(tensors, metadata, description, "each AES-GCM tag matches", encrypted=True)
+
+
+def _open_safetensors(path: Path) -> Source:
+    # This checks the header against the file's size, before the whole is read.
+    with safe_open(path, "numpy") as file:
+        hashed = _OWN_HASH in (file.metadata() or {})
+    tensors, metadata = read_safetensors(path)
+    checked = "the hash matches" if hashed else "structure only: the file has no checksum"
+    if metadata.pop("format", None) != "ms":
+        return Source(tensors, metadata, f"{path} (safetensors)", checked)
+    if (stored := metadata.pop("crc_num", None)) is not None:
+        if not crc_matches(tensors, stored):
+            raise Malformed("its crc_num does not match its tensors")
+        checked = "the CRC matches"
+    description = f"{path} (MindSpore safetensors)"
+    return Source(tensors, metadata, description, checked, from_mindspore=True)
+
+
+def _open_ckpt(path: Path, key_file: KeyFile) -> Source:
+    cipher = cipher_of(_head(path))
+    keys = read_keys(key_file.path, key_file.setting) if cipher and key_file.path else []
+    try:
+        contents, checked = read_ckpt(path, keys)
+    except Malformed as error:
+        raise Malformed(f"read as a MindSpore .ckpt, {error}") from None
+    except KeyMismatch:
+        part = "its first block" if cipher == GCM else "the file"
+        wrong = f"{key_file.path} does not decrypt {path}: the key is wrong, or {part} is damaged."
+        absent = f"{path} is encrypted. Name the file that holds its key."
+        raise refuse(key_file.setting, wrong if keys else absent) from None
+    return Source(
+        contents.tensors,
+        contents.strings,
+        f"{path} (MindSpore .ckpt{f', {cipher}' if cipher else ''})",
+        checked,
+        encrypted=cipher is not None,
+        from_mindspore=True,
+    )

@@ -1,0 +1,196 @@
+"""`model.init_from`: start from the weights of another run or file."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.checkpoint.mindspore.training_state import is_training_state
+from trainer.checkpoint.printable import listed, printable
+from trainer.checkpoint.sources import KeyFile, Source, open_source
+from trainer.errors import Problems, did_you_mean, refuse
+from trainer.spec.model import InitFromSpec
+
+_KEY = "model.init_from"
+# Other frameworks have no such counter, and batch normalization with a momentum does not read it.
+_OPTIONAL = "num_batches_tracked"
+
+
+@dataclass
+class Report:
+    """What a warm start did. `skipped` has the file's names; the rest, names after the rules."""
+
+    source: str
+    loaded: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    other_shape: dict[str, str] = field(default_factory=dict)
+    """For each name, what the file and the model have. Another kind of number counts too."""
+    cast: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        groups = {
+            "converted to the model's type": self.cast,
+            "missing, so left as initialized": self.missing,
+            "of another shape, so left as initialized": self.shapes(),
+            "unexpected": self.unexpected,
+            "skipped": self.skipped,
+        }
+        count = f"{len(self.loaded)} tensor{'' if len(self.loaded) == 1 else 's'}"
+        return [
+            f"Loaded {count} from {self.source}: {listed(self.loaded)}",
+            *(f"  {title}: {listed(names)}" for title, names in groups.items() if names),
+        ]
+
+    def fields(self) -> dict[str, Any]:
+        """Plain JSON, with every name."""
+        return {**vars(self), "other_shape": list(self.other_shape)}
+
+    def shapes(self) -> list[str]:
+        return [f"{name} ({difference})" for name, difference in self.other_shape.items()]
+
+
+def warm_start(model: nn.Module, spec: InitFromSpec, default_key_file: str | None) -> Report:
+    """Copy the source's weights into `model`. After an `InputError`, it is as it was."""
+    if spec.key_file is None and default_key_file is not None:
+        key_file = KeyFile(default_key_file)
+    else:
+        key_file = KeyFile(spec.key_file, f"{_KEY}.key_file")
+    return load_into(model, open_source(Path(spec.path), key_file, spec.weights), spec)
+
+
+def load_into(model: nn.Module, source: Source, spec: InitFromSpec) -> Report:
+    targets = model.state_dict(keep_vars=True)
+    names = _apply_rules(source, spec, targets)
+    offered = {new: source.tensors[old] for new, old in names.items()}
+    report = _compare(offered, targets, source.description)
+    report.skipped = sorted(source.tensors.keys() - names.values())
+    _check(report, offered, targets, spec.strict)
+    with torch.no_grad():
+        for name in report.loaded:
+            targets[name].copy_(offered[name])
+    return report
+
+
+def _apply_rules(
+    source: Source, spec: InitFromSpec, targets: Mapping[str, Tensor]
+) -> dict[str, str]:
+    """For each name after the rules, the name in the file."""
+    problems = Problems()
+
+    def unmatched(rule: str, text: str, names: Iterable[str]) -> None:
+        choices = sorted(names)
+        hint = printable(did_you_mean(text, choices[:1000]))
+        reason = f'"{text}" matches no tensor.{hint}\nThe names there: {listed(choices)}'
+        problems.add(f"{_KEY}.{rule}", reason)
+
+    def matching(rule: str, patterns: list[str]) -> set[str]:
+        found: set[str] = set()
+        for pattern in patterns:
+            matched = {name for name in source.tensors if fnmatchcase(name, pattern)}
+            if not matched:
+                unmatched(rule, pattern, source.tensors)
+            found |= matched
+        return found
+
+    taken = matching("include", spec.include) if spec.include else set(source.tensors)
+    names = {name: name for name in sorted(taken - matching("exclude", spec.exclude))}
+    if spec.strip_prefix:
+        prefix = spec.strip_prefix
+        if not any(name.startswith(prefix) for name in names):
+            unmatched("strip_prefix", prefix, names)
+        names = {old: name.removeprefix(prefix) for old, name in names.items()}
+    for rule in spec.rename:
+        if not any(f".{rule.old}." in f".{name}." for name in names.values()):
+            unmatched("rename", rule.old, names.values())
+        names = {
+            old: f".{name}.".replace(f".{rule.old}.", f".{rule.new}.")[1:-1]
+            for old, name in names.items()
+        }
+
+    by_new: dict[str, str] = {}
+    for old, name in names.items():
+        new = (spec.add_prefix or "") + name
+        if source.from_mindspore and new not in targets and is_training_state(old, source.tensors):
+            continue
+        if by_new.setdefault(new, old) != old:
+            both = f"{printable(by_new[new])} and {printable(old)}"
+            problems.add(_KEY, f"The rules turn both {both} into {printable(new)}. Exclude one.")
+    problems.raise_if_any()
+    return by_new
+
+
+def _compare(offered: Mapping[str, Tensor], targets: Mapping[str, Tensor], source: str) -> Report:
+    report = Report(source, unexpected=[name for name in offered if name not in targets])
+    # A tied weight has several names, and one of them is enough.
+    covered = {id(target) for name, target in targets.items() if name in offered}
+    for name, target in targets.items():
+        tensor = offered.get(name)
+        if tensor is None:
+            if id(target) not in covered and not name.endswith(_OPTIONAL):
+                report.missing.append(name)
+        elif tensor.shape != target.shape:
+            report.other_shape[name] = f"{list(tensor.shape)}, not {list(target.shape)}"
+        elif _kind(tensor) != _kind(target):
+            report.other_shape[name] = f"{tensor.dtype}, not {target.dtype}"
+        else:
+            report.loaded.append(name)
+            if tensor.dtype != target.dtype:
+                report.cast.append(name)
+    return report
+
+
+def _kind(tensor: Tensor) -> tuple[bool, bool, bool]:
+    """Floats convert to floats and integers to integers; quantized weights would turn to noise."""
+    return tensor.is_floating_point(), tensor.is_complex(), tensor.dtype is torch.bool
+
+
+def _check(
+    report: Report, offered: Mapping[str, Tensor], targets: Mapping[str, Tensor], strict: bool
+) -> None:
+    if not report.loaded:
+        raise refuse(_KEY, _why_nothing(report, offered, targets))
+    problems = Problems()
+    lenient = f"or set {_KEY}.strict=false"
+    if strict and report.missing:
+        problems.add(
+            _KEY,
+            f"Nothing in {report.source} is left for {listed(report.missing)}.\n"
+            f"Map its names with {_KEY}.rename, {lenient} to leave these as initialized.",
+        )
+    if strict and report.unexpected:
+        problems.add(
+            _KEY,
+            f"The model has no place for {listed(report.unexpected)}.\n"
+            f"Leave these out with {_KEY}.exclude, map them with {_KEY}.rename, {lenient}.",
+        )
+    if strict and report.other_shape:
+        problems.add(
+            _KEY,
+            f"Of another shape than in the model: {listed(report.shapes())}.\n"
+            f"Give the model the same sizes, {lenient} to leave these as initialized.",
+        )
+    first_names: dict[int, str] = {}
+    for name in report.loaded:
+        first = first_names.setdefault(id(targets[name]), name)
+        if first != name and not torch.equal(offered[first], offered[name].to(offered[first])):
+            problems.add(_KEY, f"The model ties {first} to {name}, but they differ. Exclude one.")
+    problems.raise_if_any()
+
+
+def _why_nothing(
+    report: Report, offered: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+) -> str:
+    nothing = f"Nothing in {report.source} fits the model."
+    if report.other_shape:
+        return f"{nothing}\nOf another shape: {listed(report.shapes())}."
+    return (
+        f"{nothing}\nIts names, after the rules: {listed(list(offered)) or 'none'}\n"
+        f"The model's: {listed(list(targets))}\n"
+        f"Map them with {_KEY}.strip_prefix, {_KEY}.rename or {_KEY}.add_prefix."
+    )

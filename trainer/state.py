@@ -34,8 +34,6 @@ class Progress:
     loss_sum: float = 0.0
     loss_count: float = 0.0
     """Training loss since `log_every` last fell due."""
-    last_loss: float | None = None
-    """The mean loss of `step` alone."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """The latest evaluation."""
     metrics_step: int | None = None
@@ -46,6 +44,22 @@ class Progress:
     """Why a callback ended the run at `step`."""
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each stateful callback's state, by its name."""
+    conditions: dict[str, Any] = field(default_factory=dict)
+    """All that shapes the bits, as it was when the latest steps were taken."""
+    inexact: list[str] = field(default_factory=list)
+    """Why the state is not the one that an undisturbed run of the present config would have."""
+
+
+@dataclass(frozen=True)
+class Lap:
+    """What one sink did, for those who watch. It is no part of the state."""
+
+    step: int
+    epoch: int
+    steps: int
+    loss: float | None
+    seconds: float
+    data_seconds: float
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Training, evaluation and prediction. It knows no callback, strategy or format by name."""

@@ -1,0 +1,50 @@
+"""Events that fall due by the clock or on request, and so not at the same step on every rank."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from enum import Enum
+
+from trainer.runtime.group import Group
+from trainer.spec.interval import Interval
+
+
+class Alarm(Enum):
+    EVALUATE = "evaluate"
+    LOG = "log"
+    SAVE = "save"
+    STOP = "stop"
+
+
+class Alarms:
+    def __init__(
+        self,
+        intervals: Mapping[Alarm, Interval | None],
+        stop_requested: Callable[[], bool],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._periods = {a: i.seconds for a, i in intervals.items() if i and i.seconds}
+        self._stop_requested = stop_requested
+        self._clock = clock
+        self._deadlines: dict[Alarm, float] = {}
+        self.wind(frozenset(Alarm))
+
+    def ringing(self) -> bool:
+        """Asked at every step."""
+        return self._stop_requested() or self._clock() >= self._earliest
+
+    def agree(self, group: Group) -> frozenset[Alarm]:
+        """The alarms that ring on any rank. All ranks must call it at the same step."""
+        now = self._clock()
+        own = [
+            self._stop_requested() if alarm is Alarm.STOP else now >= self._deadlines.get(alarm, math.inf)
+            for alarm in Alarm
+        ]
+        votes = zip(*group.share([int(rings) for rings in own]), strict=True)
+        return frozenset(alarm for alarm, vote in zip(Alarm, votes, strict=True) if any(vote))
+
+    def wind(self, handled: frozenset[Alarm]) -> None:
+        """Start the next periods. From now, so that slow work still leaves time to train."""
+        for alarm in handled & self._periods.keys():
+            self._deadlines[alarm] = self._clock() + self._periods[alarm]
+        self._earliest = min(self._deadlines.values(), default=math.inf)

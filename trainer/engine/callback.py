@@ -1,0 +1,46 @@
+"""How code in a worker takes part in the loop. Every rank makes the same calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.engine.alarms import Alarm
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A decision to end the run here, as finished."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The end of a sink, once its last step has been evaluated, decided on and logged."""
+
+    step: int
+    alarms: frozenset[Alarm]
+    finished: bool
+
+    @property
+    def last(self) -> bool:
+        return self.finished or Alarm.STOP in self.alarms
+
+
+class Callback:
+    name: str
+    """The key of its state in a checkpoint."""
+
+    def next_due(self, step: int) -> int | None:
+        """The first step after `step` at which a sink must end for this callback's sake."""
+        return None
+
+    def before_sink(self, step: int) -> None:
+        """`step` is about to run."""
+
+    def after_eval(self, state: dict[str, Any], metrics: Mapping[str, Any]) -> Stop | None:
+        """`state` is plain JSON, empty at first. It is saved, resumed and rolled back."""
+        return None
+
+    def after_sink(self, boundary: Boundary) -> None:
+        """Also called where a run starts or recovers, so it may see a step twice."""

@@ -1,0 +1,94 @@
+"""Getting examples to the step: a block of steps at a time, resident or prefetched."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.dataset import Split
+from trainer.engine.order import Division, Integers
+from trainer.runtime.device import free_bytes
+from trainer.spec.execution import SinkSpec
+
+MAX_BLOCK_STEPS = 1024
+_MAX_BLOCK_EXAMPLES = 2**18
+_MAX_STAGED_BYTES = 32 * 2**20
+
+Planner = Callable[[range], tuple[Integers, Integers]]
+"""The rows and keys of some steps."""
+
+
+class Feed:
+    """Owns the tensors that the step reads its batches from.
+
+    Resident data is uploaded once, and a block is just indices into it. Otherwise a thread gathers
+    each block's examples ahead of time, and the indices point into that block.
+    """
+
+    def __init__(
+        self, split: Split, division: Division, spec: SinkSpec, device: torch.device
+    ) -> None:
+        self._split = split
+        self._device = device
+        size = split.inputs.nbytes + split.targets.nbytes
+        room = free_bytes(device)
+        fits = room is None or size < room / 4
+        self.resident = fits if spec.resident == "auto" else spec.resident
+        self._depth = 0 if self.resident else spec.prefetch
+
+        per_step = division.passes * division.micro
+        limit = _MAX_BLOCK_EXAMPLES if self.resident else _MAX_STAGED_BYTES * len(split) // size
+        self.capacity = max(1, min(MAX_BLOCK_STEPS, limit // per_step))
+        shape = (self.capacity * division.passes, division.micro)
+        self.rows = torch.arange(self.capacity * per_step, device=device).view(shape)
+        self.keys = torch.zeros(shape, dtype=torch.int64, device=device)
+        arrays = [split.inputs, split.targets]
+        if not self.resident:
+            arrays = [np.zeros((self.rows.numel(), *a.shape[1:]), a.dtype) for a in arrays]
+        self.inputs, self.targets = (torch.from_numpy(a).contiguous().to(device) for a in arrays)
+
+        self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+        self._ahead: deque[tuple[range, Future[list[Tensor]]]] = deque()
+        self._block = range(0)
+
+    def follow(self, planner: Planner, last_step: int) -> None:
+        self._planner = planner
+        self._last_step = last_step
+        self._block = range(0)
+        self._ahead.clear()
+
+    def load(self, step: int) -> range:
+        """Make sure that `step` is on the device, and return the block that holds it."""
+        if step in self._block:
+            return self._block
+        self._block = range(0)
+        block = self._block_from(step)
+        if self._ahead and self._ahead[0][0] == block:
+            prepared = self._ahead.popleft()[1].result()
+        else:
+            self._ahead.clear()
+            prepared = self._prepare(block)
+        tables = [self.keys, self.rows] if self.resident else [self.keys, self.inputs, self.targets]
+        for table, content in zip(tables, prepared, strict=True):
+            table[: len(content)].copy_(content, non_blocking=True)
+        self._block = block
+        while len(self._ahead) < self._depth:
+            upcoming = self._block_from((self._ahead[-1][0] if self._ahead else block).stop)
+            if not upcoming:
+                break
+            self._ahead.append((upcoming, self._pool.submit(self._prepare, upcoming)))
+        return block
+
+    def _block_from(self, step: int) -> range:
+        return range(step, min(step + self.capacity, self._last_step + 1))
+
+    def _prepare(self, block: range) -> list[Tensor]:
+        rows, keys = self._planner(block)
+        if self.resident:
+            return [torch.from_numpy(keys), torch.from_numpy(rows)]
+        arrays = [keys, self._split.inputs[rows.ravel()], self._split.targets[rows.ravel()]]
+        tensors = [torch.from_numpy(array) for array in arrays]
+        return [t.pin_memory() for t in tensors] if self._device.type == "cuda" else tensors

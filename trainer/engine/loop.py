@@ -1,0 +1,125 @@
+"""The training loop. A step is: update, evaluate, decide, log, save."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.engine.alarms import Alarm, Alarms
+from trainer.engine.callback import Boundary, Callback
+from trainer.engine.learner import Learner
+from trainer.engine.logbook import Logbook, Row
+from trainer.engine.objective import Objective
+from trainer.engine.sink import Sink, Trip
+from trainer.engine.timeline import Timeline
+from trainer.runtime.group import Group
+from trainer.spec.interval import Interval
+from trainer.state import Lap, Progress
+
+
+@dataclass
+class Loop:
+    """Runs a state from wherever it is to the end, on one group.
+
+    Whatever it raises, the state is left at a completed step, from which a new loop can go on.
+    """
+
+    learner: Learner
+    sink: Sink
+    sink_size: int
+    group: Group
+    timeline: Timeline
+    logbook: Logbook
+    alarms: Alarms
+    callbacks: Sequence[Callback]
+    validate: Callable[[], dict[str, Any]] | None
+    eval_every: Interval
+    objective: Objective
+    skip: Collection[int]
+    """Steps whose batch is to be passed over."""
+    report: Callable[[list[Row], Lap | None], None]
+
+    @property
+    def progress(self) -> Progress:
+        return self.learner.state.progress
+
+    def run(self) -> bool:
+        """True if the run finished, false if it was asked to stop."""
+        alarms: frozenset[Alarm] = frozenset()
+        while True:
+            if not self.progress.settled:
+                self._settle(alarms)
+            boundary = Boundary(self.progress.step, alarms, self._finished())
+            for callback in self.callbacks:
+                callback.after_sink(boundary)
+            if boundary.last:
+                return boundary.finished
+            self.alarms.wind(alarms)
+            interrupted = self._train()
+            alarms = self.alarms.agree(self.group) if interrupted else frozenset()
+
+    def _finished(self) -> bool:
+        return self.progress.stop_reason is not None or self.progress.step >= self.timeline.last_step
+
+    def _train(self) -> bool:
+        """Run one sink. True if an alarm cut it short."""
+        progress, started = self.progress, time.perf_counter()
+        first = progress.step + 1
+        for callback in self.callbacks:
+            callback.before_sink(first)
+        if first in self.skip:
+            progress.skipped.append(first)
+            trip = Trip(losses=[[0.0, 0.0]])
+        else:
+            steps = range(first, self._next_cut(progress.step) + 1)
+            trip = self.sink.run(steps, len(progress.skipped), self.alarms.ringing)
+        rows = self.logbook.book(progress, trip.losses)
+        if trip.losses:
+            total, count = (sum(column) for column in zip(*trip.losses, strict=True))
+            lap = Lap(
+                step=progress.step,
+                epoch=self.timeline.epoch(progress.step),
+                steps=len(trip.losses),
+                loss=total / count if count else None,
+                seconds=time.perf_counter() - started,
+                data_seconds=trip.data_seconds,
+            )
+            self.report(rows, lap)
+        if trip.error is not None:
+            raise trip.error
+        return trip.interrupted
+
+    def _next_cut(self, step: int) -> int:
+        cuts = [
+            step + self.sink_size,
+            self.timeline.last_step,
+            self.timeline.next_due(self.eval_every, step) if self.validate else None,
+            *(skipped - 1 for skipped in self.skip if skipped > step),
+            *(callback.next_due(step) for callback in self.callbacks),
+        ]
+        return min(cut for cut in cuts if cut is not None)
+
+    def _settle(self, alarms: frozenset[Alarm]) -> None:
+        progress = self.progress
+        due = Alarm.EVALUATE in alarms or self.timeline.is_due(self.eval_every, progress.step)
+        # The one part that a peer's death can break comes before any change to the state.
+        metrics = self.validate() if self.validate and (due or self._finished()) else {}
+        if metrics:
+            self._decide(metrics)
+        rows = self.logbook.settle(progress, metrics, Alarm.LOG in alarms, self._finished())
+        progress.settled = True
+        if rows:
+            self.report(rows, None)
+
+    def _decide(self, metrics: dict[str, Any]) -> None:
+        progress = self.progress
+        progress.metrics, progress.metrics_step = metrics, progress.step
+        if self.objective.improves(metrics, on=progress.best_metrics):
+            self.learner.keep_as_best()
+            progress.best_metrics, progress.best_step = metrics, progress.step
+        for callback in self.callbacks:
+            state = progress.callbacks.get(callback.name, {})
+            if stop := callback.after_eval(state, metrics):
+                progress.stop_reason = stop.reason
+            if state:
+                progress.callbacks[callback.name] = state

@@ -1,0 +1,23 @@
+"""A metric with its direction."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str
+    higher_is_better: bool
+
+    def score(self, metrics: Mapping[str, Any]) -> float | None:
+        """The metric, signed so that higher is better. None if it is absent or not finite."""
+        value = metrics.get(self.metric)
+        if value is None or not math.isfinite(value):
+            return None
+        return float(value if self.higher_is_better else -value)
+
+    def improves(self, metrics: Mapping[str, Any], on: Mapping[str, Any], by: float = 0) -> bool:
+        new, old = self.score(metrics), self.score(on)
+        return new is not None and (old is None or new - old > by)

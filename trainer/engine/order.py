@@ -1,0 +1,93 @@
+"""Which examples a step takes, and which of them are whose: a function of seed and position."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.engine.timeline import Timeline
+
+Integers = NDArray[np.int64]
+
+PADDING = -1
+"""The key of a slot that only fills a pass up to its size, and has no weight."""
+
+_ORDER_STREAM = 1
+_NOISE_STREAM = 2
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a batch is cut: each rank takes `share` examples, in `passes` of `micro` each."""
+
+    share: int
+    micro: int
+
+    @classmethod
+    def of(cls, batch_size: int, micro_batch_size: int | None, ranks: int, fixed: bool) -> Self:
+        """With `fixed`, the cuts between micro-batches do not depend on the number of ranks."""
+        micro = min(micro_batch_size or batch_size, batch_size)
+        if fixed:
+            return cls(-(-batch_size // (micro * ranks)) * micro, micro)
+        share = -(-batch_size // ranks)
+        return cls(share, min(micro, share))
+
+    @property
+    def passes(self) -> int:
+        return -(-self.share // self.micro)
+
+
+def _hash(seed: int, stream: int, values: Integers) -> NDArray[np.uint64]:
+    """SplitMix64. numpy's generators would do, but their streams may change between versions."""
+    state = np.array([seed], dtype=np.uint64)
+    for addend in (np.array([stream], dtype=np.uint64), values.astype(np.uint64)):
+        state = state + addend * np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state = state ^ (state >> np.uint64(31))
+    return state
+
+
+@lru_cache(maxsize=2)
+def _shuffle(seed: int, epoch: int, examples: int) -> Integers:
+    # The hash is a bijection, so there are no ties and every sort gives the same order.
+    return np.argsort(_hash(seed, _ORDER_STREAM, np.arange(examples) + epoch * examples))
+
+
+def _examples_at(seed: int, examples: int, start: int, end: int) -> Integers:
+    epochs = range(start // examples, (end - 1) // examples + 1)
+    return np.concatenate(
+        [
+            _shuffle(seed, epoch, examples)[max(start - epoch * examples, 0) : end - epoch * examples]
+            for epoch in epochs
+        ]
+    )
+
+
+def batch_of(seed: int, timeline: Timeline, step: int) -> Integers:
+    """The examples of one step, over all ranks."""
+    start, end = timeline.position(step - 1), timeline.position(step)
+    return _examples_at(seed, timeline.examples, start, end)
+
+
+def plan_passes(
+    seed: int, timeline: Timeline, division: Division, rank: int, steps: range
+) -> tuple[Integers, Integers]:
+    """A row for each of one rank's passes: its examples, and their 32-bit keys for noise."""
+    start = timeline.position(steps.start - 1)
+    bounds = [start]
+    for _ in steps:
+        left_in_epoch = timeline.examples - bounds[-1] % timeline.examples
+        bounds.append(bounds[-1] + min(timeline.batch_size, left_in_epoch))
+    starts, sizes = np.array(bounds[:-1])[:, None], np.diff(bounds)[:, None]
+
+    own_slots = np.arange(division.passes * division.micro)
+    slots = rank * division.share + own_slots
+    # Padding repeats the batch's own examples, so that batch statistics stay sensible.
+    positions = starts + slots % sizes
+    rows = _examples_at(seed, timeline.examples, start, bounds[-1])[positions - start]
+    keys = (_hash(seed, _NOISE_STREAM, positions) >> np.uint64(32)).astype(np.int64)
+    keys[(slots >= sizes) | (own_slots >= division.share)] = PADDING
+    return rows.reshape(-1, division.micro), keys.reshape(-1, division.micro)

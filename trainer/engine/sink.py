@@ -1,0 +1,175 @@
+"""The dataset sink: many steps for one round trip to the host.
+
+A sink calls the same step over and over, which is why its size changes no bit.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+from trainer.data.dataset import Split
+from trainer.engine.compile import compile_step
+from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder
+from trainer.engine.feed import Feed
+from trainer.engine.order import Division, plan_passes
+from trainer.engine.step import Operands, Step, Verdict
+from trainer.engine.timeline import Timeline
+from trainer.optim.schedules import Schedule
+from trainer.runtime.group import Group
+from trainer.runtime.pulse import Pulse
+from trainer.spec.run import RunSpec
+
+
+class BadStepError(Exception):
+    """A step's loss or gradient was unusable. It made no update on any rank."""
+
+    def __init__(self, step: int, verdict: Verdict, rank: int | None) -> None:
+        super().__init__(step, verdict, rank)
+        self.step = step
+        self.verdict = verdict
+        self.rank = rank
+        """The rank whose own gradient was at fault, if it was just one."""
+
+
+class TornStateError(Exception):
+    """An error struck in mid-update, so this rank's state belongs to no step."""
+
+
+@dataclass
+class Trip:
+    """What one sink did. Its completed steps count, even if an error ended it."""
+
+    losses: list[list[float]] = field(default_factory=list)
+    """A sum and a count for each completed step."""
+    interrupted: bool = False
+    error: Exception | None = None
+    data_seconds: float = 0.0
+
+
+class Sink:
+    def __init__(
+        self, spec: RunSpec, step: Step, split: Split, ranks: int, pulse: Pulse
+    ) -> None:
+        self._seed = spec.seed
+        self._step = step
+        self._pulse = pulse
+        learner, device = step.learner, step.learner.device
+        batch_size, fixed = min(spec.batch_size, len(split)), spec.parallel.reproducible
+        self.division = Division.of(batch_size, spec.micro_batch_size, ranks, fixed)
+        passes = self.division.passes
+        self._exchange: Exchange = (
+            FixedOrder(step.bucket_size, passes, -(-batch_size // self.division.micro), device)
+            if fixed
+            else AnyOrder(step.bucket_size, passes, ranks, device)
+        )
+        self._fusable = ranks == passes == 1 and not fixed
+        self.feed = feed = Feed(split, self.division, spec.sink, device)
+        width = len(learner.optimizer.numbers(1, 1.0))
+        self.operands = Operands(
+            weights=learner.weights,
+            slots=learner.slots,
+            buffers=learner.buffers,
+            constants=learner.constants,
+            typical_loss=learner.typical_loss,
+            inputs=feed.inputs,
+            targets=feed.targets,
+            rows=feed.rows,
+            keys=feed.keys,
+            numbers=torch.zeros(feed.capacity, width, device=device),
+            loss_scale=torch.ones((), device=device),
+            pass_cursor=torch.zeros(1, dtype=torch.int64, device=device),
+            step_cursor=torch.zeros(1, dtype=torch.int64, device=device),
+            bucket=self._exchange.bucket,
+            verdict=torch.zeros((), device=device),
+            results=torch.zeros(feed.capacity, 3, device=device),
+        )
+        # On the CPU a bad step can be seen for free; on a GPU that would stall the queue.
+        self._peek = self.operands.verdict.numpy() if device.type == "cpu" else np.zeros(())
+        self._updating = False
+        self.run_eagerly()
+
+    def run_eagerly(self) -> None:
+        self.compiled = False
+        self._whole: Callable[[], object] | None = None
+        self._contribute: Callable[[], object] = partial(self._step.contribute, self.operands)
+        self._apply: Callable[[], object] = partial(self._step.apply, self.operands)
+
+    def compile(self) -> None:
+        """One graph for the whole step, or two if contributions must be added up in between."""
+        if self._fusable:
+            self._whole = compile_step(self._step.whole, self.operands)
+        else:
+            self._contribute, self._apply = (
+                compile_step(self._step.contribute, self.operands),
+                compile_step(self._step.apply, self.operands),
+            )
+        self.compiled = True
+
+    def follow(self, group: Group, timeline: Timeline, schedule: Schedule) -> None:
+        self._group = group
+        self._schedule = schedule
+        planner = partial(plan_passes, self._seed, timeline, self.division, group.rank)
+        self.feed.follow(planner, timeline.last_step)
+
+    def run(self, steps: range, skipped: int, wish: Callable[[], bool]) -> Trip:
+        """Run `steps`, or the first of them: fewer if any rank's `wish` turns true, or one fails.
+
+        `skipped` is the number of earlier steps that made no update.
+        """
+        started = time.perf_counter()
+        block = self.feed.load(steps.start)
+        trip = Trip(data_seconds=time.perf_counter() - started)
+        steps = range(steps.start, min(steps.stop, block.stop))
+        self._aim(steps, block, skipped)
+
+        done = 0
+        advance = self._split_step if self._whole is None else self._whole_step
+        try:
+            while done < len(steps) and not trip.interrupted and not self._peek:
+                trip.interrupted = advance(wish)
+                done += 1
+                self._pulse.ticks += 1
+        except Exception as error:
+            if self._updating:
+                raise TornStateError(str(error)) from error
+            trip.error = error
+
+        trip.losses = self.operands.results[:done, :2].tolist()  # the sink's one host sync
+        if verdict := Verdict(int(self.operands.verdict)):
+            good = int((self.operands.results[:done, 2] == Verdict.GOOD.value).sum())
+            del trip.losses[good:]
+            trip.error = BadStepError(steps[good], verdict, self._culprit())
+        return trip
+
+    def _aim(self, steps: range, block: range, skipped: int) -> None:
+        on, numbers = self.operands, self._step.learner.optimizer.numbers
+        table = np.array([numbers(step - skipped, self._schedule(step)) for step in steps])
+        on.numbers[: len(steps)] = torch.from_numpy(table)
+        on.pass_cursor.fill_((steps.start - block.start) * self.division.passes)
+        on.step_cursor.zero_()
+        on.verdict.zero_()
+
+    def _whole_step(self, wish: Callable[[], bool]) -> bool:
+        assert self._whole is not None
+        self._updating = True
+        self._whole()
+        self._updating = False
+        return wish()
+
+    def _split_step(self, wish: Callable[[], bool]) -> bool:
+        self._updating = False
+        interrupted = self._exchange.total(self._contribute, self._group, wish())
+        self._updating = True
+        self._apply()
+        self._updating = False
+        return interrupted
+
+    def _culprit(self) -> int | None:
+        if self._group.size == 1:
+            return 0
+        ranks = (~self._exchange.probes().isfinite()).nonzero().flatten().tolist()
+        return ranks[0] if len(ranks) == 1 else None

@@ -1,0 +1,66 @@
+"""How steps, epochs and positions relate."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from trainer.spec.interval import Interval
+
+OPEN_ENDED_EPOCHS = 1000
+"""Where a run with no set length ends, if it has not stopped early."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    examples: int
+    """In the training split."""
+    batch_size: int
+    length: Interval
+    origin_step: int = 0
+    origin_position: int = 0
+    """A point that the run has reached. Before it, the batch size may have been another."""
+
+    def from_here(self, step: int, position: int) -> Self:
+        return replace(self, origin_step=step, origin_position=position)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.examples // self.batch_size)
+
+    @property
+    def last_step(self) -> int:
+        amount = int(self.length.amount)
+        return amount if self.length.unit == "steps" else self._end_of_epoch(amount)
+
+    def position(self, step: int) -> int:
+        """The examples consumed once `step` is complete. No batch spans two epochs."""
+        origin_epoch = self.origin_position // self.examples + 1
+        past_origin_epoch = step - self._end_of_epoch(origin_epoch)
+        if past_origin_epoch < 0:
+            return self.origin_position + (step - self.origin_step) * self.batch_size
+        epochs, steps = divmod(past_origin_epoch, self.steps_per_epoch)
+        return (origin_epoch + epochs) * self.examples + steps * self.batch_size
+
+    def epoch(self, step: int) -> int:
+        """The epoch that `step` belongs to, from 1."""
+        return -(-self.position(step) // self.examples)
+
+    def next_due(self, interval: Interval, after: int) -> int | None:
+        """The first step past `after` at which an interval ends. None for a time."""
+        amount = int(interval.amount)
+        if interval.unit == "steps":
+            return (after // amount + 1) * amount
+        if interval.unit == "epochs":
+            completed = self.position(after) // self.examples
+            return self._end_of_epoch((completed // amount + 1) * amount)
+        return None
+
+    def is_due(self, interval: Interval, step: int) -> bool:
+        amount = int(interval.amount)
+        if interval.unit == "steps":
+            return step % amount == 0
+        return interval.unit == "epochs" and self.position(step) % (amount * self.examples) == 0
+
+    def _end_of_epoch(self, epoch: int) -> int:
+        completed, offset = divmod(self.origin_position, self.examples)
+        rest_of_epoch = -(-(self.examples - offset) // self.batch_size)
+        return self.origin_step + rest_of_epoch + (epoch - completed - 1) * self.steps_per_epoch

@@ -1,0 +1,58 @@
+"""Choosing a device, and setting a process up to compute on it reproducibly."""
+
+import ctypes
+import os
+
+import torch
+
+from trainer.errors import refuse
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def gpu_count() -> int:
+    # Unlike `is_available`, this leaves CUDA uninitialized, so the caller can still fork.
+    return torch.cuda.device_count()
+
+
+def choose_device(requested: str, processes: int = 1) -> torch.device:
+    """The kind of device for `processes` workers, each of which needs a GPU of its own."""
+    if requested == "cpu":
+        return torch.device("cpu")
+    gpus = gpu_count()
+    if gpus >= processes:
+        return torch.device("cuda")
+    if requested == "cuda":
+        raise refuse(
+            "device",
+            f"This needs {processes} GPU(s), one for each worker and spare, and PyTorch "
+            f"{torch.__version__} sees {gpus}. Use device=cpu or device=auto.",
+        )
+    return torch.device("cpu")
+
+
+def occupy(kind: str, slot: int, threads: int) -> torch.device:
+    """Make this process the host's worker number `slot`, and return its device."""
+    torch.set_num_threads(threads)
+    _keep_freed_memory()
+    if kind == "cpu":
+        return torch.device("cpu")
+    # cuBLAS repeats its results only with a fixed workspace.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.cuda.set_device(slot)
+    return torch.device("cuda", slot)
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """Room for data on the device. None for the CPU, where the data already is."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+
+
+def _keep_freed_memory() -> None:
+    # By default glibc gives large blocks back at once, and each step would fault them in again.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

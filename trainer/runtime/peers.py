@@ -1,0 +1,149 @@
+"""A group of several workers on torch.distributed: Gloo for the CPU, NCCL for GPUs.
+
+The backends are used directly, not through `init_process_group`, whose global state does not
+survive a failed attempt. Only tensors are exchanged, so nothing is unpickled.
+"""
+
+import contextlib
+import os
+import socket
+import stat
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.runtime.group import Group, GroupBrokenError
+from trainer.runtime.pulse import Pulse
+
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+# The supervisor decides when a wait has been too long, and interrupts it.
+_NO_TIMEOUT = timedelta(days=7)
+
+
+class Peers(Group):
+    def __init__(self, rank: int, size: int, pulse: Pulse) -> None:
+        self.rank = rank
+        self.size = size
+        self._pulse = pulse
+        self._gloo: Any = None
+        self._nccl: Any = None
+        self._interrupted = False
+        self._connect_ended = threading.Event()
+        self._foreign_sockets = set(_tcp_sockets())
+        self._own_sockets: set[int] | None = None
+
+    def connect(self, store: dist.Store, address: str, device: torch.device) -> None:
+        """Meet the other ranks through `store`, listening on `address` only."""
+        failures: list[Exception] = []
+
+        def attempt() -> None:
+            try:
+                self._gloo = _open_gloo(store, self.rank, self.size, address)
+            except Exception as error:
+                failures.append(error)
+            self._connect_ended.set()
+
+        # Nothing can abort Gloo while it connects to a dead peer, so it is left behind in a thread.
+        threading.Thread(target=attempt, name="connect", daemon=True).start()
+        with self._pulse:
+            self._connect_ended.wait()
+        if self._interrupted or failures:
+            raise GroupBrokenError(str(failures[0]) if failures else "interrupted")
+        self._own_sockets = set(_tcp_sockets()) - self._foreign_sockets
+        if device.type == "cuda":
+            self._nccl = _open_nccl(store, self.rank, self.size, address)
+
+    def sum(self, tensor: Tensor) -> None:
+        self._run(tensor, lambda backend: backend.allreduce([tensor]))
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        stacked = tensor.new_empty((self.size, *tensor.shape))
+        self._run(tensor, lambda backend: backend.allgather([list(stacked)], [tensor]))
+        return stacked
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        self._run(tensor, lambda backend: backend.broadcast([tensor], options))
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+        self._connect_ended.set()
+        # Only a dead rank's neighbours get an error from Gloo; the rest must be cut loose.
+        for inode, descriptor in _tcp_sockets().items():
+            own = self._own_sockets
+            if inode in own if own is not None else inode not in self._foreign_sockets:
+                with contextlib.suppress(OSError), _borrow(descriptor) as connection:
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        if self._nccl is not None:
+            self._nccl.abort()
+        self._gloo = self._nccl = None
+
+    def _run(self, tensor: Tensor, start: Callable[[Any], Any]) -> None:
+        if self._interrupted:
+            raise GroupBrokenError("interrupted")
+        if tensor.is_cuda:
+            # Outside the `try`: a fault of this GPU is this worker's, not the group's.
+            torch.cuda.synchronize()
+        try:
+            with self._pulse:
+                work = start(self._nccl if tensor.is_cuda else self._gloo)
+                while tensor.is_cuda and not work.is_completed():
+                    if self._interrupted:
+                        raise GroupBrokenError("interrupted")
+                    time.sleep(0)
+                work.wait()
+        except RuntimeError as error:
+            raise GroupBrokenError(str(error)) from None
+
+
+def _open_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
+    options._timeout = _CONNECT_TIMEOUT
+    options._threads = 1
+    backend = gloo(dist.PrefixStore("gloo", store), rank, size, options)
+    backend.set_timeout(_NO_TIMEOUT)
+    return backend
+
+
+def _open_nccl(store: dist.Store, rank: int, size: int, address: str) -> Any:
+    # By default torch ends the whole process when a peer fails.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    if address == "127.0.0.1":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _NO_TIMEOUT
+    return nccl(dist.PrefixStore("nccl", store), rank, size, options)
+
+
+def _borrow(descriptor: int) -> socket.socket:
+    return socket.socket(fileno=os.dup(descriptor))
+
+
+def _tcp_sockets() -> dict[int, int]:
+    """This process's TCP connections: descriptors by inode, as descriptors get reused."""
+    found = {}
+    for entry in Path("/dev/fd").iterdir():
+        descriptor = int(entry.name)
+        with contextlib.suppress(OSError):
+            status = os.fstat(descriptor)
+            if not stat.S_ISSOCK(status.st_mode):
+                continue
+            with _borrow(descriptor) as connection:
+                listens = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if connection.family in (socket.AF_INET, socket.AF_INET6) and not listens:
+                    found[status.st_ino] = descriptor
+    return found

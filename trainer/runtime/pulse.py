@@ -1,0 +1,36 @@
+"""A worker's signs of life, from which the supervisor tells stuck from slow from waiting."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self.ticks = 0
+        """Grows whenever the worker gets somewhere."""
+        self.waiting = False
+        """Whether it is blocked on others, and so is not to blame for standing still."""
+        self.activity: str | None = None
+        """The slow work that it is doing, if any."""
+        self.announce: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def slowly(self, activity: str) -> Iterator[None]:
+        """Mark work that may take much longer than a step."""
+        outer, self.activity = self.activity, activity
+        self.ticks += 1
+        # Announced now: native code may keep the heartbeat's thread from running.
+        self.announce()
+        try:
+            yield
+        finally:
+            self.activity = outer
+            self.ticks += 1
+
+    def __enter__(self) -> None:
+        """Mark a wait for others. Not a generator, as it is on every step's path."""
+        self.waiting = True
+
+    def __exit__(self, *_: object) -> None:
+        self.waiting = False
+        self.ticks += 1

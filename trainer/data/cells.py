@@ -51,6 +51,7 @@ class Table:
     path: Path
     columns: dict[str, Column]
     lines: Indices
+    separator: str
     commas_in_cells: bool
     """False if no cell can hold a comma, which spares the search for decimal commas."""
 

@@ -16,7 +16,7 @@ MAX_BYTES = 2**30
 
 _COMPRESSED: dict[tuple[bytes, ...], Callable[[io.BytesIO], io.BufferedIOBase]] = {
     (b"\x1f\x8b",): gzip.open,
-    (b"BZh91AY",): bz2.open,
+    tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
     (b"\xfd7zXZ\x00",): lzma.open,
 }
 _OTHER_FORMATS = {

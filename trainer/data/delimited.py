@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,14 @@ from pyarrow import csv
 from trainer.data.cells import Column, Indices, Table, as_mask
 from trainer.data.decode import read_utf8, refuse_at
 from trainer.data.layout import Layout, find_layout
+from trainer.data.numbers import NumberReader
 from trainer.data.spelling import counted, quoted
-from trainer.errors import Problems, refuse
+from trainer.errors import InputError, Problems, refuse
 
 MAX_COLUMNS = 10_000
 _RAGGED_ROWS_NAMED = 5
+_CODE_FENCE = "```"
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
@@ -49,7 +53,10 @@ def read_table(path: Path, key: str, expected: Collection[str], notices: list[st
     problems.raise_if_any()
     if not len(lines):
         raise refuse(key, f"{path} has a header and no rows: the table is empty.")
-    return Table(path, columns, lines, has_quotes if layout.separator == "," else b"," in body)
+    commas_in_cells = has_quotes if layout.separator == "," else b"," in body
+    table = Table(path, columns, lines, layout.separator, commas_in_cells)
+    _refuse_total_row(table)
+    return table
 
 
 def _with_sound_quotes(body: bytes, separator: str, path: Path) -> bytes:
@@ -78,7 +85,7 @@ def _parse(
     def on_other_width(row: csv.InvalidRow) -> str:
         if len(ragged) < _RAGGED_ROWS_NAMED:
             skipped.append(row)
-            if row.text.replace(layout.separator, "").strip():
+            if row.text.replace(layout.separator, "").strip() not in ("", _CODE_FENCE):
                 ragged.append(row)
         return "skip"
 
@@ -139,3 +146,17 @@ def _name_columns(
                 f"{count} columns are named {quoted(name)}. Give each its own name.",
             )
     return {column.name: column for column in columns}
+
+
+def _refuse_total_row(table: Table) -> None:
+    """A spreadsheet's last row is no example if it says "Total" and holds a column's sum."""
+    columns = table.columns.values()
+    if len(table) < 3 or not any(_TOTAL.fullmatch(column.text(-1)) for column in columns):
+        return
+    numbers = NumberReader(table, "auto")
+    for column in columns:
+        values = None
+        with suppress(InputError):
+            values = numbers.read(column)
+        if values is not None and values[-1] and np.isclose(np.nansum(values[:-1]), values[-1]):
+            raise refuse(column.place(-1), "This row is the total of the others. Remove it.")

@@ -63,9 +63,11 @@ class NumberEncoder(Saved):
         if self.flags_missing:
             out[1] = missing
         constant = self.bounds is not None and self.bounds[0] == self.bounds[1]
-        if constant or not len(far := np.flatnonzero(capped != filled)):
-            return None
-        return _remark(column, far, "far outside the usual range, and capped")
+        if not constant and len(far := np.flatnonzero(capped != filled)):
+            return _remark(column, far, "far outside the usual range, and capped")
+        if not self.flags_missing and len(gaps := np.flatnonzero(missing)):
+            return _remark(column, gaps, "missing, and filled with the training median")
+        return None
 
 
 class CategoryEncoder(Saved):

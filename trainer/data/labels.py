@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Annotated, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from trainer.data.categories import ABSENT, UNKNOWN, count_values, look_up, merge_spellings
@@ -66,7 +67,7 @@ class NumberLabel(Saved):
         scale = float(labels.std()) if np.ptp(labels) else 0.0
         return self.model_copy(update={"mean": float(labels.mean()), "scale": scale or 1.0})
 
-    def targets(self, labels: Floats) -> np.typing.NDArray[np.float32]:
+    def targets(self, labels: Floats) -> NDArray[np.float32]:
         return ((labels - self.mean) / self.scale).astype(np.float32)
 
 

@@ -32,6 +32,8 @@ _ANY = f"(?:{_WITH_POINT}|{_WITH_COMMA})"
 _UNIT = r"[\s\p{Zs}]*[\p{Sc}%][\s\p{Zs}]*"
 # Meant as a number, whether or not it can be read: a column of these is no category.
 _NUMBER_LIKE = rf"{_ANY}|-?{_UNIT}{_ANY}|{_ANY}{_UNIT}|\({_ANY}\)|(?i:[-+]?inf(?:inity)?)"
+_WITH_WORD = rf"^(?P<number>{_ANY})\p{{Zs}}?(?P<unit>[\pL°][\pL/²³]*)$"
+_FEW_VALUES = 12
 
 
 class NumberReader:
@@ -46,13 +48,14 @@ class NumberReader:
         """Whether most of the cells that are not missing are meant as numbers."""
         if self._read_plain(column) is not None:
             return True
-        present = _present(column)
-        return bool(2 * column.matches(_NUMBER_LIKE).sum() > present.sum())
+        present = int(_present(column).sum())
+        like_numbers = int(column.matches(_NUMBER_LIKE).sum())
+        return 2 * like_numbers > present or _are_measurements(column, present)
 
     def read(self, column: Column, way_out: str = "") -> Floats:
         """The values, with NaN for missing ones. `way_out` ends the message for a stray word."""
         values = self._read_plain(column)
-        if values is None or self._file_mark != "point":
+        if values is None or (self._file_mark != "point" and _holds(column, ".")):
             values = self._read_formatted(column, way_out)
         if (too_large := np.abs(values) > _LARGEST).any():
             raise column.refuse(
@@ -77,7 +80,7 @@ class NumberReader:
             raise column.refuse(
                 stray, f"is not a plain, finite number. Correct it or leave it empty{way_out}."
             )
-        if point.sum() != comma.sum() or (point != comma).any():
+        if (point != comma).any():
             mark = "point" if point.sum() >= comma.sum() else "comma"
         elif self._file_mark != "auto":
             mark = self._file_mark
@@ -101,17 +104,32 @@ class NumberReader:
         """The mark for a column that does not show its own; `auto` if there is no telling."""
         if self._decimal != "auto":
             return self._decimal
-        if not self._table.commas_in_cells:
+        # Semicolons are what a spreadsheet writes where the comma is the decimal mark.
+        semicolons = self._table.separator == ";"
+        if not (semicolons or self._table.commas_in_cells):
             return "point"
         numeric = [column for column in self._table.columns.values() if self.is_numeric(column)]
-        if not any(pc.any(pc.match_substring(column.cells, ",")).as_py() for column in numeric):
+        if not (semicolons or any(_holds(column, ",") for column in numeric)):
             return "point"
         shown = set()
         for column in numeric:
-            point, comma = column.matches(_WITH_POINT), column.matches(_WITH_COMMA)
-            if point.sum() != comma.sum():
-                shown.add("point" if point.sum() > comma.sum() else "comma")
+            if _holds(column, ",") or _holds(column, "."):
+                lead = column.matches(_WITH_POINT).sum() - column.matches(_WITH_COMMA).sum()
+                shown |= {"point" if lead > 0 else "comma"} if lead else set()
         return shown.pop() if len(shown) == 1 else "auto"
+
+
+def _holds(column: Column, character: str) -> bool:
+    return bool(pc.any(pc.match_substring(column.cells, character)).as_py())
+
+
+def _are_measurements(column: Column, present: int) -> bool:
+    """Whether most cells are like `39.1 mm`. A few values, such as `36 months`, are categories."""
+    parts = pc.extract_regex(column.cells, _WITH_WORD).drop_null()
+    if 2 * len(parts) <= present:
+        return False
+    commonest_unit = pc.max(parts.field("unit").value_counts().field("counts")).as_py()
+    return bool(2 * commonest_unit > present and len(parts.field("number").unique()) > _FEW_VALUES)
 
 
 def _present(column: Column, rows: int | None = None) -> Mask:

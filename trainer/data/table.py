@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainer.data.cells import Column, Indices, Table
 from trainer.data.dataset import Dataset, Split
@@ -72,7 +74,7 @@ def _read_tables(
 
 
 def _split(
-    spec: TableSpec, label: Label, targets: np.typing.NDArray[np.number]
+    spec: TableSpec, label: Label, targets: NDArray[Any]
 ) -> tuple[Indices, Indices, Indices]:
     strata = targets if isinstance(label, ClassLabel) else np.zeros(len(targets))
     valid, test = (0.0 if isinstance(part, str) else part for part in (spec.valid, spec.test))

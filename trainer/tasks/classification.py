@@ -19,7 +19,7 @@ class _Tally:
         self.class_count = class_count
         self.loss = scores[:, 0].mean()
         self.true, self.predicted, self.rank = scores[:, 1:4].long().unbind(dim=1)
-        self.log_probabilities = scores[:, 4:]
+        self.log_odds = scores[:, 4:]
 
     @cached_property
     def confusion(self) -> Tensor:
@@ -39,11 +39,18 @@ class _Tally:
     @cached_property
     def auc_per_class(self) -> Tensor:
         """Each class against the rest; NaN where either side has no example."""
-        columns = self.log_probabilities.unbind(dim=1)
+        columns = self.log_odds.unbind(dim=1)
         return torch.stack([_auc(column, self.true == at) for at, column in enumerate(columns)])
 
     def auc(self) -> Tensor:
         return self.auc_per_class[1] if self.class_count == 2 else self.auc_per_class.nanmean()
+
+
+def _log_odds(log_probabilities: Tensor) -> Tensor:
+    """These order examples as probabilities do, but do not all round to 1 for a sure model."""
+    top = log_probabilities.argmax(dim=1, keepdim=True)
+    all_but_top = log_probabilities.scatter(1, top, -torch.inf).logsumexp(dim=1, keepdim=True)
+    return log_probabilities - (-log_probabilities.exp()).log1p().scatter(1, top, all_but_top)
 
 
 def _auc(scores: Tensor, positive: Tensor) -> Tensor:
@@ -83,7 +90,7 @@ class Classification:
     def __init__(self, class_count: int, metrics: Sequence[str]) -> None:
         self.output_width = class_count
         self._names = ["loss", *metrics]
-        self._keeps_probabilities = any(name.startswith("auc") for name in metrics)
+        self._needs_odds = any(name.startswith("auc") for name in metrics)
 
     @staticmethod
     def menu(class_count: int) -> Menu:
@@ -102,9 +109,9 @@ class Classification:
         earlier = torch.arange(self.output_width, device=outputs.device) < true
         rank = ((outputs > own) | ((outputs == own) & earlier)).sum(dim=1, keepdim=True)
         parts = [-log_probabilities.gather(1, true), true, outputs.argmax(1, keepdim=True), rank]
-        if self._keeps_probabilities:
+        if self._needs_odds:
             # Rounded, so that the last bit of a softmax does not break ties.
-            parts.append(log_probabilities.float())
+            parts.append(_log_odds(log_probabilities).float())
         return torch.cat([part.double() for part in parts], dim=1)
 
     def metrics(self, scores: Tensor) -> dict[str, Any]:

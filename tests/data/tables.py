@@ -1,0 +1,69 @@
+"""Small tables for the tests of this folder."""
+
+import csv
+import io
+import random
+
+import numpy as np
+import pytest
+
+from trainer.data import prepare
+from trainer.errors import InputError
+from trainer.spec.data import TableSpec
+
+HEADER = ["body_mass", "length", "town", "kind"]
+
+
+def sample_rows(count=40, seed=0):
+    draw = random.Random(seed)
+    rows = [
+        [
+            str(draw.randrange(900, 6000)),
+            f"{draw.uniform(-20, 60):.2f}",
+            draw.choice(["Orléans", "Aix, south", 'The "Hub"']),
+            ["cat", "dog"][at % 2],
+        ]
+        for at in range(count)
+    ]
+    rows[3][1] = rows[5][2] = ""
+    return rows
+
+
+def as_text(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
+    return text.getvalue()
+
+
+def write(folder, content, name="table.csv"):
+    """`content` is bytes, text, rows, or a mapping of columns."""
+    if isinstance(content, dict):
+        content = [list(content), *zip(*content.values(), strict=True)]
+    if isinstance(content, list):
+        content = as_text(content)
+    path = folder / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def load(folder, content, /, label="kind", task="auto", fitted=None, **options):
+    spec = TableSpec(path=str(write(folder, content)), label=label, **options)
+    return prepare(spec, task, fitted)
+
+
+def refusal(folder, content, **options):
+    """The problems, as a mapping from subject to reason, with the folder's name left out."""
+    with pytest.raises(InputError) as caught:
+        load(folder, content, **options)
+    return {p.subject.replace(f"{folder}/", ""): p.reason for p in caught.value.problems}
+
+
+def two_kinds(count):
+    return ["cat", "dog"] * (count // 2)
+
+
+def assert_same_examples(one, other):
+    for name in ("train", "valid"):
+        np.testing.assert_array_equal(getattr(one, name).inputs, getattr(other, name).inputs)
+        np.testing.assert_array_equal(getattr(one, name).targets, getattr(other, name).targets)
+    assert one.preprocessing.fingerprint == other.preprocessing.fingerprint

@@ -1,0 +1,85 @@
+"""New rows in, and a table of predictions out."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+
+from tests.data.tables import HEADER, load, sample_rows, two_kinds, write
+from trainer.data import read_inputs
+from trainer.data.predictions import format_predictions
+from trainer.errors import InputError
+
+TABLE = [HEADER, *sample_rows()]
+
+
+def table_of(outputs, carried, fitted):
+    text = b"".join(format_predictions(np.float32(outputs), carried, fitted)).decode()
+    return list(csv.reader(io.StringIO(text)))
+
+
+def test_new_rows_are_encoded_like_training_rows(tmp_path):
+    dataset = load(tmp_path, TABLE, valid=0.0, ignore=["length"])
+    rows = [[row[2], f"{at:03}", row[1], row[0]] for at, row in enumerate(TABLE)]
+    rows[0] = ["Town", "ticket", "length", "Body Mass"]
+    inputs, carried = read_inputs(write(tmp_path, rows), "input", dataset.preprocessing, "auto", [])
+    np.testing.assert_array_equal(inputs, dataset.train.inputs)
+    assert list(carried) == ["ticket", "length"]
+    assert carried["ticket"][:2] == ["001", "002"]
+
+
+def test_unseen_and_missing_values_keep_their_rows_and_are_reported(tmp_path):
+    fitted = load(tmp_path, TABLE, valid=0.0).preprocessing
+    path, notices = write(tmp_path, [HEADER, ["NA", "1", "Lyon", "cow"]]), []
+    inputs, carried = read_inputs(path, "input", fitted, "auto", notices)
+    assert np.isfinite(inputs).all()
+    assert inputs[0, 3:].tolist() == [0, 0, 0, 0]
+    assert carried == {}
+    assert "missing" in notices[0]
+    assert '"Lyon", line 2' in notices[1]
+
+
+def test_a_column_does_not_stand_in_for_its_namesake(tmp_path):
+    fitted = load(tmp_path, {"x": [1, 2], "X": [3, 5], "kind": two_kinds(2)}, valid=0.0)
+    with pytest.raises(InputError, match="lacks: X"):
+        read_inputs(write(tmp_path, {"x": [1]}), "input", fitted.preprocessing, "auto", [])
+
+
+def test_classes_come_with_probabilities_and_clashing_names_give_way(tmp_path):
+    fitted = load(tmp_path, TABLE).preprocessing
+    carried = {"prediction": ["a", "b"], "input_prediction": ["c", "d"]}
+    assert table_of([[0, np.log(3)], [1000, 0]], carried, fitted) == [
+        [
+            "input_input_prediction",
+            "input_prediction",
+            "prediction",
+            "probability_cat",
+            "probability_dog",
+        ],
+        ["a", "c", "dog", "0.25", "0.75"],
+        ["b", "d", "cat", "1", "0"],
+    ]
+
+
+@pytest.mark.parametrize(("mean", "scale"), [(1e9, 1), (3e-9, 1e-9), (-5, 2000)])
+def test_numbers_come_back_in_the_labels_units(tmp_path, mean, scale):
+    columns = {"x": [0, 1], "y": [mean - scale, mean + scale]}
+    fitted = load(tmp_path, columns, "y", "regression", valid=0.0).preprocessing
+    outputs = np.linspace(-2, 2, 5000)
+    header, *rows = table_of(outputs[:, None], {}, fitted)
+    assert header == ["prediction"]
+    values = np.array([float(value) for (value,) in rows])
+    np.testing.assert_allclose(values, mean + scale * outputs, rtol=0, atol=1e-6 * scale)
+
+
+def test_formulas_become_text_and_ordinary_values_stay(tmp_path):
+    fitted = load(tmp_path, {"x": [0, 1], "kind": ["-1", "=A1"]}, task="classification", valid=0.0)
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "-cmd|x"]
+    ordinary = ["-5", "-1.5e-3", "+33 6 12", "-", "007", "a=b", "A-1", 'say "hi",\nbye', ""]
+    texts = formulas + ordinary
+    outputs = [[0, 1]] + [[1, 0]] * (len(texts) - 1)
+    header, *rows = table_of(outputs, {"=id": texts}, fitted.preprocessing)
+    assert header[0] == "'=id"
+    assert [row[0] for row in rows] == [f"'{text}" for text in formulas] + ordinary
+    assert [row[1] for row in rows[:2]] == ["'=A1", "-1"]

@@ -1,0 +1,88 @@
+"""A model's outputs as a table, in the label's own terms."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.preprocessing import Preprocessing
+
+_ROWS_AT_ONCE = 4096
+_DIGITS = 7  # what float32 holds
+_FORMULA_STARTS = ("=", "+", "-", "@")
+# A sign followed by no operator, name or bracket computes nothing.
+_HARMLESS = re.compile(r"[-+][\d., ]*(?:[eE][-+]?\d+|%)?|[-+=@]+")
+
+
+def format_predictions(
+    outputs: NDArray[Any],
+    carried: Mapping[str, list[str]],
+    fitted: Preprocessing,
+    separator: str = ",",
+    show: Callable[[str], str] = str,
+) -> Iterator[bytes]:
+    """Blocks of UTF-8: the carried columns, `prediction`, and a probability for each class.
+
+    `show` is applied to all text from the user's files.
+    """
+
+    def cell(text: str) -> str:
+        return _not_a_formula(show(text))
+
+    own = ["prediction", *(f"probability_{name}" for name in fitted.classes or [])]
+    yield _format_rows([[cell(name) for name in _apart_from(own, list(carried)) + own]], separator)
+    classes = [cell(name) for name in fitted.classes or []]
+    for start in range(0, len(outputs), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        block = outputs[rows].astype(np.float64)
+        columns = [[cell(text) for text in texts[rows]] for texts in carried.values()]
+        columns += _class_columns(block, classes) if classes else _number_columns(block, fitted)
+        yield _format_rows([list(row) for row in zip(*columns, strict=True)], separator)
+
+
+def _class_columns(logits: NDArray[np.float64], classes: list[str]) -> list[list[str]]:
+    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    probabilities = weights / weights.sum(axis=1, keepdims=True)
+    return [
+        [classes[at] for at in logits.argmax(axis=1).tolist()],
+        *([f"{value:.{_DIGITS}g}" for value in column] for column in probabilities.T.tolist()),
+    ]
+
+
+def _number_columns(outputs: NDArray[np.float64], fitted: Preprocessing) -> list[list[str]]:
+    values = outputs[:, 0] * fitted.target_scale + fitted.target_mean
+    # Digits are counted from the label's spread, which may be far smaller than its mean.
+    decimals = _DIGITS - math.floor(math.log10(fitted.target_scale))
+    return [[repr(round(value, decimals)) for value in values.tolist()]]
+
+
+def _apart_from(own: list[str], names: list[str]) -> list[str]:
+    """`names`, with a prefix on those that one of our `own` columns has too."""
+    reserved = {name.casefold() for name in own}
+    taken = reserved | {name.casefold() for name in names}
+    renamed = []
+    for name in names:
+        if name.casefold() in reserved:
+            while name.casefold() in taken:
+                name = f"input_{name}"
+            taken.add(name.casefold())
+        renamed.append(name)
+    return renamed
+
+
+def _not_a_formula(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
+    if text.startswith(_FORMULA_STARTS) and not _HARMLESS.fullmatch(text):
+        return f"'{text}"
+    return text
+
+
+def _format_rows(rows: list[list[str]], separator: str) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()

@@ -1,0 +1,205 @@
+"""`mode=eval` and `mode=predict`: a trained model applied to data. Both only read the run."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.build import open_trained
+from trainer.data import Preprocessing, Split, prepare, read_examples, read_inputs
+from trainer.data.predictions import format_predictions
+from trainer.data.spelling import counted, printable
+from trainer.engine import evaluate as engine
+from trainer.errors import EXIT_DONE, Problems, RunError, refuse
+from trainer.export.onnx_runtime import open_onnx
+from trainer.launch.request import Request
+from trainer.rundir.files import replacing, strict_json
+from trainer.rundir.paths import RunDir
+from trainer.runtime.device import choose_device
+from trainer.spec.run import RunSpec
+from trainer.tasks import Task, build_task
+
+_SEPARATORS = {".tsv": "\t", ".tab": "\t"}
+_NOT_TEXT_TABLES = {".gz", ".zip", ".json", ".jsonl", ".npy", ".parquet", ".xls", ".xlsx"}
+
+
+@dataclass(frozen=True)
+class _Model:
+    forward: Callable[[Tensor], Tensor]
+    device: torch.device
+    task: Task
+    preprocessing: Preprocessing
+    description: str
+
+
+def evaluate(request: Request) -> int:
+    """Score `input`, or the run's held-out splits. `output` gets the metrics as JSON."""
+    spec = request.spec
+    model = _open_model(spec)
+    problems = Problems()
+    with problems.collect():
+        _check_output(spec)
+    with problems.collect():
+        splits = _splits_to_score(spec, model.preprocessing)
+    problems.raise_if_any()
+
+    metrics = {
+        f"{split_name}/{name}": value
+        for split_name, split in splits.items()
+        for name, value in engine.evaluate(model.forward, model.task, split, model.device).items()
+    }
+    if spec.output:
+        with _writing(spec.output) as file:
+            file.write(f"{strict_json(metrics, indent=2)}\n".encode())
+    sizes = " and ".join(counted(len(split), f"{name} row") for name, split in splits.items())
+    print(printable(f"Scored {sizes} with {model.description}."))
+    print(*_metric_lines(metrics, model.preprocessing.classes or []), sep="\n")
+    return EXIT_DONE
+
+
+def predict(request: Request) -> int:
+    """Write a row for each row of `input` to `output`, or else to standard output."""
+    spec = request.spec
+    if spec.input is None:
+        raise refuse("input", "mode=predict needs a table to predict for: input=FILE.")
+    model = _open_model(spec)
+    suffix = Path(spec.output or "").suffix.lower()
+    problems = Problems()
+    notices: list[str] = []
+    if suffix in _NOT_TEXT_TABLES:
+        problems.add("output", f"Predictions are written as .csv or .tsv, not as {suffix}.")
+    with problems.collect():
+        _check_output(spec)
+    with problems.collect():
+        inputs, carried = read_inputs(
+            Path(spec.input), "input", model.preprocessing, spec.data.decimal, notices
+        )
+    problems.raise_if_any()
+    _tell(notices)
+
+    outputs = engine.predict(model.forward, inputs, model.device).float().numpy()
+    if len(broken := np.flatnonzero(~np.isfinite(outputs).all(axis=1))):
+        raise RunError(
+            f"The model's output is not finite for {counted(len(broken), 'row')}, the first "
+            f"being data row {broken[0] + 1}. Nothing was written. It used {model.description}."
+        )
+    show = printable if spec.output is None and sys.stdout.isatty() else str
+    separator = _SEPARATORS.get(suffix, ",")
+    blocks = format_predictions(outputs, carried, model.preprocessing, separator, show)
+    if spec.output is None:
+        sys.stdout.buffer.writelines(blocks)
+    else:
+        with _writing(spec.output) as file:
+            file.writelines(blocks)
+        count = counted(len(outputs), "prediction")
+        print(printable(f"Wrote {count} to {spec.output}, with {model.description}."))
+    return EXIT_DONE
+
+
+def _open_model(spec: RunSpec) -> _Model:
+    if isinstance(spec.weights, str) and spec.weights.lower().endswith(".onnx"):
+        forward, fitted = open_onnx(spec.weights)
+        task = build_task(
+            spec.task, fitted.task_type, fitted.classes, fitted.target_mean, fitted.target_scale
+        )
+        return _Model(forward, torch.device("cpu"), task, fitted, spec.weights)
+    device = choose_device(spec.device)
+    trained = open_trained(spec)
+    model = trained.model.to(device)
+    return _Model(model, device, trained.task, trained.preprocessing, trained.description)
+
+
+def _splits_to_score(spec: RunSpec, fitted: Preprocessing) -> dict[str, Split]:
+    if spec.input:
+        notices: list[str] = []
+        split = read_examples(Path(spec.input), "input", fitted, spec.data.decimal, notices)
+        _tell(notices)
+        return {"input": split}
+    if spec.data.path is not None:
+        dataset = prepare(spec.data, fitted.task_type, fitted)
+        held_out = {"valid": dataset.valid, "test": dataset.test}
+        if splits := {name: split for name, split in held_out.items() if split is not None}:
+            return splits
+    raise refuse("input", "There are no held-out rows to score. Give a labelled table: input=FILE.")
+
+
+def _check_output(spec: RunSpec) -> None:
+    """The output must not take the place of anything that this command or the run reads."""
+    if spec.output is None:
+        return
+    output = Path(spec.output)
+    sources = {
+        "input": spec.input,
+        "weights": spec.weights,
+        "data.path": spec.data.path,
+        "data.valid": spec.data.valid,
+        "data.test": spec.data.test,
+        "checkpoint.key_file": spec.checkpoint.key_file,
+    }
+    with _refusing_os_errors(spec.output):
+        if output.exists() and not output.is_file():
+            raise refuse("output", f"{output} is not a regular file. Name a file to write.")
+        for key, source in sources.items():
+            if isinstance(source, str) and _same_file(output, Path(source)):
+                raise refuse("output", f"This would overwrite {key}. Choose another file.")
+        if spec.run_dir and _belongs_to_run(output.resolve(), RunDir(spec.run_dir)):
+            raise refuse("output", f"{output} belongs to the run. Choose another file.")
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    return one.exists() and other.exists() and one.samefile(other)
+
+
+def _belongs_to_run(path: Path, run: RunDir) -> bool:
+    own = [p.resolve() for p in vars(run).values() if isinstance(p, Path) and p != run.path]
+    # Without its last suffix too, for the encrypted model.
+    return any(path.is_relative_to(kept) or path.with_suffix("") == kept for kept in own)
+
+
+@contextmanager
+def _writing(output: str) -> Iterator[BinaryIO]:
+    with _refusing_os_errors(output):
+        path = Path(output).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            yield file
+
+
+@contextmanager
+def _refusing_os_errors(output: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise refuse("output", f"{output} cannot be written: {error.strerror}.") from None
+
+
+def _tell(notices: Iterable[str]) -> None:
+    for notice in notices:
+        print(printable(f"note: {notice}"), file=sys.stderr)
+
+
+def _metric_lines(metrics: dict[str, Any], classes: list[str]) -> Iterator[str]:
+    """A line for each number, and a line for each class of a per-class metric."""
+    names = [printable(name) for name in classes]
+    metric_width, class_width = max(map(len, metrics)), max(map(len, names), default=0)
+    for metric, value in metrics.items():
+        if not isinstance(value, list):
+            yield f"{metric:<{metric_width}}  {_shown(value)}"
+            continue
+        yield metric
+        rows = [list(map(_shown, row if isinstance(row, list) else [row])) for row in value]
+        width = max(len(cell) for row in rows for cell in row)
+        for name, row in zip(names, rows, strict=True):
+            yield f"  {name:<{class_width}}  {' '.join(cell.rjust(width) for cell in row)}"
+
+
+def _shown(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return str(value) if isinstance(value, int) else f"{value:.6g}"

@@ -66,6 +66,10 @@ def load_key(path: str | Path) -> Key:
     )
 
 
+def encrypted_path(path: Path) -> Path:
+    return path.with_name(path.name + SUFFIX)
+
+
 def optional_key(path: str | Path | None) -> Key | None:
     return None if path is None else load_key(path)
 

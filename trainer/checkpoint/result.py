@@ -25,7 +25,7 @@ Weights = tuple[dict[str, Tensor], str]
 
 
 def _paths(run: RunDir) -> tuple[Path, Path]:
-    return run.model, run.model.with_name(run.model.name + encryption.SUFFIX)
+    return run.model, encryption.encrypted_path(run.model)
 
 
 def result_path(run: RunDir) -> Path | None:

@@ -23,6 +23,8 @@ from trainer.rundir.files import strict_json
 from trainer.state import BEST, MODEL, Snapshot
 
 _SAVE_ERRORS = (OSError, RunError, MemoryError)
+_QUIET_SECONDS = 60
+"""Failures in a row are all logged, but shown no more often than this."""
 
 
 class Saver:
@@ -35,6 +37,8 @@ class Saver:
         self._writer = Writer(store.shelf, store.spec, store.key, store.emit)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
+        self._under_way: Label | None = None
+        self._warned_at = -math.inf
         self._staging: Staging | None = None
         self._process: WriterProcess | None = None
         self._follower = Follower(store.run, store.spec, store.emit) if store.spec.mirror else None
@@ -43,9 +47,11 @@ class Saver:
         """Whether a checkpoint with this score would be one of the `checkpoint.best`."""
         if not self._spec.best or not math.isfinite(score):
             return False
-        # The save under way may be one of them, or may fail.
-        self.wait()
+        # Read first: by the time the shelf is listed, this save may have ended.
+        under_way = self._under_way
         scores = {step: label.score for step, label in self._store.shelf.labels().items()}
+        if under_way and under_way.score is not None:
+            scores[under_way.step] = under_way.score
         last = max(scores, default=0) + 1
         return last in best_steps({**scores, last: score}, self._spec.best)
 
@@ -59,7 +65,7 @@ class Saver:
         """Store `snapshot`, whose tensors may change once this returns.
 
         A higher `score` is better. A `required` save holds the whole state and is durable on
-        return, or raises `RunError`; any other failure is a warning. A `pinned` one is never pruned.
+        return, or raises `RunError`; any other failure is a warning. A `pinned` one always stays.
         """
         began = time.perf_counter()
         self.wait()
@@ -77,12 +83,12 @@ class Saver:
         progress = json.loads(strict_json(snapshot.progress))
         try:
             if required or self._spec.background == "none":
-                arrays = {name: to_array(tensor) for name, tensor in tensors.items()}
-                written = self._writer.write(Draft(label, progress, arrays, tied))
+                written = self._writer.write(Draft(label, progress, self._view(tensors), tied))
                 self._saved(label, written, began, stall=time.perf_counter() - began)
             else:
                 draft = Draft(label, progress, self._stage(tensors), tied)
                 stall = time.perf_counter() - began
+                self._under_way = label
                 self._pending = self._thread.submit(self._write_staged, draft, began, stall)
         except _SAVE_ERRORS as error:
             self._failed(label, error, required)
@@ -111,6 +117,11 @@ class Saver:
             return self._store.shelf.manifest(step).resumable
         return False
 
+    def _view(self, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+        if any(tensor.is_cuda for tensor in tensors.values()):
+            return self._stage(tensors)
+        return {name: to_array(tensor) for name, tensor in tensors.items()}
+
     def _stage(self, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
         if self._staging is None or not self._staging.fits(tensors):
             self._release()
@@ -134,8 +145,11 @@ class Saver:
             self._failed(draft.label, error, required=False)
         else:
             self._saved(draft.label, written, began, stall)
+        finally:
+            self._under_way = None
 
     def _saved(self, label: Label, written: int, began: float, stall: float) -> None:
+        self._warned_at = -math.inf
         self._store.emit(
             "checkpoint_saved",
             step=label.step,
@@ -153,8 +167,10 @@ class Saver:
             f"Step {label.step} could not be saved in {self._store.shelf.path}: {reason}. "
             "The earlier checkpoints are kept."
         )
+        warning = {}
+        if not required and time.monotonic() - self._warned_at >= _QUIET_SECONDS:
+            self._warned_at = time.monotonic()
+            warning["message"] = f"{message} Training goes on, and the next save will try again."
+        self._store.emit("checkpoint_failed", step=label.step, reason=reason, **warning)
         if required:
-            self._store.emit("checkpoint_failed", step=label.step, reason=reason)
             raise RunError(message) from None
-        message += " Training goes on, and the next save will try again."
-        self._store.emit("checkpoint_failed", step=label.step, reason=reason, message=message)

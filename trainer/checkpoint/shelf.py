@@ -44,12 +44,12 @@ class Shelf:
 
     def labels(self) -> dict[int, Label]:
         """Of the checkpoints whose manifest can be read, by ascending step."""
-        known, current = self._labels, {}
+        current: dict[tuple[int, ...], Label] = {}
         for step in self.steps():
             with suppress(RunError, OSError):
                 status = (self.directory(step) / manifests.NAME).stat()
                 version = (step, status.st_ino, status.st_ctime_ns, status.st_size)
-                current[version] = known.get(version) or self.manifest(step).label()
+                current[version] = self._labels.get(version) or self.manifest(step).label()
         self._labels = current
         return {label.step: label for label in current.values()}
 

@@ -11,6 +11,7 @@ from trainer.checkpoint.encryption import Key
 from trainer.checkpoint.manifest import Label
 from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.writer import Draft, Emit, Writer
+from trainer.errors import RunError
 from trainer.spec.checkpoint import CheckpointSpec
 
 
@@ -41,7 +42,12 @@ class WriterProcess:
                 for name, array in draft.arrays.items()
             },
         }
-        return int(self._child.ask(request, writer.emit))
+        try:
+            return int(self._child.ask(request, writer.emit))
+        except RunError:
+            # The cause may be the child's own, such as a limit that it inherited.
+            self.close()
+            raise
 
     def close(self) -> None:
         if self._child:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from trainer.spec.base import Count, Natural, PathText, Spec, Text
+from trainer.spec.base import Count, Natural, PathText, Spec
 from trainer.spec.interval import Duration, Every, Interval
 
 
@@ -35,7 +35,7 @@ class CheckpointSpec(Spec):
     key_file: PathText | None = None
     """A file of 32 bytes, raw or hex, with which every stored tensor is encrypted (AES-GCM)."""
 
-    mirror: Text | None = None
+    mirror: PathText | None = None
     """A second directory or an fsspec URL, from which a lost run directory is resumed."""
 
     metadata: dict[str, str | bool | int | float] = Field(default_factory=dict)

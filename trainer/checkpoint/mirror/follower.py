@@ -4,7 +4,8 @@ import threading
 import time
 
 from trainer.checkpoint.mirror.operations import with_retries
-from trainer.checkpoint.mirror.transfer import Transfer
+from trainer.checkpoint.mirror.remote import open_remote
+from trainer.checkpoint.mirror.upload import Uploader
 from trainer.checkpoint.writer import Emit
 from trainer.errors import InputError, RunError
 from trainer.rundir.paths import RunDir
@@ -17,10 +18,12 @@ class Follower:
     """Saves that come faster than the mirror takes them are skipped, never queued."""
 
     def __init__(self, run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
+        assert spec.mirror
+        self._location = spec.mirror
         self._run = run
         self._spec = spec
         self._emit = emit
-        self._transfer: Transfer | None = None
+        self._uploader: Uploader | None = None
         self._changed = threading.Condition()
         self._behind = False
         self._closing = False
@@ -48,15 +51,17 @@ class Follower:
                     return
                 self._behind = False
             try:
-                with_retries(self._upload, self._spec.mirror or "")
+                with_retries(self._upload, self._location)
             except (RunError, InputError) as error:
                 report_failure(error, self._emit)
 
     def _upload(self) -> None:
-        self._transfer = self._transfer or Transfer(self._run, self._spec, self._emit)
+        if self._uploader is None:
+            remote = open_remote(self._location)
+            self._uploader = Uploader(self._run, remote, self._spec, self._emit)
         # The supervisor writes the logs, and their copy must reach as far as the checkpoint.
         time.sleep(_LOG_FLUSH_SECONDS)
-        self._transfer.upload()
+        self._uploader.update()
 
 
 def report_failure(error: RunError | InputError, emit: Emit) -> None:

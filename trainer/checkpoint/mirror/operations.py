@@ -1,4 +1,4 @@
-"""Running a `Transfer` method with retries, and for a URL, in a process of its own.
+"""Running an operation on the mirror with retries, and for a URL, in a process of its own.
 
 fsspec's drivers start an event-loop thread and keep connections, and neither survives a fork.
 """
@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from trainer.checkpoint.child import Child
-from trainer.checkpoint.mirror.remote import is_url, shown
-from trainer.checkpoint.mirror.transfer import Transfer
+from trainer.checkpoint.mirror import download, ownership
+from trainer.checkpoint.mirror.remote import is_url, open_remote, shown
+from trainer.checkpoint.mirror.upload import Uploader
 from trainer.checkpoint.writer import Emit
 from trainer.errors import RunError
 from trainer.rundir.paths import RunDir
@@ -50,7 +51,20 @@ def perform(operation: Operation, run: RunDir, spec: CheckpointSpec, emit: Emit)
 def answer(request: dict[str, Any], emit: Emit) -> bool:
     run, spec = RunDir(request["run"]), CheckpointSpec.model_validate(request["spec"])
 
-    def attempt() -> bool:
-        return bool(getattr(Transfer(run, spec, emit), request["operation"])())
+    operation: Operation = request["operation"]
+    location: str = request["spec"]["mirror"]
 
-    return with_retries(attempt, spec.mirror or "")
+    def attempt() -> bool:
+        remote = open_remote(location)
+        match operation:
+            case "check":
+                return ownership.read_owner(remote, run) is not None
+            case "upload":
+                Uploader(run, remote, spec, emit).update()
+                return True
+            case "recover":
+                return download.recover(run, remote, emit)
+            case "fetch_newest":
+                return download.fetch_newest(run, remote, emit)
+
+    return with_retries(attempt, location)

@@ -1,13 +1,11 @@
 """`mirror.json`, in the run and in its mirror: whose mirror it is."""
 
 import io
-import json
 import uuid
-from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from trainer.checkpoint.mirror.remote import SUBJECT, Remote, is_url, local_path, shown
+from trainer.checkpoint.mirror.remote import SUBJECT, Remote
 from trainer.errors import InputError, refuse
 from trainer.rundir.files import write_json
 from trainer.rundir.paths import RunDir
@@ -37,40 +35,40 @@ def _run_id(run: RunDir) -> str | None:
         return None
 
 
-def read_owner(remote: Remote, location: str, run: RunDir) -> Owner | None:
+def read_owner(remote: Remote, run: RunDir) -> Owner | None:
     """None if the mirror is free. Refuses one that `run` could never use."""
-    if not is_url(location) and run.path.resolve() == local_path(location).resolve():
-        raise refuse(SUBJECT, f"{location} is the run directory itself. Name another place.")
+    if remote.is_inside(run.path):
+        raise refuse(SUBJECT, f"{remote} would be lost with the run directory. Name another.")
     names = remote.names("")
     if NAME not in names:
         if run.config.name in names or run.checkpoints.name in names:
-            raise _taken(location, None)
+            raise _taken(remote, None)
         return None
     try:
         owner = Owner.model_validate_json(next(remote.chunks(NAME), b""))
     except ValidationError:
-        raise refuse(SUBJECT, f"{NAME} in {shown(location)} is damaged.") from None
+        raise refuse(SUBJECT, f"{NAME} in {remote} is damaged.") from None
     if owner.lives_outside(run) or (run.holds_run() and _run_id(run) != owner.run_id):
-        raise _taken(location, owner)
+        raise _taken(remote, owner)
     return owner
 
 
-def claim(remote: Remote, location: str, run: RunDir) -> None:
+def claim(remote: Remote, run: RunDir) -> None:
     """Make the mirror that of `run`, unless it is another's."""
-    recorded = read_owner(remote, location, run)
+    recorded = read_owner(remote, run)
     run_id = _run_id(run)
     if recorded and recorded.run_id != run_id:
-        raise _taken(location, recorded)
+        raise _taken(remote, recorded)
     owner = Owner(run_id=run_id or uuid.uuid4().hex, directory=str(run.path.resolve()))
     if owner != recorded:
         adopt(run, owner)
-        remote.put(NAME, io.BytesIO(json.dumps(owner.model_dump()).encode()))
+        remote.put(NAME, io.BytesIO(owner.model_dump_json().encode()))
 
 
 def adopt(run: RunDir, owner: Owner) -> None:
     write_json(run.path / NAME, owner.model_dump())
 
 
-def _taken(location: str, owner: Owner | None) -> InputError:
-    whose = f"the run in {Path(owner.directory)}" if owner else "another run"
-    return refuse(SUBJECT, f"{shown(location)} holds {whose}. Give each run a mirror of its own.")
+def _taken(remote: Remote, owner: Owner | None) -> InputError:
+    whose = f"the run in {owner.directory}" if owner else "another run"
+    return refuse(SUBJECT, f"{remote} holds {whose}. Give each run a mirror of its own.")

@@ -19,7 +19,9 @@ _UNFIT = {"memory", "http", "https", "data"}
 
 
 class Remote(Protocol):
-    """Names are relative, with `/`. Failures are an `OSError`."""
+    """Names are relative, with `/`. Failures are an `OSError`. As text, it is its location."""
+
+    def is_inside(self, directory: Path) -> bool: ...
 
     def names(self, folder: str) -> list[str]:
         """What is directly in `folder`; nothing if it does not exist."""
@@ -78,6 +80,12 @@ class _Directory:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def is_inside(self, directory: Path) -> bool:
+        return self.root.resolve().is_relative_to(directory.resolve())
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -139,6 +147,13 @@ class _Url:
         self.root = root.rstrip("/")
         # Object stores have no folders and publish a file only once it is complete.
         self.is_object_store = protocol in {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+        self._shown = shown(url)
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def is_inside(self, directory: Path) -> bool:
+        return False
 
     def names(self, folder: str) -> list[str]:
         try:

@@ -1,0 +1,81 @@
+"""From a mirror back to a run. It needs no key: the hashes are of the stored bytes."""
+
+from trainer.checkpoint import manifest as manifests
+from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.mirror import catalog, ownership
+from trainer.checkpoint.mirror.remote import Remote
+from trainer.checkpoint.shelf import Shelf
+from trainer.checkpoint.writer import Emit, write_synced
+from trainer.errors import RunError
+from trainer.rundir.files import replacing
+from trainer.rundir.paths import RunDir
+
+
+def recover(run: RunDir, remote: Remote, emit: Emit) -> bool:
+    owner = ownership.read_owner(remote, run)
+    present = remote.names("")
+    if owner is None or run.config.name not in present:
+        return False
+    run.path.mkdir(parents=True, exist_ok=True)
+    fetched = _fetch(run, remote, emit, only_newest=False)
+    ownership.adopt(run, owner)
+    for path in [*catalog.outcomes(run), *catalog.records(run)]:
+        if path.name in present:
+            with replacing(path) as file:
+                file.writelines(remote.chunks(path.name))
+    step = fetched[0].step if fetched else None
+    reached = f"up to step {step}" if fetched else "which has no checkpoint yet"
+    message = f"Recovered the run from the mirror {remote}, {reached}."
+    emit("mirror_recovered", step=step, message=message)
+    return True
+
+
+def fetch_newest(run: RunDir, remote: Remote, emit: Emit) -> bool:
+    if ownership.read_owner(remote, run) is None:
+        return False
+    fetched = _fetch(run, remote, emit, only_newest=True)
+    for manifest in fetched:
+        message = f"Fetched the checkpoint of step {manifest.step} from the mirror {remote}."
+        emit("mirror_recovered", step=manifest.step, message=message)
+    return bool(fetched)
+
+
+def _fetch(run: RunDir, remote: Remote, emit: Emit, only_newest: bool) -> list[Manifest]:
+    """All good checkpoints, newest first, or only the newest that can be resumed."""
+    shelf = Shelf(run.checkpoints)
+    shelf.sweep()
+    fetched, damaged = [], False
+    for step in reversed(catalog.steps(remote)):
+        try:
+            manifest = catalog.read_manifest(remote, step)
+            if manifest is None or (only_newest and not manifest.resumable):
+                continue
+            _download(shelf, remote, manifest)
+        except Damaged as damage:
+            damaged = True
+            message = f"Step {step} in the mirror {remote} is damaged: {damage}."
+            emit("checkpoint_damaged", step=step, message=message)
+            continue
+        fetched.append(manifest)
+        if only_newest:
+            break
+    if damaged and not any(manifest.resumable for manifest in fetched):
+        raise RunError(
+            f"No checkpoint is good, in {run.checkpoints} or in the mirror {remote}, "
+            "so the run cannot be resumed."
+        )
+    return fetched
+
+
+def _download(shelf: Shelf, remote: Remote, manifest: Manifest) -> None:
+    folder = catalog.folder(manifest.step)
+    present = remote.names(folder)
+    with shelf.staging(manifest.step) as staged:
+        for name, stored in manifest.files.items():
+            if name not in present:
+                raise Damaged(f"{name} is missing")
+            chunks = catalog.at_most(stored.size, remote.chunks(f"{folder}/{name}"))
+            manifests.check_hash(name, write_synced(staged / name, chunks).sha256, stored)
+        write_synced(staged / manifests.NAME, [manifest.encode()])
+        shelf.commit(staged, manifest)

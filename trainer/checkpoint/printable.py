@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 
-def printable(text: str, limit: int = 200) -> str:
+def printable(text: str, limit: int | None = 200) -> str:
     """One line of at most about `limit` characters, with control characters spelt out."""
     shown = "".join(
         character if character.isprintable() else character.encode("unicode_escape").decode()
         for character in text[:limit]
     )
-    return shown if len(text) <= limit else f"{shown}..."
+    return shown if limit is None or len(text) <= limit else f"{shown}..."
 
 
 def listed(names: Sequence[str], limit: int = 8) -> str:

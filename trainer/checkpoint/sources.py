@@ -94,6 +94,14 @@ def kind_of(path: Path) -> Kind:
     raise refuse(str(path), f"It is {'not' if head else 'empty, and so not'} {_FORMATS}.")
 
 
+def stored_weights(weights: str | int | None) -> Which:
+    """`weights=`, where an ONNX file will not do."""
+    match weights:
+        case "last" | "best" | int() | None:
+            return weights
+    raise refuse("weights", "An ONNX file can only be run. Choose last, best or a step.")
+
+
 def open_source(path: Path, key_file: KeyFile, which: Which = None) -> Source:
     """Read and verify weights. `which` chooses among those of a run. Nothing is written."""
     kind = kind_of(path)
@@ -157,10 +165,10 @@ def _directory_kind(path: Path) -> Kind:
 def _open_run(path: Path, key_file: KeyFile, which: Which) -> Source:
     run = RunDir(path)
     tensors, words = read_weights(run, CheckpointSpec(key_file=key_file.path), which)
-    return Source(tensors, {}, f"{path} ({words})", "the hashes match", is_encrypted(run))
+    return Source(tensors, {}, f"{path} ({words})", "the hashes match", _is_encrypted(run))
 
 
-def is_encrypted(run: RunDir) -> bool:
+def _is_encrypted(run: RunDir) -> bool:
     patterns = (f"{run.model.name}{encryption.SUFFIX}", f"*/step-*/*{encryption.SUFFIX}")
     return any(any(run.path.glob(pattern)) for pattern in patterns)
 

@@ -12,12 +12,17 @@ from torch import Tensor, nn
 from trainer.checkpoint.mindspore.training_state import is_training_state
 from trainer.checkpoint.printable import listed, printable
 from trainer.checkpoint.sources import KeyFile, Source, open_source
-from trainer.errors import Problems, did_you_mean, refuse
+from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
 from trainer.spec.model import InitFromSpec
 
 _KEY = "model.init_from"
 # Other frameworks have no such counter, and batch normalization with a momentum does not read it.
 _OPTIONAL = "num_batches_tracked"
+_WAYS_OUT = {
+    "missing": f"Map names with {_KEY}.rename, or set {_KEY}.strict=false to go on without.",
+    "unexpected": f"List these in {_KEY}.exclude, or set {_KEY}.strict=false.",
+    "other_shape": f"Give the model the same sizes, or set {_KEY}.strict=false to go on without.",
+}
 
 
 @dataclass
@@ -51,6 +56,15 @@ class Report:
         """Plain JSON, with every name."""
         return {**vars(self), "other_shape": list(self.other_shape)}
 
+    def differences(self) -> dict[str, str]:
+        """By kind, a sentence on what keeps the source from matching the model."""
+        sentences = {
+            "missing": f"Nothing from {self.source} is there for {listed(self.missing)}.",
+            "unexpected": f"The model has no place for {listed(self.unexpected)}.",
+            "other_shape": f"Of another shape than in the model: {listed(self.shapes())}.",
+        }
+        return {kind: sentence for kind, sentence in sentences.items() if getattr(self, kind)}
+
     def shapes(self) -> list[str]:
         return [f"{name} ({difference})" for name, difference in self.other_shape.items()]
 
@@ -61,25 +75,29 @@ def warm_start(model: nn.Module, spec: InitFromSpec, default_key_file: str | Non
         key_file = KeyFile(default_key_file)
     else:
         key_file = KeyFile(spec.key_file, f"{_KEY}.key_file")
-    return load_into(model, open_source(Path(spec.path), key_file, spec.weights), spec)
-
-
-def load_into(model: nn.Module, source: Source, spec: InitFromSpec) -> Report:
+    source = open_source(Path(spec.path), key_file, spec.weights)
     targets = model.state_dict(keep_vars=True)
-    names = _apply_rules(source, spec, targets)
-    offered = {new: source.tensors[old] for new, old in names.items()}
-    report = _compare(offered, targets, source.description)
-    report.skipped = sorted(source.tensors.keys() - names.values())
-    _check(report, offered, targets, spec.strict)
-    with torch.no_grad():
-        for name in report.loaded:
-            targets[name].copy_(offered[name])
+    report, offered = _compare(source, _apply_rules(source, spec), targets)
+    if not report.loaded:
+        raise refuse(_KEY, _why_nothing(report, offered, targets))
+    if spec.strict and (differences := report.differences()):
+        problems = (Problem(_KEY, f"{text}\n{_WAYS_OUT[k]}") for k, text in differences.items())
+        raise InputError(*problems)
+    _copy(offered, targets, report.loaded, _KEY)
     return report
 
 
-def _apply_rules(
-    source: Source, spec: InitFromSpec, targets: Mapping[str, Tensor]
-) -> dict[str, str]:
+def load_exactly(model: nn.Module, source: Source, subject: str) -> None:
+    """Copy all of the model's weights from `source`, which must have them under the same names."""
+    targets = model.state_dict(keep_vars=True)
+    report, offered = _compare(source, {name: name for name in source.tensors}, targets)
+    if differences := report.differences():
+        way_out = "The model's config must describe the network that these weights are from."
+        raise refuse(subject, "\n".join([*differences.values(), way_out]))
+    _copy(offered, targets, report.loaded, subject)
+
+
+def _apply_rules(source: Source, spec: InitFromSpec) -> dict[str, str]:
     """For each name after the rules, the name in the file."""
     problems = Problems()
 
@@ -116,8 +134,6 @@ def _apply_rules(
     by_new: dict[str, str] = {}
     for old, name in names.items():
         new = (spec.add_prefix or "") + name
-        if source.from_mindspore and new not in targets and is_training_state(old, source.tensors):
-            continue
         if by_new.setdefault(new, old) != old:
             both = f"{printable(by_new[new])} and {printable(old)}"
             problems.add(_KEY, f"The rules turn both {both} into {printable(new)}. Exclude one.")
@@ -125,8 +141,20 @@ def _apply_rules(
     return by_new
 
 
-def _compare(offered: Mapping[str, Tensor], targets: Mapping[str, Tensor], source: str) -> Report:
-    report = Report(source, unexpected=[name for name in offered if name not in targets])
+def _compare(
+    source: Source, names: Mapping[str, str], targets: Mapping[str, Tensor]
+) -> tuple[Report, dict[str, Tensor]]:
+    """The report, and the source's tensors under their new `names`."""
+    offered = {
+        new: source.tensors[old]
+        for new, old in names.items()
+        if new in targets or not (source.from_mindspore and is_training_state(old, source.tensors))
+    }
+    report = Report(
+        source.description,
+        unexpected=[name for name in offered if name not in targets],
+        skipped=sorted(source.tensors.keys() - {names[name] for name in offered}),
+    )
     # A tied weight has several names, and one of them is enough.
     covered = {id(target) for name, target in targets.items() if name in offered}
     for name, target in targets.items():
@@ -142,7 +170,7 @@ def _compare(offered: Mapping[str, Tensor], targets: Mapping[str, Tensor], sourc
             report.loaded.append(name)
             if tensor.dtype != target.dtype:
                 report.cast.append(name)
-    return report
+    return report, offered
 
 
 def _kind(tensor: Tensor) -> tuple[bool, bool, bool]:
@@ -150,37 +178,17 @@ def _kind(tensor: Tensor) -> tuple[bool, bool, bool]:
     return tensor.is_floating_point(), tensor.is_complex(), tensor.dtype is torch.bool
 
 
-def _check(
-    report: Report, offered: Mapping[str, Tensor], targets: Mapping[str, Tensor], strict: bool
+def _copy(
+    offered: Mapping[str, Tensor], targets: Mapping[str, Tensor], names: list[str], subject: str
 ) -> None:
-    if not report.loaded:
-        raise refuse(_KEY, _why_nothing(report, offered, targets))
-    problems = Problems()
-    lenient = f"or set {_KEY}.strict=false"
-    if strict and report.missing:
-        problems.add(
-            _KEY,
-            f"Nothing in {report.source} is left for {listed(report.missing)}.\n"
-            f"Map its names with {_KEY}.rename, {lenient} to leave these as initialized.",
-        )
-    if strict and report.unexpected:
-        problems.add(
-            _KEY,
-            f"The model has no place for {listed(report.unexpected)}.\n"
-            f"Leave these out with {_KEY}.exclude, map them with {_KEY}.rename, {lenient}.",
-        )
-    if strict and report.other_shape:
-        problems.add(
-            _KEY,
-            f"Of another shape than in the model: {listed(report.shapes())}.\n"
-            f"Give the model the same sizes, {lenient} to leave these as initialized.",
-        )
     first_names: dict[int, str] = {}
-    for name in report.loaded:
+    for name in names:
         first = first_names.setdefault(id(targets[name]), name)
         if first != name and not torch.equal(offered[first], offered[name].to(offered[first])):
-            problems.add(_KEY, f"The model ties {first} to {name}, but they differ. Exclude one.")
-    problems.raise_if_any()
+            raise refuse(subject, f"The model ties {first} to {name}, but the two differ.")
+    with torch.no_grad():
+        for name in names:
+            targets[name].copy_(offered[name])
 
 
 def _why_nothing(

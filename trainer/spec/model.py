@@ -1,8 +1,8 @@
 """`model`: the network."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from trainer.spec.base import Count, Natural, PathText, Role, Spec, Text
 
@@ -49,11 +49,6 @@ class InitFromSpec(Spec):
 
     add_prefix: Text | None = None
     """Put before every name."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
 
 class MlpSpec(Spec):

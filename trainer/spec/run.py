@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from trainer.errors import did_you_mean
 from trainer.spec.base import Auto, Count, Natural, PathText, Role, Seed, Spec
 from trainer.spec.callbacks import CallbacksSpec
 from trainer.spec.checkpoint import CheckpointSpec
@@ -18,6 +19,16 @@ from trainer.spec.task import ObjectiveSpec, TaskSpec
 
 Mode = Literal["fit", "check", "eval", "predict", "export", "inspect", "drill"]
 BatchSize = Annotated[Count, Field(le=2**24)]
+
+
+def _onnx_path(path: str) -> str:
+    if not path.lower().endswith(".onnx"):
+        hint = did_you_mean(path.rpartition("/")[2], ("last", "best"))
+        raise ValueError(f"Expected last, best, a step, or an exported FILE.onnx.{hint}")
+    return path
+
+
+OnnxPath = Annotated[PathText, AfterValidator(_onnx_path)]
 
 
 class RunSpec(Spec):
@@ -35,8 +46,11 @@ class RunSpec(Spec):
     output: Annotated[PathText | None, Role.INVOCATION] = None
     """The file that `check`, `predict` or `export` writes."""
 
-    weights: Annotated[Literal["last", "best"] | Natural | None, Role.INVOCATION] = None
-    """The weights that `eval`, `predict` and `export` use. By default, the run's result."""
+    weights: Annotated[Literal["last", "best"] | Natural | OnnxPath | None, Role.INVOCATION] = None
+    """The weights that `eval`, `predict` and `export` use. By default, the run's result.
+
+    An exported `.onnx` file makes `eval` and `predict` run on ONNX Runtime.
+    """
 
     seed: Annotated[Seed, Role.FIXED] = 0
     """Sets the initial weights, the order of the examples and dropout."""

@@ -1,0 +1,1 @@
+"""Weights and graphs for other programs: safetensors, MindSpore `.ckpt`, ONNX, `torch.export`."""

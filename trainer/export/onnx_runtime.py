@@ -1,0 +1,50 @@
+"""Running an exported graph on ONNX Runtime."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.printable import printable
+from trainer.data import Preprocessing
+from trainer.errors import refuse
+from trainer.export.extras import require_onnx
+from trainer.export.onnx_graph import INPUT, OUTPUT, PREPROCESSING_PROPERTY
+
+_KEY = "weights"
+_FATAL_ONLY = 4
+
+
+def open_onnx(path: str | Path) -> tuple[Callable[[Tensor], Tensor], Preprocessing]:
+    """The forward pass, on the CPU, and the preprocessing of a file that `mode=export` wrote."""
+    session = _session(Path(path))
+    stored = session.get_modelmeta().custom_metadata_map.get(PREPROCESSING_PROPERTY)
+    if stored is None:
+        raise refuse(_KEY, f"{path} holds no preprocessing: it was not written by mode=export.")
+    preprocessing = Preprocessing.parse(stored, str(path))
+    inputs = [(node.name, tuple(node.shape[1:])) for node in session.get_inputs()]
+    outputs = [node.name for node in session.get_outputs()]
+    if inputs != [(INPUT, tuple(preprocessing.input_shape))] or outputs != [OUTPUT]:
+        raise refuse(_KEY, f"The graph in {path} does not fit its preprocessing. Export it again.")
+
+    def forward(batch: Tensor) -> Tensor:
+        (result,) = session.run([OUTPUT], {INPUT: batch.numpy(force=True)})
+        return torch.from_numpy(result)
+
+    return forward, preprocessing
+
+
+def _session(path: Path) -> Any:
+    require_onnx(_KEY, "onnxruntime")
+    import onnxruntime
+
+    if not path.is_file():
+        raise refuse(_KEY, f"There is no file {path}. Write one with mode=export output={path}.")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    try:
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no narrower class.
+        raise refuse(_KEY, f"ONNX Runtime cannot load {path}: {printable(str(error))}") from None

@@ -1,0 +1,26 @@
+"""Weights alone, under the names that they have."""
+
+from typing import BinaryIO
+
+from trainer.checkpoint.mindspore.writer import write_ckpt
+from trainer.checkpoint.sources import Source
+from trainer.checkpoint.tensors import encode_weights
+from trainer.errors import refuse
+
+_METADATA = "__metadata__"
+# Readers act on these entries, so another file's strings must not pass for them.
+_RESERVED = ("format", "train.sha256", "train.tied")
+
+
+def write_safetensors(file: BinaryIO, source: Source) -> None:
+    if _METADATA in source.tensors:
+        raise refuse("output", f"A safetensors file cannot hold a tensor named {_METADATA}.")
+    metadata = {
+        f"source.{name}" if name in _RESERVED else name: text
+        for name, text in source.metadata.items()
+    }
+    file.writelines(encode_weights(source.tensors, metadata))
+
+
+def write_mindspore(file: BinaryIO, source: Source) -> None:
+    write_ckpt(file, source.tensors, source.metadata)

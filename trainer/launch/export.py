@@ -1,0 +1,99 @@
+"""`mode=export`: write a run's model, or convert a file, in the format that `output` ends in."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from trainer.checkpoint.printable import printable
+from trainer.checkpoint.sources import KeyFile, Source, open_source, stored_weights
+from trainer.checkpoint.warm_start import load_exactly
+from trainer.data import Preprocessing, prepare
+from trainer.errors import EXIT_DONE, Problems, did_you_mean, refuse
+from trainer.export.destination import check_destination, creating
+from trainer.export.extras import require_onnx
+from trainer.export.onnx_graph import write_onnx
+from trainer.export.program import write_program
+from trainer.export.weights import write_mindspore, write_safetensors
+from trainer.launch.request import Request
+from trainer.models import build_model
+from trainer.rundir.paths import RunDir
+from trainer.spec.run import RunSpec
+from trainer.tasks import build_task
+
+_WEIGHTS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
+_GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
+
+
+def export(request: Request) -> int:
+    spec = request.spec
+    assert spec.output is not None
+    output = Path(spec.output)
+    suffix = output.suffix.lower()
+    _check(spec, output, suffix)
+    source = _open(spec)
+    if suffix in _WEIGHTS:
+        with creating(output) as file:
+            _WEIGHTS[suffix](file, source)
+    else:
+        preprocessing = _preprocessing(spec)
+        model = _model(spec, preprocessing, source)
+        with creating(output) as file:
+            _GRAPHS[suffix](file, model, preprocessing)
+    print(printable(f"Exported {source.description} to {output}", limit=None))
+    if source.encrypted:
+        print(printable(f"note: the source is encrypted, but {output.name} is not.", limit=None))
+    return EXIT_DONE
+
+
+def _check(spec: RunSpec, output: Path, suffix: str) -> None:
+    problems = Problems()
+    if suffix not in (suffixes := [*_WEIGHTS, *_GRAPHS]):
+        hint = did_you_mean(suffix, suffixes)
+        problems.add("output", f"Its ending chooses the format: {', '.join(suffixes)}.{hint}")
+    if suffix in _GRAPHS and spec.run_dir is None and spec.data.path is None:
+        problems.add(
+            "input",
+            f"A {suffix} file holds the network and its preprocessing too, not only weights.\n"
+            "Name them with run_dir=, or with a recipe: +experiment=NAME.",
+        )
+    if suffix == ".onnx":
+        with problems.collect():
+            require_onnx("output", "onnx", "onnxscript")
+    with problems.collect():
+        init_from = spec.model.init_from
+        sources = {
+            "input": spec.input,
+            "checkpoint.key_file": spec.checkpoint.key_file,
+            "model.init_from": init_from.path if init_from else None,
+        }
+        check_destination(output, sources)
+    problems.raise_if_any()
+
+
+def _open(spec: RunSpec) -> Source:
+    path = spec.input or spec.run_dir
+    assert path is not None
+    source = open_source(
+        Path(path), KeyFile(spec.checkpoint.key_file), stored_weights(spec.weights)
+    )
+    if not source.tensors:
+        raise refuse(path, "It holds no tensors.")
+    if spec.input is not None:
+        return source
+    return replace(source, metadata={k: str(v) for k, v in spec.checkpoint.metadata.items()})
+
+
+def _preprocessing(spec: RunSpec) -> Preprocessing:
+    if spec.run_dir is not None:
+        return Preprocessing.load(RunDir(spec.run_dir).preprocessing)
+    return prepare(spec.data, spec.task.type).preprocessing
+
+
+def _model(spec: RunSpec, fitted: Preprocessing, source: Source) -> nn.Module:
+    task = build_task(
+        spec.task, fitted.task_type, fitted.classes, fitted.target_mean, fitted.target_scale
+    )
+    model = build_model(spec.model, fitted.input_shape, task.output_width, spec.seed)
+    load_exactly(model, source, "run_dir" if spec.input is None else "input")
+    return model

@@ -1,0 +1,165 @@
+"""`mode=inspect`: list and verify stored weights. It writes nothing, and a run may be live."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from trainer.checkpoint.encryption import optional_key
+from trainer.checkpoint.manifest import Manifest, read_manifest, verify_file
+from trainer.checkpoint.printable import printable
+from trainer.checkpoint.reader import load
+from trainer.checkpoint.result import Which, result_path
+from trainer.checkpoint.shelf import Shelf
+from trainer.checkpoint.sources import (
+    DamagedSource,
+    KeyFile,
+    Kind,
+    Source,
+    kind_of,
+    open_source,
+    reading,
+    stored_weights,
+)
+from trainer.checkpoint.tensors import dtype_name
+from trainer.errors import EXIT_DONE, InputError, Problems, RunError
+from trainer.launch.request import Request
+from trainer.rundir.paths import RunDir
+
+_MAX_NAME_COLUMN = 60
+
+
+def inspect(request: Request) -> int:
+    spec = request.spec
+    target = spec.input or spec.run_dir
+    assert target is not None
+    path, key_file = Path(target), KeyFile(spec.checkpoint.key_file)
+    kind, which = kind_of(path), stored_weights(spec.weights)
+    try:
+        if kind is Kind.RUN:
+            _inspect_run(RunDir(path), key_file, which)
+        elif kind is Kind.CHECKPOINT and which is None:
+            _inspect_checkpoint(path, key_file)
+        else:
+            _show_source(open_source(path, key_file, which))
+    except DamagedSource as damage:
+        # To find damage is this mode's verdict, not a mistake in the command.
+        raise RunError(f"{path} is damaged: {damage.clause}.") from None
+    return EXIT_DONE
+
+
+def _inspect_checkpoint(path: Path, key_file: KeyFile) -> None:
+    with reading(path):
+        manifest = read_manifest(path)
+        checked = _verify(path, manifest, key_file)
+    _say(f"{path} (checkpoint of step {manifest.step}: {_summary(manifest)})")
+    _show_tensors({name: (t.dtype, t.shape) for name, t in manifest.tensors.items()})
+    _show_pairs("tied", manifest.tied)
+    _show_pairs("metadata", manifest.metadata)
+    _say(f"verified: {checked}")
+
+
+def _inspect_run(run: RunDir, key_file: KeyFile, which: Which) -> None:
+    _say(f"{run.path} (run)")
+    shelf, problems = Shelf(run.checkpoints), Problems()
+    damaged: list[str] = []
+    good = 0
+    for step in shelf.steps():
+        directory = shelf.directory(step)
+        with problems.collect():
+            try:
+                _say(f"  {directory.name}: {_verify_step(shelf, step, key_file)}")
+                good += 1
+            except DamagedSource as damage:
+                # A live run may have pruned it meanwhile.
+                if directory.exists():
+                    _say(f"  {directory.name}: DAMAGED: {damage.clause}")
+                    damaged.append(directory.name)
+    for aside in shelf.damaged():
+        _say(f"  {aside.name}: set aside as damaged by an earlier launch")
+        if not good:
+            damaged.append(aside.name)
+
+    source = None
+    with problems.collect():
+        try:
+            source = _open_result(run, key_file)
+        except DamagedSource as damage:
+            _say(f"  result: DAMAGED: {damage.clause}")
+            damaged.append("the result")
+    if damaged:
+        raise RunError(f"Damaged in {run.path}: {', '.join(damaged)}.")
+    problems.raise_if_any()
+    if which is not None:
+        source = open_source(run.path, key_file, which)
+    if source is not None:
+        _show_source(source)
+
+
+def _verify_step(shelf: Shelf, step: int, key_file: KeyFile) -> str:
+    directory = shelf.directory(step)
+    with reading(directory):
+        manifest = shelf.manifest(step)
+        return f"{_summary(manifest)}; {_verify(directory, manifest, key_file)}"
+
+
+def _verify(directory: Path, manifest: Manifest, key_file: KeyFile) -> str:
+    if manifest.key_id and key_file.path is None:
+        for name, stored in manifest.files.items():
+            verify_file(directory / name, stored)
+        return "the hashes match (not decrypted: there is no checkpoint.key_file)"
+    load(directory, manifest, optional_key(key_file.path) if manifest.key_id else None)
+    return "the hashes match"
+
+
+def _open_result(run: RunDir, key_file: KeyFile) -> Source | None:
+    path = result_path(run)
+    if path is None:
+        if _is_finished(run):
+            raise DamagedSource(run.path, f"the run has finished, but {run.model.name} is missing")
+        _say("  result: none yet")
+        return None
+    try:
+        kind_of(path)
+    except InputError:
+        raise DamagedSource(path, f"{path.name} is not a safetensors file") from None
+    return open_source(path, key_file)
+
+
+def _is_finished(run: RunDir) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return bool(json.loads(run.summary.read_bytes())["status"] == "finished")
+    return False
+
+
+def _summary(manifest: Manifest) -> str:
+    size = sum(file.size for file in manifest.files.values())
+    contents = "whole state" if manifest.resumable else "weights only"
+    return f"{contents}, {size:,} bytes{', encrypted' if manifest.key_id else ''}"
+
+
+def _show_source(source: Source) -> None:
+    _say(source.description)
+    _show_tensors({name: (dtype_name(t.dtype), t.shape) for name, t in source.tensors.items()})
+    _show_pairs("metadata", source.metadata)
+    _say(f"verified: {source.checked}")
+
+
+def _show_tensors(tensors: Mapping[str, tuple[str, Sequence[int]]]) -> None:
+    width = min(max(map(len, tensors), default=0), _MAX_NAME_COLUMN)
+    for name, (dtype, shape) in sorted(tensors.items()):
+        _say(f"  {printable(name):<{width}}  {dtype:<4}  {list(shape)}")
+    values = sum(math.prod(shape) for _, shape in tensors.values())
+    _say(f"tensors: {len(tensors):,}; values: {values:,}")
+
+
+def _show_pairs(title: str, pairs: Mapping[str, object]) -> None:
+    if pairs:
+        _say(f"{title}:")
+    for name, value in sorted(pairs.items()):
+        _say(f"  {printable(name)}: {printable(str(value))}")
+
+
+def _say(line: str) -> None:
+    print(printable(line, limit=None), flush=True)

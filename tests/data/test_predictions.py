@@ -40,6 +40,13 @@ def test_unseen_and_missing_values_keep_their_rows_and_are_reported(tmp_path):
     assert '"Lyon", line 2' in notices[1]
 
 
+def test_empty_rows_among_the_others_are_reported(tmp_path):
+    fitted, notices = load(tmp_path, TABLE).preprocessing, []
+    path = write(tmp_path, [HEADER, TABLE[1], [""] * 4, [], TABLE[2], [], [""] * 4])
+    assert len(read_inputs(path, "input", fitted, "auto", notices)[0]) == 2
+    assert notices == ["table.csv: skipped 2 empty rows among the others."]
+
+
 def test_a_column_does_not_stand_in_for_its_namesake(tmp_path):
     fitted = load(tmp_path, {"x": [1, 2], "X": [3, 5], "kind": two_kinds(2)}, valid=0.0)
     with pytest.raises(InputError, match="lacks: X"):

@@ -109,6 +109,7 @@ def test_spellings_are_merged_aloud_unless_declared(tmp_path):
         ("y", [10, 2, "2.0", 9] * 10, "auto", ["2", "9", "10"]),
         ("y", ["a", "A", "None", "-"] * 10, "auto", ["-", "A", "None", "a"]),
         ("y", ["007", "010"] * 20, "auto", ["007", "010"]),
+        ("y", [2**53, 2**53 + 1] * 20, "classification", [str(2**53), str(2**53 + 1)]),
         ("y", [0.5, 1.5] * 20, "classification", ["0.5", "1.5"]),
         ("y", [1, 2, 2, "3+"] * 10, "classification", ["1", "2", "3+"]),
         ("class", list(range(30)) * 3, "auto", [str(value) for value in range(30)]),
@@ -123,6 +124,26 @@ def test_the_task_follows_the_label(tmp_path, name, values, task, classes):
     assert dataset.preprocessing.classes == classes
     assert dataset.task_type == ("classification" if classes else "regression")
     assert (name if task == "auto" else "task.type") in dataset.task_reason
+
+
+def test_a_declared_category_may_be_spelt_like_a_missing_cell(tmp_path):
+    columns = {"x": [1, 2, 3, 4], "kind": ["NA", "EU", "", "NA"]}
+    dataset = load(tmp_path, columns, valid=0.0, columns={"kind": "category"})
+    assert dataset.preprocessing.classes == ["EU", "NA"]
+    assert dataset.train.targets.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "task", "words"),
+    [
+        (["1.1", "1.10", "1.2", "1.2"], "classification", "1.10 joined the class"),
+        ([1, 2.5, 3, 4, 5, 1e9], "auto", 'line 7, column "kind": the label "1000000000.0"'),
+    ],
+)
+def test_a_doubtful_label_gets_a_notice(tmp_path, labels, task, words):
+    columns = {"x": list(range(len(labels))), "kind": labels}
+    (notice,) = load(tmp_path, columns, task=task, valid=0.0).notices
+    assert words in notice
 
 
 def test_regression_targets_are_standardized_by_the_training_rows(tmp_path):

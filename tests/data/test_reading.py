@@ -124,7 +124,7 @@ def with_line(number, line):
         (with_line(2, "1000,2,Aix,x,cat"), "table.csv, line 2", "5 cells, and the header has 4"),
         (with_line(7, '1000,2,Aix,"cat'), "table.csv, line 7", "quote"),
         (with_line(1, "a,a,town,kind"), "table.csv, line 1", '2 columns are named "a"'),
-        (with_line(7, ",".join(HEADER)), 'table.csv, line 7, column "length"', '"length"'),
+        (with_line(7, ",".join(HEADER)), "table.csv, line 7", "repeats the header"),
         (edited(0, "${}".format), 'table.csv, line 2, column "body_mass"', "not a plain"),
         (edited(0, "{}%".format), 'table.csv, line 2, column "body_mass"', "not a plain"),
         (edited(0, "{} kg".format), 'table.csv, line 2, column "body_mass"', "not a plain"),

@@ -13,12 +13,15 @@ ABSENT = -1
 UNKNOWN = -2
 
 
-def count_values(column: Column, rows: Indices) -> Counter[str]:
-    """How often each text occurs in these rows, missing cells aside."""
+def count_values(column: Column, rows: Indices, verbatim: bool = False) -> Counter[str]:
+    """How often each text occurs in these rows, missing cells aside.
+
+    If `verbatim`, only an empty cell is missing: `NA` may be North America.
+    """
     tally = column.cells.take(rows).value_counts()
     counts: Counter[str] = Counter()
     for text, count in zip(tally.field(0).to_pylist(), tally.field(1).to_pylist(), strict=True):
-        if text not in MISSING:
+        if text and (verbatim or text not in MISSING):
             counts[unicodedata.normalize("NFC", text)] += count
     return counts
 
@@ -51,16 +54,16 @@ def look_up(column: Column, known: Sequence[str]) -> Indices:
         alike[value_key(text)].append(at)
 
     def index(text: str) -> int:
-        if text in MISSING:
-            return ABSENT
         if (at := exact.get(unicodedata.normalize("NFC", text))) is not None:
             return at
+        if text in MISSING:
+            return ABSENT
         candidates = alike.get(value_key(text), [])
         return candidates[0] if len(candidates) == 1 else UNKNOWN
 
     encoded = column.cells.dictionary_encode()
     indices = np.array([index(text) for text in encoded.dictionary.to_pylist()], dtype=np.int64)
-    return indices.take(encoded.indices.to_numpy())
+    return indices[np.asarray(encoded.indices, dtype=np.int64)]
 
 
 def declaring(column: Column, kind: str) -> str:

@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +13,14 @@ from pyarrow import csv
 
 from trainer.data.cells import Column, Indices, Table, as_mask
 from trainer.data.decode import read_utf8, refuse_at
+from trainer.data.false_rows import refuse_false_rows
 from trainer.data.layout import Layout, find_layout
-from trainer.data.numbers import NumberReader
 from trainer.data.spelling import counted, quoted
-from trainer.errors import InputError, Problems, refuse
+from trainer.errors import Problems, refuse
 
 MAX_COLUMNS = 10_000
 _RAGGED_ROWS_NAMED = 5
 _CODE_FENCE = "```"
-_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
@@ -48,14 +46,14 @@ def read_table(path: Path, key: str, expected: Collection[str], notices: list[st
         body = _with_sound_quotes(body, layout.separator, path)
 
     problems = Problems()
-    cells, lines = _parse(body, layout, path, problems)
+    cells, lines = _parse(body, layout, path, problems, notices)
     columns = _name_columns(cells, lines, layout, path, problems)
     problems.raise_if_any()
     if not len(lines):
         raise refuse(key, f"{path} has a header and no rows: the table is empty.")
     commas_in_cells = has_quotes if layout.separator == "," else b"," in body
     table = Table(path, columns, lines, layout.separator, commas_in_cells)
-    _refuse_total_row(table)
+    refuse_false_rows(table)
     return table
 
 
@@ -76,7 +74,7 @@ def _with_sound_quotes(body: bytes, separator: str, path: Path) -> bytes:
 
 
 def _parse(
-    body: bytes, layout: Layout, path: Path, problems: Problems
+    body: bytes, layout: Layout, path: Path, problems: Problems, notices: list[str]
 ) -> tuple[list[pa.StringArray], Indices]:
     """Trimmed cells by column, and the line of each row."""
     skipped: list[csv.InvalidRow] = []
@@ -112,19 +110,27 @@ def _parse(
             spans[row.number - 1] += row.text.count("\n")
     lines = np.cumsum(spans) - spans + 1
     for row in ragged:
-        problems.add(
-            f"{path}, line {lines[row.number - 1]}",
-            f"The row has {counted(row.actual_columns, 'cell')}, and the header has "
-            f"{len(layout.names)}: {quoted(row.text)}\n"
-            f"A cell that holds {quoted(layout.separator)} must be in quotes.",
-        )
+        problems.add(f"{path}, line {lines[row.number - 1]}", _why_ragged(row, layout))
 
     cells = [pc.utf8_trim_whitespace(column) for column in cells]
     filled = np.zeros(len(parsed), dtype=np.bool_)
     for column in cells:
         filled |= as_mask(pc.not_equal(column, ""))
+    # These shift the rows below, which matters to whoever pastes predictions beside them.
+    if gaps := np.count_nonzero(~np.trim_zeros(filled)):
+        notices.append(f"{path.name}: skipped {counted(int(gaps), 'empty row')} among the others.")
     keep = pa.array(filled)
     return [column.filter(keep) for column in cells], lines[kept][filled]
+
+
+def _why_ragged(row: csv.InvalidRow, layout: Layout) -> str:
+    if row.actual_columns > layout.width:
+        way_out = f"Name every column, and put cells that hold {quoted(layout.separator)} in quotes"
+    else:
+        way_out = "Complete the row or remove it; a missing value still needs its separator"
+    cells = counted(row.actual_columns, "cell")
+    header = len(layout.names)
+    return f"The row has {cells}, and the header has {header}: {quoted(row.text)}\n{way_out}."
 
 
 def _name_columns(
@@ -146,17 +152,3 @@ def _name_columns(
                 f"{count} columns are named {quoted(name)}. Give each its own name.",
             )
     return {column.name: column for column in columns}
-
-
-def _refuse_total_row(table: Table) -> None:
-    """A spreadsheet's last row is no example if it says "Total" and holds a column's sum."""
-    columns = table.columns.values()
-    if len(table) < 3 or not any(_TOTAL.fullmatch(column.text(-1)) for column in columns):
-        return
-    numbers = NumberReader(table, "auto")
-    for column in columns:
-        values = None
-        with suppress(InputError):
-            values = numbers.read(column)
-        if values is not None and values[-1] and np.isclose(np.nansum(values[:-1]), values[-1]):
-            raise refuse(column.place(-1), "This row is the total of the others. Remove it.")

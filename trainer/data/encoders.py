@@ -116,7 +116,7 @@ def without_outliers(ordered: Floats) -> Floats:
         trim = max(1, len(sample) // 100)
         if len(sample) >= 2 * trim + 3 and (span := sample[-1 - trim] - sample[trim]) > 0:
             low, high = sample[trim] - 5 * span, sample[-1 - trim] + 5 * span
-            return ordered[(ordered >= low) & (ordered <= high)]
+            return ordered.compress((ordered >= low) & (ordered <= high))
     return ordered
 
 

@@ -131,7 +131,7 @@ def _fit_number(
 def _fit_category(
     column: Column, rows: Indices, declared: bool, notices: list[str]
 ) -> CategoryEncoder | str:
-    counts = count_values(column, rows)
+    counts = count_values(column, rows, verbatim=declared)
     if not counts:
         return "it is empty in the training rows"
     if not declared:

@@ -8,8 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from trainer.data.categories import ABSENT, UNKNOWN, count_values, look_up, merge_spellings
+from trainer.data.categories import (
+    ABSENT,
+    UNKNOWN,
+    count_values,
+    declaring,
+    look_up,
+    merge_spellings,
+)
 from trainer.data.cells import Column, Floats, Indices
+from trainer.data.encoders import without_outliers
 from trainer.data.numbers import NumberReader
 from trainer.data.saved import Saved
 from trainer.data.spelling import counted, listing, quoted
@@ -18,6 +26,7 @@ from trainer.spec.data import ColumnKind
 
 MAX_CLASSES = 1_000
 _FEW_VALUES = 20
+_WILD_SPANS = 100
 _CLASS_NAME = re.compile(r"(?i)(.*[ _-])?(label|class|category)([ _-]?id)?")
 
 
@@ -89,35 +98,64 @@ def infer_label(
     if task_type == "auto" and kind:
         task_type = "regression" if kind == "number" else "classification"
 
-    numeric = kind != "category" and numbers.is_numeric(column)
-    if task_type == "regression" and not numeric:
-        raise refuse(
-            "task.type",
-            f"regression needs numbers, and column {name} holds text. Use task=classification.",
-        )
-    try:
-        values = numbers.read(column, ", or set task=classification") if numeric else None
-    except InputError:
-        if task_type != "classification":
-            raise
-        values = None
+    values = None if kind == "category" else _as_numbers(column, numbers, task_type)
     if values is None:
-        counts = count_values(column, np.arange(len(column.lines)))
-        if kind != "category":
-            counts = merge_spellings(column, counts, notices)
-        _check_classes(column, counts, notices)
-        label = ClassLabel(column=column.name, classes=sorted(counts))
-        return label, asked or f"{name} holds text, with {len(counts):,} different values"
+        text_label = _text_classes(column, kind == "category", notices)
+        count = len(text_label.classes)
+        return text_label, asked or f"{name} holds text, with {count:,} different values"
 
+    known = np.sort(values[~np.isnan(values)])
+    distinct = np.unique(known)
+    are_classes, reason = _look_like_classes(column.name, distinct, len(known))
+    # A constant label takes the way of classes, which refuses it.
+    if len(distinct) < 2 or (task_type == "classification" if asked else are_classes):
+        return _number_classes(column, values, notices), asked or reason
+    usual = without_outliers(known)
+    if np.ptp(known) > _WILD_SPANS * np.ptp(usual):
+        row = int(np.nanargmax(np.abs(values - usual.mean())))
+        notices.append(
+            f"{column.place(row)}: the label {quoted(column.text(row))} is far from the others, "
+            "and will dominate the loss."
+        )
+    return NumberLabel(column=column.name), asked or reason
+
+
+def _as_numbers(column: Column, numbers: NumberReader, task_type: str) -> Floats | None:
+    """None if the label is text."""
+    if not numbers.is_numeric(column):
+        if task_type == "regression":
+            reason = f"regression needs numbers, and column {quoted(column.name)} holds text."
+            raise refuse("task.type", f"{reason} Use task=classification.")
+        return None
+    try:
+        return numbers.read(column, ", or set task=classification")
+    except InputError:
+        if task_type == "classification":
+            return None
+        raise
+
+
+def _text_classes(column: Column, verbatim: bool, notices: list[str]) -> ClassLabel:
+    counts = count_values(column, np.arange(len(column.lines)), verbatim)
+    if not verbatim:
+        counts = merge_spellings(column, counts, notices)
+    _check_classes(column, counts, notices)
+    return ClassLabel(column=column.name, classes=sorted(counts))
+
+
+def _number_classes(column: Column, values: Floats, notices: list[str]) -> ClassLabel:
+    if (np.abs(values) >= 2**53).any():  # long codes, which floats cannot tell apart
+        return _text_classes(column, False, notices)
     rows = np.flatnonzero(~np.isnan(values))
     distinct, first, sizes = np.unique(values[rows], return_index=True, return_counts=True)
-    are_classes, reason = _look_like_classes(column.name, distinct, len(rows))
-    if len(distinct) > 1 and (task_type == "regression" or not (asked or are_classes)):
-        return NumberLabel(column=column.name), asked or reason
     classes = [column.text(row) for row in rows[first].tolist()]
     _check_classes(column, Counter(dict(zip(classes, sizes.tolist(), strict=True))), notices)
-    label = ClassLabel(column=column.name, classes=classes, values=distinct.tolist())
-    return label, asked or reason
+    if others := sorted(count_values(column, rows).keys() - set(classes)):
+        notices.append(
+            f"Column {quoted(column.name)}: {listing(others)} joined the class of equal value. "
+            f"To keep spellings apart, {declaring(column, 'category')}."
+        )
+    return ClassLabel(column=column.name, classes=classes, values=distinct.tolist())
 
 
 def _look_like_classes(name: str, distinct: Floats, rows: int) -> tuple[bool, str]:

@@ -2,10 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +16,10 @@ from trainer.data.predictions import format_predictions
 from trainer.data.spelling import counted, printable
 from trainer.engine import evaluate as engine
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
+from trainer.export.destination import check_destination, creating
 from trainer.export.onnx_runtime import open_onnx
 from trainer.launch.request import Request
-from trainer.rundir.files import replacing, strict_json
+from trainer.rundir.files import strict_json
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import choose_device
 from trainer.spec.run import RunSpec
@@ -55,7 +55,7 @@ def evaluate(request: Request) -> int:
         for name, value in engine.evaluate(model.forward, model.task, split, model.device).items()
     }
     if spec.output:
-        with _writing(spec.output) as file:
+        with creating(Path(spec.output)) as file:
             file.write(f"{strict_json(metrics, indent=2)}\n".encode())
     sizes = " and ".join(counted(len(split), f"{name} row") for name, split in splits.items())
     print(printable(f"Scored {sizes} with {model.description}."))
@@ -95,7 +95,7 @@ def predict(request: Request) -> int:
     if spec.output is None:
         sys.stdout.buffer.writelines(blocks)
     else:
-        with _writing(spec.output) as file:
+        with creating(Path(spec.output)) as file:
             file.writelines(blocks)
         count = counted(len(outputs), "prediction")
         print(printable(f"Wrote {count} to {spec.output}, with {model.description}."))
@@ -142,41 +142,11 @@ def _check_output(spec: RunSpec) -> None:
         "data.test": spec.data.test,
         "checkpoint.key_file": spec.checkpoint.key_file,
     }
-    with _refusing_os_errors(spec.output):
-        if output.exists() and not output.is_file():
-            raise refuse("output", f"{output} is not a regular file. Name a file to write.")
-        for key, source in sources.items():
-            if isinstance(source, str) and _same_file(output, Path(source)):
-                raise refuse("output", f"This would overwrite {key}. Choose another file.")
-        if spec.run_dir and _belongs_to_run(output.resolve(), RunDir(spec.run_dir)):
-            raise refuse("output", f"{output} belongs to the run. Choose another file.")
-
-
-def _same_file(one: Path, other: Path) -> bool:
-    return one.exists() and other.exists() and one.samefile(other)
-
-
-def _belongs_to_run(path: Path, run: RunDir) -> bool:
-    own = [p.resolve() for p in vars(run).values() if isinstance(p, Path) and p != run.path]
-    # Without its last suffix too, for the encrypted model.
-    return any(path.is_relative_to(kept) or path.with_suffix("") == kept for kept in own)
-
-
-@contextmanager
-def _writing(output: str) -> Iterator[BinaryIO]:
-    with _refusing_os_errors(output):
-        path = Path(output).resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            yield file
-
-
-@contextmanager
-def _refusing_os_errors(output: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise refuse("output", f"{output} cannot be written: {error.strerror}.") from None
+    check_destination(output, {key: path for key, path in sources.items() if isinstance(path, str)})
+    if spec.run_dir:
+        run = RunDir(Path(spec.run_dir).resolve())
+        if output.resolve() in (*vars(run).values(), Path(f"{run.model}.enc")):
+            raise refuse("output", "It is one of the run's own files. Choose another name.")
 
 
 def _tell(notices: Iterable[str]) -> None:

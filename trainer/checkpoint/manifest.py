@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, BinaryIO, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -148,22 +149,26 @@ def parse_manifest(content: bytes, source: str | Path) -> Manifest:
 
 def read_manifest(directory: Path) -> Manifest:
     with open_stored(directory / NAME) as file:
-        return parse_manifest(file.read(MAX_BYTES + 1), directory)
+        content = file.read(min(_size(file), MAX_BYTES + 1))
+    return parse_manifest(content, directory)
 
 
 def verify_file(path: Path, stored: StoredFile) -> None:
     """Check a file against its record without holding it in memory."""
     with open_stored(path) as file:
-        check_size(path.name, file.seek(0, 2), stored)
-        file.seek(0)
+        check_size(path.name, file, stored)
         digest = hashlib.sha256()
         while block := file.read(2**20):
             digest.update(block)
     check_hash(path.name, digest.hexdigest(), stored)
 
 
-def check_size(name: str, size: int, stored: StoredFile) -> None:
-    if size != stored.size:
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def check_size(name: str, file: BinaryIO, stored: StoredFile) -> None:
+    if (size := _size(file)) != stored.size:
         raise Damaged(f"{name} has {size:,} bytes instead of {stored.size:,}")
 
 

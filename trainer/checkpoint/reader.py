@@ -56,8 +56,7 @@ def load(directory: Path, manifest: Manifest, key: Key | None, prefix: str = "")
 def _read_file(path: Path, manifest: Manifest, key: Key | None) -> bytes:
     stored = manifest.files[path.name]
     with open_stored(path) as file:
-        check_size(path.name, file.seek(0, io.SEEK_END), stored)
-        file.seek(0)
+        check_size(path.name, file, stored)
         content = file.read(stored.size)
     check_hash(path.name, hashlib.sha256(content).hexdigest(), stored)
     if key is None:

@@ -11,6 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -155,6 +156,26 @@ def test_shared_memory_that_cannot_be_had_fails_only_that_save(tmp_path):
         saver.save(state(2))
     assert [row["step"] for row in bench.events("checkpoint_failed")] == [1]
     assert bench.steps() == [2]
+
+
+@pytest.mark.parametrize("background", ["thread", "process"])
+def test_saves_reuse_the_reserved_buffer_and_so_take_no_new_memory(tmp_path, background):
+    def resident():
+        return psutil.Process().memory_info().rss
+
+    size = 32 * 2**20
+    tensors = {"model/w": torch.ones(size // 4)}
+    bench = Bench(tmp_path, background=background, keep=1).save(0)
+    with bench.saver() as saver:
+        before = resident()
+        saver.reserve(Snapshot(0, tensors, {}))
+        saver.wait()
+        assert 0.9 * size < resident() - before < 1.2 * size
+        for step in (1, 2, 3):
+            saver.save(Snapshot(step, tensors, {}))
+            assert resident() - before < 1.2 * size
+    assert resident() - before < 0.2 * size
+    assert same_tensors(bench.restore().tensors, tensors)
 
 
 def test_a_background_save_does_not_hold_up_the_caller(tmp_path, monkeypatch):

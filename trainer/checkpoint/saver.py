@@ -43,6 +43,16 @@ class Saver:
         self._process: WriterProcess | None = None
         self._follower = Follower(store.run, store.spec, store.emit) if store.spec.mirror else None
 
+    def reserve(self, snapshot: Snapshot) -> None:
+        """Ready the buffer in the background, so that the first save is as quick as the rest."""
+        if self._spec.background == "none":
+            return
+        self.wait()
+        tensors, _ = _selected(snapshot, whole=not self._spec.weights_only)
+        # The first save tries again, and reports it.
+        with suppress(*_SAVE_ERRORS):
+            self._pending = self._thread.submit(self._staging_for(tensors).touch)
+
     def would_be_best(self, score: float) -> bool:
         """Whether a checkpoint with this score would be one of the `checkpoint.best`."""
         if not self._spec.best or not math.isfinite(score):
@@ -77,9 +87,7 @@ class Saver:
             score=float(score) if score is not None and math.isfinite(score) else None,
             pinned=pinned,
         )
-        tensors, tied = untie(
-            {n: t for n, t in snapshot.tensors.items() if whole or n.startswith((MODEL, BEST))}
-        )
+        tensors, tied = _selected(snapshot, whole)
         progress = json.loads(strict_json(snapshot.progress))
         try:
             if required or self._spec.background == "none":
@@ -123,13 +131,17 @@ class Saver:
         return {name: to_array(tensor) for name, tensor in tensors.items()}
 
     def _stage(self, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+        staging = self._staging_for(tensors)
+        staging.fill(tensors)
+        return staging.arrays
+
+    def _staging_for(self, tensors: Mapping[str, Tensor]) -> Staging:
         if self._staging is None or not self._staging.fits(tensors):
             self._release()
             self._staging = staging = Staging(tensors, shared=self._spec.background == "process")
             if staging.descriptor is not None:
                 self._process = WriterProcess(self._writer, staging.descriptor, staging.offsets)
-        self._staging.fill(tensors)
-        return self._staging.arrays
+        return self._staging
 
     def _release(self) -> None:
         if self._process:
@@ -174,3 +186,8 @@ class Saver:
         self._store.emit("checkpoint_failed", step=label.step, reason=reason, **warning)
         if required:
             raise RunError(message) from None
+
+
+def _selected(snapshot: Snapshot, whole: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
+    tensors = snapshot.tensors
+    return untie({n: t for n, t in tensors.items() if whole or n.startswith((MODEL, BEST))})

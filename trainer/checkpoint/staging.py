@@ -1,5 +1,6 @@
 """The one buffer that holds a copy of the state while it is written in the background."""
 
+import ctypes
 import mmap
 import os
 from collections.abc import Mapping
@@ -43,6 +44,10 @@ class Staging:
     def fits(self, tensors: Mapping[str, Tensor]) -> bool:
         return _form(tensors) == self._form
 
+    def touch(self) -> None:
+        """Fault the pages in, which takes several times as long as a copy. Frees the GIL."""
+        ctypes.memset(self._bytes.data_ptr(), 0, self._bytes.numel())
+
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
         with torch.no_grad():
             for copy, tensor in zip(self._copies, tensors.values(), strict=True):
@@ -72,7 +77,7 @@ def _allocate(size: int, shared: bool) -> tuple[int | None, mmap.mmap]:
     descriptor = os.memfd_create("checkpoint")
     try:
         os.ftruncate(descriptor, size)
-        return descriptor, mmap.mmap(descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        return descriptor, mmap.mmap(descriptor, size, flags=mmap.MAP_SHARED)
     except OSError:
         os.close(descriptor)
         raise

@@ -37,7 +37,9 @@ class Alarms:
         """The alarms that ring on any rank. All ranks must call it at the same step."""
         now = self._clock()
         own = [
-            self._stop_requested() if alarm is Alarm.STOP else now >= self._deadlines.get(alarm, math.inf)
+            self._stop_requested()
+            if alarm is Alarm.STOP
+            else now >= self._deadlines.get(alarm, math.inf)
             for alarm in Alarm
         ]
         votes = zip(*group.share([int(rings) for rings in own]), strict=True)

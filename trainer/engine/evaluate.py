@@ -30,7 +30,10 @@ def evaluate(
         targets = torch.tensor(split.targets[start : start + size], device=device)
         return task.score(forward(inputs), targets).cpu()
 
-    own = {start: score(start, CHUNK) for start in range(0, len(split), CHUNK)[group.rank :: group.size]}
+    own = {
+        start: score(start, CHUNK)
+        for start in range(0, len(split), CHUNK)[group.rank :: group.size]
+    }
     width = (next(iter(own.values())) if own else score(0, 1)).shape[1]
     scores = torch.zeros(len(split), width, dtype=torch.float64)
     for start, rows in own.items():

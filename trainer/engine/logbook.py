@@ -44,7 +44,9 @@ class Logbook:
         due = asked or self._timeline.is_due(self._every, progress.step)
         # A closing row leaves the sums alone: trained further, the run logs what a long one would.
         loss = self._take_loss(progress, reset=due) if due or closing else {}
-        numbers = {name: value for name, value in metrics.items() if not isinstance(value, list | dict)}
+        numbers = {
+            name: value for name, value in metrics.items() if not isinstance(value, list | dict)
+        }
         return [self._row(progress.step) | loss | numbers] if loss or numbers else []
 
     def _row(self, step: int) -> Row:
@@ -52,7 +54,9 @@ class Logbook:
         return {"step": step, "epoch": self._timeline.epoch(step), "lr": lr}
 
     def _take_loss(self, progress: Progress, reset: bool) -> Row:
-        loss = {"train/loss": progress.loss_sum / progress.loss_count} if progress.loss_count else {}
+        loss = (
+            {"train/loss": progress.loss_sum / progress.loss_count} if progress.loss_count else {}
+        )
         if reset:
             progress.loss_sum = progress.loss_count = 0.0
         return loss

@@ -59,7 +59,9 @@ class Loop:
             alarms = self.alarms.agree(self.group) if interrupted else frozenset()
 
     def _finished(self) -> bool:
-        return self.progress.stop_reason is not None or self.progress.step >= self.timeline.last_step
+        return (
+            self.progress.stop_reason is not None or self.progress.step >= self.timeline.last_step
+        )
 
     def _train(self) -> bool:
         """Run one sink. True if an alarm cut it short."""

@@ -60,7 +60,9 @@ def _examples_at(seed: int, examples: int, start: int, end: int) -> Integers:
     epochs = range(start // examples, (end - 1) // examples + 1)
     return np.concatenate(
         [
-            _shuffle(seed, epoch, examples)[max(start - epoch * examples, 0) : end - epoch * examples]
+            _shuffle(seed, epoch, examples)[
+                max(start - epoch * examples, 0) : end - epoch * examples
+            ]
             for epoch in epochs
         ]
     )

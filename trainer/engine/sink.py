@@ -51,9 +51,7 @@ class Trip:
 
 
 class Sink:
-    def __init__(
-        self, spec: RunSpec, step: Step, split: Split, ranks: int, pulse: Pulse
-    ) -> None:
+    def __init__(self, spec: RunSpec, step: Step, split: Split, ranks: int, pulse: Pulse) -> None:
         self._seed = spec.seed
         self._step = step
         self._pulse = pulse

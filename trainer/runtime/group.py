@@ -11,6 +11,7 @@ class GroupBrokenError(Exception):
 class Group:
     rank = 0
     size = 1
+    interrupted = False
 
     @property
     def leads(self) -> bool:
@@ -22,6 +23,8 @@ class Group:
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, stacked in rank order."""
+        if self.interrupted:
+            raise GroupBrokenError("interrupted")
         return tensor[None]
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
@@ -33,6 +36,7 @@ class Group:
 
     def interrupt(self) -> None:
         """From any thread: make the present and all later collectives raise `GroupBrokenError`."""
+        self.interrupted = True
 
     def close(self) -> None:
         """Free the connections."""

@@ -34,7 +34,6 @@ class Peers(Group):
         self._pulse = pulse
         self._gloo: Any = None
         self._nccl: Any = None
-        self._interrupted = False
         self._connect_ended = threading.Event()
         self._foreign_sockets = set(_tcp_sockets())
         self._own_sockets: set[int] | None = None
@@ -54,7 +53,7 @@ class Peers(Group):
         threading.Thread(target=attempt, name="connect", daemon=True).start()
         with self._pulse:
             self._connect_ended.wait()
-        if self._interrupted or failures:
+        if self.interrupted or failures:
             raise GroupBrokenError(str(failures[0]) if failures else "interrupted")
         self._own_sockets = set(_tcp_sockets()) - self._foreign_sockets
         if device.type == "cuda":
@@ -74,7 +73,7 @@ class Peers(Group):
         self._run(tensor, lambda backend: backend.broadcast([tensor], options))
 
     def interrupt(self) -> None:
-        self._interrupted = True
+        self.interrupted = True
         self._connect_ended.set()
         # Only a dead rank's neighbours get an error from Gloo; the rest must be cut loose.
         for inode, descriptor in _tcp_sockets().items():
@@ -90,7 +89,7 @@ class Peers(Group):
         self._gloo = self._nccl = None
 
     def _run(self, tensor: Tensor, start: Callable[[Any], Any]) -> None:
-        if self._interrupted:
+        if self.interrupted:
             raise GroupBrokenError("interrupted")
         if tensor.is_cuda:
             # Outside the `try`: a fault of this GPU is this worker's, not the group's.
@@ -99,7 +98,7 @@ class Peers(Group):
             with self._pulse:
                 work = start(self._nccl if tensor.is_cuda else self._gloo)
                 while tensor.is_cuda and not work.is_completed():
-                    if self._interrupted:
+                    if self.interrupted:
                         raise GroupBrokenError("interrupted")
                     time.sleep(0)
                 work.wait()

@@ -1,0 +1,72 @@
+"""What each `auto` comes to: a function of the config and the machine, never of a timing."""
+
+import os
+from typing import Any
+
+import psutil
+
+from trainer.build.plan import Plan
+from trainer.runtime.device import choose_device
+
+# Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
+_COMPILE_SECONDS = 12.0
+_EAGER_SECONDS_PER_PASS = 6e-4
+_EAGER_SECONDS_PER_PARAMETER = 6e-9
+_FLOPS_PER_THREAD = 5e7
+_FLOPS_PER_SINK = 5e9
+_LARGEST_AUTO_SINK = 256
+_LIKELY_EPOCHS_IF_OPEN_ENDED = 30
+
+
+def settle_autos(plan: Plan) -> dict[str, Any]:
+    """The values for the `auto` keys that are saved with the run."""
+    spec = plan.spec
+    spares = spec.fault_tolerance.spares
+    processes = spec.parallel.workers + (0 if spares == "auto" else spares)
+    return {
+        "device": choose_device(spec.device, processes).type,
+        "task.type": plan.dataset.task_type,
+        "threads": _threads(plan) if spec.threads == "auto" else spec.threads,
+        "sink.compile": _repays_compiling(plan)
+        if spec.sink.compile == "auto"
+        else spec.sink.compile,
+    }
+
+
+def sink_size(plan: Plan) -> int:
+    """`auto` keeps a sink to about a tenth of a second, so that the logs stay fresh."""
+    size = plan.spec.sink.size
+    if size == "auto":
+        return max(1, min(_LARGEST_AUTO_SINK, int(_FLOPS_PER_SINK / _flops_per_step(plan))))
+    return plan.timeline.steps_per_epoch if size == -1 else size
+
+
+def spares(plan: Plan) -> int:
+    spec, wanted = plan.spec, plan.spec.fault_tolerance.spares
+    if not spec.fault_tolerance.replace_workers:
+        return 0
+    return int(plan.ranks > 1 and spec.device == "cpu") if wanted == "auto" else wanted
+
+
+def _flops_per_step(plan: Plan) -> float:
+    return 6.0 * plan.parameters * plan.timeline.batch_size
+
+
+def _threads(plan: Plan) -> int:
+    parallel = plan.spec.parallel
+    if parallel.reproducible:
+        return 1  # threads change bits, so here they must not follow the number of workers
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+    useful = int(_flops_per_step(plan) / plan.ranks / _FLOPS_PER_THREAD)
+    return max(1, min(cores // parallel.workers, useful))
+
+
+def _repays_compiling(plan: Plan) -> bool:
+    timeline = plan.timeline
+    steps = timeline.last_step
+    if plan.spec.open_ended:
+        steps = _LIKELY_EPOCHS_IF_OPEN_ENDED * timeline.steps_per_epoch
+    # As for one worker: compiling changes bits, so it must not follow their number either.
+    per_step = _EAGER_SECONDS_PER_PASS * plan.division(1).passes
+    return steps * (per_step + _EAGER_SECONDS_PER_PARAMETER * plan.parameters) > _COMPILE_SECONDS

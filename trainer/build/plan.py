@@ -1,0 +1,131 @@
+"""Everything that a run needs before it has a device: the second round of checks."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import nn
+
+from trainer.build.trained import task_for
+from trainer.checkpoint import checks
+from trainer.data import Dataset, Preprocessing, prepare
+from trainer.engine.learner import trainable_sizes
+from trainer.engine.objective import Objective
+from trainer.engine.order import Division
+from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
+from trainer.errors import Problems, did_you_mean
+from trainer.models import build_model
+from trainer.optim.optimizer import Optimizer
+from trainer.spec.callbacks import EarlyStoppingSpec
+from trainer.spec.interval import Interval
+from trainer.spec.run import RunSpec
+from trainer.tasks import Task
+
+VALID = "valid/"
+TEST = "test/"
+
+# Separable data improves its loss by ever smaller amounts, for as long as it is allowed to.
+_IMPLICIT_EARLY_STOPPING = EarlyStoppingSpec(min_delta=1e-4)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Built once by the supervisor; its workers inherit it."""
+
+    spec: RunSpec
+    dataset: Dataset
+    task: Task
+    model: nn.Module
+    optimizer: Optimizer
+    objective: Objective
+    stopping_objective: Objective
+
+    def under(self, spec: RunSpec) -> Self:
+        """The same plan for a spec that differs only in its settled `auto` keys."""
+        return replace(self, spec=spec)
+
+    @property
+    def ranks(self) -> int:
+        return self.spec.parallel.workers * self.spec.parallel.nodes
+
+    @property
+    def timeline(self) -> Timeline:
+        spec, examples = self.spec, len(self.dataset.train)
+        length = (
+            Interval(spec.steps, "steps")
+            if spec.steps
+            else Interval(spec.epochs or OPEN_ENDED_EPOCHS, "epochs")
+        )
+        return Timeline(examples, min(spec.batch_size, examples), length)
+
+    def division(self, ranks: int) -> Division:
+        spec = self.spec
+        return Division.of(
+            self.timeline.batch_size, spec.micro_batch_size, ranks, spec.parallel.reproducible
+        )
+
+    @property
+    def early_stopping(self) -> EarlyStoppingSpec | None:
+        implicit = _IMPLICIT_EARLY_STOPPING if self.spec.open_ended else None
+        return self.spec.callbacks.early_stopping or implicit
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+
+def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
+    """Raises an `InputError` with every problem that can be seen from here."""
+    problems = Problems()
+    with problems.collect():
+        checks.check(spec.checkpoint)
+    with problems.collect():
+        dataset = prepare(spec.data, spec.task.type, fitted)
+        fitted = dataset.preprocessing
+        # With a bad loss or metric name, the rest can still be checked on the default task.
+        task = task_for(spec.model_copy(update={"task": type(spec.task)()}), fitted)
+        with problems.collect():
+            task = task_for(spec, fitted)
+            objective, stopping_objective = _objectives(spec, task, dataset)
+        _check_batches(spec, dataset, problems)
+        model = build_model(spec.model, fitted.input_shape, task.output_width, spec.seed)
+        optimizer = Optimizer(spec.optimizer, trainable_sizes(model))
+    problems.raise_if_any()
+    return Plan(spec, dataset, task, model, optimizer, objective, stopping_objective)
+
+
+def _objectives(spec: RunSpec, task: Task, dataset: Dataset) -> tuple[Objective, Objective]:
+    """The run's objective, and the one that early stopping goes by."""
+    directions = {VALID + name: higher for name, higher in task.directions().items()}
+    monitor = spec.callbacks.early_stopping and spec.callbacks.early_stopping.monitor
+    named = {"objective.metric": spec.objective.metric, "callbacks.early_stopping.monitor": monitor}
+    problems = Problems()
+    for key, name in named.items():
+        if name is not None and name not in directions:
+            hint = did_you_mean(name if "/" in name else VALID + name, directions)
+            problems.add(
+                key,
+                f"No evaluation of this run gives that metric.{hint}\n"
+                f"It has {', '.join(directions)}; task.metrics adds others.",
+            )
+    if dataset.valid is None and spec.checkpoint.best:
+        problems.add("checkpoint.best", "It needs a validation set, and data.valid gives none.")
+    problems.raise_if_any()
+    metric, direction = spec.objective.metric, spec.objective.direction
+    objective = Objective(
+        metric, directions[metric] if direction == "auto" else direction == "maximize"
+    )
+    if monitor is None or monitor == metric:
+        return objective, objective
+    return objective, Objective(monitor, directions[monitor])
+
+
+def _check_batches(spec: RunSpec, dataset: Dataset, problems: Problems) -> None:
+    batch_size, parallel = min(spec.batch_size, len(dataset.train)), spec.parallel
+    ranks = parallel.workers * parallel.nodes
+    division = Division.of(batch_size, spec.micro_batch_size, ranks, parallel.reproducible)
+    if spec.model.norm == "batch" and division.micro < 2:
+        problems.add(
+            "model.norm",
+            "Batch normalization needs 2 or more examples in each forward pass. "
+            "Use model.norm=layer, or larger batches.",
+        )

@@ -1,0 +1,44 @@
+"""A run's model, opened for use."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from trainer.checkpoint.result import read_weights
+from trainer.data import Preprocessing
+from trainer.errors import RunError
+from trainer.models import build_model
+from trainer.rundir.paths import RunDir
+from trainer.spec.run import RunSpec
+from trainer.tasks import Task, build_task
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: nn.Module
+    task: Task
+    preprocessing: Preprocessing
+    description: str
+    """Which weights these are, in words."""
+
+
+def task_for(spec: RunSpec, fitted: Preprocessing) -> Task:
+    return build_task(
+        spec.task, fitted.task_type, fitted.classes, fitted.target_mean, fitted.target_scale
+    )
+
+
+def open_trained(spec: RunSpec) -> Trained:
+    """The model of `run_dir` with the chosen `weights`, on the CPU. The run is only read."""
+    assert spec.run_dir is not None
+    assert spec.weights in (None, "last", "best") or isinstance(spec.weights, int)
+    run = RunDir(spec.run_dir)
+    fitted = Preprocessing.load(run.preprocessing)
+    task = task_for(spec, fitted)
+    model = build_model(spec.model, fitted.input_shape, task.output_width, spec.seed)
+    tensors, description = read_weights(run, spec.checkpoint, spec.weights)
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise RunError(f"The weights in {run.path} do not fit its config.yaml. {error}") from None
+    return Trained(model.eval(), task, fitted, description)

@@ -1,0 +1,100 @@
+"""The plan in words."""
+
+from trainer.build.autos import sink_size, spares
+from trainer.build.plan import Plan
+from trainer.engine.learner import trainable_sizes
+from trainer.launch.preparation import Preparation
+from trainer.optim.schedules import build_schedule
+
+
+def opening_lines(preparation: Preparation) -> list[str]:
+    """What `fit` prints before it trains."""
+    plan, dataset = preparation.plan, preparation.plan.dataset
+    return [
+        *(f"note: {notice}" for notice in dataset.notices),
+        _entry("task", f"{dataset.task_type} ({dataset.task_reason.rstrip('.')})"),
+        _entry("data", dataset.describe()[0].removeprefix("rows: ")),
+        _entry("model", _model(plan)),
+        _entry("length", _length(plan)),
+        _entry("workers", _workers(plan)),
+        *(preparation.warm_start.lines() if preparation.warm_start else []),
+        *_further_training(preparation),
+    ]
+
+
+def plan_lines(preparation: Preparation) -> list[str]:
+    """What `check` prints."""
+    plan, spec = preparation.plan, preparation.plan.spec
+    division, optimizer = plan.division(plan.ranks), spec.optimizer
+    saves = f"every {spec.checkpoint.every} and " if spec.checkpoint.every else ""
+    evaluates = f"every {spec.eval_every} and at the end; objective {plan.objective.metric}"
+    resumes = preparation.progress and f"from step {preparation.progress['step']:,}"
+    entries = {
+        "columns": "\n".join(plan.dataset.describe()[1:]),
+        "tensors": "\n".join(f"{n} {list(p.shape)}" for n, p in plan.model.named_parameters()),
+        "optimizer": f"{optimizer.type}, lr {optimizer.lr:g}, {spec.schedule.type} schedule",
+        "batch": f"{plan.timeline.batch_size:,} examples; each worker takes {division.passes} × "
+        f"{division.micro:,}",
+        "sink": f"up to {sink_size(plan):,} steps a round trip",
+        "evaluates": evaluates if plan.dataset.valid else "never: there is no validation set",
+        "logs": f"every {spec.log_every}",
+        "saves": f"{saves}at the end; keeps the last {spec.checkpoint.keep}",
+        "resumes": resumes,
+    }
+    return [*opening_lines(preparation), *(_entry(n, text) for n, text in entries.items() if text)]
+
+
+def _entry(name: str, text: str) -> str:
+    return f"{name:<10} " + text.replace("\n", "\n" + " " * 11)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _model(plan: Plan) -> str:
+    frozen = plan.parameters - sum(trainable_sizes(plan.model).values())
+    text = f"{plan.spec.model.type}, {_counted(plan.parameters, 'parameter')}"
+    return f"{text}, {frozen:,} of them frozen" if frozen else text
+
+
+def _length(plan: Plan) -> str:
+    timeline = plan.timeline
+    text = f"{_counted(timeline.last_step, 'step')}, {timeline.steps_per_epoch:,} to an epoch"
+    if stopping := plan.early_stopping:
+        text = (
+            f"until {plan.stopping_objective.metric} has not improved in "
+            f"{_counted(stopping.patience, 'evaluation')}; at most {text}"
+        )
+    return f"{text}; the best weights are the result" if plan.spec.open_ended else text
+
+
+def _workers(plan: Plan) -> str:
+    spec = plan.spec
+    hosts = f" on each of {spec.parallel.nodes} hosts" if spec.parallel.nodes > 1 else ""
+    reserve = f" and {_counted(spares(plan), 'spare')}" if spares(plan) else ""
+    return (
+        f"{spec.parallel.workers}{reserve}{hosts}, {spec.device}, "
+        f"{_counted(int(spec.threads), 'thread')} each, "
+        f"{'compiled' if spec.sink.compile else 'eager'}"
+    )
+
+
+def _further_training(preparation: Preparation) -> list[str]:
+    """What a new length does to the learning rate."""
+    progress, spec = preparation.progress, preparation.plan.spec
+    if not progress or not any(c.key in ("epochs", "steps") for c in preparation.request.changes):
+        return []
+    step = progress["step"]
+    timeline = preparation.plan.timeline.from_here(step, progress["position"])
+    if step >= timeline.last_step:
+        return []
+    schedule = build_schedule(spec.schedule, timeline.last_step, timeline.steps_per_epoch)
+    first, last = (spec.optimizer.lr * schedule(at) for at in (step + 1, timeline.last_step))
+    if first == last:
+        return [f"Training on from step {step:,}. The learning rate stays at {first:.3g}."]
+    return [
+        f"Training on from step {step:,}. The {spec.schedule.type} schedule now spans "
+        f"{timeline.last_step:,} steps: the learning rate goes on at {first:.3g} "
+        f"and ends at {last:.3g}."
+    ]

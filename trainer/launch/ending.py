@@ -1,0 +1,71 @@
+"""A run's last words: `summary.json`, and what to type next."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from trainer.callbacks.observer import format_metrics
+from trainer.launch.supervisor.recorder import Recorder
+from trainer.launch.supervisor.supervisor import Outcome
+from trainer.rundir.paths import RunDir
+from trainer.spec.run import RunSpec
+
+Summary = dict[str, Any]
+
+
+def summarize(outcome: Outcome, recorder: Recorder, stored: dict[str, Any] | None) -> Summary:
+    """`stored` is the progress of the newest checkpoint, for when no worker had a last word."""
+    report = outcome.report or {}
+    progress = report.get("progress") or stored or {}
+    return {
+        "status": outcome.status,
+        "reason": outcome.reason,
+        "steps": max(progress.get("step", 0), 0 if report else recorder.step),
+        "saved_step": stored and stored["step"],
+        "result_step": report.get("result_step"),
+        "metrics": report.get("metrics", progress.get("metrics", {})),
+        **recorder.speed(),
+        "faults": recorder.faults,
+        "skipped_steps": progress.get("skipped", []),
+        "exact": not progress.get("inexact"),
+        "inexact_reasons": progress.get("inexact", []),
+    }
+
+
+def read_summary(run: RunDir) -> Summary | None:
+    try:
+        summary = json.loads(run.summary.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return summary if isinstance(summary, dict) else None
+
+
+def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
+    steps, reason, saved = summary["steps"], summary["reason"], summary["saved_step"]
+    where = shlex.quote(f"run_dir={_as_typed(run.path)}")
+    commands = {"predict": f"train mode=predict {where} input=FILE output=predictions.csv"}
+    if summary["status"] == "finished":
+        headline = f"Finished after {steps:,} steps" + (f": {reason}." if reason else ".")
+        if summary["result_step"] != steps:
+            headline += f" The result is the best weights, of step {summary['result_step']:,}."
+        longer = f"epochs={2 * spec.epochs}" if spec.epochs else f"steps={2 * steps}"
+        commands["resume"] = f"train {where} {longer}"
+    else:
+        headline = f"Stopped by {reason}" if summary["status"] == "stopped" else "Failed"
+        kept = f"The newest checkpoint is of step {saved:,}" if saved else "Nothing is saved yet"
+        headline += f" after {steps:,} steps. {kept}."
+        commands = (commands if saved else {}) | {"resume": f"train {where}"}
+    return [
+        headline,
+        *filter(None, [format_metrics(summary["metrics"])]),
+        *(f"Not exact: {reason}." for reason in summary["inexact_reasons"]),
+        *(f"{name:<10} {command}" for name, command in commands.items()),
+    ]
+
+
+def _as_typed(path: Path) -> str:
+    inside = path.is_relative_to(Path.cwd())
+    relative = os.path.relpath(path)
+    return relative if inside and not relative.startswith("~") else str(path)

@@ -1,0 +1,181 @@
+"""`mode=fit`: start or resume a run, and see it to its end."""
+
+import contextlib
+import itertools
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trainer.build.observers import build_observers
+from trainer.build.plan import Plan
+from trainer.callbacks.screen import Screen
+from trainer.checkpoint import checks, mirror
+from trainer.checkpoint.result import result_path
+from trainer.checkpoint.store import CheckpointStore
+from trainer.engine.compile import preload_compiler
+from trainer.errors import EXIT_BAD_INPUT, EXIT_DONE, InputError, RunError, refuse
+from trainer.launch import cluster, joining
+from trainer.launch.describe import opening_lines
+from trainer.launch.ending import closing_lines, read_summary, summarize
+from trainer.launch.preparation import Preparation, prepare_run
+from trainer.launch.request import Request
+from trainer.launch.supervisor.host import LOOPBACK
+from trainer.launch.supervisor.recorder import Recorder
+from trainer.launch.supervisor.rendezvous import Rendezvous
+from trainer.launch.supervisor.signals import Signals
+from trainer.launch.supervisor.supervisor import Outcome, Supervisor
+from trainer.rundir.files import write_json
+from trainer.rundir.lock import locked
+from trainer.rundir.paths import RunDir
+from trainer.spec.base import Role
+
+
+def fit(request: Request) -> int:
+    if cluster.is_surplus_task():
+        return EXIT_DONE
+    placed = request.settle(cluster.placement(request.spec.parallel)).spec
+    token, listener = cluster.read_token(placed.parallel), None
+    if placed.parallel.nodes > 1 and not (listener := cluster.listen_if_first(placed.parallel)):
+        return joining.join(placed, token)
+    return _Launch(token, listener).lead(request)
+
+
+class _Launch:
+    def __init__(self, token: bytes, listener: socket.socket | None) -> None:
+        self._token = token
+        self._listener = listener
+        self._screen = Screen()
+
+    def lead(self, request: Request) -> int:
+        if request.spec.run_dir is None and (job := cluster.job_name()):
+            request = request.at(Path("runs", request.name, job)).reload()
+        # A new run gets no directory until it has passed every check.
+        existing = request.spec.run_dir and (request.saved or request.spec.checkpoint.mirror)
+        preparation = None if existing else prepare_run(request)
+        run = RunDir(request.spec.run_dir or _new_directory(request.name))
+        with locked(run):
+            if preparation is None or run.holds_run():
+                request = self._reopen(request, run)
+                if self._has_nothing_to_do(request, run):
+                    return EXIT_DONE
+                preparation = prepare_run(request)
+            if not run.holds_run():
+                _refuse_foreign_files(run)
+            return self._train(preparation, run)
+
+    def _reopen(self, request: Request, run: RunDir) -> Request:
+        if not run.holds_run() and request.spec.checkpoint.mirror:
+            checks.check(request.spec.checkpoint)
+            mirror.recover(run, request.spec.checkpoint, self._tell)
+        return request.reload()
+
+    def _tell(self, event: str, /, **fields: Any) -> None:
+        if "message" in fields:
+            self._screen.say(fields["message"])
+
+    def _has_nothing_to_do(self, request: Request, run: RunDir) -> bool:
+        summary = read_summary(run)
+        changed = any(change.role is not Role.PLACEMENT for change in request.changes)
+        finished = summary and summary.get("status") == "finished" and result_path(run)
+        # Further hosts are on their way, and need to be told.
+        if not summary or not finished or changed or self._listener:
+            return False
+        lines = closing_lines(summary, request.spec, run)
+        self._screen.say("\n".join(["There is nothing left to train.", *lines]))
+        return True
+
+    def _train(self, preparation: Preparation, run: RunDir) -> int:
+        request = preparation.request.at(run.path)
+        plan = preparation.plan.under(request.spec)
+        store = CheckpointStore(run, plan.spec.checkpoint, self._tell)
+        mirror.check_owner(run, plan.spec.checkpoint, self._tell)
+        self._screen.say("\n".join(opening_lines(preparation)))
+        try:
+            run.summary.unlink(missing_ok=True)
+            if not run.holds_run():
+                plan.dataset.preprocessing.save(run.preprocessing)
+            request.save(run)
+            recorder = Recorder(run, self._screen)
+        except OSError as error:
+            raise RunError(f"{run.path} cannot be written to: {error.strerror}.") from None
+
+        with contextlib.closing(recorder), Signals() as signals:
+            _record_start(recorder, preparation)
+            recorder.observers = build_observers(plan, run, self._screen)
+            outcome = self._supervise(plan, recorder, signals)
+            recorder.close_observers()
+            summary = summarize(outcome, recorder, store.newest_progress())
+            recorder.event(outcome.status, step=summary["steps"], reason=outcome.reason)
+            try:
+                write_json(run.summary, summary)
+            except OSError as error:
+                failure = f"{run.summary} cannot be written: {error.strerror}."
+                raise RunError("\n".join(filter(None, [outcome.reason, failure]))) from None
+        if outcome.problems:
+            raise InputError(*outcome.problems)
+        self._screen.say("\n".join(closing_lines(summary, plan.spec, run)))
+        if outcome.status == "failed":
+            raise RunError(outcome.reason)
+        return outcome.exit_status
+
+    def _supervise(self, plan: Plan, recorder: Recorder, signals: Signals) -> Outcome:
+        if plan.spec.sink.compile:
+            preload_compiler()
+        listener, outcome, rendezvous = self._listener, None, None
+        address = listener.getsockname()[0] if listener else LOOPBACK
+        launched_at = time.monotonic() - (time.time() - psutil.Process().create_time())
+        supervisor = Supervisor(plan, recorder, signals, address, launched_at)
+        if listener:
+            silence = plan.spec.fault_tolerance.hang_timeout.amount
+            rendezvous = Rendezvous(
+                listener, self._token, supervisor, joining.briefing(plan), silence, recorder.event
+            )
+        try:
+            supervisor.start()
+            while (outcome := supervisor.turn()) is None:
+                if rendezvous:
+                    rendezvous.tick()
+            return outcome
+        finally:
+            supervisor.close()
+            if rendezvous:
+                status = outcome and (EXIT_BAD_INPUT if outcome.problems else outcome.exit_status)
+                rendezvous.close(status)
+
+
+def _new_directory(name: str) -> Path:
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        path = Path.cwd() / "runs" / name / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                break
+        except OSError as error:
+            raise refuse("run_dir", f"{path} cannot be created: {error.strerror}.") from None
+    return path
+
+
+def _refuse_foreign_files(run: RunDir) -> None:
+    """A directory with no config is no run, and what a run would overwrite there is not ours."""
+    ours = (run.checkpoints, run.metrics, run.events, run.summary, run.model)
+    if found := [path.name for path in ours if path.exists()]:
+        raise refuse(
+            "run_dir",
+            f"It has {', '.join(found)} but no {run.config.name}, so it cannot be resumed, and a "
+            "new run would overwrite them. Put the config back, or choose another directory.",
+        )
+
+
+def _record_start(recorder: Recorder, preparation: Preparation) -> None:
+    for change in preparation.request.changes:
+        text = f"Changed {change.key} from {change.old} to {change.new}."
+        recorder.event(
+            "config_changed", key=change.key, old=change.old, new=change.new, message=text
+        )
+    if preparation.warm_start:
+        recorder.event("warm_started", **preparation.warm_start.fields())

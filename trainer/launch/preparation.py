@@ -1,0 +1,60 @@
+"""From a request to a plan with nothing left to settle: what `fit`, `check` and `drill` share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainer.build.autos import settle_autos
+from trainer.build.plan import Plan, build_plan
+from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.warm_start import Report, warm_start
+from trainer.data import Preprocessing
+from trainer.errors import Problems
+from trainer.launch import cluster
+from trainer.launch.request import Request
+from trainer.rundir.paths import RunDir
+from trainer.spec.run import RunSpec
+
+
+@dataclass(frozen=True)
+class Preparation:
+    request: Request
+    plan: Plan
+    progress: dict[str, Any] | None
+    """Of the checkpoint that the run will resume from."""
+    warm_start: Report | None
+
+
+def prepare_run(request: Request) -> Preparation:
+    """Read the data and build the model, writing nothing."""
+    # A thread pool would not survive a fork.
+    torch.set_num_threads(1)
+    request = request.settle(cluster.placement(request.spec.parallel))
+    spec = request.spec
+    run = RunDir(spec.run_dir) if spec.run_dir and request.saved else None
+    plan = build_plan(spec, Preprocessing.load(run.preprocessing) if run else None)
+    store = CheckpointStore(run, spec.checkpoint, lambda event, /, **_: None) if run else None
+    progress = store.newest_progress() if store else None
+
+    problems, report = Problems(), None
+    with problems.collect():
+        request = request.settle(settle_autos(plan))
+    if progress:
+        _check_length(spec, plan, progress, problems)
+    elif spec.model.init_from:
+        with problems.collect():
+            report = warm_start(plan.model, spec.model.init_from, spec.checkpoint.key_file)
+    problems.raise_if_any()
+    return Preparation(request, plan.under(request.spec), progress, report)
+
+
+def _check_length(spec: RunSpec, plan: Plan, progress: dict[str, Any], problems: Problems) -> None:
+    step, position = progress["step"], progress["position"]
+    timeline = plan.timeline.from_here(step, position)
+    if not spec.open_ended and timeline.last_step < step:
+        problems.add(
+            "steps" if spec.steps else "epochs",
+            f"The run is already at step {step:,}, in epoch {timeline.epoch(step):,}. "
+            "Give a larger value, or a new run_dir.",
+        )

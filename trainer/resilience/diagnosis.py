@@ -1,0 +1,40 @@
+"""Saying what a fault was."""
+
+import torch
+
+from trainer.data.dataset import Split
+from trainer.engine.evaluate import Forward, predict
+from trainer.engine.order import Integers
+from trainer.tasks.base import Task
+
+_MOST_NAMED = 40
+
+
+def is_memory_error(error: BaseException) -> bool:
+    """Whether the device reports an uncorrectable error. torch gives it no type of its own."""
+    return "uncorrectable ECC" in str(error)
+
+
+def describe_batch(
+    forward: Forward, task: Task, split: Split, batch: Integers, device: torch.device
+) -> tuple[list[int], str]:
+    """The batch's lines in the data file, and in words those that are most likely at fault."""
+    outputs = predict(forward, split.inputs[batch], device)
+    losses, _ = task.losses(outputs, torch.from_numpy(split.targets[batch]))
+    lines = torch.from_numpy(split.origins[batch])
+    text = f"Its examples are on lines {_listed(lines)} of the data."
+    nonfinite = ~losses.isfinite()
+    if nonfinite.all():
+        text += " None has a finite loss, so training has probably diverged."
+    elif nonfinite.any():
+        text += f" The loss is not finite for {_listed(lines[nonfinite])}."
+    else:
+        worst = int(losses.argmax())
+        text += f" Line {int(lines[worst])} has the highest loss, {float(losses[worst]):.4g}."
+    return sorted(lines.tolist()), text
+
+
+def _listed(lines: torch.Tensor) -> str:
+    numbers = sorted(lines.tolist())
+    more = f" and {len(numbers) - _MOST_NAMED:,} more" if len(numbers) > _MOST_NAMED else ""
+    return ", ".join(map(str, numbers[:_MOST_NAMED])) + more

@@ -1,0 +1,58 @@
+"""Whether a run's weights are still a function of its config alone."""
+
+import json
+from typing import Any
+
+from trainer.spec.base import Role
+from trainer.spec.run import RunSpec
+from trainer.spec.schedule import AnnealingSpec
+from trainer.spec.shape import dotted, leaves, shape_at
+from trainer.state import Progress
+
+_DECIDING = ("callbacks.", "objective.", "eval_every")
+_LENGTH = "the run's length"
+_OPEN_END = "open-ended"
+
+
+def shaping_keys(spec: RunSpec) -> dict[str, Any]:
+    """The config's part in the bits. It is the same for every group, so it is worked out once."""
+    tree = spec.model_dump(mode="json")
+    decides = spec.open_ended or spec.callbacks.early_stopping is not None
+    return {
+        dotted(key): value
+        for key, value in leaves(tree)
+        if (shape_at(key, tree).role or Role.SHAPING) is Role.SHAPING
+        or (decides and key[0] in ("objective", "eval_every"))
+    } | {"device": spec.device}
+
+
+def conditions(
+    spec: RunSpec, keys: dict[str, Any], ranks: int, compiled: bool, last_step: int
+) -> dict[str, Any]:
+    """All that shapes the bits of the next steps."""
+    found = keys | {"sink.compile": compiled, _OPEN_END: spec.open_ended}
+    if not spec.parallel.reproducible:
+        found["the number of workers"] = ranks
+    if isinstance(spec.schedule, AnnealingSpec):
+        found[_LENGTH] = last_step
+    return found
+
+
+def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
+    """Put the state under new conditions. Returns why that makes it inexact, if it does."""
+    before = progress.conditions
+    changed = [name for name in before.keys() | now.keys() if before.get(name) != now.get(name)]
+    if any(name == _OPEN_END or name.startswith(_DECIDING) for name in changed):
+        progress.stop_reason = None  # it was decided under other rules
+    if progress.stop_reason or progress.step >= last_step:
+        return []  # no step will be taken under them
+    # A key that only one side has came with a type or a release, and is no change of its own.
+    reasons = [
+        f"{name} went from {json.dumps(before[name])} to {json.dumps(now[name])} "
+        f"after step {progress.step:,}"
+        for name in sorted(changed)
+        if progress.step and name in before and name in now and name != _OPEN_END
+    ]
+    progress.conditions = now
+    progress.inexact += reasons
+    return reasons

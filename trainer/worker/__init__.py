@@ -1,0 +1,1 @@
+"""One worker process: it follows the supervisor's orders, and reports to it."""

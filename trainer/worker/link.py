@@ -1,0 +1,138 @@
+"""A worker's line to the supervisor: orders in, reports and heartbeats out."""
+
+import base64
+import itertools
+import os
+import threading
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from trainer.errors import EXIT_FAILED
+from trainer.runtime.channel import Channel, Message
+from trainer.runtime.group import Group
+from trainer.runtime.pulse import Pulse
+
+HEARTBEAT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Order:
+    """A place in a group. A newer order ends the group before it."""
+
+    generation: int
+    rank: int
+    size: int
+    goal: Literal["train", "save"]
+    compiled: bool
+    skip: list[int]
+    """Steps whose batch is to be passed over."""
+
+
+class Link:
+    def __init__(self, channel: Channel, pulse: Pulse) -> None:
+        self.stop_requested = False
+        self.signal_received: int | None = None
+        """Set by a signal handler, and passed on with the next heartbeat."""
+        self._channel = channel
+        self._pulse = pulse
+        self._changed = threading.Condition()
+        self._order: Order | None = None
+        self._group: Group | None = None
+        self._published: dict[str, bytes] = {}
+        self._replies: dict[int, Any] = {}
+        self._questions = itertools.count()
+        self.send = channel.send
+        pulse.announce = self._beat
+        for task in (self._listen, self._keep_beating):
+            threading.Thread(target=task, name=task.__name__, daemon=True).start()
+
+    def next_order(self, after: Order | None) -> Order:
+        with self._pulse, self._changed:
+            self._changed.wait_for(lambda: self._order is not after)
+            assert self._order is not None
+            return self._order
+
+    def attach(self, group: Group, order: Order) -> None:
+        """Have the next order interrupt `group`."""
+        with self._changed:
+            self._group = group
+            if self._order is not order:
+                group.interrupt()
+
+    def ask(self, question: str, **fields: Any) -> Any:
+        number = next(self._questions)
+        self.send(question, number=number, **fields)
+        with self._pulse, self._changed:
+            self._changed.wait_for(lambda: number in self._replies)
+            return self._replies.pop(number)
+
+    def publish(self, order: Order, key: str, value: bytes) -> None:
+        text = base64.b64encode(value).decode()
+        self.send("publish", generation=order.generation, key=key, value=text)
+
+    def look_up(self, order: Order, key: str) -> bytes:
+        with self._changed:
+            self._changed.wait_for(lambda: key in self._published or self._order is not order)
+            if self._order is not order:
+                raise RuntimeError("the group was given up while it formed")
+            return self._published[key]
+
+    def _listen(self) -> None:
+        while (messages := self._channel.receive()) is not None:
+            with self._changed:
+                for message in messages:
+                    self._take(message)
+                self._changed.notify_all()
+        os._exit(EXIT_FAILED)  # a worker never outlives its supervisor
+
+    def _take(self, message: Message) -> None:
+        match message.pop("type"):
+            case "order":
+                self._order = Order(**message)
+                self._published = {}
+                if self._group:
+                    self._group.interrupt()
+            case "published":
+                self._published[message["key"]] = base64.b64decode(message["value"])
+            case "reply":
+                self._replies[message["number"]] = message["answer"]
+            case "stop":
+                self.stop_requested = True
+
+    def _keep_beating(self) -> None:
+        while True:
+            self._beat()
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def _beat(self) -> None:
+        pulse = self._pulse
+        self.send(
+            "beat",
+            ticks=pulse.ticks,
+            waiting=pulse.waiting,
+            activity=pulse.activity,
+            signal=self.signal_received,
+        )
+
+
+class LinkStore(dist.Store):
+    """Where one group's ranks find each other. It opens no port, and a new order aborts it."""
+
+    def __init__(self, link: Link, order: Order) -> None:
+        super().__init__()
+        self._link = link
+        self._order = order
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._link.publish(self._order, key, value.encode() if isinstance(value, str) else value)
+
+    def get(self, key: str) -> bytes:
+        return self._link.look_up(self._order, key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)

@@ -1,5 +1,7 @@
 """From files to arrays. Imports no torch, so the supervisor can prepare data and then fork."""
 
+import pyarrow as pa
+
 from trainer.data.dataset import Dataset, Split
 from trainer.data.examples import read_examples, read_inputs
 from trainer.data.preprocessing import Preprocessing
@@ -14,4 +16,7 @@ def prepare(spec: DataSpec, task_type: str, fitted: Preprocessing | None = None)
 
     With `fitted`, as on resume, nothing is fitted again, and data that differs is refused.
     """
-    return prepare_table(spec, task_type, fitted)
+    dataset = prepare_table(spec, task_type, fitted)
+    # Arrow would keep the memory of the parsed text for as long as the run lasts.
+    pa.default_memory_pool().release_unused()
+    return dataset

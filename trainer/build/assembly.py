@@ -97,7 +97,8 @@ class Assembly:
     ) -> dict[str, Any]:
         """The metrics of `weights` on the held-out splits that the run has."""
         splits = {VALID: self.plan.dataset.valid, TEST: self.plan.dataset.test}
-        forward, metrics = self.learner.forward_with(weights), {}
+        forward = self.learner.forward_with(weights)
+        metrics: dict[str, Any] = {}
         with self.pulse.slowly("evaluating"):
             for prefix in prefixes:
                 if split := splits[prefix]:

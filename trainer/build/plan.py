@@ -96,7 +96,7 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
 def _objectives(spec: RunSpec, task: Task, dataset: Dataset) -> tuple[Objective, Objective]:
     """The run's objective, and the one that early stopping goes by."""
     directions = {VALID + name: higher for name, higher in task.directions().items()}
-    monitor = spec.callbacks.early_stopping and spec.callbacks.early_stopping.monitor
+    monitor = spec.callbacks.early_stopping.monitor if spec.callbacks.early_stopping else None
     named = {"objective.metric": spec.objective.metric, "callbacks.early_stopping.monitor": monitor}
     problems = Problems()
     for key, name in named.items():

@@ -1,10 +1,11 @@
 """A run's model, opened for use."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from torch import nn
 
-from trainer.checkpoint.result import read_weights
+from trainer.checkpoint.result import Which, read_weights
 from trainer.data import Preprocessing
 from trainer.errors import RunError
 from trainer.models import build_model
@@ -31,12 +32,11 @@ def task_for(spec: RunSpec, fitted: Preprocessing) -> Task:
 def open_trained(spec: RunSpec) -> Trained:
     """The model of `run_dir` with the chosen `weights`, on the CPU. The run is only read."""
     assert spec.run_dir is not None
-    assert spec.weights in (None, "last", "best") or isinstance(spec.weights, int)
     run = RunDir(spec.run_dir)
     fitted = Preprocessing.load(run.preprocessing)
     task = task_for(spec, fitted)
     model = build_model(spec.model, fitted.input_shape, task.output_width, spec.seed)
-    tensors, description = read_weights(run, spec.checkpoint, spec.weights)
+    tensors, description = read_weights(run, spec.checkpoint, cast(Which, spec.weights))
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -26,12 +26,11 @@ class Progress(Observer):
         self._last_step: int | None = None
         self._validation = ""
         self._unshown: Lap | None = None
-        self._due = 0.0
+        self._due = self._lap_at = 0.0
 
     def on_start(self, step: int, last_step: int | None) -> None:
         self._last_step = last_step
-        self._marks.clear()
-        self._marks.append((self._clock(), step))
+        self._marks.clear()  # the speed counts from the first step, which is a slow one
 
     def on_row(self, row: Mapping[str, Any]) -> None:
         if validation := [(name, value) for name, value in row.items() if "valid/" in name]:
@@ -39,10 +38,11 @@ class Progress(Observer):
 
     def on_lap(self, lap: Lap) -> None:
         self._unshown, now = lap, self._clock()
-        if now >= self._due or lap.step == self._last_step:
+        self._lap_at = now
+        if not self._marks or now >= self._due:
             self._due = now + self._period
             self._marks.append((now, lap.step))
-            if lap.step != self._last_step:
+            if lap.step != self._last_step:  # that one waits for its evaluation
                 self._show(lap)
 
     def close(self) -> None:
@@ -52,8 +52,8 @@ class Progress(Observer):
 
     def _show(self, lap: Lap) -> None:
         self._unshown = None
-        (began, first), (ended, last) = self._marks[0], self._marks[-1]
-        speed = (last - first) / (ended - began) if ended > began else 0.0
+        began, first = self._marks[0] if self._marks else (self._lap_at, lap.step)
+        speed = (lap.step - first) / (self._lap_at - began) if self._lap_at > began else 0.0
         total = self._last_step
         parts = [f"step {lap.step:,}" + (f"/{total:,}" if total else ""), f"epoch {lap.epoch:,}"]
         if lap.loss is not None:

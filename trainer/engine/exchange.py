@@ -30,7 +30,7 @@ class AnyOrder(Exchange):
     def __init__(self, size: int, passes: int, ranks: int, device: torch.device) -> None:
         self._passes = passes
         self._wire = torch.zeros(size + 1 + ranks, device=device)
-        self.bucket, self._notes = self._wire.split([size, 1 + ranks])
+        self.bucket, self._notes = self._wire[:size], self._wire[size:]
         self._earlier = torch.zeros(size if passes > 1 else 0, device=device)
 
     def total(self, contribute: Callable[[], object], group: Group, wish: bool) -> bool:

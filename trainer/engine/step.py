@@ -60,9 +60,10 @@ class Contribution(NamedTuple):
 
     gradient: Tensor
     buffer_changes: list[Tensor]
-    """Each times `count`, so that buffers move by the mean over passes and ranks."""
+    """Each times `weight`, so that buffers move by the mean over passes and ranks."""
     loss: Tensor
-    count: Tensor
+    weight: Tensor
+    """The count of what the loss is summed over."""
 
 
 class Step:
@@ -82,7 +83,7 @@ class Step:
         """Fill the bucket from the next pass. Its last number is finite if the gradient is."""
         part = self._contribution(on)
         probe = part.gradient.sum() + part.loss
-        pieces = [part.gradient, *part.buffer_changes, part.loss, part.count, probe]
+        pieces = [part.gradient, *part.buffer_changes, part.loss, part.weight, probe]
         on.bucket.copy_(torch.cat([piece.reshape(-1) for piece in pieces]))
 
     def apply(self, on: Operands) -> None:
@@ -111,11 +112,11 @@ class Step:
 
     def _update(self, on: Operands, total: Contribution) -> None:
         optimizer = self.learner.optimizer
-        loss = total.loss / total.count
-        norm = total.gradient.square().sum().sqrt() / total.count
+        loss = total.loss / total.weight
+        norm = total.gradient.square().sum().sqrt() / total.weight
         verdict = self._judge(on, loss, norm)
         # Stacked so that the compiler works them out once, not for each weight.
-        scale = optimizer.clipping(norm) / total.count
+        scale = optimizer.clipping(norm) / total.weight
         scalars = torch.cat([torch.stack([verdict, scale]), _row(on.numbers, on.step_cursor)])
         verdict, scale, *numbers = scalars.unbind()
         weights, slots = optimizer.update(on.weights, total.gradient * scale, on.slots, numbers)
@@ -123,7 +124,7 @@ class Step:
         drift = (loss - on.typical_loss) * _TYPICAL_LOSS_RATE
         typical_loss = torch.where(on.typical_loss == 0, loss, on.typical_loss + drift)
         buffers = [
-            _moved(buffer, change / total.count)
+            _moved(buffer, change / total.weight)
             for buffer, change in zip(on.buffers.values(), total.buffer_changes, strict=True)
         ]
         good = verdict == Verdict.GOOD.value
@@ -133,7 +134,7 @@ class Step:
             strict=True,
         ):
             state.copy_(torch.where(good, new, state))
-        result = torch.stack([total.loss, total.count, verdict])
+        result = torch.stack([total.loss, total.weight, verdict])
         on.results.index_put_((on.step_cursor,), result[None])
         on.verdict.copy_(verdict)
         on.step_cursor.add_(1)

@@ -16,7 +16,7 @@ from trainer.checkpoint import checks, mirror
 from trainer.checkpoint.result import result_path
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine.compile import preload_compiler
-from trainer.errors import EXIT_BAD_INPUT, EXIT_DONE, InputError, RunError, refuse
+from trainer.errors import EXIT_DONE, InputError, RunError, refuse
 from trainer.launch import cluster, joining
 from trainer.launch.describe import opening_lines
 from trainer.launch.ending import closing_lines, read_summary, summarize
@@ -142,8 +142,7 @@ class _Launch:
         finally:
             supervisor.close()
             if rendezvous:
-                status = outcome and (EXIT_BAD_INPUT if outcome.problems else outcome.exit_status)
-                rendezvous.close(status)
+                rendezvous.close(outcome.exit_status if outcome else None)
 
 
 def _new_directory(name: str) -> Path:

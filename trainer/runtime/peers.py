@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from trainer.runtime.group import Group, GroupBrokenError
 from trainer.runtime.pulse import Pulse
@@ -38,7 +39,7 @@ class Peers(Group):
         self._foreign_sockets = set(_tcp_sockets())
         self._own_sockets: set[int] | None = None
 
-    def connect(self, store: dist.Store, address: str, device: torch.device) -> None:
+    def connect(self, store: Store, address: str, device: torch.device) -> None:
         """Meet the other ranks through `store`, listening on `address` only."""
         failures: list[Exception] = []
 
@@ -106,18 +107,18 @@ class Peers(Group):
             raise GroupBrokenError(str(error)) from None
 
 
-def _open_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
+def _open_gloo(store: Store, rank: int, size: int, address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
     options._timeout = _CONNECT_TIMEOUT
     options._threads = 1
-    backend = gloo(dist.PrefixStore("gloo", store), rank, size, options)
+    backend = gloo(PrefixStore("gloo", store), rank, size, options)
     backend.set_timeout(_NO_TIMEOUT)
     return backend
 
 
-def _open_nccl(store: dist.Store, rank: int, size: int, address: str) -> Any:
+def _open_nccl(store: Store, rank: int, size: int, address: str) -> Any:
     # By default torch ends the whole process when a peer fails.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     if address == "127.0.0.1":
@@ -125,7 +126,7 @@ def _open_nccl(store: dist.Store, rank: int, size: int, address: str) -> Any:
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _NO_TIMEOUT
-    return nccl(dist.PrefixStore("nccl", store), rank, size, options)
+    return nccl(PrefixStore("nccl", store), rank, size, options)
 
 
 def _borrow(descriptor: int) -> socket.socket:

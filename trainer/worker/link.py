@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from trainer.errors import EXIT_FAILED
 from trainer.runtime.channel import Channel, Message
@@ -119,7 +119,7 @@ class Link:
         )
 
 
-class LinkStore(dist.Store):
+class LinkStore(Store):
     """Where one group's ranks find each other. It opens no port, and a new order aborts it."""
 
     def __init__(self, link: Link, order: Order) -> None:

@@ -11,7 +11,14 @@ from typing import Any, Literal
 
 from trainer.build.autos import spares
 from trainer.build.plan import Plan
-from trainer.errors import EXIT_DONE, EXIT_FAILED, EXIT_SIGNAL_BASE, EXIT_STOPPED, Problem
+from trainer.errors import (
+    EXIT_BAD_INPUT,
+    EXIT_DONE,
+    EXIT_FAILED,
+    EXIT_SIGNAL_BASE,
+    EXIT_STOPPED,
+    Problem,
+)
 from trainer.launch.supervisor.crew import Crew, Member
 from trainer.launch.supervisor.host import Host, LocalHost
 from trainer.launch.supervisor.policy import Action, Fault, Policy
@@ -24,6 +31,7 @@ from trainer.state import Lap
 _UNEXPLAINED_BREAK_SECONDS = 1.0
 _OWN_STALL_SECONDS = 0.5
 _FAILED_SPARES = 3
+_FRAMES_SHOWN = 5
 
 
 @dataclass
@@ -206,14 +214,16 @@ class Supervisor:
             )
             self._lose(member, "kill", how, stack)
         elif stack:
-            text = f"Its threads were at:\n{stack.rstrip()}"
+            text = f"It was at:\n{_main_frames(stack)}"
             self._recorder.event("stack", rank=member.rank, stack=stack, message=text)
 
     def _on_fatal(self, member: Member, message: Message) -> None:
         problems = [Problem(**problem) for problem in message["problems"]]
         earlier = self._ending.reason if self._ending and self._ending.status == "failed" else None
         reason = "\n".join(filter(None, [earlier, message["reason"]]))
-        self._outcome = Outcome("failed", EXIT_FAILED, reason, problems)
+        self._outcome = Outcome(
+            "failed", EXIT_BAD_INPUT if problems else EXIT_FAILED, reason, problems
+        )
 
     def _on_done(self, member: Member, message: Message) -> None:
         if self._ending is None or message["finished"]:
@@ -386,6 +396,11 @@ class Supervisor:
                 compiled=compiled,
                 skip=self._policy.skip,
             )
+
+
+def _main_frames(dump: str) -> str:
+    """The innermost frames of the main thread, which a stack dump lists last."""
+    return "\n".join(dump.strip().rpartition("\n\n")[2].splitlines()[1 : 1 + _FRAMES_SHOWN])
 
 
 def _signal_name(number: int) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from trainer.build.trained import task_for
 from trainer.checkpoint.printable import printable
 from trainer.checkpoint.sources import KeyFile, Source, open_source, stored_weights
 from trainer.checkpoint.warm_start import load_exactly
@@ -19,7 +20,6 @@ from trainer.launch.request import Request
 from trainer.models import build_model
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import RunSpec
-from trainer.tasks import build_task
 
 _WEIGHTS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
 _GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
@@ -91,9 +91,7 @@ def _preprocessing(spec: RunSpec) -> Preprocessing:
 
 
 def _model(spec: RunSpec, fitted: Preprocessing, source: Source) -> nn.Module:
-    task = build_task(
-        spec.task, fitted.task_type, fitted.classes, fitted.target_mean, fitted.target_scale
-    )
+    task = task_for(spec, fitted)
     model = build_model(spec.model, fitted.input_shape, task.output_width, spec.seed)
     load_exactly(model, source, "run_dir" if spec.input is None else "input")
     return model

@@ -1,7 +1,9 @@
 """The `train` command: arguments in, an exit status out, and no traceback for a user's mistake."""
 
+import io
 import os
 import re
+import select
 import signal
 import sys
 import textwrap
@@ -26,16 +28,30 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A column's name must not end a run because the locale cannot spell it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = run(sys.argv[1:])
-        sys.stdout.flush()
+        print(end="", flush=True)
     except KeyboardInterrupt:
         status = EXIT_SIGNAL_BASE + signal.SIGINT
     except BrokenPipeError:
-        # Python flushes once more as it exits, and would complain of the pipe again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not _silence_closed_outputs():
+            raise
         status = EXIT_SIGNAL_BASE + signal.SIGPIPE
     sys.exit(status)
+
+
+def _silence_closed_outputs() -> bool:
+    """Whether a reader has left. Python flushes again as it exits, and would complain again."""
+    poll = select.poll()
+    for descriptor in (1, 2):
+        poll.register(descriptor, select.POLLERR | select.POLLHUP)
+    closed = [descriptor for descriptor, _ in poll.poll(0)]
+    for descriptor in closed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    return bool(closed)
 
 
 def run(words: Sequence[str]) -> int:
@@ -43,8 +59,7 @@ def run(words: Sequence[str]) -> int:
     try:
         return _dispatch(words)
     except InputError as error:
-        print(_printable(describe(error.problems)), file=sys.stderr)
-        return EXIT_BAD_INPUT
+        return _refused(error.problems, "the config")
     except RunError as error:
         print(_printable(f"error: {error}"), file=sys.stderr)
         return EXIT_FAILED
@@ -74,7 +89,7 @@ def _dispatch(words: Sequence[str]) -> int:
     try:
         return MODES[request.spec.mode].load()(request)
     except InputError as error:
-        raise InputError(*map(request.located, error.problems)) from None
+        return _refused(request.located(error.problems), "the config or its input")
 
 
 def _home() -> Path:
@@ -84,14 +99,15 @@ def _home() -> Path:
         raise refuse(".", "The current directory has been deleted. Change to another.") from None
 
 
-def describe(problems: Sequence[Problem]) -> str:
+def _refused(problems: Sequence[Problem], where: str) -> int:
     count = "1 problem" if len(problems) == 1 else f"{len(problems):,} problems"
-    blocks = [f"error: {count} in the config or its input; nothing was started"]
+    blocks = [f"error: {count} in {where}; nothing was started"]
     for problem in problems[:MAX_PROBLEMS_SHOWN]:
         blocks.append(f"  {problem.subject}\n{textwrap.indent(problem.reason, '    ')}")
     if len(problems) > MAX_PROBLEMS_SHOWN:
         blocks.append(f"  ... and {len(problems) - MAX_PROBLEMS_SHOWN:,} more")
-    return "\n\n".join(blocks)
+    print(_printable("\n\n".join(blocks)), file=sys.stderr)
+    return EXIT_BAD_INPUT
 
 
 def _printable(text: str) -> str:

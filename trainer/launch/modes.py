@@ -14,8 +14,8 @@ class Mode:
     purpose: str
 
     def load(self) -> Callable[[Request], int]:
-        run: Callable[[Request], int]
-        run = getattr(import_module(f"trainer.launch.{self.module}"), self.function)
+        module = import_module(f"trainer.launch.{self.module}")
+        run: Callable[[Request], int] = getattr(module, self.function)
         return run
 
 

@@ -1,6 +1,6 @@
 """What a command asks for: a validated spec, and how it relates to the run that it names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from trainer.errors import Problem, refuse
 from trainer.launch.config.changes import Change, find_changes
 from trainer.launch.config.compose import Command, Composition, compose
+from trainer.launch.config.origins import located
 from trainer.launch.config.paths import anchored
 from trainer.launch.config.saved import environment_digests, without, written
 from trainer.launch.config.yaml_file import dump_yaml
@@ -55,9 +56,9 @@ class Request:
     def notices(self) -> list[str]:
         return self.composition.stack.notices
 
-    def located(self, problem: Problem) -> Problem:
-        """If its subject is a key: the same problem, with the key's value and origin."""
-        return self.composition.located(problem, self.command.home)
+    def located(self, problems: Iterable[Problem]) -> list[Problem]:
+        """The problems, with a value and an origin added to each subject that is a key."""
+        return located(problems, self.composition.stack, self.command.home)
 
     def settle(self, values: Mapping[str, Any]) -> "Request":
         """Set dotted keys. Where a key was `auto`, a resume will keep what it came to."""
@@ -108,9 +109,14 @@ class Request:
     def write_recipe(self, path: str | Path) -> None:
         """Write what differs from the defaults. A settled `auto` stays `auto`."""
         path = Path(path)
-        autos = dict.fromkeys(self.composition.launch.settled, "auto")
+        now = self.spec.model_dump(mode="json")
+        autos = {
+            name: "auto"
+            for name, value in self.composition.launch.settled.items()
+            if value_at(now, tuple(name.split("."))) == value
+        }
         tree = without(self.settle(autos).spec.model_dump(mode="json"), Role.INVOCATION)
-        values = written(_own(tree, ROOT), self.composition.unresolved)
+        values = _own(written(tree, self.composition.unresolved), ROOT)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_text(path, f"# train +experiment={path.stem}\n{dump_yaml(values)}")

@@ -13,10 +13,10 @@ RIVALS = {"epochs": "steps", "steps": "epochs"}
 
 TRAINING_MODES = ("fit", "check", "drill")
 
-_NEEDED = {"predict": ("input", "output"), "export": ("output",)}
+_NEEDED = {"predict": ("input",), "export": ("output",)}
 _USED_BY = {
     "input": ("eval", "predict", "export", "inspect"),
-    "output": ("check", "predict", "export"),
+    "output": ("check", "eval", "predict", "export"),
     "weights": ("eval", "predict", "export", "inspect"),
 }
 _NO_LENGTH = "With neither epochs nor steps, the run ends by early stopping"
@@ -58,10 +58,12 @@ def _invocation(spec: RunSpec) -> Iterator[Conflict]:
             yield Conflict(key, f"mode={mode} has no use for it. It is for: {', '.join(modes)}.")
     if spec.run_dir is not None or mode in TRAINING_MODES:
         return
-    if mode not in ("export", "inspect"):
-        yield Conflict("run_dir", f"mode={mode} needs run_dir=, the directory of a run.")
-    elif spec.input is None:
-        yield Conflict("input", f"mode={mode} needs input=FILE, or run_dir=.", ("run_dir",))
+    if mode in ("export", "inspect"):
+        if spec.input is None:
+            yield Conflict("input", f"mode={mode} needs input=FILE, or run_dir=.", ("run_dir",))
+    elif not str(spec.weights).lower().endswith(".onnx"):
+        reason = f"mode={mode} needs run_dir=, the directory of a run, or weights=FILE.onnx."
+        yield Conflict("run_dir", reason, ("weights",))
 
 
 def _length(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:

@@ -55,6 +55,10 @@ class Shape:
             field=self.field or other.field,
         )
 
+    @property
+    def known(self) -> bool:
+        return bool(self.nodes or self.scalars or self.choices or self.item or self.entry)
+
     def takes(self, *kinds: type) -> bool:
         return any(scalar.kind in kinds for scalar in self.scalars)
 
@@ -94,8 +98,8 @@ class Shape:
     def default_type(self) -> str | None:
         if not self.types:
             return None
-        factory = self.field.default_factory if self.field else None
-        node = next((node for node in self.nodes if node is factory), self.nodes[0])
+        factory: object = self.field.default_factory if self.field else None
+        node = self.nodes[self.nodes.index(factory) if factory in self.nodes else 0]
         name = node.model_fields["type"].default
         return name if isinstance(name, str) else None
 

@@ -13,6 +13,9 @@ from trainer.spec.run import RunSpec
 from trainer.spec.shape import ROOT, Key, Shape, Tree, dotted, shape_at, value_at
 from trainer.spec.wording import accepted, either, spelled, unknown_key
 
+MAX_EXPLAINED = 100
+"""Looking for the nearest name takes a while, and nobody reads further than this."""
+
 _ABSENT = object()
 
 
@@ -31,8 +34,8 @@ def validate(tree: Tree) -> Validated:
     tree = copy.deepcopy(tree)
     reasons: dict[Key, str] = {}
     removed: list[Key] = []
+    _name_default_types(tree, ROOT)
     while True:
-        _name_default_types(tree, ROOT)
         try:
             spec = RunSpec.model_validate(tree)
         except ValidationError as error:
@@ -40,11 +43,18 @@ def validate(tree: Tree) -> Validated:
         else:
             problems = [Problem(dotted(key), reason) for key, reason in reasons.items()]
             return Validated(spec, problems, removed)
+        # Taking a bad value out may upset its node, which is no news.
+        upset = {key[:length] for key in removed for length in range(len(key) + 1)}
         for key, errors in found.items():
-            # Taking a bad value out may upset its node, which is no news.
-            if not any(gone[: len(key)] == key for gone in removed):
-                reasons[key] = _reason(key, errors, tree)
+            if key not in upset:
+                explain = len(reasons) < MAX_EXPLAINED
+                reasons[key] = _reason(key, errors, tree) if explain else errors[0]["msg"]
+        before = copy.deepcopy(tree)
         removed += [_remove(tree, key) for key in found]
+        _name_default_types(tree, ROOT)
+        if tree == before:
+            # Nothing was taken out, so another round would find the same.
+            removed.append(_remove(tree, ()))
 
 
 def _name_default_types(tree: Any, shape: Shape) -> None:
@@ -106,7 +116,7 @@ def _reason(key: Key, errors: list[ErrorDetails], tree: Tree) -> str:
 
 def _remove(tree: Tree, key: Key) -> Key:
     """Take out the key, or the list or node that cannot do without it. Returns which."""
-    if key[-1:] == ("type",):
+    if key[-1:] == ("type",) and shape_at(key[:-1]).types:
         node = value_at(tree, key[:-1])
         # What all types share can still be checked, as can a name that none of them has.
         shape = shape_at(key[:-1])

@@ -15,8 +15,9 @@ from trainer.launch.config.yaml_file import MAX_DEPTH
 from trainer.rundir.paths import RunDir
 from trainer.spec.shape import ROOT, Key, Shape, Tree, shape_at
 
-_ARGUMENT = re.compile(r"(~|\+{0,2})([^=\s]*)(?:=(.*))?", re.DOTALL)
+_ARGUMENT = re.compile(r"(~|\+{0,2})([^=]*)(?:=(.*))?", re.DOTALL)
 _INDEX = re.compile(r"\[(\d+)\]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 NO_SWEEPS = "This version runs no sweeps. Run one command for each value."
 
 
@@ -37,17 +38,19 @@ def parse_arguments(words: Sequence[str], library: Library, problems: Problems) 
 
 
 def _add(arguments: Arguments, word: str, library: Library) -> None:
+    if _UNDECODED.search(word):
+        raise refuse(_UNDECODED.sub("?", word), "It is not valid UTF-8.")
     match = _ARGUMENT.fullmatch(word)
     if not match or word.startswith("-") or (match[3] is None and match[1] != "~"):
         raise refuse(word or '""', _not_an_argument(word, library))
     prefix, name, text = match.groups()
-    key = tuple(_INDEX.sub(r".\1", name).split("."))
-    if not all(key) or len(key) > MAX_DEPTH:
+    key = _key(name)
+    if not all(key) or name != name.strip() or len(key) > MAX_DEPTH:
         raise refuse(word, "Expected KEY=VALUE, with no space around the = sign.")
     shape = shape_at(key)
     try:
         if prefix == "~":
-            _put(arguments.values, key, _removal(shape))
+            _put(arguments.values, key, _removal(key))
         elif name == EXPERIMENT:
             arguments.recipes += _names(text)
         elif name in GROUPS and text not in ("null", "[]") and not text.startswith("{"):
@@ -58,22 +61,32 @@ def _add(arguments: Arguments, word: str, library: Library) -> None:
         raise refuse(word, str(error)) from None
 
 
+def _key(name: str) -> Key:
+    """The parts of a dotted key. A free name, such as a column's, keeps its dots."""
+    parts = name.split(".")
+    for length in range(1, min(len(parts), MAX_DEPTH)):
+        entry = shape_at(tuple(parts[:length])).entry
+        if entry and not entry.nodes:
+            return (*parts[:length], ".".join(parts[length:]))
+    return tuple(_INDEX.sub(r".\1", name).split("."))
+
+
 def _parse(text: str, shape: Shape) -> Any:
     if not text:
-        if shape.field:
+        if shape.known:
             raise ValueError("The value is missing. To unset a key, give it null.")
         return text
     # Such a key takes `[draft] a,b.csv` as it stands.
     is_text = shape.takes(str) or "path" in shape.names
     if text[0] == "[" and (shape.item or not is_text):
         return parse_flow(text)
-    if text[0] == "{" and (shape.nodes or not is_text):
+    if text[0] == "{" and (not is_text or (shape.nodes and text[-1] == "}")):
         return parse_flow(text)
     scalar = unquoted(text)
     if isinstance(scalar, Bare) and "," in text and "${" not in text and not is_text:
         if shape.item:
             raise ValueError(f"A list needs brackets: [{text}]")
-        if shape.field:
+        if shape.known:
             raise ValueError(f"It takes one value. {NO_SWEEPS}")
     return scalar
 
@@ -89,11 +102,16 @@ def _names(text: str, several: bool = True) -> list[str]:
     return [str(name) for name in names]
 
 
-def _removal(shape: Shape) -> Any:
+def _removal(key: Key) -> Any:
+    shape = shape_at(key)
+    if shape_at(key[:-1]).entry:
+        return Edit.RESET
+    if shape_at(key[:-1]).item:
+        raise ValueError("To take an item out, give the list without it.")
     if shape.switchboard:
         return dict.fromkeys(shape.names)
     # A null keeps a callback off that is on by default, and lets the schema refuse a typo.
-    return None if shape.nullable or not shape.field else Edit.RESET
+    return None if shape.nullable or not shape.known else Edit.RESET
 
 
 def _put(tree: Tree, key: Key, value: Any) -> None:

@@ -1,5 +1,6 @@
 """How a launch differs from the saved run."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,13 +30,23 @@ def find_changes(saved: SavedRun, spec: RunSpec, unresolved: Mapping[Key, str]) 
             keys.append(key)
     changes = []
     for key in dict.fromkeys(keys):
-        role = shape_at(key, now).role or Role.SHAPING
+        shape = shape_at(key, now)
+        role = shape.role or Role.SHAPING
         old, new = value_at(before, key), value_at(now, key)
         if role is Role.INVOCATION or (role is Role.PLACEMENT and new == "auto"):
+            continue
+        if role is Role.FIXED and shape.path and _moved_along(old, new, saved, spec):
             continue
         spellings = written(old, saved.unresolved, key), written(new, unresolved, key)
         changes.append(Change(dotted(key), *spellings, role))
     return changes
+
+
+def _moved_along(old: Any, new: Any, saved: SavedRun, spec: RunSpec) -> bool:
+    """Whether two paths name the same place, each as seen from its run directory."""
+    if not all(isinstance(path, str) for path in (old, new, saved.launch.run_dir, spec.run_dir)):
+        return False
+    return os.path.relpath(old, saved.launch.run_dir) == os.path.relpath(new, spec.run_dir)
 
 
 def _differing(old: Any, new: Any, key: Key) -> Iterator[Key]:
@@ -43,6 +54,7 @@ def _differing(old: Any, new: Any, key: Key) -> Iterator[Key]:
         if old != new:
             yield key
         return
-    # Keys that only one type has come and go with the type.
-    for name in new if old.get("type") == new.get("type") else (n for n in new if n in old):
-        yield from _differing(old.get(name), new[name], (*key, name))
+    for name in old | new:
+        # Keys that only one type has come and go with the type.
+        if (name in old and name in new) or shape_at(key).entry:
+            yield from _differing(old.get(name), new.get(name), (*key, name))

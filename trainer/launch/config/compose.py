@@ -6,32 +6,29 @@ resolved, paths anchored, and every check that needs no torch is made.
 """
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import InputError, Problem, Problems
+from trainer.errors import InputError, Problems
 from trainer.launch.config import inputs
 from trainer.launch.config.arguments import parse_arguments
 from trainer.launch.config.changes import find_changes
 from trainer.launch.config.layers import COMMAND_LINE, SAVED, Layer, Stack, nested
 from trainer.launch.config.library import Library
-from trainer.launch.config.paths import anchored, displayed, exists, followed, map_paths
+from trainer.launch.config.origins import located
+from trainer.launch.config.paths import anchored, exists, followed, map_paths
 from trainer.launch.config.recipes import Recipes, load_option, load_recipes, remembered_recipes
 from trainer.launch.config.references import escaped, resolve
 from trainer.launch.config.saved import Launch, SavedRun, read_saved, without
-from trainer.launch.config.values import Reference, interpret
+from trainer.launch.config.values import interpret
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.checks import TRAINING_MODES, cross_check
 from trainer.spec.run import RunSpec
 from trainer.spec.shape import ROOT, Key, dotted, leaves, shape_at, value_at
 from trainer.spec.validation import validate
-from trainer.spec.wording import spelled
-
-_LONGEST_VALUE_SHOWN = 200
-_ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,7 @@ class Composition:
     saved: SavedRun | None
     launch: Launch
     stack: Stack
-    unresolved: dict[Key, str] = field(default_factory=dict)
-
-    def located(self, problem: Problem, home: Path) -> Problem:
-        return _located(problem, self.stack, home)
+    unresolved: dict[Key, str]
 
 
 def compose(command: Command) -> Composition:
@@ -86,8 +80,7 @@ def compose(command: Command) -> Composition:
 
     spec, unresolved = _validated(stack, saved, command.home, problems)
     if problems.found:
-        located = (_located(problem, stack, command.home) for problem in problems.found)
-        raise InputError(*dict.fromkeys(located))
+        raise InputError(*located(problems.found, stack, command.home))
     return Composition(spec, saved, _launch(spec, saved, recipes, typed), stack, unresolved)
 
 
@@ -129,7 +122,9 @@ def _validated(
     spec, doubtful = validated.spec, [*validated.doubtful, *resolved.failures]
     unresolved = {key: _anchored(key, text, home) for key, text in resolved.unresolved.items()}
     training = spec.mode in TRAINING_MODES
-    problems.found += stack.problems + validated.problems
+    unresolvable = set(map(dotted, resolved.failures))
+    problems.found += stack.problems
+    problems.found += [found for found in validated.problems if found.subject not in unresolvable]
     problems.found += [
         failure
         for key, failure in resolved.failures.items()
@@ -140,7 +135,7 @@ def _validated(
         problems.found += cross_check(spec, stated, doubtful, os.environ)
         if saved is not None:
             changes = find_changes(saved, spec, unresolved)
-            problems.found += inputs.refused_changes(spec.mode, changes, doubtful)
+            problems.found += inputs.refused_changes(spec, changes, stack.origins, doubtful)
         elif not training:
             problems.found += inputs.without_a_run(spec, stack.origins, doubtful)
         problems.found += inputs.missing_data(spec, doubtful, label=bool(problems.found))
@@ -173,22 +168,3 @@ def _launch(spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: list
             "recipe_values": recipes.values,
         }
     return before.model_copy(update=update)
-
-
-def _located(problem: Problem, stack: Stack, home: Path) -> Problem:
-    """A problem about a key, with the key's value and who set it."""
-    key = tuple(problem.subject.split("."))
-    if (problem.subject,) in stack.origins:
-        key = (problem.subject,)
-    shape, value = shape_at(key, stack.tree), value_at(stack.tree, key, _ABSENT)
-    subject, origin = problem.subject, stack.origins.get(key)
-    if value is _ABSENT:
-        if shape.nodes or shape.default is None:
-            return problem
-        value, origin = shape.default, "default"
-    if not isinstance(value, dict) and (shape.field or key[-1].isdecimal()):
-        is_path = shape.path and isinstance(value, str) and not isinstance(value, Reference)
-        text = displayed(value, home) if is_path and origin == SAVED else spelled(value)
-        cut = len(text) > _LONGEST_VALUE_SHOWN
-        subject += f"={text[:_LONGEST_VALUE_SHOWN]}..." if cut else f"={text}"
-    return Problem(f"{subject} ({origin})" if origin else subject, problem.reason)

@@ -11,7 +11,7 @@ from trainer.launch.config.yaml_file import MAX_DEPTH
 
 _QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\])*)\1""", re.DOTALL)
 _ESCAPE = re.compile(r"\\([,\[\]{}():= ])")
-_NAME = re.compile(r"\s*([^\s:,{}\[\]]+)\s*:")
+_NAME = re.compile(r"""('[^']*'|"[^"]*"|[^:]+)\s*:""")
 _OPENERS, _CLOSERS = "([{", ")]}"
 
 
@@ -47,9 +47,10 @@ def _value(text: str, depth: int) -> Any:
         match = _NAME.match(part)
         if not match:
             raise ValueError(f'Expected "key: value" in place of "{part}".')
-        if match[1] in mapping:
-            raise ValueError(f'"{match[1]}" is given twice.')
-        mapping[match[1]] = _value(part[match.end() :].strip(), depth + 1)
+        name = str(unquoted(match[1].strip()))
+        if name in mapping:
+            raise ValueError(f'"{name}" is given twice.')
+        mapping[name] = _value(part[match.end() :].strip(), depth + 1)
     return mapping
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.errors import Problem
 from trainer.launch.config.changes import Change
-from trainer.launch.config.layers import SAVED
+from trainer.launch.config.layers import COMMAND_LINE, SAVED
 from trainer.launch.config.paths import exists, is_url, neighbour_hint
 from trainer.spec.base import Role
 from trainer.spec.checks import TRAINING_MODES
@@ -14,12 +14,6 @@ from trainer.spec.shape import Key, dotted, leaves, shape_at, within
 from trainer.spec.wording import spelled
 
 _DESTINATIONS = ("run_dir", "output", "checkpoint.mirror")
-
-# The result keys that a mode reads when it does not train.
-_TO_OPEN = ("checkpoint.key_file", "checkpoint.mirror", "threads")
-_READ_BY = {
-    "eval": (*_TO_OPEN, "task.metrics", "task.loss", "data.path", "data.valid", "data.test")
-}
 
 
 def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem]:
@@ -33,8 +27,12 @@ def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem
 
 def missing_data(spec: RunSpec, doubtful: Collection[Key], label: bool) -> Iterator[Problem]:
     # A mistyped `data.pth` has been reported, and is no reason to ask for `data.path` too.
-    if spec.mode not in TRAINING_MODES or any(key[0] in ("data", "mode") for key in doubtful):
+    if spec.mode not in TRAINING_MODES or any(
+        key[:1] in (("data",), ("mode",)) for key in doubtful
+    ):
         return
+    if spec.run_dir is not None and spec.checkpoint.mirror is not None:
+        return  # The config of a lost run directory may come back from its mirror.
     if spec.data.path is None:
         reason = "There is nothing to train on. Give data.path=FILE, or +experiment=NAME."
         if spec.run_dir is not None:
@@ -52,9 +50,10 @@ def without_a_run(
         there = exists(spec.run_dir)
         what = "It holds no run: it has no config.yaml." if there else "It does not exist."
         yield Problem("run_dir", what + _run_hint(spec.run_dir))
-    elif spec.input is not None and spec.mode in ("export", "inspect"):
+    elif spec.input is not None:
         for key, _ in leaves(spec.model_dump(mode="json")):
-            if key in origins and key not in doubtful and _is_unread(spec.mode, key):
+            # A recipe is there for training too, so only what was typed must matter here.
+            if origins.get(key) == COMMAND_LINE and key not in doubtful and _is_unread(spec, key):
                 yield Problem(dotted(key), f"mode={spec.mode} has no use for it. Leave it out.")
 
 
@@ -66,12 +65,15 @@ def _run_hint(run_dir: str) -> str:
 
 
 def refused_changes(
-    mode: str, changes: list[Change], doubtful: Collection[Key]
+    spec: RunSpec, changes: list[Change], origins: Mapping[Key, str], doubtful: Collection[Key]
 ) -> Iterator[Problem]:
+    mode = spec.mode
     for change in changes:
         key = tuple(change.key.split("."))
         if any(within(key, bad) or within(bad, key) for bad in doubtful):
             continue
+        if mode not in TRAINING_MODES and origins.get(key) == SAVED:
+            continue  # A file that moved, or another environment: nothing that was asked for.
         was = f"The run has {change.key}={spelled(change.old)}"
         if change.old == change.new:
             was = "The environment gave it another value when the run began"
@@ -79,12 +81,21 @@ def refused_changes(
             way_out = "use a new run_dir" if mode in TRAINING_MODES else "train a new run"
             reason = f"{was}, and its saved state depends on that. Keep it, or {way_out}."
             yield Problem(change.key, reason)
-        elif mode not in TRAINING_MODES and _is_unread(mode, key):
-            yield Problem(change.key, f"{was}, and mode={mode} does not train. Leave it out.")
+        elif mode not in TRAINING_MODES and _is_unread(spec, key):
+            yield Problem(change.key, f"{was}, and mode={mode} would ignore this. Leave it out.")
 
 
-def _is_unread(mode: str, key: Key) -> bool:
+def _is_unread(spec: RunSpec, key: Key) -> bool:
     """Whether a mode that does not train would ignore the key."""
     if shape_at(key).role in (Role.INVOCATION, Role.PLACEMENT):
         return False
-    return dotted(key) not in _READ_BY.get(mode, _TO_OPEN)
+    read = ["checkpoint.key_file"]
+    if spec.mode in ("eval", "predict"):
+        read += ["data.decimal"]
+    if spec.mode == "eval":
+        read += ["task.metrics", "task.loss"] if spec.input else ["task", "data"]
+    if spec.mode == "export" and spec.input is None:
+        read += ["checkpoint.metadata"]
+    elif spec.mode == "export" and spec.run_dir is None:
+        read += ["data", "task", "model"]  # They describe the network for the file's weights.
+    return not any(within(key, tuple(name.split("."))) for name in read)

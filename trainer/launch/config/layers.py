@@ -75,8 +75,18 @@ class Stack:
         return items
 
     def _drop_foreign_keys(self, node: Tree, new_type: str, shape: Shape, at: Key) -> None:
-        if new_type not in shape.types or new_type == node.get("type"):
+        old_type, from_run = node.get("type"), self.origins.get((*at, "type")) == SAVED
+        if new_type not in shape.types or (new_type == old_type and not from_run):
             return
+        if from_run and new_type != old_type:
+            # A saved config spells out its type's defaults, which nobody chose for the new type.
+            old_shape = shape.narrowed(node)
+            for name, value in list(node.items()):
+                if (
+                    self.origins[*at, name] == SAVED
+                    and value == old_shape.child(name).dumped_default
+                ):
+                    self._forget(node, (*at, name))
         kept = shape.types[new_type].model_fields
         # A key that no type has is a typo, and stays to be refused.
         dropped = [(*at, name) for name in node if name in shape.names and name not in kept]

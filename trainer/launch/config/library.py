@@ -59,6 +59,9 @@ class Library:
             reason += f" Did you mean {key}={near}?"
         elif "path" in ROOT.child(group).names and "." in name:
             reason += f" Did you mean {group}.path={name}?"
+        elif group != EXPERIMENT and not ROOT.child(group).types:
+            reason += f" To set a key, write {group}.KEY=VALUE."
+            reason += f"\nIts keys: {', '.join(ROOT.child(group).names)}"
         if options:
             reason += f"\nThe {kind}s: {', '.join(options)}"
         return refuse(f"{key}={name} ({origin})", reason)

@@ -25,7 +25,7 @@ def escaped(text: str) -> str:
     return _OPENING.sub(lambda match: match[1] * 2 + r"\${", text)
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     return _OPENING.sub(lambda match: "\\" * (len(match[1]) // 2) + "${", text)
 
 
@@ -92,7 +92,7 @@ class _Inliner:
         text = _KEY.sub(substitute, text)
         if len(text) > MAX_LENGTH:
             raise ValueError(f"It expands to more than {MAX_LENGTH:,} characters.")
-        return Reference(text) if resolvers_in(text) else _unescaped(text)
+        return Reference(text) if resolvers_in(text) else unescaped(text)
 
     def _target(self, match: re.Match[str], key: Key) -> Any:
         base = key[: -len(match[2])] if match[2] else ()
@@ -112,13 +112,14 @@ class _Inliner:
         if value is _ABSENT and shape.field is None:
             hint = did_you_mean(dotted(key), map(dotted, all_keys()))
             raise ValueError(f"It refers to {dotted(key)}, which is not a key.{hint}")
-        value = shape.default if value is _ABSENT else value
+        value = shape.dumped_default if value is _ABSENT else value
         items = value if isinstance(value, list) else []
         if shape.nodes or any(isinstance(v, dict | list) for v in items) or isinstance(value, dict):
             raise ValueError(f"It refers to {dotted(key)}, which is not a single value.")
         if items:
-            return [self._value((*key, str(i))) if isinstance(v, Reference) else v
-                    for i, v in enumerate(items)]  # fmt: skip
+            if any(isinstance(item, Reference) for item in items):
+                raise ValueError(f"It refers to {dotted(key)}, a list that holds references.")
+            return items
         return self.inlined(value, key) if isinstance(value, Reference) else value
 
 

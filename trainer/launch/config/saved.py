@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from trainer.errors import refuse
-from trainer.launch.config.references import RESOLVERS, escaped, resolve, resolvers_in
+from trainer.launch.config.references import RESOLVERS, escaped, resolve, resolvers_in, unescaped
 from trainer.launch.config.values import Reference, interpret
 from trainer.launch.config.yaml_file import parse_yaml, read_text
 from trainer.rundir.paths import RunDir
@@ -80,9 +80,12 @@ def _as_data(value: Any) -> Any:
         return {name: _as_data(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_as_data(item) for item in value]
-    if isinstance(value, Reference) and not set(resolvers_in(value)) <= set(RESOLVERS):
-        return str(value)
-    return value
+    if not isinstance(value, Reference):
+        return value
+    resolvers = set(resolvers_in(value))
+    if not resolvers:
+        return unescaped(str(value))
+    return value if resolvers <= set(RESOLVERS) else str(value)
 
 
 def without(tree: Tree, *roles: Role, at: Key = ()) -> Tree:
@@ -101,7 +104,7 @@ def written(value: Any, unresolved: Mapping[Key, str], key: Key = ()) -> Any:
     if isinstance(value, dict):
         return {
             name: written(item, unresolved, (*key, name))
-            for name, item in value.items()
+            for name, item in sorted(value.items(), key=lambda entry: entry[0] != "type")
             if item is not None or not _off_by_default((*key, name))
         }
     if isinstance(value, list):

@@ -5,13 +5,14 @@ from enum import Enum
 from typing import Any
 
 from trainer.spec.shape import ROOT, Shape
+from trainer.spec.wording import spelled
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _DIGIT_GROUPS = re.compile(r"(?<=[0-9])_(?=[0-9])")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("null", "Null", "NULL", "~", "")
-_KEY_OR_RESOLVER = rf"\$\{{\s*([\w.]+:|\.+\w|({'|'.join(ROOT.names)})[.}}])"
+_KEY_OR_RESOLVER = rf"\$\{{\s*([\w.]+:|\.+[\w.]+\}}|({'|'.join(ROOT.names)})[.}}])"
 _REFERENCE = re.compile(rf"\\\$\{{|{_KEY_OR_RESOLVER}")
 
 
@@ -81,11 +82,23 @@ def _scalar(text: str, shape: Shape) -> Any:
     if text in _NULLS:
         return None
     is_text = shape.takes(str)
+    if is_text and not shape.path:
+        return _if_spelled_alike(text, shape)
     if text.lower() in _TRUTH and shape.takes(bool):
         return _TRUTH[text.lower()]
     if is_text and not shape.takes(int, float):
         return str(text)
-    digits = text if is_text else _DIGIT_GROUPS.sub("", text)
-    if _INTEGER.fullmatch(digits):
-        return int(digits)
-    return float(digits) if _NUMBER.fullmatch(digits) else str(text)
+    number = as_number(text if is_text else _DIGIT_GROUPS.sub("", text))
+    return str(text) if number is None else number
+
+
+def _if_spelled_alike(text: str, shape: Shape) -> Any:
+    """Where text will do, `007` and `1.10` stay text: as numbers they would lose something."""
+    value = _TRUTH.get(text, as_number(text))
+    return value if shape.takes(type(value)) and spelled(value) == text else str(text)
+
+
+def as_number(text: str) -> int | float | None:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _NUMBER.fullmatch(text) else None

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from trainer.errors import InputError, refuse
-from trainer.launch.config.values import Bare
+from trainer.launch.config.values import Bare, as_number
 from trainer.spec.shape import Tree
 
 MAX_BYTES = 2**20
@@ -17,7 +17,6 @@ MAX_VALUES = 50_000
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD_TAG = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null")}
 
 
 def read_text(path: Path, shown: str) -> str:
@@ -59,8 +58,18 @@ def parse_yaml(text: str, shown: str) -> Tree:
     return tree
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # To PyYAML `1e5` is text that needs no quotes. It also mangles rare line breaks.
+        quoted = as_number(data) is not None or not data.isprintable()
+        return self.represent_scalar(_STANDARD_TAG + "str", data, style='"' if quoted else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
 def dump_yaml(tree: Tree) -> str:
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=10**6)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10**6)
 
 
 def _at(shown: str, place: Any, reason: str) -> InputError:
@@ -78,8 +87,8 @@ def _check_events(text: str, shown: str) -> None:
             raise _at(shown, event, f"A config may nest at most {MAX_DEPTH} levels deep.")
         if values > MAX_VALUES:
             raise _at(shown, event, f"A config may hold at most {MAX_VALUES:,} keys and values.")
-        tag = getattr(event, "tag", None)
-        if tag and tag not in _PLAIN_TAGS:
+        if tag := getattr(event, "tag", None):
+            tag = tag.replace(_STANDARD_TAG, "!!")
             raise _at(shown, event, f"A config is plain data, and takes no tag such as {tag}.")
 
 
@@ -94,6 +103,8 @@ class _Builder:
             limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
             raise _at(self.shown, node, f"Its aliases expand to more than {limits}.")
         if isinstance(node, yaml.ScalarNode):
+            if "\0" in node.value:
+                raise _at(self.shown, node, "A value cannot hold a NUL character.")
             return node.value if node.style else Bare(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]

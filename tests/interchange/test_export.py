@@ -106,7 +106,6 @@ def test_a_program_takes_any_batch_and_holds_no_pickle(command, home):
     assert not any(b"data.pkl" in member or sys.prefix.encode() in member for member in members)
 
 
-@pytest.mark.xfail(strict=True, reason="the launcher refuses a recipe's keys in mode=export")
 def test_a_graph_from_a_file_and_a_recipe(command, home):
     recipe = ["data.path=fruit.csv", "data.label=kind", "model.norm=batch"]
     words = ["mode=export", "input=run/model.safetensors", "output=model.pt2"]

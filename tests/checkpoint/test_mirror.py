@@ -11,7 +11,7 @@ import torch
 
 from tests.checkpoint.harness import Bench, flip_bit, same, state, tree, write_key
 from trainer.checkpoint import checks, mirror
-from trainer.checkpoint.mirror import follower, operations
+from trainer.checkpoint.mirror import operations
 from trainer.checkpoint.mirror.remote import open_remote, shown
 from trainer.checkpoint.result import discard_result, write_result
 from trainer.errors import InputError, RunError
@@ -22,7 +22,6 @@ from trainer.state import Snapshot
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(operations, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(follower, "_LOG_FLUSH_SECONDS", 0)
 
 
 @pytest.fixture
@@ -196,6 +195,11 @@ def test_a_mirror_that_cannot_be_read_is_not_taken_for_empty(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(RunError, match=r"The mirror .* failed"):
         recover(Bench(tmp_path / "run", mirror=str(tmp_path / "file" / "mirror")))
+
+
+def test_a_bucket_that_does_not_exist_is_not_taken_for_empty(tmp_path, s3_url):
+    with pytest.raises(InputError, match=r"checkpoint\.mirror: The bucket .* does not exist"):
+        recover(Bench(tmp_path / "run", mirror=s3_url.replace("s3://", "s3://typo-")))
 
 
 def test_another_runs_mirror_is_neither_overwritten_nor_taken_over(tmp_path, folder):

@@ -1,7 +1,6 @@
 """Keeping the mirror up to date while training goes on."""
 
 import threading
-import time
 
 from trainer.checkpoint.mirror.operations import with_retries
 from trainer.checkpoint.mirror.remote import open_remote
@@ -10,8 +9,6 @@ from trainer.checkpoint.writer import Emit
 from trainer.errors import InputError, RunError
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
-
-_LOG_FLUSH_SECONDS = 0.25
 
 
 class Follower:
@@ -31,7 +28,7 @@ class Follower:
         self._thread.start()
 
     def notify(self) -> None:
-        """There is a new checkpoint."""
+        """There is a new checkpoint, and the logs on disk reach as far."""
         with self._changed:
             self._behind = True
             self._changed.notify()
@@ -59,8 +56,6 @@ class Follower:
         if self._uploader is None:
             remote = open_remote(self._location)
             self._uploader = Uploader(self._run, remote, self._spec, self._emit)
-        # The supervisor writes the logs, and their copy must reach as far as the checkpoint.
-        time.sleep(_LOG_FLUSH_SECONDS)
         self._uploader.update()
 
 

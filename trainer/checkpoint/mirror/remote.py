@@ -159,7 +159,10 @@ class _Url:
         try:
             with _as_os_error():
                 paths = self.files.ls(f"{self.root}/{folder}".rstrip("/"), detail=False)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            # Taken for an empty mirror, a mistyped bucket would start a lost run over.
+            if "NoSuchBucket" in str(error.__cause__):
+                raise refuse(SUBJECT, f"The bucket of {self} does not exist.") from None
             return []
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 

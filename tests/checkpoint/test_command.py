@@ -1,0 +1,158 @@
+"""Through the command: whatever happens to a run, it ends with the bits of an undisturbed one.
+
+CHECKPOINT_KILLS sets the number of SIGKILLs in each background mode.
+"""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from tests.checkpoint.harness import MODES, flip_bit, same_tensors, write_key
+from tests.support import TRAIN, events, rows, train, wait_for
+from trainer.checkpoint.encryption import load_key
+from trainer.checkpoint.shelf import Shelf
+from trainer.checkpoint.tensors import read_safetensors
+
+KILLS = int(os.environ.get("CHECKPOINT_KILLS", "2"))
+# Saves come so often that most kills land inside one.
+RECIPE = ["+experiment=digits", "epochs=6", "checkpoint.every=3", "sink.compile=false"]
+
+
+def losses(run_dir):
+    return [(row["step"], row.get("train/loss")) for row in rows(run_dir / "metrics.jsonl")]
+
+
+def newest(run_dir):
+    return max(Shelf(run_dir / "checkpoints").steps(), default=0)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    home = tmp_path_factory.mktemp("undisturbed")
+    train(*RECIPE, "checkpoint.every=null", "run_dir=run", cwd=home)
+    return home / "run"
+
+
+def assert_same_run(run_dir, reference):
+    result = "model.safetensors"
+    assert (run_dir / result).read_bytes() == (reference / result).read_bytes()
+    assert losses(run_dir) == losses(reference)
+
+
+def kill_when(condition, arguments, cwd, delay=0.0, how=signal.SIGKILL):
+    """Start the command and signal its process group. False if it finished first."""
+    with subprocess.Popen(
+        [*TRAIN, *arguments],
+        cwd=cwd,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as command:
+        family = []
+        try:
+            wait_for(lambda: command.poll() is not None or condition())
+            time.sleep(delay)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = psutil.Process(command.pid).children(recursive=True)
+        finally:
+            if command.returncode is None:
+                os.killpg(command.pid, how)
+        errors = command.communicate(timeout=60)[1].decode()
+    assert command.returncode in (0, -signal.SIGKILL, 128 + how), errors
+    wait_for(lambda: not any(map(is_running, family)), timeout=10)
+    return command.returncode != 0
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("background", MODES)
+def test_kills_at_random_moments_change_no_bit(tmp_path, reference, background):
+    chance, run_dir = random.Random(background), tmp_path / "run"
+    arguments = [*RECIPE, f"checkpoint.background={background}", "run_dir=run"]
+
+    def finish():
+        train(*arguments, cwd=tmp_path)
+        assert_same_run(run_dir, reference)
+        assert events(run_dir, "resumed")
+        assert events(run_dir, "checkpoint_damaged") == []
+        shutil.rmtree(run_dir)
+
+    kills = 0
+    while kills < KILLS:
+        durable = newest(run_dir)
+        if durable == newest(reference):
+            finish()
+            continue
+        # One kill in five comes while the run starts or resumes, the others while it trains.
+        early = kills % 5 == 4
+        kills += kill_when(
+            lambda durable=durable, early=early: early or newest(run_dir) > durable,
+            arguments,
+            tmp_path,
+            delay=chance.uniform(0, 4 if early else 0.1),
+        )
+        assert newest(run_dir) >= durable
+    finish()
+
+
+def test_a_flipped_bit_a_cut_file_and_a_missing_file_change_no_bit(tmp_path, reference):
+    run_dir, arguments = tmp_path / "run", [*RECIPE, "checkpoint.keep=4", "run_dir=run"]
+    assert kill_when(lambda: newest(run_dir) >= 30, arguments, tmp_path)
+    shelf = Shelf(run_dir / "checkpoints")
+    good, *damaged = shelf.steps()[-4:]
+    harms = [os.unlink, lambda path: os.truncate(path, 100), flip_bit]
+    for step, harm in zip(damaged, harms, strict=True):
+        harm(next(shelf.directory(step).glob("model.*")))
+
+    done = train(*arguments, cwd=tmp_path)
+    assert_same_run(run_dir, reference)
+    assert [row["step"] for row in events(run_dir, "resumed")] == [good]
+    for step in damaged:
+        assert f"damaged-step-{step}" in done.stdout + done.stderr
+    assert len(shelf.damaged()) == 3
+
+
+def test_with_no_good_checkpoint_the_command_fails(tmp_path, reference):
+    run_dir = shutil.copytree(reference, tmp_path / "run")
+    for path in run_dir.glob("checkpoints/*/optimizer.*"):
+        flip_bit(path)
+    done = train("run_dir=run", "epochs=7", cwd=tmp_path, status=1)
+    assert "No checkpoint" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert (run_dir / "model.safetensors").exists()
+
+
+def test_an_encrypted_run_is_lost_and_resumed_from_s3(tmp_path, reference, s3_url):
+    s3fs = pytest.importorskip("s3fs")
+    bucket = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+    run_dir, key_file = tmp_path / "run", write_key(tmp_path / "key")
+    arguments = [*RECIPE, "run_dir=run", "checkpoint.key_file=key", f"checkpoint.mirror={s3_url}"]
+    arguments.append("checkpoint.background=process")
+    assert kill_when(lambda: newest(run_dir) >= 30, arguments, tmp_path, how=signal.SIGTERM)
+    stopped_at = newest(run_dir)
+    shutil.rmtree(run_dir)
+
+    wrong = f"checkpoint.key_file={write_key(tmp_path / 'wrong', 'b')}"
+    assert "wrong key" in train(*arguments, wrong, cwd=tmp_path, status=2).stderr
+    train(*arguments, cwd=tmp_path)
+    assert events(run_dir, "resumed")[-1]["step"] == stopped_at
+    assert losses(run_dir) == losses(reference)
+    result = run_dir / "model.safetensors.enc"
+    assert same_tensors(
+        read_safetensors(result, load_key(key_file))[0],
+        read_safetensors(reference / "model.safetensors")[0],
+    )
+    assert not list(run_dir.rglob("*.safetensors"))
+    assert bucket.cat(f"{s3_url}/{result.name}") == result.read_bytes()

@@ -66,8 +66,7 @@ def evaluate(request: Request) -> int:
 def predict(request: Request) -> int:
     """Write a row for each row of `input` to `output`, or else to standard output."""
     spec = request.spec
-    if spec.input is None:
-        raise refuse("input", "mode=predict needs a table to predict for: input=FILE.")
+    assert spec.input is not None  # the schema's cross-check requires it
     model = _open_model(spec)
     suffix = Path(spec.output or "").suffix.lower()
     problems = Problems()

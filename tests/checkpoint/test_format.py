@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from tests.checkpoint.harness import Bench, same, same_tensors
+from tests.support import events, train
 from trainer.checkpoint.encryption import Key
 from trainer.checkpoint.reader import read_checkpoint
 from trainer.checkpoint.tensors import read_safetensors
@@ -37,6 +39,19 @@ def test_what_version_1_stored_is_still_read(name):
     assert same(read_checkpoint(STORED / name / "checkpoints/step-7", KEY)[0], stored_state())
     (result,) = (STORED / name).glob("model.safetensors*")
     assert same_tensors(read_safetensors(result, KEY)[0], stored_state().under("model/"))
+
+
+def test_a_run_that_version_1_left_in_mid_epoch_resumes_to_its_result(tmp_path):
+    run_dir = shutil.copytree(STORED / "run", tmp_path / "run")
+    train("run_dir=run", "device=cpu", cwd=tmp_path)
+    assert [row["step"] for row in events(run_dir, "resumed")] == [20]
+    # Not bit for bit: the run was stored on another machine.
+    torch.testing.assert_close(
+        read_safetensors(run_dir / "model.safetensors")[0],
+        read_safetensors(STORED / "run-result.safetensors")[0],
+        rtol=0,
+        atol=1e-4,
+    )
 
 
 def test_the_documented_format_is_enough_to_read_an_encrypted_checkpoint(tmp_path):

@@ -85,7 +85,7 @@ def _dispatch(words: Sequence[str]) -> int:
 
     request = load_request(words, _home())
     for notice in request.notices:
-        print(_printable(f"note: {notice}"), flush=True)
+        print(_printable(f"note: {notice}"), file=sys.stderr)
     try:
         return MODES[request.spec.mode].load()(request)
     except InputError as error:

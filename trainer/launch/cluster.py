@@ -1,6 +1,7 @@
 """This process's place among hosts, from the config or from torchrun's or SLURM's environment."""
 
 import errno
+import ipaddress
 import os
 import re
 import socket
@@ -26,6 +27,8 @@ def placement(spec: ParallelSpec, environ: Mapping[str, str] = os.environ) -> di
     if (counts := _launcher_counts(environ)) is None:
         return {}
     tasks, nodes, node_rank = counts
+    if spec.nodes not in (1, nodes):
+        raise refuse("parallel.nodes", f"The job has {nodes}. Leave the key to the job launcher.")
     if tasks % nodes:
         raise refuse(
             "parallel.workers", f"The job's {tasks} tasks do not divide among {nodes} hosts."
@@ -48,29 +51,43 @@ def _under_torchrun(environ: Mapping[str, str]) -> bool:
 
 
 def _local_rank(environ: Mapping[str, str]) -> int:
-    return int(environ.get("LOCAL_RANK" if _under_torchrun(environ) else "SLURM_LOCALID", 0))
+    return _number(environ, "LOCAL_RANK" if _under_torchrun(environ) else "SLURM_LOCALID")
+
+
+def _text(environ: Mapping[str, str], name: str) -> str:
+    if not environ.get(name):
+        raise refuse(f"${name}", "The job launcher's other variables are set, but not this one.")
+    return environ[name]
+
+
+def _number(environ: Mapping[str, str], name: str, least: int = 0) -> int:
+    text = _text(environ, name)
+    if not text.isdecimal() or int(text) < least:
+        raise refuse(f"${name}={text}", f"Expected a whole number, {least} or more.")
+    return int(text)
 
 
 def _launcher_counts(environ: Mapping[str, str]) -> tuple[int, int, int] | None:
-    """Tasks, hosts and this host's number."""
+    """Tasks, hosts and this host's number. None for a single task, which settles nothing."""
     if _under_torchrun(environ):
-        tasks = int(environ["WORLD_SIZE"])
-        return tasks, tasks // int(environ["LOCAL_WORLD_SIZE"]), int(environ.get("GROUP_RANK", 0))
-    # Only srun sets the step's variables. A batch script that runs `train` itself is one host.
-    if "SLURM_STEP_NUM_TASKS" in environ:
-        names = ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES", "SLURM_NODEID")
-        tasks, nodes, node_rank = (int(environ[name]) for name in names)
-        return tasks, nodes, node_rank
-    return None
+        tasks, nodes, node_rank = "WORLD_SIZE", "GROUP_WORLD_SIZE", "GROUP_RANK"
+    elif "SLURM_STEP_NUM_TASKS" in environ:
+        # Only srun sets the step's variables. A batch script that runs `train` itself is one host.
+        tasks, nodes, node_rank = "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES", "SLURM_NODEID"
+    else:
+        return None
+    if (count := _number(environ, tasks, least=1)) == 1:
+        return None
+    return count, _number(environ, nodes, least=1), _number(environ, node_rank)
 
 
 def _launcher_rendezvous(environ: Mapping[str, str]) -> str:
     if _under_torchrun(environ):
         # torchrun's own store has MASTER_PORT.
-        return f"{environ['MASTER_ADDR']}:{int(environ['MASTER_PORT']) + 1}"
-    first = re.split(r",(?![^\[]*\])", environ["SLURM_STEP_NODELIST"])[0]
+        return f"{_text(environ, 'MASTER_ADDR')}:{_number(environ, 'MASTER_PORT') + 1}"
+    first = re.split(r",(?![^\[]*\])", _text(environ, "SLURM_STEP_NODELIST"))[0]
     host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", first)
-    return f"{host}:{_FIRST_SLURM_PORT + int(environ['SLURM_JOB_ID']) % 10000}"
+    return f"{host}:{_FIRST_SLURM_PORT + _number(environ, 'SLURM_JOB_ID') % 10000}"
 
 
 def read_token(spec: ParallelSpec, environ: Mapping[str, str] = os.environ) -> bytes:
@@ -110,10 +127,13 @@ def listen_if_first(spec: ParallelSpec) -> socket.socket | None:
     assert spec.rendezvous is not None
     if spec.node_rank not in ("auto", 0):
         return None
+    host, port = split_address(spec.rendezvous)
     try:
-        family, *_, address = socket.getaddrinfo(
-            *split_address(spec.rendezvous), type=socket.SOCK_STREAM
-        )[0]
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise refuse("parallel.rendezvous", f"This host knows no address for {host}.") from None
+    _check_reachable(host, str(address[0]))
+    try:
         return socket.create_server(address, family=family)
     except OSError as error:
         if spec.node_rank == "auto" and error.errno in (errno.EADDRNOTAVAIL, errno.EADDRINUSE):
@@ -121,3 +141,15 @@ def listen_if_first(spec: ParallelSpec) -> socket.socket | None:
         raise refuse(
             "parallel.rendezvous", f"This host cannot listen there: {error.strerror}."
         ) from None
+
+
+def _check_reachable(host: str, address: str) -> None:
+    found = ipaddress.ip_address(address)
+    # Many systems map their own name to loopback, where the other hosts would never find them.
+    if found.is_unspecified or (found.is_loopback and host not in (address, "localhost")):
+        meaning = "" if host == address else f" is {address} here, which"
+        raise refuse(
+            "parallel.rendezvous",
+            f"{host}{meaning} is no address that other hosts can reach. "
+            "Give the first host's address on their network, as ADDRESS:PORT.",
+        )

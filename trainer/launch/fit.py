@@ -39,7 +39,7 @@ def fit(request: Request) -> int:
     placed = request.settle(cluster.placement(request.spec.parallel)).spec
     token, listener = cluster.read_token(placed.parallel), None
     if placed.parallel.nodes > 1 and not (listener := cluster.listen_if_first(placed.parallel)):
-        return joining.join(placed, token)
+        return joining.join(request, token)
     return _Launch(token, listener).lead(request)
 
 

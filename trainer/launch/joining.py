@@ -1,39 +1,107 @@
 """Training as a further host of a run that the first host leads."""
 
+import json
+from collections.abc import Callable, Collection
 from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
 
 from trainer.build.plan import Plan, build_plan
 from trainer.callbacks.screen import Screen
 from trainer.data import Preprocessing
 from trainer.engine.compile import preload_compiler
+from trainer.errors import Problems, refuse
+from trainer.launch import cluster
+from trainer.launch.config.layers import SAVED
+from trainer.launch.request import Request
 from trainer.launch.supervisor.agent import Agent
 from trainer.runtime.channel import Message
 from trainer.runtime.device import choose_device
+from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
+from trainer.spec.shape import Tree, dotted, leaves, shape_at, value_at
 
-_OWN_DATA_KEYS = ("path", "valid", "test")
+_DATA_FILES = ("path", "valid", "test")
 _LEADERS_ONLY = {"checkpoint": {"key_file", "mirror", "metadata"}, "model": {"init_from"}}
+_EACH_HOSTS_OWN = (
+    "parallel.node_rank",
+    "parallel.rendezvous",
+    "parallel.token_file",
+    "fault_tolerance.join_timeout",
+)
 
 
 def briefing(plan: Plan) -> Message:
     """What further hosts are told. It leaves out what only the leader uses, such as the key."""
     return {
+        "software": _software(),
         "spec": plan.spec.model_dump(mode="json", exclude=_LEADERS_ONLY),
         "preprocessing": plan.dataset.preprocessing.model_dump_json(),
     }
 
 
-def join(own: RunSpec, token: bytes) -> int:
-    return Agent(own, token, partial(_plan_from, own), Screen().say).run()
+def join(request: Request, token: bytes) -> int:
+    # A thread pool would not survive a fork.
+    torch.set_num_threads(1)
+    placement = cluster.placement(request.spec.parallel)
+    origins = request.composition.stack.origins
+    stated = {dotted(key) for key, origin in origins.items() if origin != SAVED} | set(placement)
+    own, say = request.settle(placement).spec, Screen().say
+    for group, names in _LEADERS_ONLY.items():
+        for name in sorted(names):
+            if getattr(getattr(own, group), name):
+                say(f"note: Only the first host's {group}.{name} counts.")
+    return Agent(own, token, partial(_plan_from, own, stated, say), say).run()
 
 
-def _plan_from(own: RunSpec, briefing: Message) -> Plan:
+def _software() -> str:
+    return f"train {version('train')} with PyTorch {torch.__version__}"
+
+
+def _plan_from(
+    own: RunSpec, stated: Collection[str], say: Callable[[str], None], briefing: Message
+) -> Plan:
     """The first host's config, on this host's copy of the data, which must match."""
+    if (software := briefing["software"]) != _software():
+        raise refuse("parallel.rendezvous", f"The first host runs {software}; this, {_software()}.")
     data = briefing["spec"]["data"]
-    files = {k: v for k in _OWN_DATA_KEYS if isinstance(v := getattr(own.data, k), str)}
-    spec = RunSpec.model_validate(briefing["spec"] | {"data": data | files})
+    files = {
+        name: path
+        for name in _DATA_FILES
+        if isinstance(path := getattr(own.data, name), str) and isinstance(data[name], str)
+    }
+    tree = briefing["spec"] | {"data": data | files}
+    if adopted := _compare(own.model_dump(mode="json", exclude=_LEADERS_ONLY), tree, stated):
+        say(f"From the first host: {', '.join(adopted)}.")
+    spec = RunSpec.model_validate(tree)
     choose_device(spec.device, spec.parallel.workers)
     plan = build_plan(spec, Preprocessing.parse(briefing["preprocessing"], "the first host"))
     if spec.sink.compile:
         preload_compiler()
     return plan
+
+
+def _compare(own: Tree, first: Tree, stated: Collection[str]) -> list[str]:
+    """Refuse the keys that this host sets otherwise. Returns those that it left to the first."""
+    problems, adopted = Problems(), []
+    for key, value in leaves(own):
+        name, theirs = dotted(key), value_at(first, key)
+        local = name in _EACH_HOSTS_OWN or shape_at(key, own).role is Role.INVOCATION
+        if local or value in (theirs, "auto"):
+            continue
+        if name in stated:
+            problems.add(
+                name,
+                f"The first host has {_shown(theirs)}, and all hosts train one run. "
+                "Give the same value here, or none.",
+            )
+        else:
+            adopted.append(f"{name}={_shown(theirs)}")
+    problems.raise_if_any()
+    return adopted
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from trainer.build.plan import Plan
-from trainer.errors import EXIT_SIGNAL_BASE, RunError, refuse
+from trainer.errors import EXIT_SIGNAL_BASE, InputError, RunError, refuse
 from trainer.launch.supervisor.host import LocalHost
 from trainer.launch.supervisor.reactor import Reactor
 from trainer.launch.supervisor.rendezvous import PING_SECONDS, open_channel, proof, proves
@@ -37,6 +37,8 @@ class Agent:
         self._say = say
         self._briefed: tuple[Message, Plan] | None = None
         self._heard_at = time.monotonic()
+        self._obstacle = ""
+        """What the last attempt to join ran into."""
         self._exit_status: int | None = None
 
     def run(self) -> int:
@@ -49,7 +51,7 @@ class Agent:
                 if time.monotonic() - self._heard_at > self._join_timeout.amount:
                     raise RunError(
                         f"No run at {self._rendezvous} has taken this host for "
-                        f"{self._join_timeout} (fault_tolerance.join_timeout)."
+                        f"{self._join_timeout} (fault_tolerance.join_timeout): {self._obstacle}."
                     )
                 self._attempt(signals)
         self._say(f"The run has ended, with exit status {self._exit_status}.")
@@ -61,8 +63,8 @@ class Agent:
             with socket.create_connection(address, _CONNECT_SECONDS) as connection:
                 channel = open_channel(connection)
                 self._serve(channel, self._introduce(channel), signals)
-        except OSError:
-            pass
+        except OSError as error:
+            self._obstacle = error.strerror or str(error)
         if self._exit_status is None:
             time.sleep(_RETRY_SECONDS)
 
@@ -72,19 +74,21 @@ class Agent:
         def expect(kind: str) -> Message:
             while not inbox:
                 if (messages := channel.receive()) is None:
-                    raise ConnectionError
+                    raise ConnectionError("no run answers there")
                 inbox.extend(messages)
             message = inbox.popleft()
             if message["type"] == "refused":
                 raise refuse(
-                    "parallel.token_file", f"The run at {self._rendezvous} has another token."
+                    "parallel.token_file",
+                    f"The run at {self._rendezvous} has another token. Every host needs the same "
+                    "one, in this file or in $TRAIN_TOKEN.",
                 )
             if message["type"] != kind:
-                raise ConnectionError
+                raise ConnectionError("no run answers there")
             return message
 
         challenge = secrets.token_hex(16)
-        theirs = expect("challenge").get("challenge")
+        theirs = str(expect("challenge").get("challenge"))
         channel.send("proof", proof=proof(self._token, "host", theirs), challenge=challenge)
         if not proves(expect("proof"), self._token, "first", challenge):
             raise refuse("parallel.rendezvous", "Whatever listens there does not have the token.")
@@ -92,7 +96,12 @@ class Agent:
         channel.send("brief")
         briefing = expect("briefing")
         if self._briefed is None or self._briefed[0] != briefing:
-            self._briefed = briefing, self._build(briefing)
+            try:
+                self._briefed = briefing, self._build(briefing)
+            except InputError as error:
+                channel.send("unfit", reason=str(error))
+                raise
+            self._heard_at = time.monotonic()  # reading the data is no time spent waiting
         return self._briefed[1]
 
     def _serve(self, channel: Channel, plan: Plan, signals: Signals) -> None:
@@ -102,7 +111,12 @@ class Agent:
             channel.send("relay", worker=worker, message=message)
 
         def obey(order: Message) -> None:
-            self._heard_at = time.monotonic()
+            if order["type"] == "full":
+                self._obstacle = "the run has all its parallel.nodes"
+                return
+            if self._heard_at < joined_at:
+                self._say("Joined. The first host shows the progress.")
+            self._heard_at, self._obstacle = time.monotonic(), "the connection was lost"
             match order["type"]:
                 case "start":
                     host.start(order["worker"])

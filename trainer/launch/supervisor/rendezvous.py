@@ -16,15 +16,20 @@ _STRANGER_BYTES = 4096
 _STRANGER_SECONDS = 10.0
 _MOST_STRANGERS = 256
 _SEND_SECONDS = 5.0
+_HEAD_START_SECONDS = 1.0
 
 
-def proof(token: bytes, role: str, challenge: object) -> str:
+def proof(token: bytes, role: str, challenge: str) -> str:
     return hmac.new(token, f"{role}:{challenge}".encode(errors="replace"), "sha256").hexdigest()
 
 
 def proves(message: Message, token: bytes, role: str, challenge: str) -> bool:
-    offered = str(message.get("proof")).encode(errors="replace")
-    return hmac.compare_digest(offered, proof(token, role, challenge).encode())
+    offered = message.get("proof")
+    return (
+        isinstance(offered, str)
+        and offered.isascii()
+        and hmac.compare_digest(offered, proof(token, role, challenge))
+    )
 
 
 def open_channel(connection: socket.socket) -> Channel:
@@ -70,9 +75,11 @@ class Rendezvous:
         self._token = token
         self._supervisor = supervisor
         self._briefing = briefing
-        self._silence_seconds = silence_seconds
+        # A silent host is given up before its workers are, or each would be blamed for a hang.
+        self._silence_seconds = max(silence_seconds - _HEAD_START_SECONDS, silence_seconds / 2)
         self._emit = emit
         self._hosts: list[RemoteHost] = []
+        self._refused: set[str] = set()
         self._pinged_at = time.monotonic()
         listener.setblocking(False)
         supervisor.reactor.watch(listener, self._accept)
@@ -130,22 +137,30 @@ class Rendezvous:
             host.joined = self._supervisor.add_host(host)
             if not host.joined:
                 # It may be a lost host whose old connection has yet to time out; it tries again.
+                host.channel.send("full")
                 self._drop(host, "")
+        elif message["type"] == "unfit":
+            text = f"Host {host.name} cannot join. {message['reason']}"
+            self._emit("host_refused", host=host.name, message=text)
         elif message["type"] == "relay":
             self._supervisor.receive(message["worker"], message["message"])
         elif message["type"] == "signal":
             self._supervisor.request_stop(message["number"])
 
     def _examine(self, host: RemoteHost, message: Message) -> None:
-        if message["type"] == "proof" and proves(message, self._token, "host", host.challenge):
+        theirs = message.get("challenge")
+        if isinstance(theirs, str) and proves(message, self._token, "host", host.challenge):
             host.trusted = True
             host.channel.trust()
-            host.channel.send("proof", proof=proof(self._token, "first", message.get("challenge")))
-        else:
+            host.channel.send("proof", proof=proof(self._token, "first", theirs))
+            return
+        # Once for each address, so that strangers cannot fill the log.
+        if host.name not in self._refused and len(self._refused) < _MOST_STRANGERS:
+            self._refused.add(host.name)
             text = f"Refused {host.name}: it does not have the token."
             self._emit("host_refused", host=host.name, message=text)
-            host.channel.send("refused")
-            self._drop(host, "")
+        host.channel.send("refused")
+        self._drop(host, "")
 
     def _drop(self, host: RemoteHost, reason: str) -> None:
         self._hosts.remove(host)

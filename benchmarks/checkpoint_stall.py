@@ -10,7 +10,6 @@ with its memory sampled, since sampling slows it.
 import argparse
 import json
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -148,9 +147,10 @@ def main() -> int:
     for name in METHODS:
         (first, *later), _ = run(name, options, sampled=False)
         growth = run(name, options, sampled=True)[1] / (options.megabytes * 10**6)
-        stall = statistics.median(stall for _, stall, _ in later)
-        ratio = statistics.median(stall / copy for copy, stall, _ in later)
-        total = statistics.median(stall + rest for _, stall, rest in later)
+        # The best of each, since other work on the machine only ever adds time.
+        stall = min(stall for _, stall, _ in later)
+        ratio = stall / min(copy for copy, _, _ in later)
+        total = min(stall + rest for _, stall, rest in later)
         print(
             f"| {name} | {stall * 1e3:.0f} | {ratio:.2f} | {first[1] * 1e3:.0f} "
             f"| {total * 1e3:.0f} | {growth:.2f} |",

@@ -51,6 +51,9 @@ class Follower:
                 with_retries(self._upload, self._location)
             except (RunError, InputError) as error:
                 report_failure(error, self._emit)
+                # A stop must not sit through the same outage twice.
+                if self._closing:
+                    return
 
     def _upload(self) -> None:
         if self._uploader is None:

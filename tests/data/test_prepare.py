@@ -21,7 +21,7 @@ from tests.data.tables import (
     write,
 )
 from trainer.data import Preprocessing, features, prepare, read_inputs
-from trainer.data.encoders import MAX_CATEGORIES
+from trainer.data.table.encoders import MAX_CATEGORIES
 from trainer.data.split import _random_keys, split_rows
 from trainer.errors import InputError
 from trainer.spec.data import TableSpec

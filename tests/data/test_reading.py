@@ -20,7 +20,7 @@ from tests.data.tables import (
     write,
 )
 from trainer.data import decode
-from trainer.data.delimited import MAX_COLUMNS, read_table
+from trainer.data.table.delimited import MAX_COLUMNS, read_table
 
 ROWS = sample_rows()
 CLEAN = as_text([HEADER, *ROWS])

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from trainer.data.dataset import Dataset, Split
-from trainer.data.examples import read_examples, read_inputs
+from trainer.data.table.examples import read_examples, read_inputs
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.table import prepare_table
 from trainer.spec.data import DataSpec

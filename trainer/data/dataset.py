@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.encoders import CategoryEncoder
+from trainer.data.table.encoders import CategoryEncoder
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import counted, listing, printable
 

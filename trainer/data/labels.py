@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from trainer.data.categories import (
+from trainer.data.table.categories import (
     ABSENT,
     UNKNOWN,
     count_values,
@@ -16,9 +16,9 @@ from trainer.data.categories import (
     look_up,
     merge_spellings,
 )
-from trainer.data.cells import Column, Floats, Indices
-from trainer.data.encoders import without_outliers
-from trainer.data.numbers import NumberReader
+from trainer.data.table.cells import Column, Floats, Indices
+from trainer.data.table.encoders import without_outliers
+from trainer.data.table.numbers import NumberReader
 from trainer.data.saved import Saved
 from trainer.data.spelling import counted, listing, quoted
 from trainer.errors import InputError, refuse

@@ -7,7 +7,7 @@ from typing import Final, Literal, Self
 
 from pydantic import ValidationError
 
-from trainer.data.features import TableFeatures
+from trainer.data.table.features import TableFeatures
 from trainer.data.labels import ClassLabel, Label, NumberLabel
 from trainer.data.saved import Saved
 from trainer.errors import refuse

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.cells import Indices
+from trainer.data.table.cells import Indices
 from trainer.errors import refuse
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.cells import Column, Indices, Table
+from trainer.data.table.cells import Column, Indices, Table
 from trainer.data.dataset import Dataset, Split
-from trainer.data.delimited import read_table
-from trainer.data.examples import encode_examples
-from trainer.data.features import TableFeatures, fit_features
+from trainer.data.table.delimited import read_table
+from trainer.data.table.examples import encode_examples
+from trainer.data.table.features import TableFeatures, fit_features
 from trainer.data.labels import ClassLabel, Label, NumberLabel, infer_label
-from trainer.data.numbers import NumberReader
+from trainer.data.table.numbers import NumberReader
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import listing, quoted
 from trainer.data.split import split_rows

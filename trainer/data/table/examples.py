@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.cells import Column, Table
+from trainer.data.table.cells import Column, Table
 from trainer.data.dataset import Split
-from trainer.data.delimited import read_table
-from trainer.data.encoders import Inputs
-from trainer.data.features import TableFeatures
+from trainer.data.table.delimited import read_table
+from trainer.data.table.encoders import Inputs
+from trainer.data.table.features import TableFeatures
 from trainer.data.labels import Label
-from trainer.data.numbers import NumberReader
+from trainer.data.table.numbers import NumberReader
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import counted, listing, quoted
 from trainer.errors import Problems, did_you_mean, refuse

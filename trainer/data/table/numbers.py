@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.cells import MISSING, Column, Floats, Mask, Table, as_mask
+from trainer.data.table.cells import MISSING, Column, Floats, Mask, Table, as_mask
 from trainer.spec.data import DecimalMark
 
 _LARGEST = float(np.finfo(np.float32).max)

@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from trainer.data.categories import count_values, declaring, merge_spellings
-from trainer.data.cells import Column, Indices, Table
-from trainer.data.encoders import MAX_CATEGORIES, CategoryEncoder, Encoder, Inputs, NumberEncoder
-from trainer.data.numbers import NumberReader
+from trainer.data.table.categories import count_values, declaring, merge_spellings
+from trainer.data.table.cells import Column, Indices, Table
+from trainer.data.table.encoders import MAX_CATEGORIES, CategoryEncoder, Encoder, Inputs, NumberEncoder
+from trainer.data.table.numbers import NumberReader
 from trainer.data.saved import Saved
 from trainer.data.spelling import listing, quoted
 from trainer.errors import Problems, did_you_mean, refuse

@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 import pyarrow.compute as pc
 
-from trainer.data.cells import Table, as_mask
-from trainer.data.numbers import NumberReader
+from trainer.data.table.cells import Table, as_mask
+from trainer.data.table.numbers import NumberReader
 from trainer.errors import InputError, refuse
 
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")

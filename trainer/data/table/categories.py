@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.data.cells import MISSING, Column, Indices
+from trainer.data.table.cells import MISSING, Column, Indices
 from trainer.data.spelling import quoted, value_key
 
 ABSENT = -1

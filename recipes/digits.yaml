@@ -1,5 +1,6 @@
 # Handwritten digits, 8x8 pixels each: train +experiment=digits
-epochs: 30
+epochs: 40
+batch_size: 64
 
 data:
   path: ${shipped:digits.csv}  # credited in data/CREDITS.md
@@ -7,9 +8,11 @@ data:
 
 model:
   type: mlp
-  dropout: 0.2
+  activation: gelu
+  dropout: 0.4  # with the weight decay: 1,438 examples are soon learnt by heart
 
 optimizer:
-  lr: 3e-3
+  lr: 1e-2
+  weight_decay: 0.2
 
 schedule: cosine

@@ -1,5 +1,6 @@
 """A live bar on a terminal, and plain lines in a log."""
 
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -13,6 +14,8 @@ from trainer.state import Lap
 
 _REDRAW_SECONDS = 0.1
 _MARKS_FOR_SPEED = 50
+_BAR_WIDTH = 12
+_GAP = "  "
 
 
 class Progress(Observer):
@@ -24,7 +27,7 @@ class Progress(Observer):
         self._period = _REDRAW_SECONDS if screen.interactive else spec.every.amount
         self._marks: deque[tuple[float, int]] = deque(maxlen=_MARKS_FOR_SPEED)
         self._last_step: int | None = None
-        self._validation = ""
+        self._validation: dict[str, str] = {}
         self._unshown: Lap | None = None
         self._due = self._lap_at = 0.0
 
@@ -33,8 +36,9 @@ class Progress(Observer):
         self._marks.clear()  # the speed counts from the first step, which is a slow one
 
     def on_row(self, row: Mapping[str, Any]) -> None:
-        if validation := [(name, value) for name, value in row.items() if "valid/" in name]:
-            self._validation = format_metrics(dict(validation[:2]))
+        shown = {name: format_metrics({name: row[name]}) for name in row if "valid/" in name}
+        if validation := [(name, text) for name, text in shown.items() if text]:
+            self._validation = dict(validation[:2])
 
     def on_lap(self, lap: Lap) -> None:
         self._unshown, now = lap, self._clock()
@@ -55,28 +59,36 @@ class Progress(Observer):
         began, first = self._marks[0] if self._marks else (self._lap_at, lap.step)
         speed = (lap.step - first) / (self._lap_at - began) if self._lap_at > began else 0.0
         total = self._last_step
-        parts = [f"step {lap.step:,}" + (f"/{total:,}" if total else ""), f"epoch {lap.epoch:,}"]
+        parts = {
+            "step": f"step {lap.step:,}" + (f"/{total:,}" if total else ""),
+            "epoch": f"epoch {lap.epoch:,}",
+        }
         if lap.loss is not None:
-            parts.append(f"loss {lap.loss:.4g}")
+            parts["loss"] = f"loss {lap.loss:.4g}"
         if speed:
-            parts.append(f"{speed:,.{0 if speed >= 100 else 1}f} steps/s")
+            parts["speed"] = f"{speed:,.{0 if speed >= 100 else 1}f} steps/s"
         if speed and total and lap.step < total:
-            parts.append(f"{timedelta(seconds=round((total - lap.step) / speed))} left")
-        text = "  ".join([*parts, self._validation]).rstrip()
+            parts["left"] = f"{timedelta(seconds=round((total - lap.step) / speed))} left"
+        parts |= self._validation
         if self._screen.interactive:
-            self._draw(text, lap.step)
+            self._draw(parts, lap.step)
         else:
-            self._screen.say(text)
+            self._screen.say(_GAP.join(parts.values()))
 
-    def _draw(self, text: str, step: int) -> None:
+    def _draw(self, parts: dict[str, str], step: int) -> None:
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
-        line = Table.grid(padding=(0, 2))
-        line.add_column(min_width=12)
+        room = shutil.get_terminal_size().columns - _BAR_WIDTH - len(_GAP)
+        # On a narrow terminal whole parts go, as half a number would mislead.
+        for name in (*self._validation, "epoch", "speed", "left", "loss"):
+            if len(_GAP.join(parts.values())) > room:
+                parts.pop(name, None)
+        line = Table.grid(padding=(0, len(_GAP)))
+        line.add_column(min_width=_BAR_WIDTH)
         line.add_row(
-            ProgressBar(total=self._last_step, completed=step, width=12),
-            Text(text, no_wrap=True, overflow="ellipsis"),
+            ProgressBar(total=self._last_step, completed=step, width=_BAR_WIDTH),
+            Text(_GAP.join(parts.values()), no_wrap=True, overflow="ellipsis"),
         )
         self._screen.show(line)

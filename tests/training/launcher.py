@@ -1,0 +1,150 @@
+"""`train` as a real process, forked from a server that has imported torch, to save seconds."""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import re
+import select
+import signal
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+from tests import support
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "trainer.launch.fit"])
+_PATIENCE_SECONDS = 300
+_SMALLEST_PIPE = 4096
+
+SMALL = (
+    f"data.path={support.DIGITS}",
+    "data.label=label",
+    "device=cpu",
+    "model.hidden=[16]",
+    "model.dropout=0.2",
+    "optimizer.lr=3e-3",
+    "batch_size=4",
+    "log_every=1",
+)
+"""A run with no length yet. Its epochs end in a short batch."""
+STEPS_PER_EPOCH = 360
+
+PACED = ("callbacks.loss_monitor={}", "log_every=1", "checkpoint.every=20")
+"""Keeps a run within about 150 steps of what the test has read, however busy the machine is.
+
+Its lines fill a small pipe, and a save waits for the lines before it.
+"""
+
+
+class Launch:
+    """A live `train` in a process group of its own. Its output is a pipe, or a given terminal."""
+
+    def __init__(self, *arguments, cwd, env=None, terminal=None):
+        self._reading, writing = terminal or os.pipe()
+        if not terminal:
+            fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _SMALLEST_PIPE)
+        self._output = bytearray()
+        with Connection(writing) as output:
+            details = [*map(str, arguments)], cwd, {**os.environ, **(env or {})}, output
+            self._process = _CONTEXT.Process(target=_be_train, args=details)
+            self._process.start()
+        self.pid = self._process.pid
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._process.is_alive():
+            os.killpg(self.pid, signal.SIGKILL)
+            self._process.join()
+        os.close(self._reading)
+
+    @property
+    def output(self):
+        return self._output.decode(errors="replace")
+
+    def reach(self, step):
+        """Read up to the loss monitor's line of `step`."""
+        line = re.compile(rf"step {step:,}  train/loss".encode())
+        while not line.search(self._output[-200:]):
+            assert self._read(64), f"it ended before step {step}\n{self.output}"
+
+    def hang_up(self):
+        """Stop reading for good, as `train | head` does."""
+        with Path(os.devnull).open() as nothing:
+            os.dup2(nothing.fileno(), self._reading)
+
+    def finish(self, status=0):
+        while self._read(2**16):
+            pass
+        self._process.join(_PATIENCE_SECONDS)
+        assert self._process.exitcode == status, self.output[-3000:]
+        assert "Traceback" not in self.output, self.output[-3000:]
+        return self.output
+
+    def _read(self, size):
+        assert select.select([self._reading], [], [], _PATIENCE_SECONDS)[0], "timed out"
+        with contextlib.suppress(OSError):  # how a terminal says that it has ended
+            self._output += (chunk := os.read(self._reading, size))
+            return bool(chunk)
+        return False
+
+
+def _be_train(arguments, cwd, environment, output):
+    from trainer.launch.cli import main
+
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
+    output.close()
+    # The inherited objects remember what kind of file they began with.
+    sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
+    sys.argv = ["train", *arguments]
+    main()
+
+
+def start(run_dir, *arguments, **options):
+    return Launch(*arguments, f"run_dir={run_dir}", cwd=run_dir.parent, **options)
+
+
+def fit(run_dir, *arguments, status=0, **options):
+    """Run to the end, check the exit status, and return all that was printed."""
+    with start(run_dir, *arguments, **options) as launch:
+        return launch.finish(status)
+
+
+def interrupt(run_dir, *arguments, at, by=signal.SIGTERM, whole_group=False):
+    """Signal a run soon after step `at`, and return the step of its newest checkpoint."""
+    with start(run_dir, *arguments, *PACED) as launch:
+        launch.reach(at)
+        (os.killpg if whole_group else os.kill)(launch.pid, by)
+        launch.finish(-by if by == signal.SIGKILL else 128 + by)
+    return max(saved_steps(run_dir))
+
+
+def saved_steps(run_dir):
+    manifests = run_dir.glob("checkpoints/step-*/manifest.json")
+    return sorted(int(path.parent.name.removeprefix("step-")) for path in manifests)
+
+
+def weights(run_dir):
+    """As bytes, so that equal means bit for bit."""
+    tensors = load_file(run_dir / "model.safetensors")
+    return {name: tensor.tobytes() for name, tensor in tensors.items()}
+
+
+def logged(run_dir, name="train/loss"):
+    """(step, value) for every row that has `name`."""
+    rows = support.rows(run_dir / "metrics.jsonl")
+    return [(row["step"], row[name]) for row in rows if name in row]
+
+
+def contents(run_dir):
+    return {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}

@@ -1,0 +1,203 @@
+"""A run from its check to its end: exit statuses, the lock, and changes on resume."""
+
+import math
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import yaml
+from safetensors.numpy import load_file
+
+from tests.support import DIGITS, events, rows, summary
+from tests.training.launcher import (
+    PACED,
+    SMALL,
+    Launch,
+    contents,
+    fit,
+    interrupt,
+    logged,
+    saved_steps,
+    start,
+    weights,
+)
+
+SHORT = (*SMALL, "steps=30")
+ENDLESS = (*SMALL, "steps=100000000", "sink.compile=false")
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("finished") / "run"
+    return run_dir, fit(run_dir, *SHORT, "data.test=0.1")
+
+
+@pytest.fixture
+def finished(original, tmp_path):
+    return shutil.copytree(original[0], tmp_path / "run")
+
+
+def test_a_finished_run_leaves_its_files_and_says_what_to_type_next(original):
+    run_dir, output = original
+    result = summary(run_dir)
+    assert (result["status"], result["steps"], result["exact"]) == ("finished", 30, True)
+    assert {"valid/accuracy", "test/accuracy"} <= result["metrics"].keys()
+    assert result["metrics"]["valid/loss"] == logged(run_dir, "valid/loss")[-1][1]
+    assert weights(run_dir).keys() == {"fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias"}
+    assert saved_steps(run_dir) == [30]
+    assert rows(run_dir / "events.jsonl")[-1]["event"] == "finished"
+    assert "train mode=predict run_dir=run input=" in output
+    assert "train run_dir=run steps=60" in output
+
+
+def test_autos_are_saved_resolved(original):
+    config = yaml.safe_load((original[0] / "config.yaml").read_text())
+    assert (config["threads"], config["sink"]["compile"]) == (1, False)
+    assert config["task"]["type"] == "classification"
+
+
+@pytest.mark.parametrize("command", [(), (*SHORT, "data.test=0.1")], ids=["bare", "same"])
+def test_a_finished_run_has_nothing_left_to_train(command, finished):
+    before = contents(finished)
+    assert "nothing left to train" in fit(finished, *command)
+    assert contents(finished) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ("seed=1", "seed"),
+        ("model.hidden=[8]", "model.hidden"),
+        ("optimizer=sgd", "optimizer"),
+        ("data.split_seed=5", "data.split_seed"),
+        ("steps=20", "steps"),
+    ],
+)
+def test_a_change_that_would_falsify_the_state_is_refused(change, key, finished):
+    before = contents(finished)
+    assert f"\n  {key}" in fit(finished, "steps=60", change, status=2)
+    assert contents(finished) == before
+
+
+def test_a_new_learning_rate_takes_effect_and_is_reported_for_good(finished):
+    output = fit(finished, "steps=40", "optimizer.lr=0.01")
+    changes = {e["key"]: (e["old"], e["new"]) for e in events(finished, "config_changed")}
+    assert changes == {"steps": (30, 40), "optimizer.lr": (0.003, 0.01)}
+    assert [rate for _, rate in logged(finished, "lr")] == [0.003] * 30 + [0.01] * 10
+    reason = "optimizer.lr went from 0.003 to 0.01 after step 30"
+    assert reason in output
+
+    fit(finished, "steps=50")
+    assert (summary(finished)["exact"], summary(finished)["inexact_reasons"]) == (False, [reason])
+
+
+def test_a_new_batch_size_goes_on_from_the_same_example(finished):
+    fit(finished, "epochs=1", "batch_size=100")
+    # 1,797 rows less 20% and 10% leave about 1,258, of which 120 were consumed.
+    assert summary(finished)["steps"] == 30 + 12
+    assert summary(finished)["inexact_reasons"] == ["batch_size went from 4 to 100 after step 30"]
+
+
+def test_stretching_a_cosine_schedule_is_inexact(tmp_path):
+    run_dir = tmp_path / "run"
+    fit(run_dir, *SHORT, "schedule=cosine")
+    assert "The cosine schedule now spans 60 steps" in fit(run_dir, "steps=60")
+    assert dict(logged(run_dir, "lr"))[31] == pytest.approx(0.003 / 2)
+    reasons = summary(run_dir)["inexact_reasons"]
+    assert reasons == ["the run's length went from 30 to 60 after step 30"]
+
+
+def test_a_live_run_is_locked_until_its_process_dies(tmp_path):
+    run_dir = tmp_path / "run"
+    with start(run_dir, *ENDLESS, *PACED) as live:
+        live.reach(50)
+        assert "Another train command" in fit(run_dir, status=2)
+        live.reach(300)
+    # Leaving the block killed it.
+    step = saved_steps(run_dir)[-1]
+    assert interrupt(run_dir, at=step + 5) >= step + 5
+
+
+def test_the_time_limit_stops_a_run_and_counts_per_launch(tmp_path):
+    run_dir = tmp_path / "run"
+    interrupt(run_dir, *ENDLESS, at=1)
+    for _ in range(2):
+        before = saved_steps(run_dir)[-1]
+        output = fit(run_dir, "time_limit=3s", "log_every=100", "checkpoint.every=null", status=75)
+        assert "Stopped by time_limit=3s" in output
+        assert summary(run_dir)["status"] == "stopped"
+        assert summary(run_dir)["steps"] == saved_steps(run_dir)[-1] > before
+
+
+def test_a_signal_to_the_worker_alone_stops_the_run(tmp_path):
+    run_dir = tmp_path / "run"
+    with start(run_dir, *ENDLESS, *PACED) as live:
+        live.reach(10)
+        os.kill(events(run_dir, "worker_started")[0]["pid"], signal.SIGTERM)
+        live.finish(128 + signal.SIGTERM)
+    assert summary(run_dir)["steps"] == saved_steps(run_dir)[-1]
+    assert summary(run_dir)["faults"] == 0
+
+
+@pytest.mark.parametrize("saving", ["checkpoint.every=null", "checkpoint.every=1000"])
+def test_divergence_fails_clearly_and_replaces_no_good_checkpoint(saving, tmp_path):
+    run_dir = tmp_path / "run"
+    common = (*SMALL, "optimizer=sgd", "checkpoint.keep=1")
+    fit(tmp_path / "healthy", *common, "steps=60")
+    fit(run_dir, *common, "steps=30")
+    good = contents(run_dir / "checkpoints")
+
+    output = fit(run_dir, "steps=60", "optimizer.lr=1e12", saving, status=1)
+    assert "non-finite at step" in output
+    assert "Lower optimizer.lr" in output
+    assert summary(run_dir)["status"] == "failed"
+    assert contents(run_dir / "checkpoints") == good
+    assert all(math.isfinite(loss) for _, loss in logged(run_dir))
+
+    fit(run_dir, "optimizer.lr=3e-3")
+    assert weights(run_dir) == weights(tmp_path / "healthy")
+    assert summary(run_dir)["exact"]
+
+
+@pytest.mark.parametrize("rate", ["1e12", "1e39"], ids=["loss overflows", "update overflows"])
+def test_saving_every_step_of_a_divergence_stores_only_finite_tensors(rate, tmp_path):
+    run_dir = tmp_path / "run"
+    fit(run_dir, *SHORT, "optimizer=sgd", "checkpoint.every=1", "checkpoint.keep=1")
+    assert "non-finite" in fit(run_dir, "steps=60", f"optimizer.lr={rate}", status=1)
+    assert 30 in saved_steps(run_dir), "the finished run's checkpoint is gone"
+    for path in run_dir.glob("checkpoints/*/*.safetensors"):
+        assert all(np.isfinite(tensor).all() for tensor in load_file(path).values()), path
+
+
+def test_a_directory_with_foreign_results_is_left_alone(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "model.safetensors").write_text("mine")
+    assert "would overwrite" in fit(tmp_path / "run", *SHORT, status=2)
+    assert (tmp_path / "run" / "model.safetensors").read_text() == "mine"
+
+
+def test_check_prints_the_plan_and_the_first_loss_and_creates_nothing(original, tmp_path):
+    arguments = (*SHORT, "data.test=0.1", "sink.size=7", "eval_every=5", "checkpoint.every=9")
+    with Launch("mode=check", *arguments, cwd=tmp_path) as launch:
+        output = launch.finish()
+    for fact in (
+        f"{64 * 16 + 16 + 16 * 10 + 10:,} parameters",
+        "64 numeric columns",
+        "30 steps",
+        "up to 7 steps",
+        "evaluates  every 5 steps",
+        "saves      every 9 steps",
+        f"a loss of {logged(original[0])[0][1]:.4g}.",
+    ):
+        assert fact in output
+    assert not any(tmp_path.iterdir())
+
+
+def test_check_writes_a_recipe_that_repeats_the_run(original, tmp_path):
+    with Launch("mode=check", *SHORT, "data.test=0.1", "output=recipes/r.yaml", cwd=tmp_path) as it:
+        it.finish()
+    assert str(DIGITS) in (tmp_path / "recipes" / "r.yaml").read_text()
+    fit(tmp_path / "run", "+experiment=r")
+    assert weights(tmp_path / "run") == weights(original[0])

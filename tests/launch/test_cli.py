@@ -64,10 +64,10 @@ def test_the_form_of_an_error(run):
 def test_a_modes_problem_gets_its_value_and_origin(project, run, monkeypatch):
     project.recipe("optimizer: {type: sgd, momentum: 0.9}")
     failing_mode(monkeypatch, refuse("data.label", "No such column."))
-    status, out, err = run("+experiment=r", "optimizer=adam")
+    status, _, err = run("+experiment=r", "optimizer=adam")
     assert status == 2
     assert "  data.label=y (recipes/r.yaml)\n    No such column." in err
-    assert "optimizer=adam drops optimizer.momentum" in out
+    assert "optimizer=adam drops optimizer.momentum" in err
 
 
 def test_a_failed_run_exits_1(run, monkeypatch):

@@ -114,6 +114,8 @@ class _Launch:
             except OSError as error:
                 failure = f"{run.summary} cannot be written: {error.strerror}."
                 raise RunError("\n".join(filter(None, [outcome.reason, failure]))) from None
+            if outcome.report:
+                mirror.update(run, plan.spec.checkpoint, self._tell)
         if outcome.problems:
             raise InputError(*outcome.problems)
         self._screen.say("\n".join(closing_lines(summary, plan.spec, run)))

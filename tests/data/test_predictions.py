@@ -10,6 +10,7 @@ from tests.data.tables import HEADER, load, sample_rows, two_kinds, write
 from trainer.data import read_inputs
 from trainer.data.predictions import format_predictions
 from trainer.errors import InputError
+from trainer.spec.data import TableSpec
 
 TABLE = [HEADER, *sample_rows()]
 
@@ -23,7 +24,9 @@ def test_new_rows_are_encoded_like_training_rows(tmp_path):
     dataset = load(tmp_path, TABLE, valid=0.0, ignore=["length"])
     rows = [[row[2], f"{at:03}", row[1], row[0]] for at, row in enumerate(TABLE)]
     rows[0] = ["Town", "ticket", "length", "Body Mass"]
-    inputs, carried = read_inputs(write(tmp_path, rows), "input", dataset.preprocessing, "auto", [])
+    inputs, carried = read_inputs(
+        TableSpec(), write(tmp_path, rows), "input", dataset.preprocessing, []
+    )
     np.testing.assert_array_equal(inputs, dataset.train.inputs)
     assert list(carried) == ["ticket", "length"]
     assert carried["ticket"][:2] == ["001", "002"]
@@ -32,7 +35,7 @@ def test_new_rows_are_encoded_like_training_rows(tmp_path):
 def test_unseen_and_missing_values_keep_their_rows_and_are_reported(tmp_path):
     fitted = load(tmp_path, TABLE, valid=0.0).preprocessing
     path, notices = write(tmp_path, [HEADER, ["NA", "1", "Lyon", "cow"]]), []
-    inputs, carried = read_inputs(path, "input", fitted, "auto", notices)
+    inputs, carried = read_inputs(TableSpec(), path, "input", fitted, notices)
     assert np.isfinite(inputs).all()
     assert inputs[0, 3:].tolist() == [0, 0, 0, 0]
     assert carried == {}
@@ -43,14 +46,14 @@ def test_unseen_and_missing_values_keep_their_rows_and_are_reported(tmp_path):
 def test_empty_rows_among_the_others_are_reported(tmp_path):
     fitted, notices = load(tmp_path, TABLE).preprocessing, []
     path = write(tmp_path, [HEADER, TABLE[1], [""] * 4, [], TABLE[2], [], [""] * 4])
-    assert len(read_inputs(path, "input", fitted, "auto", notices)[0]) == 2
+    assert len(read_inputs(TableSpec(), path, "input", fitted, notices)[0]) == 2
     assert notices == ["table.csv: skipped 2 empty rows among the others."]
 
 
 def test_a_column_does_not_stand_in_for_its_namesake(tmp_path):
     fitted = load(tmp_path, {"x": [1, 2], "X": [3, 5], "kind": two_kinds(2)}, valid=0.0)
     with pytest.raises(InputError, match="lacks: X"):
-        read_inputs(write(tmp_path, {"x": [1]}), "input", fitted.preprocessing, "auto", [])
+        read_inputs(TableSpec(), write(tmp_path, {"x": [1]}), "input", fitted.preprocessing, [])
 
 
 def test_classes_come_with_probabilities_and_clashing_names_give_way(tmp_path):

@@ -20,9 +20,10 @@ from tests.data.tables import (
     two_kinds,
     write,
 )
-from trainer.data import Preprocessing, features, prepare, read_inputs
-from trainer.data.table.encoders import MAX_CATEGORIES
+from trainer.data import Preprocessing, prepare, read_inputs
 from trainer.data.split import _random_keys, split_rows
+from trainer.data.table import features
+from trainer.data.table.encoders import MAX_CATEGORIES
 from trainer.errors import InputError
 from trainer.spec.data import TableSpec
 
@@ -69,7 +70,7 @@ def test_constant_and_nearly_constant_columns_stay_small(tmp_path):
     columns = {"flat": [0.1] * 1000, "rare": [0] * 999 + [1], "kind": two_kinds(1000)}
     fitted = load(tmp_path, columns, valid=0.0).preprocessing
     new = write(tmp_path, {"flat": [0.1, 16], "rare": [1, 16]}, "new.csv")
-    inputs, _ = read_inputs(new, "input", fitted, "auto", [])
+    inputs, _ = read_inputs(TableSpec(), new, "input", fitted, [])
     assert inputs[:, 0].tolist() == [0, 0]
     np.testing.assert_allclose(inputs[:, 1], [6, 12], atol=0.01)
 

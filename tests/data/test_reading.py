@@ -19,7 +19,7 @@ from tests.data.tables import (
     two_kinds,
     write,
 )
-from trainer.data import decode
+from trainer.data.table import decode
 from trainer.data.table.delimited import MAX_COLUMNS, read_table
 
 ROWS = sample_rows()

@@ -16,12 +16,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from tests import support
 from tests.support import ROOT
 from trainer.data import Preprocessing
 from trainer.errors import InputError
 from trainer.export.onnx_runtime import open_onnx
-from trainer.models import build_model
-from trainer.spec.model import MlpSpec
 
 
 def assert_same(first, second):
@@ -96,7 +95,7 @@ def test_a_program_takes_any_batch_and_holds_no_pickle(command, home):
     program = torch.export.load(home / "model.pt2", extra_files=extra).module()
     fitted = Preprocessing.parse(extra["preprocessing.json"], "model.pt2")
     assert fitted == Preprocessing.load(home / "run/preprocessing.json")
-    model = build_model(MlpSpec(hidden=[16], norm="batch"), fitted.input_shape, 3, seed=0).eval()
+    model = support.mlp(*fitted.input_shape, 3, hidden=[16], norm="batch").eval()
     model.load_state_dict(weights)
     for size in (1, 2, 1000):
         inputs = torch.randn(size, *fitted.input_shape)
@@ -195,7 +194,7 @@ print(json.dumps(net(mindspore.Tensor(numpy.eye(4, dtype="float32"))).asnumpy().
 
 
 def test_real_mindspore_runs_an_export(command, mindspore_python):
-    model = build_model(MlpSpec(hidden=[8]), (4,), 3, seed=0)
+    model = support.mlp(4, 3, hidden=[8])
     save_file(model.state_dict(), Path("model.safetensors"), {"note": "a string entry"})
     command("mode=export", "input=model.safetensors", "output=model.ckpt")
     arguments = [mindspore_python, "-c", RUN_IN_MINDSPORE]

@@ -7,16 +7,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from tests import support
 from tests.support import shared, train
 from trainer.checkpoint.warm_start import warm_start
 from trainer.errors import InputError
 from trainer.launch.request import load_request
-from trainer.models import build_model
-from trainer.spec.model import InitFromSpec, MlpSpec
+from trainer.spec.model import InitFromSpec
 
 
 def network(seed=0, hidden=(4,), outputs=2, **options):
-    return build_model(MlpSpec(hidden=list(hidden), **options), (3,), outputs, seed)
+    return support.mlp(3, outputs, seed, hidden=list(hidden), **options)
 
 
 def equal_names(first, second):
@@ -36,7 +36,7 @@ def start(tmp_path):
 def test_mindspores_digits_network_gives_its_recorded_logits(file):
     folder = shared("mindspore/checkpoints")
     recorded = np.load(folder / "digits_io.npz")
-    model = build_model(MlpSpec(hidden=[128]), (64,), 10, seed=0)
+    model = support.mlp(64, 10, hidden=[128])
     report = warm_start(model, InitFromSpec(path=str(folder / file)), None)
     logits = model(torch.from_numpy(recorded["inputs"])).detach().numpy()
     assert np.abs(logits - recorded["logits"]).max() < 5e-5
@@ -159,7 +159,7 @@ def test_a_tied_weight_needs_one_name_and_one_value(start):
 
 def like(weights, **options):
     outputs, inputs = len(weights["fc2.bias"]), weights["fc1.weight"].shape[1]
-    return build_model(MlpSpec(hidden=[16], **options), (inputs,), outputs, seed=9)
+    return support.mlp(inputs, outputs, seed=9, hidden=[16], **options)
 
 
 def test_a_run_and_its_checkpoints(trained):

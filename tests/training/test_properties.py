@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.logbook import Logbook
-from trainer.engine.noise import PositionalDropout
 from trainer.engine.order import PADDING, Division, batch_of, plan_passes
 from trainer.engine.timeline import Timeline
 from trainer.rundir.logs import JsonLog, read_rows
 from trainer.runtime.group import Group
+from trainer.runtime.noise import PositionalNoise
 from trainer.spec.interval import Interval
 from trainer.state import Progress
 
@@ -100,7 +100,7 @@ def test_shuffles_are_uniform_over_epochs_and_seeds():
 def two_dropouts(p, examples=1024, width=256):
     timeline = Timeline(examples, examples, Interval(1, "epochs"))
     _, keys = plan_passes(0, timeline, Division(examples, examples), 0, range(1, 2))
-    with PositionalDropout(torch.from_numpy(keys[0])):
+    with PositionalNoise(torch.from_numpy(keys[0])):
         return [functional.dropout(torch.ones(examples, width), p) for _ in range(2)]
 
 
@@ -124,7 +124,7 @@ def test_dropout_is_uncorrelated_between_units_and_layers():
 
 def test_dropout_is_off_in_evaluation_and_draws_nothing_from_torch():
     state, values = torch.get_rng_state(), torch.ones(3, 8)
-    with PositionalDropout(torch.arange(3)):
+    with PositionalNoise(torch.arange(3)):
         assert torch.equal(functional.dropout(values, 0.5, training=False), values)
         functional.dropout(values, 0.5)
     assert torch.equal(torch.get_rng_state(), state)

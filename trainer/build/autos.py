@@ -6,11 +6,14 @@ from typing import Any
 import psutil
 
 from trainer.build.plan import Plan
+from trainer.engine.learner import trainable_sizes
 from trainer.runtime.device import choose_device
 
 # Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
-_COMPILE_SECONDS = 12.0
-_EAGER_SECONDS_PER_PASS = 6e-4
+_COMPILE_SECONDS = 8.0
+_COMPILE_SECONDS_PER_LAYER = 0.8
+_EAGER_SECONDS_PER_PASS = 4e-4
+_EAGER_SECONDS_PER_LAYER = 5e-5
 _EAGER_SECONDS_PER_PARAMETER = 6e-9
 _FLOPS_PER_THREAD = 5e7
 _FLOPS_PER_SINK = 5e9
@@ -49,7 +52,7 @@ def spares(plan: Plan) -> int:
 
 
 def _flops_per_step(plan: Plan) -> float:
-    return 6.0 * plan.parameters * plan.timeline.batch_size
+    return max(plan.cost.flops, 6.0 * plan.parameters) * plan.timeline.batch_size
 
 
 def _threads(plan: Plan) -> int:
@@ -68,5 +71,8 @@ def _repays_compiling(plan: Plan) -> bool:
     if plan.spec.open_ended:
         steps = _LIKELY_EPOCHS_IF_OPEN_ENDED * timeline.steps_per_epoch
     # As for one worker: compiling changes bits, so it must not follow their number either.
-    per_step = _EAGER_SECONDS_PER_PASS * plan.division(1).passes
-    return steps * (per_step + _EAGER_SECONDS_PER_PARAMETER * plan.parameters) > _COMPILE_SECONDS
+    per_pass = _EAGER_SECONDS_PER_PASS + _EAGER_SECONDS_PER_LAYER * plan.cost.layers
+    trainable = sum(trainable_sizes(plan.model).values())
+    per_step = per_pass * plan.division(1).passes + _EAGER_SECONDS_PER_PARAMETER * trainable
+    per_graph = _COMPILE_SECONDS + _COMPILE_SECONDS_PER_LAYER * plan.cost.layers
+    return steps * per_step > per_graph * len(plan.dataset.train.buckets)

@@ -5,16 +5,19 @@ from typing import Self
 
 from torch import nn
 
-from trainer.build.trained import task_for
+from trainer.build.cost import Cost, measure
+from trainer.build.dataset import dataset_for
+from trainer.build.trained import model_for, signature_of, task_for
 from trainer.checkpoint import checks
-from trainer.data import Dataset, Preprocessing, prepare
+from trainer.data import Dataset, Preprocessing
 from trainer.engine.learner import trainable_sizes
 from trainer.engine.objective import Objective
 from trainer.engine.order import Division
 from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
 from trainer.errors import Problems, did_you_mean
-from trainer.models import build_model
+from trainer.models import advise
 from trainer.optim.optimizer import Optimizer
+from trainer.signature import Advice
 from trainer.spec.callbacks import EarlyStoppingSpec
 from trainer.spec.interval import Interval
 from trainer.spec.run import RunSpec
@@ -35,13 +38,25 @@ class Plan:
     dataset: Dataset
     task: Task
     model: nn.Module
+    cost: Cost
     optimizer: Optimizer
     objective: Objective
     stopping_objective: Objective
 
     def under(self, spec: RunSpec) -> Self:
-        """The same plan for a spec that differs only in its settled `auto` keys."""
-        return replace(self, spec=spec)
+        """The same data and model, for a spec with its `auto`s settled or its advice taken."""
+        objective, stopping_objective = _objectives(spec, self.task, self.dataset)
+        return replace(
+            self,
+            spec=spec,
+            optimizer=Optimizer(spec.optimizer, trainable_sizes(self.model)),
+            objective=objective,
+            stopping_objective=stopping_objective,
+        )
+
+    @property
+    def advice(self) -> Advice:
+        return advise(self.spec.model, signature_of(self.dataset.preprocessing, self.task))
 
     @property
     def ranks(self) -> int:
@@ -65,8 +80,10 @@ class Plan:
 
     @property
     def early_stopping(self) -> EarlyStoppingSpec | None:
-        implicit = _IMPLICIT_EARLY_STOPPING if self.spec.open_ended else None
-        return self.spec.callbacks.early_stopping or implicit
+        if self.spec.callbacks.early_stopping or not self.spec.open_ended:
+            return self.spec.callbacks.early_stopping
+        patience = self.advice.patience or _IMPLICIT_EARLY_STOPPING.patience
+        return _IMPLICIT_EARLY_STOPPING.model_copy(update={"patience": patience})
 
     @property
     def parameters(self) -> int:
@@ -79,7 +96,7 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
     with problems.collect():
         checks.check(spec.checkpoint)
     with problems.collect():
-        dataset = prepare(spec.data, spec.task.type, fitted)
+        dataset = dataset_for(spec, fitted)
         fitted = dataset.preprocessing
         # With a bad loss or metric name, the rest can still be checked on the default task.
         task = task_for(spec.model_copy(update={"task": type(spec.task)()}), fitted)
@@ -87,10 +104,11 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
             task = task_for(spec, fitted)
             objective, stopping_objective = _objectives(spec, task, dataset)
         _check_batches(spec, dataset, problems)
-        model = build_model(spec.model, fitted.input_shape, task.output_width, spec.seed)
+        model = model_for(spec, fitted, task)
+        cost = measure(model, dataset.train, task.output_width)
         optimizer = Optimizer(spec.optimizer, trainable_sizes(model))
     problems.raise_if_any()
-    return Plan(spec, dataset, task, model, optimizer, objective, stopping_objective)
+    return Plan(spec, dataset, task, model, cost, optimizer, objective, stopping_objective)
 
 
 def _objectives(spec: RunSpec, task: Task, dataset: Dataset) -> tuple[Objective, Objective]:
@@ -123,7 +141,7 @@ def _check_batches(spec: RunSpec, dataset: Dataset, problems: Problems) -> None:
     batch_size, parallel = min(spec.batch_size, len(dataset.train)), spec.parallel
     ranks = parallel.workers * parallel.nodes
     division = Division.of(batch_size, spec.micro_batch_size, ranks, parallel.reproducible)
-    if spec.model.norm == "batch" and division.micro < 2:
+    if getattr(spec.model, "norm", None) == "batch" and division.micro < 2:
         problems.add(
             "model.norm",
             "Batch normalization needs 2 or more examples in each forward pass. "

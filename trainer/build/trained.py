@@ -10,6 +10,7 @@ from trainer.data import Preprocessing
 from trainer.errors import RunError
 from trainer.models import build_model
 from trainer.rundir.paths import RunDir
+from trainer.signature import Signature
 from trainer.spec.run import RunSpec
 from trainer.tasks import Task, build_task
 
@@ -25,8 +26,21 @@ class Trained:
 
 def task_for(spec: RunSpec, fitted: Preprocessing) -> Task:
     return build_task(
-        spec.task, fitted.task_type, fitted.classes, fitted.target_mean, fitted.target_scale
+        spec.task,
+        fitted.task_type,
+        fitted.classes,
+        fitted.target_mean,
+        fitted.target_scale,
+        fitted.vocabulary,
     )
+
+
+def signature_of(fitted: Preprocessing, task: Task) -> Signature:
+    return Signature(fitted.features.inputs, fitted.task_type, task.output_width, fitted.examples)
+
+
+def model_for(spec: RunSpec, fitted: Preprocessing, task: Task) -> nn.Module:
+    return build_model(spec.model, signature_of(fitted, task), fitted.blueprint, spec.seed)
 
 
 def open_trained(spec: RunSpec) -> Trained:
@@ -35,7 +49,7 @@ def open_trained(spec: RunSpec) -> Trained:
     run = RunDir(spec.run_dir)
     fitted = Preprocessing.load(run.preprocessing)
     task = task_for(spec, fitted)
-    model = build_model(spec.model, fitted.input_shape, task.output_width, spec.seed)
+    model = model_for(spec, fitted, task)
     tensors, description = read_weights(run, spec.checkpoint, cast(Which, spec.weights))
     try:
         model.load_state_dict(tensors)

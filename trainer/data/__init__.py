@@ -1,14 +1,26 @@
-"""From files to arrays. Imports no torch, so the supervisor can prepare data and then fork."""
+"""From files to arrays. Imports no torch, so the supervisor can prepare data and then fork.
+
+The package named after a `data.type` has a module `source` with the three functions below, and a
+module `features` with what it fits and saves.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from trainer.data.dataset import Dataset, Split
-from trainer.data.table.examples import read_examples, read_inputs
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.table import prepare_table
 from trainer.spec.data import DataSpec
 
 __all__ = ["Dataset", "Preprocessing", "Split", "prepare", "read_examples", "read_inputs"]
+
+
+def _source(kind: str) -> ModuleType:
+    return import_module(f"{__name__}.{kind}.source")
 
 
 def prepare(spec: DataSpec, task_type: str, fitted: Preprocessing | None = None) -> Dataset:
@@ -16,7 +28,26 @@ def prepare(spec: DataSpec, task_type: str, fitted: Preprocessing | None = None)
 
     With `fitted`, as on resume, nothing is fitted again, and data that differs is refused.
     """
-    dataset = prepare_table(spec, task_type, fitted)
+    dataset: Dataset = _source(spec.type).prepare(spec, task_type, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.
     pa.default_memory_pool().release_unused()
     return dataset
+
+
+def read_examples(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> Split:
+    """The labelled examples at `path`, which config `key` names.
+
+    For a model with no run, such as an ONNX file, `spec` may be of another type than `fitted`.
+    """
+    split: Split = _source(fitted.features.type).read_examples(spec, path, key, fitted, notices)
+    return split
+
+
+def read_inputs(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> tuple[NDArray[Any], dict[str, list[str]]]:
+    """The inputs of every example at `path`, and columns of text to carry into predictions."""
+    inputs, carried = _source(fitted.features.type).read_inputs(spec, path, key, fitted, notices)
+    return inputs, carried

@@ -2,14 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.table.encoders import CategoryEncoder
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.spelling import counted, listing, printable
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,23 @@ class Split:
     targets: NDArray[Any]
     origins: NDArray[Any]
     """Each example's line in its file, for messages."""
+    lengths: NDArray[Any] | None = None
+    """For padded tokens: what each example's second axis may be cut to. They take few values."""
 
     def __len__(self) -> int:
         return len(self.inputs)
 
+    @cached_property
+    def buckets(self) -> list[int | None]:
+        """The lengths that a batch can have. None is the examples' own shape."""
+        return [None] if self.lengths is None else np.unique(self.lengths).tolist()
+
+    def bucket_of(self, rows: NDArray[Any] | slice) -> int | None:
+        return None if self.lengths is None else int(self.lengths[rows].max())
+
     def take(self, rows: NDArray[Any]) -> "Split":
-        return Split(self.inputs[rows], self.targets[rows], self.origins[rows])
+        lengths = None if self.lengths is None else self.lengths[rows]
+        return Split(self.inputs[rows], self.targets[rows], self.origins[rows], lengths)
 
     def digest(self) -> str:
         """A hash of what the model sees, so it does not depend on how the file was saved."""
@@ -57,24 +67,9 @@ class Dataset:
         fitted = self.preprocessing
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
         sizes = [f"{len(split):,} {name}" for name, split in splits.items() if split]
-        if fitted.classes:
-            label = f"{len(fitted.classes):,} classes: {listing(fitted.classes)}"
-        else:
-            label = f"mean {fitted.target_mean:.6g}, deviation {fitted.target_scale:.6g}"
-        numeric, categorical = [], []
-        for encoder in fitted.features.encoders:
-            if isinstance(encoder, CategoryEncoder):
-                categorical.append(f"{encoder.column} ({len(encoder.categories)})")
-            else:
-                numeric.append(encoder.column)
-        groups = {"numeric": numeric, "categorical": categorical, "unused": fitted.features.unused}
         return [
             f"rows: {', '.join(sizes)}",
-            f"label: {printable(fitted.label.column)} ({label})",
-            *(
-                f"{counted(len(names), f'{kind} column')}: {listing(names, most=20)}"
-                for kind, names in groups.items()
-                if names
-            ),
-            f"inputs: {fitted.input_shape[0]:,}",
+            f"label: {fitted.label.describe()}",
+            *fitted.features.describe(),
+            f"inputs: {' × '.join(f'{size:,}' for size in fitted.input_shape)}",
         ]

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from trainer.data.saved import Saved
+from trainer.data.spelling import counted, listing, printable, quoted
 from trainer.data.table.categories import (
     ABSENT,
     UNKNOWN,
@@ -19,10 +21,8 @@ from trainer.data.table.categories import (
 from trainer.data.table.cells import Column, Floats, Indices
 from trainer.data.table.encoders import without_outliers
 from trainer.data.table.numbers import NumberReader
-from trainer.data.saved import Saved
-from trainer.data.spelling import counted, listing, quoted
 from trainer.errors import InputError, refuse
-from trainer.spec.data import ColumnKind
+from trainer.spec.data.table import ColumnKind
 
 MAX_CLASSES = 1_000
 _FEW_VALUES = 20
@@ -59,6 +59,10 @@ class ClassLabel(Saved):
             )
         return np.where(indices == ABSENT, np.nan, indices)
 
+    def describe(self) -> str:
+        classes = f"{len(self.classes):,} classes: {listing(self.classes)}"
+        return f"{printable(self.column)} ({classes})"
+
     def targets(self, labels: Floats) -> Indices:
         return labels.astype(np.int64)
 
@@ -71,6 +75,9 @@ class NumberLabel(Saved):
 
     def read(self, column: Column, numbers: NumberReader) -> Floats:
         return numbers.read(column)
+
+    def describe(self) -> str:
+        return f"{printable(self.column)} (mean {self.mean:.6g}, deviation {self.scale:.6g})"
 
     def scaled_to(self, labels: Floats) -> Self:
         scale = float(labels.std()) if np.ptp(labels) else 0.0

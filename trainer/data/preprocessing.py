@@ -3,13 +3,17 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
-from trainer.data.table.features import TableFeatures
+from trainer.data.arrays.features import ArraysFeatures
+from trainer.data.images.features import ImagesFeatures
 from trainer.data.labels import ClassLabel, Label, NumberLabel
 from trainer.data.saved import Saved
+from trainer.data.table.features import TableFeatures
+from trainer.data.text.features import TextFeatures
+from trainer.data.text.label import NextToken
 from trainer.errors import refuse
 from trainer.rundir.files import write_json
 
@@ -20,18 +24,24 @@ class Preprocessing(Saved):
     """`features`, its encoders and `label` are tagged by `type`: a new kind is a new tag."""
 
     format: Literal[1] = FORMAT
-    features: TableFeatures
-    label: Label
+    features: Annotated[
+        TableFeatures | ImagesFeatures | TextFeatures | ArraysFeatures, Field(discriminator="type")
+    ]
+    label: Annotated[Label | NextToken, Field(discriminator="type")]
     task_reason: str
     digests: dict[str, str]
     """By config key, a hash of the examples that it gave."""
+    examples: int = 0
+    """In the training split."""
+    blueprint: dict[str, Any] = Field(default_factory=dict)
+    """What the model's own `design` made of this data."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return self.features.shape
+        return self.features.inputs.shape
 
     @property
-    def task_type(self) -> Literal["classification", "regression"]:
+    def task_type(self) -> str:
         return self.label.type
 
     @property
@@ -45,6 +55,10 @@ class Preprocessing(Saved):
     @property
     def target_scale(self) -> float:
         return self.label.scale if isinstance(self.label, NumberLabel) else 1.0
+
+    @property
+    def vocabulary(self) -> int | None:
+        return self.label.vocabulary if isinstance(self.label, NextToken) else None
 
     @property
     def fingerprint(self) -> str:

@@ -49,6 +49,7 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
     try:
         with warnings.catch_warnings(action="ignore"):
             graph = make_fx(flat_function, tracing_mode="fake")(*tensors)
+            _refuse_generator_use(graph)
             if operands.weights.is_cuda:
                 return partial(torch._inductor.compile(graph, list(tensors), _OPTIONS), *tensors)
             library = _cached_library(graph, tensors)
@@ -57,6 +58,15 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         raise CompileError(f"{type(error).__name__}: {first_line}") from error
+
+
+def _refuse_generator_use(graph: torch.fx.GraphModule) -> None:
+    """Compiled, such an operation would draw other numbers after a resume."""
+    for node in graph.graph.nodes:
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        # Attention is tagged for its dropout, which never reaches it.
+        if random and "attention" not in str(node.target):
+            raise NotImplementedError(f"the model draws random numbers with {node.target}")
 
 
 def _cached_library(graph: torch.fx.GraphModule, tensors: list[Tensor]) -> Path:

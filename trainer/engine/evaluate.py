@@ -1,5 +1,6 @@
 """Running a model over examples without training it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,19 @@ from trainer.tasks.base import Task
 
 Forward = Callable[[Tensor], Tensor]
 
-CHUNK = 512
-"""Examples per forward pass. It is fixed, so that no metric depends on the number of workers."""
+_MOST_EXAMPLES = 512
+_MOST_VALUES = 2**19
+_MOST_TOKENS = 2**10
 
 _ALONE = Group()
+
+
+def _chunks(inputs: NDArray[Any]) -> list[slice]:
+    """The forward passes. They follow from the data alone, so no metric depends on the workers."""
+    # A token becomes far more numbers than a pixel or a cell does.
+    budget = _MOST_TOKENS if inputs.dtype.kind == "i" else _MOST_VALUES
+    size = max(1, min(_MOST_EXAMPLES, budget // math.prod(inputs.shape[1:])))
+    return [slice(start, start + size) for start in range(0, max(len(inputs), 1), size)]
 
 
 @torch.no_grad()
@@ -25,19 +35,16 @@ def evaluate(
 ) -> dict[str, Any]:
     """The task's metrics over a split. The ranks take turns at chunks, and all get the result."""
 
-    def score(start: int, size: int) -> Tensor:
-        inputs = torch.tensor(split.inputs[start : start + size], device=device)
-        targets = torch.tensor(split.targets[start : start + size], device=device)
-        return task.score(forward(inputs), targets).cpu()
+    def score(rows: slice) -> Tensor:
+        inputs = torch.tensor(split.inputs[rows], device=device)
+        targets = torch.tensor(split.targets[rows], device=device)
+        return task.score(forward(inputs[:, : split.bucket_of(rows)]), targets).cpu()
 
-    own = {
-        start: score(start, CHUNK)
-        for start in range(0, len(split), CHUNK)[group.rank :: group.size]
-    }
-    width = (next(iter(own.values())) if own else score(0, 1)).shape[1]
+    own = [(rows, score(rows)) for rows in _chunks(split.inputs)[group.rank :: group.size]]
+    width = (own[0][1] if own else score(slice(1))).shape[1]
     scores = torch.zeros(len(split), width, dtype=torch.float64)
-    for start, rows in own.items():
-        scores[start : start + CHUNK] = rows
+    for rows, found in own:
+        scores[rows] = found
     group.sum(scores)  # exact, as each row comes from one rank
     return task.metrics(scores)
 
@@ -45,5 +52,5 @@ def evaluate(
 @torch.no_grad()
 def predict(forward: Forward, inputs: NDArray[Any], device: torch.device) -> Tensor:
     """The model's raw outputs, on the CPU."""
-    chunks = (inputs[start : start + CHUNK] for start in range(0, max(len(inputs), 1), CHUNK))
-    return torch.cat([forward(torch.tensor(chunk, device=device)).cpu() for chunk in chunks])
+    chunks = (torch.tensor(inputs[rows], device=device) for rows in _chunks(inputs))
+    return torch.cat([forward(chunk).cpu() for chunk in chunks])

@@ -35,7 +35,9 @@ class Feed:
         self._device = device
         size = split.inputs.nbytes + split.targets.nbytes
         room = free_bytes(device)
-        fits = room is None or size < room / 4
+        # A file that is mapped, or a view whose rows overlap, would have to be copied whole.
+        in_memory = split.inputs.flags.c_contiguous and not isinstance(split.inputs, np.memmap)
+        fits = in_memory and (room is None or size < room / 4)
         self.resident = fits if spec.resident == "auto" else spec.resident
         self._depth = 0 if self.resident else spec.prefetch
 
@@ -48,7 +50,9 @@ class Feed:
         arrays = [split.inputs, split.targets]
         if not self.resident:
             arrays = [np.zeros((self.rows.numel(), *a.shape[1:]), a.dtype) for a in arrays]
-        self.inputs, self.targets = (torch.from_numpy(a).contiguous().to(device) for a in arrays)
+        self.inputs, self.targets = (
+            torch.from_numpy(np.require(a, requirements="CW")).to(device) for a in arrays
+        )
 
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._ahead: deque[tuple[range, Future[list[Tensor]]]] = deque()

@@ -1,6 +1,6 @@
 """A model and its optimizer's state, laid out for the step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,7 @@ class Learner:
         }
         self.typical_loss = torch.zeros((), device=device)
         """A running mean, against which spikes are measured; 0 before the first step."""
-        self.best = _copy_keeping_ties(self.current)
+        self.best = _copy_keeping_ties(self.current, shared=self.constants.values())
         self.state = TrainState(self._state_tensors())
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
@@ -82,7 +82,12 @@ class Learner:
         return {prefix + name: t for prefix, tensors in sections for name, t in tensors.items()}
 
 
-def _copy_keeping_ties(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    distinct = {(t.data_ptr(), t.shape): t for t in tensors.values()}
-    copies = {place: tensor.to("cpu", copy=True) for place, tensor in distinct.items()}
+def _copy_keeping_ties(
+    tensors: Mapping[str, Tensor], shared: Iterable[Tensor]
+) -> dict[str, Tensor]:
+    """Copies in host memory. The `shared` tensors never change, and so need none."""
+    copies = {(t.data_ptr(), t.shape): t for t in shared}
+    for tensor in tensors.values():
+        if (place := (tensor.data_ptr(), tensor.shape)) not in copies:
+            copies[place] = tensor.to("cpu", copy=True)
     return {name: copies[t.data_ptr(), t.shape] for name, t in tensors.items()}

@@ -15,13 +15,16 @@ from trainer.data.dataset import Split
 from trainer.engine.compile import compile_step
 from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder
 from trainer.engine.feed import Feed
-from trainer.engine.order import Division, plan_passes
+from trainer.engine.order import Division, batch_of, plan_passes
 from trainer.engine.step import Operands, Step, Verdict
 from trainer.engine.timeline import Timeline
 from trainer.optim.schedules import Schedule
+from trainer.runtime.device import seed_generator
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.spec.run import RunSpec
+
+Call = Callable[[], object]
 
 
 class BadStepError(Exception):
@@ -53,6 +56,7 @@ class Trip:
 class Sink:
     def __init__(self, spec: RunSpec, step: Step, split: Split, ranks: int, pulse: Pulse) -> None:
         self._seed = spec.seed
+        self._split = split
         self._step = step
         self._pulse = pulse
         learner, device = step.learner, step.learner.device
@@ -92,23 +96,34 @@ class Sink:
 
     def run_eagerly(self) -> None:
         self.compiled = False
-        self._whole: Callable[[], object] | None = None
-        self._contribute: Callable[[], object] = partial(self._step.contribute, self.operands)
-        self._apply: Callable[[], object] = partial(self._step.apply, self.operands)
+        self._bind(self._eager, fused=False)
 
     def compile(self) -> None:
         """One graph for the whole step, or two if contributions must be added up in between."""
-        if self._fusable:
-            self._whole = compile_step(self._step.whole, self.operands)
-        else:
-            self._contribute, self._apply = (
-                compile_step(self._step.contribute, self.operands),
-                compile_step(self._step.apply, self.operands),
-            )
+        self._bind(compile_step, fused=self._fusable)
         self.compiled = True
+
+    def _bind(
+        self, bind: Callable[[Callable[[Operands], None], Operands], Call], fused: bool
+    ) -> None:
+        first = self._step.whole if fused else self._step.contribute
+        passes = {n: bind(partial(first, length=n), self.operands) for n in self._split.buckets}
+        apply = None if fused else bind(self._step.apply, self.operands)
+        self._passes, self._apply = passes, apply
+
+    @staticmethod
+    def _eager(function: Callable[[Operands], None], on: Operands) -> Call:
+        def call() -> None:
+            # For a model with random operations of its own, which is never compiled.
+            if on.pass_cursor < len(on.keys):
+                seed_generator(on.weights.device, int(on.keys[on.pass_cursor, 0]))
+            function(on)
+
+        return call
 
     def follow(self, group: Group, timeline: Timeline, schedule: Schedule) -> None:
         self._group = group
+        self._timeline = timeline
         self._schedule = schedule
         planner = partial(plan_passes, self._seed, timeline, self.division, group.rank)
         self.feed.follow(planner, timeline.last_step)
@@ -125,12 +140,14 @@ class Sink:
         self._aim(steps, block, skipped)
 
         done = 0
-        advance = self._split_step if self._whole is None else self._whole_step
+        advance = self._split_step if self._apply else self._whole_step
         try:
-            while done < len(steps) and not trip.interrupted and not self._peek:
-                trip.interrupted = advance(wish)
+            for run_pass in self._passes_for(steps):
+                trip.interrupted = advance(run_pass, wish)
                 done += 1
                 self._pulse.ticks += 1
+                if trip.interrupted or self._peek:
+                    break
         except Exception as error:
             if self._updating:
                 raise TornStateError(str(error)) from error
@@ -151,16 +168,22 @@ class Sink:
         on.step_cursor.zero_()
         on.verdict.zero_()
 
-    def _whole_step(self, wish: Callable[[], bool]) -> bool:
-        assert self._whole is not None
+    def _passes_for(self, steps: range) -> list[Call]:
+        """Padding is cut by the longest example of the whole batch, so alike on every rank."""
+        if len(self._passes) == 1:
+            return [*self._passes.values()] * len(steps)
+        batches = (batch_of(self._seed, self._timeline, step) for step in steps)
+        return [self._passes[self._split.bucket_of(batch)] for batch in batches]
+
+    def _whole_step(self, run_pass: Call, wish: Callable[[], bool]) -> bool:
         self._updating = True
-        self._whole()
+        run_pass()
         self._updating = False
         return wish()
 
-    def _split_step(self, wish: Callable[[], bool]) -> bool:
-        self._updating = False
-        interrupted = self._exchange.total(self._contribute, self._group, wish())
+    def _split_step(self, run_pass: Call, wish: Callable[[], bool]) -> bool:
+        assert self._apply is not None
+        interrupted = self._exchange.total(run_pass, self._group, wish())
         self._updating = True
         self._apply()
         self._updating = False

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.func import functional_call
 
 from trainer.engine.learner import Learner
-from trainer.engine.noise import PositionalDropout
 from trainer.engine.order import PADDING
+from trainer.runtime.noise import PositionalNoise
 from trainer.tasks.base import Task
 
 _TYPICAL_LOSS_RATE = 0.05
@@ -75,13 +75,13 @@ class Step:
         self._bucket_parts = [learner.weights.numel(), *buffer_sizes, 1, 1, 1]
         self.bucket_size = sum(self._bucket_parts)
 
-    def whole(self, on: Operands) -> None:
+    def whole(self, on: Operands, length: int | None = None) -> None:
         """A step of one pass on one worker."""
-        self._update(on, self._contribution(on))
+        self._update(on, self._contribution(on, length))
 
-    def contribute(self, on: Operands) -> None:
+    def contribute(self, on: Operands, length: int | None = None) -> None:
         """Fill the bucket from the next pass. Its last number is finite if the gradient is."""
-        part = self._contribution(on)
+        part = self._contribution(on, length)
         probe = part.gradient.sum() + part.loss
         pieces = [part.gradient, *part.buffer_changes, part.loss, part.weight, probe]
         on.bucket.copy_(torch.cat([piece.reshape(-1) for piece in pieces]))
@@ -91,13 +91,15 @@ class Step:
         gradient, *changes, loss, count, _ = on.bucket.split(self._bucket_parts)
         self._update(on, Contribution(gradient, changes, loss[0], count[0]))
 
-    def _contribution(self, on: Operands) -> Contribution:
+    def _contribution(self, on: Operands, length: int | None) -> Contribution:
         rows, keys = _row(on.rows, on.pass_cursor), _row(on.keys, on.pass_cursor)
         weights = self.learner.by_name(on.weights)
         leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
         buffers = {name: buffer.clone() for name, buffer in on.buffers.items()}
         inputs = on.inputs.index_select(0, rows)
-        with PositionalDropout(keys):
+        if length is not None:
+            inputs = inputs[:, :length]
+        with PositionalNoise(keys):
             outputs = functional_call(self.learner.model, leaves | buffers | on.constants, inputs)
         losses, counts = self.task.losses(outputs, on.targets.index_select(0, rows))
         real = keys != PADDING
@@ -106,7 +108,7 @@ class Step:
             loss * on.loss_scale, list(leaves.values()), materialize_grads=True
         )
         on.pass_cursor.add_(1)
-        changes = [(buffers[name] - before) * count for name, before in on.buffers.items()]
+        changes = [_change(before, buffers[name]) * count for name, before in on.buffers.items()]
         gradient = torch.cat([gradient.reshape(-1) for gradient in gradients])
         return Contribution(gradient, changes, loss.detach(), count)
 
@@ -150,6 +152,11 @@ class Step:
 
 def _row(table: Tensor, cursor: Tensor) -> Tensor:
     return table.index_select(0, cursor)[0]
+
+
+def _change(before: Tensor, after: Tensor) -> Tensor:
+    # A mask may be boolean, or hold infinities.
+    return torch.where(after == before, 0, after.float() - before.float())
 
 
 def _moved(buffer: Tensor, change: Tensor) -> Tensor:

@@ -15,7 +15,9 @@ PREPROCESSING_FILE = "preprocessing.json"
 def trace(model: nn.Module, preprocessing: Preprocessing) -> ExportedProgram:
     """The forward pass in evaluation mode, for any number of preprocessed examples."""
     # Two examples, because a size of one would be traced as a constant.
-    example = torch.zeros(2, *preprocessing.input_shape)
+    example = torch.zeros(
+        2, *preprocessing.input_shape, dtype=getattr(torch, preprocessing.features.inputs.dtype)
+    )
     program = torch.export.export(
         model.eval(), (example,), dynamic_shapes=({0: Dim("batch", min=1)},)
     )

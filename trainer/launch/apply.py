@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.build import open_trained
+from trainer.build.trained import task_for
 from trainer.data import Preprocessing, Split, prepare, read_examples, read_inputs
 from trainer.data.predictions import format_predictions
 from trainer.data.spelling import counted, printable
@@ -23,7 +24,7 @@ from trainer.rundir.files import strict_json
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import choose_device
 from trainer.spec.run import RunSpec
-from trainer.tasks import Task, build_task
+from trainer.tasks import Task
 
 _SEPARATORS = {".tsv": "\t", ".tab": "\t"}
 _NOT_TEXT_TABLES = {".gz", ".zip", ".json", ".jsonl", ".npy", ".parquet", ".xls", ".xlsx"}
@@ -77,7 +78,7 @@ def predict(request: Request) -> int:
         _check_output(spec)
     with problems.collect():
         inputs, carried = read_inputs(
-            Path(spec.input), "input", model.preprocessing, spec.data.decimal, notices
+            spec.data, Path(spec.input), "input", model.preprocessing, notices
         )
     problems.raise_if_any()
     _tell(notices)
@@ -104,9 +105,7 @@ def predict(request: Request) -> int:
 def _open_model(spec: RunSpec) -> _Model:
     if isinstance(spec.weights, str) and spec.weights.lower().endswith(".onnx"):
         forward, fitted = open_onnx(spec.weights)
-        task = build_task(
-            spec.task, fitted.task_type, fitted.classes, fitted.target_mean, fitted.target_scale
-        )
+        task = task_for(spec, fitted)
         return _Model(forward, torch.device("cpu"), task, fitted, spec.weights)
     device = choose_device(spec.device)
     trained = open_trained(spec)
@@ -117,7 +116,7 @@ def _open_model(spec: RunSpec) -> _Model:
 def _splits_to_score(spec: RunSpec, fitted: Preprocessing) -> dict[str, Split]:
     if spec.input:
         notices: list[str] = []
-        split = read_examples(Path(spec.input), "input", fitted, spec.data.decimal, notices)
+        split = read_examples(spec.data, Path(spec.input), "input", fitted, notices)
         _tell(notices)
         return {"input": split}
     if spec.data.path is not None:

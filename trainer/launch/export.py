@@ -5,11 +5,12 @@ from pathlib import Path
 
 from torch import nn
 
-from trainer.build.trained import task_for
+from trainer.build.dataset import dataset_for
+from trainer.build.trained import model_for, task_for
 from trainer.checkpoint.printable import printable
 from trainer.checkpoint.sources import KeyFile, Source, open_source, stored_weights
 from trainer.checkpoint.warm_start import load_exactly
-from trainer.data import Preprocessing, prepare
+from trainer.data import Preprocessing
 from trainer.errors import EXIT_DONE, Problems, did_you_mean, refuse
 from trainer.export.destination import check_destination, creating
 from trainer.export.extras import require_onnx
@@ -17,7 +18,6 @@ from trainer.export.onnx_graph import write_onnx
 from trainer.export.program import write_program
 from trainer.export.weights import write_mindspore, write_safetensors
 from trainer.launch.request import Request
-from trainer.models import build_model
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import RunSpec
 
@@ -87,11 +87,11 @@ def _open(spec: RunSpec) -> Source:
 def _preprocessing(spec: RunSpec) -> Preprocessing:
     if spec.run_dir is not None:
         return Preprocessing.load(RunDir(spec.run_dir).preprocessing)
-    return prepare(spec.data, spec.task.type).preprocessing
+    return dataset_for(spec, None).preprocessing
 
 
 def _model(spec: RunSpec, fitted: Preprocessing, source: Source) -> nn.Module:
     task = task_for(spec, fitted)
-    model = build_model(spec.model, fitted.input_shape, task.output_width, spec.seed)
+    model = model_for(spec, fitted, task)
     load_exactly(model, source, "run_dir" if spec.input is None else "input")
     return model

@@ -13,6 +13,7 @@ from trainer.data import Preprocessing
 from trainer.errors import Problems
 from trainer.launch import cluster
 from trainer.launch.request import Request
+from trainer.models import load_pretrained
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import RunSpec
 
@@ -37,14 +38,21 @@ def prepare_run(request: Request) -> Preparation:
     store = CheckpointStore(run, spec.checkpoint, lambda event, /, **_: None) if run else None
     progress = store.newest_progress() if store else None
 
+    if run is None and plan.advice.config:
+        request = request.advised(plan.advice.config)
+        request = request.settle(cluster.placement(request.spec.parallel))
+        plan = plan.under(request.spec)
+
     problems, report = Problems(), None
     with problems.collect():
         request = request.settle(settle_autos(plan))
     if progress:
         _check_length(spec, plan, progress, problems)
-    elif spec.model.init_from:
+    else:
         with problems.collect():
-            report = warm_start(plan.model, spec.model.init_from, spec.checkpoint.key_file)
+            load_pretrained(plan.model, spec.model)
+            if spec.model.init_from:
+                report = warm_start(plan.model, spec.model.init_from, spec.checkpoint.key_file)
     problems.raise_if_any()
     return Preparation(request, plan.under(request.spec), progress, report)
 

@@ -86,6 +86,19 @@ class Request:
         path = anchored(str(run_dir), self.command.home)
         return replace(self.settle({"run_dir": path}), command=replace(self.command, run_dir=path))
 
+    def advised(self, advice: Tree) -> "Request":
+        """With a model's advice in place of the schema's defaults. Forgets `settle`."""
+        stated = self.composition.stack.tree
+        # Advice is given for one optimizer or schedule, and for batches that are not divided.
+        usable = {
+            name: value
+            for name, value in advice.items()
+            if value_at(stated, (name, "type"))
+            in (None, value_at(value, ("type",), ROOT.child(name).default_type))
+            and not (name == "batch_size" and "micro_batch_size" in stated)
+        }
+        return replace(self, command=replace(self.command, advice=usable)).reload()
+
     def reload(self) -> "Request":
         """Compose again, as the run directory may have changed. Forgets `settle`."""
         return replace(self, composition=compose(self.command))

@@ -1,31 +1,71 @@
-"""Networks. Each is a plain `nn.Module` that knows nothing of the engine."""
+"""Networks. Each is a plain `nn.Module` from one batch of inputs to one of outputs.
 
+The module named after a `model.type` has
+
+- `build(spec, signature, blueprint) -> nn.Module`, which reads no file, and may have
+- `design(spec, signature) -> dict`: the blueprint, plain JSON. It is made once for a new run and
+  saved with it, for what `auto` sizes came to, or a pretrained model's own config;
+- `advise(spec, signature) -> Advice`;
+- `load_pretrained(model, spec) -> None`, called only when a run starts from step 0.
+"""
+
+import contextlib
 from fnmatch import fnmatchcase
+from importlib import import_module
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import nn
 
 from trainer.errors import Problems, did_you_mean, refuse
-from trainer.models.mlp import mlp
+from trainer.models.image_input import take_images
+from trainer.signature import Advice, ImageInputs, Signature
 from trainer.spec.model import ModelSpec
 
 MAX_PARAMETERS = 2**31
 
+Blueprint = dict[str, Any]
+
+
+def _maker(spec: ModelSpec) -> ModuleType:
+    return import_module(f"{__name__}.{spec.type}")
+
+
+def design_model(spec: ModelSpec, signature: Signature) -> Blueprint:
+    design = getattr(_maker(spec), "design", None)
+    return design(spec, signature) if design else {}
+
+
+def advise(spec: ModelSpec, signature: Signature) -> Advice:
+    advice = getattr(_maker(spec), "advise", None)
+    return advice(spec, signature) if advice else Advice()
+
+
+def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:
+    if load := getattr(_maker(spec), "load_pretrained", None):
+        load(model, spec)
+
 
 def build_model(
-    spec: ModelSpec, input_shape: tuple[int, ...], output_width: int, seed: int
+    spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int
 ) -> nn.Module:
     """A model on the CPU, whose initial weights depend only on the arguments."""
-    (input_width,) = input_shape
-    with torch.device("meta"):
-        size = sum(p.numel() for p in mlp(spec, input_width, output_width).parameters())
+    build, size = _maker(spec).build, 0
+    # A model that computes with values while it is built cannot be sized without its memory.
+    with torch.device("meta"), contextlib.suppress(RuntimeError):
+        size = sum(
+            parameter.numel() for parameter in build(spec, signature, blueprint).parameters()
+        )
     if size > MAX_PARAMETERS:
-        raise refuse("model.hidden", f"That is {size:,} parameters; the limit is 2^31.")
+        raise refuse("model", f"That is {size:,} parameters; the limit is 2^31.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = mlp(spec, input_width, output_width)
+        model: nn.Module = build(spec, signature, blueprint)
+    if isinstance(signature.inputs, ImageInputs):
+        take_images(model, signature.inputs)
     _freeze(model, spec.freeze)
-    return model
+    return model.train()
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> None:

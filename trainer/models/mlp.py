@@ -1,18 +1,26 @@
 """The multilayer perceptron."""
 
+import math
 from collections import OrderedDict
+from typing import Any
 
 from torch import nn
 
+from trainer.errors import refuse
+from trainer.signature import Signature, TokenInputs
 from trainer.spec.model import MlpSpec
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 _NORMS = {"layer": nn.LayerNorm, "batch": nn.BatchNorm1d}
 
 
-def mlp(spec: MlpSpec, input_width: int, output_width: int) -> nn.Module:
+def build(spec: MlpSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
+    if isinstance(signature.inputs, TokenInputs):
+        raise refuse("model.type", "mlp cannot read text. Use gpt, text_classifier or huggingface.")
     layers: OrderedDict[str, nn.Module] = OrderedDict()
-    width = input_width
+    if len(signature.inputs.shape) > 1:
+        layers["flatten"] = nn.Flatten()
+    width = math.prod(signature.inputs.shape)
     for number, hidden in enumerate(spec.hidden, start=1):
         layers[f"fc{number}"] = nn.Linear(width, hidden)
         if spec.norm != "none":
@@ -21,5 +29,5 @@ def mlp(spec: MlpSpec, input_width: int, output_width: int) -> nn.Module:
         if spec.dropout:
             layers[f"dropout{number}"] = nn.Dropout(spec.dropout)
         width = hidden
-    layers[f"fc{len(spec.hidden) + 1}"] = nn.Linear(width, output_width)
+    layers[f"fc{len(spec.hidden) + 1}"] = nn.Linear(width, signature.outputs)
     return nn.Sequential(layers)

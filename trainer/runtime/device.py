@@ -45,6 +45,13 @@ def occupy(kind: str, slot: int, threads: int) -> torch.device:
     return torch.device("cuda", slot)
 
 
+def seed_generator(device: torch.device, seed: int) -> None:
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
 def free_bytes(device: torch.device) -> int | None:
     """Room for data on the device. None for the CPU, where the data already is."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None

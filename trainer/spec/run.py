@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from trainer.errors import did_you_mean
-from trainer.spec.base import Auto, Count, Natural, PathText, Role, Seed, Spec
+from trainer.spec.base import Auto, Count, Natural, PathText, Role, Seed, Spec, Text
 from trainer.spec.callbacks import CallbacksSpec
 from trainer.spec.checkpoint import CheckpointSpec
 from trainer.spec.data import DataSpec, TableSpec
 from trainer.spec.execution import ParallelSpec, PrecisionSpec, SinkSpec
 from trainer.spec.fault_tolerance import FaultToleranceSpec
+from trainer.spec.generate import GenerateSpec
 from trainer.spec.interval import EVERY_EPOCH, Duration, Every
 from trainer.spec.model import MlpSpec, ModelSpec
 from trainer.spec.optimizer import AdamWSpec, OptimizerSpec
@@ -51,6 +52,11 @@ class RunSpec(Spec):
 
     An exported `.onnx` file makes `eval` and `predict` run on ONNX Runtime.
     """
+
+    prompt: Annotated[Text | None, Role.INVOCATION] = None
+    """The text that `predict` has a language model continue."""
+
+    generate: Annotated[GenerateSpec, Role.INVOCATION] = Field(default_factory=GenerateSpec)
 
     seed: Annotated[Seed, Role.FIXED] = 0
     """Sets the initial weights, the order of the examples and dropout."""

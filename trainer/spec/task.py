@@ -8,7 +8,9 @@ from trainer.spec.base import Auto, Role, Spec, Text
 class TaskSpec(Spec):
     """What the model learns to do. `task: regression` is short for `task.type`."""
 
-    type: Annotated[Literal["auto", "classification", "regression"], Role.FIXED] = "auto"
+    type: Annotated[
+        Literal["auto", "classification", "regression", "language_model"], Role.FIXED
+    ] = "auto"
     """`auto` goes by the label column, and prints its choice and the reason."""
 
     loss: Literal["auto", "cross_entropy", "mse", "mae", "huber"] = "auto"

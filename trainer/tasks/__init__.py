@@ -17,8 +17,13 @@ def build_task(
     classes: Sequence[str] | None,
     target_mean: float,
     target_scale: float,
+    vocabulary: int | None = None,
 ) -> Task:
     """The task for a prepared label. A loss or metric that does not suit it is refused."""
+    if vocabulary is not None:
+        from trainer.tasks.language_model import build_language_model
+
+        return build_language_model(spec, vocabulary)
     if task_type == "regression":
         loss, metrics = choose(spec, Regression.menu(), other=Classification.menu(5))
         return Regression(loss, metrics, target_mean, target_scale)

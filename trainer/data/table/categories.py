@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.data.table.cells import MISSING, Column, Indices
 from trainer.data.spelling import quoted, value_key
+from trainer.data.table.cells import MISSING, Column, Indices
 
 ABSENT = -1
 UNKNOWN = -2

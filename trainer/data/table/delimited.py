@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from trainer.data.spelling import counted, quoted
 from trainer.data.table.cells import Column, Indices, Table, as_mask
 from trainer.data.table.decode import read_utf8, refuse_at
 from trainer.data.table.false_rows import refuse_false_rows
 from trainer.data.table.layout import Layout, find_layout
-from trainer.data.spelling import counted, quoted
 from trainer.errors import Problems, refuse
 
 MAX_COLUMNS = 10_000

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from trainer.data.saved import Saved
+from trainer.data.spelling import counted, quoted
 from trainer.data.table.categories import ABSENT, UNKNOWN, commonest_first, look_up
 from trainer.data.table.cells import Column, Floats
 from trainer.data.table.numbers import NumberReader
-from trainer.data.saved import Saved
-from trainer.data.spelling import counted, quoted
 
 MAX_CATEGORIES = 100
 

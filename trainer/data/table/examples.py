@@ -4,34 +4,36 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.table.cells import Column, Table
 from trainer.data.dataset import Split
+from trainer.data.labels import Label
+from trainer.data.preprocessing import Preprocessing
+from trainer.data.spelling import counted, listing, quoted
+from trainer.data.table.cells import Column, Table
 from trainer.data.table.delimited import read_table
 from trainer.data.table.encoders import Inputs
 from trainer.data.table.features import TableFeatures
-from trainer.data.labels import Label
 from trainer.data.table.numbers import NumberReader
-from trainer.data.preprocessing import Preprocessing
-from trainer.data.spelling import counted, listing, quoted
 from trainer.errors import Problems, did_you_mean, refuse
-from trainer.spec.data import DecimalMark
+from trainer.spec.data import DataSpec
 
 
 def read_examples(
-    path: Path, key: str, fitted: Preprocessing, decimal: DecimalMark, notices: list[str]
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
 ) -> Split:
     """The labelled rows of the file that config `key` names."""
     table = read_table(path, key, [fitted.label.column], notices)
-    numbers = NumberReader(table, decimal)
+    numbers = NumberReader(table, getattr(spec, "decimal", "auto"))
     return encode_examples(table, numbers, fitted.features, fitted.label, notices)
 
 
 def read_inputs(
-    path: Path, key: str, fitted: Preprocessing, decimal: DecimalMark, notices: list[str]
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
 ) -> tuple[Inputs, dict[str, list[str]]]:
     """Every row's inputs, and the text of the columns that are neither input nor label."""
     table = read_table(path, key, fitted.features.names, notices)
-    inputs = fitted.features.encode(table, NumberReader(table, decimal), notices)
+    inputs = fitted.features.encode(
+        table, NumberReader(table, getattr(spec, "decimal", "auto")), notices
+    )
     used = {column.name for column in fitted.features.locate(table)}
     if label := _find_label(table, fitted.features, fitted.label):
         used.add(label.name)

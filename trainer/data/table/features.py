@@ -7,14 +7,21 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from trainer.data.saved import Saved
+from trainer.data.spelling import counted, listing, quoted
 from trainer.data.table.categories import count_values, declaring, merge_spellings
 from trainer.data.table.cells import Column, Indices, Table
-from trainer.data.table.encoders import MAX_CATEGORIES, CategoryEncoder, Encoder, Inputs, NumberEncoder
+from trainer.data.table.encoders import (
+    MAX_CATEGORIES,
+    CategoryEncoder,
+    Encoder,
+    Inputs,
+    NumberEncoder,
+)
 from trainer.data.table.numbers import NumberReader
-from trainer.data.saved import Saved
-from trainer.data.spelling import listing, quoted
 from trainer.errors import Problems, did_you_mean, refuse
-from trainer.spec.data import ColumnKind
+from trainer.signature import Block, TableInputs
+from trainer.spec.data.table import ColumnKind
 
 MAX_VALUES = 2**30
 _FEW_VALUES = 20
@@ -36,6 +43,25 @@ class TableFeatures(Saved):
     @property
     def names(self) -> list[str]:
         return [encoder.column for encoder in self.encoders]
+
+    @property
+    def inputs(self) -> TableInputs:
+        return TableInputs(tuple(block for encoder in self.encoders for block in _blocks(encoder)))
+
+    def describe(self) -> list[str]:
+        """Lines for the plan: the columns by kind."""
+        numeric, categorical = [], []
+        for encoder in self.encoders:
+            if isinstance(encoder, CategoryEncoder):
+                categorical.append(f"{encoder.column} ({len(encoder.categories)})")
+            else:
+                numeric.append(encoder.column)
+        groups = {"numeric": numeric, "categorical": categorical, "unused": self.unused}
+        return [
+            f"{counted(len(names), f'{kind} column')}: {listing(names, most=20)}"
+            for kind, names in groups.items()
+            if names
+        ]
 
     def locate(self, table: Table) -> list[Column]:
         """Each encoder's column in this table, which may order and spell them otherwise."""
@@ -76,6 +102,12 @@ class TableFeatures(Saved):
         _raise_the_first(problems, table)
         notices += _the_first(remarks)
         return np.ascontiguousarray(by_input.T)
+
+
+def _blocks(encoder: Encoder) -> list[Block]:
+    if isinstance(encoder, CategoryEncoder):
+        return [Block("category", encoder.width)]
+    return [Block("number", 1), *[Block("flag", 1)] * (encoder.width - 1)]
 
 
 def fit_features(

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.data.table.cells import MISSING, Column, Floats, Mask, Table, as_mask
-from trainer.spec.data import DecimalMark
+from trainer.spec.data.table import DecimalMark
 
 _LARGEST = float(np.finfo(np.float32).max)
 

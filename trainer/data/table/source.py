@@ -7,23 +7,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.table.cells import Column, Indices, Table
 from trainer.data.dataset import Dataset, Split
-from trainer.data.table.delimited import read_table
-from trainer.data.table.examples import encode_examples
-from trainer.data.table.features import TableFeatures, fit_features
 from trainer.data.labels import ClassLabel, Label, NumberLabel, infer_label
-from trainer.data.table.numbers import NumberReader
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import listing, quoted
 from trainer.data.split import split_rows
+from trainer.data.table.cells import Column, Indices, Table
+from trainer.data.table.delimited import read_table
+from trainer.data.table.examples import encode_examples, read_examples, read_inputs
+from trainer.data.table.features import TableFeatures, fit_features
+from trainer.data.table.numbers import NumberReader
 from trainer.errors import Problems
-from trainer.spec.data import ColumnKind, TableSpec
+from trainer.spec.data.table import ColumnKind, TableSpec
+
+__all__ = ["prepare", "read_examples", "read_inputs"]
 
 _PATH, _VALID, _TEST = "data.path", "data.valid", "data.test"
 
 
-def prepare_table(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:
+def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:
     notices: list[str] = []
     problems = Problems()
     tables = _read_tables(spec, fitted.label.column if fitted else spec.label, problems, notices)
@@ -54,7 +56,7 @@ def prepare_table(spec: TableSpec, task_type: str, fitted: Preprocessing | None)
     if fitted:
         _check_unchanged(fitted.digests, digests, tables)
     preprocessing = fitted or Preprocessing(
-        features=features, label=label, task_reason=reason, digests=digests
+        features=features, label=label, task_reason=reason, digests=digests, examples=len(train)
     )
     valid, test = examples.get(_VALID), examples.get(_TEST)
     return Dataset(examples[_PATH].take(train), valid, test, preprocessing, notices)

@@ -6,7 +6,7 @@ resolved, paths anchored, and every check that needs no torch is made.
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from trainer.errors import InputError, Problems
 from trainer.launch.config import inputs
 from trainer.launch.config.arguments import parse_arguments
 from trainer.launch.config.changes import find_changes
+from trainer.launch.config.inference import name_types
 from trainer.launch.config.layers import COMMAND_LINE, SAVED, Layer, Stack, nested
 from trainer.launch.config.library import Library
 from trainer.launch.config.origins import located
@@ -27,7 +28,7 @@ from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.checks import TRAINING_MODES, cross_check
 from trainer.spec.run import RunSpec
-from trainer.spec.shape import ROOT, Key, dotted, leaves, shape_at, value_at
+from trainer.spec.shape import ROOT, Key, Tree, dotted, leaves, shape_at, value_at
 from trainer.spec.validation import validate
 
 
@@ -38,6 +39,8 @@ class Command:
     """Where it is typed."""
     run_dir: str | None = None
     """Chosen by the launcher, for a command that names none."""
+    advice: Tree = field(default_factory=dict)
+    """The model's own defaults, below every other layer of a new run."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def compose(command: Command) -> Composition:
     recipes, saved = Recipes(command.home), None
     with problems.collect():
         recipes = load_recipes(library, arguments.recipes)
-    stack = Stack().push(*recipes.layers, *typed)
+    stack = Stack().push(Layer(command.advice, "the model's default"), *recipes.layers, *typed)
     mode, run_dir = _invocation(stack, command.home)
     if run_dir is not None and exists(RunDir(run_dir).config):
         with problems.collect():
@@ -78,6 +81,8 @@ def compose(command: Command) -> Composition:
             stack = Stack().push(_base(saved, run_dir), *layers, *typed)
             _keep_settled(stack, saved)
 
+    if saved is None:
+        name_types(stack, command.home)
     spec, unresolved = _validated(stack, saved, command.home, problems)
     if problems.found:
         raise InputError(*located(problems.found, stack, command.home))

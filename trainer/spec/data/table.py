@@ -1,35 +1,23 @@
-"""`data`: what to train on."""
+"""`data=table`."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.spec.base import PathText, Role, Seed, Spec, Text
+from trainer.spec.base import Role, Text
+from trainer.spec.data.base import BaseDataSpec
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 ColumnKind = Literal["number", "category"]
 DecimalMark = Literal["auto", "point", "comma"]
 
 
-class TableSpec(Spec):
+class TableSpec(BaseDataSpec):
     """A CSV or TSV file with a header, and an example in each row."""
 
     type: Literal["table"] = "table"
 
-    path: Annotated[PathText | None, Role.NEUTRAL] = None
-    """The file. A run knows it by content, so it may move."""
-
     label: Text | None = None
     """The column to predict."""
-
-    valid: Annotated[Fraction | PathText, Role.NEUTRAL] = 0.2
-    """The validation set: a fraction of the rows (0 for none), or a file."""
-
-    test: Annotated[Fraction | PathText, Role.NEUTRAL] = 0.0
-    """The test set, on which the result is scored once: a fraction of the rows, or a file."""
-
-    split_seed: Seed = 0
-    """Chooses the held-out rows. Apart from `seed`, so that runs are scored on the same rows."""
 
     ignore: list[Text] = Field(default_factory=list)
     """Columns that the model must not see. Predictions carry them along."""
@@ -42,6 +30,3 @@ class TableSpec(Spec):
 
     normalize: bool = True
     """Standardize numeric columns by the training split. If false, they are fed as they are."""
-
-
-DataSpec = TableSpec

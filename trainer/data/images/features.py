@@ -1,0 +1,17 @@
+"""What is fitted."""
+
+from typing import Literal
+
+from trainer.data.saved import Saved
+from trainer.signature import Inputs
+
+
+class ImagesFeatures(Saved):
+    type: Literal["images"] = "images"
+
+    @property
+    def inputs(self) -> Inputs:
+        raise NotImplementedError
+
+    def describe(self) -> list[str]:
+        raise NotImplementedError

@@ -1,0 +1,50 @@
+"""The types of `data` and `model`, where a new run's config does not name them."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.launch.config.layers import Stack
+from trainer.launch.config.paths import anchored
+from trainer.launch.config.references import resolve
+from trainer.spec.model.suited import suited_models
+from trainer.spec.shape import ROOT
+
+_ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
+
+
+def name_types(stack: Stack, home: Path) -> None:
+    data = resolve(stack.tree).tree.get("data")
+    data = data if isinstance(data, dict) else {}
+    data_type = _name_type(stack, "data", _suited_data(data, home))
+    _name_type(stack, "model", suited_models(str(data_type), labelled="label" in data))
+
+
+def _suited_data(data: dict[str, Any], home: Path) -> list[str]:
+    if not isinstance(data.get("path"), str) or not data["path"]:
+        return ["table"]
+    path = Path(anchored(data["path"], home))
+    name = path.name.lower().removesuffix(".gz")
+    if name.endswith(_ARRAY_SUFFIXES):
+        return ["arrays"]
+    if name.endswith("-ubyte") or _is_folder(path):
+        return ["images"]
+    return ["text"] if name.endswith(".txt") and "label" not in data else ["table"]
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:
+        return False
+
+
+def _name_type(stack: Stack, group: str, suited: list[str]) -> Any:
+    """The first type that has all the node's keys: a suited one, or else any."""
+    node, shape = stack.tree.setdefault(group, {}), ROOT.child(group)
+    if not isinstance(node, dict):
+        return None
+    keys = set(node) & set(shape.names)  # a key that no type has is a typo, and says nothing
+    fitting = (
+        name for name in [*suited, *shape.types] if keys <= set(shape.types[name].model_fields)
+    )
+    return node.setdefault("type", next(fitting, suited[0]))

@@ -1,0 +1,102 @@
+"""Randomness that depends on an example's position alone, and on no generator's state."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_LOW_32 = 2**32 - 1
+_active: ContextVar["PositionalNoise"] = ContextVar("noise")
+
+
+def random_integers(count: int, below: int) -> Tensor:
+    """In a training step: for each example of the batch, `count` integers from 0."""
+    return (_active.get().draw(count) * below) >> 32
+
+
+class PositionalNoise(TorchFunctionMode):
+    """Within it, dropout and `random_integers` draw from a key per example.
+
+    So they draw the same eagerly and compiled, after a resume, and however a batch is divided
+    among workers and micro-batches.
+    """
+
+    def __init__(self, keys: Tensor) -> None:
+        super().__init__()
+        self._keys = keys
+        self._drawn = 0
+
+    def __enter__(self) -> Self:
+        self._token = _active.set(self)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        _active.reset(self._token)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.dropout:
+            func = self._dropout
+        elif func is functional.scaled_dot_product_attention and kwargs.get("dropout_p"):
+            func = self._attention
+        return func(*args, **kwargs)
+
+    def draw(self, count: int) -> Tensor:
+        """For each example, `count` fresh numbers of 32 bits."""
+        counters = torch.arange(self._drawn, self._drawn + count, device=self._keys.device)
+        self._drawn += count
+        return _mix(self._keys[:, None] + counters * 0x61C88647)
+
+    def _dropout(
+        self, values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        if not training or p == 0:
+            return values
+        bits = self.draw(-(-values.numel() // len(self._keys)))
+        kept = bits.reshape(-1)[: values.numel()].view(values.shape) >= int(p * 2**32)
+        return values * kept * (1 / (1 - p) if p < 1 else 0)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """Attention spelled out, as the fused kernel draws its dropout from the generator."""
+        if enable_gqa:
+            repeats = query.shape[-3] // key.shape[-3]
+            key, value = (tensor.repeat_interleave(repeats, -3) for tensor in (key, value))
+        scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+        scores = query @ key.transpose(-2, -1) * scale
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = scores.masked_fill(~attn_mask, torch.finfo(scores.dtype).min)
+        elif attn_mask is not None:
+            scores = scores + attn_mask
+        return self._dropout(scores.softmax(-1), dropout_p) @ value
+
+
+def _mix(bits: Tensor) -> Tensor:
+    # A 32-bit hash in 64-bit integers, with multipliers under 2^31: nothing overflows.
+    bits = bits & _LOW_32
+    bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & _LOW_32
+    return ((bits ^ (bits >> 15)) * 0x735A2D97) & _LOW_32

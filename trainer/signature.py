@@ -1,0 +1,86 @@
+"""What the data tells a model about itself. `data` and `models` know each other only by this."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class ArrayInputs:
+    """Numbers that are fed as they are."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Block:
+    """The inputs that one column of a table became."""
+
+    kind: Literal["number", "flag", "category", "words"]
+    """`number`: standardized values. `flag`: zeros and ones. `category`: one-hot."""
+    width: int
+
+
+@dataclass(frozen=True)
+class TableInputs:
+    """One row of float32 per example: its blocks, side by side."""
+
+    blocks: tuple[Block, ...]
+    dtype: str = "float32"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(block.width for block in self.blocks),)
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    """Pixels from 0 to 255. The model scales them, and crops and flips them in training."""
+
+    shape: tuple[int, int, int]
+    """Channels, height and width."""
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    """Per channel, of the training split's pixels over 255."""
+    crop: int = 0
+    """A training image is shifted by up to this many pixels."""
+    flip: bool = False
+    dtype: str = "uint8"
+
+
+@dataclass(frozen=True)
+class TokenInputs:
+    """Token numbers. A batch may be cut shorter than `length`, where only padding is lost."""
+
+    length: int
+    vocabulary: int
+    padding: int | None
+    """The token that fills a text up on the right; None if every example is full."""
+    dtype: str = "int32"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+
+Inputs = ArrayInputs | TableInputs | ImageInputs | TokenInputs
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: Inputs
+    task: str
+    outputs: int
+    """The size of the last axis of the model's output."""
+    examples: int
+    """In the training split."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    """How a model is best trained. It applies to a new run, for keys that the user has not set."""
+
+    config: dict[str, Any] = field(default_factory=dict)
+    """Nested, as in a recipe. It never sets `epochs` or `steps`."""
+    patience: int | None = None
+    """For the early stopping of a run with no set length."""

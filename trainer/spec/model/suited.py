@@ -1,0 +1,10 @@
+"""The model that a kind of data gets when the config names none."""
+
+
+def suited_models(data_type: str, labelled: bool) -> list[str]:
+    """Best first. The first that has every `model` key of the config is taken."""
+    if data_type == "images":
+        return ["cnn", "resnet"]
+    if data_type == "text":
+        return ["text_classifier"] if labelled else ["gpt"]
+    return ["mlp"]

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from trainer.errors import Problem
+from trainer.spec.data import TextSpec
 from trainer.spec.run import RunSpec
 from trainer.spec.schedule import AnnealingSpec
 from trainer.spec.shape import Key, within
@@ -13,11 +14,12 @@ RIVALS = {"epochs": "steps", "steps": "epochs"}
 
 TRAINING_MODES = ("fit", "check", "drill")
 
-_NEEDED = {"predict": ("input",), "export": ("output",)}
+_NEEDED = {"export": ("output",)}
 _USED_BY = {
     "input": ("eval", "predict", "export", "inspect"),
     "output": ("check", "eval", "predict", "export"),
     "weights": ("eval", "predict", "export", "inspect"),
+    "prompt": ("predict",),
 }
 _NO_LENGTH = "With neither epochs nor steps, the run ends by early stopping"
 
@@ -34,8 +36,9 @@ def cross_check(
     spec: RunSpec, stated: Collection[Key], doubtful: Collection[Key], environ: Mapping[str, str]
 ) -> list[Problem]:
     """The conflicts that do not rest on a `doubtful` key. `stated` keys were set by the user."""
-    conflicts = list(_invocation(spec))
+    conflicts = [*_invocation(spec), *_generation(spec, stated)]
     if spec.mode in TRAINING_MODES:
+        conflicts += _text(spec)
         conflicts += [*_length(spec, stated), *_batches(spec), *_workers(spec, environ)]
     return [
         Problem(conflict.key, conflict.reason)
@@ -64,6 +67,36 @@ def _invocation(spec: RunSpec) -> Iterator[Conflict]:
     elif not str(spec.weights).lower().endswith(".onnx"):
         reason = f"mode={mode} needs run_dir=, the directory of a run, or weights=FILE.onnx."
         yield Conflict("run_dir", reason, ("weights",))
+
+
+def _generation(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
+    """Whether the model is a language model at all is known once it is open."""
+    if spec.mode != "predict":
+        for key in generation_keys(stated):
+            yield Conflict(key, f"mode={spec.mode} has no use for it. It is for: predict.")
+    elif spec.input is None and spec.prompt is None:
+        reason = "mode=predict needs input=FILE, or prompt=TEXT for a language model."
+        yield Conflict("input", reason, ("prompt",))
+    elif spec.input is not None and spec.prompt is not None:
+        yield Conflict("prompt", "input is set too. Give one of the two.", ("input",))
+
+
+def generation_keys(stated: Collection[Key]) -> list[str]:
+    return sorted(f"generate.{key[1]}" for key in stated if len(key) == 2 and key[0] == "generate")
+
+
+def _text(spec: RunSpec) -> Iterator[Conflict]:
+    data = spec.data
+    if not isinstance(data, TextSpec):
+        return
+    label = ("data.label",)
+    if data.label is None and data.text is not None:
+        yield Conflict("data.label", "data.text names a table's column. Name its label too.")
+    if data.label is not None and data.stride != "auto":
+        yield Conflict("data.stride", "It is for a language model, which has no data.label.", label)
+    elif data.stride != "auto" and data.stride > data.context:
+        reason = f"Above data.context={data.context}, it would skip some of the text."
+        yield Conflict("data.stride", reason, ("data.context",))
 
 
 def _length(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:

@@ -12,6 +12,7 @@ from trainer.data.spelling import counted, quoted
 from trainer.data.table.categories import ABSENT, UNKNOWN, commonest_first, look_up
 from trainer.data.table.cells import Column, Floats
 from trainer.data.table.numbers import NumberReader
+from trainer.data.table.words import WordsEncoder
 
 MAX_CATEGORIES = 100
 
@@ -105,7 +106,7 @@ class CategoryEncoder(Saved):
         return _remark(column, unseen, "not seen in training, and read as no category")
 
 
-Encoder = Annotated[NumberEncoder | CategoryEncoder, Field(discriminator="type")]
+Encoder = Annotated[NumberEncoder | CategoryEncoder | WordsEncoder, Field(discriminator="type")]
 
 
 def without_outliers(ordered: Floats) -> Floats:

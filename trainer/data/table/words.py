@@ -1,0 +1,116 @@
+"""Free text as TF-IDF weights of its words, its pairs of words and the pieces of its words."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
+from typing import Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from trainer.data.saved import Saved
+from trainer.data.spelling import counted, quoted
+from trainer.data.table.cells import MISSING, Column, Indices
+from trainer.data.table.numbers import NumberReader
+
+MAX_TERMS = 4096
+MAX_CHARACTERS = 10_000
+"""Of each text; the rest is not read."""
+
+# Inputs are dense, so a longer table gets fewer terms.
+_VALUES = 2**26
+_FEWEST_TERMS = 64
+_CHARACTERS_FITTED = 2_000_000
+_ROWS_AT_ONCE = 4096
+_PIECE = 4
+
+
+class WordsEncoder(Saved):
+    """An input for each term: `(1 + log count) * weight`, with each row scaled to length 1."""
+
+    type: Literal["words"] = "words"
+    column: str
+    terms: list[str] = Field(min_length=1)
+    """`<card>` is a word, `my card` a pair, and `<car` a piece that begins a word."""
+    weights: list[float]
+    """Each term's inverse document frequency."""
+
+    @model_validator(mode="after")
+    def _a_weight_for_each_term(self) -> Self:
+        if len(self.weights) != len(self.terms):
+            raise ValueError("terms and weights differ in number")
+        return self
+
+    @classmethod
+    def fit(cls, column: Column, rows: Indices) -> Self:
+        """Keeps the terms that are in the most texts. One of `rows` must not be empty."""
+        texts = _sample(column.cells.take(rows))
+        texts_with: Counter[str] = Counter()
+        for words in _words(texts):
+            texts_with.update(set(_terms(words)))
+        width = min(MAX_TERMS, max(_FEWEST_TERMS, _VALUES // len(rows)))
+        repeated = [term for term, count in texts_with.items() if count > 1] or list(texts_with)
+        terms = sorted(sorted(repeated, key=lambda term: (-texts_with[term], term))[:width])
+        weights = [round(1 + math.log(len(texts) / texts_with[term]), 4) for term in terms]
+        return cls(column=column.name, terms=terms, weights=weights)
+
+    @property
+    def width(self) -> int:
+        return len(self.terms)
+
+    def encode(self, column: Column, numbers: NumberReader, out: NDArray[np.float32]) -> str | None:
+        """Fill `out`, which has a row per input. Returns what the user should hear of it."""
+        index = {term: at for at, term in enumerate(self.terms)}
+        weights = np.array(self.weights)
+        unread = []
+        for row, words in enumerate(_words(column.cells)):
+            if found := Counter(index[term] for term in _terms(words) if term in index):
+                places = list(found)
+                values = (1 + np.log(list(found.values()))) * weights[places]
+                out[places, row] = values / np.sqrt(np.square(values).sum())
+            elif words and column.text(row) not in MISSING:
+                unread.append(row)
+        if not unread:
+            return None
+        return (
+            f"{column.path.name}, column {quoted(column.name)}: {counted(len(unread), 'text')} "
+            f"with no word known from training, and read as empty "
+            f"(first on line {column.lines[unread[0]]})."
+        )
+
+
+def _sample(cells: pa.StringArray) -> pa.StringArray:
+    """Texts from all over the column, few enough that their terms can be counted in memory."""
+    texts = cells.filter(pc.not_equal(cells, ""))
+    characters = np.asarray(pc.utf8_length(texts)).clip(max=MAX_CHARACTERS).sum()
+    return texts[:: math.ceil(characters / _CHARACTERS_FITTED)]
+
+
+def _words(cells: pa.StringArray) -> Iterator[list[str]]:
+    """Each text's words in lower case. A sign, such as `?` or an emoji, is a word of its own."""
+    for start in range(0, len(cells), _ROWS_AT_ONCE):
+        texts = pc.utf8_slice_codeunits(cells[start : start + _ROWS_AT_ONCE], 0, MAX_CHARACTERS)
+        texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
+        # Python's own patterns would also cut at the vowel marks of Hindi or Thai.
+        spaced = pc.replace_substring_regex(texts, r"([^\pL\pM\pN\s])", r" \1 ")
+        yield from (text.split() for text in spaced.to_pylist())
+
+
+def _terms(words: list[str]) -> Iterator[str]:
+    for word in words:
+        yield from _pieces(word)
+    yield from map(" ".join, pairwise(words))
+
+
+@lru_cache(maxsize=2**14)
+def _pieces(word: str) -> tuple[str, ...]:
+    """The word and its pieces, which match across endings and typos, and where no spaces are."""
+    whole = f"<{word}>"
+    if len(whole) <= _PIECE:
+        return (whole,)
+    return (whole, *(whole[at : at + _PIECE] for at in range(len(whole) - _PIECE + 1)))

@@ -11,7 +11,10 @@ class Task(Protocol):
         """The size of the model's last layer."""
 
     def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Per example, the summed loss and the count that it stands for. It is traced."""
+        """Per example, the summed loss and the count that it stands for. It is traced.
+
+        In training, an ensemble's outputs are [batch, members, outputs].
+        """
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """A row of float64 per example, with all that `metrics` needs of it."""
@@ -21,3 +24,8 @@ class Task(Protocol):
 
     def directions(self) -> dict[str, bool]:
         """For each metric that is one number, whether higher is better."""
+
+
+def by_member(outputs: Tensor) -> Tensor:
+    """Outputs as [batch, members, outputs] in float32. A lone model is an ensemble of one."""
+    return outputs.float() if outputs.dim() == 3 else outputs.float().unsqueeze(1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.rundir.files import finite_or_none
+from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
 
 
@@ -98,7 +99,10 @@ class Classification:
         return Menu("classification", ["cross_entropy"], [*_NUMBERS, *_LISTS, *top], ["accuracy"])
 
     def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        losses = functional.cross_entropy(outputs.float(), targets, reduction="none")
+        logits = by_member(outputs)
+        true = targets[:, None].expand(logits.shape[:2])
+        each = functional.cross_entropy(logits.flatten(0, 1), true.flatten(), reduction="none")
+        losses = each.view(true.shape).mean(dim=1)
         return losses, torch.ones_like(losses)
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.rundir.files import finite_or_none
+from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
 
 
@@ -46,7 +47,9 @@ class Regression:
         return Menu("regression", list(_LOSSES), list(_METRICS), ["mae", "rmse", "r2"])
 
     def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        losses = self._loss(outputs.float().squeeze(1), targets, reduction="none")
+        predicted = by_member(outputs).squeeze(2)
+        true = targets[:, None].expand_as(predicted)
+        losses = self._loss(predicted, true, reduction="none").mean(dim=1)
         return losses, torch.ones_like(losses)
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -17,14 +17,16 @@ def test_the_shipped_recipe_finds_its_data(project):
 def test_each_type_and_callback_is_an_option():
     for group in GROUPS:
         node = shape.ROOT.child(group)
-        for name in node.names if node.switchboard else node.types:
+        for name in node.switches if node.switchboard else node.types.keys() - {"custom"}:
             assert (ROOT / "conf" / group / f"{name}.yaml").is_file(), f"{group}={name}"
 
 
 def test_each_shipped_option_composes(project):
     for file in (ROOT / "conf").glob("*/*.yaml"):
         group, name = file.parent.name, file.stem
-        spec = project.spec(f"epochs=1 micro_batch_size=8 {group}={name}")
+        data = "data.path=t.csv" if group == "data" else "data.path=t.csv data.label=y"
+        needs = {"huggingface": "model.name=x", "sequential": "model.layers=[relu]"}.get(name, "")
+        spec = project.request(f"{data} epochs=1 micro_batch_size=8 {group}={name} {needs}").spec
         assert getattr(getattr(spec, group), "type", name) == name
 
 

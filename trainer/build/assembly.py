@@ -63,6 +63,7 @@ class Assembly:
             Alarm.LOG: spec.log_every,
             Alarm.SAVE: spec.checkpoint.every,
         }
+        callbacks = [*(c for c in plan.custom_callbacks if isinstance(c, Callback)), *callbacks]
         if plan.early_stopping:
             callbacks = [EarlyStopping(plan.early_stopping, plan.stopping_objective), *callbacks]
 

@@ -11,7 +11,7 @@ from trainer.rundir.paths import RunDir
 
 def build_observers(plan: Plan, run: RunDir, screen: Screen) -> list[Observer]:
     wanted = plan.spec.callbacks
-    observers: list[Observer] = []
+    observers = [custom for custom in plan.custom_callbacks if isinstance(custom, Observer)]
     if wanted.loss_monitor:
         observers.append(LossMonitor(screen))
     if wanted.time_monitor:

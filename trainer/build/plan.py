@@ -6,17 +6,19 @@ from typing import Self
 from torch import nn
 
 from trainer.build.cost import Cost, measure
+from trainer.build.custom_callbacks import custom_callbacks
 from trainer.build.dataset import dataset_for
 from trainer.build.trained import model_for, signature_of, task_for
+from trainer.callbacks.observer import Observer
 from trainer.checkpoint import checks
 from trainer.data import Dataset, Preprocessing
-from trainer.engine.learner import trainable_sizes
+from trainer.engine.callback import Callback
 from trainer.engine.objective import Objective
 from trainer.engine.order import Division
 from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
 from trainer.errors import Problems, did_you_mean
 from trainer.models import advise
-from trainer.optim.optimizer import Optimizer
+from trainer.optim import Optimizer, build_optimizer
 from trainer.signature import Advice
 from trainer.spec.callbacks import EarlyStoppingSpec
 from trainer.spec.interval import Interval
@@ -42,6 +44,7 @@ class Plan:
     optimizer: Optimizer
     objective: Objective
     stopping_objective: Objective
+    custom_callbacks: list[Callback | Observer]
 
     def under(self, spec: RunSpec) -> Self:
         """The same data and model, for a spec with its `auto`s settled or its advice taken."""
@@ -49,7 +52,7 @@ class Plan:
         return replace(
             self,
             spec=spec,
-            optimizer=Optimizer(spec.optimizer, trainable_sizes(self.model)),
+            optimizer=build_optimizer(spec.optimizer, self.model),
             objective=objective,
             stopping_objective=stopping_objective,
         )
@@ -96,6 +99,10 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
     with problems.collect():
         checks.check(spec.checkpoint)
     with problems.collect():
+        callbacks = custom_callbacks(spec.callbacks)
+    if spec.optimizer.type == "custom" and spec.sink.compile is True:
+        problems.add("sink.compile", "A third-party optimizer cannot be compiled. Leave it out.")
+    with problems.collect():
         dataset = dataset_for(spec, fitted)
         fitted = dataset.preprocessing
         # With a bad loss or metric name, the rest can still be checked on the default task.
@@ -106,9 +113,11 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
         _check_batches(spec, dataset, problems)
         model = model_for(spec, fitted, task)
         cost = measure(model, dataset.train, task.output_width)
-        optimizer = Optimizer(spec.optimizer, trainable_sizes(model))
+        optimizer = build_optimizer(spec.optimizer, model)
     problems.raise_if_any()
-    return Plan(spec, dataset, task, model, cost, optimizer, objective, stopping_objective)
+    return Plan(
+        spec, dataset, task, model, cost, optimizer, objective, stopping_objective, callbacks
+    )
 
 
 def _objectives(spec: RunSpec, task: Task, dataset: Dataset) -> tuple[Objective, Objective]:

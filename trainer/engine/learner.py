@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from trainer.optim.optimizer import Optimizer
+from trainer.optim.optimizer import Optimizer, by_name
 from trainer.state import BEST, MODEL, OPTIMIZER, TrainState
 
 
@@ -25,11 +25,10 @@ class Learner:
         self.optimizer = optimizer
         self.device = device
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._shapes = {name: p.shape for name, p in trainable.items()}
         self.weights = torch.cat([p.detach().flatten() for p in trainable.values()])
         for name, view in self.by_name(self.weights).items():
             trainable[name].data = view
-        self.slots = [torch.zeros_like(self.weights) for _ in optimizer.rule.slots]
+        self.slots = optimizer.new_slots(self.weights)
 
         self.current: dict[str, Tensor] = dict(model.state_dict())
         self.buffers = {name: b for name, b in model.named_buffers() if name in self.current}
@@ -45,11 +44,7 @@ class Learner:
         self.state = TrainState(self._state_tensors())
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        pieces = flat.split([shape.numel() for shape in self._shapes.values()])
-        return {
-            name: piece.view(shape)
-            for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)
-        }
+        return by_name(flat, self.optimizer.shapes)
 
     def keep_as_best(self) -> None:
         for name, tensor in self.best.items():
@@ -73,10 +68,7 @@ class Learner:
         sections: Sequence[tuple[str, Mapping[str, Tensor]]] = [
             (MODEL, self.current),
             (BEST, self.best),
-            *(
-                (f"{OPTIMIZER}{slot}/", self.by_name(flat))
-                for slot, flat in zip(self.optimizer.rule.slots, self.slots, strict=True)
-            ),
+            (OPTIMIZER, self.optimizer.name_slots(self.slots)),
             ("guard/", {"typical_loss": self.typical_loss}),
         ]
         return {prefix + name: t for prefix, tensors in sections for name, t in tensors.items()}

@@ -10,6 +10,7 @@ from trainer.callbacks.observer import format_metrics
 from trainer.launch.supervisor.recorder import Recorder
 from trainer.launch.supervisor.supervisor import Outcome
 from trainer.rundir.paths import RunDir
+from trainer.spec.custom import TargetSpec
 from trainer.spec.run import RunSpec
 
 Summary = dict[str, Any]
@@ -45,7 +46,12 @@ def read_summary(run: RunDir) -> Summary | None:
 def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     steps, reason, saved = summary["steps"], summary["reason"], summary["saved_step"]
     where = shlex.quote(f"run_dir={_as_typed(run.path)}")
-    commands = {"predict": f"train mode=predict {where} input=FILE output=predictions.csv"}
+    nodes = (spec.data, spec.model, spec.optimizer, *spec.callbacks.custom.values())
+    if any(isinstance(node, TargetSpec) for node in nodes):
+        where += " trust_code=true"
+    speaks = spec.task.type == "language_model"
+    source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"
+    commands = {"predict": f"train mode=predict {where} {source}"}
     if summary["status"] == "finished":
         headline = f"Finished after {steps:,} steps" + (f": {reason}." if reason else ".")
         if summary["result_step"] != steps:

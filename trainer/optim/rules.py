@@ -14,8 +14,8 @@ from trainer.spec.optimizer import (
     AdagradSpec,
     AdamSpec,
     AdamWSpec,
-    OptimizerSpec,
     RmspropSpec,
+    RuleSpec,
     SgdSpec,
 )
 
@@ -116,7 +116,7 @@ class Adagrad(Rule):
         return gradient / (square.sqrt() + numbers[0]), (square,)
 
 
-def build_rule(spec: OptimizerSpec) -> Rule:
+def build_rule(spec: RuleSpec) -> Rule:
     match spec:
         case AdamWSpec() | AdamSpec():
             return Adam(spec)

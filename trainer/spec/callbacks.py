@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from trainer.spec.base import Count, Role, Spec, Text
+from trainer.spec.custom import TargetSpec
 from trainer.spec.interval import EVERY_EPOCH, Duration, Every, Interval
 
 
@@ -51,3 +52,6 @@ class CallbacksSpec(Spec):
     time_monitor: TimeMonitorSpec | None = None
     history: HistorySpec | None = None
     early_stopping: Annotated[EarlyStoppingSpec | None, Role.SHAPING] = None
+
+    custom: dict[str, TargetSpec | None] = Field(default_factory=dict)
+    """Third-party callbacks by name. `callbacks.NAME._target_=PATH` adds one."""

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from trainer.spec.base import Role, Spec, Text
+from trainer.spec.custom import CustomSpec
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -110,6 +111,18 @@ class AdagradSpec(BaseOptimizerSpec):
     """Added to the denominator."""
 
 
-OptimizerSpec = Annotated[
-    AdamWSpec | AdamSpec | SgdSpec | RmspropSpec | AdagradSpec, Field(discriminator="type")
-]
+class CustomOptimizerSpec(CustomSpec):
+    """A third-party `torch.optim.Optimizer`, named by `optimizer._target_`. It runs eagerly."""
+
+    lr: float = Field(default=1e-3, gt=0)
+    """The learning rate at the schedule's peak."""
+
+    clip_norm: float | None = Field(default=None, gt=0)
+    """Scale the whole gradient down to this norm when it is longer."""
+
+    groups: Annotated[list[GroupSpec], Role.FIXED] = Field(default_factory=list)
+    """Settings by parameter name. A parameter belongs to the first group that matches it."""
+
+
+RuleSpec = AdamWSpec | AdamSpec | SgdSpec | RmspropSpec | AdagradSpec
+OptimizerSpec = Annotated[RuleSpec | CustomOptimizerSpec, Field(discriminator="type")]

@@ -53,6 +53,9 @@ class RunSpec(Spec):
     An exported `.onnx` file makes `eval` and `predict` run on ONNX Runtime.
     """
 
+    trust_code: Annotated[bool, Role.INVOCATION] = False
+    """Import the `_target_`s that a saved run names, without naming them again."""
+
     prompt: Annotated[Text | None, Role.INVOCATION] = None
     """The text that `predict` has a language model continue."""
 

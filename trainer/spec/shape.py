@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from trainer.spec.base import Mark, Role
+from trainer.spec.custom import CUSTOM
 from trainer.spec.interval import Interval
 from trainer.spec.run import RunSpec
 
@@ -79,8 +80,13 @@ class Shape:
     @property
     def switchboard(self) -> bool:
         """Whether this is a mapping by name of nodes that are on or off, like `callbacks`."""
-        children = [self.child(name) for name in self.names]
+        children = [self.child(name) for name in self.switches]
         return bool(children) and all(child.nodes and child.nullable for child in children)
+
+    @property
+    def switches(self) -> list[str]:
+        """The names of a switchboard's built-in nodes."""
+        return [name for name in self.names if name != CUSTOM]
 
     @property
     def default(self) -> Any:

@@ -23,6 +23,7 @@ from trainer.launch.config.paths import anchored, exists, followed, map_paths
 from trainer.launch.config.recipes import Recipes, load_option, load_recipes, remembered_recipes
 from trainer.launch.config.references import escaped, resolve
 from trainer.launch.config.saved import Launch, SavedRun, read_saved, without
+from trainer.launch.config.targets import untrusted
 from trainer.launch.config.values import interpret
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
@@ -84,6 +85,10 @@ def compose(command: Command) -> Composition:
     if saved is None:
         name_types(stack, command.home)
     spec, unresolved = _validated(stack, saved, command.home, problems)
+    if saved is not None:
+        # A recipe that only the run remembers is no word of the user's.
+        named = [*typed, *(recipes.layers if arguments.recipes else ())]
+        problems.found += untrusted(spec, [layer.values for layer in named])
     if problems.found:
         raise InputError(*located(problems.found, stack, command.home))
     return Composition(spec, saved, _launch(spec, saved, recipes, typed), stack, unresolved)

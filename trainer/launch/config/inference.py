@@ -6,6 +6,7 @@ from typing import Any
 from trainer.launch.config.layers import Stack
 from trainer.launch.config.paths import anchored
 from trainer.launch.config.references import resolve
+from trainer.spec.custom import CUSTOM
 from trainer.spec.model.suited import suited_models
 from trainer.spec.shape import ROOT
 
@@ -45,6 +46,8 @@ def _name_type(stack: Stack, group: str, suited: list[str]) -> Any:
         return None
     keys = set(node) & set(shape.names)  # a key that no type has is a typo, and says nothing
     fitting = (
-        name for name in [*suited, *shape.types] if keys <= set(shape.types[name].model_fields)
+        name
+        for name in [*suited, *shape.types]
+        if name != CUSTOM and keys <= set(shape.types[name].model_fields)
     )
     return node.setdefault("type", next(fitting, suited[0]))

@@ -33,6 +33,8 @@ def missing_data(spec: RunSpec, doubtful: Collection[Key], label: bool) -> Itera
         return
     if spec.run_dir is not None and spec.checkpoint.mirror is not None:
         return  # The config of a lost run directory may come back from its mirror.
+    if spec.data.type == "custom":
+        return
     if spec.data.path is None:
         reason = "There is nothing to train on. Give data.path=FILE, or +experiment=NAME."
         if spec.run_dir is not None:

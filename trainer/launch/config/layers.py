@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.errors import Problem
+from trainer.launch.config.targets import spelled_out
 from trainer.launch.config.values import Edit, ItemEdits
 from trainer.spec.checks import RIVALS
 from trainer.spec.shape import ROOT, Key, Shape, Tree, dotted, within
@@ -37,6 +38,7 @@ class Stack:
         return self
 
     def _merge(self, node: Tree, update: Tree, shape: Shape, at: Key, origin: str) -> None:
+        update = spelled_out(update, node, shape)
         if isinstance(update.get("type"), str):
             self._drop_foreign_keys(node, update["type"], shape, at)
         for name, value in update.items():

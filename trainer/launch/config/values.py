@@ -33,6 +33,10 @@ class ItemEdits(dict[str, Any]):
     """Changes to some items of a list, by index."""
 
 
+class Listed(list[Any]):
+    """One value, for a key that takes a list."""
+
+
 def interpret(value: Any, shape: Shape) -> Any:
     """Give bare scalars their kind and spell shorthands out. What is wrong is left as it is."""
     if isinstance(value, dict):
@@ -41,7 +45,7 @@ def interpret(value: Any, shape: Shape) -> Any:
         return ItemEdits(node) if by_index else node
     if isinstance(value, list):
         if shape.switchboard and all(isinstance(name, str) for name in value):
-            return {str(name): {} for name in value} or dict.fromkeys(shape.names)
+            return {str(name): {} for name in value} or dict.fromkeys(shape.switches)
         return [_item(item, shape.item or Shape()) for item in value]
     if not isinstance(value, str):
         return value
@@ -49,7 +53,7 @@ def interpret(value: Any, shape: Shape) -> Any:
         return _node(value, shape)
     scalar = _scalar(value, shape)
     if shape.item and not shape.scalars and scalar is not None and scalar not in shape.choices:
-        return scalar if isinstance(scalar, Reference) else [_item(value, shape.item)]
+        return scalar if isinstance(scalar, Reference) else Listed([_item(value, shape.item)])
     return scalar
 
 
@@ -65,7 +69,7 @@ def _node(text: str, shape: Shape) -> Any:
         if not text or (truth and shape.nullable):
             return {}
         if text in _NULLS or (truth is False and shape.nullable):
-            return dict.fromkeys(shape.names) if shape.switchboard else None
+            return dict.fromkeys(shape.switches) if shape.switchboard else None
     if shape.switchboard:
         return {str(text): {}}
     for name in ("type", "path"):
@@ -86,6 +90,8 @@ def _scalar(text: str, shape: Shape) -> Any:
         return _if_spelled_alike(text, shape)
     if text.lower() in _TRUTH and shape.takes(bool):
         return _TRUTH[text.lower()]
+    if text.lower() in ("true", "false") and (shape.takes(Any) or not shape.known):
+        return _TRUTH[text.lower()]  # an argument of a third-party class
     if is_text and not shape.takes(int, float):
         return str(text)
     number = as_number(text if is_text else _DIGIT_GROUPS.sub("", text))

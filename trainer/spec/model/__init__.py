@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from trainer.spec.model.cnn import CnnSpec
+from trainer.spec.model.custom import CustomModelSpec
 from trainer.spec.model.gpt import GptSpec
 from trainer.spec.model.huggingface import HuggingFaceSpec
 from trainer.spec.model.init_from import InitFromSpec
@@ -24,6 +25,7 @@ ModelSpec = Annotated[
     | GptSpec
     | TextClassifierSpec
     | SequentialSpec
-    | HuggingFaceSpec,
+    | HuggingFaceSpec
+    | CustomModelSpec,
     Field(discriminator="type"),
 ]

@@ -1,0 +1,26 @@
+"""A third-party model."""
+
+import math
+from typing import Any
+
+from torch import nn
+
+from trainer.plugins import Plugin
+from trainer.signature import ImageInputs, Signature, TokenInputs
+from trainer.spec.model.custom import CustomModelSpec
+
+_INPUT_WIDTH = ("in_features", "input_size", "input_dim", "in_dim")
+_OUTPUT_WIDTH = ("out_features", "output_size", "output_dim", "out_dim", "num_classes")
+_CHANNELS = ("in_channels", "in_chans")
+
+
+def build(spec: CustomModelSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
+    inputs = signature.inputs
+    sizes = dict.fromkeys(_INPUT_WIDTH, math.prod(inputs.shape))
+    sizes |= dict.fromkeys(_OUTPUT_WIDTH, signature.outputs)
+    if isinstance(inputs, ImageInputs):
+        sizes |= dict.fromkeys(_CHANNELS, inputs.shape[0])
+    if isinstance(inputs, TokenInputs):
+        sizes["vocab_size"] = inputs.vocabulary
+    model: nn.Module = Plugin("model", spec, sizes).create_a(nn.Module)
+    return model

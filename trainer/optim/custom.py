@@ -1,0 +1,130 @@
+"""A third-party `torch.optim.Optimizer`, made to act as a function of its state.
+
+Each update builds a new instance on copies, so the state is all in the slots, where checkpoints
+and replicas find it, and a failed update changes nothing.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.errors import InputError, RunError, refuse
+from trainer.optim.groups import assign_groups
+from trainer.optim.optimizer import Optimizer, Shapes, by_name
+from trainer.optim.rules import Tensors
+from trainer.plugins import Plugin, describe
+from trainer.spec.optimizer import CustomOptimizerSpec
+
+Place = tuple[dict[str, Any], str]
+"""Where an instance keeps one piece of its state."""
+
+
+class CustomOptimizer(Optimizer):
+    def __init__(self, spec: CustomOptimizerSpec, shapes: Shapes) -> None:
+        super().__init__(shapes, spec.clip_norm)
+        self._spec = spec
+        self._plugin = Plugin("optimizer", spec, {"lr": spec.lr}, positional=1)
+        self._group_of = assign_groups(spec.groups, list(shapes))
+        # An instance makes its state in its first step, so only a step shows what that is.
+        ones = torch.ones(sum(shape.numel() for shape in shapes.values()))
+        try:
+            trial, parameters = self._instance(ones.clone(), ones, factor=1.0)
+            trial.step()
+        except InputError:
+            raise
+        except Exception as error:
+            raise refuse("optimizer", f"A step of {spec.target} raised {describe(error)}") from None
+        self._example = {n: holder[key] for n, (holder, key) in _places(trial, parameters).items()}
+        if odd := [n for n, v in self._example.items() if not isinstance(v, Tensor | int | float)]:
+            raise refuse(
+                "optimizer", f"Its state {odd[0]} is no tensor or number, so cannot be saved."
+            )
+
+    def new_slots(self, weights: Tensor) -> list[Tensor]:
+        return [torch.zeros_like(_tensor(v), device=weights.device) for v in self._example.values()]
+
+    def name_slots(self, slots: Tensors) -> dict[str, Tensor]:
+        return dict(zip(self._example, slots, strict=True))
+
+    def numbers(self, update: int, factor: float) -> list[float]:
+        return [factor, float(update > 1)]
+
+    def update(
+        self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors
+    ) -> tuple[Tensor, Tensors]:
+        factor, has_state = map(float, numbers)
+        weights = weights.clone()
+        instance, parameters = self._instance(weights, gradient, factor)
+        for (name, example), slot in zip(
+            self._example.items(), slots if has_state else (), strict=False
+        ):
+            key, _, owner = name.partition("/")
+            holder = (
+                instance.state[parameters[owner]]
+                if owner in parameters
+                else _group(instance, owner)
+            )
+            if isinstance(example, Tensor):
+                # torch keeps its step counts on the host.
+                holder[key] = slot.to("cpu" if key == "step" else slot.device, copy=True)
+            else:
+                holder[key] = _number(slot, like=example)
+        instance.step()
+        places = _places(instance, parameters)
+        if places.keys() != self._example.keys():
+            raise RunError(
+                f"The state of {self._spec.target} changes its form, so cannot be saved."
+            )
+        after = (places[name] for name in self._example)
+        return weights, [_tensor(holder[key]).to(weights.device) for holder, key in after]
+
+    def _instance(
+        self, weights: Tensor, gradient: Tensor, factor: float
+    ) -> tuple[Any, dict[str, Tensor]]:
+        parameters: dict[str, Tensor] = {
+            name: torch.nn.Parameter(view) for name, view in by_name(weights, self.shapes).items()
+        }
+        for name, view in by_name(gradient, self.shapes).items():
+            parameters[name].grad = view
+        settings = [
+            {},
+            *(g.model_dump(exclude={"match"}, exclude_none=True) for g in self._spec.groups),
+        ]
+        groups = [
+            {"params": members, **own}
+            for number, own in enumerate(settings)
+            if (members := [p for name, p in parameters.items() if self._group_of[name] == number])
+        ]
+        instance = self._plugin.create(groups)
+        for group in instance.param_groups:
+            if group.get("lr") is not None:
+                group["lr"] *= factor
+        return instance, parameters
+
+
+def _places(instance: Any, parameters: dict[str, Tensor]) -> dict[str, Place]:
+    """Each parameter's state, and the groups' numbers, in which some optimizers keep theirs."""
+    places: dict[str, Place] = {}
+    for name, parameter in parameters.items():
+        state = instance.state.get(parameter, {})
+        places |= {f"{key}/{name}": (state, key) for key in state if state[key] is not None}
+    for number, group in enumerate(instance.param_groups):
+        for key, value in group.items():
+            if key != "lr" and (isinstance(value, Tensor) or type(value) in (int, float)):
+                places[f"{key}/group {number}"] = (group, key)
+    return places
+
+
+def _group(instance: Any, owner: str) -> dict[str, Any]:
+    group: dict[str, Any] = instance.param_groups[int(owner.removeprefix("group "))]
+    return group
+
+
+def _tensor(value: Tensor | float) -> Tensor:
+    return value.detach() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+
+
+def _number(slot: Tensor, like: float) -> float:
+    value = float(slot)
+    return int(value) if isinstance(like, int) and value.is_integer() else value

@@ -10,7 +10,7 @@ import socket
 import stat
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,10 @@ from trainer.runtime.pulse import Pulse
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # The supervisor decides when a wait has been too long, and interrupts it.
 _NO_TIMEOUT = timedelta(days=7)
+_WAIT_SLICE = timedelta(seconds=0.2)
+
+_wedged: list[Any] = []
+"""Backends with an operation that will never end. Freeing one would wait for it."""
 
 
 class Peers(Group):
@@ -36,7 +40,7 @@ class Peers(Group):
         self._gloo: Any = None
         self._nccl: Any = None
         self._connect_ended = threading.Event()
-        self._foreign_sockets = set(_tcp_sockets())
+        self._foreign_sockets = _connections()
         self._own_sockets: set[int] | None = None
 
     def connect(self, store: Store, address: str, device: torch.device) -> None:
@@ -56,7 +60,7 @@ class Peers(Group):
             self._connect_ended.wait()
         if self.interrupted or failures:
             raise GroupBrokenError(str(failures[0]) if failures else "interrupted")
-        self._own_sockets = set(_tcp_sockets()) - self._foreign_sockets
+        self._own_sockets = _connections() - self._foreign_sockets
         if device.type == "cuda":
             self._nccl = _open_nccl(store, self.rank, self.size, address)
 
@@ -77,10 +81,10 @@ class Peers(Group):
         self.interrupted = True
         self._connect_ended.set()
         # Only a dead rank's neighbours get an error from Gloo; the rest must be cut loose.
-        for inode, descriptor in _tcp_sockets().items():
-            own = self._own_sockets
+        own = self._own_sockets
+        for inode, connection in _tcp_sockets():
             if inode in own if own is not None else inode not in self._foreign_sockets:
-                with contextlib.suppress(OSError), _borrow(descriptor) as connection:
+                with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
@@ -102,9 +106,21 @@ class Peers(Group):
                     if self.interrupted:
                         raise GroupBrokenError("interrupted")
                     time.sleep(0)
+                if not tensor.is_cuda:
+                    self._await_gloo(work)
                 work.wait()
         except RuntimeError as error:
             raise GroupBrokenError(str(error)) from None
+
+    def _await_gloo(self, work: Any) -> None:
+        """Gloo can miss that a connection has closed, and then never ends the operation."""
+        while not work.is_completed():
+            last_chance = self.interrupted
+            with contextlib.suppress(RuntimeError):
+                work.wait(_WAIT_SLICE)
+            if last_chance and not work.is_completed():
+                _wedged.append(self._gloo)
+                raise GroupBrokenError("interrupted")
 
 
 def _open_gloo(store: Store, rank: int, size: int, address: str) -> Any:
@@ -129,21 +145,23 @@ def _open_nccl(store: Store, rank: int, size: int, address: str) -> Any:
     return nccl(PrefixStore("nccl", store), rank, size, options)
 
 
-def _borrow(descriptor: int) -> socket.socket:
-    return socket.socket(fileno=os.dup(descriptor))
+def _connections() -> set[int]:
+    return {inode for inode, _ in _tcp_sockets()}
 
 
-def _tcp_sockets() -> dict[int, int]:
-    """This process's TCP connections: descriptors by inode, as descriptors get reused."""
-    found = {}
+def _tcp_sockets() -> Iterator[tuple[int, socket.socket]]:
+    """This process's TCP connections with their inodes, each lent until the next is asked for."""
     for entry in Path("/dev/fd").iterdir():
-        descriptor = int(entry.name)
         with contextlib.suppress(OSError):
-            status = os.fstat(descriptor)
-            if not stat.S_ISSOCK(status.st_mode):
+            if not stat.S_ISSOCK(os.fstat(int(entry.name)).st_mode):
                 continue
-            with _borrow(descriptor) as connection:
+            # Only the duplicate is looked at: another thread may reuse the number at any time.
+            duplicate = os.dup(int(entry.name))
+            status = os.fstat(duplicate)
+            if not stat.S_ISSOCK(status.st_mode):
+                os.close(duplicate)
+                continue
+            with socket.socket(fileno=duplicate) as connection:
                 listens = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
                 if connection.family in (socket.AF_INET, socket.AF_INET6) and not listens:
-                    found[status.st_ino] = descriptor
-    return found
+                    yield status.st_ino, connection

@@ -1,0 +1,138 @@
+"""Two hosts on one machine: a directory each and, on request, a network namespace each."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.hosts.recipe import RECIPE
+from tests.support import TRAIN, events, rows, wait_for
+
+TOKEN = "correct-horse-battery"
+_ADDRESSES = ("192.0.2.1", "192.0.2.2")  # reserved for examples; the namespaces have no way out
+
+
+def _ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True, text=True)
+
+
+@dataclass
+class Link:
+    namespaces: list[str]
+
+    def cut(self):
+        """Packets vanish, and neither side is told."""
+        _ip("-n", self.namespaces[1], "link", "set", "cable", "down")
+
+    def mend(self):
+        _ip("-n", self.namespaces[1], "link", "set", "cable", "up")
+
+
+@contextlib.contextmanager
+def linked_namespaces():
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("network namespaces need root, and ip from iproute2")
+    first, second = names = [f"train-test-{secrets.token_hex(4)}" for _ in _ADDRESSES]
+    with contextlib.ExitStack() as cleanup:
+        try:
+            for name in names:
+                _ip("netns", "add", name)
+                cleanup.callback(_ip, "netns", "delete", name)
+            peer = ["peer", "name", "cable", "netns", second]
+            _ip("-n", first, "link", "add", "cable", "type", "veth", *peer)
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"network namespaces cannot be made here: {error.stderr.strip()}")
+        for name, address in zip(names, _ADDRESSES, strict=True):
+            _ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
+            for device in ("lo", "cable"):
+                _ip("-n", name, "link", "set", device, "up")
+        yield Link(names)
+
+
+@dataclass
+class Command:
+    process: subprocess.Popen
+    log: Path
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def ends_with(self, status):
+        assert self.process.wait(timeout=180) == status, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def kill(self):
+        """The command and its workers at once, as a crash of the host would."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Machines(contextlib.ExitStack):
+    def __init__(self, root, link=None):
+        super().__init__()
+        self.link = link
+        self.address, self.port = (_ADDRESSES[0], 29400) if link else ("127.0.0.1", free_port())
+        self.homes = [root / "first", root / "second"]
+        self.run = self.homes[0] / "run"
+        self._commands = []
+        for home in self.homes:
+            home.mkdir()
+
+    def execute(self, host, words, **environment):
+        inside = ["ip", "netns", "exec", self.link.namespaces[host]] if self.link else []
+        log = self.homes[host].parent / f"command-{len(self._commands)}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [*inside, *words],
+                cwd=self.homes[host],
+                env=os.environ | {"TRAIN_TOKEN": TOKEN} | environment,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._commands.append(command := Command(process, log))
+        self.callback(command.kill)
+        return command
+
+    def words(self, host):
+        # On a shared loopback both hosts own the address, so they are told which is the first.
+        rank = [] if self.link else [f"parallel.node_rank={host}"]
+        place = ["parallel.nodes=2", f"parallel.rendezvous={self.address}:{self.port}", *rank]
+        return [*RECIPE, *place, "run_dir=run"]
+
+    def train(self, host, *keys, **environment):
+        """A key that is given twice takes its later value."""
+        words = {word.partition("=")[0]: word for word in [*self.words(host), *keys]}
+        return self.execute(host, [*TRAIN, *words.values()], **environment)
+
+    def step(self):
+        logged = rows(self.run / "metrics.jsonl")
+        return logged[-1]["step"] if logged else 0
+
+    def wait_for_steps(self, count):
+        target = self.step() + count
+        self._wait(lambda: self.step() >= target)
+
+    def wait_for_event(self, name, count=1):
+        self._wait(lambda: len(events(self.run, name)) >= count)
+
+    def _wait(self, condition):
+        try:
+            wait_for(condition, timeout=90)
+        except AssertionError:
+            pytest.fail("\n----\n".join(command.output for command in self._commands))

@@ -36,6 +36,11 @@ def preload_compiler() -> None:
     import torch.fx.experimental.proxy_tensor  # noqa: F401
 
 
+def pin_header_cache() -> None:
+    """Keep the precompiled headers where they are, should the temporary directory change."""
+    import torch._inductor.codecache  # noqa: F401 (it settles their place as it is imported)
+
+
 def compile_step(function: Callable[[Operands], None], operands: Operands) -> Callable[[], object]:
     """`function`, bound to `operands`. It is not run here, and no operand changes."""
     from torch.fx.experimental.proxy_tensor import make_fx

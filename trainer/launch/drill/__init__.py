@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainer.build.plan import Plan
 from trainer.callbacks.screen import Screen
-from trainer.engine.compile import preload_compiler
+from trainer.engine.compile import pin_header_cache, preload_compiler
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, RunError
 from trainer.launch import cluster
 from trainer.launch.describe import opening_lines
@@ -30,6 +30,7 @@ def drill(request: Request) -> int:
         screen.say(f"note: The drill leaves out {key}.")
     if preparation.plan.spec.sink.compile:
         preload_compiler()
+        pin_header_cache()
     try:
         with Signals() as signals, _scratch() as scratch:
             return _rehearse(script.shortened(preparation.plan), scratch, signals, screen)
@@ -54,7 +55,8 @@ def _rehearse(plan: Plan, scratch: Path, signals: Signals, screen: Screen) -> in
         found.append(findings.judge(scene, trial, clean))
         screen.say(found[-1].row())
 
-    screen.say("\n".join(["", *(f"{f.kind}: {f.remark}" for f in found if f.remark)]))
+    remarks = [f"{finding.kind}: {finding.remark}" for finding in found if finding.remark]
+    screen.say("\n".join(["", *remarks]))
     if failures := [finding.kind for finding in found if finding.failed]:
         raise RunError(f"The drill failed for: {', '.join(failures)}.")
     tried = sum(not scene.obstacle for scene in scenes)

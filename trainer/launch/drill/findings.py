@@ -70,7 +70,7 @@ def judge(scene: Scene, trial: Trial | None, clean: Trial) -> Finding:
     if same:
         return Finding(kind, Verdict.IDENTICAL, _caveat(scene, fault), measures)
     inexact = trial.first("inexact")
-    return Finding(kind, Verdict.DIFFERENT, inexact and inexact["message"], measures)
+    return Finding(kind, Verdict.DIFFERENT, inexact["message"] if inexact else None, measures)
 
 
 def _caveat(scene: Scene, fault: Row) -> str | None:

@@ -19,6 +19,7 @@ from trainer.data.table.encoders import (
     NumberEncoder,
 )
 from trainer.data.table.numbers import NumberReader
+from trainer.data.table.words import WordsEncoder
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.signature import Block, TableInputs
 from trainer.spec.data.table import ColumnKind
@@ -107,6 +108,8 @@ class TableFeatures(Saved):
 def _blocks(encoder: Encoder) -> list[Block]:
     if isinstance(encoder, CategoryEncoder):
         return [Block("category", encoder.width)]
+    if isinstance(encoder, WordsEncoder):
+        return [Block("words", encoder.width)]
     return [Block("number", 1), *[Block("flag", 1)] * (encoder.width - 1)]
 
 
@@ -162,12 +165,15 @@ def _fit_number(
 
 def _fit_category(
     column: Column, rows: Indices, declared: bool, notices: list[str]
-) -> CategoryEncoder | str:
+) -> CategoryEncoder | WordsEncoder | str:
     counts = count_values(column, rows, verbatim=declared)
     if not counts:
         return "it is empty in the training rows"
     if not declared:
         mostly_unique = len(counts) > max(_FEW_VALUES, counts.total() / 2)
+        words = sum(len(text.split()) for text in counts) / len(counts)
+        if words >= 2.5 and (mostly_unique or len(counts) > MAX_CATEGORIES):
+            return WordsEncoder.fit(column, rows)
         if mostly_unique or len(counts) == len(rows) > _FEW_VALUES / 2:
             return (
                 f"with {len(counts):,} different values in {counts.total():,} training rows, it "

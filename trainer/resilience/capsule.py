@@ -14,9 +14,18 @@ _ALIGNMENT = 8
 
 
 def checksum(snapshot: Snapshot) -> int:
-    """Differs whenever a single bit does. The sums are taken where the tensors are."""
-    sums = [int(_words(tensor).sum(dtype=torch.int32)) for tensor in snapshot.tensors.values()]
-    text = json.dumps([sums, snapshot.progress], sort_keys=True)
+    """Differs whenever a single bit does."""
+    return digest([tensor_sums(snapshot), snapshot.progress])
+
+
+def tensor_sums(snapshot: Snapshot) -> list[int]:
+    """The sums are taken where the tensors are."""
+    return [int(_words(tensor).sum(dtype=torch.int32)) for tensor in snapshot.tensors.values()]
+
+
+def digest(value: object) -> int:
+    """Of any JSON value, and small enough for an int64 tensor."""
+    text = json.dumps(value, sort_keys=True)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
 

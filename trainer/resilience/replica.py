@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from trainer.resilience.capsule import Capsule, checksum
+from trainer.resilience.capsule import Capsule, checksum, digest, tensor_sums
 from trainer.runtime.group import Group
 from trainer.state import Snapshot, TrainState
 
@@ -44,6 +44,8 @@ class _Offer(NamedTuple):
 
     live_mark: int
     live_sum: int
+    progress_sum: int
+    """Apart from the tensors': a rank notes new conditions as it joins, and others may not have."""
     verified_mark: int
     tainted: int
 
@@ -55,6 +57,11 @@ class Replica:
         self._verifies = verifies
         self._verified: Capsule | None = None
         self._verified_sum = 0
+
+    def taint(self) -> None:
+        """The ranks that saw a corruption may have died before this one did."""
+        if self.trust is not Trust.UNUSED:
+            self.trust = Trust.TAINTED
 
     def verify(self, group: Group) -> None:
         """Compare checksums and, if they agree, remember this state as the one to return to."""
@@ -85,7 +92,7 @@ class Replica:
             self._verified_sum = checksum(self._verified.snapshot())
 
         if max(live) != _NOTHING:
-            if min(live) != max(live):
+            if len({(offer.live_mark, offer.progress_sum) for offer in offers}) > 1:
                 received = self._send(group, live.index(max(live)), self.state.snapshot())
                 self.state.restore(received.snapshot())
             origin = Origin.REPLICA
@@ -104,9 +111,10 @@ class Replica:
             self._verified = None
         verified_mark = _mark(self._verified.snapshot()) if self._verified else _NOTHING
         if self.trust is not Trust.GOOD:
-            return _Offer(_NOTHING, 0, verified_mark, int(self.trust is Trust.TAINTED))
+            return _Offer(_NOTHING, 0, 0, verified_mark, int(self.trust is Trust.TAINTED))
         live = self.state.snapshot()
-        return _Offer(_mark(live), checksum(live), verified_mark, 0)
+        sums = digest(tensor_sums(live)), digest(live.progress)
+        return _Offer(_mark(live), *sums, verified_mark, 0)
 
     def _compare_live(self, offers: Sequence[_Offer]) -> None:
         """A corrupt rank must not become the source of a repair."""

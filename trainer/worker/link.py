@@ -28,6 +28,8 @@ class Order:
     size: int
     goal: Literal["train", "save"]
     compiled: bool
+    tainted: bool
+    """A corruption was found, so no live state can be trusted."""
     skip: list[int]
     """Steps whose batch is to be passed over."""
 
@@ -41,6 +43,7 @@ class Link:
         self._pulse = pulse
         self._changed = threading.Condition()
         self._order: Order | None = None
+        self._followed: Order | None = None
         self._group: Group | None = None
         self._published: dict[str, bytes] = {}
         self._replies: dict[int, Any] = {}
@@ -50,10 +53,11 @@ class Link:
         for task in (self._listen, self._keep_beating):
             threading.Thread(target=task, name=task.__name__, daemon=True).start()
 
-    def next_order(self, after: Order | None) -> Order:
+    def next_order(self) -> Order:
         with self._pulse, self._changed:
-            self._changed.wait_for(lambda: self._order is not after)
+            self._changed.wait_for(lambda: self._order is not self._followed)
             assert self._order is not None
+            self._followed = self._order
             return self._order
 
     def attach(self, group: Group, order: Order) -> None:
@@ -113,7 +117,8 @@ class Link:
         self.send(
             "beat",
             ticks=pulse.ticks,
-            waiting=pulse.waiting,
+            # A new order ends every wait, so one that goes on all the same is a hang.
+            waiting=pulse.waiting and self._order is self._followed,
             activity=pulse.activity,
             signal=self.signal_received,
         )

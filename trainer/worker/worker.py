@@ -46,7 +46,7 @@ def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoRetur
         with pulse.slowly("starting"):
             worker = Worker(plan, link, pulse, slot, address)
     except Exception as error:
-        link.send("fault", generation=None, kind="exception", **_account_of(error))
+        link.send("raised", kind="exception", **_account_of(error))
         with pulse:
             while True:
                 signal.pause()
@@ -73,18 +73,18 @@ class Worker:
         try:
             self._prepare_sink(plan.ranks, compiled=spec.sink.compile is True)
         except CompileError as error:
-            link.send("ready", compile_error=str(error))
-        else:
-            link.send("ready", compile_error=None)
+            link.send("uncompiled", generation=None, reason=str(error))
+        link.send("ready")
 
     def serve(self) -> NoReturn:
-        order = None
         while True:
-            order = self._link.next_order(after=order)
+            order = self._link.next_order()
             try:
                 self._follow(order)
             except GroupBrokenError as error:
                 self._link.send("broken", generation=order.generation, reason=str(error))
+            except CompileError as error:
+                self._link.send("uncompiled", generation=order.generation, reason=str(error))
             except (InputError, RunError) as error:
                 problems = [asdict(problem) for problem in getattr(error, "problems", ())]
                 self._link.send("fatal", reason=str(error), problems=problems)
@@ -106,7 +106,8 @@ class Worker:
         self._link.send("event", event=event, fields=fields)
 
     def _prepare_sink(self, ranks: int, compiled: bool) -> None:
-        sink = self._assembly.sink(ranks)
+        with self._pulse.slowly("loading"):
+            sink = self._assembly.sink(ranks)
         if not compiled:
             sink.run_eagerly()
         elif not sink.compiled:
@@ -114,6 +115,8 @@ class Worker:
                 sink.compile()
 
     def _follow(self, order: Order) -> None:
+        if order.tainted:
+            self._replica.taint()
         if order.goal == "train":
             self._prepare_sink(order.size, order.compiled)
         group = self._join(order)
@@ -199,25 +202,18 @@ class Worker:
 
     def _report(self, order: Order, error: Exception) -> None:
         """Tell the supervisor of a fault. It decides what happens next."""
-        fault: dict[str, Any]
-        if isinstance(error, BadStepError):
-            kind = error.verdict.name.lower()
-            fault = {
-                "kind": kind,
-                "step": error.step,
-                "rank": error.rank,
-                **self._blame(error.step),
-            }
-        elif isinstance(error, CorruptionError):
-            fault = {"kind": "corrupt", "step": error.step, "rank": error.rank}
-        else:
-            # A memory error that strikes again before the repair is done needs a new process.
-            memory = is_memory_error(error) and self._replica.trust is Trust.GOOD
-            if memory or isinstance(error, TornStateError):
-                self._replica.trust = Trust.LOST
-            fault = {"kind": "memory" if memory else "exception", **_account_of(error)}
-            self._save_if_last_holder()
-        self._link.send("fault", generation=order.generation, **fault)
+        if isinstance(error, BadStepError | CorruptionError):
+            fault: dict[str, Any] = {"kind": "corrupt", "step": error.step, "rank": error.rank}
+            if isinstance(error, BadStepError):
+                fault |= {"kind": error.verdict.name.lower(), **self._blame(error.step)}
+            self._link.send("verdict", generation=order.generation, fault=fault)
+            return
+        # A memory error that strikes again before the repair is done needs a new process.
+        memory = is_memory_error(error) and self._replica.trust is Trust.GOOD
+        if memory or isinstance(error, TornStateError):
+            self._replica.trust = Trust.LOST
+        self._save_if_last_holder()
+        self._link.send("raised", kind="memory" if memory else "exception", **_account_of(error))
 
     def _blame(self, step: int) -> dict[str, Any]:
         plan, learner = self._plan, self._assembly.learner

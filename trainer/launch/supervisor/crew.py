@@ -1,4 +1,4 @@
-"""The workers of all hosts: who is there, who is stuck, and who gets which rank."""
+"""The workers of all hosts: who is there, and who gets which rank."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,10 +7,9 @@ from typing import Any
 
 from trainer.launch.supervisor.host import Host
 from trainer.runtime.channel import Message
-from trainer.spec.fault_tolerance import FaultToleranceSpec
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     id: int
     host: Host
@@ -35,14 +34,6 @@ class Member:
         if signs != (self.ticks, self.waiting, self.activity):
             self.ticks, self.waiting, self.activity = signs
             self.moved_at = now
-
-    def stuck_because(self, spec: FaultToleranceSpec, now: float) -> str | None:
-        if now - self.heard_at > spec.hang_timeout.amount:
-            return f"sent no heartbeat for {spec.hang_timeout}"
-        limit = spec.slow_timeout if self.activity else spec.hang_timeout
-        if not self.waiting and now - self.moved_at > limit.amount:
-            return f"has been {self.activity or 'in one step'} for {limit}"
-        return None
 
 
 class Crew:
@@ -101,9 +92,3 @@ class Crew:
             moving = iter([member for member in own if member.rank not in ranks])
             places += [staying.get(rank) or next(moving) for rank in ranks]
         return places
-
-    def postpone(self, seconds: float) -> None:
-        """Nobody is to blame for time in which the supervisor itself stood still."""
-        for member in self.members.values():
-            member.heard_at += seconds
-            member.moved_at += seconds

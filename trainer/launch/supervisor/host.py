@@ -78,12 +78,12 @@ class LocalHost:
     def start(self, worker: int) -> None:
         taken = {process.slot for process in self._processes.values()}
         slot = next(slot for slot in itertools.count() if slot not in taken)
-        ours, theirs = socket.socketpair()
-        stack = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the worker)
-        parent = os.getpid()
-        if (pid := os.fork()) == 0:
-            self._become_worker(parent, theirs, stack, slot)
-        theirs.close()
+        try:
+            pid, ours, stack = self._fork(slot)
+        except OSError as error:
+            reason = f"could not be started: {error.strerror}"
+            self._inbox(worker, {"type": "exited", "status": 1, "stack": "", "reason": reason})
+            return
         ours.settimeout(_SEND_SECONDS)
         process = _Process(pid, slot, Channel(ours), stack, time.monotonic())
         self._processes[worker] = process
@@ -107,6 +107,7 @@ class LocalHost:
             process.kill_at = time.monotonic() + _DUMP_SECONDS
 
     def tick(self) -> None:
+        self._reap_orphan()
         now = time.monotonic()
         for worker, process in list(self._processes.items()):
             if process.kill_at is not None and now > process.kill_at:
@@ -130,6 +131,28 @@ class LocalHost:
             for descendant in offspring:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(descendant.pid, 0)
+
+    def _fork(self, slot: int) -> tuple[int, socket.socket, IO[bytes]]:
+        parent = os.getpid()
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            stack = on_failure.enter_context(tempfile.TemporaryFile())
+            if (pid := os.fork()) == 0:
+                self._become_worker(parent, theirs, stack, slot)
+            on_failure.pop_all()
+        return pid, ours, stack
+
+    def _reap_orphan(self) -> None:
+        """What a dead worker had started would stay a zombie until the run ends."""
+        if sys.platform != "linux":
+            return
+        with contextlib.suppress(ChildProcessError):
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if ended and all(
+                ended.si_pid != known.pid for known in (*self._processes.values(), *self._strangers)
+            ):
+                os.waitpid(ended.si_pid, 0)
 
     def _bury(self, worker: int) -> None:
         process = self._processes.pop(worker)

@@ -78,7 +78,7 @@ class Policy:
             self._bad_steps.add(fault.step)
         self.first_fault = self.first_fault or fault
         if generation is None or generation != self._last_generation:
-            self._last_generation = generation
+            self._last_generation = generation or self._last_generation
             self._recoveries += 1
             self._streak.append(fault)
         limit = self._spec.max_recoveries

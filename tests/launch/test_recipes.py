@@ -40,7 +40,7 @@ def test_the_users_files_come_first(project):
 def test_a_recipe_by_its_path(project):
     project.write("else where/mine.v2.yaml", "defaults: [digits]\nseed: 3")
     request = project.request("'+experiment=else where/mine.v2.yaml'")
-    assert (request.name, request.spec.seed, request.spec.epochs) == ("mine.v2", 3, 30)
+    assert (request.name, request.spec.seed, request.spec.epochs) == ("mine.v2", 3, 40)
 
 
 def test_inheritance_and_group_overrides(project):

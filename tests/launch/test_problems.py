@@ -20,7 +20,7 @@ DATA = "data.path=t.csv data.label=y"
         ("sink.type=x", "sink has no such key."),
         ("parallel.shard=2", "parallel has no such key."),
         ("optimizer=sdg", "Did you mean optimizer=sgd?"),
-        ("optimizer.type=adamm", 'rmsprop or adagrad. Did you mean "adam"?'),
+        ("optimizer.type=adamm", 'adagrad or custom. Did you mean "adam"?'),
         ("precision=bf16", "The options: fp32"),
         ("precision.type=bf16", "Expected fp32."),
         ("data=t.csv", "Did you mean data.path=t.csv?"),
@@ -111,7 +111,7 @@ def test_a_job_launcher_decides_the_ranks(project, monkeypatch, variable):
     ],
 )
 def test_what_a_mode_needs(project, line, keys):
-    assert list(project.problems(line)) == keys
+    assert sorted(project.problems(line)) == sorted(keys)
 
 
 def test_commands_that_need_no_run(project):

@@ -46,7 +46,8 @@ def interpret(value: Any, shape: Shape) -> Any:
     if isinstance(value, list):
         if shape.switchboard and all(isinstance(name, str) for name in value):
             return {str(name): {} for name in value} or dict.fromkeys(shape.switches)
-        return [_item(item, shape.item or Shape()) for item in value]
+        items = [_item(item, shape.item or Shape()) for item in value]
+        return Listed(items) if isinstance(value, Listed) else items
     if not isinstance(value, str):
         return value
     if shape.nodes:

@@ -20,7 +20,8 @@ from tests.data.tables import (
     write,
 )
 from trainer.data.table import decode
-from trainer.data.table.delimited import MAX_COLUMNS, read_table
+from trainer.data.table.cells import MAX_COLUMNS
+from trainer.data.table.delimited import read_table
 
 ROWS = sample_rows()
 CLEAN = as_text([HEADER, *ROWS])

@@ -99,6 +99,10 @@ def infer_label(
 ) -> tuple[Label, str]:
     """The label, not yet scaled, and the reason for its task. `kind` is from `data.columns`."""
     name = quoted(column.name)
+    if task_type not in ("auto", "classification", "regression"):
+        raise refuse("task.type", f"{task_type} does not suit this data and its label, {name}.")
+    if kind not in (None, "number", "category"):
+        raise refuse(f"data.columns.{column.name}", "A label is a number or a category.")
     if kind == "category" and task_type == "regression":
         raise refuse("task.type", f"regression needs numbers, and {name} is declared a category.")
     asked = "set by task.type" if task_type != "auto" else kind and "set by data.columns"

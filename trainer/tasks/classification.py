@@ -11,16 +11,18 @@ from torch.nn import functional
 from trainer.rundir.files import finite_or_none
 from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
+from trainer.tasks.ranking import auc
 
 
 class _Tally:
     """The rows that `Classification.score` made, and the counts that metrics share."""
 
-    def __init__(self, scores: Tensor, class_count: int) -> None:
+    def __init__(self, scores: Tensor, class_count: int, weights: Tensor | None) -> None:
         self.class_count = class_count
-        self.loss = scores[:, 0].mean()
         self.true, self.predicted, self.rank = scores[:, 1:4].long().unbind(dim=1)
         self.log_odds = scores[:, 4:]
+        self.surprise = scores[:, 0].mean()
+        self.loss = self.surprise if weights is None else (scores[:, 0] * weights[self.true]).mean()
 
     @cached_property
     def confusion(self) -> Tensor:
@@ -41,7 +43,7 @@ class _Tally:
     def auc_per_class(self) -> Tensor:
         """Each class against the rest; NaN where either side has no example."""
         columns = self.log_odds.unbind(dim=1)
-        return torch.stack([_auc(column, self.true == at) for at, column in enumerate(columns)])
+        return torch.stack([auc(column, self.true == at) for at, column in enumerate(columns)])
 
     def auc(self) -> Tensor:
         return self.auc_per_class[1] if self.class_count == 2 else self.auc_per_class.nanmean()
@@ -54,14 +56,6 @@ def _log_odds(log_probabilities: Tensor) -> Tensor:
     return log_probabilities - (-log_probabilities.exp()).log1p().scatter(1, top, all_but_top)
 
 
-def _auc(scores: Tensor, positive: Tensor) -> Tensor:
-    """The chance that a positive outscores a negative, with a tie counted as half."""
-    positives, negatives = scores[positive], scores[~positive].sort().values
-    below = torch.searchsorted(negatives, positives)
-    not_above = torch.searchsorted(negatives, positives, right=True)
-    return (below + not_above).sum().double() / (2 * len(positives) * len(negatives))
-
-
 _Metric = Callable[[_Tally], Tensor]
 
 _NUMBERS: dict[str, _Metric] = {
@@ -72,7 +66,7 @@ _NUMBERS: dict[str, _Metric] = {
     "f1": lambda tally: tally.weighted_hits(0.5).mean(),
     "f2": lambda tally: tally.weighted_hits(0.8).mean(),
     "auc": lambda tally: tally.auc(),
-    "perplexity": lambda tally: tally.loss.exp(),
+    "perplexity": lambda tally: tally.surprise.exp(),
 }
 _LISTS: dict[str, _Metric] = {
     "precision_per_class": lambda tally: tally.weighted_hits(0.0),
@@ -88,7 +82,10 @@ _LOWER_IS_BETTER = {"loss", "perplexity"}
 class Classification:
     """Outputs are logits, and targets are class numbers."""
 
-    def __init__(self, class_count: int, metrics: Sequence[str]) -> None:
+    def __init__(
+        self, class_count: int, metrics: Sequence[str], weights: Tensor | None = None
+    ) -> None:
+        self._weights = weights
         self.output_width = class_count
         self._names = ["loss", *metrics]
         self._needs_odds = any(name.startswith("auc") for name in metrics)
@@ -103,6 +100,8 @@ class Classification:
         true = targets[:, None].expand(logits.shape[:2])
         each = functional.cross_entropy(logits.flatten(0, 1), true.flatten(), reduction="none")
         losses = each.view(true.shape).mean(dim=1)
+        if self._weights is not None:
+            losses = losses * self._weights.to(losses.device).index_select(0, targets)
         return losses, torch.ones_like(losses)
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -119,7 +118,7 @@ class Classification:
         return torch.cat([part.double() for part in parts], dim=1)
 
     def metrics(self, scores: Tensor) -> dict[str, Any]:
-        tally = _Tally(scores, self.output_width)
+        tally = _Tally(scores, self.output_width, self._weights)
         if tally.loss.isnan():  # NaN outputs rank no class above another
             return dict.fromkeys(self._names)
         return {name: finite_or_none(_measure(name, tally).tolist()) for name in self._names}

@@ -1,6 +1,8 @@
 """A table as text: named columns of cells that know their place in the file."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +17,19 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
+MAX_COLUMNS = 10_000
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 _CELLS_NAMED = 3
+_SAMPLE_ROWS = 50_000
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the files that a table was joined from."""
+
+    first_row: int
+    path: Path
+    unit: str
 
 
 @dataclass(frozen=True)
@@ -26,23 +39,65 @@ class Column:
     cells: pa.StringArray
     """Without the spaces around them."""
     lines: Indices
+    unit: str = "line"
+    """What `lines` counts: a workbook or a Parquet file has rows."""
+    parts: tuple[Part, ...] = ()
+    typed: bool = False
+    """The file stores numbers as numbers, so a point in one is a decimal point."""
+    values: Floats | None = None
+    """The numbers that the cells stand for, where they are not written as numbers."""
 
     def text(self, row: int) -> str:
         return str(self.cells[row].as_py())
 
+    def where(self, row: int) -> str:
+        """Such as `line 7`, or `line 7 of part-2.csv`."""
+        part = self._part(row)
+        return f"{part.unit} {self.lines[row]}" + (f" of {part.path.name}" if self.parts else "")
+
+    def row_place(self, row: int) -> str:
+        part = self._part(row)
+        return f"{part.path}, {part.unit} {self.lines[row]}"
+
     def place(self, row: int) -> str:
-        return f"{self.path}, line {self.lines[row]}, column {quoted(self.name)}"
+        return f"{self.row_place(row)}, column {quoted(self.name)}"
+
+    def _part(self, row: int) -> Part:
+        parts = self.parts or (Part(0, self.path, self.unit),)
+        return parts[bisect_right(parts, row % len(self.lines), key=lambda p: p.first_row) - 1]
 
     def matches(self, pattern: str) -> Mask:
         return as_mask(pc.match_substring_regex(self.cells, f"^(?:{pattern})$"))
 
+    def holds(self, text: str) -> bool:
+        return bool(pc.any(pc.match_substring(self.cells, text)).as_py())
+
+    def present(self) -> Mask:
+        return ~as_mask(pc.is_in(self.cells, pa.array(MISSING)))
+
+    def distinct(self) -> tuple[pa.StringArray, NDArray[np.int32]]:
+        """The different texts in the order of their first rows, and which of them each row has."""
+        encoded = self.cells.dictionary_encode()
+        return encoded.dictionary, np.asarray(encoded.indices)
+
+    def sample(self) -> "Column":
+        """Enough of the filled cells, from all over a long column, to tell its kind."""
+        return self if len(self.lines) <= _SAMPLE_ROWS else self._sample
+
+    @cached_property
+    def _sample(self) -> "Column":
+        filled = np.flatnonzero(self.present())
+        rows = evenly(filled, _SAMPLE_ROWS)
+        return replace(self, cells=self.cells.take(rows), lines=self.lines[rows], parts=())
+
     def refuse(self, bad: Mask, reason: str) -> InputError:
         """Names the first few of the `bad` cells. `reason` goes on from a cell's text."""
-        first, *others = np.flatnonzero(bad).tolist()
+        rows = np.flatnonzero(bad)
+        first, *others = rows[: 1 + _CELLS_NAMED].tolist()
         message = f"{quoted(self.text(first))} {reason}"
         if others:
-            some = (f"{quoted(self.text(r))} (line {self.lines[r]})" for r in others[:_CELLS_NAMED])
-            message += f"\n{counted(len(others), 'more cell')} like it: {', '.join(some)}"
+            some = (f"{quoted(self.text(row))} ({self.where(row)})" for row in others)
+            message += f"\n{counted(len(rows) - 1, 'more cell')} like it: {', '.join(some)}"
         return InputError(Problem(self.place(first), message))
 
 
@@ -51,8 +106,8 @@ class Table:
     path: Path
     columns: dict[str, Column]
     lines: Indices
-    separator: str
-    commas_in_cells: bool
+    separator: str = ""
+    commas_in_cells: bool = True
     """False if no cell can hold a comma, which spares the search for decimal commas."""
 
     def __len__(self) -> int:
@@ -62,9 +117,15 @@ class Table:
         """The column that had this name in another file, in any letter case and word spacing."""
         if name in self.columns:
             return self.columns[name]
-        key = name_key(name)
-        alike = [column for column in self.columns.values() if name_key(column.name) == key]
+        alike = self._by_key.get(name_key(name), [])
         return alike[0] if len(alike) == 1 else None
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[Column]]:
+        by_key: dict[str, list[Column]] = {}
+        for column in self.columns.values():
+            by_key.setdefault(name_key(column.name), []).append(column)
+        return by_key
 
     def named(self, name: str, key: str) -> Column:
         """The column that config `key` names. A name with capitals must match them."""
@@ -76,6 +137,20 @@ class Table:
                 f"\nIts columns: {listing(list(self.columns), most=30)}",
             )
         return column
+
+
+def check_width(columns: int, path: Path, key: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise refuse(key, f"{path} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+
+
+def evenly(rows: Indices, most: int) -> Indices:
+    """At most `most` of `rows`, in order. The stride is irrational, so it meets no period."""
+    if len(rows) <= most:
+        return rows
+    steps = np.arange(most)
+    jitter = steps * (5**0.5 - 1) / 2 % 1
+    return rows[np.unique(((steps + jitter) * len(rows) / most).astype(np.int64))]
 
 
 def as_mask(flags: pa.BooleanArray) -> Mask:

@@ -12,13 +12,12 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from trainer.data.spelling import counted, quoted
-from trainer.data.table.cells import Column, Indices, Table, as_mask
+from trainer.data.table.cells import Column, Indices, Table, as_mask, check_width
 from trainer.data.table.decode import read_utf8, refuse_at
 from trainer.data.table.false_rows import refuse_false_rows
 from trainer.data.table.layout import Layout, find_layout
 from trainer.errors import Problems, refuse
 
-MAX_COLUMNS = 10_000
 _RAGGED_ROWS_NAMED = 5
 _CODE_FENCE = "```"
 _QUOTED = rb'"(?:[^"]++|"")*+"'
@@ -33,8 +32,7 @@ def read_table(path: Path, key: str, expected: Collection[str], notices: list[st
     layout = find_layout(data, expected)
     if layout is None:
         raise refuse(key, f"{path} is empty.")
-    if layout.width > MAX_COLUMNS:
-        raise refuse(key, f"{path} has {layout.width:,} columns; the limit is {MAX_COLUMNS:,}.")
+    check_width(layout.width, path, key)
     if layout.has_title:
         notices.append(
             f"{path.name}: line {layout.header_line} is the header; the text above it was skipped."

@@ -1,0 +1,46 @@
+"""`task.class_weights`: how much each class counts in the loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainer.errors import Problems, did_you_mean
+from trainer.spec.task import ClassWeights
+
+_CLASSES_NAMED = 12
+
+
+@dataclass(frozen=True)
+class ClassCounts:
+    """Of the training split."""
+
+    examples: int
+    by_class: Sequence[int]
+
+
+def example_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Tensor:
+    """For one class an example. The training examples average 1, so the loss keeps its scale."""
+    sizes = torch.tensor(counts.by_class, dtype=torch.float64)
+    weights = 1 / sizes.clamp(min=1) if wanted == "balanced" else _named(wanted, classes)
+    return (weights * sizes.sum() / (weights * sizes).sum()).float()
+
+
+def presence_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Tensor:
+    """For multilabel: what an example that has the class counts, against 1 for one without."""
+    if wanted != "balanced":
+        return _named(wanted, classes).float()
+    present = torch.tensor(counts.by_class, dtype=torch.float64)
+    return ((counts.examples - present).clamp(min=1) / present.clamp(min=1)).float()
+
+
+def _named(weights: Mapping[str, float], classes: Sequence[str]) -> Tensor:
+    problems = Problems()
+    for name in weights:
+        if name not in classes:
+            known = ", ".join(classes[:_CLASSES_NAMED]) + ", ..." * (len(classes) > _CLASSES_NAMED)
+            reason = f"There is no such class.{did_you_mean(name, classes)}\nThe classes: {known}"
+            problems.add(f"task.class_weights.{name}", reason)
+    problems.raise_if_any()
+    return torch.tensor([weights.get(name, 1.0) for name in classes], dtype=torch.float64)

@@ -12,7 +12,7 @@ from trainer.models import build_model
 from trainer.rundir.paths import RunDir
 from trainer.signature import Signature
 from trainer.spec.run import RunSpec
-from trainer.tasks import Task, build_task
+from trainer.tasks import ClassCounts, Task, build_task
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ def task_for(spec: RunSpec, fitted: Preprocessing) -> Task:
         fitted.target_mean,
         fitted.target_scale,
         fitted.vocabulary,
+        ClassCounts(fitted.examples, fitted.class_counts),
     )
 
 

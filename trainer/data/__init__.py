@@ -4,11 +4,13 @@ The package named after a `data.type` has a module `source` with the three funct
 module `features` with what it fits and saves.
 """
 
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -31,7 +33,17 @@ def prepare(spec: DataSpec, task_type: str, fitted: Preprocessing | None = None)
     dataset: Dataset = _source(spec.type).prepare(spec, task_type, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.
     pa.default_memory_pool().release_unused()
-    return dataset
+    return dataset if fitted else _with_class_counts(dataset)
+
+
+def _with_class_counts(dataset: Dataset) -> Dataset:
+    classes, targets = dataset.preprocessing.classes, dataset.train.targets
+    if not classes:
+        return dataset
+    multilabel = targets.ndim == 2
+    counts = targets.sum(axis=0) if multilabel else np.bincount(targets, minlength=len(classes))
+    counted = dataset.preprocessing.model_copy(update={"class_counts": list(map(int, counts))})
+    return replace(dataset, preprocessing=counted)
 
 
 def read_examples(

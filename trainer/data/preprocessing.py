@@ -12,6 +12,7 @@ from trainer.data.images.features import ImagesFeatures
 from trainer.data.labels import ClassLabel, Label, NumberLabel
 from trainer.data.saved import Saved
 from trainer.data.table.features import TableFeatures
+from trainer.data.table.multilabel import MultiLabel
 from trainer.data.text.features import TextFeatures
 from trainer.data.text.label import NextToken
 from trainer.errors import refuse
@@ -27,12 +28,14 @@ class Preprocessing(Saved):
     features: Annotated[
         TableFeatures | ImagesFeatures | TextFeatures | ArraysFeatures, Field(discriminator="type")
     ]
-    label: Annotated[Label | NextToken, Field(discriminator="type")]
+    label: Annotated[Label | MultiLabel | NextToken, Field(discriminator="type")]
     task_reason: str
     digests: dict[str, str]
     """By config key, a hash of the examples that it gave."""
     examples: int = 0
     """In the training split."""
+    class_counts: list[int] = Field(default_factory=list)
+    """The training examples of each class."""
     blueprint: dict[str, Any] = Field(default_factory=dict)
     """What the model's own `design` made of this data."""
 
@@ -46,7 +49,7 @@ class Preprocessing(Saved):
 
     @property
     def classes(self) -> list[str] | None:
-        return self.label.classes if isinstance(self.label, ClassLabel) else None
+        return self.label.classes if isinstance(self.label, ClassLabel | MultiLabel) else None
 
     @property
     def target_mean(self) -> float:

@@ -1,5 +1,6 @@
 """Checks of a composed config against the files that it names and the run that it continues."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -21,7 +22,9 @@ def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem
         shape = shape_at(key)
         is_path = shape.path and isinstance(value, str) and value not in shape.choices
         is_input = is_path and dotted(key) not in _DESTINATIONS and not is_url(value)
-        if is_input and origins.get(key) != SAVED and not exists(value):
+        # The table reader takes a pattern of parts too, and says what it does not find.
+        is_pattern = is_input and spec.data.type == "table" and re.search(r"[*?[]", value)
+        if is_input and not is_pattern and origins.get(key) != SAVED and not exists(value):
             yield Problem(dotted(key), f"There is no such file.{neighbour_hint(value)}")
 
 

@@ -43,10 +43,8 @@ def test_help_lists_recipes_groups_and_modes(project, run):
         assert expected in out
 
 
-def test_version_and_sweeps(run):
+def test_version(run):
     assert run("--version")[1].startswith("train 0.")
-    status, _, err = run("-m", "+experiment=digits", "seed=0,1")
-    assert status == 2 and "no sweeps" in err
 
 
 def test_the_form_of_an_error(run):

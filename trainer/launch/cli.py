@@ -23,6 +23,7 @@ from trainer.errors import (
 )
 
 MAX_PROBLEMS_SHOWN = 50
+SWEEP_FLAGS = ("-m", "--multirun")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -67,7 +68,6 @@ def run(words: Sequence[str]) -> int:
 
 def _dispatch(words: Sequence[str]) -> int:
     # Imported here, so that a Ctrl-C during the imports is caught like any other.
-    from trainer.launch.config.arguments import NO_SWEEPS
     from trainer.launch.help import help_text
     from trainer.launch.modes import MODES
     from trainer.launch.request import load_request
@@ -80,8 +80,13 @@ def _dispatch(words: Sequence[str]) -> int:
 
         print(f"train {version('train')}")
         return EXIT_DONE
-    if sweep := {"-m", "--multirun"} & set(words):
-        raise refuse(sweep.pop(), NO_SWEEPS)
+    if set(SWEEP_FLAGS) & set(words):
+        from trainer.launch.sweep.command import sweep
+
+        try:
+            return sweep([word for word in words if word not in SWEEP_FLAGS], _home())
+        except InputError as error:
+            return _refused(error.problems, "the sweep")
 
     request = load_request(words, _home())
     for notice in request.notices:

@@ -10,14 +10,19 @@ from trainer.launch.modes import MODES
 _USAGE = """\
 train turns YAML into a training run that cannot be lost.
 
-Usage: train [+experiment=RECIPE] [GROUP=OPTION ...] [KEY=VALUE ...]
+Usage: train [-m] [+experiment=RECIPE] [GROUP=OPTION ...] [KEY=VALUE ...]
 
   train +experiment=digits optimizer=sgd optimizer.lr=0.1
   train data.path=penguins.csv data.label=species
+  train -m +experiment=digits optimizer.lr=1e-3,1e-2 seed=0,1
   train run_dir=runs/a epochs=50
   train mode=predict run_dir=runs/a input=new.csv output=predictions.csv"""
 
-_FLAGS = {"-h, --help": "Print this.", "--version": "Print the version."}
+_FLAGS = {
+    "-m, --multirun": "Sweep: a run for each combination of KEY=A,B or choice, range and glob.",
+    "-h, --help": "Print this.",
+    "--version": "Print the version.",
+}
 
 
 def help_text(home: Path) -> str:

@@ -18,7 +18,9 @@ from trainer.spec.shape import ROOT, Key, Shape, Tree, shape_at
 _ARGUMENT = re.compile(r"(~|\+{0,2})([^=]*)(?:=(.*))?", re.DOTALL)
 _INDEX = re.compile(r"\[(\d+)\]")
 _UNDECODED = re.compile("[\ud800-\udfff]")
-NO_SWEEPS = "This version runs no sweeps. Run one command for each value."
+_FOR_HYDRA = re.compile(r"(~|\+{0,2})hydra[./]")
+_ONE_VALUE = "It takes one value. For sweeps over several, add -m."
+_OR_SWEEP = "\nFor a run with each of them, add -m."
 
 
 @dataclass
@@ -37,9 +39,23 @@ def parse_arguments(words: Sequence[str], library: Library, problems: Problems) 
     return arguments
 
 
+def is_for_hydra(word: str) -> bool:
+    return bool(_FOR_HYDRA.match(word))
+
+
+def assignment(word: str) -> tuple[Key, str] | None:
+    """The key and the text of a sound `KEY=VALUE`."""
+    match = _ARGUMENT.fullmatch(word)
+    if not match or word.startswith(("-", "~")) or match[3] is None or _UNDECODED.search(word):
+        return None
+    return _key(match[2]), match[3]
+
+
 def _add(arguments: Arguments, word: str, library: Library) -> None:
     if _UNDECODED.search(word):
         raise refuse(_UNDECODED.sub("?", word), "It is not valid UTF-8.")
+    if is_for_hydra(word):
+        raise refuse(word, "Hydra's own keys choose a sweep's sweeper and launcher. Add -m.")
     match = _ARGUMENT.fullmatch(word)
     if not match or word.startswith("-") or (match[3] is None and match[1] != "~"):
         raise refuse(word or '""', _not_an_argument(word, library))
@@ -85,9 +101,9 @@ def _parse(text: str, shape: Shape) -> Any:
     scalar = unquoted(text)
     if isinstance(scalar, Bare) and "," in text and "${" not in text and not is_text:
         if shape.item:
-            raise ValueError(f"A list needs brackets: [{text}]")
+            raise ValueError(f"A list needs brackets: [{text}]{_OR_SWEEP}")
         if shape.known:
-            raise ValueError(f"It takes one value. {NO_SWEEPS}")
+            raise ValueError(_ONE_VALUE)
     return scalar
 
 
@@ -98,7 +114,7 @@ def _names(text: str, several: bool = True) -> list[str]:
     if len(names) > 1 and not several:
         raise ValueError("It takes one name.")
     if any("," in name for name in names):
-        raise ValueError(f"A list needs brackets: [{text}]" if several else NO_SWEEPS)
+        raise ValueError(f"A list needs brackets: [{text}]{_OR_SWEEP}" if several else _ONE_VALUE)
     return [str(name) for name in names]
 
 
@@ -135,7 +151,7 @@ def _not_an_argument(word: str, library: Library) -> str:
     if word.startswith("-"):
         key = nearest(name.replace("-", "_"), ROOT.names)
         hint = f" Did you mean {key}={value or '...'}?" if key else ""
-        return f"{reason} The only flags are --help and --version.{hint}"
+        return f"{reason} The only flags are -m, --help and --version.{hint}"
     if word in ROOT.child("mode").choices:
         return f"{reason} Did you mean mode={word}?"
     if word in library.options(EXPERIMENT) or word.endswith(SUFFIXES):

@@ -1,0 +1,32 @@
+"""`train -m`, up to where torch is needed: a typo is refused at once."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.errors import EXIT_DONE, refuse
+from trainer.launch import cluster
+from trainer.launch.config.library import Library
+from trainer.launch.sweep.composing import compose_point, first_request, for_each
+from trainer.launch.sweep.settings import read_settings
+from trainer.launch.sweep.space import parse_space
+
+
+def sweep(words: Sequence[str], home: Path) -> int:
+    if cluster.is_surplus_task():
+        return EXIT_DONE
+    space = parse_space(words, Library(home))
+    settings = read_settings(space.hydra_words)
+    searching = settings.sweeper == "optuna"
+    points = space.corners() if searching else space.grid()
+    request = first_request(points, home)
+    if request.saved:
+        raise refuse("run_dir", "It holds a single run. A sweep needs a directory of its own.")
+    directory = Path(request.spec.run_dir) if request.spec.run_dir else None
+    if directory is None and (job := cluster.job_name()):
+        directory = home / "runs" / request.name / job
+    composed = for_each(points, lambda point: compose_point(point, home, directory))
+
+    from trainer.launch.sweep.sweep import Sweep
+
+    plan = Sweep(home, directory, space, settings, composed)
+    return plan.check() if request.spec.mode == "check" else plan.fit(request.name)

@@ -1,0 +1,40 @@
+"""A checked point, as the command that trains it."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.launch import cli
+from trainer.launch.config.references import escaped
+from trainer.launch.sweep.grammar import quoted
+from trainer.rundir.paths import RunDir
+
+LOG = "train.log"
+
+
+def run_dir_word(path: Path) -> str:
+    return f"run_dir={quoted(escaped(str(path)))}"
+
+
+@dataclass(frozen=True)
+class Order:
+    words: tuple[str, ...]
+    home: Path
+    path: Path
+    """The point's directory."""
+
+    @property
+    def run(self) -> RunDir:
+        return RunDir(self.path)
+
+    def train(self) -> int:
+        """Make this process, which is a fork, the point's `train` command."""
+        os.chdir(self.home)
+        self.path.mkdir(exist_ok=True)
+        log = (self.path / LOG).open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+        sys.stdout = sys.stderr = log
+        return cli.run([*self.words, run_dir_word(self.path)])

@@ -1,0 +1,99 @@
+"""A sweep's last words: its settings from best to worst, and what to type next."""
+
+import math
+import shlex
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.cells import cell_len
+
+from trainer.engine.objective import Objective
+from trainer.launch.ending import _as_typed
+from trainer.launch.sweep.point import REPEATS, Point, Values
+from trainer.launch.sweep.results import RESULTS, Result, mean_objective, metric_names
+
+_MOST_ROWS = 30
+_MOST_METRICS = 4
+
+Repeats = dict[Point, Result]
+
+
+def ranked(results: Mapping[Point, Result], objective: Objective | None) -> list[Repeats]:
+    """The repeats of each setting, best first. A setting with a repeat missing comes last."""
+    settings: dict[Values, Repeats] = defaultdict(dict)
+    for point, result in results.items():
+        settings[point.setting][point] = result
+    if objective is None:
+        return list(settings.values())
+    return sorted(
+        settings.values(),
+        key=lambda repeats: mean_objective(repeats.values(), objective),
+        reverse=objective.higher_is_better,
+    )
+
+
+def closing_lines(
+    results: Mapping[Point, Result], objective: Objective | None, directory: Path
+) -> list[str]:
+    settings, keys = ranked(results, objective), list(next(iter(results)).shown)
+    varied = [key for key in keys if key not in REPEATS]
+    names = metric_names(results.values(), objective)[:_MOST_METRICS]
+    rows = [["rank", *varied, *names, "runs"]]
+    for rank, repeats in enumerate(settings[:_MOST_ROWS], start=1):
+        shown = next(iter(repeats)).shown
+        rows.append(
+            [
+                str(rank) if objective and _is_whole(repeats, objective) else "-",
+                *(shown[key] for key in varied),
+                *(_spread(repeats, name) for name in names),
+                tally(list(repeats.values())),
+            ]
+        )
+    lines = ["", _heading(objective, [key for key in keys if key in REPEATS]), *aligned(rows)]
+    if len(settings) > _MOST_ROWS:
+        lines.append(f"... and {len(settings) - _MOST_ROWS:,} more")
+    lines += ["", f"results    {_as_typed(directory / RESULTS)}"]
+    if objective and _is_whole(best := settings[0], objective):
+        choose = max if objective.higher_is_better else min
+        winner = choose(best, key=lambda point: best[point].objective(objective))
+        where = shlex.quote(f"run_dir={_as_typed(directory / winner.name)}")
+        lines.append(f"predict    train mode=predict {where} input=FILE output=predictions.csv")
+    return lines
+
+
+def tally(results: Sequence[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return ", ".join(f"{count:,} {status}" for status, count in counts.items())
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    rows = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    padded = (
+        [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        for row in rows
+    )
+    return ["  ".join(row).rstrip() for row in padded]
+
+
+def _is_whole(repeats: Repeats, objective: Objective) -> bool:
+    return math.isfinite(mean_objective(repeats.values(), objective))
+
+
+def _heading(objective: Objective | None, averaged: list[str]) -> str:
+    heading = "Not ranked, as there is no validation set"
+    if objective:
+        best = "highest" if objective.higher_is_better else "lowest"
+        heading = f"Ranked by {objective.metric}, {best} first"
+    if averaged:
+        heading += f"; mean and standard deviation over {', '.join(averaged)}"
+    return f"{heading}."
+
+
+def _spread(repeats: Repeats, name: str) -> str:
+    values = [result.metrics[name] for result in repeats.values() if name in result.metrics]
+    if len(values) < 2:
+        return f"{values[0]:.5g}" if values else "-"
+    return f"{statistics.fmean(values):.5g} ± {statistics.stdev(values):.2g}"

@@ -1,0 +1,98 @@
+"""The second round of checks, on the data and the model, and what each point needs to run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.checkpoint.result import result_path
+from trainer.engine.objective import Objective
+from trainer.errors import InputError, refuse
+from trainer.launch.ending import read_summary
+from trainer.launch.preparation import prepare_run
+from trainer.launch.request import Request
+from trainer.launch.sweep.composing import Composed
+from trainer.launch.sweep.pool import Capacity
+from trainer.rundir.lock import locked
+from trainer.rundir.paths import RunDir
+from trainer.spec.base import Role
+from trainer.spec.run import RunSpec
+
+
+@dataclass(frozen=True)
+class Needs:
+    words: tuple[str, ...]
+    cores: int
+    gpus: int
+    spec: RunSpec
+    """With its `auto`s settled."""
+    objective: Objective | None
+    """None without a validation set."""
+    begun: bool
+    finished: bool
+
+
+class Surveyor:
+    def __init__(self, capacity: Capacity | None, side_by_side: int) -> None:
+        """`capacity` is None if the points will run on other machines.
+
+        `side_by_side` counts the finished points too: threads change bits, so they must not follow
+        how far a sweep has come.
+        """
+        self._capacity = capacity
+        self._side_by_side = side_by_side
+        self._new_runs: dict[str, tuple[RunSpec, Objective | None]] = {}
+
+    def survey(self, composed: Composed) -> Needs:
+        request, words = composed.request, composed.words
+        try:
+            spec, objective = self._prepared(request)
+            finished = _is_finished(request)
+        except InputError as error:
+            raise InputError(*request.located(error.problems)) from None
+        workers, spares = spec.parallel.workers, spec.fault_tolerance.spares
+        gpus = workers + (0 if spares == "auto" else spares) if spec.device == "cuda" else 0
+        threads = int(spec.threads)
+        if self._capacity and request.spec.threads == "auto":
+            threads = min(threads, max(1, self._share(self._capacity, gpus) // workers))
+            words += (f"threads={threads}",)
+        begun = request.saved is not None
+        return Needs(words, workers * threads, gpus, spec, objective, begun, finished)
+
+    def _prepared(self, request: Request) -> tuple[RunSpec, Objective | None]:
+        if request.saved:
+            return self._prepare(request)
+        # No check goes by the seed, so new runs that differ only in that read the data once.
+        apart: dict[str, Any] = {"seed": True, "run_dir": True}
+        likeness = request.spec.model_dump_json(exclude=apart) + str(
+            [*request.composition.stack.origins]
+        )
+        if likeness not in self._new_runs:
+            self._new_runs[likeness] = self._prepare(request)
+        return self._new_runs[likeness]
+
+    def _prepare(self, request: Request) -> tuple[RunSpec, Objective | None]:
+        if self._capacity is None:
+            request = request.settle({"device": "cpu"})  # A login node may lack the jobs' GPUs.
+        plan = prepare_run(request).plan
+        if plan.spec.parallel.nodes > 1 or plan.spec.parallel.rendezvous:
+            key = "parallel.nodes" if plan.spec.parallel.nodes > 1 else "parallel.rendezvous"
+            raise refuse(key, "Each point of a sweep runs on one host, on ports of its own.")
+        return plan.spec, None if plan.dataset.valid is None else plan.objective
+
+    def _share(self, capacity: Capacity, gpus: int) -> int:
+        """The cores that fall to one point."""
+        at_once = min(self._side_by_side, capacity.jobs or self._side_by_side)
+        if gpus:
+            at_once = min(at_once, len(capacity.gpus) // gpus)
+        return capacity.cores // at_once
+
+
+def _is_finished(request: Request) -> bool:
+    if request.saved is None or request.spec.run_dir is None:
+        return False
+    run = RunDir(request.spec.run_dir)
+    if request.spec.mode == "fit":
+        with locked(run):
+            pass  # Refuses a point that some other command is training.
+    unchanged = all(change.role is Role.PLACEMENT for change in request.changes)
+    finished = (read_summary(run) or {}).get("status") == "finished"
+    return finished and unchanged and result_path(run) is not None

@@ -1,0 +1,171 @@
+"""A sweep whose points have composed: check them against their data, run them, rank them."""
+
+import contextlib
+import shlex
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+
+from trainer.callbacks.screen import Screen
+from trainer.engine.objective import Objective
+from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
+from trainer.launch.ending import _as_typed
+from trainer.launch.fit import _new_directory
+from trainer.launch.supervisor.signals import Signals
+from trainer.launch.sweep.composing import Composed, compose_point, for_each
+from trainer.launch.sweep.point import Point
+from trainer.launch.sweep.pool import Capacity
+from trainer.launch.sweep.ranking import aligned, closing_lines, tally
+from trainer.launch.sweep.results import RESULTS, mean_objective
+from trainer.launch.sweep.runner import Runner
+from trainer.launch.sweep.search import Search, Trial
+from trainer.launch.sweep.settings import Settings
+from trainer.launch.sweep.space import Space
+from trainer.launch.sweep.survey import Needs, Surveyor
+from trainer.rundir.lock import locked
+from trainer.rundir.paths import RunDir
+from trainer.runtime.device import gpu_count
+
+_COMMON_OBJECTIVE = Objective("valid/loss", higher_is_better=False)
+_MARKER = ".sweep"
+
+
+class _SearchStoppedError(Exception):
+    """The sampler must not learn from a trial that was only stopped."""
+
+
+class Sweep:
+    def __init__(
+        self,
+        home: Path,
+        directory: Path | None,
+        space: Space,
+        settings: Settings,
+        composed: Mapping[Point, Composed],
+    ) -> None:
+        """`composed` holds the points of a grid, or the corners of a search."""
+        self._home = home
+        self._directory = directory
+        self._settings = settings
+        self._composed = composed
+        self._screen = Screen()
+        self._search = Search(settings, space) if settings.sweeper == "optuna" else None
+        self._total = self._search.points if self._search else len(composed)
+        self._capacity = Capacity.here(gpu_count(), settings.jobs)
+        self._surveyor = Surveyor(
+            self._capacity if settings.on_this_host else None,
+            self._search.side_by_side if self._search else self._total,
+        )
+
+    def check(self) -> int:
+        points, _ = self._survey()
+        keys = list(next(iter(points)).shown)
+        rows = [[*keys, "cores", "GPUs", "state", "directory"]]
+        for point, needs in points.items():
+            state = "finished" if needs.finished else "begun" if needs.begun else "new"
+            rows.append(
+                [*point.shown.values(), str(needs.cores), str(needs.gpus), state, point.name]
+            )
+        if self._search:
+            rows = [row[:-2] for row in rows]
+        what = "The bounds of the search are" if self._search else "Every point is"
+        self._screen.say("\n".join([*aligned(rows), f"{what} sound. Nothing was trained."]))
+        return EXIT_DONE
+
+    def fit(self, name: str) -> int:
+        with contextlib.ExitStack() as held:
+            # A new sweep gets no directory until it has passed every check.
+            existing = self._directory if self._directory and self._directory.exists() else None
+            if existing:
+                held.enter_context(locked(RunDir(existing)))
+                _refuse_foreign_results(existing)
+            points, objective = self._survey()
+            directory = self._directory or _new_directory(name)
+            if not existing:
+                held.enter_context(locked(RunDir(directory)))
+            (directory / _MARKER).touch()
+            self._screen.say(f"Its directory is {_as_typed(directory)}.")
+            signals = held.enter_context(Signals())
+            runner = Runner(
+                self._home,
+                directory,
+                objective,
+                self._settings,
+                self._capacity,
+                signals,
+                self._total,
+            )
+            if self._search and objective:
+                evaluate = partial(self._evaluate, runner, directory, objective)
+                with contextlib.suppress(_SearchStoppedError):
+                    self._search.run(directory, evaluate)
+            else:
+                runner.run(points)
+            return self._close(runner, objective, directory, signals.received)
+
+    def _survey(self) -> tuple[dict[Point, Needs], Objective | None]:
+        composed = self._composed
+        points = for_each(list(composed), lambda point: self._surveyor.survey(composed[point]))
+        objective = self._objective(points.values())
+        for notice in dict.fromkeys(n for each in composed.values() for n in each.request.notices):
+            self._screen.say(f"note: {notice}")
+        headline = f"A sweep of {self._total:,} point{'s' * (self._total > 1)}"
+        if search := self._search:
+            search.aim(objective)
+            headline += f": {search.trials:,} trials from Optuna's {search.sampler} sampler"
+        self._screen.say(f"{headline}.")
+        return points, objective
+
+    def _objective(self, points: Collection[Needs]) -> Objective | None:
+        objectives = {needs.objective for needs in points if needs.objective}
+        if len(objectives) > 1:
+            metrics = ", ".join(sorted({objective.metric for objective in objectives}))
+            self._screen.say(
+                f"note: the points have different objectives ({metrics}), so they are ranked by "
+                f"{_COMMON_OBJECTIVE.metric}. Set objective.metric to choose."
+            )
+            objectives = {_COMMON_OBJECTIVE}
+        losses = {(needs.spec.task.type, needs.spec.task.loss) for needs in points}
+        if objectives == {_COMMON_OBJECTIVE} and len(losses) > 1:
+            self._screen.say(
+                "note: the points have different tasks or losses, so their losses do not compare. "
+                "Set objective.metric to a metric that they share."
+            )
+        return next(iter(objectives), None)
+
+    def _evaluate(
+        self, runner: Runner, directory: Path, objective: Objective, trials: list[Trial]
+    ) -> list[float]:
+        drawn = dict.fromkeys(point for trial in trials for point in trial)
+        sound = {}
+        for point in [point for point in drawn if point not in runner.results]:
+            try:
+                sound[point] = self._surveyor.survey(compose_point(point, self._home, directory))
+            except InputError as error:
+                runner.fail(point, str(error))
+        runner.run(sound)
+        if any(runner.results[point].status in ("stopped", "pending") for point in drawn):
+            raise _SearchStoppedError
+        return [mean_objective(map(runner.results.__getitem__, t), objective) for t in trials]
+
+    def _close(
+        self, runner: Runner, objective: Objective | None, directory: Path, signal: int | None
+    ) -> int:
+        results = list(runner.results.values())
+        statuses = {result.status for result in results}
+        lines = closing_lines(runner.results, objective, directory)
+        if unfinished := statuses != {"finished"}:
+            where = shlex.quote(f"run_dir={_as_typed(directory)}")
+            lines.append(f"resume     the same command, with {where}")
+        self._screen.say("\n".join(lines))
+        if signal and statuses & {"stopped", "pending"}:
+            return EXIT_SIGNAL_BASE + signal
+        if "failed" in statuses:
+            raise RunError(f"Not every point finished: {tally(results)}.")
+        return EXIT_STOPPED if unfinished else EXIT_DONE
+
+
+def _refuse_foreign_results(directory: Path) -> None:
+    if (directory / RESULTS).exists() and not (directory / _MARKER).exists():
+        reason = f"It has a {RESULTS} that no sweep wrote, and this one would overwrite it."
+        raise refuse("run_dir", f"{reason} Move the file, or choose another directory.")

@@ -66,6 +66,8 @@ def _threads(plan: Plan) -> int:
 
 
 def _repays_compiling(plan: Plan) -> bool:
+    if plan.spec.optimizer.type == "custom":
+        return False  # it cannot be traced
     timeline = plan.timeline
     steps = timeline.last_step
     if plan.spec.open_ended:

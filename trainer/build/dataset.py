@@ -4,16 +4,36 @@ from dataclasses import replace
 
 from trainer.build.trained import signature_of, task_for
 from trainer.data import Dataset, Preprocessing, prepare
+from trainer.errors import InputError
 from trainer.models import design_model
+from trainer.spec.data import TextSpec
+from trainer.spec.model import HuggingFaceSpec
 from trainer.spec.run import RunSpec
 from trainer.spec.task import TaskSpec
 
 
 def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
-    dataset = prepare(spec.data, spec.task.type, fitted)
     if fitted:
-        return dataset
+        return prepare(spec.data, spec.task.type, fitted)
+    dataset = _fit(spec)
     fitted = dataset.preprocessing
     task = task_for(spec.model_copy(update={"task": TaskSpec()}), fitted)
     blueprint = design_model(spec.model, signature_of(fitted, task))
     return replace(dataset, preprocessing=fitted.model_copy(update={"blueprint": blueprint}))
+
+
+def _fit(spec: RunSpec) -> Dataset:
+    data, model = spec.data, spec.model
+    takes_models_tokenizer = isinstance(data, TextSpec) and data.tokenizer == "auto"
+    if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
+        return prepare(data, spec.task.type)
+    try:
+        return prepare(data.model_copy(update={"tokenizer": model.name}), spec.task.type)
+    except InputError as error:
+        problems = (
+            replace(problem, subject="model.name")
+            if problem.subject == "data.tokenizer"
+            else problem
+            for problem in error.problems
+        )
+        raise InputError(*problems) from None

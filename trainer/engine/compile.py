@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from filelock import FileLock
@@ -69,9 +69,15 @@ def _refuse_generator_use(graph: torch.fx.GraphModule) -> None:
     """Compiled, such an operation would draw other numbers after a resume."""
     for node in graph.graph.nodes:
         random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        # Attention is tagged for its dropout, which never reaches it.
-        if random and "attention" not in str(node.target):
+        if random and not _is_attention_without_dropout(node):
             raise NotImplementedError(f"the model draws random numbers with {node.target}")
+
+
+def _is_attention_without_dropout(node: torch.fx.Node) -> bool:
+    """Attention is tagged as random whatever its dropout."""
+    names = (argument.name for argument in cast(Any, node.target)._schema.arguments)
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    return "attention" in str(node.target) and not given.get("dropout_p")
 
 
 def _cached_library(graph: torch.fx.GraphModule, tensors: list[Tensor]) -> Path:

@@ -50,7 +50,16 @@ def evaluate(
 
 
 @torch.no_grad()
-def predict(forward: Forward, inputs: NDArray[Any], device: torch.device) -> Tensor:
-    """The model's raw outputs, on the CPU."""
-    chunks = (torch.tensor(inputs[rows], device=device) for rows in _chunks(inputs))
-    return torch.cat([forward(chunk).cpu() for chunk in chunks])
+def predict(
+    forward: Forward,
+    inputs: NDArray[Any],
+    device: torch.device,
+    lengths: NDArray[Any] | None = None,
+) -> Tensor:
+    """The model's raw outputs, on the CPU. `lengths` are as in a `Split`."""
+
+    def outputs(rows: slice) -> Tensor:
+        length = None if lengths is None else lengths[rows].max()
+        return forward(torch.tensor(inputs[rows, :length], device=device)).cpu()
+
+    return torch.cat([outputs(rows) for rows in _chunks(inputs)])

@@ -47,6 +47,8 @@ class Feed:
         shape = (self.capacity * division.passes, division.micro)
         self.rows = torch.arange(self.capacity * per_step, device=device).view(shape)
         self.keys = torch.zeros(shape, dtype=torch.int64, device=device)
+        self.seeds: list[int] = []
+        """The first key of each of the block's passes, where the host can read it for free."""
         arrays = [split.inputs, split.targets]
         if not self.resident:
             arrays = [np.zeros((self.rows.numel(), *a.shape[1:]), a.dtype) for a in arrays]
@@ -78,7 +80,7 @@ class Feed:
         tables = [self.keys, self.rows] if self.resident else [self.keys, self.inputs, self.targets]
         for table, content in zip(tables, prepared, strict=True):
             table[: len(content)].copy_(content, non_blocking=True)
-        self._block = block
+        self._block, self.seeds = block, prepared[0][:, 0].tolist()
         while len(self._ahead) < self._depth:
             upcoming = self._block_from((self._ahead[-1][0] if self._ahead else block).stop)
             if not upcoming:

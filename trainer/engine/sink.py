@@ -92,11 +92,13 @@ class Sink:
         # On the CPU a bad step can be seen for free; on a GPU that would stall the queue.
         self._peek = self.operands.verdict.numpy() if device.type == "cpu" else np.zeros(())
         self._updating = False
+        self._next_pass = 0
         self.run_eagerly()
 
     def run_eagerly(self) -> None:
         self.compiled = False
-        self._bind(self._eager, fused=False)
+        self._bind(partial, fused=False)
+        self._passes = {n: partial(self._seeded, call) for n, call in self._passes.items()}
 
     def compile(self) -> None:
         """One graph for the whole step, or two if contributions must be added up in between."""
@@ -111,15 +113,11 @@ class Sink:
         apply = None if fused else bind(self._step.apply, self.operands)
         self._passes, self._apply = passes, apply
 
-    @staticmethod
-    def _eager(function: Callable[[Operands], None], on: Operands) -> Call:
-        def call() -> None:
-            # For a model with random operations of its own, which is never compiled.
-            if on.pass_cursor < len(on.keys):
-                seed_generator(on.weights.device, int(on.keys[on.pass_cursor, 0]))
-            function(on)
-
-        return call
+    def _seeded(self, run_pass: Call) -> None:
+        """For a model with random operations of its own, which is never compiled."""
+        seed_generator(self._step.learner.device, self.feed.seeds[self._next_pass])
+        self._next_pass += 1
+        run_pass()
 
     def follow(self, group: Group, timeline: Timeline, schedule: Schedule) -> None:
         self._group = group
@@ -164,7 +162,8 @@ class Sink:
         on, numbers = self.operands, self._step.learner.optimizer.numbers
         table = np.array([numbers(step - skipped, self._schedule(step)) for step in steps])
         on.numbers[: len(steps)] = torch.from_numpy(table)
-        on.pass_cursor.fill_((steps.start - block.start) * self.division.passes)
+        self._next_pass = (steps.start - block.start) * self.division.passes
+        on.pass_cursor.fill_(self._next_pass)
         on.step_cursor.zero_()
         on.verdict.zero_()
 

@@ -1,17 +1,20 @@
 """Running an exported graph on ONNX Runtime."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trainer.checkpoint.printable import printable
 from trainer.data import Preprocessing
 from trainer.errors import refuse
 from trainer.export.extras import require_onnx
 from trainer.export.onnx_graph import INPUT, OUTPUT, PREPROCESSING_PROPERTY
+from trainer.signature import TokenInputs
 
 _KEY = "weights"
 _FATAL_ONLY = 4
@@ -33,7 +36,18 @@ def open_onnx(path: str | Path) -> tuple[Callable[[Tensor], Tensor], Preprocessi
         (result,) = session.run([OUTPUT], {INPUT: batch.numpy(force=True)})
         return torch.from_numpy(result)
 
+    if isinstance(tokens := preprocessing.features.inputs, TokenInputs):
+        return partial(_at_full_length, forward, tokens), preprocessing
     return forward, preprocessing
+
+
+def _at_full_length(
+    forward: Callable[[Tensor], Tensor], tokens: TokenInputs, batch: Tensor
+) -> Tensor:
+    """The graph takes one length. No model's output depends on the padding to its right."""
+    length = batch.shape[1]
+    outputs = forward(functional.pad(batch, (0, tokens.length - length), value=tokens.padding or 0))
+    return outputs[:, :length] if outputs.ndim == 3 else outputs
 
 
 def _session(path: Path) -> Any:

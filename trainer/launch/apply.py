@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,14 +15,17 @@ from trainer.build.trained import task_for
 from trainer.data import Preprocessing, Split, prepare, read_examples, read_inputs
 from trainer.data.predictions import format_predictions
 from trainer.data.spelling import counted, printable
+from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
 from trainer.export.destination import check_destination, creating
 from trainer.export.onnx_runtime import open_onnx
+from trainer.launch.generate import continue_prompt, for_terminal, read_prompt
 from trainer.launch.request import Request
 from trainer.rundir.files import strict_json
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import choose_device
+from trainer.spec.checks import generation_keys
 from trainer.spec.run import RunSpec
 from trainer.tasks import Task
 
@@ -65,10 +68,43 @@ def evaluate(request: Request) -> int:
 
 
 def predict(request: Request) -> int:
-    """Write a row for each row of `input` to `output`, or else to standard output."""
+    """Write the predictions to `output`, or else to standard output."""
     spec = request.spec
-    assert spec.input is not None  # the schema's cross-check requires it
     model = _open_model(spec)
+    task = model.preprocessing.task_type
+    if task == "language_model":
+        return _predict_text(spec, model)
+    problems = Problems()
+    for key in ["prompt"] * bool(spec.prompt) + generation_keys(request.composition.stack.origins):
+        problems.add(key, f"It is for a language model, and this one does {task} of input=FILE.")
+    problems.raise_if_any()
+    return _predict_rows(spec, model)
+
+
+def _predict_text(spec: RunSpec, model: _Model) -> int:
+    features = cast(TextFeatures, model.preprocessing.features)
+    problems = Problems()
+    notices: list[str] = []
+    with problems.collect():
+        _check_output(spec)
+    with problems.collect():
+        prompt = read_prompt(spec, features, notices)
+    problems.raise_if_any()
+    _tell(notices)
+
+    text = continue_prompt(prompt, model.forward, features, spec.generate, model.device)
+    if spec.output is None:
+        shown = for_terminal(text) if sys.stdout.isatty() else text
+        sys.stdout.buffer.write(f"{shown}\n".encode())
+    else:
+        with creating(Path(spec.output)) as file:
+            file.write(f"{text}\n".encode())
+        print(printable(f"Wrote the text to {spec.output}, with {model.description}."))
+    return EXIT_DONE
+
+
+def _predict_rows(spec: RunSpec, model: _Model) -> int:
+    assert spec.input is not None  # the schema's cross-check requires it, or a prompt
     suffix = Path(spec.output or "").suffix.lower()
     problems = Problems()
     notices: list[str] = []
@@ -83,7 +119,9 @@ def predict(request: Request) -> int:
     problems.raise_if_any()
     _tell(notices)
 
-    outputs = engine.predict(model.forward, inputs, model.device).float().numpy()
+    features = model.preprocessing.features
+    lengths = features.buckets_of(inputs) if isinstance(features, TextFeatures) else None
+    outputs = engine.predict(model.forward, inputs, model.device, lengths).float().numpy()
     if len(broken := np.flatnonzero(~np.isfinite(outputs).all(axis=1))):
         raise RunError(
             f"The model's output is not finite for {counted(len(broken), 'row')}, the first "
@@ -124,7 +162,7 @@ def _splits_to_score(spec: RunSpec, fitted: Preprocessing) -> dict[str, Split]:
         held_out = {"valid": dataset.valid, "test": dataset.test}
         if splits := {name: split for name, split in held_out.items() if split is not None}:
             return splits
-    raise refuse("input", "There are no held-out rows to score. Give a labelled table: input=FILE.")
+    raise refuse("input", "There are no held-out rows to score. Give labelled data: input=FILE.")
 
 
 def _check_output(spec: RunSpec) -> None:

@@ -50,7 +50,9 @@ class PositionalNoise(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.dropout:
             func = self._dropout
-        elif func is functional.scaled_dot_product_attention and kwargs.get("dropout_p"):
+        elif func is functional.scaled_dot_product_attention and _attention_dropout(
+            *args, **kwargs
+        ):
             func = self._attention
         return func(*args, **kwargs)
 
@@ -93,6 +95,10 @@ class PositionalNoise(TorchFunctionMode):
         elif attn_mask is not None:
             scores = scores + attn_mask
         return self._dropout(scores.softmax(-1), dropout_p) @ value
+
+
+def _attention_dropout(*args: Any, dropout_p: float = 0.0, **_: Any) -> float:
+    return float(args[4]) if len(args) > 4 else dropout_p
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trainer.errors import Problem
 from trainer.spec.data import TextSpec
+from trainer.spec.model import HuggingFaceSpec
 from trainer.spec.run import RunSpec
 from trainer.spec.schedule import AnnealingSpec
 from trainer.spec.shape import Key, within
@@ -38,7 +39,7 @@ def cross_check(
     """The conflicts that do not rest on a `doubtful` key. `stated` keys were set by the user."""
     conflicts = [*_invocation(spec), *_generation(spec, stated)]
     if spec.mode in TRAINING_MODES:
-        conflicts += _text(spec)
+        conflicts += [*_text(spec), *_pretrained(spec)]
         conflicts += [*_length(spec, stated), *_batches(spec), *_workers(spec, environ)]
     return [
         Problem(conflict.key, conflict.reason)
@@ -92,11 +93,28 @@ def _text(spec: RunSpec) -> Iterator[Conflict]:
     label = ("data.label",)
     if data.label is None and data.text is not None:
         yield Conflict("data.label", "data.text names a table's column. Name its label too.")
+    if data.label is None and data.tokenizer == "words":
+        reason = "words drops case and spacing, so it cannot write text. Use characters."
+        yield Conflict("data.tokenizer", reason, label)
+    if data.label is None and data.split_seed:
+        reason = "It has no use here: a language model holds out the end of its text."
+        yield Conflict("data.split_seed", reason, label)
     if data.label is not None and data.stride != "auto":
         yield Conflict("data.stride", "It is for a language model, which has no data.label.", label)
     elif data.stride != "auto" and data.stride > data.context:
         reason = f"Above data.context={data.context}, it would skip some of the text."
         yield Conflict("data.stride", reason, ("data.context",))
+
+
+def _pretrained(spec: RunSpec) -> Iterator[Conflict]:
+    if not isinstance(spec.model, HuggingFaceSpec):
+        return
+    if spec.model.name is None:
+        reason = "Name a folder, or a model on the Hub: model.name=distilbert/distilgpt2."
+        yield Conflict("model.name", reason)
+    if isinstance(spec.data, TextSpec) and spec.data.tokenizer in ("characters", "words"):
+        reason = "A pretrained model understands only its own tokens. Use auto."
+        yield Conflict("data.tokenizer", reason, ("model.type",))
 
 
 def _length(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:

@@ -1,0 +1,23 @@
+# A small GPT that writes, character by character, like the text that it is given:
+#   train +experiment=shakespeare data.path=tinyshakespeare.txt
+# The file is data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn.
+steps: 2000
+batch_size: 12
+eval_every: 500
+log_every: 100
+
+data:
+  type: text
+  context: 64
+  valid: 0.1  # the last tenth
+
+model:
+  type: gpt
+  layers: 4
+  heads: 4
+  width: 128
+
+schedule:
+  type: wsd
+  warmup: 100
+  decay_fraction: 0.5

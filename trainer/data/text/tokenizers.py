@@ -1,0 +1,171 @@
+"""From text to token numbers and back. Each tokenizer is saved whole with its run."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import Field
+
+from trainer.data.saved import Saved
+from trainer.data.spelling import printable
+from trainer.errors import refuse
+from trainer.runtime.hub import require
+
+Tokens = NDArray[np.int32]
+Encoded = Iterator[tuple[Tokens, bool]]
+"""Each text's tokens, and whether some were cut off."""
+
+MAX_WORDS = 30_000
+_RESERVED = 2
+_PIECE_CHARACTERS = 2**18
+# Signs, and the characters of scripts that are written without spaces, are words by themselves.
+_LONE = r"[^\p{L}\p{N}\p{M}\s]|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
+# No common tokenizer joins a word to the space after it.
+_SEAM = re.compile(r"(?<=\w)\s")
+
+
+class _Fitted(Saved):
+    """A vocabulary from the training text, after two tokens of our own."""
+
+    padding: ClassVar[int] = 0
+    unknown: ClassVar[int] = 1
+    end: ClassVar[None] = None
+
+
+class Characters(_Fitted):
+    type: Literal["characters"] = "characters"
+    alphabet: str = Field(min_length=1)
+
+    @classmethod
+    def fit(cls, texts: Sequence[str]) -> Self:
+        return cls(alphabet="".join(sorted(set[str]().union(*texts))))
+
+    @property
+    def size(self) -> int:
+        return _RESERVED + len(self.alphabet)
+
+    def describe(self) -> str:
+        return f"{len(self.alphabet):,} characters"
+
+    def _numbers(self) -> Tokens:
+        """By code point. The last entry stands for all higher ones."""
+        points = _code_points(self.alphabet)
+        numbers = np.full(points.max() + 2, self.unknown, dtype=np.int32)
+        numbers[points] = np.arange(_RESERVED, self.size)
+        return numbers
+
+    def encode(self, text: str) -> Tokens:
+        numbers = self._numbers()
+        return _joined([numbers.take(_code_points(piece), mode="clip") for piece in _pieces(text)])
+
+    def encode_each(self, texts: Sequence[str], most: int) -> Encoded:
+        numbers = self._numbers()
+        for text in texts:
+            yield numbers.take(_code_points(text[:most]), mode="clip"), len(text) > most
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        spellings = "\N{REPLACEMENT CHARACTER}" * _RESERVED + self.alphabet
+        return "".join(spellings[token] for token in tokens)
+
+
+class Words(_Fitted):
+    """Letter case and spacing are lost, so this one cannot write text."""
+
+    type: Literal["words"] = "words"
+    words: list[str] = Field(min_length=1)
+
+    @classmethod
+    def fit(cls, texts: Sequence[str]) -> Self:
+        counts = _split_words(texts).flatten().value_counts().to_pylist()
+        commonest = sorted((-found["counts"], found["values"]) for found in counts)
+        return cls(words=[word for _, word in commonest if word][:MAX_WORDS])
+
+    @property
+    def size(self) -> int:
+        return _RESERVED + len(self.words)
+
+    def describe(self) -> str:
+        return f"{len(self.words):,} words"
+
+    def encode_each(self, texts: Sequence[str], most: int) -> Encoded:
+        split = _split_words(texts)
+        found = pc.index_in(split.flatten(), pa.array(self.words, pa.large_string()))
+        tokens = found.fill_null(self.unknown - _RESERVED).to_numpy() + _RESERVED
+        rows = np.split(tokens, split.offsets.to_numpy()[1:-1])
+        for row, text in zip(rows, texts, strict=True):
+            yield row[: most if text else 0], len(row) > most  # Arrow finds one word in no text
+
+
+class Pretrained(Saved):
+    type: Literal["pretrained"] = "pretrained"
+    name: str
+    definition: str
+    """The content of a `tokenizer.json`."""
+    size: int
+    padding: int
+    unknown: int | None
+    end: int | None
+
+    def describe(self) -> str:
+        return f"{self.size:,} tokens of {printable(self.name)}"
+
+    def _open(self) -> Any:
+        require("data.tokenizer", "tokenizers")
+        from tokenizers import Tokenizer
+
+        try:
+            return Tokenizer.from_str(self.definition)
+        except Exception as error:  # It raises no narrower class.
+            raise refuse("data.tokenizer", f"The saved tokenizer is damaged: {error}") from None
+
+    # Texts are encoded one by one: a batch would start threads, and the supervisor forks.
+
+    def encode(self, text: str) -> Tokens:
+        tokenizer = self._open()
+        pieces = (tokenizer.encode(piece, add_special_tokens=False) for piece in _pieces(text))
+        return _joined([np.array(piece.ids, dtype=np.int32) for piece in pieces])
+
+    def encode_each(self, texts: Sequence[str], most: int) -> Encoded:
+        """Framed as in pretraining, such as by `[CLS]` and `[SEP]`."""
+        tokenizer = self._open()
+        tokenizer.encode_special_tokens = True  # a "[PAD]" in a text is text
+        if most <= (frame := tokenizer.num_special_tokens_to_add(False)):
+            raise refuse("data.context", f"The tokenizer's own {frame} tokens would fill it.")
+        tokenizer.enable_truncation(most)
+        for encoding in map(tokenizer.encode, texts):
+            yield np.array(encoding.ids, dtype=np.int32), bool(encoding.overflowing)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._open().decode(list(tokens)))
+
+
+Tokenizer = Annotated[Characters | Words | Pretrained, Field(discriminator="type")]
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
+
+
+def _split_words(texts: Sequence[str]) -> pa.ListArray:
+    plain = pc.utf8_lower(pc.utf8_normalize(pa.array(texts, pa.large_string()), "NFKC"))
+    spaced = pc.replace_substring_regex(plain, _LONE, r" \0 ")
+    return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(spaced))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """A long text in parts, as encoding takes many times a text's size in memory."""
+    start = 0
+    while start < len(text):
+        limit = start + 2 * _PIECE_CHARACTERS
+        seam = _SEAM.search(text, start + _PIECE_CHARACTERS, limit)
+        end = seam.start() if seam else limit
+        yield text[start:end]
+        start = end
+
+
+def _joined(parts: list[Tokens]) -> Tokens:
+    return np.concatenate(parts) if parts else np.zeros(0, dtype=np.int32)

@@ -1,0 +1,115 @@
+"""Which network a name and a task come to, and its config."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.errors import refuse
+from trainer.runtime.hub import reading, require
+from trainer.signature import ImageInputs, Signature, TokenInputs
+from trainer.spec.model import HuggingFaceSpec
+
+KEY = "model.name"
+
+# Each of these can name code to fetch and run.
+_NAMING_CODE = ("auto_map", "custom_pipelines", "quantization_config", "_implementation")
+# RoBERTa and its kin number their places from after the padding token.
+_OFFSET_PLACES = ("roberta", "camembert", "mpnet", "longformer")
+
+
+def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
+    assert spec.name is not None  # the schema's cross-check requires it
+    inputs = signature.inputs
+    if not isinstance(inputs, TokenInputs | ImageInputs):
+        raise refuse("model.type", "huggingface takes text or images: data=text or data=images.")
+    with reading(KEY, spec.name, "config") as name:
+        from transformers import AutoConfig
+
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        pixels = _pixel_scale(name) if isinstance(inputs, ImageInputs) else None
+    if getattr(config, "quantization_config", None):
+        raise refuse(KEY, "Its weights are quantized, and cannot be trained. Name the full model.")
+    _network_for(config, signature)
+    if isinstance(inputs, TokenInputs):
+        _check_tokens(config, inputs)
+    if signature.task != "language_model":
+        config.num_labels = signature.outputs
+        if isinstance(inputs, TokenInputs):
+            config.pad_token_id = inputs.padding  # a decoder finds a text's last token by it
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
+    return {"config": _inert(json.loads(config.to_json_string(use_diff=False))), "pixels": pixels}
+
+
+def construct(signature: Signature, saved: dict[str, Any]) -> Any:
+    """The network with random weights."""
+    require("model.type", "transformers")
+    from transformers import CONFIG_MAPPING
+
+    if (kind := saved.get("model_type")) not in CONFIG_MAPPING:
+        raise refuse("model.type", f"The installed transformers has no {kind}. Upgrade it.")
+    config_class = CONFIG_MAPPING[kind]
+    config = config_class.from_dict(config_class._decode_special_floats(_inert(saved)))
+    return _network_for(config, signature)._from_config(config, dtype=torch.float32)
+
+
+def _network_for(config: Any, signature: Signature) -> Any:
+    import transformers
+
+    if signature.task == "language_model":
+        networks, use = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "continue a text"
+        # transformers would build it, and each place would see the token that it is to predict.
+        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if masked and not getattr(config, "is_decoder", False):
+            networks = {}
+    elif isinstance(signature.inputs, ImageInputs):
+        networks, use = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, "classify images"
+    else:
+        networks, use = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, "classify texts"
+    if type(config) not in networks:
+        raise refuse(KEY, f"It is a {config.model_type} model, which cannot {use}.")
+    network = networks[type(config)]
+    return network[0] if isinstance(network, tuple | list) else network
+
+
+def _check_tokens(config: Any, inputs: TokenInputs) -> None:
+    config = config.get_text_config()
+    if inputs.vocabulary > config.vocab_size:
+        raise refuse(
+            "data.tokenizer",
+            f"It has {inputs.vocabulary:,} tokens, and the model knows {config.vocab_size:,}. "
+            "Use the model's own: data.tokenizer=auto.",
+        )
+    places = getattr(config, "max_position_embeddings", None) or 0
+    if any(kin in config.model_type for kin in _OFFSET_PLACES):
+        places -= config.pad_token_id + 1
+    if 0 < places < inputs.length:
+        raise refuse("data.context", f"The model reads at most {places:,} tokens at a time.")
+
+
+def _pixel_scale(name: str) -> dict[str, Any] | None:
+    """How pixels were scaled in pretraining. The processor's own class would need torchvision."""
+    from transformers.utils import cached_file
+
+    path = cached_file(
+        name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
+    )
+    if path is None:
+        return None
+    processor = json.loads(Path(path).read_bytes())
+    if not processor.get("do_normalize", True):
+        return {"mean": 0.0, "deviation": 1.0}
+    if "image_mean" not in processor:
+        return None
+    return {"mean": processor["image_mean"], "deviation": processor["image_std"]}
+
+
+def _inert(config: dict[str, Any]) -> dict[str, Any]:
+    """Without private entries, and those that could have transformers import something."""
+    return {
+        name: _inert(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name == "__float__" or not (name.startswith("_") or name.endswith(_NAMING_CODE))
+    }

@@ -1,0 +1,64 @@
+"""The pretrained weights."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.errors import refuse
+from trainer.models.huggingface.architecture import KEY
+from trainer.runtime.hub import reading
+from trainer.spec.model import HuggingFaceSpec
+
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_NAMED = 3
+
+
+def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
+    """A head that the files lack, or hold in another size, keeps its seeded weights."""
+    assert spec.name is not None
+    with reading(KEY, spec.name, "weights") as name:
+        from transformers.utils import logging
+
+        folder = _fetch(name)
+        logging.disable_progress_bar()
+        # transformers knows the older names of each model's tensors.
+        source, report = model.network.from_pretrained(
+            folder,
+            config=copy.deepcopy(model.config),
+            dtype=torch.float32,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    body = f"{source.base_model_prefix}."
+    # A pooler is part of the body, but only a classifier's files have one.
+    if lacking := sorted(n for n in new if n.startswith(body) and ".pooler." not in n):
+        raise refuse(
+            KEY,
+            f"Its weights do not fit its config: {len(lacking):,} tensor(s) are missing or of "
+            f"another shape, such as {', '.join(lacking[:_NAMED])}.",
+        )
+    own = {name.replace(".base_layer.", "."): t for name, t in model.state_dict().items()}
+    for name, tensor in source.state_dict().items():
+        if name not in new:
+            own[name].copy_(tensor)
+
+
+def _fetch(name: str) -> Path:
+    """The folder of the safetensors files. transformers would ask the Hub to convert a pickle."""
+    from transformers.utils import cached_file
+
+    if whole := cached_file(name, _WHOLE, _raise_exceptions_for_missing_entries=False):
+        return Path(whole).parent
+    if index := cached_file(name, _INDEX, _raise_exceptions_for_missing_entries=False):
+        for part in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):
+            if not part.endswith(".safetensors"):
+                raise refuse(KEY, f"Its {_INDEX} lists a file that is not safetensors.")
+            cached_file(name, part)
+        return Path(index).parent
+    raise refuse(KEY, f"It has no {_WHOLE}. Other formats are pickles, and are not read.")

@@ -1,0 +1,49 @@
+"""Reading from the Hugging Face Hub, or from a folder in its layout."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from trainer.errors import InputError, refuse
+
+_LONGEST_CAUSE = 400
+
+
+def require(key: str, *packages: str) -> None:
+    """Refuse `key` unless `packages` are installed."""
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise refuse(
+            key,
+            f"It needs the extra `huggingface` (not installed: {', '.join(missing)}).\n"
+            "Install train as before, with the extra: pip install '.[huggingface]' in its checkout.",
+        )
+
+
+@contextmanager
+def reading(key: str, name: str, what: str) -> Iterator[str]:
+    """Gives the name for transformers to load, and turns its failures into a refusal of `key`."""
+    require(key, "transformers")
+    path = os.path.expanduser(name)  # noqa: PTH111 (a Path would lose the leading `./`)
+    if path.startswith(("/", ".")) and not Path(path).exists():
+        raise refuse(key, f"There is no folder {path}.")
+    # The supervisor forks, so loaders and progress bars must leave no thread behind.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    from tqdm import tqdm
+    from transformers.utils import logging
+
+    tqdm.monitor_interval = 0
+    logging.set_verbosity_error()
+    try:
+        yield path
+    except InputError:
+        raise
+    except Exception as error:  # The libraries' errors share no narrower class.
+        raise refuse(key, f"Its {what} cannot be loaded. {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "It needs code of its own, and only what is part of transformers is run."
+    return " ".join(str(error).split())[:_LONGEST_CAUSE]

@@ -25,8 +25,8 @@ def _suited_data(data: dict[str, Any], home: Path) -> list[str]:
         return ["table"]
     path = Path(anchored(data["path"], home))
     name = path.name.lower().removesuffix(".gz")
-    if name.endswith(_ARRAY_SUFFIXES):
-        return ["arrays"]
+    if name.endswith(_ARRAY_SUFFIXES) or (_is_folder(path) and any(path.glob("*.npy"))):
+        return ["arrays", "images"]
     if name.endswith("-ubyte") or _is_folder(path):
         return ["images"]
     return ["text"] if name.endswith(".txt") and "label" not in data else ["table"]

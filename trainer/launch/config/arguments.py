@@ -125,7 +125,7 @@ def _removal(key: Key) -> Any:
     if shape_at(key[:-1]).item:
         raise ValueError("To take an item out, give the list without it.")
     if shape.switchboard:
-        return dict.fromkeys(shape.names)
+        return dict.fromkeys(shape.switches)
     # A null keeps a callback off that is on by default, and lets the schema refuse a typo.
     return None if shape.nullable or not shape.known else Edit.RESET
 

@@ -11,7 +11,7 @@ REPEATS = ("seed", "data.fold", "data.split_seed")
 """Points that differ only in these keys are repeats of one setting, and are averaged."""
 
 _LONGEST_NAME = 120
-_PLAIN = re.compile(r"[a-z0-9_.+-]*[a-z0-9]")
+_PLAIN = re.compile(r"([a-z0-9.+-][a-z0-9_.+-]*)?[a-z0-9]")
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.+-]+")
 
 Values = tuple[tuple[str, str], ...]

@@ -1,18 +1,15 @@
-"""A sweep's last words: its settings from best to worst, and what to type next."""
+"""A sweep's settings, from best to worst."""
 
 import math
-import shlex
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from rich.cells import cell_len
 
 from trainer.engine.objective import Objective
-from trainer.launch.ending import _as_typed
 from trainer.launch.sweep.point import REPEATS, Point, Values
-from trainer.launch.sweep.results import RESULTS, Result, mean_objective, metric_names
+from trainer.launch.sweep.results import Result, mean_objective, metric_names
 
 _MOST_ROWS = 30
 _MOST_METRICS = 4
@@ -34,9 +31,7 @@ def ranked(results: Mapping[Point, Result], objective: Objective | None) -> list
     )
 
 
-def closing_lines(
-    results: Mapping[Point, Result], objective: Objective | None, directory: Path
-) -> list[str]:
+def table_lines(results: Mapping[Point, Result], objective: Objective | None) -> list[str]:
     settings, keys = ranked(results, objective), list(next(iter(results)).shown)
     varied = [key for key in keys if key not in REPEATS]
     names = metric_names(results.values(), objective)[:_MOST_METRICS]
@@ -51,16 +46,18 @@ def closing_lines(
                 tally(list(repeats.values())),
             ]
         )
-    lines = ["", _heading(objective, [key for key in keys if key in REPEATS]), *aligned(rows)]
+    lines = [_heading(objective, [key for key in keys if key in REPEATS]), *aligned(rows)]
     if len(settings) > _MOST_ROWS:
         lines.append(f"... and {len(settings) - _MOST_ROWS:,} more")
-    lines += ["", f"results    {_as_typed(directory / RESULTS)}"]
-    if objective and _is_whole(best := settings[0], objective):
-        choose = max if objective.higher_is_better else min
-        winner = choose(best, key=lambda point: best[point].objective(objective))
-        where = shlex.quote(f"run_dir={_as_typed(directory / winner.name)}")
-        lines.append(f"predict    train mode=predict {where} input=FILE output=predictions.csv")
     return lines
+
+
+def winner(results: Mapping[Point, Result], objective: Objective | None) -> Point | None:
+    """The best run of the best setting."""
+    if objective is None or not _is_whole(best := ranked(results, objective)[0], objective):
+        return None
+    choose = max if objective.higher_is_better else min
+    return choose(best, key=lambda point: best[point].objective(objective))
 
 
 def tally(results: Sequence[Result]) -> str:

@@ -89,7 +89,8 @@ def parse_space(words: Sequence[str], library: Library) -> Space:
         except ValueError as error:
             problems.add(word, str(error))
     space = Space(tuple(arguments), tuple(filter(is_for_hydra, words)))
-    given = [dotted(found[0]) for word in words if (found := assignment(word.lstrip("~")))]
+    settings = (f"{word[1:]}=" if word.startswith("~") else word for word in words)
+    given = [dotted(found[0]) for found in map(assignment, settings) if found]
     swept = [axis.key for axis in space.axes]
     for axis in space.axes:
         # Recipes and callbacks add up. Any other key would silently take its last value.

@@ -1,7 +1,6 @@
 """The second round of checks, on the data and the model, and what each point needs to run."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from trainer.checkpoint.result import result_path
 from trainer.engine.objective import Objective
@@ -61,10 +60,8 @@ class Surveyor:
         if request.saved:
             return self._prepare(request)
         # No check goes by the seed, so new runs that differ only in that read the data once.
-        apart: dict[str, Any] = {"seed": True, "run_dir": True}
-        likeness = request.spec.model_dump_json(exclude=apart) + str(
-            [*request.composition.stack.origins]
-        )
+        stated = list(request.composition.stack.origins)  # A model's advice fills in the rest.
+        likeness = f"{request.spec.model_dump_json(exclude={'seed', 'run_dir'})}{stated}"
         if likeness not in self._new_runs:
             self._new_runs[likeness] = self._prepare(request)
         return self._new_runs[likeness]

@@ -9,13 +9,14 @@ from pathlib import Path
 from trainer.callbacks.screen import Screen
 from trainer.engine.objective import Objective
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
-from trainer.launch.ending import _as_typed
+from trainer.launch.config.saved import read_saved
+from trainer.launch.ending import _as_typed, closing_lines, read_summary
 from trainer.launch.fit import _new_directory
 from trainer.launch.supervisor.signals import Signals
 from trainer.launch.sweep.composing import Composed, compose_point, for_each
 from trainer.launch.sweep.point import Point
 from trainer.launch.sweep.pool import Capacity
-from trainer.launch.sweep.ranking import aligned, closing_lines, tally
+from trainer.launch.sweep.ranking import aligned, table_lines, tally, winner
 from trainer.launch.sweep.results import RESULTS, mean_objective
 from trainer.launch.sweep.runner import Runner
 from trainer.launch.sweep.search import Search, Trial
@@ -153,7 +154,10 @@ class Sweep:
     ) -> int:
         results = list(runner.results.values())
         statuses = {result.status for result in results}
-        lines = closing_lines(runner.results, objective, directory)
+        lines = ["", *table_lines(runner.results, objective), ""]
+        lines.append(f"results    {_as_typed(directory / RESULTS)}")
+        if best := winner(runner.results, objective):
+            lines += _predict_lines(RunDir(directory / best.name))
         if unfinished := statuses != {"finished"}:
             where = shlex.quote(f"run_dir={_as_typed(directory)}")
             lines.append(f"resume     the same command, with {where}")
@@ -163,6 +167,13 @@ class Sweep:
         if "failed" in statuses:
             raise RunError(f"Not every point finished: {tally(results)}.")
         return EXIT_STOPPED if unfinished else EXIT_DONE
+
+
+def _predict_lines(run: RunDir) -> list[str]:
+    """In the run's own words, which know what its model takes."""
+    summary = read_summary(run)
+    lines = closing_lines(summary, read_saved(run).spec, run) if summary else []
+    return [line for line in lines if line.startswith("predict ")]
 
 
 def _refuse_foreign_results(directory: Path) -> None:

@@ -22,7 +22,7 @@ from tests.data.tables import (
 )
 from trainer.data import Preprocessing, prepare, read_inputs
 from trainer.data.split import _random_keys, split_rows
-from trainer.data.table import features
+from trainer.data.table import matrix
 from trainer.data.table.encoders import MAX_CATEGORIES
 from trainer.errors import InputError
 from trainer.spec.data import TableSpec
@@ -75,10 +75,10 @@ def test_constant_and_nearly_constant_columns_stay_small(tmp_path):
     np.testing.assert_allclose(inputs[:, 1], [6, 12], atol=0.01)
 
 
-def test_identifiers_and_free_text_are_left_out_unless_declared(tmp_path):
+def test_identifiers_are_left_out_unless_declared(tmp_path):
     columns = {
         "CustomerId": list(range(300)),
-        "remark": [f"note number {at}" for at in range(300)],
+        "remark": [f"note-{at}" for at in range(300)],
         "paid": list(range(300)),
         "zip": [75001, 13001, 69001] * 100,
         "kind": two_kinds(300),
@@ -200,7 +200,7 @@ def test_all_problems_come_at_once_with_the_nearest_names(tmp_path):
 
 
 def test_a_matrix_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "MAX_VALUES", 100)
+    monkeypatch.setattr(matrix, "MAX_VALUES", 100)
     assert "limit of 100 values" in refusal(tmp_path, TABLE)["table.csv"]
 
 
@@ -323,7 +323,8 @@ def test_real_tables(name, label, rows, classes, width):
     assert dataset.train.inputs.shape[1] == width
 
 
-def test_a_table_of_free_text_alone_is_refused():
+def test_a_table_of_free_text_alone_is_read_as_words():
     spec = TableSpec(path=str(support.shared("data/banking77.csv")), label="category")
-    with pytest.raises(InputError, match=r"(?s)no column to learn from.*free text"):
-        prepare(spec, "auto")
+    fitted = prepare(spec, "auto").preprocessing
+    assert [block.kind for block in fitted.features.inputs.blocks] == ["words"]
+    assert len(fitted.classes) == 77

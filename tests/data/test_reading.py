@@ -21,7 +21,7 @@ from tests.data.tables import (
 )
 from trainer.data.table import decode
 from trainer.data.table.cells import MAX_COLUMNS
-from trainer.data.table.delimited import read_table
+from trainer.data.table.reading import read_table
 
 ROWS = sample_rows()
 CLEAN = as_text([HEADER, *ROWS])

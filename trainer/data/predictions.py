@@ -2,9 +2,11 @@
 
 import csv
 import io
+import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -41,17 +43,31 @@ def format_predictions(
         rows = slice(start, start + _ROWS_AT_ONCE)
         block = outputs[rows].astype(np.float64)
         columns = [[cell(text) for text in texts[rows]] for texts in carried.values()]
-        columns += _class_columns(block, classes) if classes else _number_columns(block, fitted)
+        if fitted.task_type == "multilabel":
+            present = (compress(fitted.classes or [], row) for row in (block > 0).tolist())
+            columns.append([cell(_joined(list(names))) for names in present])
+            columns += _probability_columns(np.exp(-np.logaddexp(0, -block)))
+        else:
+            columns += _class_columns(block, classes) if classes else _number_columns(block, fitted)
         yield _format_rows([list(row) for row in zip(*columns, strict=True)], separator)
 
 
 def _class_columns(logits: NDArray[np.float64], classes: list[str]) -> list[list[str]]:
     weights = np.exp(logits - logits.max(axis=1, keepdims=True))
     probabilities = weights / weights.sum(axis=1, keepdims=True)
-    return [
-        [classes[at] for at in logits.argmax(axis=1).tolist()],
-        *([f"{value:.{_DIGITS}g}" for value in column] for column in probabilities.T.tolist()),
-    ]
+    predicted = [classes[at] for at in logits.argmax(axis=1).tolist()]
+    return [predicted, *_probability_columns(probabilities)]
+
+
+def _probability_columns(probabilities: NDArray[np.float64]) -> list[list[str]]:
+    return [[f"{value:.{_DIGITS}g}" for value in column] for column in probabilities.T.tolist()]
+
+
+def _joined(names: list[str]) -> str:
+    """A row's classes, as a label column may hold them."""
+    if any(";" in name for name in names):
+        return json.dumps(names, ensure_ascii=False)
+    return ";".join(names)
 
 
 def _number_columns(outputs: NDArray[np.float64], fitted: Preprocessing) -> list[list[str]]:

@@ -1,39 +1,133 @@
 """Chooses the held-out rows."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.table.cells import Indices
+from trainer.data.table.cells import Floats, Indices, Mask
 from trainer.errors import refuse
 
+Parts = tuple[Indices, Indices, Indices]
+"""The training, validation and test rows, each ascending."""
 
-def split_rows(
-    strata: Indices, valid: float, test: float, seed: int
-) -> tuple[Indices, Indices, Indices]:
-    """The training, validation and test rows, each ascending.
+_TRAIN, _VALID, _TEST, _UNUSED = range(4)
 
-    Every stratum is divided in proportion, and keeps at least one row for training. The two
-    held-out sets are taken from opposite ends of one order, so neither's size moves the other.
+
+@dataclass(frozen=True)
+class Folds:
+    count: int
+    held_out: int
+
+
+def split_rows(strata: Indices, valid: float | Folds, test: float, seed: int) -> Parts:
+    """Every stratum is divided in proportion; by fractions, it keeps a row for training.
+
+    The two held-out sets are taken from opposite ends of one order, so neither's size moves the
+    other.
     """
     total = len(strata)
-    keys = _random_keys(total, seed)
-    shuffled = np.lexsort((keys, strata))
-    _, starts, sizes = np.unique(strata[shuffled], return_index=True, return_counts=True)
-    rank, size = np.arange(total) - starts.repeat(sizes), sizes.repeat(sizes)
-    # Each stratum is spread evenly along the order, less its middle row.
-    spread = np.lexsort((keys[shuffled], (rank + 0.5) / size))
-    order = shuffled[spread[(rank != size // 2)[spread]]]
-
-    valid_size, test_size = (max(1, round(part * total)) if part else 0 for part in (valid, test))
+    order, middle = _spread(strata, seed)
+    order = order[~middle]
+    fraction = 0.0 if isinstance(valid, Folds) else valid
+    valid_size, test_size = (
+        max(1, round(part * total)) if part else 0 for part in (fraction, test)
+    )
     if valid_size + test_size > len(order):
         raise refuse(
-            "data.valid" if valid else "data.test",
+            "data.valid" if fraction else "data.test",
             f"Holding out {valid_size + test_size:,} of {total:,} rows leaves too few to train on: "
             f"at most {len(order):,} can be spared. Lower data.valid or data.test, or add rows.",
         )
-    valid_rows, test_rows = order[:valid_size], order[len(order) - test_size :]
-    train_rows = np.delete(np.arange(total), np.concatenate([valid_rows, test_rows]))
-    return train_rows, np.sort(valid_rows), np.sort(test_rows)
+    roles = np.full(total, _TRAIN, np.int8)
+    roles[order[:valid_size]] = _VALID
+    roles[order[len(order) - test_size :]] = _TEST
+    if isinstance(valid, Folds):
+        _deal_folds(roles, valid, np.lexsort((_random_keys(total, seed), strata)), "rows")
+    return _parts(roles)
+
+
+def split_groups(
+    groups: Indices, strata: Indices, valid: float | Folds, test: float, seed: int
+) -> Parts:
+    """No group, numbered from 0, is divided. Its stratum is that of its first row."""
+    _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
+    order, _ = _spread(strata[first_rows], seed)
+    valid_size = (
+        0 if isinstance(valid, Folds) else _nearest_count(sizes[order], valid * len(groups))
+    )
+    test_size = _nearest_count(sizes[order[::-1]], test * len(groups))
+    _check_some_remain(len(sizes), valid_size + test_size, "data.group", "groups")
+    roles = np.full(len(sizes), _TRAIN, np.int8)
+    roles[order[:valid_size]] = _VALID
+    roles[order[len(order) - test_size :]] = _TEST
+    if isinstance(valid, Folds):
+        alike = np.lexsort((_random_keys(len(sizes), seed), -sizes, strata[first_rows]))
+        _deal_folds(roles, valid, alike, "groups")
+    return _parts(roles[groups])
+
+
+def split_times(times: Floats, valid: float | Folds, test: float) -> Parts:
+    """Training comes before validation, and that before the test. No moment is divided.
+
+    For k folds, the time before the test is cut into k + 1 stretches. A fold validates on one,
+    and trains on all that came before it.
+    """
+    _, moments, sizes = np.unique(times, return_inverse=True, return_counts=True)
+    end = len(sizes) - _nearest_count(sizes[::-1], test * len(times))
+    roles = np.full(len(sizes), _UNUSED, np.int8)
+    roles[end:] = _TEST
+    if isinstance(valid, Folds):
+        _check_some_remain(end, valid.count, "data.time", "moments")
+        edges = [0]
+        for left in range(valid.count + 1, 1, -1):
+            rest = sizes[edges[-1] : end]
+            edges.append(edges[-1] + _nearest_count(rest[: 1 - left], rest.sum() / left))
+        start, end = [*edges, end][valid.held_out + 1 : valid.held_out + 3]
+    else:
+        start = end - _nearest_count(sizes[:end][::-1], valid * len(times))
+        _check_some_remain(len(sizes), len(sizes) - start, "data.time", "moments")
+    roles[:start], roles[start:end] = _TRAIN, _VALID
+    return _parts(roles[moments])
+
+
+def _spread(strata: Indices, seed: int) -> tuple[Indices, Mask]:
+    """A random order with each stratum spread evenly along it, and the strata's middle rows."""
+    # `lexsort` would be plainer, but takes much more than ten times as long for ten times the rows.
+    at_random = np.argsort(_random_keys(len(strata), seed))
+    strata = strata - strata.min(initial=0)
+    strata = strata.astype(np.min_scalar_type(strata.max(initial=0)))[at_random]
+    by_stratum, sizes = np.argsort(strata, kind="stable"), np.bincount(strata)
+    rank = np.arange(len(strata)) - (np.cumsum(sizes) - sizes).repeat(sizes)
+    size = sizes.repeat(sizes)
+    spread = np.argsort((rank + 0.5) / size + 1j * by_stratum, kind="stable")
+    return at_random[by_stratum[spread]], (rank == size // 2)[spread]
+
+
+def _deal_folds(roles: NDArray[np.int8], folds: Folds, alike: Indices, what: str) -> None:
+    """Deals what is not in the test set to and fro, so that the folds come out alike."""
+    dealt = alike[roles[alike] == _TRAIN]
+    if len(dealt) < folds.count:
+        raise refuse("data.folds", f"{len(dealt):,} {what} are too few for {folds.count} folds.")
+    turn, seat = np.divmod(np.arange(len(dealt)), folds.count)
+    roles[dealt[np.where(turn % 2, folds.count - 1 - seat, seat) == folds.held_out]] = _VALID
+
+
+def _nearest_count(sizes: Indices, rows: float) -> int:
+    """How many of the first `sizes` come nearest to this many rows; at least one for any."""
+    if not rows or not len(sizes):
+        return int(rows > 0)
+    return int(np.abs(np.cumsum(sizes) - rows).argmin()) + 1
+
+
+def _check_some_remain(count: int, held_out: int, key: str, what: str) -> None:
+    if held_out >= count:
+        raise refuse(key, f"{count:,} different {what} are too few to hold some out and train too.")
+
+
+def _parts(roles: NDArray[np.int8]) -> Parts:
+    train, valid, test = (np.flatnonzero(roles == role) for role in (_TRAIN, _VALID, _TEST))
+    return train, valid, test
 
 
 def _random_keys(count: int, seed: int) -> NDArray[np.uint64]:

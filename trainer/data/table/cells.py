@@ -18,6 +18,7 @@ Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 MAX_COLUMNS = 10_000
+MAX_CELLS = 2**29
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 _CELLS_NAMED = 3
 _SAMPLE_ROWS = 50_000
@@ -45,7 +46,7 @@ class Column:
     typed: bool = False
     """The file stores numbers as numbers, so a point in one is a decimal point."""
     values: Floats | None = None
-    """The numbers that the cells stand for, where they are not written as numbers."""
+    """The numbers that the cells stand for, if they have been worked out."""
 
     def text(self, row: int) -> str:
         return str(self.cells[row].as_py())
@@ -87,8 +88,13 @@ class Column:
     @cached_property
     def _sample(self) -> "Column":
         filled = np.flatnonzero(self.present())
-        rows = evenly(filled, _SAMPLE_ROWS)
-        return replace(self, cells=self.cells.take(rows), lines=self.lines[rows], parts=())
+        return self.take(evenly(filled, _SAMPLE_ROWS))
+
+    def take(self, rows: Indices) -> "Column":
+        """Some rows, which no longer know which part they are from."""
+        values = None if self.values is None else self.values[rows]
+        cells, lines = self.cells.take(rows), self.lines[rows]
+        return replace(self, cells=cells, lines=lines, parts=(), values=values)
 
     def refuse(self, bad: Mask, reason: str) -> InputError:
         """Names the first few of the `bad` cells. `reason` goes on from a cell's text."""
@@ -113,18 +119,23 @@ class Table:
     def __len__(self) -> int:
         return len(self.lines)
 
+    @property
+    def any_column(self) -> Column:
+        """For the places of rows."""
+        return next(iter(self.columns.values()))
+
     def find(self, name: str) -> Column | None:
         """The column that had this name in another file, in any letter case and word spacing."""
         if name in self.columns:
             return self.columns[name]
         alike = self._by_key.get(name_key(name), [])
-        return alike[0] if len(alike) == 1 else None
+        return self.columns[alike[0]] if len(alike) == 1 else None
 
     @cached_property
-    def _by_key(self) -> dict[str, list[Column]]:
-        by_key: dict[str, list[Column]] = {}
-        for column in self.columns.values():
-            by_key.setdefault(name_key(column.name), []).append(column)
+    def _by_key(self) -> dict[str, list[str]]:
+        by_key: dict[str, list[str]] = {}
+        for name in self.columns:
+            by_key.setdefault(name_key(name), []).append(name)
         return by_key
 
     def named(self, name: str, key: str) -> Column:
@@ -139,9 +150,11 @@ class Table:
         return column
 
 
-def check_width(columns: int, path: Path, key: str) -> None:
+def check_size(rows: int, columns: int, path: Path, key: str) -> None:
     if columns > MAX_COLUMNS:
         raise refuse(key, f"{path} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+    if rows * columns > MAX_CELLS:
+        raise refuse(key, f"{path} has more than {MAX_CELLS:,} cells, the limit for a table.")
 
 
 def evenly(rows: Indices, most: int) -> Indices:

@@ -1,4 +1,4 @@
-"""From a file, however it was saved, to UTF-8 in which every line ends with a line feed."""
+"""From a file to its bytes, and from those to UTF-8 in which each line ends with a line feed."""
 
 import bz2
 import codecs
@@ -8,6 +8,7 @@ import lzma
 import os
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from trainer.errors import InputError, did_you_mean, refuse
@@ -19,11 +20,7 @@ _COMPRESSED: dict[tuple[bytes, ...], Callable[[io.BytesIO], io.BufferedIOBase]] 
     tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
     (b"\xfd7zXZ\x00",): lzma.open,
 }
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1\x15": "a Parquet file",
-}
+_BLOCK = 2**22
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -34,12 +31,17 @@ _MARKS = {
 }
 
 
+def check_bytes(size: int, path: Path, key: str) -> None:
+    if size > MAX_BYTES:
+        raise refuse(key, f"{path} holds more than {MAX_BYTES:,} bytes, the limit for a table.")
+
+
 def read_utf8(path: Path, key: str, notices: list[str]) -> bytes:
-    """The file's text. `key` is the config key that names the file."""
-    data = _read(path, key)
-    for magic, what in _OTHER_FORMATS.items():
-        if data.startswith(magic):
-            raise refuse(key, f"{path} is {what}. Save the table as CSV or TSV.")
+    """The text of the file that config `key` names."""
+    return to_text(read_bytes(path, key), path, notices)
+
+
+def to_text(data: bytes, path: Path, notices: list[str]) -> bytes:
     data = _to_utf8(data, path, notices)
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -53,11 +55,10 @@ def refuse_at(path: Path, data: bytes, offset: int, reason: str) -> InputError:
     return refuse(f"{path}, line {line}", reason)
 
 
-def _read(path: Path, key: str) -> bytes:
-    too_large = refuse(key, f"{path} holds more than {MAX_BYTES:,} bytes, the limit for a table.")
+def read_bytes(path: Path, key: str) -> bytes:
+    """The file's contents, unpacked. `key` is the config key that names the file."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise too_large
+        check_bytes(path.stat().st_size, path, key)
         with path.open("rb") as file:
             data = _read_to_limit(file)
         for magic, unpack in _COMPRESSED.items():
@@ -68,15 +69,14 @@ def _read(path: Path, key: str) -> bytes:
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None) or error
         raise refuse(key, f"{path} cannot be read: {reason}.") from None
-    if len(data) > MAX_BYTES:
-        raise too_large
+    check_bytes(len(data), path, key)
     return data
 
 
 def _read_to_limit(file: io.BufferedIOBase) -> bytes:
     """Stops soon after the limit: a pipe or a packed file does not tell its size."""
     data = io.BytesIO()
-    while data.tell() <= MAX_BYTES and (block := file.read(2**22)):
+    while data.tell() <= MAX_BYTES and (block := file.read(_BLOCK)):
         data.write(block)
     return data.getvalue()
 
@@ -91,8 +91,10 @@ def _to_utf8(data: bytes, path: Path, notices: list[str]) -> bytes:
     encoding = _evident_encoding(data)
     if encoding is None and data.isascii():
         return data
+    with suppress(UnicodeDecodeError):
+        return _transcoded(data, encoding or "utf-8")
     try:
-        return data.decode(encoding or "utf-8").encode()
+        return data.decode(encoding or "utf-8").encode()  # at once, for the offset of the fault
     except UnicodeDecodeError as error:
         before = data[: error.start].decode(encoding or "utf-8", "replace").encode()
     # A file that is partly valid UTF-8 is damaged, not in another encoding.
@@ -103,6 +105,16 @@ def _to_utf8(data: bytes, path: Path, notices: list[str]) -> bytes:
             return text.encode()
     reason = "The text is damaged here, or in an unknown encoding. Save the file as UTF-8."
     raise refuse_at(path, before, len(before), reason)
+
+
+def _transcoded(data: bytes, encoding: str) -> bytes:
+    """By blocks: as one `str`, the text could take four bytes for each character."""
+    blocks = (data[at : at + _BLOCK] for at in range(0, len(data), _BLOCK))
+    result = io.BytesIO()
+    for text in codecs.iterdecode(blocks, encoding):
+        if encoding != "utf-8":
+            result.write(text.encode())
+    return data if encoding == "utf-8" else result.getvalue()
 
 
 def _evident_encoding(data: bytes) -> str | None:

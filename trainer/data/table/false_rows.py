@@ -25,8 +25,8 @@ def _refuse_repeated_header(table: Table) -> None:
         repeats &= as_mask(pc.equal(column.cells, column.name))
         if not repeats.any():
             return
-    line = table.lines[repeats][0]
-    raise refuse(f"{table.path}, line {line}", "This row repeats the header. Remove it.")
+    place = table.any_column.row_place(int(repeats.argmax()))
+    raise refuse(place, "This row repeats the header. Remove it.")
 
 
 def _refuse_total_row(table: Table) -> None:

@@ -13,7 +13,7 @@ from trainer.data.spelling import name_key
 
 # In order of preference: a comma is the likeliest to be part of a value.
 _SEPARATORS = "\t;|,"
-_SAMPLE_LINES = 100
+SAMPLE_LINES = 100
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Record:
 
 def find_layout(data: bytes, expected: Collection[str]) -> Layout | None:
     """None if the file is blank. Any of the `expected` names tells the header from a title."""
-    lines = [line.decode() for line in islice(io.BytesIO(data), _SAMPLE_LINES)]
+    lines = [line.decode() for line in islice(io.BytesIO(data), SAMPLE_LINES)]
     separators = _SEPARATORS
     if declared := re.fullmatch(r'"?sep=([\t -~])"?\n', lines[0]):  # Excel's convention
         separators, lines[0] = declared[1], "\n"
@@ -52,6 +52,19 @@ def find_layout(data: bytes, expected: Collection[str]) -> Layout | None:
     if any(names[width:]) or any(any(row.cells[len(names) :]) for row in body):
         width = len(names)  # not a mere trailing separator: the rows that differ are ragged
     return Layout(separator, names[:width], width, header.first_line, header.last_line, at > 0)
+
+
+def find_header(rows: list[list[str]], expected: Collection[str]) -> int | None:
+    """The header's place among rows that are split already. None if they are blank."""
+    filled = sorted({at for row in rows for at, cell in enumerate(row) if cell})
+    records = [
+        _Record([row[at] if at < len(row) else "" for at in filled], line, line)
+        for line, row in enumerate(rows)
+        if any(row)
+    ]
+    if not records:
+        return None
+    return records[_header_index(records, set(map(name_key, expected)))].first_line
 
 
 def _records(lines: list[str], separator: str) -> list[_Record]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from trainer.data.labels import MAX_CLASSES
+from trainer.data.labels import MAX_CLASSES, ClassLabel
 from trainer.data.saved import Saved
 from trainer.data.spelling import listing, printable, quoted, value_key
 from trainer.data.table.categories import commonest_first
@@ -77,6 +77,16 @@ def holds_lists(column: Column) -> bool:
     present = sample.present()
     ranges = sample.matches(_INTERVAL)[present].all()
     return bool(sample.matches(_LIST)[present].all() and not ranges)
+
+
+def remark_on_joined_classes(label: ClassLabel) -> list[str]:
+    """If `a;b` is a class beside `a`, the user may have meant multilabel."""
+    classes = set(label.classes)
+    for name in label.classes:
+        pieces = {piece.strip() for piece in re.split(f"[{_SEPARATORS}]", name)}
+        if len(pieces) > 1 and pieces & classes:
+            return [f"{quoted(name)} is read as one class. If it is several, set task=multilabel."]
+    return []
 
 
 def fit_multilabel(columns: Sequence[Column], notices: list[str]) -> MultiLabel:

@@ -42,20 +42,24 @@ class NumberReader:
     def __init__(self, table: Table, decimal: DecimalMark) -> None:
         self._table = table
         self._decimal = decimal
-        self._plain: dict[str, Floats | None] = {}
 
     def is_numeric(self, column: Column) -> bool:
         """Whether most of the cells that are not missing are meant as numbers."""
-        if self._read_plain(column) is not None:
+        sample = column.sample()
+        if _read_plain(sample) is not None:
             return True
-        present = int(_present(column).sum())
-        like_numbers = int(column.matches(_NUMBER_LIKE).sum())
-        return 2 * like_numbers > present or _are_measurements(column, present)
+        present = int(has_value(sample).sum())
+        like_numbers = int(sample.matches(_NUMBER_LIKE).sum())
+        return 2 * like_numbers > present or _are_measurements(sample, present)
 
     def read(self, column: Column, way_out: str = "") -> Floats:
         """The values, with NaN for missing ones. `way_out` ends the message for a stray word."""
-        values = self._read_plain(column)
-        if values is None or (self._file_mark != "point" and _holds(column, ".")):
+        if column.values is not None:
+            return column.values
+        values = _read_plain(column)
+        if values is None or (
+            not column.typed and self._file_mark != "point" and column.holds(".")
+        ):
             values = self._read_formatted(column, way_out)
         if (too_large := np.abs(values) > _LARGEST).any():
             raise column.refuse(
@@ -63,18 +67,8 @@ class NumberReader:
             )
         return values
 
-    def _read_plain(self, column: Column) -> Floats | None:
-        """The fast path, for numbers as programs write them."""
-        if column.name not in self._plain:
-            try:
-                _to_floats(column.cells[:32], _present(column, 32))  # a long cast fails slowly
-                self._plain[column.name] = _to_floats(column.cells, _present(column))
-            except pa.ArrowInvalid:
-                self._plain[column.name] = None
-        return self._plain[column.name]
-
     def _read_formatted(self, column: Column, way_out: str) -> Floats:
-        present = _present(column)
+        present = has_value(column)
         point, comma = column.matches(_WITH_POINT), column.matches(_WITH_COMMA)
         if (stray := present & ~point & ~comma).any():
             raise column.refuse(
@@ -109,18 +103,23 @@ class NumberReader:
         if not (semicolons or self._table.commas_in_cells):
             return "point"
         numeric = [column for column in self._table.columns.values() if self.is_numeric(column)]
-        if not (semicolons or any(_holds(column, ",") for column in numeric)):
+        if not (semicolons or any(column.holds(",") for column in numeric)):
             return "point"
         shown = set()
         for column in numeric:
-            if _holds(column, ",") or _holds(column, "."):
+            if column.holds(",") or column.holds("."):
                 lead = column.matches(_WITH_POINT).sum() - column.matches(_WITH_COMMA).sum()
                 shown |= {"point" if lead > 0 else "comma"} if lead else set()
         return shown.pop() if len(shown) == 1 else "auto"
 
 
-def _holds(column: Column, character: str) -> bool:
-    return bool(pc.any(pc.match_substring(column.cells, character)).as_py())
+def _read_plain(column: Column) -> Floats | None:
+    """The fast path, for numbers as programs write them."""
+    try:
+        _to_floats(column.cells[:32], has_value(column, 32))  # a long cast fails slowly
+        return _to_floats(column.cells, has_value(column))
+    except pa.ArrowInvalid:
+        return None
 
 
 def _are_measurements(column: Column, present: int) -> bool:
@@ -132,7 +131,8 @@ def _are_measurements(column: Column, present: int) -> bool:
     return bool(2 * commonest_unit > present and len(parts.field("number").unique()) > _FEW_VALUES)
 
 
-def _present(column: Column, rows: int | None = None) -> Mask:
+def has_value(column: Column, rows: int | None = None) -> Mask:
+    """For a column of numbers or dates, which has more ways to spell a missing cell."""
     return ~as_mask(pc.is_in(column.cells[:rows], pa.array(_MISSING)))
 
 

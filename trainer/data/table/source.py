@@ -1,159 +1,177 @@
 """`data.type=table`: from the config to the splits."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainer.data.dataset import Dataset, Split
-from trainer.data.labels import ClassLabel, Label, NumberLabel, infer_label
+from trainer.data.labels import ClassLabel, NumberLabel, infer_label
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import listing, quoted
-from trainer.data.split import split_rows
-from trainer.data.table.cells import Column, Indices, Table
-from trainer.data.table.delimited import read_table
-from trainer.data.table.examples import encode_examples, read_examples, read_inputs
-from trainer.data.table.features import TableFeatures, fit_features
-from trainer.data.table.numbers import NumberReader
-from trainer.errors import Problems
-from trainer.spec.data.table import ColumnKind, TableSpec
+from trainer.data.split import Parts
+from trainer.data.table.cells import Table
+from trainer.data.table.dates import CellReader
+from trainer.data.table.examples import (
+    Examples,
+    TableLabel,
+    encode_examples,
+    fitted_parts,
+    label_names,
+    open_table,
+    read_examples,
+    read_inputs,
+    read_targets,
+)
+from trainer.data.table.features import TableFeatures
+from trainer.data.table.holdout import hold_out
+from trainer.data.table.kinds import fit_encoders
+from trainer.data.table.leaks import find_leaks, rows_to_search
+from trainer.data.table.multilabel import fit_multilabel, holds_lists, remark_on_joined_classes
+from trainer.data.table.parts import find_parts
+from trainer.data.table.remarks import the_first
+from trainer.data.table.roles import Roles, assign_roles, wanted_labels
+from trainer.errors import Problems, refuse
+from trainer.spec.data.table import TableSpec
 
 __all__ = ["prepare", "read_examples", "read_inputs"]
 
 _PATH, _VALID, _TEST = "data.path", "data.valid", "data.test"
 
+_Tables = dict[str, tuple[Table, CellReader]]
+
 
 def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:
     notices: list[str] = []
     problems = Problems()
-    tables = _read_tables(spec, fitted.label.column if fitted else spec.label, problems, notices)
-    readers = {key: NumberReader(table, spec.decimal) for key, table in tables.items()}
+    expected = label_names(fitted_parts(fitted)[1]) if fitted else wanted_labels(spec)
+    tables = _open_tables(spec, expected, problems, notices)
     if fitted:
-        features, label, reason = fitted.features, fitted.label, fitted.task_reason
+        (features, label), reason = fitted_parts(fitted), fitted.task_reason
         if task_type not in ("auto", label.type):
             problems.add("task.type", f"The run's task is {label.type}, and cannot change.")
     elif _PATH in tables:
         with problems.collect():
-            features, label, reason = _fit(spec, task_type, tables[_PATH], readers[_PATH], notices)
+            features, label, reason, parts = _fit(spec, task_type, *tables[_PATH], notices)
     problems.raise_if_any()
 
-    examples: dict[str, Split] = {}
-    for key, table in tables.items():
+    examples: dict[str, Examples] = {}
+    for key, (table, reader) in tables.items():
         before = len(problems.found)
         with problems.collect():
-            examples[key] = encode_examples(table, readers[key], features, label, notices)
+            examples[key] = encode_examples(table, reader, features, label, notices)
         if fitted and len(problems.found) > before:
             problems.add(key, f"{table.path} is not the data that the run began with.")
     problems.raise_if_any()
 
-    train, *held_out = _split(spec, label, examples[_PATH].targets)
+    whole = examples.pop(_PATH)
+    if fitted:
+        parts = hold_out(spec, *tables[_PATH], whole.rows, whole.targets)
+    train, *held_out = parts
+    splits: dict[str, Split] = {key: other.take() for key, other in examples.items()}
     for key, rows in zip((_VALID, _TEST), held_out, strict=True):
         if len(rows):
-            examples[key] = examples[_PATH].take(rows)
-    digests = {key: split.digest() for key, split in examples.items()}
+            splits[key] = whole.take(rows)
+    digests = {_PATH: whole.digest} | {key: split.digest() for key, split in splits.items()}
     if fitted:
         _check_unchanged(fitted.digests, digests, tables)
+    else:
+        sample = rows_to_search(train, whole.matrix.width)
+        leaks = find_leaks(features, whole.matrix.take(whole.rows[sample]), whole.targets[sample])
+        notices += the_first(list(leaks))
     preprocessing = fitted or Preprocessing(
         features=features, label=label, task_reason=reason, digests=digests, examples=len(train)
     )
-    valid, test = examples.get(_VALID), examples.get(_TEST)
-    return Dataset(examples[_PATH].take(train), valid, test, preprocessing, notices)
+    return Dataset(whole.take(train), splits.get(_VALID), splits.get(_TEST), preprocessing, notices)
 
 
-def _read_tables(
-    spec: TableSpec, label: str | None, problems: Problems, notices: list[str]
-) -> dict[str, Table]:
+def _open_tables(
+    spec: TableSpec, expected: list[str], problems: Problems, notices: list[str]
+) -> _Tables:
     if spec.path is None:
         problems.add(_PATH, "No data is given. Set data.path=FILE and data.label=COLUMN.")
     tables = {}
     for key, source in {_PATH: spec.path, _VALID: spec.valid, _TEST: spec.test}.items():
         if isinstance(source, str):
             with problems.collect():
-                tables[key] = read_table(Path(source), key, [label] if label else [], notices)
+                if key != _PATH and _PATH in tables:
+                    _refuse_overlap(tables[_PATH][0], Path(source), key)
+                tables[key] = open_table(spec, Path(source), key, expected, notices)
     return tables
 
 
-def _split(
-    spec: TableSpec, label: Label, targets: NDArray[Any]
-) -> tuple[Indices, Indices, Indices]:
-    strata = targets if isinstance(label, ClassLabel) else np.zeros(len(targets))
-    valid, test = (0.0 if isinstance(part, str) else part for part in (spec.valid, spec.test))
-    return split_rows(strata.astype(np.int64), valid, test, spec.split_seed)
-
-
-@dataclass(frozen=True)
-class _Roles:
-    """What the config says of each column."""
-
-    label: Column | None
-    inputs: list[Column]
-    kinds: dict[str, ColumnKind]
-
-
-def _assign_roles(spec: TableSpec, table: Table, problems: Problems) -> _Roles:
-    def named(name: str, key: str) -> Column | None:
-        with problems.collect():
-            return table.named(name, key)
-        return None
-
-    label = named(spec.label, "data.label") if spec.label else None
-    if not spec.label:
-        columns = listing(list(table.columns), most=30)
-        problems.add("data.label", f"Name the column to predict. {table.path.name} has: {columns}")
-    ignored = {column.name for name in spec.ignore if (column := named(name, "data.ignore"))}
-    kinds = {
-        column.name: kind
-        for name, kind in spec.columns.items()
-        if (column := named(name, f"data.columns.{name}"))
-    }
-    if label and label.name in ignored:
-        problems.add("data.ignore", f"{quoted(label.name)} is the label, so it cannot be ignored.")
-    for name in sorted(ignored & kinds.keys()):
-        problems.add(f"data.columns.{name}", "The column is also in data.ignore. Choose one.")
-    inputs = [c for c in table.columns.values() if c is not label and c.name not in ignored]
-    return _Roles(label, inputs, kinds)
+def _refuse_overlap(training: Table, path: Path, key: str) -> None:
+    """`data.path=*.csv` easily catches test.csv too."""
+    parts = {part.path.resolve() for part in training.any_column.parts}
+    if shared := [file.name for file in find_parts(path, key) if file.resolve() in parts]:
+        raise refuse(key, f"data.path matches {listing(shared)} too, so it would be trained on.")
 
 
 def _fit(
-    spec: TableSpec, task_type: str, table: Table, numbers: NumberReader, notices: list[str]
-) -> tuple[TableFeatures, Label, str]:
+    spec: TableSpec, task_type: str, table: Table, reader: CellReader, notices: list[str]
+) -> tuple[TableFeatures, TableLabel, str, Parts]:
     problems = Problems()
-    roles = _assign_roles(spec, table, problems)
+    roles = assign_roles(spec, table, problems)
     # Without a sound label there is no split, but the other columns' faults can still be told.
     rows = np.arange(len(table))
-    if column := roles.label:
+    if roles.labels:
         with problems.collect():
-            kind = roles.kinds.get(column.name)
-            label, reason = infer_label(column, numbers, task_type, kind, notices)
-            labels = label.read(column, numbers)
-            labelled = np.flatnonzero(~np.isnan(labels))
-            rows = labelled[_split(spec, label, labels[labelled])[0]]
+            label, reason = _fit_label(roles, reader, task_type, notices)
+            labelled, targets = read_targets(label, roles.labels, reader)
+            parts = hold_out(spec, table, reader, labelled, targets)
+            rows = labelled[parts[0]]
             if isinstance(label, NumberLabel):
-                label = label.scaled_to(labels[rows])
+                label = label.scaled_to(label.read(roles.labels[0], reader)[rows])
+            elif isinstance(label, ClassLabel):
+                sizes = np.bincount(targets[parts[0]], minlength=len(label.classes))
+                if absent := [label.classes[at] for at in np.flatnonzero(sizes == 0)]:
+                    notices.append(f"The split leaves no training row of: {listing(absent)}.")
     with problems.collect():
-        encoders = fit_features(
+        encoders, identifiers = fit_encoders(
             table,
             roles.inputs,
-            numbers,
+            reader,
             rows=rows,
             kinds=roles.kinds,
             normalize=spec.normalize,
             notices=notices,
         )
     problems.raise_if_any()
-    used = {label.column, *(encoder.column for encoder in encoders)}
+    used = {*label_names(label), *(encoder.column for encoder in encoders)}
     unused = [name for name in table.columns if name not in used]
-    return TableFeatures(encoders=encoders, unused=unused), label, reason
+    features = TableFeatures(encoders=encoders, unused=unused, identifiers=identifiers)
+    return features, label, reason, parts
 
 
-def _check_unchanged(saved: dict[str, str], now: dict[str, str], tables: dict[str, Table]) -> None:
+def _fit_label(
+    roles: Roles, reader: CellReader, task_type: str, notices: list[str]
+) -> tuple[TableLabel, str]:
+    column, *more = roles.labels
+    kind = roles.kinds.get(column.name)
+    if task_type == "multilabel":
+        reason = "set by task.type"
+    elif more and task_type != "auto":
+        raise refuse("data.label", f"{task_type} has one label. Several columns are multilabel.")
+    elif more:
+        reason = "data.label names several columns"
+    elif task_type == "auto" and kind is None and holds_lists(column):
+        reason = f"{quoted(column.name)} holds lists"
+    else:
+        label, reason = infer_label(column, reader, task_type, kind, notices)
+        if task_type == "auto" and isinstance(label, ClassLabel):
+            notices += remark_on_joined_classes(label)
+        return label, reason
+    for column in roles.labels:
+        if column.name in roles.kinds:
+            raise refuse(f"data.columns.{column.name}", "A multilabel column takes no kind.")
+    return fit_multilabel(roles.labels, notices), reason
+
+
+def _check_unchanged(saved: dict[str, str], now: dict[str, str], tables: _Tables) -> None:
     changed = [key for key in (_PATH, _VALID, _TEST) if saved.get(key) != now.get(key)]
     problems = Problems()
     for key in changed:
         if key in tables:
-            what = f"The contents of {tables[key].path} differ from the data"
+            what = f"The contents of {tables[key][0].path} differ from the data"
         elif _PATH in changed:
             continue  # a fraction of other rows is bound to differ
         else:

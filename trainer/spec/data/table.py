@@ -1,23 +1,24 @@
 """`data=table`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from trainer.spec.base import Role, Text
+from trainer.spec.base import Natural, Role, Text
 from trainer.spec.data.base import BaseDataSpec
 
-ColumnKind = Literal["number", "category"]
+ColumnKind = Literal["number", "category", "boolean", "date", "text", "identifier"]
+DateOrder = Literal["auto", "day_first", "month_first"]
 DecimalMark = Literal["auto", "point", "comma"]
 
 
 class TableSpec(BaseDataSpec):
-    """A CSV or TSV file with a header, and an example in each row."""
+    """An example in each row: CSV, TSV, JSON Lines, Parquet or xlsx, or a pattern of such files."""
 
     type: Literal["table"] = "table"
 
-    label: Text | None = None
-    """The column to predict."""
+    label: Text | Annotated[list[Text], Field(min_length=2)] | None = None
+    """The column to predict. For multilabel it may be a list, with a yes or no in each column."""
 
     ignore: list[Text] = Field(default_factory=list)
     """Columns that the model must not see. Predictions carry them along."""
@@ -28,5 +29,41 @@ class TableSpec(BaseDataSpec):
     decimal: Annotated[DecimalMark, Role.NEUTRAL] = "auto"
     """The decimal mark of a column such as `1,250`, whose values can be read either way."""
 
+    date_order: Annotated[DateOrder, Role.NEUTRAL] = "auto"
+    """How to read a column of dates such as `01/02/2024`, if none of them shows it."""
+
+    sheet: Annotated[Text | None, Role.NEUTRAL] = None
+    """The sheet of a workbook. By default, the one whose header names the label."""
+
+    group: Text | None = None
+    """A column such as a patient's number: rows with one value stay in one split."""
+
+    time: Text | None = None
+    """A column of dates or numbers: the latest rows are the test set, after the validation set."""
+
+    folds: Annotated[int, Field(ge=2, le=1000)] | None = None
+    """Cut the rows outside the test set into this many folds, in place of `valid`."""
+
+    fold: Natural = 0
+    """The fold to validate on, from 0. Sweep over all of them: `-m data.fold=0,1,2,3,4`."""
+
     normalize: bool = True
     """Standardize numeric columns by the training split. If false, they are fed as they are."""
+
+    @model_validator(mode="after")
+    def _one_way_to_split(self) -> Self:
+        if self.folds is None and self.fold:
+            raise ValueError("data.fold needs the number of folds. Set data.folds=5, for example.")
+        if self.folds and self.fold >= self.folds:
+            raise ValueError(
+                f"There is no data.fold={self.fold}: the folds go from 0 to {self.folds - 1}."
+            )
+        if self.folds and self.valid != BaseDataSpec.model_fields["valid"].default:
+            raise ValueError("With data.folds, a fold is the validation set. Leave out data.valid.")
+        if self.group and self.time:
+            raise ValueError("Rows are split by data.group or by data.time. Give one of the two.")
+        held_out = any(isinstance(part, float) and part for part in (self.valid, self.test))
+        if (self.group or self.time) and not held_out:
+            key = "data.group" if self.group else "data.time"
+            raise ValueError(f"{key} needs a fraction in data.valid or data.test.")
+        return self

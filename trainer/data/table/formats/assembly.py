@@ -1,0 +1,87 @@
+"""The last steps of reading, which are the same for every format."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.data.spelling import counted, quoted
+from trainer.data.table.cells import Column, Indices, as_mask
+from trainer.errors import Problems
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    names: Sequence[str]
+    unit: str = "line"
+    line: int | None = None
+    typed: Collection[int] = ()
+    """The positions of the columns that are stored as numbers."""
+
+
+def assemble(
+    header: Header,
+    cells: list[pa.ChunkedArray],
+    lines: Indices,
+    problems: Problems,
+    notices: list[str],
+) -> tuple[dict[str, Column], Indices]:
+    """Named columns without the empty rows, and the rows' lines.
+
+    `cells` is changed in place, a column at a time, so that no text is held twice.
+    """
+    filled = np.zeros(len(lines), dtype=np.bool_)
+    for at in range(len(cells)):
+        cells[at] = pc.utf8_trim_whitespace(cells[at].fill_null(""))
+        filled |= as_mask(pc.not_equal(cells[at], ""))
+    # These shift the rows below, which matters to whoever pastes predictions beside them.
+    if gaps := np.count_nonzero(~np.trim_zeros(filled)):
+        skipped = counted(int(gaps), "empty row")
+        notices.append(f"{header.path.name}: skipped {skipped} among the others.")
+    keep = None if filled.all() else pa.array(filled)
+    for at in range(len(cells)):
+        cells[at] = (cells[at] if keep is None else cells[at].filter(keep)).combine_chunks()
+        release_text(cells[at].nbytes)
+    lines = lines[filled]
+    return _name_columns(header, cells, lines, problems), lines
+
+
+def release_text(size: int) -> None:
+    """Arrow keeps freed memory for itself, which counts once columns are long."""
+    if size > 2**22:
+        pa.default_memory_pool().release_unused()
+
+
+def _name_columns(
+    header: Header, cells: list[pa.StringArray], lines: Indices, problems: Problems
+) -> dict[str, Column]:
+    columns = []
+    for at, texts in enumerate(cells):
+        named = at < len(header.names)
+        name = unicodedata.normalize("NFC", header.names[at].strip()) if named else ""
+        column = Column(
+            header.path,
+            name or f"column_{at + 1}",
+            texts,
+            lines,
+            header.unit,
+            typed=at in header.typed,
+        )
+        if not name and not (filled := column.matches("(?s).+")).any():
+            continue
+        if not named:
+            problems.found += column.refuse(filled, "lies past the header's last column.").problems
+        columns.append(column)
+    place = f"{header.path}, {header.unit} {header.line}" if header.line else str(header.path)
+    for name, count in Counter(column.name for column in columns).items():
+        if count > 1:
+            problems.add(
+                place, f"{count} columns are named {quoted(name)}. Give each its own name."
+            )
+    return {column.name: column for column in columns}

@@ -1,17 +1,33 @@
-"""What is fitted."""
+"""What is fitted to arrays."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
 
 from trainer.data.saved import Saved
-from trainer.signature import Inputs
+from trainer.signature import ArrayInputs
 
 
 class ArraysFeatures(Saved):
     type: Literal["arrays"] = "arrays"
+    shape: list[Annotated[int, Field(ge=1)]] = Field(min_length=1)
+    mean: list[float]
+    """One, or one for each index of the last axis. It also stands in for a NaN."""
+    scale: list[Annotated[float, Field(gt=0)]] | None
+    """None if the numbers are fed as they are."""
+    inputs_name: str
+    label_name: str
+
+    @model_validator(mode="after")
+    def _fit_the_last_axis(self) -> Self:
+        if {len(self.mean), len(self.scale or self.mean)} - {1, self.shape[-1]}:
+            raise ValueError("the means and scales must be one, or as many as the last axis")
+        return self
 
     @property
-    def inputs(self) -> Inputs:
-        raise NotImplementedError
+    def inputs(self) -> ArrayInputs:
+        return ArrayInputs(tuple(self.shape))
 
     def describe(self) -> list[str]:
-        raise NotImplementedError
+        how = "as a whole" if len(self.mean) == 1 else "along the last axis"
+        return [f"numbers: {f'standardized {how}' if self.scale else 'fed as they are'}"]

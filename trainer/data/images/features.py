@@ -1,17 +1,43 @@
-"""What is fitted."""
+"""What is fitted to pictures."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
 
 from trainer.data.saved import Saved
-from trainer.signature import Inputs
+from trainer.signature import ImageInputs
+from trainer.spec.data.images import MAX_SIDE
 
 
 class ImagesFeatures(Saved):
     type: Literal["images"] = "images"
+    height: int = Field(ge=1, le=MAX_SIDE)
+    width: int = Field(ge=1, le=MAX_SIDE)
+    mean: list[float]
+    deviation: list[Annotated[float, Field(gt=0)]]
+    crop: int = 0
+    flip: bool = False
+    column: str | None = None
+    """Of the paths, if the pictures were listed in a table."""
+
+    @model_validator(mode="after")
+    def _grey_or_colour(self) -> Self:
+        if (len(self.mean), len(self.deviation)) not in ((1, 1), (3, 3)):
+            raise ValueError("there must be a mean and a deviation for 1 or 3 channels")
+        return self
 
     @property
-    def inputs(self) -> Inputs:
-        raise NotImplementedError
+    def inputs(self) -> ImageInputs:
+        shape = (len(self.mean), self.height, self.width)
+        return ImageInputs(shape, tuple(self.mean), tuple(self.deviation), self.crop, self.flip)
 
     def describe(self) -> list[str]:
-        raise NotImplementedError
+        facts = [
+            "grey" if len(self.mean) == 1 else "colour",
+            f"{self.height} high × {self.width} wide",
+        ]
+        if self.crop:
+            facts.append(f"shifted by up to {self.crop}")
+        if self.flip:
+            facts.append("mirrored at random")
+        return [f"pictures: {', '.join(facts)}"]

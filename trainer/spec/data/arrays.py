@@ -2,10 +2,23 @@
 
 from typing import Literal
 
-from trainer.spec.data.base import BaseDataSpec
+from trainer.spec.base import Text
+from trainer.spec.data.parted import PartedDataSpec
 
 
-class ArraysSpec(BaseDataSpec):
-    """Arrays of numbers."""
+class ArraysSpec(PartedDataSpec):
+    """Arrays in npy, npz or safetensors files, with an example along the first axis."""
 
     type: Literal["arrays"] = "arrays"
+
+    inputs: Text | None = None
+    """The name of the array of inputs, if it is not a usual one such as `x` or `X_train`."""
+
+    label: Text | None = None
+    """The name of the array of labels, likewise. An npy file lies beside that of the inputs."""
+
+    normalize: bool | Literal["last_axis"] = True
+    """Standardize by the training split: each number of a vector apart, larger examples whole.
+
+    `last_axis` goes by each index of the last axis, as suits time × sensors.
+    """

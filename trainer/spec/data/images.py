@@ -1,11 +1,36 @@
 """`data=images`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from trainer.spec.data.base import BaseDataSpec
+from pydantic import Field
+
+from trainer.spec.base import Auto, Count, Natural, Text
+from trainer.spec.data.parted import PartedDataSpec
+
+MAX_SIDE = 2048
+
+Side = Annotated[Count, Field(le=MAX_SIDE)]
 
 
-class ImagesSpec(BaseDataSpec):
-    """Pictures with a class each."""
+class ImagesSpec(PartedDataSpec):
+    """Pictures: a folder per class, a table of paths, or IDX files."""
 
     type: Literal["images"] = "images"
+
+    label: Text | None = None
+    """For a table of paths: the column to predict."""
+
+    image: Text | None = None
+    """For a table of paths: their column. By default, the one that holds names of pictures."""
+
+    size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | Auto = "auto"
+    """A side, or `[height, width]`. `auto` is the pictures' median, scaled down to 128 or less."""
+
+    channels: Literal["auto", 1, 3] = "auto"
+    """1 is grey and 3 is colour. `auto` is grey if every picture is stored so."""
+
+    crop: Annotated[Natural, Field(lt=MAX_SIDE)] = 0
+    """In training, each picture is cropped at a random shift of up to this many pixels."""
+
+    flip: bool = False
+    """In training, half of the pictures are mirrored left to right."""

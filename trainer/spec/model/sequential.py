@@ -2,10 +2,16 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from trainer.spec.model.base import BaseModelSpec
+from trainer.spec.model.layers import LayerSpec
 
 
 class SequentialSpec(BaseModelSpec):
-    """sequential"""
+    """Layers of your choice, one after another. What each takes in is inferred."""
 
     type: Literal["sequential"] = "sequential"
+
+    layers: list[LayerSpec] = Field(default_factory=list, max_length=1000)
+    """In order. `relu` is short for `{type: relu}`."""

@@ -1,0 +1,95 @@
+"""Standardizes arrays a block at a time, so that they need not fit in memory."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data import cache
+from trainer.data.arrays.features import ArraysFeatures
+from trainer.data.spelling import counted
+from trainer.data.stored_array import StoredArray
+from trainer.data.table.cells import Floats, Indices
+from trainer.errors import refuse
+
+_LARGEST = float(np.finfo(np.float32).max)
+_MOST_SCALES = 2**16
+
+
+def example_shape(array: StoredArray) -> list[int]:
+    return list(array.shape[1:]) or [1]
+
+
+def measure(
+    array: StoredArray, rows: Indices, normalize: bool | Literal["last_axis"], notices: list[str]
+) -> tuple[list[float], list[float] | None]:
+    """The means, and the scales if any are wanted."""
+    shape = example_shape(array)
+    apart = (len(shape) == 1 or normalize == "last_axis") and shape[-1] <= _MOST_SCALES
+    width = shape[-1] if apart else 1
+    sample = cache.sample_of(rows, math.prod(shape))
+
+    def blocks() -> Iterator[Floats]:
+        return (values.reshape(-1, width) for _, values in _blocks(array, sample))
+
+    count, total, squares = np.zeros((3, width))
+    lowest, highest = np.full((2, width), np.nan)
+    for values in blocks():
+        lowest = np.fmin(lowest, np.fmin.reduce(values))
+        highest = np.fmax(highest, np.fmax.reduce(values))
+        count += (~np.isnan(values)).sum(axis=0)
+        total += np.nansum(values, axis=0)
+    mean = total / np.maximum(count, 1)
+    for values in blocks():
+        squares += np.nansum((values - mean) ** 2, axis=0)
+    scale = np.sqrt(squares / np.maximum(count, 1))
+    if missing := 1 - count.sum() / (len(sample) * math.prod(shape)):
+        share = f"{100 * missing:.2g}%" if missing < 0.1 else f"{missing:.0%}"
+        notices.append(f"{array}: {share} of the training values are NaN, and read as the mean.")
+    # A constant's deviation is the rounding of its mean, which must not be magnified.
+    scale = np.where((lowest < highest) & (scale > 0), scale, 1)
+    return mean.tolist(), scale.tolist() if normalize else None
+
+
+def store(array: StoredArray, rows: Indices, features: ArraysFeatures) -> cache.Stored:
+    if (shape := example_shape(array)) != features.shape:
+        lone = " A single example needs a first axis of 1." * (list(array.shape) == features.shape)
+        reason = f"Its examples have shape {shape}, and the model's have {features.shape}.{lone}"
+        raise refuse(str(array), reason)
+
+    def identity() -> object:
+        return array.digest, cache.rows_digest(rows), features.mean, features.scale
+
+    return cache.store((len(rows), *shape), np.float32, _scaled(array, rows, features), identity)
+
+
+def _scaled(
+    array: StoredArray, rows: Indices, features: ArraysFeatures
+) -> Iterator[NDArray[np.float32]]:
+    mean, scale = np.array(features.mean), np.array(features.scale or [1.0])
+    for block, values in _blocks(array, rows):
+        np.copyto(values, mean, where=np.isnan(values))
+        if features.scale:
+            values = (values - mean) / scale
+            _check_range(array, block, values, "too far from the training values")
+        yield values.astype(np.float32)
+
+
+def _blocks(array: StoredArray, rows: Indices) -> Iterator[tuple[Indices, Floats]]:
+    """In one type and order, so that sums do not depend on how the array was saved."""
+    shape = example_shape(array)
+    for block in cache.in_blocks(rows, 8 * math.prod(shape)):
+        values = np.array(array.read(block), np.float64, order="C").reshape(-1, *shape)
+        _check_range(array, block, values, f"infinite, or beyond {_LARGEST:.1e}")
+        yield block, values
+
+
+def _check_range(array: StoredArray, rows: Indices, values: Floats, fault: str) -> None:
+    if (bad := np.abs(values) > _LARGEST).any():
+        row, *rest = map(int, np.unravel_index(bad.argmax(), bad.shape))
+        index = [int(rows[row]), *rest][: len(array.shape)]
+        more = f" So is at least {counted(int(bad.sum()) - 1, 'other')}." * int(bad.sum() > 1)
+        reason = f"The value is {fault}.{more} Correct it, or make it NaN if it is unknown."
+        raise refuse(f"{array}, index {index}", reason)

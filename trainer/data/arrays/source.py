@@ -1,0 +1,97 @@
+"""`data.type=arrays`: from the config to the splits."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data.arrays import scaling
+from trainer.data.arrays.features import ArraysFeatures
+from trainer.data.arrays.formats import npy_name
+from trainer.data.arrays.pairs import Pair, find_pairs
+from trainer.data.dataset import Dataset, Split
+from trainer.data.labelled import Portion, divide, label_of, labelled
+from trainer.data.parts import TRAIN, held_out_part
+from trainer.data.preprocessing import Preprocessing
+from trainer.errors import Problems, refuse
+from trainer.spec.data import ArraysSpec, DataSpec
+
+
+def prepare(spec: ArraysSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:
+    notices: list[str] = []
+    if fitted is None:
+        _check_beside(spec)
+
+    @cache
+    def find(path: Path, key: str) -> dict[str, Pair]:
+        if key == TRAIN:
+            parts = find_pairs(path, key, spec.inputs, spec.label, strict=True)
+            return _without_unlabelled(parts, notices)
+        train = find(Path(str(spec.path)), TRAIN).get(TRAIN)
+        return find_pairs(path, key, train and train.inputs_name, spec.label, strict=False)
+
+    divided = divide(spec, find, task_type, fitted, notices)
+    features = _features(fitted) if fitted else _fit(spec, divided.portions[TRAIN], notices)
+    inputs, problems = {}, Problems()
+    for key, portion in divided.portions.items():
+        with problems.collect():
+            inputs[key] = scaling.store(portion.source.inputs, portion.rows, features)
+    problems.raise_if_any()
+    return divided.dataset(features, inputs, fitted, notices)
+
+
+def read_examples(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> Split:
+    pair, label = _pair_at(path, key, fitted, notices), label_of(fitted)
+    portion = labelled(pair, pair.labels(), label, notices)
+    return portion.split(scaling.store(pair.inputs, portion.rows, _features(fitted)), label)
+
+
+def read_inputs(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> tuple[NDArray[Any], dict[str, list[str]]]:
+    array = _pair_at(path, key, fitted, notices).inputs
+    rows = np.arange(array.shape[0])
+    inputs = scaling.store(array, rows, _features(fitted)).array
+    return inputs, {"index": [str(row) for row in rows.tolist()]}
+
+
+def _pair_at(path: Path, key: str, fitted: Preprocessing, notices: list[str]) -> Pair:
+    features = _features(fitted)
+    parts = find_pairs(path, key, features.inputs_name, features.label_name, strict=False)
+    return held_out_part(parts, key, notices)
+
+
+def _features(fitted: Preprocessing) -> ArraysFeatures:
+    return cast(ArraysFeatures, fitted.features)
+
+
+def _fit(spec: ArraysSpec, train: Portion[Pair], notices: list[str]) -> ArraysFeatures:
+    pair = train.source
+    mean, scale = scaling.measure(pair.inputs, train.rows, spec.normalize, notices)
+    return ArraysFeatures(
+        shape=scaling.example_shape(pair.inputs),
+        mean=mean,
+        scale=scale,
+        inputs_name=pair.inputs_name,
+        label_name=pair.label_names[0],
+    )
+
+
+def _without_unlabelled(parts: dict[str, Pair], notices: list[str]) -> dict[str, Pair]:
+    """A competition's x_test comes with no y_test."""
+    kept = {part: pair for part, pair in parts.items() if part == TRAIN or pair.label_names}
+    for part in sorted(parts.keys() - kept.keys()):
+        notices.append(f"{parts[part].inputs} has no labels, and is left out.")
+    return kept
+
+
+def _check_beside(spec: ArraysSpec) -> None:
+    """Only the name of a label's file is used, so a path must not lead elsewhere."""
+    if spec.path and spec.label and npy_name(spec.label) and "/" in spec.label:
+        folder = Path(spec.path) if Path(spec.path).is_dir() else Path(spec.path).parent
+        if Path(spec.label).expanduser().parent.resolve() != folder.resolve():
+            raise refuse("data.label", f"The file must lie beside the inputs, in {folder}.")

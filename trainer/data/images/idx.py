@@ -1,0 +1,132 @@
+"""IDX files, as MNIST and its successors come."""
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import PIL
+from PIL import Image
+
+from trainer.data import cache
+from trainer.data.answers import Answers
+from trainer.data.images.decode import MAX_PIXELS, Pixels, Shape, fitted_to
+from trainer.data.parts import PART_WORDS, TRAIN
+from trainer.data.spelling import listing
+from trainer.data.stored_array import StoredArray, is_gzipped, open_unpacked, reading
+from trainer.data.table.cells import Indices
+from trainer.errors import refuse
+
+_NAME = re.compile(r"(?i)(?P<stem>.*)images[-.]idx[34]-ubyte(\.gz)?")
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+def is_idx(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith("-ubyte")
+
+
+@dataclass(frozen=True)
+class IdxPictures:
+    pixels: StoredArray
+    column = None
+
+    @property
+    def path(self) -> Path:
+        return self.pixels.path
+
+    @property
+    def carried(self) -> dict[str, list[str]]:
+        return {"index": [str(row) for row in range(len(self))]}
+
+    @property
+    def shape(self) -> Shape:
+        _, height, width, channels, *_ = (*self.pixels.shape, 1)
+        return channels, height, width
+
+    def __len__(self) -> int:
+        return self.pixels.shape[0]
+
+    def labels(self) -> Answers:
+        stem = match["stem"] if (match := _NAME.fullmatch(self.path.name)) else ""
+        name = re.compile(rf"(?i){re.escape(stem)}labels[-.]idx1-ubyte(\.gz)?")
+        files = sorted(file for file in self.path.parent.iterdir() if name.fullmatch(file.name))
+        if not match or not files:
+            raise refuse(
+                str(self.path),
+                "Its labels are missing. Beside NAME-images-idx3-ubyte there must be a "
+                "NAME-labels-idx1-ubyte, gzipped or not.",
+            )
+        labels = _open(files[0])
+        if labels.shape != (len(self),):
+            reason = f"It has shape {list(labels.shape)}, for {len(self):,} pictures."
+            raise refuse(str(labels), reason)
+        return Answers.of_values(labels.path, labels.read(), "IDX labels are classes")
+
+    def survey(self, rows: Indices) -> Indices:
+        return np.broadcast_to(self.shape, (len(rows), 3))
+
+    def store(self, rows: Indices, shape: Shape) -> cache.Stored:
+        def identity() -> object:
+            return PIL.__version__, self.pixels.digest, cache.rows_digest(rows)
+
+        return cache.store((len(rows), *shape), np.uint8, self._decoded(rows, shape), identity)
+
+    def _decoded(self, rows: Indices, shape: Shape) -> Iterator[Pixels]:
+        for block in cache.in_blocks(rows, int(max(np.prod(shape), np.prod(self.shape)))):
+            pictures = self.pixels.read(block)
+            if shape != self.shape:
+                pictures = pictures.reshape(pictures.shape[: 3 if self.shape[0] == 1 else 4])
+                yield np.stack([fitted_to(Image.fromarray(one), shape) for one in pictures])
+            else:
+                yield np.moveaxis(pictures.reshape(*pictures.shape[:3], -1), 3, 1)
+
+
+def idx_pictures(path: Path) -> IdxPictures:
+    pixels = _open(path)
+    shape = pixels.shape
+    if pixels.dtype != np.uint8 or len(shape) < 3 or shape[3:] not in ((), (1,), (3,)):
+        raise refuse(
+            str(path),
+            f"It holds {pixels.dtype.name} of shape {list(shape)}, and no pictures. Name the file "
+            "of images, or its folder.",
+        )
+    if not pixels.nbytes:
+        raise refuse(str(path), "It holds no pictures.")
+    if shape[1] * shape[2] > MAX_PIXELS:
+        raise refuse(str(path), f"Its pictures have more than {MAX_PIXELS:,} pixels, the limit.")
+    cache.check_size(pixels.nbytes, str(path))
+    return IdxPictures(pixels)
+
+
+def idx_parts(folder: Path) -> dict[str, IdxPictures]:
+    """Empty if the folder has no IDX pictures."""
+    found: dict[str, dict[str, Path]] = defaultdict(dict)
+    with reading(str(folder)):
+        files = sorted(folder.iterdir())
+    for file in files:
+        if (match := _NAME.fullmatch(file.name)) and file.name[0] != "." and file.is_file():
+            words = re.split(r"[-_.]", match["stem"].lower())
+            part = next((PART_WORDS[word] for word in words if word in PART_WORDS), TRAIN)
+            found[part].setdefault(match["stem"], file)  # an unpacked copy sorts first
+    for alike in found.values():
+        if len(alike) > 1:
+            names = listing([file.name for file in alike.values()])
+            raise refuse(str(folder), f"It has several sets of pictures. Name one: {names}.")
+    return {part: idx_pictures(file) for part, alike in found.items() for file in alike.values()}
+
+
+def _open(path: Path) -> StoredArray:
+    with reading(str(path)), open_unpacked(path) as stream:
+        try:
+            zero, kind, axes = struct.unpack(">HBB", stream.read(4))
+            if zero or kind not in _TYPES:
+                raise ValueError("it does not begin as an IDX file does")
+            shape = struct.unpack(f">{axes}I", stream.read(4 * axes))
+        except struct.error:
+            raise EOFError("it ends within its header") from None
+        unpack = partial(open_unpacked, path) if is_gzipped(path) else None
+        return StoredArray(path, shape, np.dtype(_TYPES[kind]), 4 + 4 * axes, unpack=unpack)

@@ -1,0 +1,134 @@
+"""`data.type=images`: from the config to the splits."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.data import cache
+from trainer.data.dataset import Dataset, Split
+from trainer.data.images.decode import SUFFIXES, Shape
+from trainer.data.images.features import ImagesFeatures
+from trainer.data.images.files import PictureFiles
+from trainer.data.images.fitting import choose_shape, measure_pixels
+from trainer.data.images.folders import all_pictures, parts_of_folder
+from trainer.data.images.idx import IdxPictures, idx_parts, idx_pictures, is_idx
+from trainer.data.images.listed import listed_pictures
+from trainer.data.labelled import Portion, divide, label_of, labelled
+from trainer.data.parts import TRAIN, held_out_part
+from trainer.data.preprocessing import Preprocessing
+from trainer.data.table.cells import Indices
+from trainer.errors import Problems, refuse
+from trainer.spec.data import DataSpec, ImagesSpec
+
+Pictures = PictureFiles | IdxPictures
+Result = TypeVar("Result")
+
+
+def prepare(spec: ImagesSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:
+    notices: list[str] = []
+
+    def find(path: Path, key: str) -> Mapping[str, Pictures]:
+        return _find(path, key, spec.image, spec.label, notices)
+
+    divided = divide(spec, find, task_type, fitted, notices)
+    portions = divided.portions
+    column = portions[TRAIN].source.column
+    if column is None and not any(portion.source.column for portion in portions.values()):
+        _refuse_columns(spec)
+    found = _for_each(portions, lambda portion: portion.source.survey(portion.rows))
+    shape = _features(fitted).inputs.shape if fitted else choose_shape(spec, found[TRAIN], notices)
+    _check_size(sum(map(len, found.values())), shape, "data.size")
+    inputs = _for_each(portions, lambda portion: portion.source.store(portion.rows, shape))
+    if fitted:
+        return divided.dataset(_features(fitted), inputs, fitted, notices)
+    mean, deviation = measure_pixels(inputs[TRAIN].array, notices)
+    features = ImagesFeatures(
+        height=shape[1],
+        width=shape[2],
+        mean=mean,
+        deviation=deviation,
+        crop=spec.crop,
+        flip=spec.flip,
+        column=column,
+    )
+    return divided.dataset(features, inputs, None, notices)
+
+
+def read_examples(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> Split:
+    pictures = held_out_part(_find_for(spec, path, key, fitted, notices), key, notices)
+    portion = labelled(pictures, pictures.labels(), label_of(fitted), notices)
+    return portion.split(_decode(pictures, portion.rows, key, fitted), label_of(fitted))
+
+
+def read_inputs(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> tuple[NDArray[Any], dict[str, list[str]]]:
+    pictures: Pictures
+    if path.is_dir() and not idx_parts(path):
+        pictures = all_pictures(path, key, notices)
+    else:
+        pictures = held_out_part(_find_for(spec, path, key, fitted, notices), key, notices)
+    return _decode(pictures, np.arange(len(pictures)), key, fitted).array, pictures.carried
+
+
+def _find(
+    path: Path, key: str, image: str | None, label: str | None, notices: list[str]
+) -> Mapping[str, Pictures]:
+    if path.is_dir():
+        return idx_parts(path) or parts_of_folder(path, key, notices)
+    if is_idx(path):
+        return {TRAIN: idx_pictures(path)}
+    if path.suffix.lower() in SUFFIXES:
+        return {TRAIN: all_pictures(path, key, notices)}
+    if path.suffix.lower() in (".npy", ".npz", ".safetensors"):
+        raise refuse(key, f"{path} holds arrays, and no picture files. Those take data=arrays.")
+    return {TRAIN: listed_pictures(path, key, image, label, notices)}
+
+
+def _find_for(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> Mapping[str, Pictures]:
+    column = _features(fitted).column
+    label = label_of(fitted).column if column else getattr(spec, "label", None)
+    return _find(path, key, column, label, notices)
+
+
+def _decode(pictures: Pictures, rows: Indices, key: str, fitted: Preprocessing) -> cache.Stored:
+    shape = _features(fitted).inputs.shape
+    _check_size(len(rows), shape, key)
+    pictures.survey(rows)
+    return pictures.store(rows, shape)
+
+
+def _features(fitted: Preprocessing) -> ImagesFeatures:
+    return cast(ImagesFeatures, fitted.features)
+
+
+def _for_each(
+    portions: Mapping[str, Portion[Pictures]], work: Callable[[Portion[Pictures]], Result]
+) -> dict[str, Result]:
+    results, problems = {}, Problems()
+    for key, portion in portions.items():
+        with problems.collect():
+            results[key] = work(portion)
+    problems.raise_if_any()
+    return results
+
+
+def _check_size(count: int, shape: Shape, key: str) -> None:
+    way_out = f" There are {count:,} pictures of {' × '.join(map(str, shape))}."
+    cache.check_size(count * math.prod(shape), key, way_out)
+
+
+def _refuse_columns(spec: ImagesSpec) -> None:
+    problems = Problems()
+    for key, name in {"data.image": spec.image, "data.label": spec.label}.items():
+        if name is not None:
+            problems.add(key, "It names a column of a table of paths, and data.path is no table.")
+    problems.raise_if_any()

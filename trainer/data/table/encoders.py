@@ -124,5 +124,5 @@ def without_outliers(ordered: Floats) -> Floats:
 def _remark(column: Column, rows: NDArray[np.intp], what: str) -> str:
     return (
         f"{column.path.name}, column {quoted(column.name)}: {counted(len(rows), 'value')} {what} "
-        f"(first {quoted(column.text(int(rows[0])))}, line {column.lines[rows[0]]})."
+        f"(first {quoted(column.text(int(rows[0])))}, {column.where(int(rows[0]))})."
     )

@@ -27,7 +27,7 @@ _VALUES = 2**26
 _FEWEST_TERMS = 64
 _CHARACTERS_FITTED = 2_000_000
 _ROWS_AT_ONCE = 4096
-_PIECE = 4
+_PIECE = 3
 
 
 class WordsEncoder(Saved):
@@ -36,7 +36,7 @@ class WordsEncoder(Saved):
     type: Literal["words"] = "words"
     column: str
     terms: list[str] = Field(min_length=1)
-    """`<card>` is a word, `my card` a pair, and `<car` a piece that begins a word."""
+    """`<card>` is a word, `my card` a pair, and `<ca` a piece that begins a word."""
     weights: list[float]
     """Each term's inverse document frequency."""
 
@@ -80,7 +80,7 @@ class WordsEncoder(Saved):
         return (
             f"{column.path.name}, column {quoted(column.name)}: {counted(len(unread), 'text')} "
             f"with no word known from training, and read as empty "
-            f"(first on line {column.lines[unread[0]]})."
+            f"(first on {column.where(unread[0])})."
         )
 
 

@@ -7,4 +7,4 @@ def suited_models(data_type: str, labelled: bool) -> list[str]:
         return ["cnn", "resnet"]
     if data_type == "text":
         return ["text_classifier"] if labelled else ["gpt"]
-    return ["mlp"]
+    return ["tabular", "mlp"] if data_type == "table" else ["mlp"]

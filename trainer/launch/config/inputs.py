@@ -96,9 +96,9 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
         return False
     read = ["checkpoint.key_file"]
     if spec.mode in ("eval", "predict"):
-        read += ["data.decimal"]
+        read += ["data.decimal", "data.date_order", "data.sheet"]
     if spec.mode == "eval":
-        read += ["task.metrics", "task.loss"] if spec.input else ["task", "data"]
+        read += ["task"] if spec.input else ["task", "data"]
     if spec.mode == "export" and spec.input is None:
         read += ["checkpoint.metadata"]
     elif spec.mode == "export" and spec.run_dir is None:

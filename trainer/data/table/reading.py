@@ -11,9 +11,8 @@ from trainer.data.table.formats.json_lines import is_json, read_json
 from trainer.data.table.formats.parquet import read_parquet
 from trainer.data.table.formats.workbook import read_workbook
 from trainer.data.table.parts import find_parts, join
+from trainer.data.table.remarks import the_first
 from trainer.errors import refuse
-
-_PARTS_WITH_NOTICES = 3
 
 
 def read_table(
@@ -28,8 +27,9 @@ def read_table(
         check_bytes(sum(file.stat().st_size for file in files), path, key)
         notices.append(f"{path.name}: {len(files):,} files, {files[0].name} to {files[-1].name}.")
     tables, rows, size = [], 0, 0
-    for at, file in enumerate(files):
-        table = _read_file(file, key, expected, sheet, notices if at < _PARTS_WITH_NOTICES else [])
+    remarks: list[str] = []
+    for file in files:
+        table = _read_file(file, key, expected, sheet, remarks)
         if len(table):
             refuse_false_rows(table)
             tables.append(table)
@@ -39,6 +39,7 @@ def read_table(
             check_bytes(size, path, key)
     if not tables:
         raise refuse(key, f"{path} has no rows: the table is empty.")
+    notices += the_first(remarks)
     return tables[0] if len(tables) == 1 else join(path, tables)
 
 

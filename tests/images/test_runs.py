@@ -29,7 +29,7 @@ def data(tmp_path_factory):
     [
         ("pictures", (*AUGMENTED, "model.channels=[8,8]")),
         ("pictures", (*AUGMENTED, "model=resnet", "model.width=8", "model.dropout=0.1")),
-        ("waves.npz", (f"model.layers={LAYERS}",)),
+        ("waves.npz", ("model=sequential", f"model.layers={LAYERS}")),
     ],
     ids=["cnn", "resnet", "sequential"],
 )

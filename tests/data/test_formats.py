@@ -90,6 +90,7 @@ FORMS = {
         {"of": {name: record[name] for name in HEADER[:-1]}, "kind": record["kind"]}
         for record in RECORDS
     ),
+    "json lines with sorted keys": lambda: as_json_lines(dict(sorted(r.items())) for r in RECORDS),
     "a json list": lambda: json.dumps(RECORDS, default=str, indent=2),
     "gzipped json lines": lambda: gzip.compress(as_json_lines(RECORDS).encode()),
     "parquet": lambda: as_parquet(RECORDS),

@@ -40,7 +40,7 @@ def test_kinds_are_inferred_shown_and_described_to_the_model(tmp_path):
     ]
     fitted = dataset.preprocessing
     blocks = fitted.features.inputs.blocks
-    kinds = "number category number flag number flag number number number words"
+    kinds = "words number flag number category number flag number number number"
     assert [block.kind for block in blocks] == kinds.split()
     starts = np.cumsum([block.width for block in blocks])[:-1]
     for block, inputs in zip(blocks, np.split(dataset.train.inputs, starts, axis=1), strict=True):
@@ -51,7 +51,7 @@ def test_kinds_are_inferred_shown_and_described_to_the_model(tmp_path):
 def test_kinds_can_be_declared(tmp_path):
     kinds = {"size": "identifier", "code": "text", "paid": "category", "when": "category"}
     features = load(tmp_path, MIXED, columns=kinds).preprocessing.features
-    assert [e.type for e in features.encoders] == ["words", *["category"] * 3, "words"]
+    assert [e.type for e in features.encoders] == ["words", "words", *["category"] * 3]
     assert features.identifiers == ["id", "size"]
     reasons = refusal(tmp_path, MIXED, columns={"town": "boolean", "code": "date", "kind": "text"})
     assert len(reasons) == 3
@@ -148,7 +148,7 @@ def test_columns_that_give_a_class_away_are_named(tmp_path):
         "refund": [label + draw.random() for label in labels],
         "left_on": [draw.random() if label else "" for label in labels],
     }
-    assert leaking(tmp_path, columns, labels) == ["status", "refund", "left_on"]
+    assert leaking(tmp_path, columns, labels) == ["left_on", "refund", "status"]
 
 
 def test_columns_that_give_a_number_away_are_named(tmp_path):

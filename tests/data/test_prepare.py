@@ -35,7 +35,7 @@ def test_inputs_are_what_one_would_compute_by_hand(tmp_path):
     columns = {"x": [1, 3, "", 8], "c": ["b", "a", "b", "?"], "kind": two_kinds(4)}
     train = load(tmp_path, columns, valid=0.0).train
     z = (np.array([1, 3, 3, 8]) - 4) / np.std([1, 3, 8])
-    expected = np.column_stack([z, [0, 0, 1, 0], [0, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1]])
+    expected = np.column_stack([[0, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1], z, [0, 0, 1, 0]])
     np.testing.assert_allclose(train.inputs, expected, rtol=1e-6)
     assert (train.inputs.dtype, train.targets.dtype) == (np.float32, np.int64)
     assert train.targets.tolist() == [0, 1, 0, 1]
@@ -91,8 +91,8 @@ def test_identifiers_are_left_out_unless_declared(tmp_path):
     kinds = {"CustomerId": "number", "remark": "category", "zip": "category"}
     declared = load(tmp_path, columns, columns=kinds)
     widths = [encoder.width for encoder in declared.preprocessing.features.encoders]
-    assert widths == [1, MAX_CATEGORIES + 1, 1, 3]
-    assert declared.valid.inputs[:, 1 + MAX_CATEGORIES].all()
+    assert widths == [1, 1, MAX_CATEGORIES + 1, 3]
+    assert declared.valid.inputs[:, 2 + MAX_CATEGORIES].all()
 
 
 def test_spellings_are_merged_aloud_unless_declared(tmp_path):

@@ -69,6 +69,7 @@ FORMS = {
     "separator ends the header": CLEAN.replace("\n", ",\n", 1),
     "separator ends the rows": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
     "capitals in the header": as_text([["Body Mass", "LENGTH", "Town", "Kind"], *ROWS]),
+    "columns in reverse": as_text([row[::-1] for row in [HEADER, *ROWS]]),
     "decimal commas": edited(1, lambda text: text.replace(".", ",")),
     "european": european(),
     "thousands commas": edited(0, lambda text: f"{int(text):,}"),

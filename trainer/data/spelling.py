@@ -20,6 +20,12 @@ def value_key(text: str) -> str:
     return text.casefold() if len(text) > 1 else text
 
 
+def natural_key(text: str) -> list[str | int]:
+    """Sorts `part-2` before `part-10`."""
+    pieces = re.split(r"([0-9]{1,100})", text)
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
+
+
 def quoted(text: str) -> str:
     """Short, on one line, and harmless to a terminal."""
     if len(text) > _LONGEST_SHOWN:

@@ -29,7 +29,7 @@ _KINDS = {
 class TableFeatures(Saved):
     type: Literal["table"] = "table"
     encoders: list[ColumnEncoder] = Field(min_length=1)
-    """In the training file's order, which is the order of the inputs."""
+    """In the order of the inputs."""
     unused: list[str]
     """The training file's other columns, the label aside."""
     identifiers: list[str] = Field(default_factory=list)

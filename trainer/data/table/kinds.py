@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from trainer.data.spelling import quoted
+from trainer.data.spelling import name_key, natural_key, quoted
 from trainer.data.table.categories import count_values, declaring, merge_spellings
 from trainer.data.table.cells import Column, Floats, Indices, Table, evenly
 from trainer.data.table.date_encoder import DateEncoder
@@ -66,6 +66,9 @@ def fit_encoders(
         reason = f"{table.path.name} has no column to learn from, besides the label."
         raise refuse("data.path", "\n".join([reason, *the_first(fitter.remarks)]))
     notices += the_first(fitter.remarks)
+    # Numbers that are fed as they are may be for weights from elsewhere, which expect file order.
+    if normalize:
+        encoders.sort(key=lambda e: (natural_key(name_key(e.column)), e.column))
     return encoders, identifiers
 
 

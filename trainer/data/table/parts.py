@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.spelling import listing
+from trainer.data.spelling import listing, natural_key
 from trainer.data.table.cells import Column, Part, Table
 from trainer.data.table.formats.assembly import release_text
 from trainer.errors import refuse
@@ -34,14 +34,8 @@ def find_parts(path: Path, key: str) -> list[Path]:
         if len(files) > MAX_PARTS:
             raise refuse(key, f"{path} matches {len(files):,} files; the limit is {MAX_PARTS:,}.")
         if files:
-            return sorted(files, key=_natural_order)
+            return sorted(files, key=lambda file: (natural_key(str(file)), file))
     raise refuse(key, f"There is no file {path}, and none that matches it as a pattern.")
-
-
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    """`part-2` before `part-10`."""
-    pieces = re.split(r"([0-9]+)", str(path))
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(path)
 
 
 def join(pattern: Path, tables: Sequence[Table]) -> Table:

@@ -48,7 +48,8 @@ class TableSpec(BaseDataSpec):
     """The fold to validate on, from 0. Sweep over all of them: `-m data.fold=0,1,2,3,4`."""
 
     normalize: bool = True
-    """Standardize numeric columns by the training split. If false, they are fed as they are."""
+    """Standardize numeric columns by the training split. If false, they are fed as they are,
+    in the file's order."""
 
     @model_validator(mode="after")
     def _one_way_to_split(self) -> Self:

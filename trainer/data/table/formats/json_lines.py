@@ -20,6 +20,7 @@ from trainer.errors import Problems, refuse
 _ROWS_AT_ONCE = 2**14
 _LINES = re.compile(rb'\s*\{\s*["}]')
 _LIST = re.compile(rb"\s*\[\s*\{")
+_OPENS = re.compile(rb"(?m)^ *[\[{]")
 
 Record = dict[str, str]
 
@@ -30,7 +31,7 @@ class _Number(str):
 
 def is_json(text: bytes, path: Path) -> bool:
     named = {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes[-2:]))
-    return bool(_LINES.match(text) or _LIST.match(text) or (named and text.lstrip()[:1] in b"[{"))
+    return bool(_LINES.match(text) or _LIST.match(text) or (named and _OPENS.search(text, 0, 4096)))
 
 
 def read_json(text: bytes, path: Path, key: str, notices: list[str]) -> Table:

@@ -157,7 +157,7 @@ def _splits_to_score(spec: RunSpec, fitted: Preprocessing) -> dict[str, Split]:
         split = read_examples(spec.data, Path(spec.input), "input", fitted, notices)
         _tell(notices)
         return {"input": split}
-    if spec.data.path is not None:
+    if spec.data.type == "custom" or spec.data.path is not None:
         dataset = prepare(spec.data, fitted.task_type, fitted)
         held_out = {"valid": dataset.valid, "test": dataset.test}
         if splits := {name: split for name, split in held_out.items() if split is not None}:

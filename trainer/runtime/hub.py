@@ -17,7 +17,7 @@ def require(key: str, *packages: str) -> None:
         raise refuse(
             key,
             f"It needs the extra `huggingface` (not installed: {', '.join(missing)}).\n"
-            "Install train as before, with the extra: pip install '.[huggingface]' in its checkout.",
+            "Install train again, with the extra: pip install '.[huggingface]' in its checkout.",
         )
 
 

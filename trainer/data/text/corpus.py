@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from trainer.data.dataset import Dataset, Split
+from trainer.data.parts import TEST, TRAIN, VALID
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import counted
 from trainer.data.table.decode import read_utf8
@@ -16,7 +17,7 @@ from trainer.data.text.choice import make_tokenizer
 from trainer.data.text.features import TextFeatures
 from trainer.data.text.label import NextToken
 from trainer.data.text.tokenizers import Tokens
-from trainer.data.text.unchanged import PATH, TEST, VALID, check_unchanged
+from trainer.data.text.unchanged import check_unchanged
 from trainer.errors import Problems, refuse
 from trainer.spec.data import TextSpec
 
@@ -51,9 +52,9 @@ def prepare(spec: TextSpec, fitted: Preprocessing | None) -> Dataset:
     if fitted:
         features = cast(TextFeatures, fitted.features)
     else:
-        tokenizer = make_tokenizer(spec, [passages[PATH].text])
+        tokenizer = make_tokenizer(spec, [passages[TRAIN].text])
         features = TextFeatures(tokenizer=tokenizer, lengths=[spec.context])
-        if _TABLE_SUFFIXES & set(passages[PATH].path.suffixes):
+        if _TABLE_SUFFIXES & set(passages[TRAIN].path.suffixes):
             notices.append("The table is read as running text. To classify rows, set data.label.")
 
     problems, splits, digests = Problems(), {}, {}
@@ -61,7 +62,7 @@ def prepare(spec: TextSpec, fitted: Preprocessing | None) -> Dataset:
         with problems.collect():
             tokens = _encode(passage, key, features, notices)
             # Held-out windows never overlap, so that each token is scored once.
-            stride = spec.context if key != PATH or spec.stride == "auto" else spec.stride
+            stride = spec.context if key != TRAIN or spec.stride == "auto" else spec.stride
             splits[key] = _windows(tokens, spec.context, stride, passage)
             digests[key] = hashlib.sha256(tokens.data).hexdigest()
     problems.raise_if_any()
@@ -72,9 +73,9 @@ def prepare(spec: TextSpec, fitted: Preprocessing | None) -> Dataset:
         label=NextToken(vocabulary=features.tokenizer.size),
         task_reason="the data is text, with no data.label",
         digests=digests,
-        examples=len(splits[PATH]),
+        examples=len(splits[TRAIN]),
     )
-    return Dataset(splits[PATH], splits.get(VALID), splits.get(TEST), preprocessing, notices)
+    return Dataset(splits[TRAIN], splits.get(VALID), splits.get(TEST), preprocessing, notices)
 
 
 def read_examples(path: Path, key: str, fitted: Preprocessing, notices: list[str]) -> Split:
@@ -85,14 +86,14 @@ def read_examples(path: Path, key: str, fitted: Preprocessing, notices: list[str
 
 def _passages(spec: TextSpec, notices: list[str]) -> dict[str, _Passage]:
     """A fraction is held out from the end: first comes training, then validation, then test."""
-    sources = {PATH: spec.path, VALID: spec.valid, TEST: spec.test}
+    sources = {TRAIN: spec.path, VALID: spec.valid, TEST: spec.test}
     problems, passages = Problems(), {}
     for key, source in sources.items():
         if isinstance(source, str):
             with problems.collect():
                 passages[key] = _Passage(read_text(Path(source), key, notices), Path(source))
     problems.raise_if_any()
-    text, path = passages[PATH].text, passages[PATH].path
+    text, path = passages[TRAIN].text, passages[TRAIN].path
     end = len(text)
     for key in (TEST, VALID):
         if (share := sources[key]) and not isinstance(share, str):
@@ -101,7 +102,7 @@ def _passages(spec: TextSpec, notices: list[str]) -> dict[str, _Passage]:
                 raise refuse(key, "That leaves no text to train on. Lower data.valid or data.test.")
             passages[key] = _Passage(text[start:end], path, text.count("\n", 0, start) + 1)
             end = start
-    return passages | {PATH: _Passage(text[:end], path)}
+    return passages | {TRAIN: _Passage(text[:end], path)}
 
 
 def _encode(passage: _Passage, key: str, features: TextFeatures, notices: list[str]) -> Tokens:

@@ -1,142 +1,111 @@
 """A table with a text and a label in each row."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-import numpy as np
 import pyarrow.compute as pc
 
+from trainer.data.answers import Answers, AnyLabel
 from trainer.data.dataset import Dataset, Split
-from trainer.data.labels import ClassLabel, Label, NumberLabel, infer_label
+from trainer.data.labelled import Portion, divide, label_of, labelled
+from trainer.data.parts import TEST, TRAIN, VALID
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import counted, listing, quoted
-from trainer.data.split import split_rows
-from trainer.data.table.cells import Column, Indices, Table
-from trainer.data.table.delimited import read_table
+from trainer.data.table.cells import Column, Table
+from trainer.data.table.multilabel import MultiLabel
 from trainer.data.table.numbers import NumberReader
+from trainer.data.table.reading import read_table
 from trainer.data.text.choice import make_tokenizer
 from trainer.data.text.features import TextFeatures, bucket_lengths
 from trainer.data.text.tokenizers import Tokens
-from trainer.data.text.unchanged import PATH, TEST, VALID, check_unchanged
+from trainer.data.text.unchanged import check_unchanged
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.spec.data import DataSpec, TextSpec
+from trainer.spec.data.parted import PartedDataSpec
 
 MAX_TOKENS = 2**29
 
 
+@dataclass(frozen=True)
+class _Rows:
+    table: Table
+    texts: Column
+    answers: Column
+
+    @property
+    def path(self) -> Path:
+        return self.table.path
+
+    def labels(self) -> Answers:
+        return Answers(self.answers, NumberReader(self.table, "auto"))
+
+
 def prepare(spec: TextSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:
     notices: list[str] = []
-    problems, tables = Problems(), {}
-    for key, source in {PATH: spec.path, VALID: spec.valid, TEST: spec.test}.items():
-        if isinstance(source, str):
-            with problems.collect():
-                tables[key] = read_table(Path(source), key, [str(spec.label)], notices)
-    problems.raise_if_any()
-    if fitted:
-        features, label = cast(TextFeatures, fitted.features), cast(Label, fitted.label)
-    else:
-        features, label, reason = _fit(spec, task_type, tables[PATH], notices)
+    names = _fitted_names(fitted) if fitted else None
 
-    examples = {}
-    for key, table in tables.items():
-        with problems.collect():
-            examples[key] = _examples(table, features, label, notices)
-    problems.raise_if_any()
-    train, *held_out = _split(spec, label, examples[PATH].targets)
-    for key, rows in zip((VALID, TEST), held_out, strict=True):
-        if len(rows):
-            examples[key] = examples[PATH].take(rows)
-    digests = {key: split.digest() for key, split in examples.items()}
+    def find(path: Path, key: str) -> dict[str, _Rows]:
+        nonlocal names
+        if names:
+            return {TRAIN: _read(path, key, *names, notices)}
+        rows = _choose_columns(spec, read_table(path, key, [str(spec.label)], notices), notices)
+        names = rows.texts.name, rows.answers.name
+        return {TRAIN: rows}
+
+    parts = PartedDataSpec(
+        path=spec.path, valid=spec.valid, test=spec.test, split_seed=spec.split_seed
+    )
+    divided = divide(parts, find, task_type, fitted, notices)
+    portions = divided.portions
+    features = cast(TextFeatures, fitted.features) if fitted else _fit(spec, portions[TRAIN])
+    splits = {
+        key: _split(portion, key, features, divided.label, notices)
+        for key, portion in portions.items()
+    }
+    digests = {key: split.digest() for key, split in splits.items()}
     if fitted:
         check_unchanged(fitted.digests, digests)
-    preprocessing = fitted or Preprocessing(
-        features=features, label=label, task_reason=reason, digests=digests, examples=len(train)
+    fitted = fitted or Preprocessing(
+        features=features,
+        label=divided.label,
+        task_reason=divided.task_reason,
+        digests=digests,
+        examples=len(splits[TRAIN]),
     )
-    valid, test = examples.get(VALID), examples.get(TEST)
-    return Dataset(examples[PATH].take(train), valid, test, preprocessing, notices)
+    return Dataset(splits[TRAIN], splits.get(VALID), splits.get(TEST), fitted, notices)
 
 
 def read_examples(path: Path, key: str, fitted: Preprocessing, notices: list[str]) -> Split:
-    features, label = cast(TextFeatures, fitted.features), cast(Label, fitted.label)
-    return _examples(read_table(path, key, [label.column], notices), features, label, notices)
+    features, label = cast(TextFeatures, fitted.features), label_of(fitted)
+    rows = _read(path, key, *_fitted_names(fitted), notices)
+    return _split(labelled(rows, rows.labels(), label, notices), key, features, label, notices)
 
 
 def read_inputs(
     spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
 ) -> tuple[Tokens, dict[str, list[str]]]:
     """Every row's tokens, and all columns but the label: a prediction stands beside its text."""
-    features, label = cast(TextFeatures, fitted.features), cast(Label, fitted.label)
-    table = read_table(path, key, [str(features.column)], notices)
-    texts = _column(table, str(features.column), "The texts")
-    answer = table.find(label.column)
-    carried = [c for c in table.columns.values() if c is texts or c is not answer]
-    return _tokens(texts, features, notices), {c.name: c.cells.to_pylist() for c in carried}
+    text, label = _fitted_names(fitted)
+    table = read_table(path, key, [text], notices)
+    texts, answers = _column(table, text, "The texts"), table.find(label)
+    inputs = _tokens(texts.cells.to_pylist(), key, cast(TextFeatures, fitted.features), notices)
+    carried = (c for c in table.columns.values() if c is texts or c is not answers)
+    return inputs, {column.name: column.cells.to_pylist() for column in carried}
 
 
-def _fit(
-    spec: TextSpec, task_type: str, table: Table, notices: list[str]
-) -> tuple[TextFeatures, Label, str]:
-    problems, numbers = Problems(), NumberReader(table, "auto")
-    answers = None
+def _fitted_names(fitted: Preprocessing) -> tuple[str, str]:
+    return str(cast(TextFeatures, fitted.features).column), label_of(fitted).column
+
+
+def _read(path: Path, key: str, text: str, label: str, notices: list[str]) -> _Rows:
+    table, problems = read_table(path, key, [label], notices), Problems()
     with problems.collect():
-        answers = table.named(str(spec.label), "data.label")
-        label, reason = infer_label(answers, numbers, task_type, None, notices)
-        labels = label.read(answers, numbers)
-        labelled = np.flatnonzero(~np.isnan(labels))
-        rows = labelled[_split(spec, label, labels[labelled])[0]]
-        if isinstance(label, NumberLabel):
-            label = label.scaled_to(labels[rows])
+        texts = _column(table, text, "The texts")
     with problems.collect():
-        column = _text_column(spec, table, answers, notices)
+        answers = _column(table, label, "The labels")
     problems.raise_if_any()
-
-    texts = column.cells.take(rows).to_pylist()
-    if not any(texts):
-        raise refuse("data.text", f"Column {quoted(column.name)} is empty in the training rows.")
-    tokenizer = make_tokenizer(spec, texts)
-    sizes = [len(tokens) for tokens, _ in tokenizer.encode_each(texts, spec.context)]
-    lengths = bucket_lengths(sizes, spec.context)
-    return TextFeatures(tokenizer=tokenizer, lengths=lengths, column=column.name), label, reason
-
-
-def _text_column(spec: TextSpec, table: Table, label: Column | None, notices: list[str]) -> Column:
-    if spec.text is not None:
-        if (column := table.named(spec.text, "data.text")) is label:
-            raise refuse("data.text", "It is the label too. Name the column of the texts.")
-        return column
-    others = [column for column in table.columns.values() if column is not label]
-    if not others:
-        raise refuse(PATH, f"{table.path.name} has no column of texts, besides the label.")
-    column = max(others, key=lambda column: pc.sum(pc.utf8_length(column.cells)).as_py())
-    if len(others) > 1:
-        notices.append(
-            f"The model reads column {quoted(column.name)} only; data.text sets another."
-        )
-    return column
-
-
-def _split(spec: TextSpec, label: Label, targets: np.ndarray) -> tuple[Indices, Indices, Indices]:
-    strata = targets if isinstance(label, ClassLabel) else np.zeros(len(targets))
-    valid, test = (0.0 if isinstance(part, str) else part for part in (spec.valid, spec.test))
-    return split_rows(strata.astype(np.int64), valid, test, spec.split_seed)
-
-
-def _examples(table: Table, features: TextFeatures, label: Label, notices: list[str]) -> Split:
-    problems = Problems()
-    with problems.collect():
-        labels = label.read(_column(table, label.column, "The labels"), NumberReader(table, "auto"))
-    with problems.collect():
-        inputs = _tokens(_column(table, str(features.column), "The texts"), features, notices)
-    problems.raise_if_any()
-    rows = np.flatnonzero(~np.isnan(labels))
-    if not len(rows):
-        raise refuse(str(table.path), f"No row has a label in column {quoted(label.column)}.")
-    if skipped := len(table) - len(rows):
-        notices.append(f"{table.path.name}: skipped {counted(skipped, 'row')} without a label.")
-    inputs = inputs[rows]
-    return Split(
-        inputs, label.targets(labels[rows]), table.lines[rows], features.buckets_of(inputs)
-    )
+    return _Rows(table, texts, answers)
 
 
 def _column(table: Table, name: str, content: str) -> Column:
@@ -149,17 +118,59 @@ def _column(table: Table, name: str, content: str) -> Column:
     return column
 
 
-def _tokens(column: Column, features: TextFeatures, notices: list[str]) -> Tokens:
-    texts, length = column.cells.to_pylist(), features.inputs.length
+def _choose_columns(spec: TextSpec, table: Table, notices: list[str]) -> _Rows:
+    problems = Problems()
+    with problems.collect():
+        answers = table.named(str(spec.label), "data.label")
+    with problems.collect():
+        texts = None if spec.text is None else table.named(spec.text, "data.text")
+    problems.raise_if_any()
+    if texts is answers:
+        raise refuse("data.text", "It is the label too. Name the column of the texts.")
+    if texts is not None:
+        return _Rows(table, texts, answers)
+    others = [column for column in table.columns.values() if column is not answers]
+    if not others:
+        raise refuse(TRAIN, f"{table.path.name} has no column of texts, besides the label.")
+    texts = max(others, key=lambda column: pc.sum(pc.utf8_length(column.cells)).as_py())
+    if len(others) > 1:
+        notices.append(f"The model reads column {quoted(texts.name)} only; data.text sets another.")
+    return _Rows(table, texts, answers)
+
+
+def _texts(portion: Portion[_Rows]) -> list[str]:
+    return cast(list[str], portion.source.texts.cells.take(portion.rows).to_pylist())
+
+
+def _fit(spec: TextSpec, training: Portion[_Rows]) -> TextFeatures:
+    texts, column = _texts(training), training.source.texts.name
+    if not any(texts):
+        raise refuse("data.text", f"Column {quoted(column)} is empty in the training rows.")
+    tokenizer = make_tokenizer(spec, texts)
+    sizes = [len(tokens) for tokens, _ in tokenizer.encode_each(texts, spec.context)]
+    lengths = bucket_lengths(sizes, spec.context)
+    return TextFeatures(tokenizer=tokenizer, lengths=lengths, column=column)
+
+
+def _split(
+    portion: Portion[_Rows], key: str, features: TextFeatures, label: AnyLabel, notices: list[str]
+) -> Split:
+    inputs = _tokens(_texts(portion), key, features, notices)
+    targets = portion.labels if isinstance(label, MultiLabel) else label.targets(portion.labels)
+    return Split(inputs, targets, portion.origins, features.buckets_of(inputs))
+
+
+def _tokens(texts: list[str], key: str, features: TextFeatures, notices: list[str]) -> Tokens:
+    length = features.inputs.length
     if len(texts) * length > MAX_TOKENS:
         raise refuse(
-            str(column.path),
+            key,
             f"{len(texts):,} rows of {length:,} tokens are more than the limit of {MAX_TOKENS:,}. "
             "Use fewer rows, or a smaller data.context.",
         )
     inputs, cut = features.encode_padded(texts)
     if cut:
-        notices.append(f"{column.path.name}: cut {counted(cut, 'text')} to {length:,} tokens.")
+        notices.append(f"{key}: cut {counted(cut, 'text')} to {length:,} tokens.")
     if empty := texts.count(""):
-        notices.append(f"{column.path.name} has {counted(empty, 'row')} with an empty text.")
+        notices.append(f"{key} has {counted(empty, 'row')} with an empty text.")
     return inputs

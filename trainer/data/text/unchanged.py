@@ -1,16 +1,15 @@
 """A resume takes only the data that the run began with."""
 
+from trainer.data.parts import TEST, TRAIN, VALID
 from trainer.errors import Problems
-
-PATH, VALID, TEST = "data.path", "data.valid", "data.test"
 
 
 def check_unchanged(saved: dict[str, str], now: dict[str, str]) -> None:
     """Both are digests by config key."""
-    changed = [key for key in (PATH, VALID, TEST) if saved.get(key) != now.get(key)]
+    changed = [key for key in (TRAIN, VALID, TEST) if saved.get(key) != now.get(key)]
     problems = Problems()
     # What is held out of another text is bound to differ.
-    for key in [PATH] if PATH in changed else changed:
+    for key in [TRAIN] if TRAIN in changed else changed:
         problems.add(
             key,
             "This gives other text than the run began with. Go back to it, or use a new run_dir.",

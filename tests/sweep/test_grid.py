@@ -49,6 +49,13 @@ def test_a_sweep_is_extended_and_trained_further(sweep, tmp_path):
     assert "single run" in sweep("run_dir=s/seed=0", "steps=6", status=2)
 
 
+def test_folds_are_averaged(sweep, tmp_path):
+    printed = sweep("run_dir=s", "data.folds=2", "data.fold=range(2)")
+    first, second = map(float, column(tmp_path / "s", "valid/loss"))
+    assert first != second
+    assert f"\n1     {(first + second) / 2:.5g} ± " in printed
+
+
 def test_each_point_has_a_mirror_of_its_own(sweep, tmp_path, monkeypatch):
     monkeypatch.setenv("VAULT", str(tmp_path / "vault"))
     words = ("run_dir=s", "seed=0,1", "checkpoint.mirror=${oc.env:VAULT}")

@@ -92,6 +92,12 @@ def test_a_missing_plugin_names_its_extra(sweep, monkeypatch):
     assert "train[optuna]" in printed and "train[submitit]" in printed
 
 
+def test_slurm_is_refused_where_there_is_none(sweep, tmp_path, monkeypatch):
+    pytest.importorskip("submitit")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "no SLURM" in sweep("seed=0,1", "hydra/launcher=submitit_slurm", status=2)
+
+
 def test_submitit_jobs_return_their_objective(sweep, tmp_path):
     pytest.importorskip("submitit")
     directory = tmp_path / "it's a sweep"

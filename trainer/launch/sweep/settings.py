@@ -1,5 +1,6 @@
 """The `hydra/...` and `hydra....` arguments: which sweeper and launcher, and their settings."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -108,3 +109,5 @@ def _check(word: str, key: str, name: str) -> None:
         raise refuse(word, f"Expected one of {', '.join(options)}.{did_you_mean(name, options)}")
     if (extra := options[name]) and not find_spec(f"hydra_plugins.{_MODULES[extra]}"):
         raise refuse(word, f"It needs an extra: pip install 'train[{extra}]'")
+    if name == "submitit_slurm" and not shutil.which("srun"):
+        raise refuse(word, "This host has no SLURM: srun is not on the PATH.")

@@ -7,7 +7,7 @@ from trainer.engine.objective import Objective
 from trainer.errors import InputError, refuse
 from trainer.launch.ending import read_summary
 from trainer.launch.preparation import prepare_run
-from trainer.launch.request import Request
+from trainer.launch.request import Request, load_request
 from trainer.launch.sweep.composing import Composed
 from trainer.launch.sweep.pool import Capacity
 from trainer.rundir.lock import locked
@@ -68,7 +68,8 @@ class Surveyor:
 
     def _prepare(self, request: Request) -> tuple[RunSpec, Objective | None]:
         if self._capacity is None:
-            request = request.settle({"device": "cpu"})  # A login node may lack the jobs' GPUs.
+            # A login node may lack the jobs' GPUs.
+            request = load_request([*request.command.words, "device=cpu"], request.command.home)
         plan = prepare_run(request).plan
         if plan.spec.parallel.nodes > 1 or plan.spec.parallel.rendezvous:
             key = "parallel.nodes" if plan.spec.parallel.nodes > 1 else "parallel.rendezvous"

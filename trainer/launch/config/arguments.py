@@ -94,7 +94,9 @@ def _parse(text: str, shape: Shape) -> Any:
         return text
     # Such a key takes `[draft] a,b.csv` as it stands.
     is_text = shape.takes(str) or "path" in shape.names
-    if text[0] == "[" and (shape.item or not is_text):
+    # Where one name will do, only several make a list: a column may be called `[x]`.
+    several = shape.item and text[-1] == "]" and "," in text
+    if text[0] == "[" and (several or not is_text):
         return parse_flow(text)
     if text[0] == "{" and (not is_text or (shape.nodes and text[-1] == "}")):
         return parse_flow(text)

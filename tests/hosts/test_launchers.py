@@ -18,13 +18,14 @@ def test_torchrun_on_one_host(network, on_one_host):
 
 def test_torchrun_on_two_hosts(network, on_one_host):
     place = ["--nnodes=2", f"--master-addr={network.address}", "--master-port=29500"]
+    kill = "fault_tolerance.inject=[{kind: kill, step: 40, rank: 1}]"
     commands = [
-        network.execute(host, [*TORCHRUN, *place, f"--node-rank={host}", *PROGRAM])
+        network.execute(host, [*TORCHRUN, *place, f"--node-rank={host}", *PROGRAM, kill])
         for host in (0, 1)
     ]
     for command in commands:
         command.ends_with(0)
-    assert len(events(network.run, "host_joined")) == 1
+    assert len(events(network.run, "host_joined")) == len(events(network.run, "recovered")) == 1
     assert outcome(network.run) == on_one_host
 
 

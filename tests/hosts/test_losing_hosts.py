@@ -69,8 +69,9 @@ def test_a_reproducible_run_shrinks_and_grows_again(network, tmp_path):
 
 
 def test_a_host_that_stays_away_ends_the_run_with_its_state_saved(machines):
-    first = machines.train(0, "steps=100000", "fault_tolerance.join_timeout=10s")
     second = machines.train(1, "steps=100000")
+    wait_for(lambda: "Joining" in second.output)
+    first = machines.train(0, "steps=100000", "fault_tolerance.join_timeout=5s")
     machines.wait_for_steps(20)
     second.kill()
 

@@ -99,20 +99,31 @@ class Peers(Group):
         if tensor.is_cuda:
             # Outside the `try`: a fault of this GPU is this worker's, not the group's.
             torch.cuda.synchronize()
-        try:
-            with self._pulse:
-                work = start(self._nccl if tensor.is_cuda else self._gloo)
-                while tensor.is_cuda and not work.is_completed():
-                    if self.interrupted:
-                        raise GroupBrokenError("interrupted")
-                    time.sleep(0)
-                if not tensor.is_cuda:
-                    self._await_gloo(work)
-                work.wait()
-        except RuntimeError as error:
-            raise GroupBrokenError(str(error)) from None
+        with self._pulse:
+            failure = self._try(start, on_gpu=tensor.is_cuda)
+        # Raised from here, as a traceback that held the work would keep its connections open.
+        if failure is not None:
+            raise GroupBrokenError(failure)
 
-    def _await_gloo(self, work: Any) -> None:
+    def _try(self, start: Callable[[Any], Any], on_gpu: bool) -> str | None:
+        """Why the operation failed, if it did."""
+        try:
+            work = start(self._nccl if on_gpu else self._gloo)
+            if not (self._await_nccl(work) if on_gpu else self._await_gloo(work)):
+                return "interrupted"
+            work.wait()
+        except RuntimeError as error:
+            return str(error)
+        return None
+
+    def _await_nccl(self, work: Any) -> bool:
+        while not work.is_completed():
+            if self.interrupted:
+                return False
+            time.sleep(0)
+        return True
+
+    def _await_gloo(self, work: Any) -> bool:
         """Gloo can miss that a connection has closed, and then never ends the operation."""
         while not work.is_completed():
             last_chance = self.interrupted
@@ -120,7 +131,8 @@ class Peers(Group):
                 work.wait(_WAIT_SLICE)
             if last_chance and not work.is_completed():
                 _wedged.append(self._gloo)
-                raise GroupBrokenError("interrupted")
+                return False
+        return True
 
 
 def _open_gloo(store: Store, rank: int, size: int, address: str) -> Any:

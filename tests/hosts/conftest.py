@@ -1,8 +1,18 @@
+import signal
+
 import pytest
 
 from tests.hosts.machines import Machines, linked_namespaces
 from tests.hosts.recipe import RECIPE, outcome
 from tests.support import train
+
+
+@pytest.fixture(autouse=True)
+def _clean_up_when_terminated():
+    """Namespaces and hosts would outlive a pytest that SIGTERM ended on the spot."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGTERM, previous)
 
 
 @pytest.fixture

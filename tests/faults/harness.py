@@ -134,7 +134,7 @@ class Run:
     def reach(self, step):
         """Return once `step` is logged. The run goes on, but for a few sinks at most."""
         self.allow(step + 32)
-        self.until(lambda: _last_logged_step(self.dir) >= step)
+        self.until(lambda: last_logged_step(self.dir) >= step)
 
     def strike(self, *pids, by=signal.SIGKILL):
         """Signal the workers, and wait until the run has got over it."""
@@ -145,8 +145,8 @@ class Run:
 
     def until(self, condition):
         def holds():
-            alive = self._process.is_alive()
-            assert (value := condition()) or alive, f"the run has ended\n{self.output}"
+            alive, value = self._process.is_alive(), condition()
+            assert value or alive, f"the run has ended\n{self.output}"
             return value
 
         return support.wait_for(holds, _PATIENCE_SECONDS)
@@ -209,7 +209,7 @@ def assert_close(folder, reference):
         assert weights(folder)[name] == pytest.approx(expected, abs=1e-4)
 
 
-def _last_logged_step(folder):
+def last_logged_step(folder):
     path = folder / "metrics.jsonl"
     return path.read_bytes().count(b"\n") if path.exists() else 0  # a row for each step
 
@@ -226,6 +226,7 @@ def _be_train(command, environment, notes, traps, prepare):
             os.dup2(output.fileno(), descriptor)
     _fit_leash(notes / "leash")
     _set_traps(traps, notes)
+    precede("trainer.resilience.inject:Injector.before_sink", _meet_before_an_injection)
     if prepare:
         prepare()
     sys.argv = ["train", *command]
@@ -255,6 +256,12 @@ def _fit_leash(leash):
             time.sleep(0.005)
 
     precede("trainer.engine.sink:Sink.run", hold)
+
+
+def _meet_before_an_injection(injector, step):
+    """Or a slow survivor could be a step behind, and tests could not say which step is kept."""
+    if any(entry.step == step for entry in injector._entries):
+        injector._group.share([0])
 
 
 def _set_traps(traps, notes):

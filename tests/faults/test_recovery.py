@@ -3,12 +3,15 @@
 import os
 import re
 import signal
+from datetime import timedelta
 
+import psutil
 import pytest
 
 from tests import support
 from tests.faults import harness
 from tests.faults.harness import Run, Trap, assert_identical, fit, freeze, inject
+from trainer.runtime import peers
 
 LAST_STEP = 600
 THREE = ("parallel.workers=3", "sink.compile=true", f"steps={LAST_STEP}")
@@ -117,6 +120,24 @@ def test_kills_during_recoveries(folder, reference):
     assert run.faults() == [("kill", rank) for rank in (1, 2, 1, 0, 1, 2, 1, 0, 1, 2)]
     assert [row["steps_lost"] for row in run.events("recovered")] == [0] * 5
     assert_identical(folder, reference)
+    assert_quiet(run)
+
+
+def give_up_connecting_soon():
+    peers._CONNECT_TIMEOUT = timedelta(seconds=2)  # Gloo waits five times as long
+
+
+def test_a_connect_that_was_left_behind_ends_in_silence(folder):
+    traps = [Trap(harness.CONNECTING, rank=0, step=39)]
+    command = ("parallel.workers=3", "steps=100", inject(("kill", 40, 1)))
+    with Run(folder, *command, leash=0, traps=traps, prepare=give_up_connecting_soon) as run:
+        run.until(lambda: harness.last_logged_step(folder))
+        survivor = psutil.Process(run.ranks()[2])
+        threads = survivor.num_threads()
+        run.reach(41)
+        run.until(lambda: survivor.num_threads() <= threads)
+        run.finish()
+
     assert_quiet(run)
 
 

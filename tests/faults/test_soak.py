@@ -11,7 +11,7 @@ from tests.faults.harness import Run, assert_identical
 
 KILLS = int(os.environ.get("TRAIN_SOAK_KILLS", "10"))
 SEED = int(os.environ.get("TRAIN_SOAK_SEED", "0"))
-STEPS_APART = 60
+STEPS_APART = 50
 SOAKED = ("parallel.workers=3", "sink.compile=true", f"steps={STEPS_APART * KILLS + 300}")
 SAVING = ("checkpoint.every=50", "checkpoint.background=process")
 

@@ -147,11 +147,10 @@ class LocalHost:
         """What a dead worker had started would stay a zombie until the run ends."""
         if sys.platform != "linux":
             return
+        known = {p.pid for p in self._processes.values()} | {p.pid for p in self._strangers}
         with contextlib.suppress(ChildProcessError):
             ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if ended and all(
-                ended.si_pid != known.pid for known in (*self._processes.values(), *self._strangers)
-            ):
+            if ended and ended.si_pid not in known:
                 os.waitpid(ended.si_pid, 0)
 
     def _bury(self, worker: int) -> None:

@@ -128,14 +128,19 @@ def give_up_connecting_soon():
 
 
 def test_a_connect_that_was_left_behind_ends_in_silence(folder):
-    traps = [Trap(harness.CONNECTING, rank=0, step=39)]
-    command = ("parallel.workers=3", "steps=100", inject(("kill", 40, 1)))
+    # Which end of a pair waits for the other depends on their ports, hence several tries.
+    steps = range(40, 52, 2)
+    traps = [Trap(harness.CONNECTING, rank=0, step=step - 1) for step in steps]
+    command = ("parallel.workers=4", "steps=200", inject(*[("kill", step, 1) for step in steps]))
     with Run(folder, *command, leash=0, traps=traps, prepare=give_up_connecting_soon) as run:
+
+        def most_threads():
+            return max(psutil.Process(pid).num_threads() for pid in run.ranks().values())
+
         run.until(lambda: harness.last_logged_step(folder))
-        survivor = psutil.Process(run.ranks()[2])
-        threads = survivor.num_threads()
-        run.reach(41)
-        run.until(lambda: survivor.num_threads() <= threads)
+        before = most_threads()
+        run.reach(steps.stop)
+        run.until(lambda: most_threads() <= before)
         run.finish()
 
     assert_quiet(run)

@@ -5,7 +5,6 @@ survive a failed attempt. Only tensors are exchanged, so nothing is unpickled.
 """
 
 import contextlib
-import ctypes
 import os
 import socket
 import stat
@@ -27,7 +26,6 @@ from trainer.runtime.pulse import Pulse
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # The supervisor decides when a wait has been too long, and interrupts it.
 _NO_TIMEOUT = timedelta(days=7)
-_FATAL_ONLY = 3
 _WAIT_SLICE = timedelta(seconds=0.2)
 
 _wedged: list[Any] = []
@@ -47,7 +45,6 @@ class Peers(Group):
 
     def connect(self, store: Store, address: str, device: torch.device) -> None:
         """Meet the other ranks through `store`, listening on `address` only."""
-        _silence_native_log()
         failures: list[str] = []  # not the errors, whose tracebacks would keep the sockets open
 
         def attempt() -> None:
@@ -136,17 +133,6 @@ class Peers(Group):
                 _wedged.append(self._gloo)
                 return False
         return True
-
-
-def _silence_native_log() -> None:
-    """torch prints a failed connect as well as raising it, minutes after the run has recovered.
-
-    It reads TORCH_CPP_LOG_LEVEL only as it is imported, so the variable behind that is set.
-    """
-    if "TORCH_CPP_LOG_LEVEL" not in os.environ:
-        with contextlib.suppress(OSError, ValueError):
-            level = ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level")
-            level.value = _FATAL_ONLY
 
 
 def _open_gloo(store: Store, rank: int, size: int, address: str) -> Any:

@@ -172,6 +172,8 @@ class LocalHost:
                 for number in STOP_SIGNALS:
                     signal.signal(number, signal.SIG_IGN)
                 _disown_descriptors(keep={0, 1, 2, connection.fileno(), stack.fileno()})
+                if self._plan.ranks > 1 and "TORCH_CPP_LOG_LEVEL" not in os.environ:
+                    _divert_native_errors(to=stack)
                 faulthandler.enable(stack)
                 faulthandler.register(_DUMP_SIGNAL, stack, chain=True)
                 run_worker(self._plan, Channel(connection), slot, self._address)
@@ -184,6 +186,15 @@ class LocalHost:
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _divert_native_errors(to: IO[bytes]) -> None:
+    """Gloo prints a failed connect as well as raising it, even minutes after the recovery.
+
+    Python's own errors and warnings still show; the rest is logged if this worker dies.
+    """
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    os.dup2(to.fileno(), 2)
 
 
 def _disown_descriptors(keep: set[int]) -> None:

@@ -25,6 +25,7 @@ from trainer.launch.supervisor.watchdog import Watchdog
 from trainer.runtime.channel import Message
 from trainer.state import Lap
 
+_DUMP_MARK = "(most recent call first)"
 _FRAMES_SHOWN = 5
 
 
@@ -199,7 +200,7 @@ class Supervisor:
         status, stack = message["status"], message["stack"]
         if not member.dismissed:
             self._lose(member, "kill", message.get("reason") or _describe_exit(status), stack)
-        elif stack:
+        elif _DUMP_MARK in stack:
             text = f"It was at:\n{_main_frames(stack)}"
             self._recorder.event("stack", rank=member.rank, stack=stack, message=text)
 

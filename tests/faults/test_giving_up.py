@@ -30,7 +30,7 @@ def test_nothing_is_saved_without_save_on_failure(folder):
 
 
 def test_a_failing_run_saves_the_verified_state_and_not_a_corrupt_one(folder, undisturbed):
-    faults = inject(("corrupt", 24, 0), ("kill", 27, 2))
+    faults = inject(("corrupt", 24, 0), ("kill", 24, 2))
     command = (*THREE, NO_REPLACEMENTS, "fault_tolerance.verify_every=20", faults)
     run = fit(folder, *command, status=1)
 

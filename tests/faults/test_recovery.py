@@ -173,11 +173,18 @@ def test_each_injected_kind(folder, reference):
     assert_identical(folder, reference)
 
 
+def test_a_corrupt_rank_that_dies_leaves_nothing_in_the_others(folder, undisturbed):
+    run = fit(folder, *THREE, inject(("corrupt", 30, 1), ("kill", 35, 1)))
+
+    assert run.faults() == [("corrupt", 1), ("kill", 1)]
+    assert_identical(folder, undisturbed(*THREE))
+
+
 def test_a_corrupt_state_reaches_no_checkpoint(folder, undisturbed):
     saving = (*THREE, "checkpoint.every=70", "checkpoint.keep=99")
     corruptions = [("corrupt", 70, 0), ("corrupt", 130, 1), ("corrupt", LAST_STEP, 0)]
     # The last one is found by the regroup after another rank's death, with no majority.
-    run = fit(folder, *saving, inject(*corruptions, ("corrupt", 300, 0), ("kill", 305, 1)))
+    run = fit(folder, *saving, inject(*corruptions, ("corrupt", 300, 0), ("kill", 300, 1)))
 
     assert [rank for kind, rank in run.faults() if kind == "corrupt"] == [0, 1, None, 0]
 

@@ -212,3 +212,20 @@ def test_a_written_recipe_and_a_saved_config_both_repeat_the_run(project):
     }
     for recipe in ("short", "a/config.yaml"):
         assert project.request(f"+experiment={recipe}").at("a").spec == request.spec
+
+
+def test_an_edit_reaches_the_keys_that_refer_to_it(project):
+    text = "optimizer: {lr: 0.01, groups: [{match: fc1.*, lr: '${optimizer.lr}'}]}"
+    project.recipe(text)
+    project.start("+experiment=r run_dir=run")
+    assert project.request("run_dir=run").changes == []
+    project.recipe(text.replace("0.01", "0.5"))
+    assert project.request("run_dir=run").spec.optimizer.groups[0].lr == 0.5
+
+
+def test_a_copied_project_reads_its_own_recipe(project, tmp_path):
+    project.recipe("steps: 3")
+    project.start("+experiment=r run_dir=run")
+    copy = type(project)(shutil.copytree(project.home, tmp_path / "copy"))
+    copy.recipe("steps: 6")
+    assert copy.request("run_dir=run").spec.steps == 6

@@ -53,6 +53,23 @@ def test_more_patience_lets_a_stopped_run_go_on(stopped_early, tmp_path):
     assert result["steps"] == result["result_step"] + (PATIENCE + 1) * EVERY
 
 
+def test_a_larger_length_goes_on_past_an_early_stop(tmp_path):
+    run_dir = tmp_path / "run"
+    never = ("callbacks.early_stopping.patience=1", "callbacks.early_stopping.min_delta=50")
+    fit(run_dir, *NOISY, *never, "steps=1000")
+    assert summary(run_dir)["steps"] == 2 * EVERY
+    fit(run_dir, "steps=2000")
+    assert (summary(run_dir)["steps"], summary(run_dir)["exact"]) == (4 * EVERY, False)
+
+
+def test_the_best_weights_are_scored_on_a_new_objective(tmp_path):
+    run_dir = tmp_path / "run"
+    fit(run_dir, *SMALL, "steps=200")
+    worse = ("steps=203", "optimizer.lr=1", "task.metrics=[f1]", "objective.metric=valid/f1")
+    fit(run_dir, *worse)
+    assert "best weights, of step 200" in fit(run_dir, "mode=eval", "weights=best")
+
+
 def test_the_objective_may_be_one_to_maximize(tmp_path):
     fit(tmp_path / "run", *NOISY, "eval_every=10", "objective.metric=valid/accuracy")
     best_step, best = max(logged(tmp_path / "run", "valid/accuracy"), key=lambda row: row[1])

@@ -5,10 +5,8 @@ import os
 import shutil
 import signal
 
-import numpy as np
 import pytest
 import yaml
-from safetensors.numpy import load_file
 
 from tests.support import DIGITS, events, rows, summary
 from tests.training.launcher import (
@@ -162,20 +160,66 @@ def test_divergence_fails_clearly_and_replaces_no_good_checkpoint(saving, tmp_pa
 
 
 @pytest.mark.parametrize("rate", ["1e12", "1e39"], ids=["loss overflows", "update overflows"])
-def test_saving_every_step_of_a_divergence_stores_only_finite_tensors(rate, tmp_path):
+def test_saving_every_step_of_a_divergence_leaves_the_good_run_as_it_was(rate, tmp_path):
     run_dir = tmp_path / "run"
     fit(run_dir, *SHORT, "optimizer=sgd", "checkpoint.every=1", "checkpoint.keep=1")
+    result = weights(run_dir)
     assert "non-finite" in fit(run_dir, "steps=60", f"optimizer.lr={rate}", status=1)
-    assert 30 in saved_steps(run_dir), "the finished run's checkpoint is gone"
-    for path in run_dir.glob("checkpoints/*/*.safetensors"):
-        assert all(np.isfinite(tensor).all() for tensor in load_file(path).values()), path
+    assert (saved_steps(run_dir), weights(run_dir)) == ([30], result)
+    assert events(run_dir, "checkpoint_withheld")[0]["step"] == 31
+    fit(run_dir, "optimizer.lr=3e-3")
+    assert weights(run_dir) != result
 
 
-def test_a_directory_with_foreign_results_is_left_alone(tmp_path):
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "preprocessing.json", "launch.json", "history.json"]
+)
+def test_a_directory_with_foreign_results_is_left_alone(name, tmp_path):
     (tmp_path / "run").mkdir()
-    (tmp_path / "run" / "model.safetensors").write_text("mine")
+    (tmp_path / "run" / name).write_text('{"mine": 1}')
     assert "would overwrite" in fit(tmp_path / "run", *SHORT, status=2)
-    assert (tmp_path / "run" / "model.safetensors").read_text() == "mine"
+    assert (tmp_path / "run" / name).read_text() == '{"mine": 1}'
+
+
+def test_a_change_that_no_step_would_follow_is_not_recorded_as_made(finished):
+    before = contents(finished)
+    assert "nothing was changed: optimizer.lr" in fit(finished, "optimizer.lr=0.5")
+    assert contents(finished) == before
+
+
+def test_a_finished_run_refuses_other_data(finished, tmp_path):
+    shorter = tmp_path / "shorter.csv"
+    shorter.write_text("".join(DIGITS.read_text().splitlines(keepends=True)[:500]))
+    assert "differ from the data" in fit(finished, f"data.path={shorter}", status=2)
+
+
+def test_a_damaged_result_is_written_again(finished):
+    result = weights(finished)
+    os.truncate(finished / "model.safetensors", 100)
+    fit(finished)
+    assert weights(finished) == result
+
+
+def test_a_time_limit_shorter_than_the_start_still_makes_progress(tmp_path):
+    fit(tmp_path / "run", *ENDLESS, "time_limit=0.001s", status=75)
+    assert saved_steps(tmp_path / "run")[-1] >= 1
+
+
+def test_a_value_from_the_environment_is_stored_nowhere(tmp_path):
+    key = "checkpoint.metadata.token=${oc.env:SECRET}"
+    fit(tmp_path / "run", *SHORT, key, env={"SECRET": "correct-horse"})
+    stored = b"".join(contents(tmp_path / "run").values())
+    assert b"${oc.env:SECRET}" in stored
+    assert b"correct-horse" not in stored
+
+
+def test_check_writes_over_neither_data_nor_a_run(finished, tmp_path):
+    table = shutil.copy(DIGITS, tmp_path)
+    before = contents(tmp_path)
+    for output in (table, finished / "config.yaml"):
+        with Launch("mode=check", *SHORT, f"output={output}", cwd=tmp_path) as launch:
+            assert "output=" in launch.finish(2)
+    assert contents(tmp_path) == before
 
 
 def test_check_prints_the_plan_and_the_first_loss_and_creates_nothing(original, tmp_path):

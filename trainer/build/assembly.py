@@ -66,6 +66,11 @@ class Assembly:
         if plan.early_stopping:
             callbacks = [EarlyStopping(plan.early_stopping, plan.stopping_objective), *callbacks]
 
+        progress = self.learner.state.progress
+        if progress.best_step is not None and plan.objective.metric not in progress.best_metrics:
+            # The objective has changed, and the best weights must not lose for want of a score.
+            progress.best_metrics = self.score(self.learner.best, group, [VALID])
+
         def validate() -> dict[str, Any]:
             return self.score(self.learner.current, group, [VALID])
 

@@ -2,26 +2,42 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainer.runtime.group import Group
 
+# A float32 holds any remainder of it exactly, and no power of two is a multiple of it.
+_PRIME = 2**23 - 15
+
+
+class Note(NamedTuple):
+    """What a rank tells the others along with its gradient."""
+
+    wish: float
+    """Not zero if it wants the sink to end. So all ranks end it at the same step."""
+    fingerprint: float
+    """Of the weights that the gradient was taken at."""
+    probe: float
+    """Finite if its contributions are."""
+
+
+def fingerprint(weights: Tensor) -> int:
+    """Differs whenever a single bit does."""
+    return int(weights.view(torch.int32).sum(dtype=torch.int32)) % _PRIME
+
 
 class Exchange(ABC):
-    """Each rank's wish to end the sink rides along, so that all end it at the same step."""
-
     bucket: Tensor
     """Where the step leaves a pass's contribution, and finds the total."""
 
     @abstractmethod
-    def total(self, contribute: Callable[[], object], group: Group, wish: bool) -> bool:
-        """Run this rank's passes and leave the total in the bucket. True if any rank wishes."""
-
-    @abstractmethod
-    def probes(self) -> Tensor:
-        """Per rank, a number that is finite if its last contributions were."""
+    def total(
+        self, contribute: Callable[[], object], group: Group, wish: bool, fingerprint: int
+    ) -> list[Note]:
+        """Run this rank's passes and leave the total in the bucket. Returns each rank's note."""
 
 
 class AnyOrder(Exchange):
@@ -29,27 +45,25 @@ class AnyOrder(Exchange):
 
     def __init__(self, size: int, passes: int, ranks: int, device: torch.device) -> None:
         self._passes = passes
-        self._wire = torch.zeros(size + 1 + ranks, device=device)
-        self.bucket, self._notes = self._wire[:size], self._wire[size:]
+        self._wire = torch.zeros(size + ranks * len(Note._fields), device=device)
+        self.bucket, self._notes = self._wire[:size], self._wire[size:].view(ranks, -1)
+        self._probe = self.bucket[-1]
         self._earlier = torch.zeros(size if passes > 1 else 0, device=device)
 
-    def total(self, contribute: Callable[[], object], group: Group, wish: bool) -> bool:
+    def total(
+        self, contribute: Callable[[], object], group: Group, wish: bool, fingerprint: int
+    ) -> list[Note]:
         contribute()
         for _ in range(self._passes - 1):
             self._earlier.copy_(self.bucket)
             contribute()
             self.bucket.add_(self._earlier)
         if group.size == 1:
-            return wish
+            return [Note(wish, fingerprint, 0)]
         self._notes.zero_()
-        self._notes[1 + group.rank] = self.bucket[-1]
-        if wish:
-            self._notes[0] = 1
+        self._notes[group.rank] = torch.tensor(Note(wish, fingerprint, float(self._probe)))
         group.sum(self._wire)
-        return bool(self._notes[0])
-
-    def probes(self) -> Tensor:
-        return self._notes[1:]
+        return [Note(*numbers) for numbers in self._notes.tolist()]
 
 
 class FixedOrder(Exchange):
@@ -57,22 +71,22 @@ class FixedOrder(Exchange):
 
     def __init__(self, size: int, passes: int, micro_batches: int, device: torch.device) -> None:
         self._micro_batches = micro_batches
+        self._size = size
         self.bucket = torch.zeros(size, device=device)
-        self._own = torch.zeros(passes, size + 1, device=device)
-        self._probes = torch.zeros(1)
+        self._own = torch.zeros(passes, size + len(Note._fields), device=device)
 
-    def total(self, contribute: Callable[[], object], group: Group, wish: bool) -> bool:
+    def total(
+        self, contribute: Callable[[], object], group: Group, wish: bool, fingerprint: int
+    ) -> list[Note]:
+        size = self._size
         for row in self._own:
             contribute()
-            row[:-1] = self.bucket
-        self._own[0, -1] = float(wish)
+            row[:size] = self.bucket
+        probe = float(self._own[:, size - 1].sum())
+        self._own[0, size:] = torch.tensor(Note(wish, fingerprint, probe))
         everyone = group.gather(self._own)
-        first, *rest = everyone.flatten(0, 1)[: self._micro_batches, :-1]
+        first, *rest = everyone.flatten(0, 1)[: self._micro_batches, :size]
         self.bucket.copy_(first)
         for contribution in rest:
             self.bucket.add_(contribution)
-        self._probes = everyone[:, :, -2].sum(1)
-        return bool(everyone[:, 0, -1].any())
-
-    def probes(self) -> Tensor:
-        return self._probes
+        return [Note(*numbers) for numbers in everyone[:, 0, size:].tolist()]

@@ -3,6 +3,7 @@
 A sink calls the same step over and over, which is why its size changes no bit.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import torch
 
 from trainer.data.dataset import Split
 from trainer.engine.compile import compile_step
-from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder
+from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder, Note, fingerprint
 from trainer.engine.feed import Feed
 from trainer.engine.order import Division, plan_passes
 from trainer.engine.step import Operands, Step, Verdict
@@ -33,6 +34,14 @@ class BadStepError(Exception):
         self.verdict = verdict
         self.rank = rank
         """The rank whose own gradient was at fault, if it was just one."""
+
+
+class ReplicasDifferError(Exception):
+    """The ranks began a step from different weights. It made no update on any of them."""
+
+    def __init__(self, fingerprints: list[int]) -> None:
+        super().__init__(fingerprints)
+        self.fingerprints = fingerprints
 
 
 class TornStateError(Exception):
@@ -64,6 +73,8 @@ class Sink:
             if fixed
             else AnyOrder(step.bucket_size, passes, ranks, device)
         )
+        self._compares = ranks > 1 and spec.fault_tolerance.repair
+        self._notes: list[Note] = []
         self._fusable = ranks == passes == 1 and not fixed
         self.feed = feed = Feed(split, self.division, spec.sink, device)
         width = len(learner.optimizer.numbers(1, 1.0))
@@ -160,14 +171,18 @@ class Sink:
 
     def _split_step(self, wish: Callable[[], bool]) -> bool:
         self._updating = False
-        interrupted = self._exchange.total(self._contribute, self._group, wish())
+        own = fingerprint(self.operands.weights) if self._compares else 0
+        self._notes = self._exchange.total(self._contribute, self._group, wish(), own)
+        # Caught now, a corrupt rank cannot leave its gradient in the others and then die unseen.
+        if any(note.fingerprint != own for note in self._notes):
+            raise ReplicasDifferError([int(note.fingerprint) for note in self._notes])
         self._updating = True
         self._apply()
         self._updating = False
-        return interrupted
+        return any(note.wish for note in self._notes)
 
     def _culprit(self) -> int | None:
         if self._group.size == 1:
             return 0
-        ranks = (~self._exchange.probes().isfinite()).nonzero().flatten().tolist()
+        ranks = [rank for rank, note in enumerate(self._notes) if not math.isfinite(note.probe)]
         return ranks[0] if len(ranks) == 1 else None

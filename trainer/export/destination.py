@@ -33,7 +33,7 @@ def _owner(path: Path) -> Path | None:
         run = RunDir(folder)
         # A project may have a config.yaml too; a mirror may have nothing but checkpoints.
         is_run = run.launch.is_file() or any(run.checkpoints.glob(f"step-*/{manifest.NAME}"))
-        if is_run and (path == run.model or path.is_relative_to(run.checkpoints)):
+        if is_run and (path in vars(run).values() or path.is_relative_to(run.checkpoints)):
             return folder
     is_checkpoint = (path.parent / manifest.NAME).is_file()
     return path.parent if is_checkpoint and manifest.TENSOR_FILE.fullmatch(path.name) else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import socket
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from trainer.build.observers import build_observers
 from trainer.build.plan import Plan
 from trainer.callbacks.screen import Screen
 from trainer.checkpoint import checks, mirror
-from trainer.checkpoint.result import result_path
+from trainer.checkpoint.result import read_weights, result_path
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine.compile import preload_compiler
 from trainer.errors import EXIT_DONE, InputError, RunError, refuse
@@ -31,6 +32,9 @@ from trainer.rundir.files import write_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
+from trainer.spec.run import RunSpec
+
+_CAN_REOPEN = ("epochs", "steps", "callbacks.early_stopping", "objective.")
 
 
 def fit(request: Request) -> int:
@@ -59,9 +63,9 @@ class _Launch:
         with locked(run):
             if preparation is None or run.holds_run():
                 request = self._reopen(request, run)
-                if self._has_nothing_to_do(request, run):
-                    return EXIT_DONE
                 preparation = prepare_run(request)
+                if self._has_nothing_to_do(preparation.request, run):
+                    return EXIT_DONE
             if not run.holds_run():
                 _refuse_foreign_files(run)
             return self._train(preparation, run)
@@ -78,18 +82,26 @@ class _Launch:
 
     def _has_nothing_to_do(self, request: Request, run: RunDir) -> bool:
         summary = read_summary(run)
-        changed = any(change.role is not Role.PLACEMENT for change in request.changes)
-        finished = summary and summary.get("status") == "finished" and result_path(run)
         # Further hosts are on their way, and need to be told.
-        if not summary or not finished or changed or self._listener:
+        if not summary or summary.get("status") != "finished" or self._listener:
             return False
-        lines = closing_lines(summary, request.spec, run)
-        self._screen.say("\n".join(["There is nothing left to train.", *lines]))
+        changes = [change for change in request.changes if change.role is not Role.PLACEMENT]
+        idle = [change.key for change in changes if change.role is Role.SHAPING]
+        reopened = any(change.key.startswith(_CAN_REOPEN) for change in changes)
+        if reopened or (changes and not idle) or not _has_sound_result(run, request.spec):
+            return False
+        lines = ["There is nothing left to train."]
+        if idle:
+            lines.append(
+                f"So nothing was changed: {', '.join(change.key for change in changes)} can only "
+                "take effect with a larger epochs or steps, or in a new run_dir."
+            )
+        self._screen.say("\n".join([*lines, *closing_lines(summary, request.spec, run)]))
         return True
 
     def _train(self, preparation: Preparation, run: RunDir) -> int:
         request = preparation.request.at(run.path)
-        plan = preparation.plan.under(request.spec)
+        plan = preparation.plan.under(request.spec_for_workers())
         store = CheckpointStore(run, plan.spec.checkpoint, self._tell)
         mirror.check_owner(run, plan.spec.checkpoint, self._tell)
         self._screen.say("\n".join(opening_lines(preparation)))
@@ -147,6 +159,12 @@ class _Launch:
                 rendezvous.close(outcome.exit_status if outcome else None)
 
 
+def _has_sound_result(run: RunDir, spec: RunSpec) -> bool:
+    with contextlib.suppress(RunError):
+        return bool(result_path(run) and read_weights(run, spec.checkpoint, None))
+    return False
+
+
 def _new_directory(name: str) -> Path:
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in itertools.count(1):
@@ -163,13 +181,21 @@ def _new_directory(name: str) -> Path:
 
 def _refuse_foreign_files(run: RunDir) -> None:
     """A directory with no config is no run, and what a run would overwrite there is not ours."""
-    ours = (run.checkpoints, run.metrics, run.events, run.summary, run.model)
+    ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
+    # A start that crashed before it wrote the config leaves these two, and they both have digests.
+    ours += [path for path in (run.preprocessing, run.launch) if not _has_digests(path)]
     if found := [path.name for path in ours if path.exists()]:
         raise refuse(
             "run_dir",
             f"It has {', '.join(found)} but no {run.config.name}, so it cannot be resumed, and a "
             "new run would overwrite them. Put the config back, or choose another directory.",
         )
+
+
+def _has_digests(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return "digests" in json.loads(path.read_bytes())
+    return False
 
 
 def _record_start(recorder: Recorder, preparation: Preparation) -> None:

@@ -90,6 +90,16 @@ class Request:
         """Compose again, as the run directory may have changed. Forgets `settle`."""
         return replace(self, composition=compose(self.command))
 
+    def spec_for_workers(self) -> RunSpec:
+        """They store `checkpoint.metadata`, where a value from the environment may be a secret."""
+        checkpoint, unresolved = self.spec.checkpoint, self.composition.unresolved
+        metadata = {
+            name: unresolved.get(("checkpoint", "metadata", name), value)
+            for name, value in checkpoint.metadata.items()
+        }
+        checkpoint = checkpoint.model_copy(update={"metadata": metadata})
+        return self.spec.model_copy(update={"checkpoint": checkpoint})
+
     def save(self, run: RunDir) -> None:
         """Write `launch.json`, and then `config.yaml`, which makes the directory a run."""
         tree, unresolved = self.spec.model_dump(mode="json"), self.composition.unresolved

@@ -1,18 +1,31 @@
 """Saying what a fault was."""
 
+import math
+
+import numpy as np
 import torch
 
 from trainer.data.dataset import Split
 from trainer.engine.evaluate import Forward, predict
+from trainer.engine.learner import Learner
 from trainer.engine.order import Integers
 from trainer.tasks.base import Task
 
 _MOST_NAMED = 40
+_GAUGE_EXAMPLES = 7
 
 
 def is_memory_error(error: BaseException) -> bool:
     """Whether the device reports an uncorrectable error. torch gives it no type of its own."""
     return "uncorrectable ECC" in str(error)
+
+
+def middle_loss(learner: Learner, task: Task, split: Split) -> float:
+    """The median loss of a few fixed examples: it shows broken weights, but no broken example."""
+    rows = np.linspace(0, len(split) - 1, min(_GAUGE_EXAMPLES, len(split)), dtype=np.int64)
+    outputs = predict(learner.forward_with(learner.current), split.inputs[rows], learner.device)
+    losses, counts = task.losses(outputs, torch.from_numpy(split.targets[rows]))
+    return float((losses / counts.clamp(min=1)).nan_to_num(math.inf, math.inf).median())
 
 
 def describe_batch(

@@ -11,7 +11,7 @@ from trainer.state import Progress
 
 _DECIDING = ("callbacks.", "objective.", "eval_every")
 _LENGTH = "the run's length"
-_OPEN_END = "open-ended"
+_ASKED = "epochs and steps"
 
 
 def shaping_keys(spec: RunSpec) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def conditions(
     spec: RunSpec, keys: dict[str, Any], ranks: int, compiled: bool, last_step: int
 ) -> dict[str, Any]:
     """All that shapes the bits of the next steps."""
-    found = keys | {"sink.compile": compiled, _OPEN_END: spec.open_ended}
+    found = keys | {"sink.compile": compiled, _ASKED: [spec.epochs, spec.steps]}
     if not spec.parallel.reproducible:
         found["the number of workers"] = ranks
     if isinstance(spec.schedule, AnnealingSpec):
@@ -42,16 +42,20 @@ def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
     """Put the state under new conditions. Returns why that makes it inexact, if it does."""
     before = progress.conditions
     changed = [name for name in before.keys() | now.keys() if before.get(name) != now.get(name)]
-    if any(name == _OPEN_END or name.startswith(_DECIDING) for name in changed):
+    reasons = []
+    if any(name.startswith(_DECIDING) for name in changed):
         progress.stop_reason = None  # it was decided under other rules
+    elif progress.stop_reason and _ASKED in changed and progress.step < last_step:
+        progress.stop_reason, progress.callbacks = None, {}
+        reasons.append(f"it was trained on after it had stopped early at step {progress.step:,}")
     if progress.stop_reason or progress.step >= last_step:
         return []  # no step will be taken under them
     # A key that only one side has came with a type or a release, and is no change of its own.
-    reasons = [
+    reasons += [
         f"{name} went from {json.dumps(before[name])} to {json.dumps(now[name])} "
         f"after step {progress.step:,}"
         for name in sorted(changed)
-        if progress.step and name in before and name in now and name != _OPEN_END
+        if progress.step and name in before and name in now and name != _ASKED
     ]
     progress.conditions = now
     progress.inexact += reasons

@@ -69,7 +69,7 @@ class Replica:
             return
         snapshot = self.state.snapshot()
         own = checksum(snapshot)
-        self._vote(dict(enumerate(found for (found,) in group.share([own]))), snapshot.step)
+        self.vote(dict(enumerate(found for (found,) in group.share([own]))), snapshot.step)
         self._verified = self._verified or Capsule(self.state.tensors)
         self._verified.fill(snapshot)
         self._verified_sum = own
@@ -121,9 +121,10 @@ class Replica:
         marks = {offer.live_mark for offer in offers if self._verifies} - {_NOTHING}
         for mark in sorted(marks):
             sums = {rank: o.live_sum for rank, o in enumerate(offers) if o.live_mark == mark}
-            self._vote(sums, mark // 2)
+            self.vote(sums, mark // 2)
 
-    def _vote(self, sums: dict[int, int], step: int) -> None:
+    def vote(self, sums: dict[int, int], step: int) -> None:
+        """Raise `CorruptionError` unless all the ranks' sums are equal."""
         winner, votes = Counter(sums.values()).most_common(1)[0]
         outvoted = [rank for rank, found in sums.items() if found != winner]
         if outvoted:

@@ -5,21 +5,21 @@ import os
 import signal
 import traceback
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from trainer.build.assembly import Assembly
 from trainer.build.plan import Plan
-from trainer.checkpoint.result import discard_result, write_result
+from trainer.checkpoint.result import write_result
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine.callback import Callback
 from trainer.engine.compile import CompileError
 from trainer.engine.logbook import Row
 from trainer.engine.order import batch_of
-from trainer.engine.sink import BadStepError, TornStateError
+from trainer.engine.sink import BadStepError, ReplicasDifferError, TornStateError
 from trainer.errors import InputError, RunError
 from trainer.resilience import exactness
-from trainer.resilience.diagnosis import describe_batch, is_memory_error
+from trainer.resilience.diagnosis import describe_batch, is_memory_error, middle_loss
 from trainer.resilience.inject import Injector
 from trainer.resilience.keeper import Keeper, Vault
 from trainer.resilience.replica import CorruptionError, Replica, Trust
@@ -99,7 +99,9 @@ class Worker:
     @cached_property
     def _vault(self) -> Vault:
         store = CheckpointStore(self._run, self._plan.spec.checkpoint, self._emit)
-        return Vault(store, self._plan.objective, self._pulse, lambda: self._link.ask("flush"))
+        learner, plan = self._assembly.learner, self._plan
+        gauge = partial(middle_loss, learner, plan.task, plan.dataset.train)
+        return Vault(store, plan.objective, gauge, self._pulse, lambda: self._link.ask("flush"))
 
     def _emit(self, event: str, /, **fields: Any) -> None:
         self._injector.on_event(event)
@@ -157,8 +159,7 @@ class Worker:
         if group.leads:
             for reason in reasons:
                 self._emit("inexact", reason=reason, message=f"The run is not exact: {reason}.")
-            if progress.step < last_step and not progress.stop_reason:
-                discard_result(self._run, spec.checkpoint)
+            self._vault.reserve(self._state)
 
         def report(rows: list[Row], lap: Lap | None) -> None:
             link.send("steps", generation=order.generation, rows=rows, lap=lap and vars(lap))
@@ -173,7 +174,11 @@ class Worker:
             stop_requested=lambda: link.stop_requested or group.interrupted,
             report=report,
         )
-        return loop.run()
+        try:
+            return loop.run()
+        except ReplicasDifferError as error:
+            self._replica.vote(dict(enumerate(error.fingerprints)), self._state.progress.step + 1)
+            raise
 
     def _conclude(self, order: Order, group: Group, finished: bool) -> None:
         progress = self._state.progress
@@ -206,6 +211,8 @@ class Worker:
             fault: dict[str, Any] = {"kind": "corrupt", "step": error.step, "rank": error.rank}
             if isinstance(error, BadStepError):
                 fault |= {"kind": error.verdict.name.lower(), **self._blame(error.step)}
+                if self._group.leads:
+                    self._vault.wait()  # the run may end here
             self._link.send("verdict", generation=order.generation, fault=fault)
             return
         # A memory error that strikes again before the repair is done needs a new process.

@@ -72,7 +72,7 @@ def compose(command: Command) -> Composition:
             layers = recipes.only(Role.INVOCATION, Role.PLACEMENT)
             if mode in TRAINING_MODES:
                 if not arguments.recipes:
-                    recipes = remembered_recipes(saved.launch, library)
+                    recipes = remembered_recipes(saved.launch, library, run_dir)
                     layers = recipes.only(Role.PLACEMENT)
                 layers += recipes.edits(saved.launch)
             stack = Stack().push(_base(saved, run_dir), *layers, *typed)

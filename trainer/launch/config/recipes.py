@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from os.path import relpath
 from pathlib import Path
 from typing import Any
 
 from trainer.launch.config.layers import Layer, Stack, nested
 from trainer.launch.config.library import EXPERIMENT, Library
+from trainer.launch.config.references import resolvers_in
 from trainer.launch.config.saved import Launch
-from trainer.launch.config.values import Edit
+from trainer.launch.config.values import Edit, Reference
 from trainer.spec.base import Role
 from trainer.spec.shape import Key, Tree, dotted, leaves, shape_at
 
@@ -61,11 +63,12 @@ def load_recipes(library: Library, names: Sequence[str]) -> Recipes:
     return Recipes(library.home, files, layers)
 
 
-def remembered_recipes(launch: Launch, here: Library) -> Recipes:
-    """The run's recipes: where they were, or here if the whole project has moved."""
+def remembered_recipes(launch: Launch, here: Library, run_dir: str) -> Recipes:
+    """The run's recipes: where they were, or here if the whole project was moved or copied."""
     if launch.home is not None:
         then = Library(Path(launch.home))
-        for library in (then, here):
+        copied = relpath(run_dir, here.home) == relpath(launch.run_dir or run_dir, then.home)
+        for library in (here,) if copied else (then, here):
             expected = {
                 name: library.home / Path(file).relative_to(then.home)
                 if Path(file).is_relative_to(then.home)
@@ -96,5 +99,13 @@ def _edited(old: Tree, new: Tree, typed: list[str], at: Key) -> Iterator[tuple[K
         key, before = (*at, name), old.get(name, Edit.RESET)
         if isinstance(value, dict) and isinstance(before, dict):
             yield from _edited(before, value, typed, key)
-        elif value != before:
+        # What it refers to may have changed.
+        elif value != before or (_refers(value) and dotted(key) not in typed):
             yield key, value
+
+
+def _refers(value: Any) -> bool:
+    """Whether it holds a `${KEY}`, which a saved config has only the value of."""
+    if isinstance(value, dict | list):
+        return any(map(_refers, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Reference) and "" in resolvers_in(value)

@@ -280,7 +280,8 @@ class Supervisor:
     def _heed_requests(self, now: float) -> None:
         if self._signals.received:
             self.request_stop(self._signals.received)
-        if self._deadline is not None and now > self._deadline:
+        # Not before the first step, or a short limit would have a run requeued for ever.
+        if self._deadline is not None and now > self._deadline and self._joined:
             self._stop(EXIT_STOPPED, f"time_limit={self._plan.spec.time_limit}")
         if self._signals.insisted:
             self._outcome = self._ending

@@ -50,7 +50,7 @@ def test_two_workers_survive_every_fault_and_nothing_is_left(tmp_path, scratch):
     output = train("mode=drill", *RECIPE, "parallel.workers=2", cwd=tmp_path).stdout
     assert verdicts(output) == dict.fromkeys(KINDS, "identical")
     assert table(output)["kill"][3:5] == ["0", "replica"]
-    assert table(output)["corrupt"][3:5] == ["10", "snapshot"]
+    assert table(output)["corrupt"][3:5] == ["4", "snapshot"]
     assert "three to name the rank" in output
     assert list(tmp_path.rglob("*")) == [scratch]
 

@@ -28,6 +28,8 @@ _FEWEST_TERMS = 64
 _CHARACTERS_FITTED = 2_000_000
 _ROWS_AT_ONCE = 4096
 _PIECE = 3
+_TYPESET = {"[\u2018\u2019]": "'", "[\u201c\u201d]": '"', "[\u2010-\u2015]": "-"}
+"""Signs that a word processor or a phone puts in place of the typed ones."""
 
 
 class WordsEncoder(Saved):
@@ -48,7 +50,7 @@ class WordsEncoder(Saved):
 
     @classmethod
     def fit(cls, column: Column, rows: Indices) -> Self:
-        """Keeps the terms that are in the most texts. One of `rows` must not be empty."""
+        """Keeps the terms that are in the most texts. One of `rows` must not be missing."""
         texts = _sample(column.cells.take(rows))
         texts_with: Counter[str] = Counter()
         for words in _words(texts):
@@ -73,7 +75,7 @@ class WordsEncoder(Saved):
                 places = list(found)
                 values = (1 + np.log(list(found.values()))) * weights[places]
                 out[places, row] = values / np.sqrt(np.square(values).sum())
-            elif words and column.text(row) not in MISSING:
+            elif words:
                 unread.append(row)
         if not unread:
             return None
@@ -84,9 +86,13 @@ class WordsEncoder(Saved):
         )
 
 
+def _is_missing(cells: pa.StringArray) -> pa.BooleanArray:
+    return pc.is_in(cells, pa.array(MISSING))
+
+
 def _sample(cells: pa.StringArray) -> pa.StringArray:
     """Texts from all over the column, few enough that their terms can be counted in memory."""
-    texts = cells.filter(pc.not_equal(cells, ""))
+    texts = cells.filter(pc.invert(_is_missing(cells)))
     characters = np.asarray(pc.utf8_length(texts)).clip(max=MAX_CHARACTERS).sum()
     return texts[:: math.ceil(characters / _CHARACTERS_FITTED)]
 
@@ -94,8 +100,13 @@ def _sample(cells: pa.StringArray) -> pa.StringArray:
 def _words(cells: pa.StringArray) -> Iterator[list[str]]:
     """Each text's words in lower case. A sign, such as `?` or an emoji, is a word of its own."""
     for start in range(0, len(cells), _ROWS_AT_ONCE):
-        texts = pc.utf8_slice_codeunits(cells[start : start + _ROWS_AT_ONCE], 0, MAX_CHARACTERS)
+        texts = cells[start : start + _ROWS_AT_ONCE]
+        texts = pc.if_else(
+            _is_missing(texts), "", pc.utf8_slice_codeunits(texts, 0, MAX_CHARACTERS)
+        )
         texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
+        for typeset, typed in _TYPESET.items():
+            texts = pc.replace_substring_regex(texts, typeset, typed)
         # Python's own patterns would also cut at the vowel marks of Hindi or Thai.
         spaced = pc.replace_substring_regex(texts, r"([^\pL\pM\pN\s])", r" \1 ")
         yield from (text.split() for text in spaced.to_pylist())

@@ -15,7 +15,12 @@ __all__ = ["advise", "build", "design"]
 
 
 def build(spec: TabularSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
-    columns = Columns(table_of(signature), blueprint["frequencies"], blueprint["width"])
+    columns = Columns(
+        table_of(signature),
+        frequencies=blueprint["frequencies"],
+        word_width=blueprint["width"],
+        word_dropout=spec.word_dropout,
+    )
     ensemble = Ensemble(
         columns.width,
         signature.outputs,

@@ -15,7 +15,6 @@ _CLIP = 3.0
 _LOWEST_FREQUENCY = 0.5
 _FREQUENCY_RATIO = 1.5
 _GATE_GAIN = 6.0
-_WORD_DROPOUT = 0.4
 
 
 class Numbers(nn.Module):
@@ -54,7 +53,9 @@ class Numbers(nn.Module):
 class Columns(nn.Module):
     """Numbers and words are embedded; categories and flags pass as they are."""
 
-    def __init__(self, table: TableInputs, frequencies: int, word_width: int) -> None:
+    def __init__(
+        self, table: TableInputs, *, frequencies: int, word_width: int, word_dropout: float
+    ) -> None:
         super().__init__()
         kinds = [
             block.kind if block.kind in ("number", "words") else "plain"
@@ -69,7 +70,7 @@ class Columns(nn.Module):
             self.numbers = Numbers(count, frequencies)
             self.width += self.numbers.width
         if count := kinds.count("words"):
-            self.words = nn.Sequential(nn.Dropout(_WORD_DROPOUT), nn.Linear(count, word_width))
+            self.words = nn.Sequential(nn.Dropout(word_dropout), nn.Linear(count, word_width))
             self.width += word_width
 
     def forward(self, inputs: Tensor) -> Tensor:

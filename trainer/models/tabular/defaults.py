@@ -7,7 +7,10 @@ from trainer.errors import refuse
 from trainer.signature import Advice, ArrayInputs, Block, Signature, TableInputs
 from trainer.spec.model.tabular import TabularSpec
 
-_LONGEST_EPOCH = 250
+_MANY_ROWS = 10_000
+_MOST_EMBEDDED = 256
+"""Numbers. More are fed without waves, which would make the first layer four times as large."""
+_LONGEST_EPOCH = 500
 """Steps. A longer table is evaluated, and its rate decays, by this many and not by the epoch."""
 
 
@@ -26,17 +29,17 @@ def table_of(signature: Signature) -> TableInputs:
 
 def design(spec: TabularSpec, signature: Signature) -> dict[str, Any]:
     table, examples = table_of(signature), signature.examples
-    words = sum(block.width for block in table.blocks if block.kind == "words")
+    words = _inputs_of("words", table)
     only_words = words == table.shape[0]
     regression = signature.task == "regression"
     # Finer detail takes more rows to tell from noise, and in a regression its jitter shows.
-    frequencies = round(2 * math.log2(max(examples / 80, 4)))
+    frequencies = min(round(2 * math.log2(max(examples / 80, 4))), 10 if regression else 16)
     sizes = {
         "members": 4 if only_words else 8,
-        "width": 256 if words else 128,
+        "width": 192 if words else 128,
         "depth": 1 if only_words else 2,
-        "frequencies": min(frequencies, 10 if regression else 16),
-        "dropout": 0.0 if regression and examples > 5000 else 0.15,
+        "frequencies": frequencies if _inputs_of("number", table) <= _MOST_EMBEDDED else 0,
+        "dropout": 0.0 if regression and examples >= _MANY_ROWS else 0.15,
     }
     stated = spec.model_dump()
     return {name: size if stated[name] == "auto" else stated[name] for name, size in sizes.items()}
@@ -46,12 +49,13 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
     examples = signature.examples
     batch_size = 64 if examples < 2000 else 256 if examples < 200_000 else 1024
     steps_per_epoch = math.ceil(examples / batch_size)
-    steps_per_round = min(steps_per_epoch, _LONGEST_EPOCH)
-    # Rounds in which the rate halves: many where they are short.
-    half_life = min(20, max(5, 250 // steps_per_round))
+    # In evaluations: more of them where few steps lie between, but words are soon learnt by heart.
+    half_life = min(20, max(5, 250 // steps_per_epoch))
+    if _inputs_of("words", table_of(signature)) and examples >= 2000:
+        half_life = 5
     config: dict[str, Any] = {
         "batch_size": batch_size,
-        "optimizer": {"lr": 4e-3 if examples < 10_000 else 6e-3, "weight_decay": 0.1},
+        "optimizer": {"lr": 6e-3 if examples >= _MANY_ROWS else 4e-3, "weight_decay": 0.1},
         "schedule": {
             "type": "exponential",
             "warmup": 20,
@@ -59,7 +63,11 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
             "gamma": 0.5,
         },
     }
-    if steps_per_round < steps_per_epoch:
-        config["eval_every"] = steps_per_round
-        config["schedule"]["every"] = half_life * steps_per_round
+    if steps_per_epoch > _LONGEST_EPOCH:
+        config["eval_every"] = _LONGEST_EPOCH
+        config["schedule"]["every"] = half_life * _LONGEST_EPOCH
     return Advice(config, patience=half_life)
+
+
+def _inputs_of(kind: str, table: TableInputs) -> int:
+    return sum(block.width for block in table.blocks if block.kind == kind)

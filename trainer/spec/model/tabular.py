@@ -27,3 +27,6 @@ class TabularSpec(BaseModelSpec):
 
     dropout: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
     """The share of each shared layer's outputs that is zeroed in training."""
+
+    word_dropout: float = Field(default=0.4, ge=0, lt=1)
+    """The share of a free text's terms that is left out in training."""

@@ -8,7 +8,7 @@ import pytest
 
 from tests.data.tables import HEADER, load, sample_rows, two_kinds, write
 from trainer.data import read_inputs
-from trainer.data.predictions import format_predictions
+from trainer.data.predictions import format_predictions, formula_notices
 from trainer.errors import InputError
 from trainer.spec.data import TableSpec
 
@@ -93,3 +93,36 @@ def test_formulas_become_text_and_ordinary_values_stay(tmp_path):
     assert header[0] == "'=id"
     assert [row[0] for row in rows] == [f"'{text}" for text in formulas] + ordinary
     assert [row[1] for row in rows[:2]] == ["'=A1", "-1"]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_a_later_file_follows_the_decimal_mark_of_training(tmp_path, separator):
+    german = "area;rooms;kind\n2.500;2,5;cat\n1.250;3;dog\n"
+    fitted = load(tmp_path, german, valid=0.0, normalize=False).preprocessing
+    for row, expected in [("2.500 3", [2500, 3]), ("2.500 3.5", [2.5, 3.5])]:
+        new = write(tmp_path, f"area rooms kind\n{row} cat\n".replace(" ", separator), "new.csv")
+        assert read_inputs(TableSpec(), new, "input", fitted, [])[0].tolist() == [expected]
+        assert load(tmp_path, german, valid=str(new), normalize=False).valid.inputs.tolist() == [
+            expected
+        ]
+
+
+@pytest.mark.parametrize(
+    ("training", "later"),
+    [
+        ("a,b,kind\n2.5,1,cat\n3,1,dog\n", "a;b\n2.500;1\n"),
+        ("a,b,kind\n2,1,cat\n3,1,dog\n", "a\tb\n2,500\t1\n"),
+        ("a;b;kind\n2,5;1.5;cat\n3;1;dog\n", "a,b\n2.500,1\n"),
+    ],
+)
+def test_a_mark_that_training_cannot_settle_is_not_guessed(tmp_path, training, later):
+    fitted = load(tmp_path, training, valid=0.0).preprocessing
+    with pytest.raises(InputError, match=r"data\.decimal"):
+        read_inputs(TableSpec(), write(tmp_path, later, "new.csv"), "input", fitted, [])
+
+
+def test_cells_that_get_an_apostrophe_are_announced(tmp_path):
+    fitted = load(tmp_path, {"x": [1, 2], "kind": ["+ve", "none"]}, valid=0.0).preprocessing
+    of_class, of_user = formula_notices({"user": ["u1", "@u57"], "gain": ["-1", "+2"]}, fitted)
+    assert '"+ve"' in of_class
+    assert of_user.startswith('Column "user": text such as "@u57"')

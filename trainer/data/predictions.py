@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.preprocessing import Preprocessing
+from trainer.data.spelling import quoted
 
 _ROWS_AT_ONCE = 4096
 _DIGITS = 7  # what float32 holds
@@ -50,6 +51,18 @@ def format_predictions(
         else:
             columns += _class_columns(block, classes) if classes else _number_columns(block, fitted)
         yield _format_rows([list(row) for row in zip(*columns, strict=True)], separator)
+
+
+def formula_notices(carried: Mapping[str, list[str]], fitted: Preprocessing) -> list[str]:
+    """What `format_predictions` will not write as it was, which matters to a join."""
+    places = {"The header": list(carried), "The prediction column": fitted.classes or []}
+    places |= {f"Column {quoted(name)}": texts for name, texts in carried.items()}
+    return [
+        f"{place}: text such as {quoted(changed)} is written with an apostrophe before it, so "
+        "that no spreadsheet runs it as a formula. Remove that before joining on it."
+        for place, texts in places.items()
+        if (changed := next((text for text in texts if _not_a_formula(text) != text), None))
+    ]
 
 
 def _class_columns(logits: NDArray[np.float64], classes: list[str]) -> list[list[str]]:

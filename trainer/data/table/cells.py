@@ -163,7 +163,8 @@ def evenly(rows: Indices, most: int) -> Indices:
         return rows
     steps = np.arange(most)
     jitter = steps * (5**0.5 - 1) / 2 % 1
-    return rows[np.unique(((steps + jitter) * len(rows) / most).astype(np.int64))]
+    places: Indices = np.unique(((steps + jitter) * len(rows) / most).astype(np.int64))
+    return rows.take(places)
 
 
 def as_mask(flags: pa.BooleanArray) -> Mask:

@@ -78,7 +78,7 @@ def read_inputs(
     """Every row's inputs, and the text of the columns that are neither input nor label."""
     features, label = fitted_parts(fitted)
     table, reader = open_table(spec, path, key, features.names, notices)
-    matrix = Matrix(features, table, reader, notices)
+    matrix = Matrix(features, table, reader.following(features.decimal), notices)
     rows = np.arange(len(table))
     inputs = Examples(matrix, rows, np.zeros(len(rows), np.uint8), table.lines).take().inputs
     labels = (_find_label(table, features, name) for name in label_names(label))
@@ -90,6 +90,7 @@ def read_inputs(
 def encode_examples(
     table: Table, reader: CellReader, features: TableFeatures, label: TableLabel, notices: list[str]
 ) -> Examples:
+    reader = reader.following(features.decimal)
     problems = Problems()
     with problems.collect():
         columns = _locate_label(table, features, label)

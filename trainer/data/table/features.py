@@ -14,6 +14,7 @@ from trainer.data.table.truth import BooleanEncoder
 from trainer.data.table.words import WordsEncoder
 from trainer.errors import did_you_mean, refuse
 from trainer.signature import Block, TableInputs
+from trainer.spec.data.table import DecimalMark
 
 ColumnEncoder = Annotated[Encoder | BooleanEncoder | DateEncoder, Field(discriminator="type")]
 
@@ -34,6 +35,8 @@ class TableFeatures(Saved):
     """The training file's other columns, the label aside."""
     identifiers: list[str] = Field(default_factory=list)
     """Those of the unused that name a row or a group."""
+    decimal: DecimalMark | None = None
+    """The training file's mark, for later files that do not show theirs."""
 
     @property
     def shape(self) -> tuple[int, ...]:

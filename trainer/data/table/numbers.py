@@ -1,6 +1,8 @@
 """Reads a column's text as numbers, and refuses what could be read two ways."""
 
+from copy import copy
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +44,20 @@ class NumberReader:
     def __init__(self, table: Table, decimal: DecimalMark) -> None:
         self._table = table
         self._decimal = decimal
+        self._usual: DecimalMark | None = None
+
+    def following(self, usual: DecimalMark | None) -> Self:
+        """A reader that takes the training file's mark, unless this table shows its own."""
+        reader = copy(self)
+        reader._usual = usual
+        vars(reader).pop("_file_mark", None)
+        return reader
+
+    def shown_mark(self) -> DecimalMark | None:
+        """The mark for later files to follow. None if this table's numbers have none."""
+        numeric = filter(self.is_numeric, self._table.columns.values())
+        marked = any(column.holds(".") or column.holds(",") for column in numeric)
+        return self._file_mark if marked else None
 
     def is_numeric(self, column: Column) -> bool:
         """Whether most of the cells that are not missing are meant as numbers."""
@@ -94,22 +110,26 @@ class NumberReader:
         return _to_floats(cells, present)
 
     @cached_property
-    def _file_mark(self) -> str:
+    def _file_mark(self) -> DecimalMark:
         """The mark for a column that does not show its own; `auto` if there is no telling."""
         if self._decimal != "auto":
             return self._decimal
         # Semicolons are what a spreadsheet writes where the comma is the decimal mark.
         semicolons = self._table.separator == ";"
-        if not (semicolons or self._table.commas_in_cells):
+        in_doubt = semicolons or self._usual in ("comma", "auto")
+        if not (in_doubt or self._table.commas_in_cells):
             return "point"
         numeric = [column for column in self._table.columns.values() if self.is_numeric(column)]
-        if not (semicolons or any(column.holds(",") for column in numeric)):
+        if not (in_doubt or any(column.holds(",") for column in numeric)):
             return "point"
-        shown = set()
+        shown: set[DecimalMark] = set()
         for column in numeric:
             if column.holds(",") or column.holds("."):
                 lead = column.matches(_WITH_POINT).sum() - column.matches(_WITH_COMMA).sum()
-                shown |= {"point" if lead > 0 else "comma"} if lead else set()
+                if lead:
+                    shown.add("point" if lead > 0 else "comma")
+        if not shown and self._usual and not (semicolons and self._usual == "point"):
+            return self._usual
         return shown.pop() if len(shown) == 1 else "auto"
 
 

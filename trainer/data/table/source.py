@@ -89,7 +89,7 @@ def _open_tables(
 ) -> _Tables:
     if spec.path is None:
         problems.add(_PATH, "No data is given. Set data.path=FILE and data.label=COLUMN.")
-    tables = {}
+    tables: _Tables = {}
     for key, source in {_PATH: spec.path, _VALID: spec.valid, _TEST: spec.test}.items():
         if isinstance(source, str):
             with problems.collect():
@@ -138,7 +138,9 @@ def _fit(
     problems.raise_if_any()
     used = {*label_names(label), *(encoder.column for encoder in encoders)}
     unused = [name for name in table.columns if name not in used]
-    features = TableFeatures(encoders=encoders, unused=unused, identifiers=identifiers)
+    features = TableFeatures(
+        encoders=encoders, unused=unused, identifiers=identifiers, decimal=reader.shown_mark()
+    )
     return features, label, reason, parts
 
 

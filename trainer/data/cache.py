@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import math
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +15,7 @@ from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 
 from trainer.errors import refuse
+from trainer.rundir.cache import cache_directory
 
 IN_MEMORY_BYTES = 2**28
 MAX_BYTES = 2**40
@@ -55,7 +55,7 @@ def store(
 
     facts = _FORMAT, shape, np.dtype(dtype).str, identity()
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-    directory = _directory()
+    directory = cache_directory("data")
     try:
         directory.mkdir(parents=True, exist_ok=True)
         # One process prepares; other runs wait for its result.
@@ -97,11 +97,6 @@ def file_digest(path: Path) -> str:
 
 def rows_digest(rows: NDArray[np.int64]) -> str:
     return hashlib.sha256(rows.tobytes()).hexdigest()
-
-
-def _directory() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("TRAIN_CACHE") or Path(home) / "train") / "data"
 
 
 def _find(directory: Path, key: str) -> Path | None:

@@ -35,7 +35,7 @@ def format_predictions(
     """
 
     def cell(text: str) -> str:
-        return _not_a_formula(show(text))
+        return not_a_formula(show(text))
 
     own = ["prediction", *(f"probability_{name}" for name in fitted.classes or [])]
     yield _format_rows([[cell(name) for name in _apart_from(own, list(carried)) + own]], separator)
@@ -61,7 +61,7 @@ def formula_notices(carried: Mapping[str, list[str]], fitted: Preprocessing) -> 
         f"{place}: text such as {quoted(changed)} is written with an apostrophe before it, so "
         "that no spreadsheet runs it as a formula. Remove that before joining on it."
         for place, texts in places.items()
-        if (changed := next((text for text in texts if _not_a_formula(text) != text), None))
+        if (changed := next((text for text in texts if not_a_formula(text) != text), None))
     ]
 
 
@@ -104,7 +104,7 @@ def _apart_from(own: list[str], names: list[str]) -> list[str]:
     return renamed
 
 
-def _not_a_formula(text: str) -> str:
+def not_a_formula(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
     if text.startswith(_FORMULA_STARTS) and not _HARMLESS.fullmatch(text):
         return f"'{text}"

@@ -3,6 +3,7 @@
 On the CPU the graph becomes a shared library that runs with no Python in it, cached between runs.
 """
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -20,6 +21,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from trainer.engine.step import Operands
+from trainer.rundir.cache import cache_directory
 from trainer.rundir.files import replacing
 
 _OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
@@ -113,9 +115,11 @@ def _build_library(graph: torch.fx.GraphModule, tensors: list[Tensor]) -> bytes:
 
 
 def _cache_directory() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    directory = Path(os.environ.get("TRAIN_CACHE") or Path(home) / "train") / "compiled"
-    directory.mkdir(parents=True, exist_ok=True)
+    directory = cache_directory("compiled")
+    with contextlib.suppress(OSError):
+        directory.mkdir(parents=True, exist_ok=True)
+    if not os.access(directory, os.W_OK):
+        raise OSError(f"{directory} cannot be written to; set TRAIN_CACHE to a folder that can")
     return directory
 
 

@@ -45,7 +45,7 @@ def read_summary(run: RunDir) -> Summary | None:
 
 def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     steps, reason, saved = summary["steps"], summary["reason"], summary["saved_step"]
-    where = shlex.quote(f"run_dir={_as_typed(run.path)}")
+    where = shlex.quote(f"run_dir={as_typed(run.path)}")
     nodes = (spec.data, spec.model, spec.optimizer, *spec.callbacks.custom.values())
     if any(isinstance(node, TargetSpec) for node in nodes):
         where += " trust_code=true"
@@ -71,7 +71,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     ]
 
 
-def _as_typed(path: Path) -> str:
+def as_typed(path: Path) -> str:
     inside = path.is_relative_to(Path.cwd())
     relative = os.path.relpath(path)
     return relative if inside and not relative.startswith("~") else str(path)

@@ -59,7 +59,7 @@ class _Launch:
         # A new run gets no directory until it has passed every check.
         existing = request.spec.run_dir and (request.saved or request.spec.checkpoint.mirror)
         preparation = None if existing else prepare_run(request)
-        run = RunDir(request.spec.run_dir or _new_directory(request.name))
+        run = RunDir(request.spec.run_dir or new_directory(request.name))
         with locked(run):
             if preparation is None or run.holds_run():
                 request = self._reopen(request, run)
@@ -165,7 +165,7 @@ def _has_sound_result(run: RunDir, spec: RunSpec) -> bool:
     return False
 
 
-def _new_directory(name: str) -> Path:
+def new_directory(name: str) -> Path:
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in itertools.count(1):
         path = Path.cwd() / "runs" / name / (stamp if attempt == 1 else f"{stamp}-{attempt}")

@@ -8,7 +8,7 @@ import torch
 from trainer.errors import refuse
 
 _M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 
 
 def gpu_count() -> int:
@@ -61,5 +61,5 @@ def _keep_freed_memory() -> None:
     # By default glibc gives large blocks back at once, and each step would fault them in again.
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -39,7 +39,7 @@ def _value(text: str, depth: int) -> Any:
     closer = _CLOSERS[_OPENERS.index(text[0])]
     if not text.endswith(closer):
         raise ValueError(f"Expected {closer} at the end. If it has spaces, quote the argument.")
-    parts = _split(text[1:-1])
+    parts = split_items(text[1:-1])
     if closer == "]":
         return [_value(part, depth + 1) for part in parts]
     mapping = {}
@@ -54,7 +54,7 @@ def _value(text: str, depth: int) -> Any:
     return mapping
 
 
-def _split(text: str) -> list[str]:
+def split_items(text: str) -> list[str]:
     """Cut at the commas that stand outside quotes and brackets."""
     parts = []
     start = place = depth = 0

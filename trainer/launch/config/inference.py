@@ -8,7 +8,7 @@ from trainer.launch.config.paths import anchored
 from trainer.launch.config.references import resolve
 from trainer.spec.custom import CUSTOM
 from trainer.spec.model.suited import suited_models
-from trainer.spec.shape import ROOT
+from trainer.spec.shape import ROOT, Shape
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
 
@@ -44,10 +44,16 @@ def _name_type(stack: Stack, group: str, suited: list[str]) -> Any:
     node, shape = stack.tree.setdefault(group, {}), ROOT.child(group)
     if not isinstance(node, dict):
         return None
-    keys = set(node) & set(shape.names)  # a key that no type has is a typo, and says nothing
-    fitting = (
-        name
-        for name in [*suited, *shape.types]
-        if name != CUSTOM and keys <= set(shape.types[name].model_fields)
-    )
+    # A key that no type has is a typo, and says nothing.
+    stated = {key: value for key, value in node.items() if key in shape.names}
+    candidates = (name for name in [*suited, *shape.types] if name != CUSTOM)
+    fitting = (name for name in candidates if _fits(stated, shape.narrowed({"type": name})))
     return node.setdefault("type", next(fitting, suited[0]))
+
+
+def _fits(node: dict[str, Any], shape: Shape) -> bool:
+    # `layers` is a number for one type, and a list for another.
+    return all(
+        key in shape.names and (shape.child(key).item or not isinstance(value, list))
+        for key, value in node.items()
+    )

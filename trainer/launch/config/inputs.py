@@ -43,7 +43,7 @@ def missing_data(spec: RunSpec, doubtful: Collection[Key], label: bool) -> Itera
         if spec.run_dir is not None:
             reason += "\nrun_dir holds no run to resume." + _run_hint(spec.run_dir)
         yield Problem("data.path", reason)
-    if (label or spec.data.path is None) and getattr(spec.data, "label", "") is None:
+    if spec.data.type == "table" and (label or spec.data.path is None) and not spec.data.label:
         yield Problem("data.label", "Name the column to predict: data.label=COLUMN.")
 
 

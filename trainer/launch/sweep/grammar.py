@@ -15,7 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from trainer.launch.config.flow import _split, unquoted
+from trainer.launch.config.flow import split_items, unquoted
 from trainer.launch.config.values import Bare, interpret
 from trainer.launch.sweep import MAX_POINTS
 from trainer.spec.shape import Shape
@@ -69,7 +69,7 @@ def parse_values(text: str, shape: Shape, names: Sequence[str]) -> str | Choices
 
 
 def _items(text: str) -> list[str]:
-    items = _split(text)
+    items = split_items(text)
     if not items or not all(items):
         raise ValueError(f"One of its values is empty. {_AS_TEXT}")
     return [item if item[0] in "'\"[{" else item.replace("\\,", ",") for item in items]

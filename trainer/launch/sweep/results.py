@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.data.predictions import _not_a_formula
+from trainer.data.predictions import not_a_formula
 from trainer.engine.objective import Objective
 from trainer.launch.ending import read_summary
 from trainer.launch.sweep.point import Point
@@ -66,5 +66,5 @@ def results_csv(results: Mapping[Point, Result], objective: Objective | None) ->
         cells = ["" if number is None else str(number).lower() for number in numbers]
         rows.append([*point.shown.values(), result.status, *cells, point.name, result.reason])
     text = io.StringIO()
-    csv.writer(text).writerows([_not_a_formula(cell) for cell in row] for row in rows)
+    csv.writer(text).writerows([not_a_formula(cell) for cell in row] for row in rows)
     return text.getvalue()

@@ -10,7 +10,7 @@ from trainer.callbacks.screen import Screen
 from trainer.engine.compile import preload_compiler
 from trainer.engine.objective import Objective
 from trainer.errors import RunError
-from trainer.launch.ending import _as_typed
+from trainer.launch.ending import as_typed
 from trainer.launch.supervisor.signals import STOP_SIGNALS, Signals
 from trainer.launch.sweep.order import LOG, Order
 from trainer.launch.sweep.point import Point
@@ -112,7 +112,7 @@ class Runner:
         done = sum(result.status != "pending" for result in self.results.values())
         detail = format_metrics(result.metrics) or result.reason.partition("\n")[0]
         if result.status == "failed" and (log := self._run_dir(point).path / LOG).exists():
-            detail += f" See {_as_typed(log)}"
+            detail += f" See {as_typed(log)}"
         self._screen.say(f"[{done}/{self._total}] {point.name} {verdict}: {detail}")
 
     def _run_dir(self, point: Point) -> RunDir:

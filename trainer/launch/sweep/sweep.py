@@ -10,8 +10,8 @@ from trainer.callbacks.screen import Screen
 from trainer.engine.objective import Objective
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
 from trainer.launch.config.saved import read_saved
-from trainer.launch.ending import _as_typed, closing_lines, read_summary
-from trainer.launch.fit import _new_directory
+from trainer.launch.ending import as_typed, closing_lines, read_summary
+from trainer.launch.fit import new_directory
 from trainer.launch.supervisor.signals import Signals
 from trainer.launch.sweep.composing import Composed, compose_point, for_each
 from trainer.launch.sweep.point import Point
@@ -81,11 +81,11 @@ class Sweep:
                 held.enter_context(locked(RunDir(existing)))
                 _refuse_foreign_results(existing)
             points, objective = self._survey()
-            directory = self._directory or _new_directory(name)
+            directory = self._directory or new_directory(name)
             if not existing:
                 held.enter_context(locked(RunDir(directory)))
             (directory / _MARKER).touch()
-            self._screen.say(f"Its directory is {_as_typed(directory)}.")
+            self._screen.say(f"Its directory is {as_typed(directory)}.")
             signals = held.enter_context(Signals())
             runner = Runner(
                 self._home,
@@ -155,11 +155,11 @@ class Sweep:
         results = list(runner.results.values())
         statuses = {result.status for result in results}
         lines = ["", *table_lines(runner.results, objective), ""]
-        lines.append(f"results    {_as_typed(directory / RESULTS)}")
+        lines.append(f"results    {as_typed(directory / RESULTS)}")
         if best := winner(runner.results, objective):
             lines += _predict_lines(RunDir(directory / best.name))
         if unfinished := statuses != {"finished"}:
-            where = shlex.quote(f"run_dir={_as_typed(directory)}")
+            where = shlex.quote(f"run_dir={as_typed(directory)}")
             lines.append(f"resume     the same command, with {where}")
         self._screen.say("\n".join(lines))
         if signal and statuses & {"stopped", "pending"}:

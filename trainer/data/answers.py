@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -64,7 +64,7 @@ class Answers:
             names = [str(at) for at in range(self.flags.shape[1])]
             return MultiLabel(columns=names, classes=names), reason
         if self.classes_because and task_type in ("auto", "classification"):
-            kind = "category" if self.verbatim else None
+            kind: Literal["category"] | None = "category" if self.verbatim else None
             label, _ = infer_label(self.column, self.numbers, "classification", kind, notices)
             return label, self.classes_because
         return infer_label(self.column, self.numbers, task_type, None, notices)

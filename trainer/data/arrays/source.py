@@ -30,7 +30,8 @@ def prepare(spec: ArraysSpec, task_type: str, fitted: Preprocessing | None) -> D
             parts = find_pairs(path, key, spec.inputs, spec.label, strict=True)
             return _without_unlabelled(parts, notices)
         train = find(Path(str(spec.path)), TRAIN).get(TRAIN)
-        return find_pairs(path, key, train and train.inputs_name, spec.label, strict=False)
+        inputs = train.inputs_name if train else spec.inputs
+        return find_pairs(path, key, inputs, spec.label, strict=False)
 
     divided = divide(spec, find, task_type, fitted, notices)
     features = _features(fitted) if fitted else _fit(spec, divided.portions[TRAIN], notices)

@@ -78,7 +78,9 @@ def test_weighted_losses_are_those_of_torch(kind, wanted, weights):
         expected = functional.binary_cross_entropy_with_logits(
             outputs, targets.float(), pos_weight=torch.tensor(weights)
         )
-    losses, counts = make_fx(lambda *pair: task.losses(*pair))(outputs, targets)(outputs, targets)
+    traced = make_fx(lambda *pair: task.losses(*pair), tracing_mode="fake")(outputs, targets)
+    assert not traced.graph.find_nodes(op="get_attr"), "a constant keeps a step from compiling"
+    losses, counts = traced(outputs, targets)
     torch.testing.assert_close(losses.sum() / counts.sum(), expected)
     assert task.metrics(task.score(outputs, targets))["loss"] == pytest.approx(expected.item())
 

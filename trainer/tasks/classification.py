@@ -12,17 +12,20 @@ from trainer.rundir.files import finite_or_none
 from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
 from trainer.tasks.ranking import auc
+from trainer.tasks.weights import Weights, as_tensor
 
 
 class _Tally:
     """The rows that `Classification.score` made, and the counts that metrics share."""
 
-    def __init__(self, scores: Tensor, class_count: int, weights: Tensor | None) -> None:
+    def __init__(self, scores: Tensor, class_count: int, weights: Weights | None) -> None:
         self.class_count = class_count
         self.true, self.predicted, self.rank = scores[:, 1:4].long().unbind(dim=1)
         self.log_odds = scores[:, 4:]
         self.surprise = scores[:, 0].mean()
-        self.loss = self.surprise if weights is None else (scores[:, 0] * weights[self.true]).mean()
+        self.loss = self.surprise
+        if weights is not None:
+            self.loss = (scores[:, 0] * scores.new_tensor(weights)[self.true]).mean()
 
     @cached_property
     def confusion(self) -> Tensor:
@@ -83,7 +86,7 @@ class Classification:
     """Outputs are logits, and targets are class numbers."""
 
     def __init__(
-        self, class_count: int, metrics: Sequence[str], weights: Tensor | None = None
+        self, class_count: int, metrics: Sequence[str], weights: Weights | None = None
     ) -> None:
         self._weights = weights
         self.output_width = class_count
@@ -101,7 +104,7 @@ class Classification:
         each = functional.cross_entropy(logits.flatten(0, 1), true.flatten(), reduction="none")
         losses = each.view(true.shape).mean(dim=1)
         if self._weights is not None:
-            losses = losses * self._weights.to(losses.device).index_select(0, targets)
+            losses = losses * as_tensor(self._weights, losses).index_select(0, targets)
         return losses, torch.ones_like(losses)
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from trainer.rundir.files import finite_or_none
 from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
 from trainer.tasks.ranking import auc
+from trainer.tasks.weights import Weights, as_tensor
 
 _PRECISION, _F1, _RECALL = 0.0, 0.5, 1.0
 _EACH_CLASS, _EACH_EXAMPLE, _POOLED = (0,), (1,), (0, 1)
@@ -61,7 +62,7 @@ _LOWER_IS_BETTER = {"loss", "hamming"}
 class Multilabel:
     """Outputs are a logit for each class, and targets a zero or a one for each."""
 
-    def __init__(self, class_count: int, metrics: Sequence[str], weights: Tensor | None) -> None:
+    def __init__(self, class_count: int, metrics: Sequence[str], weights: Weights | None) -> None:
         self.output_width = class_count
         self._names = ["loss", *metrics]
         self._weights = weights
@@ -84,7 +85,7 @@ class Multilabel:
         return functional.binary_cross_entropy_with_logits(
             logits,
             targets.to(logits).expand_as(logits),
-            pos_weight=None if self._weights is None else self._weights.to(logits),
+            pos_weight=None if self._weights is None else as_tensor(self._weights, logits),
             reduction="none",
         ).mean(dim=-1)
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from trainer.errors import Problems, did_you_mean
 from trainer.spec.task import ClassWeights
 
+Weights = list[float]
+"""By class."""
+
 _CLASSES_NAMED = 12
 
 
@@ -20,19 +23,24 @@ class ClassCounts:
     by_class: Sequence[int]
 
 
-def example_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Tensor:
+def example_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Weights:
     """For one class an example. The training examples average 1, so the loss keeps its scale."""
     sizes = torch.tensor(counts.by_class, dtype=torch.float64)
     weights = 1 / sizes.clamp(min=1) if wanted == "balanced" else _named(wanted, classes)
-    return (weights * sizes.sum() / (weights * sizes).sum()).float()
+    return (weights * sizes.sum() / (weights * sizes).sum()).tolist()
 
 
-def presence_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Tensor:
+def presence_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Weights:
     """For multilabel: what an example that has the class counts, against 1 for one without."""
     if wanted != "balanced":
-        return _named(wanted, classes).float()
+        return _named(wanted, classes).tolist()
     present = torch.tensor(counts.by_class, dtype=torch.float64)
-    return ((counts.examples - present).clamp(min=1) / present.clamp(min=1)).float()
+    return ((counts.examples - present).clamp(min=1) / present.clamp(min=1)).tolist()
+
+
+def as_tensor(weights: Weights, like: Tensor) -> Tensor:
+    """Made of scalars, as a step that holds a constant tensor cannot be compiled."""
+    return torch.stack([like.new_full((), weight) for weight in weights])
 
 
 def _named(weights: Mapping[str, float], classes: Sequence[str]) -> Tensor:

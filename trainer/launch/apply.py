@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.build import open_trained
 from trainer.build.trained import task_for
 from trainer.data import Preprocessing, Split, prepare, read_examples, read_inputs
-from trainer.data.predictions import format_predictions
+from trainer.data.predictions import format_predictions, formula_notices
 from trainer.data.spelling import counted, printable
 from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
@@ -117,7 +117,7 @@ def _predict_rows(spec: RunSpec, model: _Model) -> int:
             spec.data, Path(spec.input), "input", model.preprocessing, notices
         )
     problems.raise_if_any()
-    _tell(notices)
+    _tell(notices + formula_notices(carried, model.preprocessing))
 
     features = model.preprocessing.features
     lengths = features.buckets_of(inputs) if isinstance(features, TextFeatures) else None

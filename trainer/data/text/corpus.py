@@ -110,7 +110,7 @@ def _encode(passage: _Passage, key: str, features: TextFeatures, notices: list[s
     if len(tokens) < 2:
         found = counted(len(tokens), "token")
         raise refuse(key, f"It gives {found} of {passage.path.name}; a language model needs 2.")
-    if unknown := np.count_nonzero(tokens == features.tokenizer.unknown):
+    if unknown := int(np.count_nonzero(tokens == features.tokenizer.unknown)):
         notices.append(f"{key} has {counted(unknown, 'token')} that the tokenizer does not know.")
     return tokens
 

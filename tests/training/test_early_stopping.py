@@ -62,6 +62,13 @@ def test_a_larger_length_goes_on_past_an_early_stop(tmp_path):
     assert (summary(run_dir)["steps"], summary(run_dir)["exact"]) == (4 * EVERY, False)
 
 
+def test_a_closing_evaluation_uses_up_no_patience(tmp_path):
+    never = ("callbacks.early_stopping.patience=2", "callbacks.early_stopping.min_delta=50")
+    fit(tmp_path / "run", *NOISY, *never, f"steps={EVERY + 5}")
+    fit(tmp_path / "run", "steps=1000")
+    assert summary(tmp_path / "run")["steps"] == 3 * EVERY
+
+
 def test_the_best_weights_are_scored_on_a_new_objective(tmp_path):
     run_dir = tmp_path / "run"
     fit(run_dir, *SMALL, "steps=200")

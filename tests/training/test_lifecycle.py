@@ -193,6 +193,49 @@ def test_a_finished_run_refuses_other_data(finished, tmp_path):
     assert "differ from the data" in fit(finished, f"data.path={shorter}", status=2)
 
 
+def test_a_run_whose_checkpoints_are_gone_does_not_start_over(finished):
+    shutil.rmtree(finished / "checkpoints")
+    before = contents(finished)
+    assert "no longer has a checkpoint" in fit(finished, "steps=60", status=1)
+    assert contents(finished) == before
+
+
+def test_a_wrong_key_changes_nothing(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(name * 64)
+    fit(tmp_path / "run", *SHORT, f"checkpoint.key_file={tmp_path / 'a'}")
+    before = contents(tmp_path)
+    output = fit(tmp_path / "run", "steps=60", f"checkpoint.key_file={tmp_path / 'b'}", status=2)
+    assert "wrong key" in output
+    assert contents(tmp_path) == before
+
+
+def test_weights_of_undone_steps_do_not_pass_for_the_runs(tmp_path):
+    run_dir = tmp_path / "run"
+    interrupt(run_dir, *ENDLESS, "checkpoint.weights_only=true", at=70, by=signal.SIGKILL)
+    fit(run_dir, "steps=30")
+    assert saved_steps(run_dir) == [20, 30]
+    assert "the run's result, of step 30" in fit(run_dir, "mode=eval")
+
+
+def test_a_run_whose_directory_is_replaced_leaves_the_new_one_alone(finished, tmp_path):
+    run_dir = tmp_path / "live"
+    with start(run_dir, *ENDLESS, *PACED, "checkpoint.background=none") as live:
+        live.reach(30)
+        run_dir.rename(tmp_path / "gone")
+        finished.rename(run_dir)
+        before = weights(run_dir), summary(run_dir)
+        assert "moved or deleted" in live.finish(1)
+    assert (weights(run_dir), summary(run_dir)) == before
+
+
+def test_a_finished_run_brings_its_mirror_up_to_date(tmp_path):
+    fit(tmp_path / "run", *SHORT, f"checkpoint.mirror={tmp_path / 'mirror'}")
+    (tmp_path / "mirror/model.safetensors").unlink()
+    assert "nothing left to train" in fit(tmp_path / "run")
+    assert weights(tmp_path / "mirror") == weights(tmp_path / "run")
+
+
 def test_a_damaged_result_is_written_again(finished):
     result = weights(finished)
     os.truncate(finished / "model.safetensors", 100)

@@ -89,8 +89,8 @@ class Shelf:
                 if TENSOR_FILE.fullmatch(path.name) and path.name not in manifest.files:
                     path.unlink()
 
-    def set_aside(self, step: int) -> Path:
-        aside = self._unused(f"damaged-step-{step}")
+    def set_aside(self, step: int, why: str = "damaged") -> Path:
+        aside = self._unused(f"{why}-step-{step}")
         self.directory(step).rename(aside)
         sync_directory(self.path)
         return aside

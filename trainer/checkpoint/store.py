@@ -5,10 +5,11 @@ from typing import Any
 
 from trainer.checkpoint import mirror, reader
 from trainer.checkpoint.damage import Damaged
-from trainer.checkpoint.encryption import optional_key
+from trainer.checkpoint.encryption import matching_key, optional_key
 from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.writer import Emit, set_aside
 from trainer.errors import RunError
+from trainer.rundir.logs import read_rows
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
 from trainer.state import Snapshot
@@ -41,21 +42,45 @@ class CheckpointStore:
         snapshot = self._newest_good()
         if snapshot is None and mirror.fetch_newest(self.run, self.spec, self.emit):
             snapshot = self._newest_good()
-        if snapshot is not None:
-            return snapshot
-        if damaged := self.shelf.damaged():
-            raise RunError(
-                f"No checkpoint in {self.shelf.path} is good, so the run cannot be resumed. "
-                f"Set aside as damaged: {', '.join(path.name for path in damaged)}.\n"
-                "Put a good copy back as step-N, or remove these to train from the start."
-            )
-        if self.shelf.steps():
+        if snapshot is None:
+            self._refuse_to_start_over()
+        # Weights of steps that are about to be trained again, perhaps to other values.
+        undone = [step for step in self.steps() if step > (snapshot.step if snapshot else 0)]
+        if undone and snapshot is None:
             self.emit(
                 "restarted",
                 message="The checkpoints hold weights only (checkpoint.weights_only), "
                 "so training starts again from step 0.",
             )
-        return None
+        for step in undone:
+            with suppress(OSError):
+                self.shelf.set_aside(step, "undone")
+        return snapshot
+
+    def check(self) -> None:
+        """Refuse a wrong key, or a run whose checkpoints are gone, before anything is written."""
+        for step in self.steps()[-1:]:
+            if key_id := self.shelf.manifest(step).key_id:
+                matching_key(self.key, key_id, self.shelf.directory(step))
+        if not self.shelf.steps() and not self.spec.mirror:
+            self._refuse_to_start_over()
+
+    def _refuse_to_start_over(self) -> None:
+        if damaged := self.shelf.damaged():
+            raise RunError(
+                f"No checkpoint in {self.shelf.path} is good, so the run cannot be resumed. "
+                f"Set aside as damaged: {', '.join(path.name for path in damaged)}.\n"
+                "Put a good copy back as step-N, or start again in a new run_dir."
+            )
+        saved = [
+            row["step"] for row in read_rows(self.run.events) if row.get("contents") == "state"
+        ]
+        if saved:
+            raise RunError(
+                f"The run saved step {saved[-1]:,}, but {self.shelf.path} no longer has a checkpoint "
+                "to resume from.\nPut it back, or go on from its weights in a new run_dir, with "
+                "model.init_from."
+            )
 
     def _newest_good(self) -> Snapshot | None:
         # Nothing is moved until the search has ended: it may yet end in a wrong key.

@@ -55,7 +55,9 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            graph = make_fx(flat_function, tracing_mode="fake")(*tensors)
+            graph = make_fx(flat_function, tracing_mode="fake", _allow_non_fake_inputs=True)(
+                *tensors
+            )
             _refuse_generator_use(graph)
             if operands.weights.is_cuda:
                 return partial(torch._inductor.compile(graph, list(tensors), _OPTIONS), *tensors)

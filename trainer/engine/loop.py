@@ -107,18 +107,24 @@ class Loop:
         # The one part that a peer's death can break comes before any change to the state.
         metrics = self.validate() if self.validate and (due or self._finished()) else {}
         if metrics:
+            self._note(metrics)
+        # Not on a closing evaluation, which a run that is trained further would never have had.
+        if metrics and due:
             self._decide(metrics)
         rows = self.logbook.settle(progress, metrics, Alarm.LOG in alarms, self._finished())
         progress.settled = True
         if rows:
             self.report(rows, None)
 
-    def _decide(self, metrics: dict[str, Any]) -> None:
+    def _note(self, metrics: dict[str, Any]) -> None:
         progress = self.progress
         progress.metrics, progress.metrics_step = metrics, progress.step
         if self.objective.improves(metrics, on=progress.best_metrics):
             self.learner.keep_as_best()
             progress.best_metrics, progress.best_step = metrics, progress.step
+
+    def _decide(self, metrics: dict[str, Any]) -> None:
+        progress = self.progress
         for callback in self.callbacks:
             state = progress.callbacks.get(callback.name, {})
             if stop := callback.after_eval(state, metrics):

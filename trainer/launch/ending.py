@@ -56,7 +56,9 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
         headline = f"Finished after {steps:,} steps" + (f": {reason}." if reason else ".")
         if summary["result_step"] != steps:
             headline += f" The result is the best weights, of step {summary['result_step']:,}."
-        longer = f"epochs={2 * spec.epochs}" if spec.epochs else f"steps={2 * steps}"
+        longer = (
+            f"epochs={2 * spec.epochs}" if spec.epochs else f"steps={2 * (spec.steps or steps)}"
+        )
         commands["resume"] = f"train {where} {longer}"
     else:
         headline = f"Stopped by {reason}" if summary["status"] == "stopped" else "Failed"

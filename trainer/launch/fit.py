@@ -65,6 +65,7 @@ class _Launch:
                 request = self._reopen(request, run)
                 preparation = prepare_run(request)
                 if self._has_nothing_to_do(preparation.request, run):
+                    mirror.update(run, preparation.plan.spec.checkpoint, self._tell)
                     return EXIT_DONE
             if not run.holds_run():
                 _refuse_foreign_files(run)
@@ -103,6 +104,7 @@ class _Launch:
         request = preparation.request.at(run.path)
         plan = preparation.plan.under(request.spec_for_workers())
         store = CheckpointStore(run, plan.spec.checkpoint, self._tell)
+        store.check()
         mirror.check_owner(run, plan.spec.checkpoint, self._tell)
         self._screen.say("\n".join(opening_lines(preparation)))
         try:
@@ -118,6 +120,7 @@ class _Launch:
             _record_start(recorder, preparation)
             recorder.observers = build_observers(plan, run, self._screen)
             outcome = self._supervise(plan, recorder, signals)
+            recorder.check_directory()
             recorder.close_observers()
             summary = summarize(outcome, recorder, store.newest_progress())
             recorder.event(outcome.status, step=summary["steps"], reason=outcome.reason)

@@ -1,5 +1,6 @@
 """From a request to a plan with nothing left to settle: what `fit`, `check` and `drill` share."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,8 @@ def prepare_run(request: Request) -> Preparation:
     """Read the data and build the model, writing nothing."""
     # A thread pool would not survive a fork.
     torch.set_num_threads(1)
+    # Nor would CUDA, which `is_available` otherwise starts, in any library that asks.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     request = request.settle(cluster.placement(request.spec.parallel))
     spec = request.spec
     run = RunDir(spec.run_dir) if spec.run_dir and request.saved else None

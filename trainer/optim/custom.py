@@ -4,6 +4,7 @@ Each update builds a new instance on copies, so the state is all in the slots, w
 and replicas find it, and a failed update changes nothing.
 """
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from trainer.optim.groups import assign_groups
 from trainer.optim.optimizer import Optimizer, Shapes, by_name
 from trainer.optim.rules import Tensors
 from trainer.plugins import Plugin, describe
+from trainer.runtime.device import gpu_count
 from trainer.spec.optimizer import CustomOptimizerSpec
 
 Place = tuple[dict[str, Any], str]
@@ -26,20 +28,29 @@ class CustomOptimizer(Optimizer):
         self._spec = spec
         self._plugin = Plugin("optimizer", spec, {"lr": spec.lr}, positional=1)
         self._group_of = assign_groups(spec.groups, list(shapes))
-        # An instance makes its state in its first step, so only a step shows what that is.
-        ones = torch.ones(sum(shape.numel() for shape in shapes.values()))
+        # Where there is a GPU, torch's step starts CUDA, which no worker could be forked from.
+        if not gpu_count():
+            self.new_slots(torch.empty(0, device="meta"))
+
+    @cached_property
+    def _example(self) -> dict[str, Any]:
+        """An instance makes its state in its first step, so only a step shows what that is."""
+        ones = torch.ones(sum(shape.numel() for shape in self.shapes.values()))
         try:
             trial, parameters = self._instance(ones.clone(), ones, factor=1.0)
             trial.step()
         except InputError:
             raise
         except Exception as error:
-            raise refuse("optimizer", f"A step of {spec.target} raised {describe(error)}") from None
-        self._example = {n: holder[key] for n, (holder, key) in _places(trial, parameters).items()}
-        if odd := [n for n, v in self._example.items() if not isinstance(v, Tensor | int | float)]:
+            raise refuse(
+                "optimizer", f"A step of {self._spec.target} raised {describe(error)}"
+            ) from None
+        example = {n: holder[key] for n, (holder, key) in _places(trial, parameters).items()}
+        if odd := [n for n, v in example.items() if not isinstance(v, Tensor | int | float)]:
             raise refuse(
                 "optimizer", f"Its state {odd[0]} is no tensor or number, so cannot be saved."
             )
+        return example
 
     def new_slots(self, weights: Tensor) -> list[Tensor]:
         return [torch.zeros_like(_tensor(v), device=weights.device) for v in self._example.values()]

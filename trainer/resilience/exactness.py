@@ -11,7 +11,7 @@ from trainer.state import Progress
 
 _DECIDING = ("callbacks.", "objective.", "eval_every")
 _LENGTH = "the run's length"
-_ASKED = "epochs and steps"
+_ASKED = "last step"
 
 
 def shaping_keys(spec: RunSpec) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def conditions(
     spec: RunSpec, keys: dict[str, Any], ranks: int, compiled: bool, last_step: int
 ) -> dict[str, Any]:
     """All that shapes the bits of the next steps."""
-    found = keys | {"sink.compile": compiled, _ASKED: [spec.epochs, spec.steps]}
+    found = keys | {"sink.compile": compiled, _ASKED: last_step}
     if not spec.parallel.reproducible:
         found["the number of workers"] = ranks
     if isinstance(spec.schedule, AnnealingSpec):
@@ -45,7 +45,7 @@ def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
     reasons = []
     if any(name.startswith(_DECIDING) for name in changed):
         progress.stop_reason = None  # it was decided under other rules
-    elif progress.stop_reason and _ASKED in changed and progress.step < last_step:
+    elif progress.stop_reason and last_step > before.get(_ASKED, last_step):
         progress.stop_reason, progress.callbacks = None, {}
         reasons.append(f"it was trained on after it had stopped early at step {progress.step:,}")
     if progress.stop_reason or progress.step >= last_step:

@@ -87,7 +87,7 @@ class Vault:
                         raise
                     time.sleep(pause)
             if self._start_step not in (None, step):
-                self._discard_result()
+                self._discard_result(step)
         self._saved = {step}
 
     def close(self) -> None:
@@ -109,11 +109,12 @@ class Vault:
         self._diverging = diverging
         return not diverging
 
-    def _discard_result(self) -> None:
+    def _discard_result(self, step: int) -> None:
         """A run that trains further keeps its old result until it has saved something newer."""
         if result_path(self.store.run):
             self._saver.wait()
-            discard_result(self.store.run, self.store.spec)
+            if step in self.store.steps():
+                discard_result(self.store.run, self.store.spec)
 
     def _score(self, state: TrainState) -> float | None:
         progress = state.progress

@@ -1,6 +1,7 @@
 """`mirror.json`, in the run and in its mirror: whose mirror it is."""
 
 import io
+import shlex
 import uuid
 
 from pydantic import BaseModel, ValidationError
@@ -71,4 +72,7 @@ def adopt(run: RunDir, owner: Owner) -> None:
 
 def _taken(remote: Remote, owner: Owner | None) -> InputError:
     whose = f"the run in {owner.directory}" if owner else "another run"
-    return refuse(SUBJECT, f"{remote} holds {whose}. Give each run a mirror of its own.")
+    way_out = "Give each run a mirror of its own."
+    if owner and not RunDir(owner.directory).holds_run():
+        way_out += f" To get that run back, add run_dir={shlex.quote(owner.directory)}"
+    return refuse(SUBJECT, f"{remote} holds {whose}. {way_out}")

@@ -1,5 +1,7 @@
 """The one writer of a run's logs, and the bookkeeper of its time."""
 
+import contextlib
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +9,7 @@ from typing import Any
 
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.screen import Screen
+from trainer.errors import RunError
 from trainer.launch.supervisor.policy import Fault
 from trainer.rundir.logs import JsonLog, Row, read_rows
 from trainer.rundir.paths import RunDir
@@ -32,6 +35,8 @@ class Recorder:
         earlier = list(read_rows(run.events))
         self.faults = sum(row.get("event") == "fault" for row in earlier)
         self._injected = [row.get("entry") for row in earlier if row.get("event") == "injected"]
+        self._path = run.path
+        self._directory = os.open(run.path, os.O_RDONLY)
         self._events = JsonLog(run.events)
         self._metrics = JsonLog(run.metrics)
         self._logged_step = 0
@@ -116,6 +121,14 @@ class Recorder:
             f"({outage.origin}); steps lost: {lost:,}.",
         )
 
+    def check_directory(self) -> None:
+        """Writers go by its path, where another run may be by now, with a lock of its own."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._directory), self._path.stat()):
+                return
+        self.observers = ()
+        raise RunError(f"{self._path} was moved or deleted while the run was live.")
+
     def sync(self) -> None:
         self._metrics.sync()
 
@@ -138,6 +151,7 @@ class Recorder:
         self.close_observers()
         self._metrics.close()
         self._events.close()
+        os.close(self._directory)
 
     def _track_saving(self, saved: bool, fields: Mapping[str, Any]) -> None:
         """A stretch of failed saves is one fault, which the next good save ends."""

@@ -161,6 +161,7 @@ class Supervisor:
             self._policy.note_progress("checkpoint", message["fields"]["step"])
 
     def _on_flush(self, member: Member, message: Message) -> None:
+        self._recorder.check_directory()  # a save follows
         member.send("reply", number=message["number"], answer=None)
         self._recorder.sync()
 

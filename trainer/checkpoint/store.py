@@ -77,9 +77,9 @@ class CheckpointStore:
         ]
         if saved:
             raise RunError(
-                f"The run saved step {saved[-1]:,}, but {self.shelf.path} no longer has a checkpoint "
-                "to resume from.\nPut it back, or go on from its weights in a new run_dir, with "
-                "model.init_from."
+                f"The run saved step {saved[-1]:,}, but {self.shelf.path} no longer has a "
+                "checkpoint to resume from.\nPut it back, or go on from its weights in a new "
+                "run_dir, with model.init_from."
             )
 
     def _newest_good(self) -> Snapshot | None:

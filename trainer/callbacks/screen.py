@@ -2,16 +2,15 @@
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from trainer.wording import without_controls
+
 if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.live import Live
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Screen:
@@ -21,7 +20,7 @@ class Screen:
 
     def say(self, text: str) -> None:
         """Print plain text: users' names and values may be in it."""
-        text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        text = without_controls(text)
         with _whether_or_not_read():
             if self._live:
                 self._live.console.out(text, highlight=False)

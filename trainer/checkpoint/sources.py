@@ -16,7 +16,6 @@ from trainer.checkpoint.mindspore.entries import Unsupported
 from trainer.checkpoint.mindspore.reader import is_ckpt, read_ckpt
 from trainer.checkpoint.mindspore.safetensors_crc import crc_matches
 from trainer.checkpoint.mindspore.wire import Malformed
-from trainer.checkpoint.printable import printable
 from trainer.checkpoint.reader import load
 from trainer.checkpoint.result import Which, read_weights
 from trainer.checkpoint.shelf import STEP
@@ -25,6 +24,7 @@ from trainer.errors import InputError, Problem, RunError, refuse
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
 from trainer.state import MODEL
+from trainer.wording import excerpt
 
 _HEAD_BYTES = 512
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -64,7 +64,7 @@ class DamagedSource(InputError):
     """The format is known, and the bytes are not what was written."""
 
     def __init__(self, path: Path, clause: str) -> None:
-        self.clause = printable(clause, limit=1000).removesuffix(".")
+        self.clause = excerpt(clause, limit=1000).removesuffix(".")
         super().__init__(Problem(str(path), f"It is damaged: {self.clause}."))
 
 

@@ -1,6 +1,6 @@
 """`model.init_from`: start from the weights of another run or file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint.mindspore.training_state import is_training_state
-from trainer.checkpoint.printable import listed, printable
 from trainer.checkpoint.sources import KeyFile, Source, open_source
 from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
 from trainer.spec.model import InitFromSpec
+from trainer.wording import excerpt, first_few
 
+_MOST_NAMED = 8
 _KEY = "model.init_from"
 # Other frameworks have no such counter, and batch normalization with a momentum does not read it.
 _OPTIONAL = "num_batches_tracked"
@@ -48,8 +49,8 @@ class Report:
         }
         count = f"{len(self.loaded)} tensor{'' if len(self.loaded) == 1 else 's'}"
         return [
-            f"Loaded {count} from {self.source}: {listed(self.loaded)}",
-            *(f"  {title}: {listed(names)}" for title, names in groups.items() if names),
+            f"Loaded {count} from {self.source}: {_listed(self.loaded)}",
+            *(f"  {title}: {_listed(names)}" for title, names in groups.items() if names),
         ]
 
     def fields(self) -> dict[str, Any]:
@@ -59,9 +60,9 @@ class Report:
     def differences(self) -> dict[str, str]:
         """By kind, a sentence on what keeps the source from matching the model."""
         sentences = {
-            "missing": f"Nothing from {self.source} is there for {listed(self.missing)}.",
-            "unexpected": f"The model has no place for {listed(self.unexpected)}.",
-            "other_shape": f"Of another shape than in the model: {listed(self.shapes())}.",
+            "missing": f"Nothing from {self.source} is there for {_listed(self.missing)}.",
+            "unexpected": f"The model has no place for {_listed(self.unexpected)}.",
+            "other_shape": f"Of another shape than in the model: {_listed(self.shapes())}.",
         }
         return {kind: sentence for kind, sentence in sentences.items() if getattr(self, kind)}
 
@@ -103,8 +104,8 @@ def _apply_rules(source: Source, spec: InitFromSpec) -> dict[str, str]:
 
     def unmatched(rule: str, text: str, names: Iterable[str]) -> None:
         choices = sorted(names)
-        hint = printable(did_you_mean(text, choices[:1000]))
-        reason = f'"{text}" matches no tensor.{hint}\nThe names there: {listed(choices)}'
+        hint = excerpt(did_you_mean(text, choices[:1000]))
+        reason = f'"{text}" matches no tensor.{hint}\nThe names there: {_listed(choices)}'
         problems.add(f"{_KEY}.{rule}", reason)
 
     def matching(rule: str, patterns: list[str]) -> set[str]:
@@ -135,8 +136,8 @@ def _apply_rules(source: Source, spec: InitFromSpec) -> dict[str, str]:
     for old, name in names.items():
         new = (spec.add_prefix or "") + name
         if by_new.setdefault(new, old) != old:
-            both = f"{printable(by_new[new])} and {printable(old)}"
-            problems.add(_KEY, f"The rules turn both {both} into {printable(new)}. Exclude one.")
+            both = f"{excerpt(by_new[new])} and {excerpt(old)}"
+            problems.add(_KEY, f"The rules turn both {both} into {excerpt(new)}. Exclude one.")
     problems.raise_if_any()
     return by_new
 
@@ -196,9 +197,13 @@ def _why_nothing(
 ) -> str:
     nothing = f"Nothing in {report.source} fits the model."
     if report.other_shape:
-        return f"{nothing}\nOf another shape: {listed(report.shapes())}."
+        return f"{nothing}\nOf another shape: {_listed(report.shapes())}."
     return (
-        f"{nothing}\nIts names, after the rules: {listed(list(offered)) or 'none'}\n"
-        f"The model's: {listed(list(targets))}\n"
+        f"{nothing}\nIts names, after the rules: {_listed(list(offered)) or 'none'}\n"
+        f"The model's: {_listed(list(targets))}\n"
         f"Map them with {_KEY}.strip_prefix, {_KEY}.rename or {_KEY}.add_prefix."
     )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return first_few(names, _MOST_NAMED, excerpt)

@@ -17,12 +17,12 @@ from trainer.data.images.features import ImagesFeatures
 from trainer.data.labels import ClassLabel, NumberLabel
 from trainer.data.parts import PART_NAMES, TEST, TRAIN, VALID, held_out_part
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.spelling import counted, listing
 from trainer.data.split import split_rows
 from trainer.data.table.cells import Indices
 from trainer.data.table.multilabel import MultiLabel
 from trainer.errors import Problems, refuse
 from trainer.spec.data.parted import PartedDataSpec
+from trainer.wording import counted, listing
 
 _USUAL_VALID = 0.2
 

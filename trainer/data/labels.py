@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from trainer.data.saved import Saved
-from trainer.data.spelling import counted, listing, printable, quoted
 from trainer.data.table.categories import (
     ABSENT,
     UNKNOWN,
@@ -23,6 +22,7 @@ from trainer.data.table.encoders import without_outliers
 from trainer.data.table.numbers import NumberReader
 from trainer.errors import InputError, refuse
 from trainer.spec.data.table import ColumnKind
+from trainer.wording import counted, listing, printable, quoted
 
 MAX_CLASSES = 1_000
 _FEW_VALUES = 20

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.spelling import quoted
+from trainer.wording import quoted
 
 _ROWS_AT_ONCE = 4096
 _DIGITS = 7  # what float32 holds

@@ -1,11 +1,7 @@
-"""When two texts mean the same, and how to show a user's text in a message."""
+"""When two texts mean the same."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Sequence
-
-_LONGEST_SHOWN = 60
 
 
 def name_key(name: str) -> str:
@@ -24,23 +20,3 @@ def natural_key(text: str) -> list[str | int]:
     """Sorts `part-2` before `part-10`."""
     pieces = re.split(r"([0-9]{1,100})", text)
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
-
-
-def quoted(text: str) -> str:
-    """Short, on one line, and harmless to a terminal."""
-    if len(text) > _LONGEST_SHOWN:
-        text = text[:_LONGEST_SHOWN] + "..."
-    return f'"{printable(text)}"'
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
-
-
-def listing(texts: Sequence[str], most: int = 12) -> str:
-    shown = ", ".join(quoted(text)[1:-1] for text in texts[:most])
-    return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data import cache
-from trainer.data.spelling import printable, quoted
 from trainer.errors import refuse
+from trainer.wording import printable, quoted
 
 _READ_BYTES = 2**24
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.checkpoint.printable import printable
 from trainer.data import Preprocessing
 from trainer.errors import refuse
 from trainer.export.extras import require_onnx
 from trainer.export.onnx_graph import INPUT, OUTPUT, PREPROCESSING_PROPERTY
 from trainer.signature import TokenInputs
+from trainer.wording import excerpt
 
 _KEY = "weights"
 _FATAL_ONLY = 4
@@ -61,4 +61,4 @@ def _session(path: Path) -> Any:
     try:
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no narrower class.
-        raise refuse(_KEY, f"ONNX Runtime cannot load {path}: {printable(str(error))}") from None
+        raise refuse(_KEY, f"ONNX Runtime cannot load {path}: {excerpt(str(error))}") from None

@@ -14,7 +14,6 @@ from trainer.build import open_trained
 from trainer.build.trained import task_for
 from trainer.data import Preprocessing, Split, prepare, read_examples, read_inputs
 from trainer.data.predictions import format_predictions, formula_notices
-from trainer.data.spelling import counted, printable
 from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
@@ -28,6 +27,7 @@ from trainer.runtime.device import choose_device
 from trainer.spec.checks import generation_keys
 from trainer.spec.run import RunSpec
 from trainer.tasks import Task
+from trainer.wording import counted, printable
 
 _SEPARATORS = {".tsv": "\t", ".tab": "\t"}
 _NOT_TEXT_TABLES = {".gz", ".zip", ".json", ".jsonl", ".npy", ".parquet", ".xls", ".xlsx"}

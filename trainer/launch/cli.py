@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import select
 import signal
 import sys
@@ -21,11 +20,10 @@ from trainer.errors import (
     RunError,
     refuse,
 )
+from trainer.wording import counted, without_controls
 
 MAX_PROBLEMS_SHOWN = 50
 SWEEP_FLAGS = ("-m", "--multirun")
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main() -> NoReturn:
@@ -62,7 +60,7 @@ def run(words: Sequence[str]) -> int:
     except InputError as error:
         return _refused(error.problems, "the config")
     except RunError as error:
-        print(_printable(f"error: {error}"), file=sys.stderr)
+        print(without_controls(f"error: {error}"), file=sys.stderr)
         return EXIT_FAILED
 
 
@@ -73,7 +71,7 @@ def _dispatch(words: Sequence[str]) -> int:
     from trainer.launch.request import load_request
 
     if not words or {"-h", "--help"} & set(words):
-        print(_printable(help_text(_home())))
+        print(without_controls(help_text(_home())))
         return EXIT_DONE
     if "--version" in words:
         from importlib.metadata import version
@@ -90,7 +88,7 @@ def _dispatch(words: Sequence[str]) -> int:
 
     request = load_request(words, _home())
     for notice in request.notices:
-        print(_printable(f"note: {notice}"), file=sys.stderr)
+        print(without_controls(f"note: {notice}"), file=sys.stderr)
     try:
         return MODES[request.spec.mode].load()(request)
     except InputError as error:
@@ -105,16 +103,10 @@ def _home() -> Path:
 
 
 def _refused(problems: Sequence[Problem], where: str) -> int:
-    count = "1 problem" if len(problems) == 1 else f"{len(problems):,} problems"
-    blocks = [f"error: {count} in {where}; nothing was started"]
+    blocks = [f"error: {counted(len(problems), 'problem')} in {where}; nothing was started"]
     for problem in problems[:MAX_PROBLEMS_SHOWN]:
         blocks.append(f"  {problem.subject}\n{textwrap.indent(problem.reason, '    ')}")
     if len(problems) > MAX_PROBLEMS_SHOWN:
         blocks.append(f"  ... and {len(problems) - MAX_PROBLEMS_SHOWN:,} more")
-    print(_printable("\n\n".join(blocks)), file=sys.stderr)
+    print(without_controls("\n\n".join(blocks)), file=sys.stderr)
     return EXIT_BAD_INPUT
-
-
-def _printable(text: str) -> str:
-    """Messages quote users' files, whose control characters must not reach the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

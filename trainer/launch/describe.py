@@ -5,6 +5,7 @@ from trainer.build.plan import Plan
 from trainer.engine.learner import trainable_sizes
 from trainer.launch.preparation import Preparation
 from trainer.optim.schedules import build_schedule
+from trainer.wording import counted
 
 
 def opening_lines(preparation: Preparation) -> list[str]:
@@ -48,23 +49,19 @@ def _entry(name: str, text: str) -> str:
     return f"{name:<10} " + text.replace("\n", "\n" + " " * 11)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _model(plan: Plan) -> str:
     frozen = plan.parameters - sum(trainable_sizes(plan.model).values())
-    text = f"{plan.spec.model.type}, {_counted(plan.parameters, 'parameter')}"
+    text = f"{plan.spec.model.type}, {counted(plan.parameters, 'parameter')}"
     return f"{text}, {frozen:,} of them frozen" if frozen else text
 
 
 def _length(plan: Plan) -> str:
     timeline = plan.timeline
-    text = f"{_counted(timeline.last_step, 'step')}, {timeline.steps_per_epoch:,} to an epoch"
+    text = f"{counted(timeline.last_step, 'step')}, {timeline.steps_per_epoch:,} to an epoch"
     if stopping := plan.early_stopping:
         text = (
             f"until {plan.stopping_objective.metric} has not improved in "
-            f"{_counted(stopping.patience, 'evaluation')}; at most {text}"
+            f"{counted(stopping.patience, 'evaluation')}; at most {text}"
         )
     return f"{text}; the best weights are the result" if plan.spec.open_ended else text
 
@@ -72,10 +69,10 @@ def _length(plan: Plan) -> str:
 def _workers(plan: Plan) -> str:
     spec = plan.spec
     hosts = f" on each of {spec.parallel.nodes} hosts" if spec.parallel.nodes > 1 else ""
-    reserve = f" and {_counted(spares(plan), 'spare')}" if spares(plan) else ""
+    reserve = f" and {counted(spares(plan), 'spare')}" if spares(plan) else ""
     return (
         f"{spec.parallel.workers}{reserve}{hosts}, {spec.device}, "
-        f"{_counted(int(spec.threads), 'thread')} each, "
+        f"{counted(int(spec.threads), 'thread')} each, "
         f"{'compiled' if spec.sink.compile else 'eager'}"
     )
 

@@ -7,7 +7,6 @@ from torch import nn
 
 from trainer.build.dataset import dataset_for
 from trainer.build.trained import model_for, task_for
-from trainer.checkpoint.printable import printable
 from trainer.checkpoint.sources import KeyFile, Source, open_source, stored_weights
 from trainer.checkpoint.warm_start import load_exactly
 from trainer.data import Preprocessing
@@ -20,6 +19,7 @@ from trainer.export.weights import write_mindspore, write_safetensors
 from trainer.launch.request import Request
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import RunSpec
+from trainer.wording import escaped
 
 _WEIGHTS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
 _GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
@@ -40,9 +40,9 @@ def export(request: Request) -> int:
         model = _model(spec, preprocessing, source)
         with creating(output) as file:
             _GRAPHS[suffix](file, model, preprocessing)
-    print(printable(f"Exported {source.description} to {output}", limit=None))
+    print(escaped(f"Exported {source.description} to {output}"))
     if source.encrypted:
-        print(printable(f"note: the source is encrypted, but {output.name} is not.", limit=None))
+        print(escaped(f"note: the source is encrypted, but {output.name} is not."))
     return EXIT_DONE
 
 

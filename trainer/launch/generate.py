@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainer.data.spelling import counted, printable
 from trainer.data.text.corpus import read_text
 from trainer.data.text.features import TextFeatures
 from trainer.engine.evaluate import Forward
 from trainer.errors import RunError, refuse
 from trainer.spec.generate import GenerateSpec
 from trainer.spec.run import RunSpec
+from trainer.wording import counted, printable
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from trainer.checkpoint.encryption import optional_key
 from trainer.checkpoint.manifest import Manifest, read_manifest, verify_file
-from trainer.checkpoint.printable import printable
 from trainer.checkpoint.reader import load
 from trainer.checkpoint.result import Which, result_path
 from trainer.checkpoint.shelf import Shelf
@@ -26,6 +25,7 @@ from trainer.checkpoint.tensors import dtype_name
 from trainer.errors import EXIT_DONE, InputError, Problems, RunError
 from trainer.launch.request import Request
 from trainer.rundir.paths import RunDir
+from trainer.wording import escaped, excerpt
 
 _MAX_NAME_COLUMN = 60
 
@@ -149,7 +149,7 @@ def _show_source(source: Source) -> None:
 def _show_tensors(tensors: Mapping[str, tuple[str, Sequence[int]]]) -> None:
     width = min(max(map(len, tensors), default=0), _MAX_NAME_COLUMN)
     for name, (dtype, shape) in sorted(tensors.items()):
-        _say(f"  {printable(name):<{width}}  {dtype:<4}  {list(shape)}")
+        _say(f"  {excerpt(name):<{width}}  {dtype:<4}  {list(shape)}")
     values = sum(math.prod(shape) for _, shape in tensors.values())
     _say(f"tensors: {len(tensors):,}; values: {values:,}")
 
@@ -158,8 +158,8 @@ def _show_pairs(title: str, pairs: Mapping[str, object]) -> None:
     if pairs:
         _say(f"{title}:")
     for name, value in sorted(pairs.items()):
-        _say(f"  {printable(name)}: {printable(str(value))}")
+        _say(f"  {excerpt(name)}: {excerpt(str(value))}")
 
 
 def _say(line: str) -> None:
-    print(printable(line, limit=None), flush=True)
+    print(escaped(line), flush=True)

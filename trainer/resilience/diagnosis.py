@@ -10,6 +10,7 @@ from trainer.engine.evaluate import Forward, predict
 from trainer.engine.learner import Learner
 from trainer.engine.order import Integers
 from trainer.tasks.base import Task
+from trainer.wording import first_few
 
 _MOST_NAMED = 40
 _GAUGE_EXAMPLES = 7
@@ -48,6 +49,4 @@ def describe_batch(
 
 
 def _listed(lines: torch.Tensor) -> str:
-    numbers = sorted(lines.tolist())
-    more = f" and {len(numbers) - _MOST_NAMED:,} more" if len(numbers) > _MOST_NAMED else ""
-    return ", ".join(map(str, numbers[:_MOST_NAMED])) + more
+    return first_few(sorted(lines.tolist()), _MOST_NAMED)

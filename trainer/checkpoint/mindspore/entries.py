@@ -13,7 +13,7 @@ import torch
 
 from trainer.checkpoint.mindspore import format
 from trainer.checkpoint.mindspore.wire import Malformed, read_fields, read_packed
-from trainer.checkpoint.printable import printable
+from trainer.wording import excerpt
 
 MAX_ENTRIES = 200_000
 MAX_RANK = 16
@@ -44,9 +44,9 @@ def parse(messages: memoryview) -> Contents:
     for name, group in groupby(_entries(messages), key=lambda entry: entry.name):
         first, *others = group
         if name in contents.tensors or name in contents.strings:
-            raise Malformed(f"{printable(name)} is stored twice")
+            raise Malformed(f"{excerpt(name)} is stored twice")
         if any((other.dtype, other.dims) != (first.dtype, first.dims) for other in others):
-            raise Malformed(f"the slices of {printable(name)} differ in type or shape")
+            raise Malformed(f"the slices of {excerpt(name)} differ in type or shape")
         content = bytearray().join(entry.content for entry in (first, *others))
         if first.dtype == format.STRING:
             contents.strings[name] = _string(name, content)
@@ -77,11 +77,11 @@ def _entry(body: memoryview) -> _Entry:
     name = _text(parts[format.ENTRY_NAME])
     if format.ENTRY_MAP in parts:
         raise Unsupported(
-            f"{printable(name)} is a map tensor (a hash-table embedding), which cannot be read. "
+            f"{excerpt(name)} is a map tensor (a hash-table embedding), which cannot be read. "
             "Save the checkpoint without it (`choice_func`)."
         )
     if format.ENTRY_TENSOR not in parts:
-        raise Malformed(f"{printable(name)} has no tensor")
+        raise Malformed(f"{excerpt(name)} has no tensor")
     return _tensor_entry(name, parts[format.ENTRY_TENSOR])
 
 
@@ -94,9 +94,9 @@ def _tensor_entry(name: str, body: memoryview) -> _Entry:
         else:
             dims += [value] if isinstance(value, int) else islice(read_packed(value), MAX_RANK + 1)
         if len(dims) > MAX_RANK or count > MAX_RANK + 2:
-            raise Malformed(f"{printable(name)} has more than {MAX_RANK} dimensions")
+            raise Malformed(f"{excerpt(name)} has more than {MAX_RANK} dimensions")
     if len(parts) < 2:
-        raise Malformed(f"{printable(name)} lacks its type or its content")
+        raise Malformed(f"{excerpt(name)} lacks its type or its content")
     dtype = _text(parts[format.TENSOR_DTYPE])
     return _Entry(name, dtype, tuple(dims), parts[format.TENSOR_CONTENT])
 
@@ -122,29 +122,29 @@ def _string(name: str, content: bytearray) -> str:
     try:
         return content.decode(format.STRING_ENCODING).rstrip("\0")
     except UnicodeDecodeError:
-        raise Malformed(f"the string {printable(name)} is not UTF-32") from None
+        raise Malformed(f"the string {excerpt(name)} is not UTF-32") from None
 
 
 def _tensor(entry: _Entry, content: bytearray) -> torch.Tensor:
     dtype = format.DTYPES.get(entry.dtype)
     if dtype is None:
         raise Unsupported(
-            f'{printable(entry.name)} has the type "{printable(entry.dtype)}", which cannot be '
+            f'{excerpt(entry.name)} has the type "{excerpt(entry.dtype)}", which cannot be '
             f"read. The types that can: {', '.join(format.DTYPES)}."
         )
     # MindSpore reads dims [0] with one element as a scalar.
     shape = () if entry.dims == (0,) and len(content) == dtype.itemsize else entry.dims
     # Zeros count as ones, because torch computes the strides of an empty tensor too.
     if math.prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:
-        raise Malformed(f"{printable(entry.name)} has a negative or impossible shape")
+        raise Malformed(f"{excerpt(entry.name)} has a negative or impossible shape")
     expected = math.prod(shape) * dtype.itemsize
     if len(content) != expected:
         raise Malformed(
-            f"{printable(entry.name)} has {len(content):,} bytes, "
+            f"{excerpt(entry.name)} has {len(content):,} bytes, "
             f"but {entry.dtype} of shape {list(shape)} needs {expected:,}"
         )
     if not content:
         return torch.empty(shape, dtype=dtype)
     if dtype is torch.bool and content.translate(None, delete=b"\0\1"):
-        raise Malformed(f"{printable(entry.name)} has a Bool that is neither 0 nor 1")
+        raise Malformed(f"{excerpt(entry.name)} has a Bool that is neither 0 nor 1")
     return torch.frombuffer(content, dtype=dtype).view(shape)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from trainer.checkpoint.mindspore import format
 from trainer.checkpoint.mindspore.wire import bytes_field, field_header, integer_field
-from trainer.checkpoint.printable import printable
 from trainer.checkpoint.tensors import to_array
 from trainer.errors import Problems
+from trainer.wording import excerpt
 
 _DTYPE_NAMES = {dtype: name for name, dtype in format.DTYPES.items()}
 
@@ -34,11 +34,11 @@ def _check(tensors: Mapping[str, Tensor], strings: Mapping[str, str]) -> None:
     problems = Problems()
     for name, tensor in tensors.items():
         if tensor.dtype not in _DTYPE_NAMES:
-            problems.add(printable(name), f"A .ckpt cannot hold the type {tensor.dtype}.")
+            problems.add(excerpt(name), f"A .ckpt cannot hold the type {tensor.dtype}.")
         if tensor.shape == (0,):
-            problems.add(printable(name), "MindSpore would read this empty vector as a scalar.")
+            problems.add(excerpt(name), "MindSpore would read this empty vector as a scalar.")
         if name in strings:
-            problems.add(printable(name), "A .ckpt cannot hold a tensor and a string of one name.")
+            problems.add(excerpt(name), "A .ckpt cannot hold a tensor and a string of one name.")
     problems.raise_if_any()
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
-from trainer.data.spelling import quoted
 from trainer.data.stored_array import StoredArray, is_gzipped, open_unpacked, reading
 from trainer.errors import refuse
+from trainer.wording import quoted
 
 _SAFETENSORS_TYPES = {
     "BOOL": "?",

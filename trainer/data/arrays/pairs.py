@@ -20,9 +20,9 @@ from trainer.data.arrays.names import (
     labels_plain,
 )
 from trainer.data.parts import TRAIN
-from trainer.data.spelling import listing, quoted
 from trainer.data.stored_array import StoredArray
 from trainer.errors import InputError, did_you_mean, refuse
+from trainer.wording import listing, quoted
 
 MAX_EXAMPLES = 100_000_000
 MAX_VALUES = 2**24

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from trainer.data import cache
 from trainer.data.arrays.features import ArraysFeatures
-from trainer.data.spelling import counted
 from trainer.data.stored_array import StoredArray
 from trainer.data.table.cells import Floats, Indices
 from trainer.errors import refuse
+from trainer.wording import counted
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MOST_SCALES = 2**16

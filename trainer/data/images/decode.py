@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from trainer.data.spelling import printable
+from trainer.wording import printable
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = frozenset(

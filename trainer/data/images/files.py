@@ -16,9 +16,9 @@ import PIL
 from trainer.data import cache
 from trainer.data.answers import Answers
 from trainer.data.images.decode import PictureError, Pixels, Shape, read_header, read_pixels
-from trainer.data.spelling import counted, printable
 from trainer.data.table.cells import Indices
 from trainer.errors import InputError, Problem
+from trainer.wording import counted, printable
 
 _BROKEN_NAMED = 20
 _MOST_THREADS = 8

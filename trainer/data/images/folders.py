@@ -16,9 +16,9 @@ from trainer.data.images.decode import SUFFIXES
 from trainer.data.images.files import PictureFiles
 from trainer.data.labels import MAX_CLASSES
 from trainer.data.parts import PART_WORDS, TRAIN
-from trainer.data.spelling import counted, listing
 from trainer.data.table.cells import Column
 from trainer.errors import refuse
+from trainer.wording import counted, listing
 
 MAX_FILES = 5_000_000
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir"})

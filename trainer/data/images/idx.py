@@ -16,10 +16,10 @@ from trainer.data import cache
 from trainer.data.answers import Answers
 from trainer.data.images.decode import MAX_PIXELS, Pixels, Shape, fitted_to
 from trainer.data.parts import PART_WORDS, TRAIN
-from trainer.data.spelling import listing
 from trainer.data.stored_array import StoredArray, is_gzipped, open_unpacked, reading
 from trainer.data.table.cells import Indices
 from trainer.errors import refuse
+from trainer.wording import listing
 
 _NAME = re.compile(r"(?i)(?P<stem>.*)images[-.]idx[34]-ubyte(\.gz)?")
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -7,11 +7,11 @@ from pathlib import Path
 from trainer.data.answers import Answers
 from trainer.data.images.decode import SUFFIXES
 from trainer.data.images.files import PictureFiles
-from trainer.data.spelling import listing, quoted
 from trainer.data.table.cells import Column, Table
 from trainer.data.table.numbers import NumberReader
 from trainer.data.table.reading import read_table
 from trainer.errors import refuse
+from trainer.wording import listing, quoted
 
 _PICTURE_NAME = rf"(?i).*\.({'|'.join(sorted(suffix[1:] for suffix in SUFFIXES))})"
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.data.spelling import quoted, value_key
+from trainer.data.spelling import value_key
 from trainer.data.table.cells import MISSING, Column, Indices
+from trainer.wording import quoted
 
 ABSENT = -1
 UNKNOWN = -2

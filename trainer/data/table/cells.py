@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.data.spelling import counted, listing, name_key, quoted
+from trainer.data.spelling import name_key
 from trainer.errors import InputError, Problem, did_you_mean, refuse
+from trainer.wording import counted, listing, quoted
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from trainer.data.saved import Saved
-from trainer.data.spelling import counted, quoted
 from trainer.data.table.categories import ABSENT, UNKNOWN, commonest_first, look_up
 from trainer.data.table.cells import Column, Floats
 from trainer.data.table.numbers import NumberReader
 from trainer.data.table.words import WordsEncoder
+from trainer.wording import counted, quoted
 
 MAX_CATEGORIES = 100
 

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from trainer.data.dataset import Split
 from trainer.data.labels import ClassLabel, NumberLabel
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.spelling import counted, listing, quoted
 from trainer.data.table.cells import Column, Indices, Table
 from trainer.data.table.dates import CellReader
 from trainer.data.table.encoders import Inputs
@@ -23,6 +22,7 @@ from trainer.data.table.multilabel import MultiLabel
 from trainer.data.table.reading import read_table
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.spec.data import DataSpec, TableSpec
+from trainer.wording import counted, listing, quoted
 
 TableLabel = ClassLabel | NumberLabel | MultiLabel
 

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainer.data.saved import Saved
-from trainer.data.spelling import counted, listing
 from trainer.data.table.cells import Column, Table
 from trainer.data.table.date_encoder import DateEncoder
 from trainer.data.table.encoders import CategoryEncoder, Encoder, NumberEncoder
@@ -15,6 +14,7 @@ from trainer.data.table.words import WordsEncoder
 from trainer.errors import did_you_mean, refuse
 from trainer.signature import Block, TableInputs
 from trainer.spec.data.table import DecimalMark
+from trainer.wording import counted, listing
 
 ColumnEncoder = Annotated[Encoder | BooleanEncoder | DateEncoder, Field(discriminator="type")]
 

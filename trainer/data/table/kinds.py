@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from trainer.data.spelling import name_key, natural_key, quoted
+from trainer.data.spelling import name_key, natural_key
 from trainer.data.table.categories import count_values, declaring, merge_spellings
 from trainer.data.table.cells import Column, Floats, Indices, Table, evenly
 from trainer.data.table.date_encoder import DateEncoder
@@ -19,6 +19,7 @@ from trainer.data.table.truth import BooleanEncoder, is_boolean, read_truth
 from trainer.data.table.words import WordsEncoder
 from trainer.errors import Problems, refuse
 from trainer.spec.data.table import ColumnKind
+from trainer.wording import quoted
 
 _FEW_VALUES = 20
 _ROWS_COUNTED = 100_000

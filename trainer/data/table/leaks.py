@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.spelling import quoted
 from trainer.data.table.cells import Indices
 from trainer.data.table.encoders import CategoryEncoder, Inputs
 from trainer.data.table.features import TableFeatures
 from trainer.data.table.words import WordsEncoder
+from trainer.wording import quoted
 
 _MOST_ROWS = 10_000
 _MOST_VALUES = 2**23

@@ -13,11 +13,12 @@ from pydantic import Field
 
 from trainer.data.labels import MAX_CLASSES, ClassLabel
 from trainer.data.saved import Saved
-from trainer.data.spelling import listing, printable, quoted, value_key
+from trainer.data.spelling import value_key
 from trainer.data.table.categories import commonest_first
 from trainer.data.table.cells import MISSING, Column, Mask
 from trainer.data.table.truth import read_truth
 from trainer.errors import Problems, refuse
+from trainer.wording import listing, printable, quoted
 
 MAX_TARGETS = 2**30
 

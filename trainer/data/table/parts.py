@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.spelling import listing, natural_key
+from trainer.data.spelling import natural_key
 from trainer.data.table.cells import Column, Part, Table
 from trainer.data.table.formats.assembly import release_text
 from trainer.errors import refuse
+from trainer.wording import listing
 
 MAX_PARTS = 10_000
 

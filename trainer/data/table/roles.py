@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from trainer.data.spelling import listing, quoted
 from trainer.data.table.cells import Column, Table
 from trainer.errors import Problems
 from trainer.spec.data.table import ColumnKind, TableSpec
+from trainer.wording import listing, quoted
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import numpy as np
 from trainer.data.dataset import Dataset, Split
 from trainer.data.labels import ClassLabel, NumberLabel, infer_label
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.spelling import listing, quoted
 from trainer.data.split import Parts
 from trainer.data.table.cells import Table
 from trainer.data.table.dates import CellReader
@@ -32,6 +31,7 @@ from trainer.data.table.remarks import the_first
 from trainer.data.table.roles import Roles, assign_roles, wanted_labels
 from trainer.errors import Problems, refuse
 from trainer.spec.data.table import TableSpec
+from trainer.wording import listing, quoted
 
 __all__ = ["prepare", "read_examples", "read_inputs"]
 

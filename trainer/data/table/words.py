@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from trainer.data.saved import Saved
-from trainer.data.spelling import counted, quoted
 from trainer.data.table.cells import MISSING, Column, Indices
 from trainer.data.table.numbers import NumberReader
+from trainer.wording import counted, quoted
 
 MAX_TERMS = 4096
 MAX_CHARACTERS = 10_000

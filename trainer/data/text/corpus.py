@@ -11,7 +11,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from trainer.data.dataset import Dataset, Split
 from trainer.data.parts import TEST, TRAIN, VALID
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.spelling import counted
 from trainer.data.table.decode import read_utf8
 from trainer.data.text.choice import make_tokenizer
 from trainer.data.text.features import TextFeatures
@@ -20,6 +19,7 @@ from trainer.data.text.tokenizers import Tokens
 from trainer.data.text.unchanged import check_unchanged
 from trainer.errors import Problems, refuse
 from trainer.spec.data import TextSpec
+from trainer.wording import counted
 
 MAX_BYTES = 2**28
 _NO_TARGET = -1

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from trainer.data.saved import Saved
-from trainer.data.spelling import quoted
 from trainer.data.text.tokenizers import Tokenizer, Tokens, Words
 from trainer.signature import TokenInputs
+from trainer.wording import quoted
 
 # A batch is as long as its longest text, so the buckets that count lie among the long ones.
 _BUCKET_QUANTILES = (0.9, 0.99, 1.0)

@@ -11,7 +11,6 @@ from trainer.data.dataset import Dataset, Split
 from trainer.data.labelled import Portion, divide, label_of, labelled
 from trainer.data.parts import TEST, TRAIN, VALID
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.spelling import counted, listing, quoted
 from trainer.data.table.cells import Column, Table
 from trainer.data.table.multilabel import MultiLabel
 from trainer.data.table.numbers import NumberReader
@@ -23,6 +22,7 @@ from trainer.data.text.unchanged import check_unchanged
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.spec.data import DataSpec, TextSpec
 from trainer.spec.data.parted import PartedDataSpec
+from trainer.wording import counted, listing, quoted
 
 MAX_TOKENS = 2**29
 

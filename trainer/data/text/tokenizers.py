@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from trainer.data.saved import Saved
-from trainer.data.spelling import printable
 from trainer.errors import refuse
 from trainer.runtime.hub import require
+from trainer.wording import printable
 
 Tokens = NDArray[np.int32]
 Encoded = Iterator[tuple[Tokens, bool]]

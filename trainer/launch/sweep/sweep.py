@@ -26,6 +26,7 @@ from trainer.launch.sweep.survey import Needs, Surveyor
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import gpu_count
+from trainer.wording import counted
 
 _COMMON_OBJECTIVE = Objective("valid/loss", higher_is_better=False)
 _MARKER = ".sweep"
@@ -110,7 +111,7 @@ class Sweep:
         objective = self._objective(points.values())
         for notice in dict.fromkeys(n for each in composed.values() for n in each.request.notices):
             self._screen.say(f"note: {notice}")
-        headline = f"A sweep of {self._total:,} point{'s' * (self._total > 1)}"
+        headline = f"A sweep of {counted(self._total, 'point')}"
         if search := self._search:
             search.aim(objective)
             headline += f": {search.trials:,} trials from Optuna's {search.sampler} sampler"

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.spelling import counted, quoted
 from trainer.data.table.cells import Column, Indices, as_mask
 from trainer.errors import Problems
+from trainer.wording import counted, quoted
 
 
 @dataclass(frozen=True)

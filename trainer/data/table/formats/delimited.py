@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from trainer.data.spelling import counted, quoted
 from trainer.data.table.cells import Indices, Table, check_size
 from trainer.data.table.decode import refuse_at
 from trainer.data.table.formats.assembly import Header, assemble
 from trainer.data.table.layout import Layout, find_layout
 from trainer.errors import Problems, refuse
+from trainer.wording import counted, quoted
 
 _RAGGED_ROWS_NAMED = 5
 _BLOCK_BYTES = 2**22

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.spelling import quoted
 from trainer.data.table.cells import Table, check_size
 from trainer.data.table.formats.assembly import Header, assemble
 from trainer.errors import Problems, refuse
+from trainer.wording import quoted
 
 _ROWS_AT_ONCE = 2**14
 _LINES = re.compile(rb'\s*\{\s*["}]')

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet, types
 
-from trainer.data.spelling import quoted
 from trainer.data.table.cells import Table, check_size
 from trainer.data.table.decode import check_bytes
 from trainer.data.table.formats.assembly import Header, assemble
 from trainer.errors import Problems, refuse
+from trainer.wording import quoted
 
 _CELLS_AT_ONCE = 2**18
 

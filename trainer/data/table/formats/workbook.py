@@ -13,11 +13,12 @@ from zipfile import ZipFile
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.spelling import listing, name_key, quoted
+from trainer.data.spelling import name_key
 from trainer.data.table.cells import Table, check_size
 from trainer.data.table.formats.assembly import Header, assemble
 from trainer.data.table.layout import SAMPLE_LINES, find_header
 from trainer.errors import InputError, Problems, did_you_mean, refuse
+from trainer.wording import listing, quoted
 
 MAX_UNPACKED_BYTES = 2**28
 

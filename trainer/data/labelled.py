@@ -20,6 +20,8 @@ from trainer.data.preprocessing import Preprocessing
 from trainer.data.split import split_rows
 from trainer.data.table.cells import Indices
 from trainer.data.table.multilabel import MultiLabel
+from trainer.data.text.features import TextFeatures
+from trainer.data.unchanged import Explain, check_unchanged, other_examples
 from trainer.errors import Problems, refuse
 from trainer.spec.data.parted import PartedDataSpec
 from trainer.wording import counted, listing
@@ -73,8 +75,20 @@ class Divided(Generic[Source]):
             key: hashlib.sha256(inputs[key].digest.encode() + split.targets.tobytes()).hexdigest()
             for key, split in splits.items()
         }
+        return self.assemble(features, splits, digests, other_examples, fitted, notices)
+
+    def assemble(
+        self,
+        features: ImagesFeatures | ArraysFeatures | TextFeatures,
+        splits: Mapping[str, Split],
+        digests: dict[str, str],
+        explain: Explain,
+        fitted: Preprocessing | None,
+        notices: list[str],
+    ) -> Dataset:
+        """The dataset of splits that are encoded already. On a resume, they must be the run's."""
         if fitted:
-            _check_unchanged(fitted.digests, digests)
+            check_unchanged(fitted.digests, digests, explain)
         fitted = fitted or Preprocessing(
             features=features,
             label=self.label,
@@ -176,13 +190,3 @@ def _tell_of_absent_classes(
         counts = np.bincount(portion.labels.astype(np.int64), minlength=len(label.classes))
         if absent := [label.classes[at] for at in np.flatnonzero(counts == 0)]:
             notices.append(f"The {PART_NAMES[key]} set has no example of: {listing(absent)}.")
-
-
-def _check_unchanged(saved: Mapping[str, str], now: Mapping[str, str]) -> None:
-    if changed := [key for key in PART_NAMES if saved.get(key) != now.get(key)]:
-        sets = " and ".join(PART_NAMES[key] for key in changed)
-        raise refuse(
-            changed[0],
-            f"The {sets} examples differ from those that the run began with. Go back to the same "
-            "files, data.valid and data.test, or use a new run_dir.",
-        )

@@ -1,11 +1,13 @@
 """`data.type=table`: from the config to the splits."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from trainer.data.dataset import Dataset, Split
 from trainer.data.labels import ClassLabel, NumberLabel, infer_label
+from trainer.data.parts import TEST, TRAIN, VALID
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.split import Parts
 from trainer.data.table.cells import Table
@@ -29,13 +31,12 @@ from trainer.data.table.multilabel import fit_multilabel, holds_lists, remark_on
 from trainer.data.table.parts import find_parts
 from trainer.data.table.remarks import the_first
 from trainer.data.table.roles import Roles, assign_roles, wanted_labels
+from trainer.data.unchanged import check_unchanged, other_rows
 from trainer.errors import Problems, refuse
 from trainer.spec.data.table import TableSpec
 from trainer.wording import listing, quoted
 
 __all__ = ["prepare", "read_examples", "read_inputs"]
-
-_PATH, _VALID, _TEST = "data.path", "data.valid", "data.test"
 
 _Tables = dict[str, tuple[Table, CellReader]]
 
@@ -49,9 +50,9 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
         (features, label), reason = fitted_parts(fitted), fitted.task_reason
         if task_type not in ("auto", label.type):
             problems.add("task.type", f"The run's task is {label.type}, and cannot change.")
-    elif _PATH in tables:
+    elif TRAIN in tables:
         with problems.collect():
-            features, label, reason, parts = _fit(spec, task_type, *tables[_PATH], notices)
+            features, label, reason, parts = _fit(spec, task_type, *tables[TRAIN], notices)
     problems.raise_if_any()
 
     examples: dict[str, Examples] = {}
@@ -63,17 +64,18 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
             problems.add(key, f"{table.path} is not the data that the run began with.")
     problems.raise_if_any()
 
-    whole = examples.pop(_PATH)
+    whole = examples.pop(TRAIN)
     if fitted:
-        parts = hold_out(spec, *tables[_PATH], whole.rows, whole.targets)
+        parts = hold_out(spec, *tables[TRAIN], whole.rows, whole.targets)
     train, *held_out = parts
     splits: dict[str, Split] = {key: other.take() for key, other in examples.items()}
-    for key, rows in zip((_VALID, _TEST), held_out, strict=True):
+    for key, rows in zip((VALID, TEST), held_out, strict=True):
         if len(rows):
             splits[key] = whole.take(rows)
-    digests = {_PATH: whole.digest} | {key: split.digest() for key, split in splits.items()}
+    digests = {TRAIN: whole.digest} | {key: split.digest() for key, split in splits.items()}
     if fitted:
-        _check_unchanged(fitted.digests, digests, tables)
+        files = {key: table.path for key, (table, _) in tables.items()}
+        check_unchanged(fitted.digests, digests, partial(other_rows, files))
     else:
         sample = rows_to_search(train, whole.matrix.width)
         leaks = find_leaks(features, whole.matrix.take(whole.rows[sample]), whole.targets[sample])
@@ -81,20 +83,20 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
     preprocessing = fitted or Preprocessing(
         features=features, label=label, task_reason=reason, digests=digests, examples=len(train)
     )
-    return Dataset(whole.take(train), splits.get(_VALID), splits.get(_TEST), preprocessing, notices)
+    return Dataset(whole.take(train), splits.get(VALID), splits.get(TEST), preprocessing, notices)
 
 
 def _open_tables(
     spec: TableSpec, expected: list[str], problems: Problems, notices: list[str]
 ) -> _Tables:
     if spec.path is None:
-        problems.add(_PATH, "No data is given. Set data.path=FILE and data.label=COLUMN.")
+        problems.add(TRAIN, "No data is given. Set data.path=FILE and data.label=COLUMN.")
     tables: _Tables = {}
-    for key, source in {_PATH: spec.path, _VALID: spec.valid, _TEST: spec.test}.items():
+    for key, source in {TRAIN: spec.path, VALID: spec.valid, TEST: spec.test}.items():
         if isinstance(source, str):
             with problems.collect():
-                if key != _PATH and _PATH in tables:
-                    _refuse_overlap(tables[_PATH][0], Path(source), key)
+                if key != TRAIN and TRAIN in tables:
+                    _refuse_overlap(tables[TRAIN][0], Path(source), key)
                 tables[key] = open_table(spec, Path(source), key, expected, notices)
     return tables
 
@@ -166,17 +168,3 @@ def _fit_label(
         if column.name in roles.kinds:
             raise refuse(f"data.columns.{column.name}", "A multilabel column takes no kind.")
     return fit_multilabel(roles.labels, notices), reason
-
-
-def _check_unchanged(saved: dict[str, str], now: dict[str, str], tables: _Tables) -> None:
-    changed = [key for key in (_PATH, _VALID, _TEST) if saved.get(key) != now.get(key)]
-    problems = Problems()
-    for key in changed:
-        if key in tables:
-            what = f"The contents of {tables[key][0].path} differ from the data"
-        elif _PATH in changed:
-            continue  # a fraction of other rows is bound to differ
-        else:
-            what = "This holds out other rows than those"
-        problems.add(key, f"{what} that the run began with. Go back to them, or use a new run_dir.")
-    problems.raise_if_any()

@@ -16,7 +16,7 @@ from trainer.data.text.choice import make_tokenizer
 from trainer.data.text.features import TextFeatures
 from trainer.data.text.label import NextToken
 from trainer.data.text.tokenizers import Tokens
-from trainer.data.text.unchanged import check_unchanged
+from trainer.data.unchanged import check_unchanged, other_text
 from trainer.errors import Problems, refuse
 from trainer.spec.data import TextSpec
 from trainer.wording import counted
@@ -67,7 +67,7 @@ def prepare(spec: TextSpec, fitted: Preprocessing | None) -> Dataset:
             digests[key] = hashlib.sha256(tokens.data).hexdigest()
     problems.raise_if_any()
     if fitted:
-        check_unchanged(fitted.digests, digests)
+        check_unchanged(fitted.digests, digests, other_text)
     preprocessing = fitted or Preprocessing(
         features=features,
         label=NextToken(vocabulary=features.tokenizer.size),

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from trainer.data.answers import Answers, AnyLabel
 from trainer.data.dataset import Dataset, Split
 from trainer.data.labelled import Portion, divide, label_of, labelled
-from trainer.data.parts import TEST, TRAIN, VALID
+from trainer.data.parts import TRAIN
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.table.cells import Column, Table
 from trainer.data.table.multilabel import MultiLabel
@@ -18,7 +18,7 @@ from trainer.data.table.reading import read_table
 from trainer.data.text.choice import make_tokenizer
 from trainer.data.text.features import TextFeatures, bucket_lengths
 from trainer.data.text.tokenizers import Tokens
-from trainer.data.text.unchanged import check_unchanged
+from trainer.data.unchanged import other_text
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.spec.data import DataSpec, TextSpec
 from trainer.spec.data.parted import PartedDataSpec
@@ -64,16 +64,7 @@ def prepare(spec: TextSpec, task_type: str, fitted: Preprocessing | None) -> Dat
         for key, portion in portions.items()
     }
     digests = {key: split.digest() for key, split in splits.items()}
-    if fitted:
-        check_unchanged(fitted.digests, digests)
-    fitted = fitted or Preprocessing(
-        features=features,
-        label=divided.label,
-        task_reason=divided.task_reason,
-        digests=digests,
-        examples=len(splits[TRAIN]),
-    )
-    return Dataset(splits[TRAIN], splits.get(VALID), splits.get(TEST), fitted, notices)
+    return divided.assemble(features, splits, digests, other_text, fitted, notices)
 
 
 def read_examples(path: Path, key: str, fitted: Preprocessing, notices: list[str]) -> Split:

@@ -1,12 +1,12 @@
 """What each `auto` comes to: a function of the config and the machine, never of a timing."""
 
-import os
 from typing import Any
 
 import psutil
 
 from trainer.build.plan import Plan
 from trainer.engine.learner import trainable_sizes
+from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device
 
 # Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
@@ -59,8 +59,8 @@ def _threads(plan: Plan) -> int:
     parallel = plan.spec.parallel
     if parallel.reproducible:
         return 1  # threads change bits, so here they must not follow the number of workers
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+    allowed = allowed_cores()
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     useful = int(_flops_per_step(plan) / plan.ranks / _FLOPS_PER_THREAD)
     return max(1, min(cores // parallel.workers, useful))
 

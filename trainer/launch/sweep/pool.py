@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from trainer.errors import EXIT_FAILED
 from trainer.launch.supervisor.signals import STOP_SIGNALS, Signals
+from trainer.runtime.cores import allowed_cores
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -30,10 +31,9 @@ class Capacity:
 
     @classmethod
     def here(cls, gpu_count: int, jobs: int | None) -> "Capacity":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         visible = os.environ.get(VISIBLE_GPUS)
         names = visible.split(",") if visible else [str(index) for index in range(gpu_count)]
-        return cls(cores or 1, tuple(name.strip() for name in names[:gpu_count]), jobs)
+        return cls(allowed_cores(), tuple(name.strip() for name in names[:gpu_count]), jobs)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ exec "{real}" "$@"
 """
 PIP = """import os, sys
 print("pip", *sys.argv[3:])
-sys.exit("NO_MIRROR" in os.environ and "--index-url" not in sys.argv)
+sys.exit("NO_CPU_BUILD" in os.environ and "+cpu" in sys.argv[-1])
 """
 
 
@@ -62,12 +62,12 @@ def test_a_gpu_gets_the_default_build(create):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a separate CPU build")
 def test_no_gpu_gets_a_cpu_build_that_the_project_accepts(create):
-    from_own_sources, from_pytorch = create(NO_MIRROR="1")
-    assert from_own_sources == ["--no-deps", "torch==2.13.0+cpu"]
-    assert from_pytorch[-2:] == ["https://download.pytorch.org/whl/cpu", "torch==2.13.0+cpu"]
+    cpu_build, fallback = create(NO_CPU_BUILD="1")
+    assert cpu_build == ["--no-deps", "torch==2.13.0+cpu"]
+    assert fallback == ["torch==2.13.*"]
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (torch,) = (needed for needed in map(Requirement, declared) if needed.name == "torch")
-    assert from_pytorch[-1].removeprefix("torch==") in torch.specifier
+    assert cpu_build[-1].removeprefix("torch==") in torch.specifier
 
 
 def test_a_named_build_wins(create):

@@ -26,7 +26,9 @@ def settle_autos(plan: Plan) -> dict[str, Any]:
     spec = plan.spec
     spares = spec.fault_tolerance.spares
     processes = spec.parallel.workers + (0 if spares == "auto" else spares)
-    return {
+    blueprint = plan.dataset.preprocessing.blueprint
+    sizes = {f"model.{k}": blueprint[k] for k, v in spec.model if v == "auto" and k in blueprint}
+    return sizes | {
         "device": choose_device(spec.device, processes).type,
         "task.type": plan.dataset.task_type,
         "threads": _threads(plan) if spec.threads == "auto" else spec.threads,

@@ -6,7 +6,8 @@ from trainer.build.trained import signature_of, task_for
 from trainer.data import Dataset, Preprocessing, prepare
 from trainer.errors import InputError
 from trainer.models import design_model
-from trainer.spec.data import TextSpec
+from trainer.runtime import hub
+from trainer.spec.data import ImagesSpec, TextSpec
 from trainer.spec.model import HuggingFaceSpec
 from trainer.spec.run import RunSpec
 from trainer.spec.task import TaskSpec
@@ -24,6 +25,8 @@ def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
 
 def _fit(spec: RunSpec) -> Dataset:
     data, model = spec.data, spec.model
+    if isinstance(data, ImagesSpec) and data.size == "auto" and isinstance(model, HuggingFaceSpec):
+        data = data.model_copy(update={"size": _image_size(model) or "auto"})
     takes_models_tokenizer = isinstance(data, TextSpec) and data.tokenizer == "auto"
     if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
         return prepare(data, spec.task.type)
@@ -37,3 +40,13 @@ def _fit(spec: RunSpec) -> Dataset:
             for problem in error.problems
         )
         raise InputError(*problems) from None
+
+
+def _image_size(model: HuggingFaceSpec) -> int | list[int] | None:
+    """Pictures are decoded at the size that the model takes, and so are not resized twice."""
+    with hub.reading("model.name", str(model.name), "config") as name:
+        from transformers import AutoConfig
+
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    size = getattr(config, "image_size", None)
+    return list(size) if isinstance(size, tuple) else size

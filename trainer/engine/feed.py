@@ -53,7 +53,7 @@ class Feed:
         if not self.resident:
             arrays = [np.zeros((self.rows.numel(), *a.shape[1:]), a.dtype) for a in arrays]
         self.inputs, self.targets = (
-            torch.from_numpy(np.require(a, requirements="CW")).to(device) for a in arrays
+            torch.from_numpy(np.require(a, requirements=["C", "W"])).to(device) for a in arrays
         )
 
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")

@@ -104,6 +104,7 @@ class Sink:
         self._peek = self.operands.verdict.numpy() if device.type == "cpu" else np.zeros(())
         self._updating = False
         self._next_pass = 0
+        self._passes: dict[int | None, Call] = {}
         self.run_eagerly()
 
     def run_eagerly(self) -> None:

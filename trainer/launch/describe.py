@@ -13,6 +13,7 @@ def opening_lines(preparation: Preparation) -> list[str]:
     plan, dataset = preparation.plan, preparation.plan.dataset
     return [
         *(f"note: {notice}" for notice in dataset.notices),
+        *_warm_up_notes(plan),
         _entry("task", f"{dataset.task_type} ({dataset.task_reason.rstrip('.')})"),
         _entry("data", dataset.describe()[0].removeprefix("rows: ")),
         _entry("model", _model(plan)),
@@ -43,6 +44,13 @@ def plan_lines(preparation: Preparation) -> list[str]:
         "resumes": resumes,
     }
     return [*opening_lines(preparation), *(_entry(n, text) for n, text in entries.items() if text)]
+
+
+def _warm_up_notes(plan: Plan) -> list[str]:
+    warmup = plan.spec.schedule.warmup.steps(plan.timeline.steps_per_epoch) or 0
+    if warmup <= plan.timeline.last_step:
+        return []
+    return [f"note: the run ends within its warm-up of {warmup:,} steps (schedule.warmup)."]
 
 
 def _entry(name: str, text: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from trainer.errors import Problem, refuse
 from trainer.launch.config.changes import Change, find_changes
 from trainer.launch.config.compose import Command, Composition, compose
+from trainer.launch.config.layers import SAVED
 from trainer.launch.config.origins import located
 from trainer.launch.config.paths import anchored
 from trainer.launch.config.saved import environment_digests, without, written
@@ -16,7 +17,7 @@ from trainer.rundir.files import write_json, write_text
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
-from trainer.spec.shape import ROOT, Shape, Tree, value_at
+from trainer.spec.shape import ROOT, Key, Shape, Tree, dotted, value_at
 
 __all__ = ["Change", "Request", "load_request"]
 
@@ -89,14 +90,15 @@ class Request:
     def advised(self, advice: Tree) -> "Request":
         """With a model's advice in place of the schema's defaults. Forgets `settle`."""
         stated = self.composition.stack.tree
-        # Advice is given for one optimizer or schedule, and for batches that are not divided.
+        # Advice is given for one type of optimizer or schedule.
         usable = {
             name: value
             for name, value in advice.items()
             if value_at(stated, (name, "type"))
             in (None, value_at(value, ("type",), ROOT.child(name).default_type))
-            and not (name == "batch_size" and "micro_batch_size" in stated)
         }
+        if "batch_size" in usable:
+            usable["batch_size"] = max(usable["batch_size"], self.spec.micro_batch_size or 1)
         return replace(self, command=replace(self.command, advice=usable)).reload()
 
     def reload(self) -> "Request":
@@ -130,7 +132,7 @@ class Request:
             write_text(run.config, config)
 
     def write_recipe(self, path: str | Path) -> None:
-        """Write what differs from the defaults. A settled `auto` stays `auto`."""
+        """Write what was stated or differs from the defaults. A settled `auto` stays `auto`."""
         path = Path(path)
         now = self.spec.model_dump(mode="json")
         autos = {
@@ -139,7 +141,10 @@ class Request:
             if value_at(now, tuple(name.split("."))) == value
         }
         tree = without(self.settle(autos).spec.model_dump(mode="json"), Role.INVOCATION)
-        values = _own(written(tree, self.composition.unresolved), ROOT)
+        # A value at the schema's default is kept if it was stated: the model's default may differ.
+        origins, typed = self.composition.stack.origins, self.composition.launch.typed
+        stated = {key for key, origin in origins.items() if origin != SAVED or dotted(key) in typed}
+        values = _own(written(tree, self.composition.unresolved), ROOT, stated)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_text(path, f"# train +experiment={path.stem}\n{dump_yaml(values)}")
@@ -147,16 +152,18 @@ class Request:
             raise refuse("output", f"It cannot be written: {error.strerror}.") from None
 
 
-def _own(node: Tree, shape: Shape) -> Tree:
-    """The node without the keys that are at their type's default."""
+def _own(node: Tree, shape: Shape, stated: Collection[Key], at: Key = ()) -> Tree:
+    """The node without the keys that are at their type's default and were not `stated`."""
     default_type, shape = shape.default_type, shape.narrowed(node)
     own = {}
     for name, value in node.items():
         child = shape.child(name)
         if isinstance(value, dict) and child.nodes:
-            inner = _own(value, child)
+            inner = _own(value, child, stated, (*at, name))
             if inner or child.default is None:
                 own[name] = inner
-        elif value != (default_type if name == "type" else child.dumped_default):
+        elif (*at, name) in stated or value != (
+            default_type if name == "type" else child.dumped_default
+        ):
             own[name] = value
     return own

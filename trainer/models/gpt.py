@@ -43,8 +43,8 @@ class Block(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         states = states + self.dropout(self.attention(self.norm1(states)))
-        change: Tensor = self.dropout(self.fc2(functional.gelu(self.fc1(self.norm2(states)))))
-        return states + change
+        change = self.dropout(self.fc2(functional.gelu(self.fc1(self.norm2(states)))))
+        return states.add(change)
 
 
 class Gpt(nn.Module):

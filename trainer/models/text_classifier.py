@@ -19,7 +19,7 @@ class TextClassifier(nn.Module):
 
     def __init__(self, spec: TextClassifierSpec, inputs: TokenInputs, outputs: int) -> None:
         super().__init__()
-        self.padding = inputs.padding
+        self.padding = -1 if inputs.padding is None else inputs.padding
         self.tokens = nn.Embedding(inputs.vocabulary, spec.width)
         nn.init.normal_(self.tokens.weight, std=_INITIAL_DEVIATION)
         self.convolutions = nn.ModuleList(
@@ -30,7 +30,7 @@ class TextClassifier(nn.Module):
         self.head = nn.Linear(2 * spec.width, outputs)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        real = (tokens != self.padding)[:, None]
+        real = tokens.ne(self.padding)[:, None]
         states = self.dropout(self.tokens(tokens)).transpose(1, 2) * real
         for convolution in self.convolutions:
             states = states + functional.gelu(convolution(states)) * real

@@ -33,11 +33,11 @@ class PositionalNoise(TorchFunctionMode):
 
     def __enter__(self) -> Self:
         self._token = _active.set(self)
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         _active.reset(self._token)
 
     def __torch_function__(

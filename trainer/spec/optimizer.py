@@ -25,7 +25,7 @@ class GroupSpec(Spec):
 
 class BaseOptimizerSpec(Spec):
     lr: float = Field(default=1e-3, gt=0)
-    """The learning rate at the schedule's peak."""
+    """The learning rate at the schedule's peak. A model may bring its own default."""
 
     weight_decay: float = Field(default=0.0, ge=0)
     """Added to the gradient, as an L2 penalty."""

@@ -82,7 +82,7 @@ class RunSpec(Spec):
     objective: Annotated[ObjectiveSpec, Role.NEUTRAL] = Field(default_factory=ObjectiveSpec)
 
     batch_size: BatchSize = 32
-    """Examples per step, over all workers. An epoch's last batch may be short."""
+    """Examples per step, over all workers. A model may bring its own default."""
 
     micro_batch_size: BatchSize | None = None
     """Examples per forward pass; gradients are accumulated. By default a worker's whole share."""

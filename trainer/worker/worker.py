@@ -21,8 +21,9 @@ from trainer.errors import InputError, RunError
 from trainer.resilience import exactness
 from trainer.resilience.diagnosis import describe_batch, is_memory_error, middle_loss
 from trainer.resilience.inject import Injector
-from trainer.resilience.keeper import Keeper, Vault
+from trainer.resilience.keeper import Keeper
 from trainer.resilience.replica import CorruptionError, Replica, Trust
+from trainer.resilience.vault import Vault
 from trainer.rundir.paths import RunDir
 from trainer.runtime.channel import Channel
 from trainer.runtime.device import occupy

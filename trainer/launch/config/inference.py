@@ -1,5 +1,6 @@
 """The types of `data` and `model`, where a new run's config does not name them."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from trainer.launch.config.layers import Stack
 from trainer.launch.config.paths import anchored
 from trainer.launch.config.references import resolve
 from trainer.spec.custom import CUSTOM
-from trainer.spec.model.suited import suited_models
+from trainer.spec.model.suited import can_read, suited_models
 from trainer.spec.shape import ROOT, Shape
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -16,8 +17,9 @@ _ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
 def name_types(stack: Stack, home: Path) -> None:
     data = resolve(stack.tree).tree.get("data")
     data = data if isinstance(data, dict) else {}
-    data_type = _name_type(stack, "data", _suited_data(data, home))
-    _name_type(stack, "model", suited_models(str(data_type), labelled="label" in data))
+    data_type = str(_name_type(stack, "data", _suited_data(data, home), ROOT.child("data").types))
+    others = [name for name in ROOT.child("model").types if can_read(name, data_type)]
+    _name_type(stack, "model", suited_models(data_type, labelled="label" in data), others)
 
 
 def _suited_data(data: dict[str, Any], home: Path) -> list[str]:
@@ -39,14 +41,14 @@ def _is_folder(path: Path) -> bool:
         return False
 
 
-def _name_type(stack: Stack, group: str, suited: list[str]) -> Any:
-    """The first type that has all the node's keys: a suited one, or else any."""
+def _name_type(stack: Stack, group: str, suited: list[str], others: Iterable[str]) -> Any:
+    """The first type that has all the node's keys: a suited one, or else one of the `others`."""
     node, shape = stack.tree.setdefault(group, {}), ROOT.child(group)
     if not isinstance(node, dict):
         return None
     # A key that no type has is a typo, and says nothing.
     stated = {key: value for key, value in node.items() if key in shape.names}
-    candidates = (name for name in [*suited, *shape.types] if name != CUSTOM)
+    candidates = (name for name in [*suited, *others] if name != CUSTOM)
     fitting = (name for name in candidates if _fits(stated, shape.narrowed({"type": name})))
     return node.setdefault("type", next(fitting, suited[0]))
 

@@ -24,7 +24,7 @@ class ImagesSpec(PartedDataSpec):
     """For a table of paths: their column. By default, the one that holds names of pictures."""
 
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | Auto = "auto"
-    """A side, or `[height, width]`. `auto` is the pictures' median, scaled down to 128 or less."""
+    """A side, or `[height, width]`. `auto`: the model's own, or the median, at most 128."""
 
     channels: Literal["auto", 1, 3] = "auto"
     """1 is grey and 3 is colour. `auto` is grey if every picture is stored so."""

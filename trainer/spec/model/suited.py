@@ -8,3 +8,13 @@ def suited_models(data_type: str, labelled: bool) -> list[str]:
     if data_type == "text":
         return ["text_classifier"] if labelled else ["gpt"]
     return ["tabular", "mlp"] if data_type == "table" else ["mlp"]
+
+
+def can_read(model_type: str, data_type: str) -> bool:
+    only = {
+        "tabular": ("table",),
+        "gpt": ("text",),
+        "text_classifier": ("text",),
+        "huggingface": ("text", "images"),
+    }
+    return data_type in only.get(model_type, (data_type,))

@@ -1,6 +1,6 @@
 """What a command asks for: a validated spec, and how it relates to the run that it names."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any

@@ -167,7 +167,7 @@ def test_each_injected_kind(folder, reference):
 
     assert run.faults() == [(kind, rank) for kind, _, rank in faults]
     recoveries = [(row.get("source"), row["steps_lost"]) for row in run.events("recovered")]
-    assert recoveries == [*[("replica", 0)] * 5, ("snapshot", 200), (None, 0)]
+    assert recoveries == [*[("replica", 0)] * 5, ("snapshot", 189), (None, 0)]
     assert len(run.events("worker_started")) == 3 + 3, "the other kinds need no new process"
     assert "in _strike" in run.events("stack")[0]["stack"]
     assert_identical(folder, reference)

@@ -30,7 +30,7 @@ def test_the_command_line_changes_the_saved_config(project):
 
 @pytest.mark.parametrize(
     "word",
-    ["seed=1", "model.hidden=[3]", "data.label=x", "optimizer.type=sgd", "data.columns.x=number"],
+    ["seed=1", "model.width=3", "data.label=x", "optimizer.type=sgd", "data.columns.x=number"],
 )
 def test_a_change_that_would_falsify_the_state_is_refused_by_key(project, word):
     project.start(RUN)
@@ -207,6 +207,7 @@ def test_a_written_recipe_and_a_saved_config_both_repeat_the_run(project):
     request.settle({"threads": 1}).write_recipe(project.home / "recipes/short.yaml")
     assert yaml.safe_load((project.home / "recipes/short.yaml").read_text()) == {
         "data": {"path": f"{project.home}/t.csv", "label": "y"},
+        "model": {"type": "tabular"},
         "optimizer": {"type": "sgd", "lr": 1e-3},
         "callbacks": {"progress": None, "history": {}},
     }

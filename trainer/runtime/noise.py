@@ -61,7 +61,7 @@ class PositionalNoise(TorchFunctionMode):
         counters = torch.arange(self._drawn, self._drawn + count, device=self._keys.device)
         self._drawn += count
         if counters.is_cuda:
-            # Adds 0. Without it Triton takes the product below for an index, and gives it 32 bits.
+            # Adds 0, so that the product below is not taken for an index, which may get 32 bits.
             counters = counters + ((self._keys[:, None] + 1) >> 40)
         return _mix(self._keys[:, None] + counters * 0x61C88647)
 

@@ -42,7 +42,7 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(spec.dropout)
 
     def forward(self, states: Tensor) -> Tensor:
-        states = states + self.dropout(self.attention(self.norm1(states)))
+        states = states.add(self.dropout(self.attention(self.norm1(states))))
         change = self.dropout(self.fc2(functional.gelu(self.fc1(self.norm2(states)))))
         return states.add(change)
 

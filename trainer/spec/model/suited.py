@@ -11,10 +11,6 @@ def suited_models(data_type: str, labelled: bool) -> list[str]:
 
 
 def can_read(model_type: str, data_type: str) -> bool:
-    only = {
-        "tabular": ("table",),
-        "gpt": ("text",),
-        "text_classifier": ("text",),
-        "huggingface": ("text", "images"),
-    }
-    return data_type in only.get(model_type, (data_type,))
+    """Whether its keys alone may choose this type. `huggingface` explains a misfit itself."""
+    only = {"tabular": "table", "gpt": "text", "text_classifier": "text"}
+    return only.get(model_type, data_type) == data_type

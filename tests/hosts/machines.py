@@ -67,7 +67,9 @@ class Command:
 
     def ends_with(self, status):
         assert self.process.wait(timeout=180) == status, self.output
-        assert "Traceback" not in self.output, self.output
+        # torchrun logs one of its own when its first host leaves the exit barrier first.
+        ours = [line for line in self.output.splitlines() if "distributed/elastic/" not in line]
+        assert not any("Traceback" in line for line in ours), self.output
         return self.output
 
     def kill(self):

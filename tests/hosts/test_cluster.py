@@ -4,7 +4,7 @@ import pytest
 
 from trainer.errors import InputError
 from trainer.launch import cluster
-from trainer.spec.execution import ParallelSpec
+from trainer.spec.parallel import ParallelSpec
 
 SRUN = {
     "SLURM_JOB_ID": "1234567",

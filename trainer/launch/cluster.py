@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import Problems, refuse
-from trainer.spec.execution import ParallelSpec, split_address
+from trainer.spec.parallel import ParallelSpec, split_address
 
 TOKEN_VARIABLE = "TRAIN_TOKEN"
 _SHORTEST_TOKEN = 8

@@ -9,12 +9,14 @@ from trainer.spec.base import Auto, Count, Natural, PathText, Role, Seed, Spec, 
 from trainer.spec.callbacks import CallbacksSpec
 from trainer.spec.checkpoint import CheckpointSpec
 from trainer.spec.data import DataSpec, TableSpec
-from trainer.spec.execution import ParallelSpec, PrecisionSpec, SinkSpec
+from trainer.spec.execution import SinkSpec
 from trainer.spec.fault_tolerance import FaultToleranceSpec
 from trainer.spec.generate import GenerateSpec
 from trainer.spec.interval import EVERY_EPOCH, Duration, Every
 from trainer.spec.model import MlpSpec, ModelSpec
 from trainer.spec.optimizer import AdamWSpec, OptimizerSpec
+from trainer.spec.parallel import ParallelSpec
+from trainer.spec.precision import PrecisionSpec
 from trainer.spec.schedule import ConstantSpec, ScheduleSpec
 from trainer.spec.task import ObjectiveSpec, TaskSpec
 

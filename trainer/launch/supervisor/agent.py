@@ -13,7 +13,7 @@ from trainer.launch.supervisor.reactor import Reactor
 from trainer.launch.supervisor.rendezvous import PING_SECONDS, open_channel, proof, proves
 from trainer.launch.supervisor.signals import Signals
 from trainer.runtime.channel import Channel, Message
-from trainer.spec.execution import split_address
+from trainer.spec.parallel import split_address
 from trainer.spec.run import RunSpec
 
 _RETRY_SECONDS = 0.3

@@ -1,0 +1,1 @@
+"""Which rank holds which part of which tensor. Arithmetic only: no torch, and no workers."""

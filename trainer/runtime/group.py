@@ -1,11 +1,17 @@
 """The collectives that training needs. This base class is a worker on its own."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
 
 class GroupBrokenError(Exception):
     """A peer is gone, or the supervisor has formed a newer group. The local state is intact."""
+
+
+Wait = Callable[[], None]
+"""Returns once a transfer has ended. Until then its tensor must be left alone."""
 
 
 class Group:
@@ -29,6 +35,36 @@ class Group:
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Replace `tensor` by that of rank `source`."""
+
+    def gather_into(self, whole: Tensor, part: Tensor) -> None:
+        """Fill a contiguous `whole` with every rank's `part`, in rank order."""
+        whole.view(-1).copy_(part.reshape(-1))
+
+    def scatter_sum(self, part: Tensor, whole: Tensor) -> None:
+        """Fill `part` with this rank's piece of the sum of `whole`, which may be overwritten."""
+        self.sum(whole)
+        part.copy_(whole.view(self.size, *part.shape)[self.rank])
+
+    def start_send(self, tensor: Tensor, rank: int) -> Wait:
+        """Between two ranks, contiguous tensors arrive in the order in which they were sent."""
+        raise ValueError(f"there is no rank {rank} to send to")
+
+    def start_receive(self, tensor: Tensor, rank: int) -> Wait:
+        raise ValueError(f"there is no rank {rank} to receive from")
+
+    def send(self, tensor: Tensor, rank: int) -> None:
+        """Returns once `rank` has called `receive`."""
+        self.start_send(tensor, rank)()
+
+    def receive(self, tensor: Tensor, rank: int) -> None:
+        self.start_receive(tensor, rank)()
+
+    def subgroup(self, ranks: Sequence[int]) -> "Group":
+        """These ranks, numbered from 0. It is interrupted and closed with this group.
+
+        The first call is a collective of those ranks.
+        """
+        return self
 
     def share(self, numbers: list[int]) -> list[list[int]]:
         """Every rank's `numbers`, in rank order."""

@@ -5,13 +5,15 @@ survive a failed attempt. Only tensors are exchanged, so nothing is unpickled.
 """
 
 import contextlib
+import hashlib
 import os
 import socket
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from trainer.runtime.group import Group, GroupBrokenError
+from trainer.runtime.group import Group, GroupBrokenError, Wait
 from trainer.runtime.pulse import Pulse
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -39,12 +41,15 @@ class Peers(Group):
         self._pulse = pulse
         self._gloo: Any = None
         self._nccl: Any = None
+        self._nccl_lanes: list[Any] = []
+        self._subgroups: dict[tuple[int, ...], Peers] = {}
         self._connect_ended = threading.Event()
         self._foreign_sockets = _connections()
         self._own_sockets: set[int] | None = None
 
     def connect(self, store: Store, address: str, device: torch.device) -> None:
         """Meet the other ranks through `store`, listening on `address` only."""
+        self._meeting = store, address, device
         failures: list[str] = []  # not the errors, whose tracebacks would keep the sockets open
 
         def attempt() -> None:
@@ -63,6 +68,27 @@ class Peers(Group):
         self._own_sockets = _connections() - self._foreign_sockets
         if device.type == "cuda":
             self._nccl = _open_nccl(store, self.rank, self.size, address)
+            # NCCL runs transfers in order, so two ranks that both send first need a lane each.
+            self._nccl_lanes = [
+                _open_nccl(PrefixStore(lane, store), self.rank, self.size, address)
+                for lane in ("down", "up")
+            ]
+
+    def subgroup(self, ranks: Sequence[int]) -> Group:
+        members = tuple(ranks)
+        if members == tuple(range(self.size)):
+            return self
+        if members == (self.rank,):
+            return Group()
+        if members not in self._subgroups:
+            part = Peers(members.index(self.rank), len(members), self._pulse)
+            self._subgroups[members] = part
+            if self.interrupted:
+                part.interrupt()
+            store, address, device = self._meeting
+            name = hashlib.sha256(repr(members).encode()).hexdigest()[:16]
+            part.connect(PrefixStore(name, store), address, device)
+        return self._subgroups[members]
 
     def sum(self, tensor: Tensor) -> None:
         self._run(tensor, lambda backend: backend.allreduce([tensor]))
@@ -77,8 +103,25 @@ class Peers(Group):
         options.rootRank = source
         self._run(tensor, lambda backend: backend.broadcast([tensor], options))
 
+    def gather_into(self, whole: Tensor, part: Tensor) -> None:
+        self._run(part, lambda backend: backend._allgather_base(whole.view(-1), part.view(-1)))
+
+    def scatter_sum(self, part: Tensor, whole: Tensor) -> None:
+        if part.is_cuda:
+            self._run(part, lambda backend: backend._reduce_scatter_base(part, whole))
+        else:
+            super().scatter_sum(part, whole)  # Gloo's own does the same, on a copy
+
+    def start_send(self, tensor: Tensor, rank: int) -> Wait:
+        return self._transfer(tensor, self.rank < rank, lambda on: on.send([tensor], rank, 0))
+
+    def start_receive(self, tensor: Tensor, rank: int) -> Wait:
+        return self._transfer(tensor, rank < self.rank, lambda on: on.recv([tensor], rank, 0))
+
     def interrupt(self) -> None:
         self.interrupted = True
+        for part in list(self._subgroups.values()):
+            part.interrupt()
         self._connect_ended.set()
         # Only a dead rank's neighbours get an error from Gloo; the rest must be cut loose.
         own = self._own_sockets
@@ -89,14 +132,39 @@ class Peers(Group):
 
     def close(self) -> None:
         self.interrupt()
+        for part in self._subgroups.values():
+            part.close()
         if self._nccl is not None:
-            self._nccl.abort()
+            for backend in (self._nccl, *self._nccl_lanes):
+                backend.abort()
         self._gloo = self._nccl = None
+        self._nccl_lanes = []
 
-    def _run(self, tensor: Tensor, start: Callable[[Any], Any]) -> None:
+    def _transfer(self, tensor: Tensor, upward: bool, start: Callable[[Any], Any]) -> Wait:
         if self.interrupted:
             raise GroupBrokenError("interrupted")
-        if tensor.is_cuda:
+        try:
+            work = start(self._nccl_lanes[upward] if tensor.is_cuda else self._gloo)
+        except RuntimeError as error:
+            failure = str(error)
+        else:
+            if tensor.is_cuda:
+                return partial(self._run, tensor, lambda _: work, synchronize=False)
+            return partial(self._await_transfer, _Transfer(work, self._gloo))
+        raise GroupBrokenError(failure)
+
+    def _await_transfer(self, transfer: "_Transfer") -> None:
+        with self._pulse:
+            while not transfer.ended.wait(_WAIT_SLICE.total_seconds()):
+                if self.interrupted:
+                    raise GroupBrokenError("interrupted")
+        if transfer.failure is not None:
+            raise GroupBrokenError(transfer.failure)
+
+    def _run(self, tensor: Tensor, start: Callable[[Any], Any], synchronize: bool = True) -> None:
+        if self.interrupted:
+            raise GroupBrokenError("interrupted")
+        if tensor.is_cuda and synchronize:
             # Outside the `try`: a fault of this GPU is this worker's, not the group's.
             torch.cuda.synchronize()
         with self._pulse:
@@ -133,6 +201,22 @@ class Peers(Group):
                 _wedged.append(self._gloo)
                 return False
         return True
+
+
+class _Transfer:
+    """Gloo's send and receive cannot be polled, and may never end, so a thread waits for each."""
+
+    def __init__(self, work: Any, backend: Any) -> None:
+        self.ended = threading.Event()
+        self.failure: str | None = None
+        threading.Thread(target=self._wait, args=(work, backend), daemon=True).start()
+
+    def _wait(self, work: Any, _kept_alive: Any) -> None:
+        try:
+            work.wait(_NO_TIMEOUT)
+        except RuntimeError as error:
+            self.failure = str(error)
+        self.ended.set()
 
 
 def _open_gloo(store: Store, rank: int, size: int, address: str) -> Any:

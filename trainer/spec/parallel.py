@@ -1,12 +1,18 @@
 """`parallel`: the workers, and how they divide the work."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
-from trainer.spec.base import Auto, Count, Natural, PathText, Role, Spec
+from trainer.layout.mesh import Mesh
+from trainer.spec.base import Auto, Count, Natural, PathText, Role, Spec, Text
 
 MAX_WORKERS_PER_HOST = 256
+MAX_RANKS = 2**16
+
+DEGREES = ("pipeline", "shard", "tensor")
+Degree = Annotated[Count, Field(le=MAX_RANKS)]
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -22,10 +28,35 @@ def _checked_address(address: str) -> str:
 
 
 class ParallelSpec(Spec):
-    """Data parallelism: each worker holds the whole model and takes a part of each batch."""
+    """`shard × tensor × pipeline` workers hold one copy of the model. The rest are replicas."""
 
-    workers: Annotated[Count, Field(le=MAX_WORKERS_PER_HOST), Role.NEUTRAL] = 1
-    """Worker processes on each host. Changes bits, unless `reproducible` is set."""
+    workers: Annotated[Degree, Role.NEUTRAL] = 1
+    """Worker processes on each host, at most 256; if left out, enough for one copy of the model.
+    Changes bits, unless `reproducible` is set."""
+
+    shard: Degree = 1
+    """Workers that each hold a slice of every tensor, and take a part of each batch."""
+
+    shard_weights: bool = True
+    """False shards the optimizer alone: weights and gradients are whole for the length of a step,
+    which takes more memory and less traffic."""
+
+    tensor: Degree = 1
+    """Workers that each compute a part of every large layer, on the same examples."""
+
+    columns: list[Text] = Field(default_factory=list)
+    """For `tensor`: patterns of the dense layers whose outputs are divided, such as `*.query`.
+    `gpt` and `mlp` need none."""
+
+    rows: list[Text] = Field(default_factory=list)
+    """For `tensor`: patterns of the dense layers that take those divided outputs."""
+
+    pipeline: Degree = 1
+    """Workers that each hold a stage: some consecutive layers."""
+
+    layers: list[Text] = Field(default_factory=list)
+    """For `pipeline`: patterns of the modules at which a stage may begin, such as `encoder.layer.*`.
+    `gpt` and `mlp` need none."""
 
     nodes: Annotated[Count, Role.PLACEMENT] = 1
     """Hosts. Each runs the same command."""
@@ -43,3 +74,26 @@ class ParallelSpec(Spec):
 
     reproducible: bool = False
     """Sum gradients in an order that ignores the number of workers. Needs `micro_batch_size`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _enough_workers(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "workers" in values:
+            return values
+        nodes, *degrees = (values.get(name, 1) for name in ("nodes", *DEGREES))
+        if not all(type(number) is int and number > 0 for number in (nodes, *degrees)):
+            return values
+        return values | {"workers": min(math.lcm(math.prod(degrees), nodes) // nodes, MAX_RANKS)}
+
+    @property
+    def ranks(self) -> int:
+        return self.workers * self.nodes
+
+    @property
+    def ranks_per_copy(self) -> int:
+        """Above 1, the model is split and the run has a layout."""
+        return self.shard * self.tensor * self.pipeline
+
+    def mesh(self) -> Mesh:
+        replicas = max(1, self.ranks // self.ranks_per_copy)
+        return Mesh(self.pipeline, replicas, self.shard, self.tensor)

@@ -6,8 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from trainer.engine.carried_state import CarriedState
+from trainer.engine.loss_scale import LossScaler
+from trainer.engine.update import new_carried, scaling_row
 from trainer.optim.optimizer import Optimizer, by_name
-from trainer.state import BEST, MODEL, OPTIMIZER, TrainState
+from trainer.spec.precision import EmaSpec
+from trainer.state import BEST, MODEL, OPTIMIZER
 
 
 def trainable_sizes(model: nn.Module) -> dict[str, int]:
@@ -20,15 +24,23 @@ class Learner:
     So the update is one kernel and the gradient one bucket, however many layers there are.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        device: torch.device,
+        scaler: LossScaler | None = None,
+        ema: EmaSpec | None = None,
+    ) -> None:
         self.model = model.to(device)
         self.optimizer = optimizer
         self.device = device
+        self.scaler = scaler
+        self.ema = ema or EmaSpec()
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.weights = torch.cat([p.detach().flatten() for p in trainable.values()])
         for name, view in self.by_name(self.weights).items():
             trainable[name].data = view
-        self.slots = optimizer.new_slots(self.weights)
 
         self.current: dict[str, Tensor] = dict(model.state_dict())
         self.buffers = {name: b for name, b in model.named_buffers() if name in self.current}
@@ -38,20 +50,30 @@ class Learner:
             for name, tensor in [*model.named_parameters(), *model.named_buffers()]
             if name not in trainable and name not in self.buffers
         }
-        self.typical_loss = torch.zeros((), device=device)
-        """A running mean, against which spikes are measured; 0 before the first step."""
+        self.carried = new_carried(self.weights, self.buffers, optimizer, scaler, self.ema)
+        self.slots = self.carried.slots
+        self.average = self._average_by_name()
+        """Like `current`, or empty if no average is kept."""
+        self.delivered = self.average if self.ema.delivered else self.current
+        """What is evaluated, and becomes the best weights and the result."""
         self.best = _copy_keeping_ties(self.current, shared=self.constants.values())
-        self.state = TrainState(self._state_tensors())
+        self.state = CarriedState(self._state_tensors(), self.carried, self.average)
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         return by_name(flat, self.optimizer.shapes)
 
     def keep_as_best(self) -> None:
         for name, tensor in self.best.items():
-            tensor.copy_(self.current[name])
+            tensor.copy_(self.delivered[name])
+
+    def scaling(self) -> dict[str, float]:
+        """What the log says of the loss scale now, if there is one."""
+        if not self.scaler:
+            return {}
+        return scaling_row(*map(float, self.scaler.logged(self.carried.scaling)))
 
     def forward_with(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
-        """The model in evaluation mode, on `current` or `best`."""
+        """The model in evaluation mode, on `current`, `average` or `best`."""
         on_device = {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
         def forward(inputs: Tensor) -> Tensor:
@@ -64,12 +86,19 @@ class Learner:
 
         return forward
 
+    def _average_by_name(self) -> dict[str, Tensor]:
+        if not self.carried.average:
+            return {}
+        averages = self.by_name(self.carried.average["weights"]) | self.carried.average_buffers
+        # By place, since a tied tensor has several names. What is not averaged is the model's own.
+        at = {_place(self.current[name]): average for name, average in averages.items()}
+        return {name: at.get(_place(tensor), tensor) for name, tensor in self.current.items()}
+
     def _state_tensors(self) -> dict[str, Tensor]:
         sections: Sequence[tuple[str, Mapping[str, Tensor]]] = [
             (MODEL, self.current),
             (BEST, self.best),
             (OPTIMIZER, self.optimizer.name_slots(self.slots)),
-            ("guard/", {"typical_loss": self.typical_loss}),
         ]
         return {prefix + name: t for prefix, tensors in sections for name, t in tensors.items()}
 
@@ -78,8 +107,12 @@ def _copy_keeping_ties(
     tensors: Mapping[str, Tensor], shared: Iterable[Tensor]
 ) -> dict[str, Tensor]:
     """Copies in host memory. The `shared` tensors never change, and so need none."""
-    copies = {(t.data_ptr(), t.shape): t for t in shared}
+    copies = {_place(tensor): tensor for tensor in shared}
     for tensor in tensors.values():
-        if (place := (tensor.data_ptr(), tensor.shape)) not in copies:
-            copies[place] = tensor.to("cpu", copy=True)
-    return {name: copies[t.data_ptr(), t.shape] for name, t in tensors.items()}
+        if _place(tensor) not in copies:
+            copies[_place(tensor)] = tensor.to("cpu", copy=True)
+    return {name: copies[_place(tensor)] for name, tensor in tensors.items()}
+
+
+def _place(tensor: Tensor) -> tuple[int, torch.Size]:
+    return tensor.data_ptr(), tensor.shape

@@ -11,14 +11,17 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainer.data.dataset import Split
 from trainer.engine.compile import compile_step
 from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder, Note, fingerprint
 from trainer.engine.feed import Feed
 from trainer.engine.order import Division, batch_of, plan_passes
-from trainer.engine.step import Operands, Step, Verdict
+from trainer.engine.step import Batch, Operands, Step
 from trainer.engine.timeline import Timeline
+from trainer.engine.update import Verdict
+from trainer.errors import RunError
 from trainer.optim.schedules import Schedule
 from trainer.runtime.device import seed_generator
 from trainer.runtime.group import Group
@@ -57,6 +60,10 @@ class Trip:
 
     losses: list[list[float]] = field(default_factory=list)
     """A sum and a count for each completed step."""
+    norms: list[float | None] = field(default_factory=list)
+    """Each completed step's gradient norm, before clipping. None if it overflowed."""
+    scaling: list[dict[str, float]] = field(default_factory=list)
+    """With a loss scale, what the log says of it after each completed step."""
     interrupted: bool = False
     error: Exception | None = None
     data_seconds: float = 0.0
@@ -81,27 +88,20 @@ class Sink:
         self._notes: list[Note] = []
         self._fusable = ranks == passes == 1 and not fixed
         self.feed = feed = Feed(split, self.division, spec.sink, device)
-        width = len(learner.optimizer.numbers(1, 1.0))
         self.operands = Operands(
-            weights=learner.weights,
-            slots=learner.slots,
-            buffers=learner.buffers,
+            state=learner.carried,
             constants=learner.constants,
-            typical_loss=learner.typical_loss,
+            ledger=step.update.new_ledger(feed.capacity, device),
             inputs=feed.inputs,
             targets=feed.targets,
             rows=feed.rows,
             keys=feed.keys,
-            numbers=torch.zeros(feed.capacity, width, device=device),
-            loss_scale=torch.ones((), device=device),
             pass_cursor=torch.zeros(1, dtype=torch.int64, device=device),
-            step_cursor=torch.zeros(1, dtype=torch.int64, device=device),
+            loss_scale=torch.ones((), device=device),
             bucket=self._exchange.bucket,
-            verdict=torch.zeros((), device=device),
-            results=torch.zeros(feed.capacity, 3, device=device),
         )
         # On the CPU a bad step can be seen for free; on a GPU that would stall the queue.
-        self._peek = self.operands.verdict.numpy() if device.type == "cpu" else np.zeros(())
+        self._peek = self.operands.ledger.verdict.numpy() if device.type == "cpu" else np.zeros(())
         self._updating = False
         self._next_pass = 0
         self._passes: dict[int | None, Call] = {}
@@ -141,7 +141,7 @@ class Sink:
     def run(self, steps: range, skipped: int, wish: Callable[[], bool]) -> Trip:
         """Run `steps`, or the first of them: fewer if any rank's `wish` turns true, or one fails.
 
-        `skipped` is the number of earlier steps that made no update.
+        `skipped` is the number of earlier steps whose batch was passed over.
         """
         started = time.perf_counter()
         block = self.feed.load(steps.start)
@@ -163,21 +163,40 @@ class Sink:
                 raise TornStateError(str(error)) from error
             trip.error = error
 
-        trip.losses = self.operands.results[:done, :2].tolist()  # the sink's one host sync
-        if verdict := Verdict(int(self.operands.verdict)):
-            good = int((self.operands.results[:done, 2] == Verdict.GOOD.value).sum())
-            del trip.losses[good:]
-            trip.error = BadStepError(steps[good], verdict, self._culprit())
+        update = self._step.update
+        trip.losses, trip.norms, trip.scaling, verdict = update.outcome(self.operands.ledger, done)
+        if verdict is Verdict.OVERFLOWING and update.scaler:
+            trip.error = RunError(update.scaler.explain_exhaustion(steps[len(trip.losses)]))
+        elif verdict:
+            trip.error = BadStepError(steps[len(trip.losses)], verdict, self._culprit())
         return trip
 
+    def gradients(self, step: int) -> dict[str, Tensor]:
+        """The mean loss's gradient for the batch of `step`, at the present weights, unclipped.
+
+        This rank takes the whole batch, eagerly. It needs no other rank and changes no state.
+        """
+        learner, split, timeline = self._step.learner, self._split, self._timeline
+        alone = Division.of(timeline.batch_size, self.division.micro, ranks=1, fixed=True)
+        length = split.bucket_of(batch_of(self._seed, timeline, step))
+        passes = plan_passes(self._seed, timeline, alone, 0, range(step, step + 1))
+        total, count = torch.zeros_like(learner.weights), 0.0
+        with torch.random.fork_rng([learner.device] if learner.device.type == "cuda" else []):
+            for rows, keys in zip(*passes, strict=True):
+                seed_generator(learner.device, int(keys[0]))
+                arrays = split.inputs[rows][:, :length], split.targets[rows], keys
+                batch = Batch(*(torch.tensor(array, device=learner.device) for array in arrays))
+                part = self._step.trial(batch)
+                total += part.gradient
+                count += float(part.weight)
+                self._pulse.ticks += 1
+        return learner.by_name(total / count)
+
     def _aim(self, steps: range, block: range, skipped: int) -> None:
-        on, numbers = self.operands, self._step.learner.optimizer.numbers
-        table = np.array([numbers(step - skipped, self._schedule(step)) for step in steps])
-        on.numbers[: len(steps)] = torch.from_numpy(table)
+        on = self.operands
+        self._step.update.aim(on.state, on.ledger, steps, skipped, self._schedule)
         self._next_pass = (steps.start - block.start) * self.division.passes
         on.pass_cursor.fill_(self._next_pass)
-        on.step_cursor.zero_()
-        on.verdict.zero_()
 
     def _passes_for(self, steps: range) -> list[Call]:
         """Padding is cut by the longest example of the whole batch, so alike on every rank."""

@@ -25,6 +25,9 @@ def by_name(flat: Tensor, shapes: Shapes) -> dict[str, Tensor]:
 class Optimizer(ABC):
     """It holds no state: that is in the slots, which the step passes in and takes back."""
 
+    scheduled = 1
+    """How many of `numbers` follow the schedule. They come first; the rest follow the update."""
+
     def __init__(self, shapes: Shapes, clip_norm: float | None) -> None:
         self.shapes = shapes
         self._clip_norm = clip_norm
@@ -58,6 +61,7 @@ class RuleOptimizer(Optimizer):
         super().__init__(shapes, spec.clip_norm)
         self._rule = build_rule(spec)
         self._rates = [spec.lr, *(spec.lr if g.lr is None else g.lr for g in spec.groups)]
+        self.scheduled = len(self._rates)
         self._decays = [
             spec.weight_decay,
             *(spec.weight_decay if g.weight_decay is None else g.weight_decay for g in spec.groups),

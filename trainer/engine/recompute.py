@@ -1,0 +1,69 @@
+"""Dropping a part's activations, and computing them again in the backward pass."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.runtime.noise import PositionalNoise
+
+Buffers = list[tuple[nn.Module, str, Tensor]]
+
+
+def recomputed(
+    part: nn.Module, forward: Callable[..., Any], noise: PositionalNoise, /, *args: Any, **kw: Any
+) -> Any:
+    """`forward`, which belongs to `part`. Its second run sees the first one's noise and buffers."""
+    from torch.utils.checkpoint import checkpoint
+
+    noise_before, buffers_before = copy.copy(noise), _copies(_buffers(part))
+    first = True
+
+    def run(*args: Any) -> Any:
+        nonlocal first
+        if first:
+            first = False
+            return forward(*args, **kw)
+        with copy.copy(noise_before), _standing_in(_copies(buffers_before)):
+            return forward(*args, **kw)
+
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+def stretches_of(stack: nn.Sequential) -> list[nn.Sequential]:
+    """About √n stretches of √n layers, which keeps the fewest activations at once."""
+    length = math.ceil(math.sqrt(len(stack)))
+    stretches: list[list[nn.Module]] = []
+    for layer in stack:
+        # A stretch's input is kept for its second run, so it must not be overwritten.
+        if not stretches or (len(stretches[-1]) >= length and not getattr(layer, "inplace", False)):
+            stretches.append([])
+        stretches[-1].append(layer)
+    return [nn.Sequential(*layers) for layers in stretches]
+
+
+def _buffers(part: nn.Module) -> Buffers:
+    return [
+        (owner, name, buffer)
+        for owner in part.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+    ]
+
+
+def _copies(buffers: Buffers) -> Buffers:
+    return [(owner, name, buffer.clone()) for owner, name, buffer in buffers]
+
+
+@contextmanager
+def _standing_in(buffers: Sequence[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    real = [(owner, name, getattr(owner, name)) for owner, name, _ in buffers]
+    try:
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer)
+        yield
+    finally:
+        for owner, name, buffer in real:
+            setattr(owner, name, buffer)

@@ -1,0 +1,120 @@
+"""How a training pass runs a model: in which number formats, and what it computes twice."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from trainer.engine.layer_choice import blocks_of, matching_layers, outermost
+from trainer.engine.recompute import recomputed, stretches_of
+from trainer.errors import Problems, refuse
+from trainer.runtime.noise import PositionalNoise
+from trainer.spec.precision import Bf16Spec, Fp16Spec, Fp32Spec, MixedSpec
+
+_LOW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+Forward = Callable[..., Any]
+
+
+class Wrapping:
+    """It changes no name, parameter or hook of the model, and leaves nothing on it between passes.
+
+    with wrapping.installed():
+        with wrapping.forward_pass(keys):
+            outputs = model(inputs)
+        loss_of(outputs.float()).backward()
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        precision: Fp32Spec | Bf16Spec | Fp16Spec | None = None,
+        recompute: bool | Sequence[str] = False,
+    ) -> None:
+        """Refuses patterns that match no layer."""
+        self._low_type = _LOW_TYPES.get(precision.type) if precision else None
+        self._low_by_default = not (isinstance(precision, MixedSpec) and precision.only)
+        self._wrappers: list[tuple[nn.Module, Forward]] = []
+        """Innermost first. Each takes the layer's `forward`, and then its arguments."""
+        problems = Problems()
+        if isinstance(precision, MixedSpec):
+            with problems.collect():
+                kept = matching_layers(model, precision.keep_fp32, "precision.keep_fp32")
+                self._wrappers += [(layer, self._in_fp32) for layer in kept]
+            with problems.collect():
+                low = outermost(matching_layers(model, precision.only, "precision.only"))
+                self._wrappers += [(layer, self._in_low_type) for layer in low]
+        if recompute:
+            with problems.collect():
+                self._wrappers += self._recomputing(model, recompute)
+        problems.raise_if_any()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Around a forward pass and its backward pass, or around several."""
+        with ExitStack() as undo:
+            for layer, wrapper in self._wrappers:
+                own = vars(layer)
+                if "forward" in own:
+                    undo.callback(own.__setitem__, "forward", own["forward"])
+                else:
+                    undo.callback(own.pop, "forward")
+                own["forward"] = partial(wrapper, layer.forward)
+            yield
+
+    @contextmanager
+    def forward_pass(self, keys: Tensor) -> Iterator[None]:
+        """Around the model alone, not the loss. `keys` are the examples' keys for noise."""
+        self._device_type = keys.device.type
+        self._noise = PositionalNoise(keys)
+        with self._autocast(self._low_by_default), self._noise:
+            yield
+
+    def _autocast(self, enabled: bool) -> AbstractContextManager[Any]:
+        if self._low_type is None:
+            return nullcontext()
+        # With the cache, the gradients of a weight that is used twice would add up in the low type.
+        return torch.autocast(self._device_type, self._low_type, enabled, cache_enabled=False)
+
+    def _in_fp32(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        with self._autocast(False):
+            return forward(*self._widened(args), **self._widened(kwargs))
+
+    def _in_low_type(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        with self._autocast(True):
+            return self._widened(forward(*args, **kwargs))
+
+    def _widened(self, values: Any) -> Any:
+        return tree_map_only(
+            Tensor, lambda t: t.float() if t.dtype == self._low_type else t, values
+        )
+
+    def _recomputing(
+        self, model: nn.Module, choice: bool | Sequence[str]
+    ) -> list[tuple[nn.Module, Forward]]:
+        if isinstance(choice, bool):
+            parts = blocks_of(model)
+        else:
+            parts = outermost(matching_layers(model, choice, "recompute"))
+        if parts:
+            return [(part, partial(self._recomputed, part)) for part in parts]
+        if isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
+            return [(model, partial(self._by_stretches, stretches_of(model)))]
+        raise refuse(
+            "recompute",
+            "This model has no stack of blocks. Name the layers to recompute, as in "
+            f"recompute=[NAME]. It has: {', '.join(dict(model.named_children())) or 'none'}.",
+        )
+
+    def _recomputed(self, part: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return recomputed(part, forward, self._noise, *args, **kwargs)
+
+    def _by_stretches(self, stretches: list[nn.Sequential], _: Forward, values: Any) -> Any:
+        *early, last = stretches
+        for stretch in early:
+            values = self._recomputed(stretch, stretch, values)
+        return last(values)  # the backward pass needs its activations at once

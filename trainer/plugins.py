@@ -75,6 +75,18 @@ class Plugin:
         problems.raise_if_any()
 
 
+def function_at(key: str, path: str, *arguments: str) -> Callable[..., Any]:
+    """The function that `path` names, if it can be called with so many `arguments`."""
+    function = _locate(key, path)
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        raise refuse(key, f"It is called as {path}({', '.join(arguments)}): {error}.") from None
+    except ValueError:  # written in C, with no signature to check against
+        pass
+    return function
+
+
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,8 @@ class Progress:
     loss_sum: float = 0.0
     loss_count: float = 0.0
     """Training loss since `log_every` last fell due."""
+    recent_loss: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    """Its sum and count since callbacks last decided, whatever `log_every` is."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """The latest evaluation."""
     metrics_step: int | None = None
@@ -49,6 +51,14 @@ class Progress:
     inexact: list[str] = field(default_factory=list)
     """Why the state is not the one that an undisturbed run of the present config would have."""
 
+    def add_recent(self, losses: Sequence[Sequence[float]]) -> None:
+        """Step by step, so that the sum does not depend on where sinks were cut."""
+        total, count = self.recent_loss
+        for step in losses:
+            total += step[0]
+            count += step[1]
+        self.recent_loss = [total, count]
+
 
 @dataclass(frozen=True)
 class Lap:
@@ -60,6 +70,8 @@ class Lap:
     loss: float | None
     seconds: float
     data_seconds: float
+    wait_seconds: float = 0.0
+    """Blocked on other ranks. Like `data_seconds`, it is a part of `seconds`."""
 
 
 @dataclass(frozen=True)

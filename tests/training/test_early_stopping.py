@@ -9,7 +9,7 @@ from tests.support import summary
 from tests.training.launcher import SMALL, fit, interrupt, logged, weights
 from trainer.callbacks.early_stopping import EarlyStopping
 from trainer.engine.objective import Objective
-from trainer.spec.callbacks import EarlyStoppingSpec
+from trainer.spec.callbacks.deciders import EarlyStoppingSpec
 
 EVERY, PATIENCE = 50, 6
 NOISY = (*SMALL, "optimizer.lr=0.05", "sink.compile=false", f"eval_every={EVERY}")

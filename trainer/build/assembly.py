@@ -1,14 +1,17 @@
 """A plan on a device: the objects that one worker trains with."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.build import deciders, monitors, recorders
 from trainer.build.autos import sink_size
-from trainer.build.plan import TEST, VALID, Plan
-from trainer.callbacks.early_stopping import EarlyStopping
+from trainer.build.objectives import TEST, VALID
+from trainer.build.plan import Plan
+from trainer.build.station import Station
 from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.callback import Callback
 from trainer.engine.evaluate import evaluate
@@ -18,7 +21,6 @@ from trainer.engine.loop import Loop
 from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
-from trainer.optim.schedules import build_schedule
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.state import Lap
@@ -53,48 +55,57 @@ class Assembly:
         skip: Collection[int],
         stop_requested: Callable[[], bool],
         report: Callable[[list[Row], Lap | None], None],
+        post: Callable[..., None] = lambda topic, /, **fields: None,
+        emit: Callable[..., None] = lambda event, /, **fields: None,
     ) -> Loop:
         plan, spec, timeline = self.plan, self.plan.spec, self.timeline
-        schedule = build_schedule(spec.schedule, timeline.last_step, timeline.steps_per_epoch)
         sink = self.sink(group.size)
-        sink.follow(group, timeline, schedule)
+        station = Station(plan, self.learner, sink, group, timeline, self.pulse, post, emit)
+        steering = deciders.Steering.at(station)
+        sink.follow(group, timeline, steering.schedule)
         intervals = {
-            Alarm.EVALUATE: spec.eval_every,
+            Alarm.EVALUATE: steering.evaluations.every,
             Alarm.LOG: spec.log_every,
             Alarm.SAVE: spec.checkpoint.every,
         }
-        callbacks = [*(c for c in plan.custom_callbacks if isinstance(c, Callback)), *callbacks]
-        if plan.early_stopping:
-            callbacks = [EarlyStopping(plan.early_stopping, plan.stopping_objective), *callbacks]
+        callbacks = [
+            *steering.callbacks,
+            *(custom for custom in plan.custom_callbacks if isinstance(custom, Callback)),
+            *callbacks,
+            *(made for kind in (monitors, recorders, deciders) for made in kind.in_worker(station)),
+        ]
 
-        progress = self.learner.state.progress
-        if progress.best_step is not None and plan.objective.metric not in progress.best_metrics:
+        progress, objective = self.learner.state.progress, plan.best_objective
+        if progress.best_step is not None and objective.metric not in progress.best_metrics:
             # The objective has changed, and the best weights must not lose for want of a score.
             progress.best_metrics = self.score(self.learner.best, group, [VALID])
 
-        def validate() -> dict[str, Any]:
-            return self.score(self.learner.current, group, [VALID])
-
+        evaluates = plan.dataset.valid or spec.callbacks.monitoring
         return Loop(
             learner=self.learner,
             sink=sink,
             sink_size=sink_size(plan),
             group=group,
+            pulse=self.pulse,
             timeline=timeline,
-            logbook=Logbook(spec.log_every, timeline, schedule, spec.optimizer.lr),
+            logbook=Logbook(spec.log_every, timeline, steering.schedule, spec.optimizer.lr),
             alarms=Alarms(intervals, stop_requested),
             callbacks=callbacks,
-            validate=validate if plan.dataset.valid else None,
-            eval_every=spec.eval_every,
-            objective=plan.objective,
+            validate=partial(self.validate, group) if evaluates else None,
+            evaluations=steering.evaluations,
+            objective=objective,
             skip=skip,
             report=report,
         )
 
+    def validate(self, group: Group) -> dict[str, Any]:
+        return self.score(self.learner.current, group, [VALID])
+
     def result(self) -> tuple[Mapping[str, Tensor], int]:
         """The weights that a finished run delivers, and their step."""
         learner, progress = self.learner, self.learner.state.progress
-        if self.plan.spec.open_ended and progress.best_step is not None:
+        restored = self.plan.restores_best and progress.stop_reason is not None
+        if (self.plan.spec.open_ended or restored) and progress.best_step is not None:
             return learner.best, progress.best_step
         return learner.current, progress.step
 

@@ -1,9 +1,12 @@
-"""Callbacks that a `_target_` names."""
+"""The user's own code among the callbacks: classes, and plain functions."""
+
+from collections.abc import Callable
+from typing import Any
 
 from trainer.callbacks.observer import Observer
 from trainer.engine.callback import Callback
 from trainer.errors import Problems
-from trainer.plugins import Plugin
+from trainer.plugins import Plugin, function_at
 from trainer.spec.callbacks import CallbacksSpec
 
 
@@ -18,3 +21,16 @@ def custom_callbacks(spec: CallbacksSpec) -> list[Callback | Observer]:
                 made.append(callback)
     problems.raise_if_any()
     return made
+
+
+Functions = dict[tuple[str, str], Callable[..., Any]]
+
+
+def named_functions(spec: CallbacksSpec) -> Functions:
+    problems, found = Problems(), {}
+    for key, path in spec.functions.items():
+        arguments = ("moment",) if key[0] == "hooks" else ("lr", "step")
+        with problems.collect():
+            found[key] = function_at(".".join(("callbacks", *key)), path, *arguments)
+    problems.raise_if_any()
+    return found

@@ -1,15 +1,15 @@
 """The callbacks that run in the supervisor."""
 
-from trainer.build.plan import Plan
+from trainer.build import monitors, recorders
+from trainer.build.station import Desk
 from trainer.callbacks.history import History
 from trainer.callbacks.monitors import LossMonitor, TimeMonitor
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.progress import Progress
-from trainer.callbacks.screen import Screen
-from trainer.rundir.paths import RunDir
 
 
-def build_observers(plan: Plan, run: RunDir, screen: Screen) -> list[Observer]:
+def build_observers(desk: Desk) -> list[Observer]:
+    plan, run, screen = desk.plan, desk.run, desk.screen
     wanted = plan.spec.callbacks
     observers = [custom for custom in plan.custom_callbacks if isinstance(custom, Observer)]
     if wanted.loss_monitor:
@@ -18,6 +18,6 @@ def build_observers(plan: Plan, run: RunDir, screen: Screen) -> list[Observer]:
         observers.append(TimeMonitor(wanted.time_monitor, screen, plan.timeline.steps_per_epoch))
     if wanted.history:
         observers.append(History(run))
-    if wanted.progress:
+    if wanted.progress and plan.spec.logging.level != "warning":
         observers.append(Progress(wanted.progress, screen))
-    return observers
+    return [*observers, *monitors.in_supervisor(desk), *recorders.in_supervisor(desk)]

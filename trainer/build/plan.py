@@ -1,13 +1,15 @@
 """Everything that a run needs before it has a device: the second round of checks."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from torch import nn
 
 from trainer.build.cost import Cost, measure
-from trainer.build.custom_callbacks import custom_callbacks
+from trainer.build.custom_callbacks import Functions, custom_callbacks, named_functions
 from trainer.build.dataset import dataset_for
+from trainer.build.objectives import check_metrics, objective_for
 from trainer.build.trained import model_for, signature_of, task_for
 from trainer.callbacks.observer import Observer
 from trainer.checkpoint import checks
@@ -16,17 +18,14 @@ from trainer.engine.callback import Callback
 from trainer.engine.objective import Objective
 from trainer.engine.order import Division
 from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
-from trainer.errors import Problems, did_you_mean
+from trainer.errors import Problems
 from trainer.models import advise
 from trainer.optim import Optimizer, build_optimizer
 from trainer.signature import Advice
-from trainer.spec.callbacks import EarlyStoppingSpec
+from trainer.spec.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.spec.interval import Interval
 from trainer.spec.run import RunSpec
 from trainer.tasks import Task
-
-VALID = "valid/"
-TEST = "test/"
 
 # Separable data improves its loss by ever smaller amounts, for as long as it is allowed to.
 _IMPLICIT_EARLY_STOPPING = EarlyStoppingSpec(min_delta=1e-4)
@@ -42,20 +41,34 @@ class Plan:
     model: nn.Module
     cost: Cost
     optimizer: Optimizer
-    objective: Objective
-    stopping_objective: Objective
     custom_callbacks: list[Callback | Observer]
+    functions: Functions
 
     def under(self, spec: RunSpec) -> Self:
         """The same data and model, for a spec with its `auto`s settled or its advice taken."""
-        objective, stopping_objective = _objectives(spec, self.task, self.dataset)
-        return replace(
-            self,
-            spec=spec,
-            optimizer=build_optimizer(spec.optimizer, self.model),
-            objective=objective,
-            stopping_objective=stopping_objective,
-        )
+        if spec.optimizer == self.spec.optimizer:
+            return replace(self, spec=spec)
+        return replace(self, spec=spec, optimizer=build_optimizer(spec.optimizer, self.model))
+
+    @cached_property
+    def objective(self) -> Objective:
+        return objective_for(self.spec, self.task)
+
+    def watched(self, callback: MonitoringSpec) -> Objective:
+        return objective_for(self.spec, self.task, callback)
+
+    @property
+    def stopping_objective(self) -> Objective:
+        return self.watched(self.early_stopping) if self.early_stopping else self.objective
+
+    @property
+    def restores_best(self) -> bool:
+        return self.early_stopping is not None and self.early_stopping.restore_best
+
+    @property
+    def best_objective(self) -> Objective:
+        """What the `best/` weights go by."""
+        return self.stopping_objective if self.restores_best else self.objective
 
     @property
     def advice(self) -> Advice:
@@ -100,6 +113,8 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
         checks.check(spec.checkpoint)
     with problems.collect():
         callbacks = custom_callbacks(spec.callbacks)
+    with problems.collect():
+        functions = named_functions(spec.callbacks)
     if spec.optimizer.type == "custom" and spec.sink.compile is True:
         problems.add("sink.compile", "A third-party optimizer cannot be compiled. Leave it out.")
     with problems.collect():
@@ -109,41 +124,13 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
         task = task_for(spec.model_copy(update={"task": type(spec.task)()}), fitted)
         with problems.collect():
             task = task_for(spec, fitted)
-            objective, stopping_objective = _objectives(spec, task, dataset)
+            check_metrics(spec, task, dataset)
         _check_batches(spec, dataset, problems)
         model = model_for(spec, fitted, task)
         cost = measure(model, dataset.train, task.output_width)
         optimizer = build_optimizer(spec.optimizer, model)
     problems.raise_if_any()
-    return Plan(
-        spec, dataset, task, model, cost, optimizer, objective, stopping_objective, callbacks
-    )
-
-
-def _objectives(spec: RunSpec, task: Task, dataset: Dataset) -> tuple[Objective, Objective]:
-    """The run's objective, and the one that early stopping goes by."""
-    directions = {VALID + name: higher for name, higher in task.directions().items()}
-    monitor = spec.callbacks.early_stopping.monitor if spec.callbacks.early_stopping else None
-    named = {"objective.metric": spec.objective.metric, "callbacks.early_stopping.monitor": monitor}
-    problems = Problems()
-    for key, name in named.items():
-        if name is not None and name not in directions:
-            hint = did_you_mean(name if "/" in name else VALID + name, directions)
-            problems.add(
-                key,
-                f"No evaluation of this run gives that metric.{hint}\n"
-                f"It has {', '.join(directions)}; task.metrics adds others.",
-            )
-    if dataset.valid is None and spec.checkpoint.best:
-        problems.add("checkpoint.best", "It needs a validation set, and data.valid gives none.")
-    problems.raise_if_any()
-    metric, direction = spec.objective.metric, spec.objective.direction
-    objective = Objective(
-        metric, directions[metric] if direction == "auto" else direction == "maximize"
-    )
-    if monitor is None or monitor == metric:
-        return objective, objective
-    return objective, Objective(monitor, directions[monitor])
+    return Plan(spec, dataset, task, model, cost, optimizer, callbacks, functions)
 
 
 def _check_batches(spec: RunSpec, dataset: Dataset, problems: Problems) -> None:

@@ -1,11 +1,12 @@
-"""End the run when a validation metric stops improving."""
+"""End the run when a metric stops improving."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from trainer.engine.callback import Callback, Stop
 from trainer.engine.objective import Objective
-from trainer.spec.callbacks import EarlyStoppingSpec
+from trainer.spec.callbacks.deciders import EarlyStoppingSpec
+from trainer.wording import counted
 
 
 class EarlyStopping(Callback):
@@ -19,11 +20,17 @@ class EarlyStopping(Callback):
 
     def after_eval(self, state: dict[str, Any], metrics: Mapping[str, Any]) -> Stop | None:
         # Metrics are already reduced, so every worker reaches the same verdict.
-        metric = self._objective.metric
-        if self._objective.improves(metrics, on=state.get("best", {}), by=self._spec.min_delta):
-            state.update(best={metric: metrics[metric]}, misses=0)
-            return None
+        objective, baseline = self._objective, self._spec.baseline
+        metric = objective.metric
+        beats_baseline = objective.improves(metrics, on={metric: baseline})
+        if objective.improves(metrics, on=state.get("best", {})):
+            state["best"] = {metric: metrics[metric]}
+            if beats_baseline:
+                state["misses"] = 0
+                return None
         state["misses"] = misses = state.get("misses", 0) + 1
         if misses < self._spec.patience:
             return None
-        return Stop(f"{metric} has not improved in {misses} evaluation{'s' * (misses > 1)}")
+        never = not objective.improves(state.get("best", {}), on={metric: baseline})
+        failure = f"beaten {baseline:g}" if baseline is not None and never else "improved"
+        return Stop(f"{metric} has not {failure} in {counted(misses, 'evaluation')}")

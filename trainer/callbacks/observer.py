@@ -16,6 +16,25 @@ class Observer:
     def on_row(self, row: Mapping[str, Any]) -> None:
         """A row was added to `metrics.jsonl`."""
 
+    def on_rank_lap(self, rank: int, lap: Lap) -> None:
+        """Each rank's own account of a sink. `on_lap` has only the first."""
+
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        """A row was added to `events.jsonl`."""
+
+    def on_note(self, rank: int, topic: str, fields: Mapping[str, Any]) -> None:
+        """A callback in a worker has posted something."""
+
+    def on_tick(self) -> None:
+        """Called at least 20 times a second."""
+
+    def additions(self) -> dict[str, Any]:
+        """Fields for `summary.json`."""
+        return {}
+
+    def on_end(self, summary: Mapping[str, Any]) -> None:
+        """The run's summary is known. `close` follows."""
+
     def close(self) -> None:
         """The run has ended, in whatever way."""
 

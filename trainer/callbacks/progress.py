@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.callbacks.observer import Observer, format_metrics
 from trainer.callbacks.screen import Screen
-from trainer.spec.callbacks import ProgressSpec
+from trainer.spec.callbacks.console import ProgressSpec
 from trainer.state import Lap
 
 _REDRAW_SECONDS = 0.1

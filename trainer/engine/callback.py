@@ -38,6 +38,16 @@ class Callback:
     def before_sink(self, step: int) -> None:
         """`step` is about to run."""
 
+    def before_eval(self, step: int) -> None:
+        """The weights of `step` are about to be evaluated."""
+
+    def review(self, step: int, metrics: Mapping[str, Any]) -> Stop | None:
+        """A sink has ended with `step`. `metrics` is empty unless that was evaluated.
+
+        It may talk to other ranks, so it must change no state: a peer's death repeats it.
+        """
+        return None
+
     def after_eval(self, state: dict[str, Any], metrics: Mapping[str, Any]) -> Stop | None:
         """`state` is plain JSON, empty at first. It is saved, resumed and rolled back."""
         return None

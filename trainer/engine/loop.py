@@ -11,9 +11,10 @@ from trainer.engine.learner import Learner
 from trainer.engine.logbook import Logbook, Row
 from trainer.engine.objective import Objective
 from trainer.engine.sink import Sink, Trip
-from trainer.engine.timeline import Timeline
+from trainer.engine.timeline import Calendar, Timeline
 from trainer.runtime.group import Group
-from trainer.spec.interval import Interval
+from trainer.runtime.pulse import Pulse
+from trainer.spec.callbacks.deciders import TRAIN_LOSS
 from trainer.state import Lap, Progress
 
 
@@ -28,13 +29,15 @@ class Loop:
     sink: Sink
     sink_size: int
     group: Group
+    pulse: Pulse
     timeline: Timeline
     logbook: Logbook
     alarms: Alarms
     callbacks: Sequence[Callback]
     validate: Callable[[], dict[str, Any]] | None
-    eval_every: Interval
+    evaluations: Calendar
     objective: Objective
+    """What the best weights go by."""
     skip: Collection[int]
     """Steps whose batch is to be passed over."""
     report: Callable[[list[Row], Lap | None], None]
@@ -65,10 +68,11 @@ class Loop:
 
     def _train(self) -> bool:
         """Run one sink. True if an alarm cut it short."""
-        progress, started = self.progress, time.perf_counter()
+        progress = self.progress
         first = progress.step + 1
         for callback in self.callbacks:
             callback.before_sink(first)
+        started, waited = time.perf_counter(), self.pulse.waited
         if first in self.skip:
             progress.skipped.append(first)
             trip = Trip(losses=[[0.0, 0.0]])
@@ -77,6 +81,7 @@ class Loop:
             trip = self.sink.run(steps, len(progress.skipped), self.alarms.ringing)
         rows = self.logbook.book(progress, trip.losses)
         if trip.losses:
+            progress.add_recent(trip.losses)
             total, count = (sum(column) for column in zip(*trip.losses, strict=True))
             lap = Lap(
                 step=progress.step,
@@ -85,6 +90,7 @@ class Loop:
                 loss=total / count if count else None,
                 seconds=time.perf_counter() - started,
                 data_seconds=trip.data_seconds,
+                wait_seconds=self.pulse.waited - waited,
             )
             self.report(rows, lap)
         if trip.error is not None:
@@ -95,7 +101,7 @@ class Loop:
         cuts = [
             step + self.sink_size,
             self.timeline.last_step,
-            self.timeline.next_due(self.eval_every, step) if self.validate else None,
+            self.evaluations.next_due(step) if self.validate else None,
             *(skipped - 1 for skipped in self.skip if skipped > step),
             *(callback.next_due(step) for callback in self.callbacks),
         ]
@@ -103,25 +109,44 @@ class Loop:
 
     def _settle(self, alarms: frozenset[Alarm]) -> None:
         progress = self.progress
-        due = Alarm.EVALUATE in alarms or self.timeline.is_due(self.eval_every, progress.step)
-        # The one part that a peer's death can break comes before any change to the state.
-        metrics = self.validate() if self.validate and (due or self._finished()) else {}
+        due = Alarm.EVALUATE in alarms or self.evaluations.is_due(progress.step)
+        # The parts that a peer's death can break come before any change to the state.
+        metrics = self._evaluate() if due or self._finished() else {}
+        stops = [callback.review(progress.step, metrics) for callback in self.callbacks]
+        if stop := next(filter(None, stops), None):
+            progress.stop_reason = stop.reason
+        total, count = progress.recent_loss
+        known = metrics | ({TRAIN_LOSS: total / count} if count else {})
         if metrics:
-            self._note(metrics)
+            progress.metrics, progress.metrics_step = metrics, progress.step
+        if self.validate and (due or self.timeline.last_step <= progress.step):
+            self._keep_if_best(known)
         # Not on a closing evaluation, which a run that is trained further would never have had.
-        if metrics and due:
-            self._decide(metrics)
+        if self.validate and due:
+            self._decide(known)
+            progress.recent_loss = [0.0, 0.0]
         rows = self.logbook.settle(progress, metrics, Alarm.LOG in alarms, self._finished())
         progress.settled = True
         if rows:
             self.report(rows, None)
 
-    def _note(self, metrics: dict[str, Any]) -> None:
+    def _evaluate(self) -> dict[str, Any]:
+        if self.validate is None:
+            return {}
+        for callback in self.callbacks:
+            callback.before_eval(self.progress.step)
+        return self.validate()
+
+    def _keep_if_best(self, metrics: dict[str, Any]) -> None:
         progress = self.progress
-        progress.metrics, progress.metrics_step = metrics, progress.step
         if self.objective.improves(metrics, on=progress.best_metrics):
             self.learner.keep_as_best()
-            progress.best_metrics, progress.best_step = metrics, progress.step
+            progress.best_step = progress.step
+            progress.best_metrics = {
+                name: value
+                for name, value in metrics.items()
+                if name != TRAIN_LOSS or name == self.objective.metric
+            }
 
     def _decide(self, metrics: dict[str, Any]) -> None:
         progress = self.progress

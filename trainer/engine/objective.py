@@ -10,6 +10,8 @@ from typing import Any
 class Objective:
     metric: str
     higher_is_better: bool
+    min_gain: float = 0.0
+    """A gain of this size or less is no improvement."""
 
     def score(self, metrics: Mapping[str, Any]) -> float | None:
         """The metric, signed so that higher is better. None if it is absent or not finite."""
@@ -18,6 +20,6 @@ class Objective:
             return None
         return float(value if self.higher_is_better else -value)
 
-    def improves(self, metrics: Mapping[str, Any], on: Mapping[str, Any], by: float = 0) -> bool:
+    def improves(self, metrics: Mapping[str, Any], on: Mapping[str, Any]) -> bool:
         new, old = self.score(metrics), self.score(on)
-        return new is not None and (old is None or new - old > by)
+        return new is not None and (old is None or new - old > self.min_gain)

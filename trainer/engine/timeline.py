@@ -29,12 +29,12 @@ class Timeline:
     @property
     def last_step(self) -> int:
         amount = int(self.length.amount)
-        return amount if self.length.unit == "steps" else self._end_of_epoch(amount)
+        return amount if self.length.unit == "steps" else self.end_of_epoch(amount)
 
     def position(self, step: int) -> int:
         """The examples consumed once `step` is complete. No batch spans two epochs."""
         origin_epoch = self.origin_position // self.examples + 1
-        past_origin_epoch = step - self._end_of_epoch(origin_epoch)
+        past_origin_epoch = step - self.end_of_epoch(origin_epoch)
         if past_origin_epoch < 0:
             return self.origin_position + (step - self.origin_step) * self.batch_size
         epochs, steps = divmod(past_origin_epoch, self.steps_per_epoch)
@@ -51,7 +51,7 @@ class Timeline:
             return (after // amount + 1) * amount
         if interval.unit == "epochs":
             completed = self.position(after) // self.examples
-            return self._end_of_epoch((completed // amount + 1) * amount)
+            return self.end_of_epoch((completed // amount + 1) * amount)
         return None
 
     def is_due(self, interval: Interval, step: int) -> bool:
@@ -60,7 +60,33 @@ class Timeline:
             return step % amount == 0
         return interval.unit == "epochs" and self.position(step) % (amount * self.examples) == 0
 
-    def _end_of_epoch(self, epoch: int) -> int:
+    def end_of_epoch(self, epoch: int) -> int:
+        """The last step of an epoch that ends at the origin or later."""
         completed, offset = divmod(self.origin_position, self.examples)
         rest_of_epoch = -(-(self.examples - offset) // self.batch_size)
         return self.origin_step + rest_of_epoch + (epoch - completed - 1) * self.steps_per_epoch
+
+
+@dataclass(frozen=True)
+class Calendar:
+    """Steps that fall due by an interval, or because they or their epochs are listed."""
+
+    timeline: Timeline
+    every: Interval | None
+    epochs: frozenset[int] = frozenset()
+    steps: frozenset[int] = frozenset()
+
+    def next_due(self, after: int) -> int | None:
+        timeline = self.timeline
+        completed = timeline.position(after) // timeline.examples
+        dues = [
+            timeline.next_due(self.every, after) if self.every else None,
+            *(timeline.end_of_epoch(epoch) for epoch in self.epochs if epoch > completed),
+            *(step for step in self.steps if step > after),
+        ]
+        return min(filter(None, dues), default=None)
+
+    def is_due(self, step: int) -> bool:
+        epochs, rest = divmod(self.timeline.position(step), self.timeline.examples)
+        listed = step in self.steps or (not rest and epochs in self.epochs)
+        return listed or (self.every is not None and self.timeline.is_due(self.every, step))

@@ -32,6 +32,7 @@ def summarize(outcome: Outcome, recorder: Recorder, stored: dict[str, Any] | Non
         "skipped_steps": progress.get("skipped", []),
         "exact": not progress.get("inexact"),
         "inexact_reasons": progress.get("inexact", []),
+        **{k: v for observer in recorder.observers for k, v in observer.additions().items()},
     }
 
 
@@ -47,7 +48,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     steps, reason, saved = summary["steps"], summary["reason"], summary["saved_step"]
     where = shlex.quote(f"run_dir={as_typed(run.path)}")
     nodes = (spec.data, spec.model, spec.optimizer, *spec.callbacks.custom.values())
-    if any(isinstance(node, TargetSpec) for node in nodes):
+    if spec.callbacks.functions or any(isinstance(node, TargetSpec) for node in nodes):
         where += " trust_code=true"
     speaks = spec.task.type == "language_model"
     source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"

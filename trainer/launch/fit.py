@@ -12,13 +12,14 @@ import psutil
 
 from trainer.build.observers import build_observers
 from trainer.build.plan import Plan
+from trainer.build.station import Desk
 from trainer.callbacks.screen import Screen
 from trainer.checkpoint import checks, mirror
 from trainer.checkpoint.result import read_weights, result_path
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine.compile import preload_compiler
 from trainer.errors import EXIT_DONE, InputError, RunError, refuse
-from trainer.launch import cluster, joining
+from trainer.launch import cluster, exit_export, joining
 from trainer.launch.describe import opening_lines
 from trainer.launch.ending import closing_lines, read_summary, summarize
 from trainer.launch.preparation import Preparation, prepare_run
@@ -27,6 +28,7 @@ from trainer.launch.supervisor.host import LOOPBACK
 from trainer.launch.supervisor.recorder import Recorder
 from trainer.launch.supervisor.rendezvous import Rendezvous
 from trainer.launch.supervisor.signals import Signals
+from trainer.launch.supervisor.stop_files import StopFiles
 from trainer.launch.supervisor.supervisor import Outcome, Supervisor
 from trainer.rundir.files import write_json
 from trainer.rundir.lock import locked
@@ -34,7 +36,7 @@ from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
 
-_CAN_REOPEN = ("epochs", "steps", "callbacks.early_stopping", "objective.")
+_CAN_REOPEN = ("epochs", "steps", "callbacks.early_stopping", "callbacks.hooks", "objective.")
 
 
 def fit(request: Request) -> int:
@@ -52,6 +54,7 @@ class _Launch:
         self._token = token
         self._listener = listener
         self._screen = Screen()
+        self._began_at = time.time()
 
     def lead(self, request: Request) -> int:
         if request.spec.run_dir is None and (job := cluster.job_name()):
@@ -106,23 +109,29 @@ class _Launch:
         store = CheckpointStore(run, plan.spec.checkpoint, self._tell)
         store.check()
         mirror.check_owner(run, plan.spec.checkpoint, self._tell)
-        self._screen.say("\n".join(opening_lines(preparation)))
+        quiet, on_exit = plan.spec.logging.level == "warning", plan.spec.callbacks.on_request_exit
+        if not quiet:
+            self._screen.say("\n".join(opening_lines(preparation)))
         try:
             run.summary.unlink(missing_ok=True)
             if not run.holds_run():
                 plan.dataset.preprocessing.save(run.preprocessing)
             request.save(run)
-            recorder = Recorder(run, self._screen)
+            recorder = Recorder(run, self._screen, quiet)
         except OSError as error:
             raise RunError(f"{run.path} cannot be written to: {error.strerror}.") from None
 
-        with contextlib.closing(recorder), Signals() as signals:
+        with contextlib.closing(recorder), Signals(on_exit) as signals:
             _record_start(recorder, preparation)
-            recorder.observers = build_observers(plan, run, self._screen)
-            outcome = self._supervise(plan, recorder, signals)
+            recorder.observers = build_observers(Desk(plan, run, self._screen, recorder.event))
+            stop_files = StopFiles(run, on_exit, self._began_at, recorder.event)
+            outcome = self._supervise(plan, recorder, signals, stop_files)
             recorder.check_directory()
-            recorder.close_observers()
             summary = summarize(outcome, recorder, store.newest_progress())
+            recorder.close_observers(summary)
+            recorder.timesheet.write()
+            if outcome.status == "stopped":
+                exit_export.export(request, summary["saved_step"], recorder.event)
             recorder.event(outcome.status, step=summary["steps"], reason=outcome.reason)
             try:
                 write_json(run.summary, summary)
@@ -138,13 +147,15 @@ class _Launch:
             raise RunError(outcome.reason)
         return outcome.exit_status
 
-    def _supervise(self, plan: Plan, recorder: Recorder, signals: Signals) -> Outcome:
+    def _supervise(
+        self, plan: Plan, recorder: Recorder, signals: Signals, stop_files: StopFiles
+    ) -> Outcome:
         if plan.spec.sink.compile:
             preload_compiler()
         listener, outcome, rendezvous = self._listener, None, None
         address = listener.getsockname()[0] if listener else LOOPBACK
         launched_at = time.monotonic() - (time.time() - psutil.Process().create_time())
-        supervisor = Supervisor(plan, recorder, signals, address, launched_at)
+        supervisor = Supervisor(plan, recorder, signals, address, launched_at, stop_files)
         if listener:
             silence = plan.spec.fault_tolerance.hang_timeout.amount
             rendezvous = Rendezvous(

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from trainer.build import deciders, monitors, recorders
 from trainer.build.autos import settle_autos
 from trainer.build.plan import Plan, build_plan
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.warm_start import Report, warm_start
 from trainer.data import Preprocessing
 from trainer.errors import Problems
-from trainer.launch import cluster
+from trainer.launch import cluster, exit_export
 from trainer.launch.request import Request
 from trainer.models import load_pretrained
 from trainer.rundir.paths import RunDir
@@ -49,6 +50,10 @@ def prepare_run(request: Request) -> Preparation:
     problems, report = Problems(), None
     with problems.collect():
         request = request.settle(settle_autos(plan))
+        for callbacks in (deciders, monitors, recorders):
+            callbacks.check(plan.under(request.spec), problems)
+    with problems.collect():
+        exit_export.check(spec)
     if progress:
         _check_length(spec, plan, progress, problems)
     else:

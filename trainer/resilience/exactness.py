@@ -10,6 +10,8 @@ from trainer.spec.shape import dotted, leaves, shape_at
 from trainer.state import Progress
 
 _DECIDING = ("callbacks.", "objective.", "eval_every")
+_DECIDED_BY = ("objective.", "eval_every", "callbacks.evaluate_at")
+_PLATEAU = "reduce_lr_on_plateau"
 _LENGTH = "the run's length"
 _ASKED = "last step"
 
@@ -17,12 +19,12 @@ _ASKED = "last step"
 def shaping_keys(spec: RunSpec) -> dict[str, Any]:
     """The config's part in the bits. It is the same for every group, so it is worked out once."""
     tree = spec.model_dump(mode="json")
-    decides = spec.open_ended or spec.callbacks.early_stopping is not None
+    decides = spec.open_ended or spec.callbacks.monitoring
     return {
         dotted(key): value
         for key, value in leaves(tree)
         if (shape_at(key, tree).role or Role.SHAPING) is Role.SHAPING
-        or (decides and key[0] in ("objective", "eval_every"))
+        or (decides and dotted(key).startswith(_DECIDED_BY))
     } | {"device": spec.device}
 
 
@@ -46,7 +48,9 @@ def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
     if any(name.startswith(_DECIDING) for name in changed):
         progress.stop_reason = None  # it was decided under other rules
     elif progress.stop_reason and last_step > before.get(_ASKED, last_step):
-        progress.stop_reason, progress.callbacks = None, {}
+        progress.stop_reason = None
+        # Patience starts afresh, but a reduced learning rate stays reduced.
+        progress.callbacks = {n: state for n, state in progress.callbacks.items() if n == _PLATEAU}
         reasons.append(f"it was trained on after it had stopped early at step {progress.step:,}")
     if progress.stop_reason or progress.step >= last_step:
         return []  # no step will be taken under them

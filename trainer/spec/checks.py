@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from trainer.errors import Problem
+from trainer.spec.callbacks.deciders import TRAIN_LOSS, LrMilestonesSpec
 from trainer.spec.data import TextSpec
 from trainer.spec.model import HuggingFaceSpec
 from trainer.spec.run import RunSpec
@@ -40,6 +41,7 @@ def cross_check(
     conflicts = [*_invocation(spec), *_generation(spec, stated)]
     if spec.mode in TRAINING_MODES:
         conflicts += [*_text(spec), *_pretrained(spec)]
+        conflicts += [*_monitoring(spec), *_steering(spec), *_logging(spec)]
         conflicts += [*_length(spec, stated), *_batches(spec), *_workers(spec, environ)]
     return [
         Problem(conflict.key, conflict.reason)
@@ -128,22 +130,62 @@ def _length(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
     if spec.open_ended and early_stopping is None and ("callbacks", "early_stopping") in stated:
         reason = f"{_NO_LENGTH}, so this one would never end. Set epochs or steps."
         yield Conflict("callbacks.early_stopping", reason, length)
-    if early_stopping is not None:
-        who, way_out = "Early stopping is on", "remove it with ~callbacks.early_stopping"
-        length = ()
-    elif spec.open_ended:
-        who, way_out = _NO_LENGTH, "set epochs or steps"
-    else:
-        return
-    if spec.data.valid == 0:
-        reason = f"{who}, which needs a validation set. Give a fraction or a file, or {way_out}."
-        yield Conflict("data.valid", reason, length)
-    if spec.eval_every.unit == "seconds":
-        reason = (
-            f"{who}, so a time here would make the result depend on the clock. "
-            f"Give steps or epochs, or {way_out}."
-        )
-        yield Conflict("eval_every", reason, length)
+
+
+def _monitoring(spec: RunSpec) -> Iterator[Conflict]:
+    callbacks = spec.callbacks
+    watchers: list[tuple[str, str, str | None, tuple[str, ...]]] = []
+    for name, callback in callbacks.monitoring.items():
+        who = f"{name.replace('_', ' ').capitalize()} is on"
+        watchers.append((who, f"remove it with ~callbacks.{name}", callback.monitor, ()))
+    if spec.open_ended and callbacks.early_stopping is None:
+        watchers.append((_NO_LENGTH, "set epochs or steps", None, tuple(RIVALS)))
+    timed = spec.eval_every.unit == "seconds"
+    for who, way_out, monitor, rests_on in watchers:
+        if spec.data.valid == 0 and monitor != TRAIN_LOSS:
+            reason = (
+                f"{who}, which needs a validation set. Give a fraction or a file, or {way_out}."
+            )
+            yield Conflict("data.valid", reason, rests_on)
+        if timed and not (callbacks.evaluate_at and callbacks.evaluate_at.only):
+            reason = (
+                f"{who}, so a time here would make the result depend on the clock. "
+                f"Give steps or epochs, or {way_out}."
+            )
+            yield Conflict("eval_every", reason, rests_on)
+
+
+def _steering(spec: RunSpec) -> Iterator[Conflict]:
+    callbacks = spec.callbacks
+    if milestones := callbacks.lr_milestones:
+        key, amounts = "callbacks.lr_milestones", [span.amount for span in milestones.at]
+        if not amounts:
+            yield Conflict(f"{key}.at", "List the steps or epochs, such as [30epochs,60epochs].")
+        elif len({span.unit for span in milestones.at}) > 1 or amounts != sorted(set(amounts)):
+            yield Conflict(f"{key}.at", "They must be all steps or all epochs, and ascending.")
+        elif milestones.rates and len(milestones.rates) != len(amounts):
+            reason = f"Give one for each of the {len(amounts)} milestones."
+            yield Conflict(f"{key}.rates", reason, (f"{key}.at",))
+        if milestones.rates and milestones.factor != LrMilestonesSpec().factor:
+            yield Conflict(f"{key}.factor", "rates is set too. Give one of the two.")
+    if callbacks.lr_function and not callbacks.lr_function.function:
+        yield Conflict("callbacks.lr_function.function", "Name one, such as my_module.rate.")
+    if callbacks.hooks and not callbacks.hooks.functions:
+        reason = "Name a function for an event: callbacks.hooks.on_eval_end=my_module.notify."
+        yield Conflict("callbacks.hooks", reason)
+    if listed := callbacks.evaluate_at:
+        key = "callbacks.evaluate_at"
+        if not listed.epochs and not listed.steps:
+            yield Conflict(f"{key}.epochs", "List some epochs, such as [1,5,10], or steps.")
+        if listed.only and spec.open_ended:
+            reason = f"{_NO_LENGTH}, which needs evaluations that go on. Set it to false."
+            yield Conflict(f"{key}.only", reason, tuple(RIVALS))
+
+
+def _logging(spec: RunSpec) -> Iterator[Conflict]:
+    if spec.logging.ranks != "all" and spec.logging.level not in ("debug", "trace"):
+        reason = "It chooses among debug and trace lines. Add logging.level=debug."
+        yield Conflict("logging.ranks", reason, ("logging.level",))
 
 
 def _batches(spec: RunSpec) -> Iterator[Conflict]:
@@ -164,6 +206,9 @@ def _workers(spec: RunSpec, environ: Mapping[str, str]) -> Iterator[Conflict]:
     if spec.batch_size < workers:
         reason = f"Each of the {workers} workers needs an example. Raise it, or use fewer workers."
         yield Conflict("batch_size", reason, counts)
+    if spec.logging.ranks != "all" and max(spec.logging.ranks, default=0) >= workers:
+        reason = f"There is no such worker: the highest rank is {workers - 1}."
+        yield Conflict("logging.ranks", reason, counts)
     for index, injection in enumerate(spec.fault_tolerance.inject):
         if injection.rank >= workers:
             reason = f"There is no such worker: the highest rank is {workers - 1}."

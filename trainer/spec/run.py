@@ -13,6 +13,7 @@ from trainer.spec.execution import SinkSpec
 from trainer.spec.fault_tolerance import FaultToleranceSpec
 from trainer.spec.generate import GenerateSpec
 from trainer.spec.interval import EVERY_EPOCH, Duration, Every
+from trainer.spec.logging import LoggingSpec
 from trainer.spec.model import MlpSpec, ModelSpec
 from trainer.spec.optimizer import AdamWSpec, OptimizerSpec
 from trainer.spec.parallel import ParallelSpec
@@ -108,6 +109,7 @@ class RunSpec(Spec):
         default_factory=FaultToleranceSpec
     )
     callbacks: Annotated[CallbacksSpec, Role.NEUTRAL] = Field(default_factory=CallbacksSpec)
+    logging: Annotated[LoggingSpec, Role.PLACEMENT] = Field(default_factory=LoggingSpec)
 
     @property
     def open_ended(self) -> bool:

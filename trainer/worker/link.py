@@ -50,6 +50,7 @@ class Link:
         self._questions = itertools.count()
         self.send = channel.send
         pulse.announce = self._beat
+        pulse.account = lambda name, seconds: self.send("spent", activity=name, seconds=seconds)
         for task in (self._listen, self._keep_beating):
             threading.Thread(target=task, name=task.__name__, daemon=True).start()
 

@@ -174,6 +174,8 @@ class Worker:
             # A worker on its own has no collective at which a new order would reach it.
             stop_requested=lambda: link.stop_requested or group.interrupted,
             report=report,
+            post=lambda topic, /, **fields: link.send("note", topic=topic, fields=fields),
+            emit=lambda event, /, **fields: self._emit(event, **fields) if group.leads else None,
         )
         try:
             return loop.run()
@@ -185,6 +187,9 @@ class Worker:
         progress = self._state.progress
         weights, result_step = self._assembly.result()
         metrics = self._assembly.score(weights, group) if finished else progress.metrics
+        on_exit = self._plan.spec.callbacks.on_request_exit
+        if on_exit and on_exit.evaluate and not finished and order.goal == "train":
+            metrics = self._assembly.validate(group)
         if not group.leads:
             return
         self._close_vault()

@@ -58,14 +58,15 @@ def untrusted(spec: RunSpec, named_again: list[Tree]) -> Iterator[Problem]:
     for key, target in _imported(spec):
         if target not in vouched:
             yield Problem(
-                f"{dotted(key)}.{TARGET}",
+                dotted(key),
                 f"The run names the code {target}, and importing it runs it. If you trust the run, "
-                f"add trust_code=true, or name it again: {dotted(key)}.{TARGET}={target}",
+                f"add trust_code=true, or name it again: {dotted(key)}={target}",
             )
 
 
 def _is_target(key: Key, value: Any) -> bool:
-    return key[-1] in (TARGET, "target") and isinstance(value, str)
+    names_function = key[:2] in (("callbacks", "hooks"), ("callbacks", "lr_function"))
+    return (names_function or key[-1] in (TARGET, "target")) and isinstance(value, str)
 
 
 def _imported(spec: RunSpec) -> Iterator[tuple[Key, str]]:
@@ -75,4 +76,7 @@ def _imported(spec: RunSpec) -> Iterator[tuple[Key, str]]:
     if spec.mode in TRAINING_MODES:
         nodes["optimizer",] = spec.optimizer
         nodes |= {("callbacks", name): node for name, node in spec.callbacks.custom.items()}
-    return ((key, node.target) for key, node in nodes.items() if isinstance(node, TargetSpec))
+        yield from ((("callbacks", *key), path) for key, path in spec.callbacks.functions.items())
+    for key, node in nodes.items():
+        if isinstance(node, TargetSpec):
+            yield (*key, TARGET), node.target

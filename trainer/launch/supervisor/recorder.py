@@ -11,11 +11,13 @@ from trainer.callbacks.observer import Observer
 from trainer.callbacks.screen import Screen
 from trainer.errors import RunError
 from trainer.launch.supervisor.policy import Fault
+from trainer.launch.supervisor.timesheet import Timesheet
 from trainer.rundir.logs import JsonLog, Row, read_rows
 from trainer.rundir.paths import RunDir
 from trainer.state import Lap
 
 _FULL_DISK_SIGNS = ("No space left", "quota exceeded", "File too large")
+_ROUTINE_EVENTS = {"resumed", "config_changed", "host_joined", "lr_reduced"}
 
 
 @dataclass
@@ -27,8 +29,10 @@ class _Outage:
 
 
 class Recorder:
-    def __init__(self, run: RunDir, screen: Screen) -> None:
+    def __init__(self, run: RunDir, screen: Screen, quiet: bool = False) -> None:
         self.screen = screen
+        self.timesheet = Timesheet(run)
+        self._unspoken = _ROUTINE_EVENTS if quiet else set()
         self.observers: Sequence[Observer] = ()
         self.step = 0
         """The latest completed step that any rank has told of."""
@@ -52,9 +56,12 @@ class Recorder:
 
     def event(self, event: str, /, **fields: Any) -> None:
         """Log it, and show its `message` if it has one."""
-        self._events.append([{"time": time.time(), "event": event, **fields}])
-        if "message" in fields:
+        row = {"time": time.time(), "event": event, **fields}
+        self._events.append([row])
+        if "message" in fields and event not in self._unspoken:
             self.screen.say(fields["message"])
+        for observer in self.observers:
+            observer.on_event(row)
         if event in ("checkpoint_failed", "checkpoint_saved"):
             self._track_saving(event == "checkpoint_saved", fields)
 
@@ -104,6 +111,20 @@ class Recorder:
                 for observer in self.observers:
                     observer.on_row(row)
 
+    def rank_lap(self, rank: int, lap: Lap) -> None:
+        if rank == 0:
+            self.timesheet.add_lap(lap)
+        for observer in self.observers:
+            observer.on_rank_lap(rank, lap)
+
+    def note(self, rank: int, topic: str, fields: Mapping[str, Any]) -> None:
+        for observer in self.observers:
+            observer.on_note(rank, topic, fields)
+
+    def tick(self) -> None:
+        for observer in self.observers:
+            observer.on_tick()
+
     def end_outage(self) -> None:
         outage = self._outage
         if outage is None or outage.resumed_step is None:
@@ -111,6 +132,7 @@ class Recorder:
         self._outage, now = None, time.monotonic()
         lost, seconds = max(outage.reached_step - outage.resumed_step, 0), now - outage.noticed_at
         self._lost_seconds += now - self._lap_at + lost * self._step_seconds
+        self.timesheet.add("recovering", now - self._lap_at)
         self.event(
             "recovered",
             step=outage.resumed_step,
@@ -142,9 +164,11 @@ class Recorder:
             "goodput": max(1 - self._lost_seconds / seconds, 0.0),
         }
 
-    def close_observers(self) -> None:
+    def close_observers(self, summary: Mapping[str, Any] | None = None) -> None:
         observers, self.observers = self.observers, ()
         for observer in observers:
+            if summary is not None:
+                observer.on_end(summary)
             observer.close()
 
     def close(self) -> None:

@@ -4,14 +4,17 @@ import signal
 import time
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+from trainer.spec.callbacks.deciders import OnRequestExitSpec
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 # Wrappers such as `timeout` may deliver one signal twice.
 _ECHO_SECONDS = 1.0
 
 
 class Signals:
-    def __init__(self) -> None:
+    def __init__(self, on_exit: OnRequestExitSpec | None = None) -> None:
+        self._numbers = {*STOP_SIGNALS, *([signal.Signals[on_exit.signal]] if on_exit else [])}
         self.received: int | None = None
         self.insisted = False
         """A second Ctrl-C: do not wait for the save."""
@@ -21,7 +24,7 @@ class Signals:
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         self._previous = {
             number: signal.signal(number, self._note)
-            for number in STOP_SIGNALS
+            for number in self._numbers
             if not (number == signal.SIGHUP and under_nohup)
         }
         return self

@@ -16,11 +16,13 @@ from trainer.errors import (
 )
 from trainer.launch.supervisor.crew import Crew, Member
 from trainer.launch.supervisor.host import Host, LocalHost
+from trainer.launch.supervisor.narrator import Narrator
 from trainer.launch.supervisor.policy import Action, Fault, Policy
 from trainer.launch.supervisor.reactor import Reactor
 from trainer.launch.supervisor.recorder import Recorder
 from trainer.launch.supervisor.signals import Signals
 from trainer.launch.supervisor.staffing import NoTeamError, Staffing
+from trainer.launch.supervisor.stop_files import StopFiles
 from trainer.launch.supervisor.watchdog import Watchdog
 from trainer.runtime.channel import Message
 from trainer.state import Lap
@@ -41,13 +43,22 @@ class Outcome:
 
 class Supervisor:
     def __init__(
-        self, plan: Plan, recorder: Recorder, signals: Signals, address: str, launched_at: float
+        self,
+        plan: Plan,
+        recorder: Recorder,
+        signals: Signals,
+        address: str,
+        launched_at: float,
+        stop_files: StopFiles | None = None,
     ) -> None:
         self.reactor = Reactor()
         self._plan = plan
         self._spec = plan.spec.fault_tolerance
         self._recorder = recorder
         self._signals = signals
+        self._stop_files = stop_files
+        self._launched_at = launched_at
+        self._narrator = Narrator(plan.spec.logging, recorder.screen)
         self._local = LocalHost(plan, self.reactor, self.receive, address)
         self._crew = Crew(self._local, plan.spec.parallel.workers)
         self._policy = Policy(self._spec)
@@ -71,6 +82,7 @@ class Supervisor:
         """Handle what has happened. Returns the outcome once there is one."""
         self.reactor.turn()
         self._local.tick()
+        self._recorder.tick()
         for duty in (self._heed_requests, self._find_hangs, self._staff):
             if self._outcome is None:
                 duty(time.monotonic())
@@ -107,6 +119,7 @@ class Supervisor:
         member = self._crew.members.get(worker)
         if member is None or self._outcome:
             return
+        self._narrator.hear(member, message)
         kind = message["type"]
         if kind != "running" or member.activity:
             member.heard_at = time.monotonic()
@@ -143,6 +156,8 @@ class Supervisor:
         member.holds_state = True
         # Each rank published its address after its old rows, so all of those have arrived.
         if message["generation"] > self._joined:
+            if not self._joined:
+                self._recorder.timesheet.add_start(time.monotonic() - self._launched_at)
             self._joined = message["generation"]
             self._staffing.tainted &= self._joined <= self._judged
             last_step = None if self._plan.spec.open_ended else message["last_step"]
@@ -153,7 +168,18 @@ class Supervisor:
             lap = Lap(**message["lap"]) if message["lap"] else None
             at_work = self._is_current(message) and not self._staffing.vacant
             self._recorder.steps(message["rows"], lap, regrouped=at_work)
+            if lap and member.rank is not None:
+                self._recorder.rank_lap(member.rank, lap)
             self._policy.note_progress("step", self._recorder.step)
+
+    def _on_spent(self, member: Member, message: Message) -> None:
+        leads = member.rank == 0 if self._joined else member.id == 0
+        if leads and not self._recorder.recovering:
+            self._recorder.timesheet.add(message["activity"], message["seconds"])
+
+    def _on_note(self, member: Member, message: Message) -> None:
+        if member.rank is not None:
+            self._recorder.note(member.rank, message["topic"], message["fields"])
 
     def _on_event(self, member: Member, message: Message) -> None:
         self._recorder.event(message["event"], **message["fields"])
@@ -284,6 +310,8 @@ class Supervisor:
         # Not before the first step, or a short limit would have a run requeued for ever.
         if self._deadline is not None and now > self._deadline and self._joined:
             self._stop(EXIT_STOPPED, f"time_limit={self._plan.spec.time_limit}")
+        if self._stop_files and (file := self._stop_files.request(now)):
+            self._stop(EXIT_STOPPED, file)
         if self._signals.insisted:
             self._outcome = self._ending
 

@@ -1,0 +1,1 @@
+reduce_lr_on_plateau: {}

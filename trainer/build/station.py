@@ -1,0 +1,45 @@
+"""What a built-in callback is made from, in a worker and in the supervisor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainer.build.plan import Plan
+from trainer.callbacks.screen import Screen
+from trainer.engine.learner import Learner
+from trainer.engine.sink import Sink
+from trainer.engine.timeline import Timeline
+from trainer.rundir.paths import RunDir
+from trainer.runtime.group import Group
+from trainer.runtime.pulse import Pulse
+
+
+@dataclass(frozen=True)
+class Station:
+    """A worker's place in one group. Its callbacks are made anew for every group."""
+
+    plan: Plan
+    learner: Learner
+    sink: Sink
+    group: Group
+    timeline: Timeline
+    pulse: Pulse
+    post: Callable[..., None]
+    """`post(topic, **fields)` sends plain JSON to every `Observer.on_note`."""
+    emit: Callable[..., None]
+    """`emit(event, **fields)` adds a row to `events.jsonl` if this rank leads."""
+
+    @property
+    def run(self) -> RunDir:
+        """Only the leader's host is sure to see it."""
+        return RunDir(self.plan.spec.run_dir or ".")
+
+
+@dataclass(frozen=True)
+class Desk:
+    """The supervisor's side. Its observers last for the whole launch."""
+
+    plan: Plan
+    run: RunDir
+    screen: Screen
+    emit: Callable[..., None]
+    """`emit(event, **fields)` adds a row to `events.jsonl`, and prints its `message`."""

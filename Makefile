@@ -1,16 +1,19 @@
 # PYTHON: the interpreter that .venv is made from. If it has a fitting torch, that one is used.
 # TORCH:  pip's arguments for another build of torch, in place of the one chosen for this machine.
-# ARGS:   more arguments for `train` or pytest, as in `make run ARGS=epochs=5`.
+# ARGS:   more arguments for `train`, pytest or the benchmark, as in `make run ARGS=epochs=5`.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint format bytecode clean
+.PHONY: run test bench lint format bytecode clean
 
 run: .venv/.installed bytecode
 	$(BIN)/train +experiment=digits $(ARGS)
 
 test: .venv/.installed-dev bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+bench: .venv/.installed-bench bytecode
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/python -m ruff check .
@@ -39,4 +42,8 @@ clean:
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@
+
+.venv/.installed-bench: .venv/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	@touch $@

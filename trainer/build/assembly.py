@@ -18,9 +18,11 @@ from trainer.engine.evaluate import evaluate
 from trainer.engine.learner import Learner
 from trainer.engine.logbook import Logbook, Row
 from trainer.engine.loop import Loop
+from trainer.engine.loss_scale import scaler_for
 from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
+from trainer.engine.wrapping import Wrapping
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.state import Lap
@@ -30,8 +32,10 @@ class Assembly:
     def __init__(self, plan: Plan, device: torch.device, pulse: Pulse) -> None:
         self.plan = plan
         self.pulse = pulse
-        self.learner = Learner(plan.model, plan.optimizer, device)
-        self._step = Step(self.learner, plan.task, plan.spec.fault_tolerance.spike_factor)
+        spec = plan.spec
+        self.learner = Learner(plan.model, plan.optimizer, device, scaler_for(spec), spec.ema)
+        wrapping = Wrapping(plan.model, spec.precision, spec.recompute)
+        self._step = Step(self.learner, plan.task, spec.fault_tolerance.spike_factor, wrapping)
         self._sinks: dict[int, Sink] = {}
 
     @property
@@ -99,7 +103,7 @@ class Assembly:
         )
 
     def validate(self, group: Group) -> dict[str, Any]:
-        return self.score(self.learner.current, group, [VALID])
+        return self.score(self.learner.delivered, group, [VALID])
 
     def result(self) -> tuple[Mapping[str, Tensor], int]:
         """The weights that a finished run delivers, and their step."""
@@ -107,7 +111,7 @@ class Assembly:
         restored = self.plan.restores_best and progress.stop_reason is not None
         if (self.plan.spec.open_ended or restored) and progress.best_step is not None:
             return learner.best, progress.best_step
-        return learner.current, progress.step
+        return learner.delivered, progress.step
 
     def score(
         self, weights: Mapping[str, Tensor], group: Group, prefixes: Sequence[str] = (VALID, TEST)

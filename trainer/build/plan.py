@@ -18,6 +18,7 @@ from trainer.engine.callback import Callback
 from trainer.engine.objective import Objective
 from trainer.engine.order import Division
 from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
+from trainer.engine.wrapping import Wrapping
 from trainer.errors import Problems
 from trainer.models import advise
 from trainer.optim import Optimizer, build_optimizer
@@ -127,6 +128,8 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
             check_metrics(spec, task, dataset)
         _check_batches(spec, dataset, problems)
         model = model_for(spec, fitted, task)
+        with problems.collect():
+            Wrapping(model, spec.precision, spec.recompute)  # for its check of the patterns
         cost = measure(model, dataset.train, task.output_width)
         optimizer = build_optimizer(spec.optimizer, model)
     problems.raise_if_any()

@@ -80,6 +80,8 @@ class Loop:
             steps = range(first, self._next_cut(progress.step) + 1)
             trip = self.sink.run(steps, len(progress.skipped), self.alarms.ringing)
         rows = self.logbook.book(progress, trip.losses)
+        for row in rows if trip.scaling else ():
+            row |= trip.scaling[row["step"] - first]
         if trip.losses:
             progress.add_recent(trip.losses)
             total, count = (sum(column) for column in zip(*trip.losses, strict=True))
@@ -128,7 +130,7 @@ class Loop:
         rows = self.logbook.settle(progress, metrics, Alarm.LOG in alarms, self._finished())
         progress.settled = True
         if rows:
-            self.report(rows, None)
+            self.report([row | self.learner.scaling() for row in rows], None)
 
     def _evaluate(self) -> dict[str, Any]:
         if self.validate is None:

@@ -12,6 +12,13 @@ from trainer.state import Progress
 _DECIDING = ("callbacks.", "objective.", "eval_every")
 _DECIDED_BY = ("objective.", "eval_every", "callbacks.evaluate_at")
 _PLATEAU = "reduce_lr_on_plateau"
+_RATE_CALLBACKS = (_PLATEAU, "lr_milestones", "lr_function")
+_OFF_UNLESS_NOTED: dict[str, Any] = {
+    "ema.decay": None,
+    "recompute": False,
+    **{f"the {name} callback": None for name in _RATE_CALLBACKS},
+}
+"""What checkpoints from before these keys were trained under."""
 _LENGTH = "the run's length"
 _ASKED = "last step"
 
@@ -20,12 +27,15 @@ def shaping_keys(spec: RunSpec) -> dict[str, Any]:
     """The config's part in the bits. It is the same for every group, so it is worked out once."""
     tree = spec.model_dump(mode="json")
     decides = spec.open_ended or spec.callbacks.monitoring
-    return {
+    # Each as one key, so that turning it on or off is a change too.
+    rates = {f"the {name} callback": tree["callbacks"].pop(name) for name in _RATE_CALLBACKS}
+    keys = {
         dotted(key): value
         for key, value in leaves(tree)
         if (shape_at(key, tree).role or Role.SHAPING) is Role.SHAPING
         or (decides and dotted(key).startswith(_DECIDED_BY))
-    } | {"device": spec.device}
+    }
+    return keys | rates | {"device": spec.device}
 
 
 def conditions(
@@ -42,8 +52,9 @@ def conditions(
 
 def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
     """Put the state under new conditions. Returns why that makes it inexact, if it does."""
-    before = progress.conditions
-    changed = [name for name in before.keys() | now.keys() if before.get(name) != now.get(name)]
+    before = _OFF_UNLESS_NOTED | progress.conditions
+    # A key that only one side has came with a type or a release, and is no change of its own.
+    changed = [name for name in before if name not in now or before[name] != now[name]]
     reasons = []
     if any(name.startswith(_DECIDING) for name in changed):
         progress.stop_reason = None  # it was decided under other rules
@@ -54,12 +65,11 @@ def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
         reasons.append(f"it was trained on after it had stopped early at step {progress.step:,}")
     if progress.stop_reason or progress.step >= last_step:
         return []  # no step will be taken under them
-    # A key that only one side has came with a type or a release, and is no change of its own.
     reasons += [
         f"{name} went from {json.dumps(before[name])} to {json.dumps(now[name])} "
         f"after step {progress.step:,}"
         for name in sorted(changed)
-        if progress.step and name in before and name in now and name != _ASKED
+        if progress.step and name in now and name != _ASKED
     ]
     progress.conditions = now
     progress.inexact += reasons

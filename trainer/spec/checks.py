@@ -7,6 +7,7 @@ from trainer.errors import Problem
 from trainer.spec.callbacks.deciders import TRAIN_LOSS, LrMilestonesSpec
 from trainer.spec.data import TextSpec
 from trainer.spec.model import HuggingFaceSpec
+from trainer.spec.parallel import MAX_WORKERS_PER_HOST
 from trainer.spec.run import RunSpec
 from trainer.spec.schedule import AnnealingSpec
 from trainer.spec.shape import Key, within
@@ -199,12 +200,16 @@ def _batches(spec: RunSpec) -> Iterator[Conflict]:
 
 
 def _workers(spec: RunSpec, environ: Mapping[str, str]) -> Iterator[Conflict]:
+    if spec.parallel.workers > MAX_WORKERS_PER_HOST and spec.mode != "check":
+        reason = f"A host runs at most {MAX_WORKERS_PER_HOST}. Set parallel.nodes for several."
+        yield Conflict("parallel.workers", reason)
+        return
     if "WORLD_SIZE" in environ or "SLURM_NTASKS" in environ:
         return  # The job launcher decides the counts, which are not settled yet.
     counts = ("parallel.workers", "parallel.nodes")
     workers = spec.parallel.workers * spec.parallel.nodes
-    if spec.batch_size < workers:
-        reason = f"Each of the {workers} workers needs an example. Raise it, or use fewer workers."
+    if spec.batch_size < (parts := spec.parallel.mesh().batch_parts):
+        reason = f"Each of the {parts} workers needs an example. Raise it, or use fewer workers."
         yield Conflict("batch_size", reason, counts)
     if spec.logging.ranks != "all" and max(spec.logging.ranks, default=0) >= workers:
         reason = f"There is no such worker: the highest rank is {workers - 1}."

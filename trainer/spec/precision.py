@@ -65,8 +65,7 @@ class Fp16Spec(MixedSpec):
         return self
 
 
-PrecisionSpec = Fp32Spec
-AnyPrecisionSpec = Annotated[Fp32Spec | Bf16Spec | Fp16Spec, Field(discriminator="type")]
+PrecisionSpec = Annotated[Fp32Spec | Bf16Spec | Fp16Spec, Field(discriminator="type")]
 
 
 class EmaSpec(Spec):

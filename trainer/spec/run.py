@@ -17,7 +17,7 @@ from trainer.spec.logging import LoggingSpec
 from trainer.spec.model import MlpSpec, ModelSpec
 from trainer.spec.optimizer import AdamWSpec, OptimizerSpec
 from trainer.spec.parallel import ParallelSpec
-from trainer.spec.precision import PrecisionSpec
+from trainer.spec.precision import EmaSpec, Fp32Spec, PrecisionSpec
 from trainer.spec.schedule import ConstantSpec, ScheduleSpec
 from trainer.spec.task import ObjectiveSpec, TaskSpec
 
@@ -90,6 +90,12 @@ class RunSpec(Spec):
     micro_batch_size: BatchSize | None = None
     """Examples per forward pass; gradients are accumulated. By default a worker's whole share."""
 
+    recompute: bool | list[Text] = False
+    """Save memory by computing activations again in the backward pass.
+
+    `true` takes the model's blocks; a list names layers by pattern of name or type.
+    """
+
     eval_every: Annotated[Every, Role.NEUTRAL] = EVERY_EPOCH
     """Steps, epochs or time between evaluations. The last step is always evaluated."""
 
@@ -102,7 +108,8 @@ class RunSpec(Spec):
     optimizer: OptimizerSpec = Field(default_factory=AdamWSpec)
     schedule: ScheduleSpec = Field(default_factory=ConstantSpec)
     sink: SinkSpec = Field(default_factory=SinkSpec)
-    precision: PrecisionSpec = Field(default_factory=PrecisionSpec)
+    precision: PrecisionSpec = Field(default_factory=Fp32Spec)
+    ema: EmaSpec = Field(default_factory=EmaSpec)
     parallel: ParallelSpec = Field(default_factory=ParallelSpec)
     checkpoint: Annotated[CheckpointSpec, Role.NEUTRAL] = Field(default_factory=CheckpointSpec)
     fault_tolerance: Annotated[FaultToleranceSpec, Role.NEUTRAL] = Field(

@@ -20,10 +20,6 @@ class Array:
     data: memoryview
     """Row-major and little-endian."""
 
-    @property
-    def item_size(self) -> int:
-        return len(self.data) // max(math.prod(self.shape), 1)
-
     def rows(self, start: int, stop: int) -> "Array":
         stop = min(stop, self.shape[0])
         row = len(self.data) // self.shape[0]
@@ -32,17 +28,29 @@ class Array:
         )
 
 
+Outline = Mapping[str, tuple[str, tuple[int, ...], int]]
+"""Each tensor's type, shape and bytes."""
+
+
 def encode(arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> list[Bytes]:
     """The parts of a safetensors file, without copying. Equal input gives equal bytes."""
-    # Wide types first, so that every tensor is aligned.
-    names = sorted(arrays, key=lambda name: (-arrays[name].item_size, name))
+    outline = {name: (array.dtype, array.shape, len(array.data)) for name, array in arrays.items()}
+    return [encode_header(outline, metadata), *(arrays[name].data for name in in_order(outline))]
+
+
+def in_order(outline: Outline) -> list[str]:
+    """Wide types first, so that every tensor is aligned."""
+    widths = {name: size // max(math.prod(shape), 1) for name, (_, shape, size) in outline.items()}
+    return sorted(outline, key=lambda name: (-widths[name], name))
+
+
+def encode_header(outline: Outline, metadata: Mapping[str, str] | None) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     start = 0
-    for name in names:
-        array = arrays[name]
-        stop = start + len(array.data)
-        header[name] = {"dtype": array.dtype, "shape": array.shape, "data_offsets": [start, stop]}
-        start = stop
+    for name in in_order(outline):
+        dtype, shape, size = outline[name]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, start + size]}
+        start += size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return [len(text).to_bytes(8, "little") + text, *(arrays[name].data for name in names)]
+    return len(text).to_bytes(8, "little") + text

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Protocol
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -25,6 +25,10 @@ CHUNK = 2**20
 _KEY_ID, _SALT, _CHECK, _TAG = 16, 32, 8, 16
 _HEADER = len(MAGIC) + _KEY_ID + _SALT + _CHECK
 _SUBJECT = "checkpoint.key_file"
+
+
+class Readable(Protocol):
+    def read(self, count: int, /) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ def encrypt(parts: Iterable[Bytes], key: Key, salt: bytes | None = None) -> Iter
         yield cipher.encrypt(_nonce(index, last=len(chunk) < CHUNK), chunk, header)
 
 
-def decrypt(file: BinaryIO, key: Key | None, name: str) -> Iterator[bytes]:
+def decrypt(file: Readable, key: Key | None, name: str) -> Iterator[bytes]:
     """The plain content, in pieces. It is whole only if the iteration ends without an error."""
     header = file.read(_HEADER)
     if len(header) < _HEADER or header != _checked(header[:-_CHECK]):

@@ -2,14 +2,23 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from trainer.checkpoint.damage import Damaged, open_stored
+from trainer.checkpoint.regions import parse_region, size_of
 from trainer.errors import RunError
 
 NAME = "manifest.json"
@@ -18,7 +27,8 @@ MAX_BYTES = 64 * 2**20
 TENSOR_FILE = re.compile(r"[a-z]{1,32}(-[0-9]{1,9})?\.[0-9a-f]{8}\.safetensors(\.enc)?")
 """The only file names that a manifest may hold, so none can point outside its directory."""
 
-_WHOLE = {"kind": "whole"}
+WHOLE = {"kind": "whole"}
+SLICED = {"kind": "sliced"}
 _SEAL = re.compile(rb'\{"sha256": "([0-9a-f]{64})",\n')
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
@@ -45,13 +55,19 @@ class StoredFile(_Node):
 class Piece(_Node):
     file: str
     key: str
+    region: Annotated[str, Field(max_length=4096)] | None = None
+    """In a sliced checkpoint, the part of the tensor that it is."""
+
+    @model_serializer
+    def _fields(self) -> dict[str, str]:
+        return {name: value for name, value in self if value is not None}
 
 
 class StoredTensor(_Node):
     dtype: str
     shape: Annotated[list[Size], Field(max_length=64)]
     pieces: Annotated[list[Piece], Field(min_length=1)]
-    """Joined along the first dimension."""
+    """Those without a region are joined along the first dimension."""
 
 
 class Label(_Node):
@@ -72,7 +88,7 @@ class Label(_Node):
 
 class Manifest(Label):
     version: Literal[1] = 1
-    layout: dict[str, str] = _WHOLE
+    layout: dict[str, str] = WHOLE
     key_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
     metadata: dict[str, str | bool | int | float]
     progress: dict[str, Any]
@@ -88,11 +104,23 @@ class Manifest(Label):
         if {piece.file for piece in pieces} != self.files.keys():
             raise ValueError("its files are not the ones that its tensors use")
         # Or a small file could be made to unfold into any amount of memory.
-        if len(set(pieces)) < len(pieces):
+        if len({(piece.file, piece.key) for piece in pieces}) < len(pieces):
             raise ValueError("it uses a piece twice")
         if any(name in self.tensors or to not in self.tensors for name, to in self.tied.items()):
             raise ValueError("its tied weights do not match its tensors")
+        for tensor in self.tensors.values() if self.sliced else ():
+            regions = [parse_region(piece.region or "", tensor.shape) for piece in tensor.pieces]
+            if sum(map(size_of, regions)) != math.prod(tensor.shape):
+                raise ValueError("the pieces of a tensor do not add up to it")
         return self
+
+    @property
+    def sliced(self) -> bool:
+        return self.layout == SLICED
+
+    def owner(self, name: str) -> str:
+        """The name that a tensor is stored under."""
+        return self.tied.get(name, name)
 
     def label(self) -> Label:
         return Label(**{name: getattr(self, name) for name in Label.model_fields})
@@ -131,7 +159,7 @@ def parse_manifest(content: bytes, source: str | Path) -> Manifest:
             f"{source} has format version {version}, and this train reads up to {VERSION}. "
             "Upgrade train; the checkpoint was left as it is."
         )
-    if fields.get("layout", _WHOLE) != _WHOLE:
+    if fields.get("layout", WHOLE) not in (WHOLE, SLICED):
         raise NewerFormat(
             f"{source} has a layout that this train cannot read. "
             "Upgrade train; the checkpoint was left as it is."

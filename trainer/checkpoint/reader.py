@@ -1,23 +1,29 @@
-"""Reading one checkpoint directory. Nothing is used before its hash is checked."""
+"""Reading one checkpoint directory, or any part of it. Nothing is used before it is verified."""
 
 import hashlib
-import io
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import BinaryIO
 
 from trainer.checkpoint import encryption
 from trainer.checkpoint.damage import Damaged, open_stored
 from trainer.checkpoint.encryption import Key
 from trainer.checkpoint.manifest import (
     Manifest,
-    StoredTensor,
+    Piece,
     check_hash,
     check_size,
     read_manifest,
+    verify_file,
 )
-from trainer.checkpoint.tensors import DTYPES, decode
+from trainer.checkpoint.regions import Slice, meet, parse_region, whole
+from trainer.checkpoint.streaming import Form, Header, Stream, Target, new_target
+from trainer.checkpoint.tensors import DTYPES
+from trainer.layout.placement import Region, shape_of
 from trainer.state import Snapshot
 
 
@@ -32,48 +38,137 @@ def read_checkpoint(
     return load(directory, manifest, key, prefix), manifest
 
 
-def load(directory: Path, manifest: Manifest, key: Key | None, prefix: str = "") -> Snapshot:
-    key = encryption.matching_key(key, manifest.key_id, directory) if manifest.key_id else None
-    owners = {name: name for name in manifest.tensors} | manifest.tied
-    wanted = {name: owner for name, owner in owners.items() if name.startswith(prefix)}
-    files: dict[str, dict[str, Tensor]] = {}
-    loaded: dict[str, Tensor] = {}
-    for owner in dict.fromkeys(wanted.values()):
-        stored, pieces = manifest.tensors[owner], []
-        for piece in stored.pieces:
-            if piece.file not in files:
-                content = _read_file(directory / piece.file, manifest, key)
-                files[piece.file] = decode(content, piece.file)
-                del content
-            if piece.key not in files[piece.file]:
-                raise Damaged(f"{piece.file} lacks the tensor {piece.key!r}")
-            pieces.append(files[piece.file].pop(piece.key))
-        loaded[owner] = _join(owner, stored, pieces)
-    tensors = {name: loaded[owner] for name, owner in wanted.items()}
+def load(
+    directory: Path,
+    manifest: Manifest,
+    key: Key | None,
+    prefix: str = "",
+    slices: Mapping[str, Slice] | None = None,
+) -> Snapshot:
+    """With `slices`, whose names lack the prefix, only those are read and returned."""
+    reader = Reader(directory, manifest, key)
+    if slices is None:
+        names = [name for name in [*manifest.tensors, *manifest.tied] if name.startswith(prefix)]
+        shapes = {name: reader.form(name).shape for name in names}
+        wanted = {name: Slice(shape, whole(shape)) for name, shape in shapes.items()}
+    else:
+        wanted = {prefix + name: part for name, part in slices.items()}
+    targets: dict[str, Target] = {}
+    for name, part in wanted.items():
+        if (owner := manifest.owner(name)) not in targets:
+            form = reader.form(name) if owner in manifest.tensors else None
+            if form and form.shape == part.shape:
+                reader.locate(owner, part.region)  # it is really there, before room is made for it
+            targets[owner] = new_target(name, form, part)
+    reader.fill(targets)
+    tensors = {name: targets[manifest.owner(name)].tensor for name in wanted}
     return Snapshot(manifest.step, tensors, manifest.progress)
 
 
-def _read_file(path: Path, manifest: Manifest, key: Key | None) -> bytes:
-    stored = manifest.files[path.name]
-    with open_stored(path) as file:
-        check_size(path.name, file, stored)
-        content = file.read(stored.size)
-    check_hash(path.name, hashlib.sha256(content).hexdigest(), stored)
-    if key is None:
-        return content
-    plain = io.BytesIO()
-    plain.writelines(encryption.decrypt(io.BytesIO(content), key, path.name))
-    return plain.getvalue()
+class Reader:
+    """It opens only the files that hold a part of what is asked for."""
+
+    def __init__(self, directory: Path, manifest: Manifest, key: Key | None) -> None:
+        self._directory = directory
+        self._manifest = manifest
+        self._key = None
+        if manifest.key_id:
+            self._key = encryption.matching_key(key, manifest.key_id, directory)
+        self._headers: dict[str, Header] = {}
+
+    def form(self, name: str) -> Form:
+        stored = self._manifest.tensors[self._manifest.owner(name)]
+        if stored.dtype not in DTYPES:
+            raise _misfit(name)
+        return Form(DTYPES[stored.dtype], tuple(stored.shape))
+
+    def locate(self, name: str, region: Region | None = None) -> dict[Piece, Region]:
+        """The pieces of a stored tensor that hold any of `region`, and which part each is."""
+        form, pieces = self.form(name), self._manifest.tensors[name].pieces
+        if self._manifest.sliced:
+            found = {piece: parse_region(piece.region or "", form.shape) for piece in pieces}
+            found = {p: part for p, part in found.items() if region is None or meet(part, region)}
+        elif len(pieces) == 1:
+            found = {pieces[0]: whole(form.shape)}
+        else:
+            found, top = {}, 0
+            for piece in pieces:
+                height = math.prod(self._stored_form(piece).shape[:1])
+                found[piece] = ((range(top, top + height),), *whole(form.shape[1:]))
+                top += height
+            if (top,) != form.shape[:1]:
+                raise _misfit(name)
+        for piece, part in found.items():
+            if self._stored_form(piece) != Form(form.dtype, shape_of(part)):
+                self._verify_file(piece.file)
+                raise _misfit(name)
+        return found
+
+    def fill(self, targets: Mapping[str, Target]) -> None:
+        """By the names that are stored. If this raises, the targets hold garbage."""
+        routes: dict[str, dict[str, tuple[Region, Target]]] = defaultdict(dict)
+        for name, target in targets.items():
+            for piece, region in self.locate(name, target.region).items():
+                if meet(region, target.region):
+                    routes[piece.file][piece.key] = region, target
+        for file, wanted in routes.items():
+            self._read(file, wanted)
+
+    def verify(self) -> None:
+        """Check all of it, and keep none."""
+        for name in self._manifest.tensors:
+            self.locate(name)
+        for file in self._manifest.files:
+            self._read(file, {})
+
+    def _stored_form(self, piece: Piece) -> Form:
+        if piece.file not in self._headers:
+            with self._open(piece.file) as (stream, _):
+                self._headers[piece.file] = header = stream.header()
+                stored = sum(form.nbytes for form in header.forms.values())
+                if stored > self._manifest.files[piece.file].size:
+                    raise Damaged(f"{piece.file} is smaller than its tensors")
+        if (form := self._headers[piece.file].forms.get(piece.key)) is None:
+            self._verify_file(piece.file)
+            raise Damaged(f"{piece.file} lacks the tensor {piece.key[:100]!r}")
+        return form
+
+    def _read(self, file: str, routes: Mapping[str, tuple[Region, Target]]) -> None:
+        with self._open(file) as (stream, source):
+            header = stream.header()
+            if header != self._headers[file]:
+                raise Damaged(f"{file} changed while it was read")
+            stream.deliver(header, routes)
+        check_hash(file, source.digest.hexdigest(), self._manifest.files[file])
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[tuple[Stream, "_Hashed"]]:
+        try:
+            with open_stored(self._directory / name) as file:
+                check_size(name, file, self._manifest.files[name])
+                source = _Hashed(file)
+                chunks = iter(partial(source.read, 2**18), b"")
+                if self._key:
+                    chunks = encryption.decrypt(source, self._key, name)
+                yield Stream(chunks, name), source
+        except Damaged:
+            self._verify_file(name)
+            raise
+
+    def _verify_file(self, name: str) -> None:
+        """Whatever else is wrong with a file, a changed byte is the cause to name."""
+        verify_file(self._directory / name, self._manifest.files[name])
 
 
-def _join(name: str, stored: StoredTensor, pieces: list[Tensor]) -> Tensor:
-    dtype, shape = DTYPES.get(stored.dtype), tuple(stored.shape)
-    if len(pieces) == 1:
-        if (pieces[0].dtype, pieces[0].shape) == (dtype, shape):
-            return pieces[0]
-    elif (
-        all(p.dtype == dtype and p.ndim and p.shape[1:] == shape[1:] for p in pieces)
-        and (sum(p.shape[0] for p in pieces),) == shape[:1]
-    ):
-        return torch.cat(pieces)
-    raise Damaged(f"the tensor {name!r} does not have the type and shape in the manifest")
+class _Hashed:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.digest = hashlib.sha256()
+
+    def read(self, count: int, /) -> bytes:
+        self.digest.update(chunk := self._file.read(count))
+        return chunk
+
+
+def _misfit(name: str) -> Damaged:
+    return Damaged(f"the tensor {name[:100]!r} does not have the type and shape in the manifest")

@@ -10,8 +10,10 @@ from torch import Tensor
 from trainer.checkpoint import encryption, mirror, reader
 from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.encryption import Key, optional_key
+from trainer.checkpoint.regions import Slice
 from trainer.checkpoint.shelf import Shelf
-from trainer.checkpoint.tensors import encode_weights, read_safetensors
+from trainer.checkpoint.tensors import WholeWeights, read_safetensors
+from trainer.checkpoint.weights_file import read_slices
 from trainer.checkpoint.writer import Emit
 from trainer.errors import RunError, refuse
 from trainer.rundir.files import replacing, sync_directory
@@ -22,6 +24,7 @@ from trainer.state import BEST, MODEL, Snapshot
 Which = Literal["last", "best"] | int | None
 Weights = tuple[dict[str, Tensor], str]
 """The tensors under their plain names, and in words which they are."""
+Slices = Mapping[str, Slice] | None
 
 
 def _paths(run: RunDir) -> tuple[Path, Path]:
@@ -36,22 +39,23 @@ def result_path(run: RunDir) -> Path | None:
 def write_result(
     run: RunDir,
     spec: CheckpointSpec,
-    tensors: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor] | WholeWeights,
     step: int,
     emit: Emit | None = None,
 ) -> Path:
     """Store and mirror the result. The same weights, step and key give the same bytes."""
     key = optional_key(spec.key_file)
     path, other = reversed(_paths(run)) if key else _paths(run)
-    parts = encode_weights(tensors, {"step": str(step)})
+    weights = tensors if isinstance(tensors, WholeWeights) else WholeWeights.of(tensors)
+    header = weights.header({"step": str(step)})
+    parts = weights.parts(header)
     try:
         for leftover in run.path.glob(f".{run.model.name}*.partial"):
             leftover.unlink(missing_ok=True)
         with replacing(path) as file:
             # A salt that follows from the content repeats only where the content does.
-            file.writelines(
-                encryption.encrypt(parts, key, key.fingerprint(parts)) if key else parts
-            )
+            salt = key.fingerprint(weights.parts(header)) if key else None
+            file.writelines(encryption.encrypt(parts, key, salt) if key else parts)
         other.unlink(missing_ok=True)
     except OSError as error:
         raise RunError(f"The result could not be stored as {path}: {error.strerror}.") from None
@@ -69,19 +73,19 @@ def discard_result(run: RunDir, spec: CheckpointSpec) -> None:
         raise RunError(f"The old result in {run.path} cannot be removed: {error}.") from None
 
 
-def read_weights(run: RunDir, spec: CheckpointSpec, which: Which) -> Weights:
-    """The weights that `weights=` names. It writes nothing, and the run may be live."""
+def read_weights(run: RunDir, spec: CheckpointSpec, which: Which, slices: Slices = None) -> Weights:
+    """What `weights=` names, or `slices` of it. It only reads, and the run may be live."""
     key, shelf = optional_key(spec.key_file), Shelf(run.checkpoints)
-    if which is None and (result := _current_result(run, shelf, key)):
+    if which is None and (result := _current_result(run, shelf, key, slices)):
         return result
     if isinstance(which, int):
-        return _at_step(shelf, key, which)
-    snapshot, skipped = _newest(shelf, key, BEST if which == "best" else MODEL)
+        return _at_step(shelf, key, which, slices)
+    snapshot, skipped = _newest(shelf, key, BEST if which == "best" else MODEL, slices)
     note = "".join(f"; step {step} is damaged" for step in skipped)
     if which != "best":
         return snapshot.under(MODEL), f"the checkpoint of step {snapshot.step}{note}"
     best_step = snapshot.progress.get("best_step")
-    if best_step is None or not snapshot.tensors:
+    if best_step is None or not (snapshot.tensors or slices == {}):
         raise refuse(
             "weights=best",
             f"The run had no evaluation by step {snapshot.step}, its newest checkpoint. "
@@ -90,11 +94,13 @@ def read_weights(run: RunDir, spec: CheckpointSpec, which: Which) -> Weights:
     return snapshot.under(BEST), f"the best weights, of step {best_step}{note}"
 
 
-def _current_result(run: RunDir, shelf: Shelf, key: Key | None) -> Weights | None:
+def _current_result(run: RunDir, shelf: Shelf, key: Key | None, slices: Slices) -> Weights | None:
     if not (path := result_path(run)):
         return None
     try:
-        tensors, metadata = read_safetensors(path, key)
+        tensors, metadata = (
+            read_safetensors(path, key) if slices is None else read_slices(path, key, slices)
+        )
     except Damaged as damage:
         raise Damaged(f"{damage}. weights=last or weights=best reads a checkpoint.") from None
     step = metadata.get("step", "")
@@ -107,9 +113,9 @@ def _current_result(run: RunDir, shelf: Shelf, key: Key | None) -> Weights | Non
     return tensors, f"the run's result, of step {step}"
 
 
-def _at_step(shelf: Shelf, key: Key | None, step: int) -> Weights:
+def _at_step(shelf: Shelf, key: Key | None, step: int, slices: Slices) -> Weights:
     try:
-        snapshot = _read_live(shelf, key, step, MODEL)
+        snapshot = _read_live(shelf, key, step, MODEL, slices)
     except Damaged as damage:
         raise Damaged(f"{shelf.directory(step)} is damaged: {damage}.") from None
     if snapshot is None:
@@ -119,12 +125,14 @@ def _at_step(shelf: Shelf, key: Key | None, step: int) -> Weights:
     return snapshot.under(MODEL), f"the checkpoint of step {step}"
 
 
-def _newest(shelf: Shelf, key: Key | None, prefix: str) -> tuple[Snapshot, list[int]]:
+def _newest(
+    shelf: Shelf, key: Key | None, prefix: str, slices: Slices
+) -> tuple[Snapshot, list[int]]:
     """The newest good checkpoint, and the damaged steps after it."""
     damaged: dict[int, Damaged] = {}
     while steps := [step for step in shelf.steps() if step not in damaged]:
         try:
-            if snapshot := _read_live(shelf, key, steps[-1], prefix):
+            if snapshot := _read_live(shelf, key, steps[-1], prefix, slices):
                 return snapshot, list(damaged)
         except Damaged as damage:
             damaged[steps[-1]] = damage
@@ -134,13 +142,15 @@ def _newest(shelf: Shelf, key: Key | None, prefix: str) -> tuple[Snapshot, list[
     raise refuse("run_dir", f"{shelf.path.parent} has no checkpoint yet.")
 
 
-def _read_live(shelf: Shelf, key: Key | None, step: int, prefix: str) -> Snapshot | None:
+def _read_live(
+    shelf: Shelf, key: Key | None, step: int, prefix: str, slices: Slices
+) -> Snapshot | None:
     """None if there is no such step. What the writer prunes or replaces meanwhile is no damage."""
     while step in shelf.steps():
         manifest = None
         try:
             manifest = shelf.manifest(step)
-            return reader.load(shelf.directory(step), manifest, key, prefix)
+            return reader.load(shelf.directory(step), manifest, key, prefix, slices)
         except Damaged:
             with suppress(Damaged):
                 if shelf.manifest(step) != manifest:

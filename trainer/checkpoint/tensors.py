@@ -2,15 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import safetensors
 import torch
 from torch import Tensor
 
 from trainer.checkpoint import encryption
-from trainer.checkpoint.arrays import Array, encode
+from trainer.checkpoint.arrays import Array, Outline, encode_header, in_order
 from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.encryption import Bytes, Key
 from trainer.errors import RunError, refuse
@@ -35,7 +38,8 @@ DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _TIED = "train.tied"
-_SHA256 = "train.sha256"
+SHA256 = "train.sha256"
+UNHASHED = "0" * 64
 
 
 def untie(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -85,15 +89,52 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: list[int]) -> Tensor:
     return torch.frombuffer(data, dtype=dtype).reshape(shape)
 
 
+@dataclass(frozen=True)
+class WholeWeights:
+    """Weights to be stored, of which only one need be in memory at a time."""
+
+    outline: Outline
+    tied: Mapping[str, str]
+    fetch: Callable[[str], Tensor]
+
+    @staticmethod
+    def of(tensors: Mapping[str, Tensor]) -> "WholeWeights":
+        distinct, tied = untie(tensors)
+        outline = {n: (dtype_name(t.dtype), tuple(t.shape), t.nbytes) for n, t in distinct.items()}
+        return WholeWeights(outline, tied, distinct.__getitem__)
+
+    def header(self, metadata: Mapping[str, str]) -> bytes:
+        """Of a safetensors file that stands alone: it records its own ties and hash."""
+        tied = json.dumps(dict(sorted(self.tied.items())))
+        noted = {**metadata, _TIED: tied} if self.tied else dict(metadata)
+        digest = hashlib.sha256()
+        for part in self.parts(encode_header(self.outline, {**noted, SHA256: UNHASHED})):
+            digest.update(part)
+        return encode_header(self.outline, {**noted, SHA256: digest.hexdigest()})
+
+    def parts(self, header: bytes) -> Iterator[Bytes]:
+        yield header
+        for name in in_order(self.outline):
+            yield to_array(self.fetch(name)).data
+
+
 def encode_weights(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[Bytes]:
-    """The parts of a safetensors file that stands alone: it records its own ties and hash."""
-    distinct, tied = untie(tensors)
-    arrays = {name: to_array(tensor) for name, tensor in distinct.items()}
-    noted = {**metadata, _TIED: json.dumps(tied)} if tied else dict(metadata)
-    digest = hashlib.sha256()
-    for part in encode(arrays, {**noted, _SHA256: "0" * 64}):
-        digest.update(part)
-    return encode(arrays, {**noted, _SHA256: digest.hexdigest()})
+    weights = WholeWeights.of(tensors)
+    return list(weights.parts(weights.header(metadata)))
+
+
+def is_encrypted(file: BinaryIO) -> bool:
+    start = file.read(len(encryption.MAGIC))
+    file.seek(0)
+    return start[:-1] == encryption.MAGIC[:-1]
+
+
+def pop_ties(metadata: dict[str, str], stored: Container[str], path: Path) -> dict[str, str]:
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        tied: dict[str, str] = json.loads(metadata.pop(_TIED, "{}"))
+        if all(owner in stored for owner in tied.values()):
+            return tied
+    raise Damaged(f"{path} has an invalid list of tied weights")
 
 
 def read_safetensors(
@@ -105,9 +146,7 @@ def read_safetensors(
     """
     try:
         with path.open("rb") as file:
-            start = file.read(len(encryption.MAGIC))
-            file.seek(0)
-            encrypted = start[:-1] == encryption.MAGIC[:-1]
+            encrypted = is_encrypted(file)
             content = (
                 b"".join(encryption.decrypt(file, key, str(path))) if encrypted else file.read()
             )
@@ -116,14 +155,10 @@ def read_safetensors(
     tensors = decode(content, str(path))
     header = content[: 8 + int.from_bytes(content[:8], "little")]
     metadata: dict[str, str] = json.loads(header[8:]).get("__metadata__") or {}
-    if recorded := metadata.pop(_SHA256, None):
-        digest = hashlib.sha256(header.replace(recorded.encode(), b"0" * 64))
+    if recorded := metadata.pop(SHA256, None):
+        digest = hashlib.sha256(header.replace(recorded.encode(), UNHASHED.encode()))
         digest.update(memoryview(content)[len(header) :])
         if digest.hexdigest() != recorded:
             raise Damaged(f"{path} does not match its hash")
-    try:
-        tied = json.loads(metadata.pop(_TIED, "{}"))
-        tensors |= {name: tensors[owner] for name, owner in tied.items()}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Damaged(f"{path} has an invalid list of tied weights") from None
-    return tensors, metadata
+    tied = pop_ties(metadata, tensors, path)
+    return tensors | {name: tensors[owner] for name, owner in tied.items()}, metadata

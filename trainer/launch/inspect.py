@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainer.checkpoint.encryption import optional_key
 from trainer.checkpoint.manifest import Manifest, read_manifest, verify_file
-from trainer.checkpoint.reader import load
+from trainer.checkpoint.reader import Reader
 from trainer.checkpoint.result import Which, result_path
 from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.sources import (
@@ -109,7 +109,7 @@ def _verify(directory: Path, manifest: Manifest, key_file: KeyFile) -> str:
         for name, stored in manifest.files.items():
             verify_file(directory / name, stored)
         return "the hashes match (not decrypted: there is no checkpoint.key_file)"
-    load(directory, manifest, optional_key(key_file.path) if manifest.key_id else None)
+    Reader(directory, manifest, optional_key(key_file.path) if manifest.key_id else None).verify()
     return "the hashes match"
 
 
@@ -136,6 +136,7 @@ def _is_finished(run: RunDir) -> bool:
 def _summary(manifest: Manifest) -> str:
     size = sum(file.size for file in manifest.files.values())
     contents = "whole state" if manifest.resumable else "weights only"
+    contents += " in slices" if manifest.sliced else ""
     return f"{contents}, {size:,} bytes{', encrypted' if manifest.key_id else ''}"
 
 

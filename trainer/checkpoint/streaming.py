@@ -1,0 +1,127 @@
+"""Reading parts of a safetensors file as it passes by, a few MiB at a time.
+
+The safetensors library needs the whole file at hand, which a hash or a cipher rules out.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.regions import Slice, overlaps, rows_of
+from trainer.checkpoint.tensors import DTYPES
+from trainer.errors import RunError
+from trainer.layout.placement import Region, shape_of
+
+BLOCK_BYTES = 4 * 2**20
+_MAX_HEADER_BYTES = 100_000_000
+
+
+@dataclass(frozen=True)
+class Form:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Header:
+    raw: bytes
+    forms: dict[str, Form]
+    """In the order of their bytes."""
+    metadata: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a region of a tensor is to go."""
+
+    region: Region
+    tensor: Tensor
+
+    def take(self, region: Region, values: Tensor) -> None:
+        """Copy in what belongs here of `values`, which are another region of the same tensor."""
+        for here, there in overlaps(self.region, region):
+            self.tensor[here].copy_(values[there])
+
+
+def new_target(name: str, form: Form | None, wanted: Slice) -> Target:
+    if form is None or form.shape != wanted.shape:
+        raise RunError(f"The stored weights have no {name} of shape {list(wanted.shape)}.")
+    try:
+        return Target(wanted.region, torch.zeros(shape_of(wanted.region), dtype=form.dtype))
+    except RuntimeError:
+        raise RunError(f"There is no room for {name[:100]!r}, as it is stored.") from None
+
+
+class Stream:
+    def __init__(self, chunks: Iterable[bytes], name: str) -> None:
+        self._chunks = iter(chunks)
+        self._rest = memoryview(b"")
+        self._name = name
+
+    def header(self) -> Header:
+        start = self._read(8)
+        length = int.from_bytes(start, "little")
+        if length > _MAX_HEADER_BYTES:
+            raise self._invalid("its header is too large")
+        text = self._read(length)
+        try:
+            fields = json.loads(text.decode())
+            metadata = dict(fields.pop("__metadata__", None) or {})
+            return Header(bytes(start + text), _forms(fields), metadata)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise self._invalid("its header is malformed") from None
+
+    def deliver(self, header: Header, routes: Mapping[str, tuple[Region, Target]]) -> None:
+        """Read to the end. `routes` has, by key, the region that is stored and who wants of it."""
+        for key, form in header.forms.items():
+            if not form.nbytes:
+                continue
+            height = form.shape[0] if form.shape else 1
+            row = form.nbytes // height
+            for start in range(0, height, step := max(BLOCK_BYTES // row, 1)):
+                rows = range(start, min(start + step, height))
+                block = self._read(len(rows) * row)
+                if key in routes:
+                    stored, target = routes[key]
+                    region = rows_of(stored, rows)
+                    values = torch.frombuffer(block, dtype=form.dtype)
+                    target.take(region, values.view(shape_of(region)))
+        if self._rest or any(self._chunks):
+            raise self._invalid("it goes on after its last tensor")
+
+    def _read(self, count: int) -> bytearray:
+        # It grows as bytes arrive, so a false count costs no memory.
+        found = bytearray()
+        while (missing := count - len(found)) > 0:
+            if not self._rest:
+                if (chunk := next(self._chunks, None)) is None:
+                    raise self._invalid("it ends too soon")
+                self._rest = memoryview(chunk)
+            found += self._rest[:missing]
+            self._rest = self._rest[missing:]
+        return found
+
+    def _invalid(self, reason: str) -> Damaged:
+        return Damaged(f"{self._name} is not a valid safetensors file ({reason})")
+
+
+def _forms(fields: dict[str, Any]) -> dict[str, Form]:
+    forms, position = {}, 0
+    for key, field in sorted(fields.items(), key=lambda item: item[1]["data_offsets"]):
+        if not all(type(size) is int and 0 <= size < 2**63 for size in field["shape"]):
+            raise ValueError(key)
+        forms[key] = form = Form(DTYPES[field["dtype"]], tuple(field["shape"]))
+        if field["data_offsets"] != [position, position + form.nbytes]:
+            raise ValueError(key)
+        position += form.nbytes
+    return forms

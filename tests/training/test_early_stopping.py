@@ -96,6 +96,6 @@ def test_the_objective_may_be_one_to_maximize(tmp_path):
 )
 def test_what_counts_as_an_improvement(values, min_delta, stops_at):
     spec = EarlyStoppingSpec(patience=2, min_delta=min_delta)
-    callback, state = EarlyStopping(spec, Objective("valid/loss", higher_is_better=False)), {}
+    callback, state = EarlyStopping(spec, Objective("valid/loss", False, min_delta)), {}
     stops = (i for i, v in enumerate(values) if callback.after_eval(state, {"valid/loss": v}))
     assert next(stops, None) == stops_at

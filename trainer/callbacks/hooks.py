@@ -51,6 +51,8 @@ class Hooks(Callback):
     pulse: Pulse
     run_dir: Path
     _asked: bool = False
+    _ended: int = 0
+    """The latest step whose end has been told of, which comes before its evaluation."""
 
     name = "hooks"
 
@@ -89,8 +91,6 @@ class Hooks(Callback):
 
     def after_sink(self, boundary: Boundary) -> None:
         self._call({"on_train_end": boundary.last}, boundary.step)
-
-    _ended = 0
 
     def _end_step(self, step: int) -> None:
         if step != self._ended:

@@ -36,7 +36,7 @@ from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
 
-_CAN_REOPEN = ("epochs", "steps", "callbacks.early_stopping", "callbacks.hooks", "objective.")
+_CAN_REOPEN = ("epochs", "steps", "callbacks.early_stopping", "objective.")
 
 
 def fit(request: Request) -> int:

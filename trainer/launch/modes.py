@@ -26,5 +26,6 @@ MODES = {
     "predict": Mode("apply", "predict", "Write the predictions of run_dir= for input= to output=."),
     "export": Mode("export", "export", "Write the model of run_dir=, or input=, to output=."),
     "inspect": Mode("inspect", "inspect", "List and verify the checkpoint input=."),
+    "report": Mode("report", "report", "Write report.html for the run or sweep in run_dir=."),
     "drill": Mode("drill", "drill", "Train with faults injected, and compare with a clean run."),
 }

@@ -15,6 +15,7 @@ class RunDir:
         self.history = self.path / "history.json"
         self.timing = self.path / "timing.json"
         self.landscape = self.path / "landscape.json"
+        self.diagnostics = self.path / "diagnostics.json"
         self.report = self.path / "report.html"
         self.stop = self.path / "STOP"
         self.model = self.path / "model.safetensors"

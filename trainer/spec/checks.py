@@ -20,7 +20,7 @@ TRAINING_MODES = ("fit", "check", "drill")
 _NEEDED = {"export": ("output",)}
 _USED_BY = {
     "input": ("eval", "predict", "export", "inspect"),
-    "output": ("check", "eval", "predict", "export"),
+    "output": ("check", "eval", "predict", "export", "report"),
     "weights": ("eval", "predict", "export", "inspect"),
     "prompt": ("predict",),
 }
@@ -68,6 +68,8 @@ def _invocation(spec: RunSpec) -> Iterator[Conflict]:
     if mode in ("export", "inspect"):
         if spec.input is None:
             yield Conflict("input", f"mode={mode} needs input=FILE, or run_dir=.", ("run_dir",))
+    elif mode == "report":
+        yield Conflict("run_dir", "mode=report needs run_dir=, the directory of a run or a sweep.")
     elif not str(spec.weights).lower().endswith(".onnx"):
         reason = f"mode={mode} needs run_dir=, the directory of a run, or weights=FILE.onnx."
         yield Conflict("run_dir", reason, ("weights",))

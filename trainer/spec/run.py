@@ -21,8 +21,11 @@ from trainer.spec.precision import EmaSpec, Fp32Spec, PrecisionSpec
 from trainer.spec.schedule import ConstantSpec, ScheduleSpec
 from trainer.spec.task import ObjectiveSpec, TaskSpec
 
-Mode = Literal["fit", "check", "eval", "predict", "export", "inspect", "drill"]
+Mode = Literal["fit", "check", "eval", "predict", "export", "inspect", "report", "drill"]
 BatchSize = Annotated[Count, Field(le=2**24)]
+
+REPEATS = ("seed", "data.fold", "data.split_seed")
+"""Sweep points that differ only in these keys are repeats of one setting, and are averaged."""
 
 
 def _onnx_path(path: str) -> str:
@@ -48,7 +51,7 @@ class RunSpec(Spec):
     """The file that `eval`, `predict`, `export` or `inspect` reads."""
 
     output: Annotated[PathText | None, Role.INVOCATION] = None
-    """The file that `check`, `predict` or `export` writes."""
+    """The file that `check`, `predict`, `export` or `report` writes."""
 
     weights: Annotated[Literal["last", "best"] | Natural | OnnxPath | None, Role.INVOCATION] = None
     """The weights that `eval`, `predict` and `export` use. By default, the run's result.

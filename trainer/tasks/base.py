@@ -22,6 +22,9 @@ class Task(Protocol):
     def metrics(self, scores: Tensor) -> dict[str, Any]:
         """`loss` and the configured metrics, from the rows of all examples, as plain JSON."""
 
+    def diagnose(self, scores: Tensor) -> dict[str, Any]:
+        """Where the model errs, for the report, from the same rows. It may be empty."""
+
     def directions(self) -> dict[str, bool]:
         """For each metric that is one number, whether higher is better."""
 

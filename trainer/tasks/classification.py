@@ -11,6 +11,7 @@ from torch.nn import functional
 from trainer.rundir.files import finite_or_none
 from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
+from trainer.tasks.diagnostics import confusion
 from trainer.tasks.ranking import auc
 from trainer.tasks.weights import Weights, as_tensor
 
@@ -125,6 +126,12 @@ class Classification:
         if tally.loss.isnan():  # NaN outputs rank no class above another
             return dict.fromkeys(self._names)
         return {name: finite_or_none(_measure(name, tally).tolist()) for name in self._names}
+
+    def diagnose(self, scores: Tensor) -> dict[str, Any]:
+        tally = _Tally(scores, self.output_width, self._weights)
+        return (
+            {} if tally.loss.isnan() else confusion(tally.true, tally.predicted, self.output_width)
+        )
 
     def directions(self) -> dict[str, bool]:
         return {name: name not in _LOWER_IS_BETTER for name in self._names if name not in _LISTS}

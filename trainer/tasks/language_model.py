@@ -40,6 +40,9 @@ class LanguageModel:
         values = {"loss": loss, "perplexity": loss.exp(), "accuracy": hits / tokens}
         return {name: finite_or_none(values[name].item()) for name in self._names}
 
+    def diagnose(self, scores: Tensor) -> dict[str, Any]:
+        return {}
+
     def directions(self) -> dict[str, bool]:
         return {name: _HIGHER_IS_BETTER[name] for name in self._names}
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from trainer.rundir.files import finite_or_none
 from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
+from trainer.tasks.diagnostics import hits
 from trainer.tasks.ranking import auc
 from trainer.tasks.weights import Weights, as_tensor
 
@@ -95,6 +96,10 @@ class Multilabel:
             return dict.fromkeys(self._names)
         measures = _NUMBERS | _LISTS
         return {name: finite_or_none(measures[name](tally).tolist()) for name in self._names}
+
+    def diagnose(self, scores: Tensor) -> dict[str, Any]:
+        tally = _Tally(scores)
+        return {} if tally.loss.isnan() else hits(tally.true, tally.predicted)
 
     def directions(self) -> dict[str, bool]:
         return {name: name not in _LOWER_IS_BETTER for name in self._names if name not in _LISTS}

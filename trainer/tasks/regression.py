@@ -10,6 +10,7 @@ from torch.nn import functional
 from trainer.rundir.files import finite_or_none
 from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
+from trainer.tasks.diagnostics import residuals
 
 
 def _r2(errors: Tensor, labels: Tensor) -> Tensor:
@@ -65,6 +66,9 @@ class Regression:
             name: finite_or_none(value.item())
             for name, value in {"loss": losses.mean(), **values}.items()
         }
+
+    def diagnose(self, scores: Tensor) -> dict[str, Any]:
+        return residuals(errors=scores[:, 1], labels=scores[:, 2])
 
     def directions(self) -> dict[str, bool]:
         return {name: name == "r2" for name in ["loss", *self._names]}

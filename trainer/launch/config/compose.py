@@ -70,7 +70,7 @@ def compose(command: Command) -> Composition:
         recipes = load_recipes(library, arguments.recipes)
     stack = Stack().push(Layer(command.advice, "the model's default"), *recipes.layers, *typed)
     mode, run_dir = _invocation(stack, command.home)
-    if run_dir is not None and exists(RunDir(run_dir).config):
+    if run_dir is not None and mode != "report" and exists(RunDir(run_dir).config):
         with problems.collect():
             saved = read_saved(RunDir(run_dir))
             layers = recipes.only(Role.INVOCATION, Role.PLACEMENT)

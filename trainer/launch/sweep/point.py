@@ -6,9 +6,7 @@ import re
 from dataclasses import dataclass
 
 from trainer.launch.config.flow import unquoted
-
-REPEATS = ("seed", "data.fold", "data.split_seed")
-"""Points that differ only in these keys are repeats of one setting, and are averaged."""
+from trainer.spec.run import REPEATS
 
 _LONGEST_NAME = 120
 _PLAIN = re.compile(r"([a-z0-9.+-][a-z0-9_.+-]*)?[a-z0-9]")

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from rich.cells import cell_len
 
 from trainer.engine.objective import Objective
-from trainer.launch.sweep.point import REPEATS, Point, Values
+from trainer.launch.sweep.point import Point, Values
 from trainer.launch.sweep.results import Result, mean_objective, metric_names
+from trainer.spec.run import REPEATS
 
 _MOST_ROWS = 30
 _MOST_METRICS = 4

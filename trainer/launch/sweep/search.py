@@ -20,9 +20,10 @@ from trainer.errors import refuse
 from trainer.launch.config.references import escaped
 from trainer.launch.sweep import MAX_POINTS
 from trainer.launch.sweep.grammar import Choices, Interval, quoted
-from trainer.launch.sweep.point import REPEATS, Point
+from trainer.launch.sweep.point import Point
 from trainer.launch.sweep.settings import Settings, explained
 from trainer.launch.sweep.space import Axis, Space
+from trainer.spec.run import REPEATS
 
 Trial = list[Point]
 """One drawn setting, with a point for each seed and fold."""

@@ -10,8 +10,9 @@ from trainer.launch.config.arguments import assignment, is_for_hydra
 from trainer.launch.config.library import EXPERIMENT, GROUPS, Library
 from trainer.launch.sweep import MAX_POINTS
 from trainer.launch.sweep.grammar import Choices, Interval, parse_values
-from trainer.launch.sweep.point import REPEATS, Point
+from trainer.launch.sweep.point import Point
 from trainer.spec.base import Role
+from trainer.spec.run import REPEATS
 from trainer.spec.shape import Key, dotted, shape_at
 
 _MOST_CORNERS = 128

@@ -20,6 +20,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name in _JOB_VARIABLES or name.startswith(_JOB_PREFIXES):
             environment.delenv(name)
+    environment.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     # xdist's workers inherit it, so a graph compiles once. Set it yourself to keep it warm.
     if not os.environ.get("TRAIN_CACHE"):
         cache = tempfile.mkdtemp(prefix="train-cache-")

@@ -27,6 +27,10 @@ class Boundary:
         return self.finished or Alarm.STOP in self.alarms
 
 
+class ClosingStoppedError(Exception):
+    """A stop cut short a callback's long work after the final save. A resume goes on with it."""
+
+
 class Callback:
     name: str
     """The key of its state in a checkpoint."""

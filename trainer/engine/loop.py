@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.engine.alarms import Alarm, Alarms
-from trainer.engine.callback import Boundary, Callback
+from trainer.engine.callback import Boundary, Callback, ClosingStoppedError
 from trainer.engine.learner import Learner
 from trainer.engine.logbook import Logbook, Row
 from trainer.engine.objective import Objective
@@ -53,8 +53,11 @@ class Loop:
             if not self.progress.settled:
                 self._settle(alarms)
             boundary = Boundary(self.progress.step, alarms, self._finished())
-            for callback in self.callbacks:
-                callback.after_sink(boundary)
+            try:
+                for callback in self.callbacks:
+                    callback.after_sink(boundary)
+            except ClosingStoppedError:
+                return False
             if boundary.last:
                 return boundary.finished
             self.alarms.wind(alarms)

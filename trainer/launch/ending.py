@@ -66,6 +66,8 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
         kept = f"The newest checkpoint is of step {saved:,}" if saved else "Nothing is saved yet"
         headline += f" after {steps:,} steps. {kept}."
         commands = (commands if saved else {}) | {"resume": f"train {where}"}
+    if run.report.is_file():
+        commands = {"report": as_typed(run.report)} | commands
     return [
         headline,
         *filter(None, [format_metrics(summary["metrics"])]),

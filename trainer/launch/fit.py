@@ -23,6 +23,7 @@ from trainer.launch import cluster, exit_export, joining
 from trainer.launch.describe import opening_lines
 from trainer.launch.ending import closing_lines, read_summary, summarize
 from trainer.launch.preparation import Preparation, prepare_run
+from trainer.launch.report import leave_report
 from trainer.launch.request import Request
 from trainer.launch.supervisor.host import LOOPBACK
 from trainer.launch.supervisor.recorder import Recorder
@@ -140,6 +141,7 @@ class _Launch:
                 raise RunError("\n".join(filter(None, [outcome.reason, failure]))) from None
             if outcome.report:
                 mirror.update(run, plan.spec.checkpoint, self._tell)
+        leave_report(run, self._screen.say)
         if outcome.problems:
             raise InputError(*outcome.problems)
         self._screen.say("\n".join(closing_lines(summary, plan.spec, run)))
@@ -196,6 +198,7 @@ def new_directory(name: str) -> Path:
 def _refuse_foreign_files(run: RunDir) -> None:
     """A directory with no config is no run, and what a run would overwrite there is not ours."""
     ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
+    ours += [run.timing, run.diagnostics, run.landscape, run.report]
     # A start that crashed before it wrote the config leaves these two, and they both have digests.
     ours += [path for path in (run.preprocessing, run.launch) if not _has_digests(path)]
     if found := [path.name for path in ours if path.exists()]:

@@ -51,11 +51,11 @@ def without_a_run(
     spec: RunSpec, origins: Mapping[Key, str], doubtful: Collection[Key]
 ) -> Iterator[Problem]:
     """For a mode that does not train, when there is no saved run to read."""
-    if spec.run_dir is not None:
+    if spec.run_dir is not None and spec.mode != "report":  # which takes sweeps too
         there = exists(spec.run_dir)
         what = "It holds no run: it has no config.yaml." if there else "It does not exist."
         yield Problem("run_dir", what + _run_hint(spec.run_dir))
-    elif spec.input is not None:
+    elif spec.input is not None or spec.mode == "report":
         for key, _ in leaves(spec.model_dump(mode="json")):
             # A recipe is there for training too, so only what was typed must matter here.
             if origins.get(key) == COMMAND_LINE and key not in doubtful and _is_unread(spec, key):

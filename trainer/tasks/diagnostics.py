@@ -1,4 +1,4 @@
-"""`diagnostics.json`: where the result errs on the held-out data, in a size that a page can show."""
+"""`diagnostics.json`: where the result errs on held-out data, in a size that a page can show."""
 
 import contextlib
 from collections.abc import Mapping
@@ -56,7 +56,7 @@ def hits(true: Tensor, predicted: Tensor) -> dict[str, Any]:
 
 
 def residuals(errors: Tensor, labels: Tensor) -> dict[str, Any]:
-    """An even sample and the worst examples, as [true, predicted], and a histogram of nearly all."""
+    """An even sample and the worst examples, as [true, predicted], and a histogram."""
     finite = errors.isfinite()
     errors, labels = errors[finite], labels[finite]
     if not (count := len(errors)):

@@ -12,9 +12,10 @@ from trainer.data.predictions import not_a_formula
 from trainer.engine.objective import Objective
 from trainer.launch.ending import read_summary
 from trainer.launch.sweep.point import Point
+from trainer.report import SWEEP_RESULTS
 from trainer.rundir.paths import RunDir
 
-RESULTS = "results.csv"
+RESULTS = SWEEP_RESULTS
 
 Status = Literal["finished", "stopped", "failed", "pending"]
 

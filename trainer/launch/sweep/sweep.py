@@ -12,6 +12,7 @@ from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError
 from trainer.launch.config.saved import read_saved
 from trainer.launch.ending import as_typed, closing_lines, read_summary
 from trainer.launch.fit import new_directory
+from trainer.launch.report import leave_report
 from trainer.launch.supervisor.signals import Signals
 from trainer.launch.sweep.composing import Composed, compose_point, for_each
 from trainer.launch.sweep.point import Point
@@ -23,13 +24,13 @@ from trainer.launch.sweep.search import Search, Trial
 from trainer.launch.sweep.settings import Settings
 from trainer.launch.sweep.space import Space
 from trainer.launch.sweep.survey import Needs, Surveyor
+from trainer.report import SWEEP_MARKER
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import gpu_count
 from trainer.wording import counted
 
 _COMMON_OBJECTIVE = Objective("valid/loss", higher_is_better=False)
-_MARKER = ".sweep"
 
 
 class _SearchStoppedError(Exception):
@@ -85,7 +86,7 @@ class Sweep:
             directory = self._directory or new_directory(name)
             if not existing:
                 held.enter_context(locked(RunDir(directory)))
-            (directory / _MARKER).touch()
+            (directory / SWEEP_MARKER).touch()
             self._screen.say(f"Its directory is {as_typed(directory)}.")
             signals = held.enter_context(Signals())
             runner = Runner(
@@ -157,6 +158,10 @@ class Sweep:
         statuses = {result.status for result in results}
         lines = ["", *table_lines(runner.results, objective), ""]
         lines.append(f"results    {as_typed(directory / RESULTS)}")
+        run = RunDir(directory)
+        leave_report(run, self._screen.say)
+        if run.report.is_file():
+            lines.append(f"report     {as_typed(run.report)}")
         if best := winner(runner.results, objective):
             lines += _predict_lines(RunDir(directory / best.name))
         if unfinished := statuses != {"finished"}:
@@ -178,6 +183,7 @@ def _predict_lines(run: RunDir) -> list[str]:
 
 
 def _refuse_foreign_results(directory: Path) -> None:
-    if (directory / RESULTS).exists() and not (directory / _MARKER).exists():
-        reason = f"It has a {RESULTS} that no sweep wrote, and this one would overwrite it."
-        raise refuse("run_dir", f"{reason} Move the file, or choose another directory.")
+    for path in (directory / RESULTS, RunDir(directory).report):
+        if path.exists() and not (directory / SWEEP_MARKER).exists():
+            reason = f"It has a {path.name} that no sweep wrote, and this one would overwrite it."
+            raise refuse("run_dir", f"{reason} Move the file, or choose another directory.")

@@ -1,0 +1,148 @@
+"""A run's curves, with its faults, recoveries and checkpoints marked."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from trainer.report import axes
+from trainer.report.chart import Chart, Line, legend
+from trainer.report.events import told
+from trainer.report.markup import Html, figure, join, note, section, tag
+from trainer.report.record import Record
+from trainer.report.series import Series
+from trainer.report.values import as_number, number, shortened
+from trainer.wording import listing
+
+_SPLIT_COLOURS = {"train": "c0", "valid": "c1", "test": "c2"}
+_TITLES = {"lr": "learning rate"}
+_MOST_CHARTS = 25
+_BUCKETS_OF_FIRST, _BUCKETS = 1000, 400
+_NOISY_BEYOND = 120
+_DOTTED_UP_TO = 40
+_MARK_SLOTS = 90
+
+_ROUTINE = {"finished", "failed", "checkpoint_mirrored"}
+_KINDS = {"fault": "fault", "recovered": "recovery", "checkpoint_saved": "checkpoint"}
+_LAYERS = ("checkpoint", "other", "recovery", "fault")
+_GLYPHS = {
+    "fault": "M-5 -9h10L0 0z",
+    "recovery": "M0 -9l4.5 4.5L0 0l-4.5 -4.5z",
+    "other": "M-3 -7h6v6h-6z",
+    "checkpoint": "M-4 0h8L0 -7z",
+    "undefined": "M-4 -8l8 8m0 -8l-8 8",
+}
+_KEYS = {"other": "other event", "undefined": "not finite"}
+
+
+@dataclass(frozen=True)
+class _Mark:
+    kind: str
+    step: float
+    text: str
+
+
+def curves(record: Record) -> Html:
+    groups: dict[str, dict[str, Series]] = defaultdict(dict)
+    for name, series in record.series.items():
+        split, _, metric = name.partition("/")
+        if name != "epoch":
+            groups[metric if metric and split in _SPLIT_COLOURS else name][name] = series
+    if not groups:
+        return section("Curves", note("No step has been logged."))
+    titles = sorted(groups, key=lambda title: (title != "loss", title in groups[title], title))
+    ends = [s.steps[-1] for s in record.series.values() if s.steps]
+    marks = _marks(record)
+    x = axes.linear(0, max(record.steps, 1, *ends, *(mark.step for mark in marks)), whole=True)
+    marks = _thinned(marks, x)
+    faults = [mark for mark in marks if mark.kind == "fault"]
+    result_step = as_number(record.summary.get("result_step"))
+    best = None if result_step == record.steps else result_step
+    first = _figure(titles[0], groups[titles[0]], x, marks, best, leading=True)
+    rest = [_figure(t, groups[t], x, faults, best, leading=False) for t in titles[1:_MOST_CHARTS]]
+    left_out = titles[_MOST_CHARTS:]
+    return section(
+        "Curves",
+        first,
+        tag("div.grid", *rest),
+        note(f"Also in metrics.jsonl: {listing(left_out)}." if left_out else ""),
+    )
+
+
+def _marks(record: Record) -> list[_Mark]:
+    return [
+        _Mark(_KINDS.get(event["event"], "other"), step, shortened(told(event), 200))
+        for event in record.events
+        if event["event"] not in _ROUTINE
+        and (step := as_number(event.get("step"))) is not None
+        and step >= 0
+    ]
+
+
+def _thinned(marks: Iterable[_Mark], x: axes.Axis) -> list[_Mark]:
+    """Marks of a kind that would cover each other become one."""
+    slots: dict[tuple[str, int], list[_Mark]] = defaultdict(list)
+    for mark in marks:
+        slots[mark.kind, int(_MARK_SLOTS * x.place(mark.step))].append(mark)
+    return [
+        _Mark(first.kind, first.step, first.text + f" (and {len(rest):,} more nearby)" * bool(rest))
+        for first, *rest in slots.values()
+    ]
+
+
+def _figure(
+    title: str,
+    columns: Mapping[str, Series],
+    x: axes.Axis,
+    marks: Sequence[_Mark],
+    best: float | None,
+    leading: bool,
+) -> Html:
+    buckets = _BUCKETS_OF_FIRST if leading else _BUCKETS
+    lines = [
+        Line(name, _SPLIT_COLOURS.get(name.partition("/")[0], "c3"), series.extremes(buckets))
+        for name, series in columns.items()
+    ]
+    y = axes.fitted([value for line in lines for _, value in line.points], title != "lr")
+    chart = Chart(x, y)
+    gaps = (
+        _Mark("undefined", step, f"{name} is not finite at step {number(step)}.")
+        for name, series in columns.items()
+        for step in series.undefined
+    )
+    gap_marks = _thinned(gaps, x)
+    shown = [*sorted(marks, key=lambda mark: _LAYERS.index(mark.kind)), *gap_marks]
+    content = [chart.upright(mark.step, "rule.fault") for mark in marks if mark.kind == "fault"]
+    content += [chart.upright(best, "rule.result")] if best is not None else []
+    content += [_stroke(chart, line, columns[line.name], title != "lr") for line in lines]
+    content += [_glyph(chart, mark) for mark in (shown if leading else gap_marks)]
+    keys = [(shortened(line.name, 60), line.colour) for line in lines] if len(lines) > 1 else []
+    kinds = dict.fromkeys(mark.kind for mark in reversed(shown if leading else gap_marks))
+    keys += [(_KEYS.get(kind, kind), kind) for kind in kinds]
+    keys += [("best weights", "result")] if leading and best is not None else []
+    heading = shortened(_TITLES.get(title, title if len(lines) > 1 else lines[0].name), 80)
+    drawn = chart.draw(
+        *content,
+        description=f"{heading} by step",
+        x_title="step",
+        shape="wide" if leading else "plain",
+        readable=lines,
+    )
+    return figure(heading, legend(keys) if keys else "", drawn)
+
+
+def _stroke(chart: Chart, line: Line, series: Series, may_be_noisy: bool) -> Html:
+    if not line.points:
+        return Html()
+    if may_be_noisy and len(series.steps) > _NOISY_BEYOND:
+        trend = series.medians(min(len(series.steps) // 5, 150))
+        every = chart.path(line.points, f"line.faint.{line.colour}", line.name)
+        return join([every, chart.path(trend, f"line.{line.colour}")])
+    dots = chart.dots(line.points, line.colour, 2.5) if len(line.points) <= _DOTTED_UP_TO else ""
+    return join([chart.path(line.points, f"line.{line.colour}", line.name), dots])
+
+
+def _glyph(chart: Chart, mark: _Mark) -> Html:
+    """Checkpoints stand on the axis, faults hang above the plot, and the rest lie just below."""
+    y = "100%" if mark.kind == "checkpoint" else 0 if mark.kind == "fault" else 12
+    shape = tag("path", tag("title", mark.text), d=_GLYPHS[mark.kind])
+    return tag(f"svg.mark.{mark.kind}", shape, x=chart.across(mark.step), y=y)

@@ -1,0 +1,77 @@
+"""What happened in a run, in order."""
+
+from collections.abc import Sequence
+
+from trainer.report.markup import Html, folded, join, note, section, table, tag
+from trainer.report.record import Record
+from trainer.report.secrets import masked
+from trainer.report.values import ABSENT, as_number, duration, number, shortened, spelled
+from trainer.rundir.logs import Row
+from trainer.wording import counted
+
+_ROUTINE = {"worker_ready", "worker_started", "checkpoint_saved", "checkpoint_mirrored", "injected"}
+_TONES = {"fault": "bad", "failed": "bad", "recovered": "good", "finished": "good"}
+_COLUMNS = [("After", "number"), ("Step", "number"), ("Event", "word"), ("What happened", "text")]
+_OPEN_ROWS, _MOST_ROWS = 12, 200
+_LONGEST_DETAIL = 2000
+
+
+def told(event: Row) -> str:
+    """One event in a sentence or two. Any event will do, known or not."""
+    name, step = event["event"], number(event.get("step"))
+    if name == "config_changed":
+        key = str(event.get("key"))
+        old, new = (spelled(masked(key, event.get(side))) for side in ("old", "new"))
+        return f"Changed {key} from {old} to {new}."
+    if message := event.get("message"):
+        return str(message).removeprefix("Fault: ")
+    if name == "checkpoint_saved":
+        return f"Saved the checkpoint of step {step}."
+    if name in ("finished", "failed", "stopped"):
+        reason = str(event.get("reason") or "").partition("\n")[0].rstrip(".")
+        return f"{name.capitalize()} after step {step}{f': {reason}' if reason else ''}."
+    return ", ".join(
+        f"{key} {number(value) if isinstance(value, float) else spelled(masked(key, value), 80)}"
+        for key, value in event.items()
+        if key not in ("time", "event", "step") and value is not None
+    )
+
+
+def events(record: Record) -> Html:
+    notable = [event for event in record.events if event["event"] not in _ROUTINE]
+    if all(event["event"] == "finished" for event in notable):
+        return Html()
+    began = as_number(record.events[0].get("time"))
+    kept = notable
+    if len(notable) > _MOST_ROWS:
+        kept = notable[: _MOST_ROWS // 2] + notable[-_MOST_ROWS // 2 :]
+    content = [_table(kept[:_OPEN_ROWS], began)]
+    if later := kept[_OPEN_ROWS:]:
+        content.append(folded(counted(len(later), "later event"), _table(later, began)))
+    remarks = []
+    if left_out := len(notable) - len(kept):
+        remarks.append(f"events.jsonl has {left_out:,} more between the first and the last.")
+    if injected := sum(event["event"] == "injected" for event in record.events):
+        remarks.append(
+            f"Injected on purpose, by fault_tolerance.inject: {counted(injected, 'fault')}."
+        )
+    return section("Events", *content, note(" ".join(remarks)))
+
+
+def _table(rows: Sequence[Row], began: float | None) -> Html:
+    return tag("div.events", table(_COLUMNS, (_cells(event, began) for event in rows)))
+
+
+def _cells(event: Row, began: float | None) -> list[str]:
+    name, at = event["event"], as_number(event.get("time"))
+    headline, _, rest = told(event).partition("\n")
+    details = [rest, *(str(event.get(key) or "") for key in ("reason", "stack") if name == "fault")]
+    detail = "\n".join(text for text in details if text and text.rstrip(".") not in headline)
+    # The end of a stack says the most.
+    more = folded("Details", tag("pre", detail[-_LONGEST_DETAIL:])) if detail else ""
+    return [
+        ABSENT if at is None or began is None else duration(max(at - began, 0)),
+        number(event.get("step")),
+        tag(f"span.badge.{_TONES.get(name, 'calm')}", shortened(name.replace("_", " "), 30)),
+        join([shortened(headline, 400), more]),
+    ]

@@ -1,0 +1,78 @@
+"""HTML in which whatever is not `Html` is text, so that no name from a file can become markup."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+
+from trainer.report.secrets import without_credentials
+from trainer.wording import without_controls
+
+# Half a surrogate pair cannot be encoded, and a direction override would reorder its neighbours.
+_UNSHOWABLE = re.compile("[\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+class Html(str):
+    """Markup that this package has made."""
+
+    __slots__ = ()
+
+
+def escape(text: str) -> Html:
+    if isinstance(text, Html):
+        return text
+    shown = _UNSHOWABLE.sub("\ufffd", without_controls(without_credentials(text)))
+    return Html(html.escape(shown))
+
+
+def join(parts: Iterable[str]) -> Html:
+    return Html("".join(map(escape, parts)))
+
+
+def tag(element: str, /, *children: str, **attributes: str | float | None) -> Html:
+    """`element` may name classes, as in `p.note`. `data_x=` becomes `data-x=`."""
+    name, *classes = element.split(".")
+    if classes:
+        attributes["class"] = " ".join(classes)
+    spelled = "".join(
+        f' {key.replace("_", "-")}="{escape(value) if isinstance(value, str) else value}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Html(f"<{name}{spelled}>{join(children)}</{name}>")
+
+
+def note(text: str) -> Html:
+    return tag("p.note", text) if text else Html()
+
+
+def section(title: str, *content: str) -> Html:
+    """Nothing, if there is no content."""
+    return tag("section", tag("h2", title), *content) if any(content) else Html()
+
+
+def figure(title: str, *content: str) -> Html:
+    return tag("figure", tag("figcaption", tag("h3", title)), *content)
+
+
+def table(columns: Sequence[tuple[str, str]], rows: Iterable[Sequence[str]]) -> Html:
+    """Each column has a heading and a class."""
+    head = tag("tr", *(tag(f"th.{kind}", heading, scope="col") for heading, kind in columns))
+    body = (
+        tag("tr", *(tag(f"td.{kind}", cell) for cell, (_, kind) in zip(row, columns, strict=True)))
+        for row in rows
+    )
+    return tag("div.scroll", tag("table", tag("thead", head), tag("tbody", *body)))
+
+
+def folded(summary: str, *content: str) -> Html:
+    return tag("details", tag("summary", summary), *content)
+
+
+def percent(fraction: float) -> str:
+    """As a coordinate."""
+    return f"{100 * fraction:.2f}%"
+
+
+def bar(share: float, colour: str) -> Html:
+    filled = tag(f"rect.{colour}", width=percent(min(max(share, 0), 1)), height="100%", rx=2)
+    return tag("svg.meter", filled, aria_hidden="true")

@@ -1,0 +1,104 @@
+"""A sweep's points, as `results.csv` and their own directories tell of them."""
+
+import contextlib
+import csv
+import io
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.report.record import Goal, Record
+from trainer.report.secrets import masked
+from trainer.report.values import as_number, spelled
+from trainer.rundir.paths import RunDir
+from trainer.spec.run import REPEATS
+
+_FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
+
+
+@dataclass(frozen=True)
+class Point:
+    values: Mapping[str, str]
+    status: str
+    metrics: Mapping[str, float]
+    reason: str
+    run: RunDir
+
+    def shown(self, key: str, limit: int = 60) -> str:
+        return spelled(masked(key, self.values[key]), limit)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The points that differ only in their seed or fold."""
+
+    points: Sequence[Point]
+
+    def values(self, metric: str) -> list[float]:
+        return [point.metrics[metric] for point in self.points if metric in point.metrics]
+
+    def score(self, goal: Goal | None) -> float | None:
+        """None unless every repeat has a value."""
+        values = self.values(goal.metric) if goal else []
+        return statistics.fmean(values) if len(values) == len(self.points) else None
+
+
+def read_points(results: Path) -> tuple[list[Point], list[str]]:
+    """The points and the names of their metrics. Neither, if the file is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, csv.Error):
+        header, *rows = csv.reader(io.StringIO(results.read_text("utf-8-sig")))
+        keys = header[: header.index("status")]
+        metrics = [name for name in header[len(keys) :] if "/" in name]
+        cells = (
+            dict(zip(header, (_FORMULA_GUARD.sub("", cell) for cell in row), strict=True))
+            for row in rows
+            if len(row) == len(header)
+        )
+        return [_point(row, keys, metrics, results.parent) for row in cells], metrics
+    return [], []
+
+
+def _point(row: Mapping[str, str], keys: list[str], metrics: list[str], directory: Path) -> Point:
+    run, status = RunDir(directory / Path(row.get("directory", "")).name), row["status"]
+    if status == "pending" and Record(run).status == "running":
+        status = "running"
+    found = {name: value for name in metrics if (value := parse_number(row[name])) is not None}
+    return Point({key: row[key] for key in keys}, status, found, row.get("reason", ""), run)
+
+
+def parse_number(text: str) -> float | None:
+    try:
+        return as_number(float(text))
+    except ValueError:
+        return None
+
+
+def goal_of(points: Sequence[Point], metrics: Sequence[str]) -> Goal | None:
+    """The objective is the first metric of the results. A config may turn its direction round."""
+    if not metrics or not metrics[0].startswith("valid/"):
+        return None
+    begun = (Record(point.run) for point in points if point.metrics)
+    stated = next((record.goal for record in begun if record.config), None)
+    objective_swept = any(key.startswith("objective") for key in points[0].values)
+    if stated and stated.metric == metrics[0] and not objective_swept:
+        return stated
+    return Goal.of(metrics[0])
+
+
+def ranked(points: Sequence[Point], goal: Goal | None) -> list[Setting]:
+    """Best first, as the command prints them."""
+    groups: dict[tuple[str, ...], list[Point]] = defaultdict(list)
+    for point in points:
+        groups[tuple(text for key, text in point.values.items() if key not in REPEATS)].append(
+            point
+        )
+    sign = -1 if goal and goal.higher_is_better else 1
+
+    def order(setting: Setting) -> tuple[bool, float]:
+        score = setting.score(goal)
+        return score is None, sign * (score or 0)
+
+    return sorted(map(Setting, groups.values()), key=order)

@@ -1,0 +1,49 @@
+"""The page of one run."""
+
+from collections.abc import Callable
+
+from trainer.report.config import config_section, differences
+from trainer.report.curves import curves
+from trainer.report.diagnostics import diagnostics
+from trainer.report.events import events
+from trainer.report.landscape import landscape
+from trainer.report.markup import Html
+from trainer.report.overview import overview
+from trainer.report.page import banner, document
+from trainer.report.record import Record
+from trainer.report.timing import timing
+from trainer.rundir.paths import RunDir
+
+_MISSHAPEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def run_page(run: RunDir) -> str:
+    record = Record(run)
+
+    def drawn(part: Callable[[Record], Html], file: str) -> Html:
+        """A file that is JSON, but not of the right shape, costs only its own part."""
+        try:
+            return part(record)
+        except _MISSHAPEN:
+            record.damaged.add(file)
+            return Html()
+
+    top = drawn(overview, run.summary.name)
+    parts = [
+        drawn(curves, run.metrics.name),
+        drawn(events, run.events.name),
+        drawn(timing, run.timing.name),
+        drawn(diagnostics, run.diagnostics.name),
+        drawn(landscape, run.landscape.name),
+        drawn(_config, run.config.name),
+    ]
+    damage = f"Damaged, and so left out: {', '.join(sorted(record.damaged))}."
+    warning = banner("warn", damage) if record.damaged else ""
+    return document(
+        f"{record.name}: {record.status}", run.path.resolve().name, top, warning, *parts
+    )
+
+
+def _config(record: Record) -> Html:
+    remark = "Only what differs from the defaults. The run's config.yaml has every key."
+    return config_section(list(differences(record.config)), remark)

@@ -30,7 +30,8 @@ def recomputed(
         with copy.copy(noise_before), _standing_in(_copies(buffers_before)):
             return forward(*args, **kw)
 
-    return checkpoint(run, *args, use_reentrant=False)
+    # Stopped early, an operation that fills a tensor after saving it (RReLU) would leave garbage.
+    return checkpoint(run, *args, use_reentrant=False, early_stop=False)
 
 
 def stretches_of(stack: nn.Sequential) -> list[nn.Sequential]:

@@ -146,3 +146,12 @@ def test_the_schema_refuses_typos():
     assert reasons.keys() == {"0", "1.widht", "2.type", "3.channels"}
     assert '"relu"?' in reasons["0"] and "width?" in reasons["1.widht"]
     assert '"conv"?' in reasons["2.type"]
+
+
+@pytest.mark.parametrize(("kind", "first"), [("resnet", "conv1.*"), ("cnn", "stage1.conv1.*")])
+def test_a_frozen_first_layer_leaves_the_norm_after_it_trainable(kind, first):
+    model = built(images((3, 8, 8)), type=kind, freeze=[first])
+    with PositionalNoise(torch.arange(2)):
+        model(torch.arange(384).view(2, 3, 8, 8).to(torch.uint8)).square().sum().backward()
+    norm = next(layer for layer in model.modules() if isinstance(layer, nn.GroupNorm))
+    assert norm.weight.grad.abs().sum() > 0

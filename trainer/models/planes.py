@@ -47,7 +47,14 @@ class Planes(nn.Module):
         return ((max(self.height, self.width) - 1) // side).bit_length()
 
 
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        # torch's channels-last backward crashes on the CPU if only the weights need a gradient.
+        frozen = self.training and not input.requires_grad
+        return super().forward(input.contiguous() if frozen else input)
+
+
 def group_norm(channels: int) -> nn.GroupNorm:
     # A group of one channel would be erased where a single pixel is left.
     groups = math.gcd(channels, _GROUPS)
-    return nn.GroupNorm(groups if channels > groups else 1, channels)
+    return GroupNorm(groups if channels > groups else 1, channels)

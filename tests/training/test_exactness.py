@@ -26,6 +26,10 @@ CONFIGS = {
     "batch-norm": "model.norm=batch optimizer=sgd optimizer.momentum=0.9 optimizer.clip_norm=1",
     "micro-batches": "micro_batch_size=3 optimizer=rmsprop optimizer.momentum=0.5",
     "regression": "task=regression optimizer=adagrad model.freeze=[fc1.bias]",
+    "fp16": "precision=fp16 precision.init_loss_scale=1e6 precision.scale_window=9 "
+    "ema.decay=0.99 recompute=true",
+    "steered": "callbacks.reduce_lr_on_plateau={patience:1,factor:0.7,min_delta:9} eval_every=25 "
+    "callbacks.lr_milestones.at=[50,300]",
 }
 
 # (config, keys that must change no bit)
@@ -50,6 +54,8 @@ STOPS = [
     ("batch-norm", signal.SIGKILL, False, ""),
     ("micro-batches", signal.SIGHUP, True, ""),
     ("regression", signal.SIGTERM, False, ""),
+    ("fp16", signal.SIGKILL, False, "sink.size=37"),
+    ("steered", signal.SIGUSR1, True, "sink.size=7"),
 ]
 
 

@@ -39,10 +39,12 @@ class Surveyor:
         self._capacity = capacity
         self._side_by_side = side_by_side
         self._new_runs: dict[str, tuple[RunSpec, Objective | None]] = {}
+        self._claims: dict[tuple[str, str | int], list[str]] = {}
 
     def survey(self, composed: Composed) -> Needs:
         request, words = composed.request, composed.words
         try:
+            self._claim(request.spec, [word for word in words if not word.startswith("run_dir=")])
             spec, objective = self._prepared(request)
             finished = _is_finished(request)
         except InputError as error:
@@ -55,6 +57,13 @@ class Surveyor:
             words += (f"threads={threads}",)
         begun = request.saved is not None
         return Needs(words, workers * threads, gpus, spec, objective, begun, finished)
+
+    def _claim(self, spec: RunSpec, point: list[str]) -> None:
+        """Ports and files outside a point's directory."""
+        for key, value in spec.callbacks.exclusive.items():
+            if self._claims.setdefault((key, value), point) != point:
+                way_out = "Use auto" if isinstance(value, int) else "Leave it out"
+                raise refuse(key, f"Two points cannot share {value}. {way_out}: each gets its own.")
 
     def _prepared(self, request: Request) -> tuple[RunSpec, Objective | None]:
         if request.saved:

@@ -15,6 +15,8 @@ MODEL = "model/"
 """Prefix of the model's tensors; their plain names follow."""
 BEST = "best/"
 """Prefix of the model's tensors as they were at the best evaluation so far."""
+AVERAGE = "average/"
+"""Prefix of the moving average of the model's tensors, in a run that keeps one."""
 OPTIMIZER = "optimizer/"
 """Prefix of the optimizer's tensors: `optimizer/SLOT/NAME`."""
 

@@ -24,6 +24,8 @@ class Entry:
     key: str
     """Its name in the file. Without `model/` or `best/`, equal weights make equal files."""
     array: Array
+    top: int = 0
+    """The row of the tensor at which it begins."""
 
 
 def pack(arrays: Mapping[str, Array], deduplicate: bool) -> dict[str, list[Entry]]:
@@ -64,6 +66,6 @@ def _blocks(entry: Entry) -> list[Entry]:
         return [entry]
     height = -(-rows // count)
     return [
-        Entry(entry.tensor, f"{entry.key}@{start}", entry.array.rows(start, start + height))
+        Entry(entry.tensor, f"{entry.key}@{start}", entry.array.rows(start, start + height), start)
         for start in range(0, rows, height)
     ]

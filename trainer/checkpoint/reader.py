@@ -21,7 +21,7 @@ from trainer.checkpoint.manifest import (
     verify_file,
 )
 from trainer.checkpoint.regions import Slice, meet, parse_region, whole
-from trainer.checkpoint.streaming import Form, Header, Stream, Target, new_target
+from trainer.checkpoint.streaming import Form, Header, Routes, Stream, Target, new_target
 from trainer.checkpoint.tensors import DTYPES
 from trainer.layout.placement import Region, shape_of
 from trainer.state import Snapshot
@@ -105,12 +105,12 @@ class Reader:
         return found
 
     def fill(self, targets: Mapping[str, Target]) -> None:
-        """By the names that are stored. If this raises, the targets hold garbage."""
-        routes: dict[str, dict[str, tuple[Region, Target]]] = defaultdict(dict)
+        """If this raises, the targets hold garbage."""
+        routes: dict[str, dict[str, list[tuple[Region, Target]]]] = defaultdict(dict)
         for name, target in targets.items():
-            for piece, region in self.locate(name, target.region).items():
+            for piece, region in self.locate(self._manifest.owner(name), target.region).items():
                 if meet(region, target.region):
-                    routes[piece.file][piece.key] = region, target
+                    routes[piece.file].setdefault(piece.key, []).append((region, target))
         for file, wanted in routes.items():
             self._read(file, wanted)
 
@@ -133,7 +133,7 @@ class Reader:
             raise Damaged(f"{piece.file} lacks the tensor {piece.key[:100]!r}")
         return form
 
-    def _read(self, file: str, routes: Mapping[str, tuple[Region, Target]]) -> None:
+    def _read(self, file: str, routes: Routes) -> None:
         with self._open(file) as (stream, source):
             header = stream.header()
             if header != self._headers[file]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +20,7 @@ from trainer.errors import RunError, refuse
 from trainer.rundir.files import replacing, sync_directory
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
-from trainer.state import BEST, MODEL, Snapshot
+from trainer.state import AVERAGE, BEST, MODEL, Snapshot
 
 Which = Literal["last", "best"] | int | None
 Weights = tuple[dict[str, Tensor], str]
@@ -73,19 +74,37 @@ def discard_result(run: RunDir, spec: CheckpointSpec) -> None:
         raise RunError(f"The old result in {run.path} cannot be removed: {error}.") from None
 
 
-def read_weights(run: RunDir, spec: CheckpointSpec, which: Which, slices: Slices = None) -> Weights:
-    """What `weights=` names, or `slices` of it. It only reads, and the run may be live."""
+@dataclass(frozen=True)
+class _Wanted:
+    key: Key | None
+    prefixes: tuple[str, ...]
+    """The first that a checkpoint has is read."""
+    slices: Slices
+
+
+def read_weights(
+    run: RunDir, spec: CheckpointSpec, which: Which, slices: Slices = None, averaged: bool = False
+) -> Weights:
+    """What `weights=` names, or `slices` of it. It only reads, and the run may be live.
+
+    If `averaged`, a checkpoint's moving average stands in for its weights.
+    """
     key, shelf = optional_key(spec.key_file), Shelf(run.checkpoints)
     if which is None and (result := _current_result(run, shelf, key, slices)):
         return result
+    prefixes = (BEST,) if which == "best" else (AVERAGE, MODEL) if averaged else (MODEL,)
+    wanted = _Wanted(key, prefixes, slices)
     if isinstance(which, int):
-        return _at_step(shelf, key, which, slices)
-    snapshot, skipped = _newest(shelf, key, BEST if which == "best" else MODEL, slices)
+        snapshot, skipped = _at_step(shelf, wanted, which), []
+    else:
+        snapshot, skipped = _newest(shelf, wanted)
     note = "".join(f"; step {step} is damaged" for step in skipped)
+    if average := snapshot.under(AVERAGE):
+        return average, f"the average weights of step {snapshot.step}{note}"
     if which != "best":
         return snapshot.under(MODEL), f"the checkpoint of step {snapshot.step}{note}"
     best_step = snapshot.progress.get("best_step")
-    if best_step is None or not (snapshot.tensors or slices == {}):
+    if best_step is None or not snapshot.tensors:
         raise refuse(
             "weights=best",
             f"The run had no evaluation by step {snapshot.step}, its newest checkpoint. "
@@ -113,26 +132,24 @@ def _current_result(run: RunDir, shelf: Shelf, key: Key | None, slices: Slices) 
     return tensors, f"the run's result, of step {step}"
 
 
-def _at_step(shelf: Shelf, key: Key | None, step: int, slices: Slices) -> Weights:
+def _at_step(shelf: Shelf, wanted: _Wanted, step: int) -> Snapshot:
     try:
-        snapshot = _read_live(shelf, key, step, MODEL, slices)
+        snapshot = _read_live(shelf, wanted, step)
     except Damaged as damage:
         raise Damaged(f"{shelf.directory(step)} is damaged: {damage}.") from None
     if snapshot is None:
         steps = ", ".join(map(str, shelf.steps()))
         others = f"It has these steps: {steps}." if steps else "It has none yet."
         raise refuse(f"weights={step}", f"The run has no checkpoint of this step. {others}")
-    return snapshot.under(MODEL), f"the checkpoint of step {step}"
+    return snapshot
 
 
-def _newest(
-    shelf: Shelf, key: Key | None, prefix: str, slices: Slices
-) -> tuple[Snapshot, list[int]]:
+def _newest(shelf: Shelf, wanted: _Wanted) -> tuple[Snapshot, list[int]]:
     """The newest good checkpoint, and the damaged steps after it."""
     damaged: dict[int, Damaged] = {}
     while steps := [step for step in shelf.steps() if step not in damaged]:
         try:
-            if snapshot := _read_live(shelf, key, steps[-1], prefix, slices):
+            if snapshot := _read_live(shelf, wanted, steps[-1]):
                 return snapshot, list(damaged)
         except Damaged as damage:
             damaged[steps[-1]] = damage
@@ -142,15 +159,16 @@ def _newest(
     raise refuse("run_dir", f"{shelf.path.parent} has no checkpoint yet.")
 
 
-def _read_live(
-    shelf: Shelf, key: Key | None, step: int, prefix: str, slices: Slices
-) -> Snapshot | None:
+def _read_live(shelf: Shelf, wanted: _Wanted, step: int) -> Snapshot | None:
     """None if there is no such step. What the writer prunes or replaces meanwhile is no damage."""
     while step in shelf.steps():
         manifest = None
         try:
             manifest = shelf.manifest(step)
-            return reader.load(shelf.directory(step), manifest, key, prefix, slices)
+            names = [*manifest.tensors, *manifest.tied]
+            stored = (p for p in wanted.prefixes if any(name.startswith(p) for name in names))
+            prefix = next(stored, wanted.prefixes[-1])
+            return reader.load(shelf.directory(step), manifest, wanted.key, prefix, wanted.slices)
         except Damaged:
             with suppress(Damaged):
                 if shelf.manifest(step) != manifest:

@@ -2,10 +2,13 @@
 
 import json
 import math
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -15,12 +18,15 @@ from trainer.checkpoint.mirror import Follower
 from trainer.checkpoint.retention import best_steps
 from trainer.checkpoint.staging import Staging
 from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.team import Team
 from trainer.checkpoint.tensors import to_array, untie
-from trainer.checkpoint.writer import Draft, Writer
+from trainer.checkpoint.writer import Draft, Receipt, Share, Writer
 from trainer.checkpoint.writer_process import WriterProcess
 from trainer.errors import RunError
 from trainer.rundir.files import strict_json
-from trainer.state import BEST, MODEL, Snapshot
+from trainer.runtime.group import GroupBrokenError
+from trainer.runtime.talk import announce
+from trainer.state import AVERAGE, BEST, MODEL, Snapshot
 
 _SAVE_ERRORS = (OSError, RunError, MemoryError)
 _QUIET_SECONDS = 60
@@ -31,12 +37,14 @@ class Saver:
     """Used from one thread. One save is under way at a time, so memory is bounded by one copy."""
 
     def __init__(self, store: CheckpointStore, clock: Callable[[], float] = time.time) -> None:
+        self.team: Team | None = None
+        """With one, `save` is a collective, and each rank writes its share."""
         self._store = store
         self._spec = store.spec
         self._clock = clock
         self._writer = Writer(store.shelf, store.spec, store.key, store.emit)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._pending: Future[None] | None = None
+        self._pending: Future[Any] | None = None
         self._under_way: Label | None = None
         self._warned_at = -math.inf
         self._staging: Staging | None = None
@@ -49,6 +57,7 @@ class Saver:
             return
         self.wait()
         tensors, _ = _selected(snapshot, whole=not self._spec.weights_only)
+        tensors = self.team.share(tensors)[0] if self.team else tensors
         # The first save tries again, and reports it.
         with suppress(*_SAVE_ERRORS):
             self._pending = self._thread.submit(self._staging_for(tensors).touch)
@@ -71,8 +80,9 @@ class Saver:
         score: float | None = None,
         required: bool = False,
         pinned: bool = False,
+        lent: bool = False,
     ) -> None:
-        """Store `snapshot`, whose tensors may change once this returns.
+        """Store `snapshot`, whose tensors may change once this returns, unless they are `lent`.
 
         A higher `score` is better. A `required` save holds the whole state and is durable on
         return, or raises `RunError`; any other failure is a warning. A `pinned` one always stays.
@@ -80,6 +90,9 @@ class Saver:
         began = time.perf_counter()
         self.wait()
         whole = required or pinned or self._wants_whole_state(snapshot.step)
+        team, token = self.team, secrets.token_hex(4)
+        if team:
+            whole, token = announce(team.group, [whole, token])
         label = Label(
             step=snapshot.step,
             time=self._clock(),
@@ -88,18 +101,25 @@ class Saver:
             pinned=pinned,
         )
         tensors, tied = _selected(snapshot, whole)
-        progress = json.loads(strict_json(snapshot.progress))
+        draft = Draft(label, json.loads(strict_json(snapshot.progress)), {}, tied)
+        if team:
+            tensors, slices = team.share(tensors)
+            draft = replace(draft, share=Share(token, team.group.rank, slices))
+        waits = required or self._spec.background == "none"
+        in_place = waits or (lent and self._spec.background == "thread")
         try:
-            if required or self._spec.background == "none":
-                written = self._writer.write(Draft(label, progress, self._view(tensors), tied))
-                self._saved(label, written, began, stall=time.perf_counter() - began)
-            else:
-                draft = Draft(label, progress, self._stage(tensors), tied)
-                stall = time.perf_counter() - began
-                self._under_way = label
-                self._pending = self._thread.submit(self._write_staged, draft, began, stall)
+            draft = replace(draft, arrays=self._view(tensors) if in_place else self._stage(tensors))
         except _SAVE_ERRORS as error:
-            self._failed(label, error, required)
+            failure = self._conclude(draft, _failure(error), team, began, None, required)
+        else:
+            if not waits:
+                self._under_way, stall = label, time.perf_counter() - began
+                self._pending = self._thread.submit(self._write_behind, draft, team, began, stall)
+                return
+            receipt = _attempt(lambda: self._writer.write(draft))
+            failure = self._conclude(draft, receipt, team, began, None, required)
+        if required and (failure := announce(team.group, failure) if team else failure):
+            raise RunError(failure)
 
     def wait(self) -> None:
         """Return once the save under way is durable or has failed."""
@@ -150,15 +170,41 @@ class Saver:
             self._staging.release()
         self._process = self._staging = None
 
-    def _write_staged(self, draft: Draft, began: float, stall: float) -> None:
+    def _write_behind(self, draft: Draft, team: Team | None, began: float, stall: float) -> None:
         try:
-            written = (self._process or self._writer).write(draft)
-        except _SAVE_ERRORS as error:
-            self._failed(draft.label, error, required=False)
-        else:
-            self._saved(draft.label, written, began, stall)
+            receipt = _attempt(lambda: (self._process or self._writer).write(draft))
+            self._conclude(draft, receipt, team, began, stall, required=False)
+        except GroupBrokenError:
+            self._store.emit("checkpoint_abandoned", step=draft.label.step)
         finally:
             self._under_way = None
+
+    def _conclude(
+        self,
+        draft: Draft,
+        own: Receipt,
+        team: Team | None,
+        began: float,
+        stall: float | None,
+        required: bool,
+    ) -> str | None:
+        """Why the save failed, if it did. Of a team, only the leader learns that."""
+        receipt = own
+        if team and draft.share:
+            mail, token = team.mail, draft.share.token
+            if not team.group.leads:
+                mail.post(token, own.model_dump())
+                return None
+
+            def receipts() -> list[Receipt]:
+                return [own, *map(Receipt.model_validate, mail.collect(token))]
+
+            receipt = _attempt(lambda: self._writer.commit(draft, receipts))
+        if receipt.failure:
+            return self._failed(draft.label, receipt.failure, required)
+        stall = time.perf_counter() - began if stall is None else stall
+        self._saved(draft.label, receipt.written, began, stall)
+        return None
 
     def _saved(self, label: Label, written: int, began: float, stall: float) -> None:
         self._warned_at = -math.inf
@@ -173,8 +219,7 @@ class Saver:
         if self._follower:
             self._follower.notify()
 
-    def _failed(self, label: Label, error: BaseException, required: bool) -> None:
-        reason = str(error).rstrip(".") or "out of memory"
+    def _failed(self, label: Label, reason: str, required: bool) -> str:
         message = (
             f"Step {label.step} could not be saved in {self._store.shelf.path}: {reason}. "
             "The earlier checkpoints are kept."
@@ -184,10 +229,22 @@ class Saver:
             self._warned_at = time.monotonic()
             warning["message"] = f"{message} Training goes on, and the next save will try again."
         self._store.emit("checkpoint_failed", step=label.step, reason=reason, **warning)
-        if required:
-            raise RunError(message) from None
+        return message
+
+
+def _attempt(write: Callable[[], Receipt]) -> Receipt:
+    try:
+        return write()
+    except _SAVE_ERRORS as error:
+        return _failure(error)
+
+
+def _failure(error: BaseException) -> Receipt:
+    return Receipt(failure=str(error).rstrip(".") or "out of memory")
 
 
 def _selected(snapshot: Snapshot, whole: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
     tensors = snapshot.tensors
-    return untie({n: t for n, t in tensors.items() if whole or n.startswith((MODEL, BEST))})
+    return untie(
+        {n: t for n, t in tensors.items() if whole or n.startswith((MODEL, BEST, AVERAGE))}
+    )

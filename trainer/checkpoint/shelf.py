@@ -15,7 +15,7 @@ from trainer.errors import RunError
 from trainer.rundir.files import sync_directory
 
 STEP = re.compile(r"step-(0|[1-9][0-9]{0,18})")
-_PARTIAL = re.compile(r"\.step-[0-9]+\.[0-9a-f]{8}\.partial")
+_PARTIAL = re.compile(r"\.step-[0-9]+\.([0-9a-f]{8})\.partial")
 _PRUNED = re.compile(r"\.(step-[0-9]+)\.[0-9a-f]{8}\.pruned")
 _DAMAGED = re.compile(r"damaged-step-[0-9]+(\.[0-9]+)?")
 
@@ -54,18 +54,23 @@ class Shelf:
         return {label.step: label for label in current.values()}
 
     @contextmanager
-    def staging(self, step: int) -> Iterator[Path]:
-        """An empty directory that no reader looks at, gone when the block ends."""
-        if not self.path.is_dir():
-            # No parents: a run directory that has vanished must not come back as a husk.
-            self.path.mkdir()
-            sync_directory(self.path.parent)
-        staged = self._hidden(step, "partial")
-        staged.mkdir()
+    def staging(self, step: int, token: str | None = None) -> Iterator[Path]:
+        """A directory that no reader looks at, gone when the block ends."""
+        staged = self.open_staging(step, token)
         try:
             yield staged
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+
+    def open_staging(self, step: int, token: str | None) -> Path:
+        """All who give the same `token` get the same directory. Without one it is empty."""
+        if not self.path.is_dir():
+            # No parents: a run directory that has vanished must not come back as a husk.
+            self.path.mkdir(exist_ok=True)
+            sync_directory(self.path.parent)
+        staged = self._hidden(step, "partial", token)
+        staged.mkdir(exist_ok=token is not None)
+        return staged
 
     def commit(self, staged: Path, manifest: Manifest) -> None:
         """Make a staged checkpoint, whose files are synced, the one of its step."""
@@ -103,10 +108,11 @@ class Shelf:
             sync_directory(self.path)
             self._empty(pruned, f"step-{step}")
 
-    def sweep(self) -> None:
-        """Clear away what a killed writer left."""
+    def sweep(self, spared: str | None = None) -> None:
+        """Clear away what a killed writer left. `spared` is the token of a save under way."""
         for match in self._matching(_PARTIAL):
-            shutil.rmtree(self.path / match[0], ignore_errors=True)
+            if match[1] != spared:
+                shutil.rmtree(self.path / match[0], ignore_errors=True)
         for match in self._matching(_PRUNED):
             with suppress(OSError):
                 self._empty(self.path / match[0], match[1])
@@ -130,8 +136,8 @@ class Shelf:
         except OSError as error:
             raise RunError(f"{self.path} cannot be listed: {error.strerror}.") from None
 
-    def _hidden(self, step: int, kind: str) -> Path:
-        return self.path / f".step-{step}.{secrets.token_hex(4)}.{kind}"
+    def _hidden(self, step: int, kind: str, token: str | None = None) -> Path:
+        return self.path / f".step-{step}.{token or secrets.token_hex(4)}.{kind}"
 
     def _unused(self, name: str) -> Path:
         names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))

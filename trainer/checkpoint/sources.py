@@ -102,7 +102,9 @@ def stored_weights(weights: str | int | None) -> Which:
     raise refuse("weights", "An ONNX file can only be run. Choose last, best or a step.")
 
 
-def open_source(path: Path, key_file: KeyFile, which: Which = None) -> Source:
+def open_source(
+    path: Path, key_file: KeyFile, which: Which = None, averaged: bool = False
+) -> Source:
     """Read and verify weights. `which` chooses among those of a run. Nothing is written."""
     kind = kind_of(path)
     if which is not None and kind is not Kind.RUN:
@@ -111,7 +113,7 @@ def open_source(path: Path, key_file: KeyFile, which: Which = None) -> Source:
     with reading(path, key_file):
         match kind:
             case Kind.RUN:
-                return _open_run(path, key_file, which)
+                return _open_run(path, key_file, which, averaged)
             case Kind.CHECKPOINT:
                 return _open_checkpoint(path, key_file)
             case Kind.SAFETENSORS:
@@ -162,9 +164,11 @@ def _directory_kind(path: Path) -> Kind:
     raise refuse(str(path), f"The directory is not {_FORMATS}.{hint}")
 
 
-def _open_run(path: Path, key_file: KeyFile, which: Which) -> Source:
+def _open_run(path: Path, key_file: KeyFile, which: Which, averaged: bool) -> Source:
     run = RunDir(path)
-    tensors, words = read_weights(run, CheckpointSpec(key_file=key_file.path), which)
+    tensors, words = read_weights(
+        run, CheckpointSpec(key_file=key_file.path), which, averaged=averaged
+    )
     return Source(tensors, {}, f"{path} ({words})", "the hashes match", _is_encrypted(run))
 
 

@@ -1,11 +1,15 @@
 """A run's checkpoints, as the process that trains sees them."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint import mirror, reader
 from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.encryption import matching_key, optional_key
+from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.writer import Emit, set_aside
 from trainer.errors import RunError
@@ -13,6 +17,8 @@ from trainer.rundir.logs import read_rows
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
 from trainer.state import Snapshot
+
+Read = Callable[[Path, Manifest], Snapshot]
 
 
 class CheckpointStore:
@@ -37,11 +43,12 @@ class CheckpointStore:
                     return manifest.progress
         return None
 
-    def restore(self) -> Snapshot | None:
+    def restore(self, read: Read | None = None) -> Snapshot | None:
         """The newest good state; None only if the run never stored one. Sets damage aside."""
-        snapshot = self._newest_good()
+        read = read or partial(reader.load, key=self.key)
+        snapshot = self._newest_good(read)
         if snapshot is None and mirror.fetch_newest(self.run, self.spec, self.emit):
-            snapshot = self._newest_good()
+            snapshot = self._newest_good(read)
         if snapshot is None:
             self._refuse_to_start_over()
         # Weights of steps that are about to be trained again, perhaps to other values.
@@ -82,13 +89,13 @@ class CheckpointStore:
                 "run_dir, with model.init_from."
             )
 
-    def _newest_good(self) -> Snapshot | None:
+    def _newest_good(self, read: Read) -> Snapshot | None:
         # Nothing is moved until the search has ended: it may yet end in a wrong key.
         found, damaged = None, {}
         for step in reversed(self.shelf.steps()):
             try:
                 if (manifest := self.shelf.manifest(step)).resumable:
-                    found = reader.load(self.shelf.directory(step), manifest, self.key)
+                    found = read(self.shelf.directory(step), manifest)
                     break
             except Damaged as damage:
                 damaged[step] = damage

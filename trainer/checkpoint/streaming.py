@@ -5,7 +5,7 @@ The safetensors library needs the whole file at hand, which a hash or a cipher r
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,10 @@ class Target:
             self.tensor[here].copy_(values[there])
 
 
+Routes = Mapping[str, Sequence[tuple[Region, Target]]]
+"""By key in a file: the region that is stored there, with each target that wants of it."""
+
+
 def new_target(name: str, form: Form | None, wanted: Slice) -> Target:
     if form is None or form.shape != wanted.shape:
         raise RunError(f"The stored weights have no {name} of shape {list(wanted.shape)}.")
@@ -81,8 +85,8 @@ class Stream:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._invalid("its header is malformed") from None
 
-    def deliver(self, header: Header, routes: Mapping[str, tuple[Region, Target]]) -> None:
-        """Read to the end. `routes` has, by key, the region that is stored and who wants of it."""
+    def deliver(self, header: Header, routes: Routes) -> None:
+        """Read to the end."""
         for key, form in header.forms.items():
             if not form.nbytes:
                 continue
@@ -91,8 +95,7 @@ class Stream:
             for start in range(0, height, step := max(BLOCK_BYTES // row, 1)):
                 rows = range(start, min(start + step, height))
                 block = self._read(len(rows) * row)
-                if key in routes:
-                    stored, target = routes[key]
+                for stored, target in routes.get(key, ()):
                     region = rows_of(stored, rows)
                     values = torch.frombuffer(block, dtype=form.dtype)
                     target.take(region, values.view(shape_of(region)))

@@ -42,7 +42,7 @@ def read_slices(
         stream = Stream(hashed(), str(path))
         if stream.header() != header:
             raise Damaged(f"{path} changed while it was read")
-        stream.deliver(header, {n: (whole(header.forms[n].shape), t) for n, t in targets.items()})
+        stream.deliver(header, {n: [(whole(header.forms[n].shape), t)] for n, t in targets.items()})
     except OSError as error:
         raise refuse(str(path), f"It cannot be read: {error.strerror}.") from None
     if recorded and digest.hexdigest() != recorded:

@@ -4,21 +4,25 @@ import hashlib
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from pydantic import BaseModel, ConfigDict
+
 from trainer.checkpoint import encryption, retention
 from trainer.checkpoint import manifest as manifests
 from trainer.checkpoint.arrays import Array, encode
-from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.damage import Damaged, open_stored
 from trainer.checkpoint.encryption import Bytes, Key
 from trainer.checkpoint.manifest import Label, Manifest, Piece, StoredFile, StoredTensor
-from trainer.checkpoint.packing import pack
+from trainer.checkpoint.packing import Entry, pack
+from trainer.checkpoint.regions import Slice, format_region, rows_of
 from trainer.checkpoint.shelf import Shelf
 from trainer.errors import RunError
+from trainer.rundir.files import sync_directory
 from trainer.spec.checkpoint import CheckpointSpec
 
 
@@ -29,13 +33,38 @@ class Emit(Protocol):
 
 
 @dataclass(frozen=True)
+class Share:
+    """One rank's part in a checkpoint that several write."""
+
+    token: str
+    """Eight hex digits that name the save."""
+    rank: int
+    slices: Mapping[str, Slice]
+    """What each of its arrays is a part of."""
+
+
+@dataclass(frozen=True)
 class Draft:
-    """A checkpoint that is yet to be written."""
+    """A checkpoint, or a share of one, that is yet to be written."""
 
     label: Label
     progress: dict[str, Any]
     arrays: Mapping[str, Array]
     tied: dict[str, str]
+    share: Share | None = None
+
+
+class Receipt(BaseModel):
+    """What came of a draft. That of a share has all that the manifest must say of it."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    written: int = 0
+    """Bytes."""
+    failure: str | None = None
+    files: dict[str, StoredFile] = {}
+    tensors: dict[str, StoredTensor] = {}
+    tied: dict[str, str] = {}
 
 
 class Writer:
@@ -45,38 +74,69 @@ class Writer:
         self.key = key
         self.emit = emit
 
-    def write(self, draft: Draft) -> int:
-        """Store `draft`, and return the bytes written. An error leaves the others untouched."""
-        self.shelf.sweep()
-        label = self._merged(draft.label)
-        with self.shelf.staging(label.step) as staged:
-            files = _Files(staged, self.key, self._reusable() if self.spec.deduplicate else None)
-            manifest = Manifest(
-                **label.model_dump(),
-                key_id=self.key.id if self.key else None,
-                metadata=self.spec.metadata,
-                progress=draft.progress,
-                tensors=self._write_tensors(draft.arrays, files),
-                files=files.stored,
-                tied=draft.tied,
-            )
-            last = write_synced(staged / manifests.NAME, [manifest.encode()])
-            self.shelf.commit(staged, manifest)
-        self._prune(label.step)
-        return files.written + last.size
+    def write(self, draft: Draft) -> Receipt:
+        """Store `draft`; a share still awaits `commit`. An error leaves the others untouched."""
+        step, share = draft.label.step, draft.share
+        if share is None:
+            self.shelf.sweep()
+            with self.shelf.staging(step) as staged:
+                receipt = self._write_tensors(draft, staged, secrets.token_hex(4))
+                return self._publish(draft, staged, receipt)
+        if share.rank == 0:
+            self.shelf.sweep(spared=share.token)
+        if not draft.arrays:
+            return Receipt()
+        staged = self.shelf.open_staging(step, share.token)
+        suffix = f"{(int(share.token, 16) + share.rank) % 16**8:08x}"
+        receipt = self._write_tensors(draft, staged, suffix)
+        sync_directory(staged)
+        return receipt
 
-    def _write_tensors(
-        self, arrays: Mapping[str, Array], files: "_Files"
-    ) -> dict[str, StoredTensor]:
+    def commit(self, draft: Draft, receipts: Callable[[], Sequence[Receipt]]) -> Receipt:
+        """Make a checkpoint of all the ranks' shares. Unless that succeeds, they are removed."""
+        assert draft.share is not None
+        with self.shelf.staging(draft.label.step, draft.share.token) as staged:
+            total = _sum(receipts())
+            if total.failure:
+                return total
+            for name, stored in total.files.items():
+                with open_stored(staged / name) as file:
+                    manifests.check_size(name, file, stored)
+            return self._publish(draft, staged, total)
+
+    def _publish(self, draft: Draft, staged: Path, receipt: Receipt) -> Receipt:
+        manifest = Manifest(
+            **self._merged(draft.label).model_dump(),
+            layout=manifests.SLICED if draft.share else manifests.WHOLE,
+            key_id=self.key.id if self.key else None,
+            metadata=self.spec.metadata,
+            progress=draft.progress,
+            tensors=receipt.tensors,
+            files=receipt.files,
+            tied=receipt.tied,
+        )
+        last = write_synced(staged / manifests.NAME, [manifest.encode()])
+        self.shelf.commit(staged, manifest)
+        self._prune(manifest.step)
+        return Receipt(written=receipt.written + last.size)
+
+    def _write_tensors(self, draft: Draft, staged: Path, suffix: str) -> Receipt:
+        reusable = self._reusable() if self.spec.deduplicate else None
+        files = _Files(staged, suffix, self.key, reusable)
+        slices = draft.share.slices if draft.share else {}
         pieces: dict[str, list[Piece]] = defaultdict(list)
-        for stem, entries in pack(arrays, self.spec.deduplicate).items():
+        for stem, entries in pack(draft.arrays, self.spec.deduplicate).items():
             file = files.add(stem, encode({entry.key: entry.array for entry in entries}))
             for entry in entries:
-                pieces[entry.tensor].append(Piece(file=file, key=entry.key))
-        return {
-            name: StoredTensor(dtype=array.dtype, shape=list(array.shape), pieces=pieces[name])
-            for name, array in arrays.items()
+                region = _region(entry, slices[entry.tensor]) if slices else None
+                pieces[entry.tensor].append(Piece(file=file, key=entry.key, region=region))
+        tensors = {
+            name: StoredTensor(
+                dtype=array.dtype, shape=list(slices.get(name, array).shape), pieces=pieces[name]
+            )
+            for name, array in draft.arrays.items()
         }
+        return Receipt(written=files.written, files=files.stored, tensors=tensors, tied=draft.tied)
 
     def _merged(self, label: Label) -> Label:
         """A step that is saved again keeps its claims to be retained."""
@@ -109,6 +169,30 @@ class Writer:
             self.emit("prune_failed", message=f"An old checkpoint could not be removed: {error}")
 
 
+def _region(entry: Entry, of: Slice) -> str:
+    if not entry.array.shape or not entry.array.data:
+        return format_region(of.region)
+    return format_region(rows_of(of.region, range(entry.top, entry.top + entry.array.shape[0])))
+
+
+def _sum(receipts: Sequence[Receipt]) -> Receipt:
+    pieces: dict[str, list[Piece]] = defaultdict(list)
+    tensors: dict[str, StoredTensor] = {}
+    for receipt in receipts:
+        tensors |= receipt.tensors
+        for name, tensor in receipt.tensors.items():
+            pieces[name] += tensor.pieces
+    return Receipt(
+        written=sum(receipt.written for receipt in receipts),
+        failure=next((receipt.failure for receipt in receipts if receipt.failure), None),
+        files={name: file for receipt in receipts for name, file in receipt.files.items()},
+        tensors={
+            name: t.model_copy(update={"pieces": pieces[name]}) for name, t in tensors.items()
+        },
+        tied={name: owner for receipt in receipts for name, owner in receipt.tied.items()},
+    )
+
+
 class _Files:
     """The tensor files of one checkpoint. One that exists already is hard-linked, not written.
 
@@ -116,12 +200,16 @@ class _Files:
     """
 
     def __init__(
-        self, directory: Path, key: Key | None, reusable: dict[str, tuple[Path, StoredFile]] | None
+        self,
+        directory: Path,
+        token: str,
+        key: Key | None,
+        reusable: dict[str, tuple[Path, StoredFile]] | None,
     ) -> None:
         self.directory = directory
         self.key = key
         self.reusable = reusable
-        self.suffix = f".{secrets.token_hex(4)}.safetensors{encryption.SUFFIX if key else ''}"
+        self.suffix = f".{token}.safetensors{encryption.SUFFIX if key else ''}"
         self.stored: dict[str, StoredFile] = {}
         self.written = 0
 

@@ -9,8 +9,9 @@ from trainer.checkpoint.arrays import Array
 from trainer.checkpoint.child import Child, serve
 from trainer.checkpoint.encryption import Key
 from trainer.checkpoint.manifest import Label
+from trainer.checkpoint.regions import Slice, format_region, parse_region
 from trainer.checkpoint.shelf import Shelf
-from trainer.checkpoint.writer import Draft, Emit, Writer
+from trainer.checkpoint.writer import Draft, Emit, Receipt, Share, Writer
 from trainer.errors import RunError
 from trainer.spec.checkpoint import CheckpointSpec
 
@@ -24,7 +25,7 @@ class WriterProcess:
         self._offsets = offsets
         self._child: Child | None = None
 
-    def write(self, draft: Draft) -> int:
+    def write(self, draft: Draft) -> Receipt:
         writer = self._writer
         if self._child is None or not self._child.alive:
             self.close()
@@ -37,13 +38,14 @@ class WriterProcess:
             "label": draft.label.model_dump(),
             "progress": draft.progress,
             "tied": draft.tied,
+            "share": draft.share and _pack(draft.share),
             "arrays": {
                 name: (array.dtype, array.shape, self._offsets[name], len(array.data))
                 for name, array in draft.arrays.items()
             },
         }
         try:
-            return int(self._child.ask(request, writer.emit))
+            return Receipt.model_validate(self._child.ask(request, writer.emit))
         except RunError:
             # The cause may be the child's own, such as a limit that it inherited.
             self.close()
@@ -61,7 +63,7 @@ class _Server:
     def __init__(self) -> None:
         self._opened: tuple[Writer, memoryview] | None = None
 
-    def __call__(self, request: dict[str, Any], emit: Emit) -> int:
+    def __call__(self, request: dict[str, Any], emit: Emit) -> dict[str, Any]:
         if self._opened is None:
             key = Key(bytes.fromhex(request["key"])) if request["key"] else None
             spec = CheckpointSpec.model_validate(request["spec"])
@@ -75,7 +77,21 @@ class _Server:
             for name, (dtype, shape, start, length) in request["arrays"].items()
         }
         label = Label(**request["label"])
-        return writer.write(Draft(label, request["progress"], arrays, request["tied"]))
+        share = request["share"] and _unpack(*request["share"])
+        draft = Draft(label, request["progress"], arrays, request["tied"], share)
+        return writer.write(draft).model_dump()
+
+
+def _pack(share: Share) -> list[Any]:
+    slices = {name: (part.shape, format_region(part.region)) for name, part in share.slices.items()}
+    return [share.token, share.rank, slices]
+
+
+def _unpack(token: str, rank: int, slices: dict[str, Any]) -> Share:
+    parts = {
+        n: Slice(tuple(shape), parse_region(text, shape)) for n, (shape, text) in slices.items()
+    }
+    return Share(token, rank, parts)
 
 
 if __name__ == "__main__":

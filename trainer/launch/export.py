@@ -75,7 +75,10 @@ def _open(spec: RunSpec) -> Source:
     path = spec.input or spec.run_dir
     assert path is not None
     source = open_source(
-        Path(path), KeyFile(spec.checkpoint.key_file), stored_weights(spec.weights)
+        Path(path),
+        KeyFile(spec.checkpoint.key_file),
+        stored_weights(spec.weights),
+        spec.ema.delivered,
     )
     if not source.tensors:
         raise refuse(path, "It holds no tensors.")

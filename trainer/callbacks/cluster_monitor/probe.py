@@ -1,0 +1,68 @@
+"""A worker's part: what its laps do not tell."""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+
+from trainer.engine.callback import Boundary, Callback
+from trainer.runtime.pulse import Pulse
+
+TOPIC = "cluster_monitor"
+
+_NAP_SECONDS = 0.01
+_LEAST_PAUSE_SECONDS = 0.02
+
+
+class Probe(Callback):
+    name = "cluster_monitor"
+
+    def __init__(self, ranks: int, pulse: Pulse, post: Callable[..., None]) -> None:
+        self._ranks = ranks
+        self._post = post
+        self._pauses = _pauses_of(pulse) if ranks > 1 else None
+        self._told = self._paused()
+        self._began: float | None = None
+
+    def before_sink(self, step: int) -> None:
+        self._began = time.time()
+
+    def after_sink(self, boundary: Boundary) -> None:
+        earlier, self._told = self._told, self._paused()
+        if self._began is not None:
+            paused = self._told - earlier
+            self._post(
+                TOPIC, step=boundary.step, began=self._began, paused=paused, ranks=self._ranks
+            )
+
+    def _paused(self) -> float:
+        return self._pauses.seconds if self._pauses else 0.0
+
+
+class _Pauses:
+    """The part of a worker's waiting in which it was not allowed to run at all.
+
+    A rank that is stopped or throttled inside a collective seems to wait like its peers, though
+    they wait for it. A thread that only sleeps tells the two apart, by waking late.
+    """
+
+    def __init__(self, pulse: Pulse) -> None:
+        self.seconds = 0.0
+        self._pulse = pulse
+        threading.Thread(target=self._watch, name="pauses", daemon=True).start()
+
+    def _watch(self) -> None:
+        pulse, woke = self._pulse, time.perf_counter()
+        while True:
+            slept, waited, was_waiting = woke, pulse.waited, pulse.waiting
+            time.sleep(_NAP_SECONDS)
+            woke = time.perf_counter()
+            late = woke - slept - _NAP_SECONDS
+            # The wait may have ended first, once the process could run again.
+            in_a_wait = (was_waiting and pulse.waiting) or pulse.waited - waited >= late
+            if late >= _LEAST_PAUSE_SECONDS and in_a_wait:
+                self.seconds += late
+
+
+_pauses_of = cache(_Pauses)
+"""One thread for a worker, however many groups it joins."""

@@ -1,0 +1,68 @@
+"""Telling a rank that is slow from one that was unlucky."""
+
+from dataclasses import astuple, dataclass
+from typing import Self
+
+from trainer.state import Lap
+
+_TOLERATED_SHARE = 0.05
+"""Of a sink's time. Where ranks mostly communicate, a slow one may cost next to nothing."""
+_FEWEST_SINKS = 4
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds of one rank's sinks."""
+
+    steps: int = 0
+    compute: float = 0.0
+    wait: float = 0.0
+    data: float = 0.0
+    paused: float = 0.0
+    """The part of `wait` in which the rank was kept from running."""
+
+    @classmethod
+    def of(cls, lap: Lap, paused: float) -> Self:
+        compute = max(lap.seconds - lap.wait_seconds - lap.data_seconds, 0.0)
+        return cls(lap.steps, compute, lap.wait_seconds, lap.data_seconds, paused)
+
+    def __add__(self, other: "Times") -> "Times":
+        return Times(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def own(self) -> float:
+        """All that was not spent on other ranks."""
+        return self.compute + self.data + self.paused
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.data + self.wait
+
+
+class Suspicion:
+    """A cumulative sum of one rank's time beyond the threshold, which its good sinks pay back."""
+
+    def __init__(self, threshold: float, patience: float) -> None:
+        self._threshold = threshold
+        self._patience = patience
+        self._debt = 0.0
+        self.straggling = False
+        self.own, self.usual = Times(), 0.0
+        """Its times, and its peers' own time, since it was last free of debt."""
+
+    def weigh(self, times: Times, usual: float) -> bool:
+        """Take a sink in which its peers took `usual`. True if that makes it a straggler."""
+        surplus = times.own - self._threshold * usual - _TOLERATED_SHARE * times.total
+        # One hiccup is no pattern, however long it is.
+        surplus = min(surplus, self._patience / _FEWEST_SINKS)
+        self._debt = min(max(self._debt + surplus, 0.0), self._patience)
+        self.own, self.usual = self.own + times, self.usual + usual
+        if self._debt == 0:
+            self.own, self.usual = Times(), 0.0
+            if self.straggling:
+                # So that a rank that comes and goes is named ever more rarely.
+                self.straggling, self._patience = False, 2 * self._patience
+        elif self._debt >= self._patience and not self.straggling:
+            self.straggling = True
+            return True
+        return False

@@ -1,0 +1,94 @@
+"""The operations of matrix products, convolutions and attention, in a forward and backward pass."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from trainer.engine.wrapping import Wrapping
+
+_REAL_EXAMPLES = 2  # the fewest that batch normalization takes
+
+
+def count(
+    model: nn.Module, inputs: Tensor, recompute: bool | Sequence[str], stages: Mapping[str, int]
+) -> Counter[int]:
+    """The operations of a pass over `inputs`, by pipeline stage. `model` is left as it is.
+
+    `stages` has the stage of each module that lies in just one.
+    """
+    try:
+        return _count(_twin(model, "meta"), inputs.to("meta"), recompute, stages)
+    except Exception:
+        device = next(model.parameters()).device
+        if device.type == "meta":
+            raise
+    # The model looks at values, so it must really run.
+    few = inputs[:_REAL_EXAMPLES].to(device)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        counts = _count(_twin(model, device), few, recompute, stages)
+    return Counter({stage: flops * len(inputs) // len(few) for stage, flops in counts.items()})
+
+
+def _twin(model: nn.Module, device: str | torch.device) -> nn.Module:
+    """A copy that takes no memory for its weights."""
+    stand_ins: dict[int, Any] = {id(b): b.to(device, copy=True) for b in model.buffers()}
+    for weight in model.parameters():
+        stand_ins[id(weight)] = nn.Parameter(weight.detach().to(device), weight.requires_grad)
+    return copy.deepcopy(model, stand_ins).train()
+
+
+def _count(
+    model: nn.Module, inputs: Tensor, recompute: bool | Sequence[str], stages: Mapping[str, int]
+) -> Counter[int]:
+    wrapping = Wrapping(model, recompute=recompute)
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    tally = _Tally(counter.get_total_flops)
+    for name, stage in stages.items():
+        model.get_submodule(name).register_forward_pre_hook(partial(tally.on_module, stage))
+    # Attention is spelled out: the counter misses the CPU's kernel, and counts others otherwise.
+    spelled_out = sdpa_kernel(SDPBackend.MATH)
+    with warnings.catch_warnings(action="ignore"), spelled_out, counter, wrapping.installed():
+        with wrapping.forward_pass(torch.arange(len(inputs), device=inputs.device)):
+            outputs = model(inputs)
+        tally.forward = False
+        outputs.sum().backward()
+    tally.turn_to(0)
+    return tally.counts
+
+
+def _convolution_backward(
+    gradient: torch.Size, inputs: torch.Size, weight: torch.Size, *options: Any, **_: Any
+) -> int:
+    """torch's formula ignores groups in the weight's gradient, which inflates depthwise layers."""
+    transposed, wanted = options[4], options[7]
+    batch, _channels, *plane = inputs if transposed else gradient
+    return 2 * weight.numel() * torch.Size([batch, *plane]).numel() * sum(wanted[:2])
+
+
+class _Tally:
+    """Books a running total to the stage that a pass is in."""
+
+    def __init__(self, total: Callable[[], int]) -> None:
+        self.counts: Counter[int] = Counter()
+        self.forward = True
+        self._total = total
+        self._stage = 0
+
+    def turn_to(self, stage: int) -> None:
+        self.counts[self._stage] += self._total() - self.counts.total()
+        self._stage = stage
+
+    def on_module(self, stage: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self.forward and (earlier := self._stage) != stage:
+            self.turn_to(stage)
+            if arguments and getattr(arguments[0], "requires_grad", False):
+                arguments[0].register_hook(lambda _: self.turn_to(earlier))

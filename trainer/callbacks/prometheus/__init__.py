@@ -1,0 +1,1 @@
+"""`callbacks.prometheus`: the run's progress in Prometheus's text format."""

@@ -1,0 +1,1 @@
+"""`train` beside its peers. docs/performance.md gives the method."""

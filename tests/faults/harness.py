@@ -43,7 +43,7 @@ RECIPE = (
 """A run with no length yet. Neither its batches nor its epochs divide evenly among 3 workers."""
 
 SAVING = "trainer.checkpoint.shelf:Shelf.commit"
-STORING_THE_RESULT = "trainer.worker.worker:write_result"
+STORING_THE_RESULT = "trainer.worker.result:write_result"
 EVALUATING = "trainer.build.assembly:evaluate"
 PUBLISHING_ITS_ADDRESS = "trainer.worker.link:LinkStore.set"
 CONNECTING = "trainer.worker.link:LinkStore.get"

@@ -120,7 +120,8 @@ def test_a_corruption_counts_when_only_the_dead_saw_it(team):
 
 
 def test_a_damaged_snapshot_is_replaced_by_a_peers(team):
-    team[0]._verified.snapshot().tensors["model/weight"][0] = 99
+    (capsule,) = team[0]._snapshots.capsules.values()
+    capsule.snapshot().tensors["model/weight"][0] = 99
     team[1].taint()
 
     assert converge(team) == [Origin.SNAPSHOT] * 3

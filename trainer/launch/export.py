@@ -30,7 +30,7 @@ def export(request: Request) -> int:
     assert spec.output is not None
     output = Path(spec.output)
     suffix = output.suffix.lower()
-    _check(spec, output, suffix)
+    check_output(spec, output)
     source = _open(spec)
     if suffix in _WEIGHTS:
         with creating(output) as file:
@@ -46,8 +46,8 @@ def export(request: Request) -> int:
     return EXIT_DONE
 
 
-def _check(spec: RunSpec, output: Path, suffix: str) -> None:
-    problems = Problems()
+def check_output(spec: RunSpec, output: Path) -> None:
+    problems, suffix = Problems(), output.suffix.lower()
     if suffix not in (suffixes := [*_WEIGHTS, *_GRAPHS]):
         hint = did_you_mean(suffix, suffixes)
         problems.add("output", f"Its ending chooses the format: {', '.join(suffixes)}.{hint}")

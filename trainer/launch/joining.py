@@ -50,7 +50,7 @@ def join(request: Request, token: bytes) -> int:
     stated = {dotted(key) for key, origin in origins.items() if origin != SAVED} | set(placement)
     own, say = request.settle(placement).spec, Screen().say
     for group, names in _LEADERS_ONLY.items():
-        for name in sorted(names):
+        for name in sorted(names - {"key_file"}):
             if getattr(getattr(own, group), name):
                 say(f"note: Only the first host's {group}.{name} counts.")
     return Agent(own, token, partial(_plan_from, own, stated, say), say).run()
@@ -76,10 +76,21 @@ def _plan_from(
     if adopted := _compare(own.model_dump(mode="json", exclude=_LEADERS_ONLY), tree, stated):
         say(f"From the first host: {', '.join(adopted)}.")
     spec = RunSpec.model_validate(tree)
+    if key_file := own.checkpoint.key_file:
+        if spec.parallel.ranks_per_copy > 1:
+            # This host stores slices too, and the first host's key is never sent.
+            checkpoint = spec.checkpoint.model_copy(update={"key_file": key_file})
+            spec = spec.model_copy(update={"checkpoint": checkpoint})
+        else:
+            say("note: Only the first host's checkpoint.key_file counts.")
     choose_device(spec.device, spec.parallel.workers)
     plan = build_plan(spec, Preprocessing.parse(briefing["preprocessing"], "the first host"))
     if spec.sink.compile:
         preload_compiler()
+    if plan.partition:
+        from trainer.build.split_assembly import warm_up
+
+        warm_up(plan.partition)
     return plan
 
 

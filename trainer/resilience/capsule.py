@@ -1,16 +1,22 @@
-"""A copy of the state in one buffer, to keep in memory or to send to other ranks."""
+"""A copy of some of the state in one buffer, to keep in memory or to send to other ranks."""
 
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from trainer.checkpoint.tensors import untie
+from trainer.engine.seal import word_sum
 from trainer.runtime.group import Group
+from trainer.runtime.talk import announce, hear, raw, tell
 from trainer.state import Snapshot
 
 _ALIGNMENT = 8
+
+Outline = Mapping[str, Any]
+"""By name, a tensor's type and shape, or the name that it is tied to. It is plain JSON."""
 
 
 def checksum(snapshot: Snapshot) -> int:
@@ -19,8 +25,7 @@ def checksum(snapshot: Snapshot) -> int:
 
 
 def tensor_sums(snapshot: Snapshot) -> list[int]:
-    """The sums are taken where the tensors are."""
-    return [int(_words(tensor).sum(dtype=torch.int32)) for tensor in snapshot.tensors.values()]
+    return [int(word_sum(tensor)) for tensor in snapshot.tensors.values()]
 
 
 def digest(value: object) -> int:
@@ -29,26 +34,44 @@ def digest(value: object) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
 
-def _words(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.uint8 if tensor.element_size() % 4 else torch.int32)
+def outline(snapshot: Snapshot) -> Outline:
+    tied = untie(snapshot.tensors)[1]
+    return {
+        name: tied.get(name) or (str(tensor.dtype).removeprefix("torch."), tensor.shape)
+        for name, tensor in snapshot.tensors.items()
+    }
 
 
 class Capsule:
     """It lives in host memory, so it outlasts a fault of the device's."""
 
-    def __init__(self, like: Mapping[str, Tensor]) -> None:
+    def __init__(self, contents: Outline) -> None:
+        like = {
+            name: torch.empty(form[1], dtype=getattr(torch, form[0]), device="meta")
+            for name, form in contents.items()
+            if not isinstance(form, str)
+        }
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in like.values()]
         self._bytes = torch.empty(sum(sizes), dtype=torch.uint8)
-        self._tensors = {
+        self._distinct = {
             name: piece[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             for (name, tensor), piece in zip(like.items(), self._bytes.split(sizes), strict=True)
         }
-        self._progress = b""
+        self._tensors = {
+            name: self._distinct[form if isinstance(form, str) else name]
+            for name, form in contents.items()
+        }
+        self._progress = ""
+        self._checksum = 0
 
-    def fill(self, snapshot: Snapshot) -> None:
-        for name, tensor in self._tensors.items():
+    @property
+    def intact(self) -> bool:
+        return checksum(self.snapshot()) == self._checksum
+
+    def fill(self, snapshot: Snapshot, its_checksum: int) -> None:
+        for name, tensor in self._distinct.items():
             tensor.copy_(snapshot.tensors[name])
-        self._progress = json.dumps(snapshot.progress).encode()
+        self._progress, self._checksum = json.dumps(snapshot.progress), its_checksum
 
     def snapshot(self) -> Snapshot:
         progress = json.loads(self._progress)
@@ -56,9 +79,24 @@ class Capsule:
 
     def broadcast(self, group: Group, source: int) -> None:
         """Every rank's capsule becomes that of `source`. If this fails, the others are garbage."""
-        length = torch.tensor(len(self._progress))
-        group.broadcast(length, source)
-        text = bytearray(self._progress.ljust(int(length))[: int(length)])
-        group.broadcast(torch.frombuffer(text, dtype=torch.uint8), source)
+        self._progress, self._checksum = announce(group, [self._progress, self._checksum], source)
         group.broadcast(self._bytes, source)
-        self._progress = bytes(text)
+
+    @staticmethod
+    def send(snapshot: Snapshot, its_checksum: int, group: Group, rank: int) -> None:
+        """Tensor by tensor, so that the sender needs no copy."""
+        contents = outline(snapshot)
+        tell(group, [contents, json.dumps(snapshot.progress), its_checksum], rank)
+        for name, tensor in snapshot.tensors.items():
+            if tensor.numel() and not isinstance(contents[name], str):
+                group.send(raw(tensor.cpu().contiguous()), rank)
+
+    @staticmethod
+    def receive(group: Group, rank: int) -> "Capsule":
+        contents, *rest = hear(group, rank)
+        capsule = Capsule(contents)
+        capsule._progress, capsule._checksum = rest
+        for tensor in capsule._distinct.values():
+            if tensor.numel():
+                group.receive(raw(tensor), rank)
+        return capsule

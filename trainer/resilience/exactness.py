@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from trainer.spec.base import Role
+from trainer.spec.parallel import DEGREES
 from trainer.spec.run import RunSpec
 from trainer.spec.schedule import AnnealingSpec
 from trainer.spec.shape import dotted, leaves, shape_at
@@ -16,6 +17,7 @@ _RATE_CALLBACKS = (_PLATEAU, "lr_milestones", "lr_function")
 _OFF_UNLESS_NOTED: dict[str, Any] = {
     "ema.decay": None,
     "recompute": False,
+    **{f"parallel.{degree}": 1 for degree in DEGREES},
     **{f"the {name} callback": None for name in _RATE_CALLBACKS},
 }
 """What checkpoints from before these keys were trained under."""

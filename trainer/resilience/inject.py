@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import psutil
 import torch
 
-from trainer.engine.callback import Callback
+from trainer.engine.callback import Boundary, Callback
 from trainer.engine.step import Operands
 from trainer.runtime.group import Group
 from trainer.spec.fault_tolerance import FaultKind, InjectionSpec
@@ -25,6 +25,8 @@ class Injector(Callback):
         self._entries = entries
         self._claim = claim
         self._file_size_limits: tuple[int, int] | None = None
+        self._poisoned_step: int | None = None
+        """Stays until that step is judged, as another fault may end it first."""
 
     def aim(self, group: Group, operands: Operands) -> None:
         self._group = group
@@ -35,17 +37,29 @@ class Injector(Callback):
         return min((e.step - 1 for e in self._entries if e.step - 1 > step), default=None)
 
     def before_sink(self, step: int) -> None:
-        for index, entry in enumerate(self._entries):
-            victim = 0 if entry.kind == "disk_full" else entry.rank  # only the leader writes
+        if self._poisoned_step == step:
+            self._strike("nonfinite", step)
+        # Those last, so that none dies unseen with this worker.
+        for index, entry in sorted(
+            enumerate(self._entries), key=lambda e: e[1].kind == "nonfinite"
+        ):
+            victim = 0 if entry.kind == "disk_full" else entry.rank  # it writes every save
             if (entry.step, victim) == (step, self._group.rank) and self._claim(index):
-                self._strike(entry.kind)
+                self._strike(entry.kind, step)
+
+    def after_sink(self, boundary: Boundary) -> None:
+        self.note_verdict(boundary.step)
+
+    def note_verdict(self, step: int) -> None:
+        if self._poisoned_step is not None and step >= self._poisoned_step:
+            self._poisoned_step = None
 
     def on_event(self, event: str) -> None:
         if event == "checkpoint_failed" and self._file_size_limits:
             _limit_file_size(self._file_size_limits)
             self._file_size_limits = None
 
-    def _strike(self, kind: FaultKind) -> None:
+    def _strike(self, kind: FaultKind, step: int) -> None:
         weights = self._operands.weights
         match kind:
             case "kill":
@@ -55,8 +69,9 @@ class Injector(Callback):
             case "exception":
                 raise RuntimeError("an injected exception")
             case "nonfinite":
+                self._poisoned_step = step
                 self._operands.loss_scale.fill_(math.nan)
-            case "corrupt":
+            case "corrupt" if len(weights):
                 weights.view(torch.int32)[weights.abs().argmax()] ^= 1 << 20
             case "memory":
                 weights[: len(weights) // 2 + 1] = 0

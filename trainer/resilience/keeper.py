@@ -18,7 +18,7 @@ class Keeper(Callback):
     replica: Replica
     group: Group
     vault: Vault | None
-    """Only the leader has one."""
+    """Only the leader has one, unless the model is split."""
 
     name = "keeper"
 
@@ -40,11 +40,12 @@ class Keeper(Callback):
         if saves or self.timeline.is_due(verify_every, boundary.step):
             self.replica.verify(self.group)
         if saves and self.vault:
-            self.vault.save(self.replica.state, required=boundary.last, final=boundary.finished)
+            lent = self.replica.lend(self.group) if self.vault.borrows else None
+            self.vault.save(self.replica.state, boundary.last, boundary.finished, lent)
 
     def _among_the_best(self) -> bool:
         state = self.replica.state
         if not self.spec.checkpoint.best or state.progress.metrics_step != state.progress.step:
             return False
-        verdict = self.vault is not None and self.vault.deserves_save(state)
+        verdict = self.group.leads and self.vault is not None and self.vault.deserves_save(state)
         return bool(self.group.share([int(verdict)])[0][0])

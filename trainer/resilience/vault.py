@@ -1,4 +1,4 @@
-"""The leader's access to the checkpoints, which keeps broken weights out of them."""
+"""A worker's access to the checkpoints, which keeps broken weights out of them."""
 
 import math
 import time
@@ -9,9 +9,13 @@ from torch import Tensor
 from trainer.checkpoint.result import discard_result, result_path
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.team import Team
+from trainer.checkpoint.team_restore import restore_into
 from trainer.engine.objective import Objective
 from trainer.errors import RunError
+from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
+from trainer.runtime.talk import announce, poll
 from trainer.state import MODEL, Snapshot, TrainState
 
 _DIVERGED_FACTOR = 100
@@ -21,7 +25,8 @@ _REQUIRED_SAVE_PAUSES = (0.1, 1.0)
 
 
 class Vault:
-    """It outlives the groups that this worker leads."""
+    """It outlives groups. The leader alone has one, unless the model is split: then all ranks do,
+    they make the same calls together, and the leader decides."""
 
     def __init__(
         self,
@@ -33,6 +38,9 @@ class Vault:
     ) -> None:
         """`gauge` gives a loss of the live weights. `flush` returns once the logs are written."""
         self.store = store
+        self.borrows = False
+        """Whether it writes from a verified snapshot's memory, and so needs no copy of its own."""
+        self._group = Group()
         self._objective = objective
         self._pulse = pulse
         self._flush = flush
@@ -43,23 +51,33 @@ class Vault:
         self._start_step: int | None = None
         self._diverging = False
 
+    def join(self, team: Team, verifies: bool) -> None:
+        self._saver.team, self._group = team, team.group
+        self.borrows = verifies and self.store.spec.background == "thread"
+
     def reserve(self, state: TrainState) -> None:
         """Get ready to save a run that goes on from `state`."""
+        if not any(poll(self._group, self._start_step is None)):
+            return
+        with self._pulse.slowly("evaluating"):
+            loss = self._gauge()
         if self._start_step is None:
             self._start_step = state.progress.step
-            with self._pulse.slowly("evaluating"):
-                self._sane_loss = _DIVERGED_FACTOR * max(self._gauge(), 1.0)
-            if self.store.spec.every:
+            self._sane_loss = _DIVERGED_FACTOR * max(loss, 1.0)
+            if self.store.spec.every and not self.borrows:
                 self._saver.reserve(state.snapshot())
 
     def wait(self) -> None:
         with self._pulse.slowly("saving"):
             self._saver.wait()
 
-    def load(self) -> Snapshot | None:
+    def load(self, state: TrainState) -> Snapshot | None:
         with self._pulse.slowly("loading"):
             self._saver.wait()
-            snapshot = self.store.restore()
+            team = self._saver.team
+            snapshot = (
+                restore_into(state.tensors, self.store, team) if team else self.store.restore()
+            )
         self._saved = set(self.store.steps())
         return snapshot
 
@@ -68,25 +86,32 @@ class Vault:
         score = self._score(state)
         return score is not None and self._saver.would_be_best(score)
 
-    def save(self, state: TrainState, required: bool = False, final: bool = False) -> None:
+    def save(
+        self,
+        state: TrainState,
+        required: bool = False,
+        final: bool = False,
+        lent: Snapshot | None = None,
+    ) -> None:
         step = state.progress.step
-        if not step or (step in self._saved and not required):
+        if not step or announce(self._group, step in self._saved and not required):
             return
         with self._pulse.slowly("saving"):
-            snapshot = state.snapshot()
+            snapshot = lent or state.snapshot()
             if not self._is_fit_to_save(snapshot, required):
                 return
             # A resume cuts the log back to its checkpoint, but cannot fill a gap before it.
-            self._flush()
+            if self._group.leads:
+                self._flush()
             for pause in (*(_REQUIRED_SAVE_PAUSES if required else ()), None):
                 try:
-                    self._saver.save(snapshot, self._score(state), required, pinned=final)
+                    self._saver.save(snapshot, self._score(state), required, final, bool(lent))
                     break
                 except RunError:
                     if pause is None:
                         raise
                     time.sleep(pause)
-            if self._start_step not in (None, step):
+            if self._group.leads and self._start_step not in (None, step):
                 self._discard_result(step)
         self._saved = {step}
 
@@ -96,14 +121,15 @@ class Vault:
 
     def _is_fit_to_save(self, snapshot: Snapshot, required: bool) -> bool:
         """Weights that have blown up would push good checkpoints out, and be resumed from."""
-        loss = self._gauge() if _are_finite(snapshot.under(MODEL)) else math.inf
+        finite = all(poll(self._group, _are_finite(snapshot.under(MODEL))))
+        loss, sane = announce(self._group, [self._gauge() if finite else math.inf, self._sane_loss])
         if required and not math.isfinite(loss):
             raise RunError(
                 f"The weights or their loss are non-finite after step {snapshot.step:,}, which was "
                 "not saved. Lower optimizer.lr, or set optimizer.clip_norm."
             )
-        diverging = not required and (loss > self._sane_loss or not math.isfinite(loss))
-        if diverging and not self._diverging:
+        diverging = not required and (loss > sane or not math.isfinite(loss))
+        if diverging and not self._diverging and self._group.leads:
             text = f"The loss has blown up by step {snapshot.step:,}. No saves until it is back."
             self.store.emit("checkpoint_withheld", step=snapshot.step, message=text)
         self._diverging = diverging

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import Store
 
 from trainer.errors import EXIT_FAILED
 from trainer.runtime.channel import Channel, Message
-from trainer.runtime.group import Group
+from trainer.runtime.group import Group, GroupBrokenError
 from trainer.runtime.pulse import Pulse
 
 HEARTBEAT_SECONDS = 0.2
@@ -46,6 +46,7 @@ class Link:
         self._followed: Order | None = None
         self._group: Group | None = None
         self._published: dict[str, bytes] = {}
+        self._mail: dict[str, list[Any]] = {}
         self._replies: dict[int, Any] = {}
         self._questions = itertools.count()
         self.send = channel.send
@@ -86,6 +87,19 @@ class Link:
                 raise RuntimeError("the group was given up while it formed")
             return self._published[key]
 
+    def collect(self, order: Order, topic: str) -> list[Any]:
+        """What all the other ranks have posted to the leader."""
+
+        def complete() -> bool:
+            return len(self._mail.get(topic, ())) == order.size - 1
+
+        with self._changed:
+            self._changed.wait_for(lambda: complete() or self._order is not order)
+            whole, letters = complete(), self._mail.pop(topic, [])
+        if not whole:
+            raise GroupBrokenError("interrupted")
+        return letters
+
     def _listen(self) -> None:
         while (messages := self._channel.receive()) is not None:
             with self._changed:
@@ -103,6 +117,8 @@ class Link:
                     self._group.interrupt()
             case "published":
                 self._published[message["key"]] = base64.b64decode(message["value"])
+            case "mail":
+                self._mail.setdefault(message["topic"], []).append(message["value"])
             case "reply":
                 self._replies[message["number"]] = message["answer"]
             case "stop":
@@ -123,6 +139,18 @@ class Link:
             activity=pulse.activity,
             signal=self.signal_received,
         )
+
+
+@dataclass(frozen=True)
+class LinkMail:
+    link: Link
+    order: Order
+
+    def post(self, topic: str, value: Any) -> None:
+        self.link.send("mail", generation=self.order.generation, topic=topic, value=value)
+
+    def collect(self, topic: str) -> list[Any]:
+        return self.link.collect(self.order, topic)
 
 
 class LinkStore(Store):

@@ -1,57 +1,35 @@
-"""One rank's entry point."""
+"""A worker, which follows one order after another."""
 
 import contextlib
-import os
-import signal
-import traceback
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
-from trainer.build.assembly import Assembly
+from trainer.build.assembly import assemble
 from trainer.build.plan import Plan
-from trainer.checkpoint.result import write_result
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine.callback import Callback
 from trainer.engine.compile import CompileError
 from trainer.engine.logbook import Row
-from trainer.engine.order import batch_of
+from trainer.engine.seal import SealBrokenError
 from trainer.engine.sink import BadStepError, ReplicasDifferError, TornStateError
 from trainer.errors import InputError, RunError
 from trainer.resilience import exactness
-from trainer.resilience.diagnosis import describe_batch, is_memory_error, middle_loss
+from trainer.resilience.diagnosis import is_memory_error, middle_loss
 from trainer.resilience.inject import Injector
 from trainer.resilience.keeper import Keeper
 from trainer.resilience.replica import CorruptionError, Replica, Trust
 from trainer.resilience.vault import Vault
 from trainer.rundir.paths import RunDir
-from trainer.runtime.channel import Channel
 from trainer.runtime.device import occupy
 from trainer.runtime.group import Group, GroupBrokenError
 from trainer.runtime.peers import Peers
 from trainer.runtime.pulse import Pulse
-from trainer.state import Lap
-from trainer.worker.link import Link, LinkStore, Order
-
-
-def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoReturn:
-    """Serve until the supervisor ends this process. `address` is where peers can reach it."""
-    if plan.ranks > 1 and hasattr(os, "SCHED_BATCH"):
-        # On shared cores, waking peers would preempt each other in the middle of a collective.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    pulse = Pulse()
-    link = Link(channel, pulse)
-    signal.signal(signal.SIGTERM, lambda number, _: setattr(link, "signal_received", number))
-    try:
-        with pulse.slowly("starting"):
-            worker = Worker(plan, link, pulse, slot, address)
-    except Exception as error:
-        link.send("raised", kind="exception", **_account_of(error))
-        with pulse:
-            while True:
-                signal.pause()
-    worker.serve()
+from trainer.state import Lap, TrainState
+from trainer.worker.blame import account_of, blame_examples
+from trainer.worker.link import Link, LinkMail, LinkStore, Order
+from trainer.worker.result import closing_metrics, deliver
+from trainer.worker.split import form_team, slices_of
 
 
 class Worker:
@@ -62,9 +40,10 @@ class Worker:
         self._link = link
         self._pulse = pulse
         self._address = address
-        self._assembly = Assembly(plan, occupy(spec.device, slot, spec.threads), pulse)
-        self._state = self._assembly.learner.state
-        self._replica = Replica(self._state, verifies=spec.fault_tolerance.repair)
+        self._device = occupy(spec.device, slot, spec.threads)
+        self._assembly = assemble(plan, self._device, pulse)
+        self._replica = Replica(TrainState({}), spec.fault_tolerance.repair)
+        """Empty until the worker has a learner, which for a split model takes a rank."""
         self._injector = Injector(
             spec.fault_tolerance.inject, lambda index: link.ask("claim", index=index)
         )
@@ -72,7 +51,9 @@ class Worker:
         self._group = Group()
         self._store: LinkStore | None = None
         try:
-            self._prepare_sink(plan.ranks, compiled=spec.sink.compile is True)
+            if plan.layout is None:
+                self._adopt_state()
+                self._prepare_sink(plan.ranks, compiled=spec.sink.compile is True)
         except CompileError as error:
             link.send("uncompiled", generation=None, reason=str(error))
         link.send("ready")
@@ -92,6 +73,14 @@ class Worker:
             except Exception as error:
                 self._report(order, error)
 
+    @property
+    def _state(self) -> TrainState:
+        return self._replica.state
+
+    @property
+    def _saves(self) -> bool:
+        return self._group.leads or self._plan.layout is not None
+
     @cached_property
     def _run(self) -> RunDir:
         assert self._plan.spec.run_dir is not None
@@ -99,7 +88,9 @@ class Worker:
 
     @cached_property
     def _vault(self) -> Vault:
-        store = CheckpointStore(self._run, self._plan.spec.checkpoint, self._emit)
+        spec = self._plan.spec.checkpoint
+        spec = spec if self._group.leads else spec.model_copy(update={"mirror": None})
+        store = CheckpointStore(self._run, spec, self._emit)
         learner, plan = self._assembly.learner, self._plan
         gauge = partial(middle_loss, learner, plan.task, plan.dataset.train)
         return Vault(store, plan.objective, gauge, self._pulse, lambda: self._link.ask("flush"))
@@ -117,14 +108,25 @@ class Worker:
             with self._pulse.slowly("compiling"):
                 sink.compile()
 
+    def _adopt_state(self) -> None:
+        if (state := self._assembly.learner.state) is not self._state:
+            self._replica = Replica(state, self._replica.verifies, slices_of(self._assembly))
+            if "_vault" in vars(self):
+                self._close_vault()  # it was another rank's
+
     def _follow(self, order: Order) -> None:
+        if self._plan.layout:
+            with self._pulse.slowly("starting"):
+                self._assembly.take_rank(order.rank, initial=False)
+                self._assembly.sink(order.size)
+                self._adopt_state()
         if order.tainted:
             self._replica.taint()
         if order.goal == "train":
             self._prepare_sink(order.size, order.compiled)
         group = self._join(order)
         with self._pulse.slowly("loading"):
-            origin = self._replica.converge(group, lambda: self._vault.load())
+            origin = self._replica.converge(group, lambda: self._vault.load(self._state))
         progress = self._state.progress
         self._link.send(
             "joined",
@@ -139,7 +141,7 @@ class Worker:
         else:
             finished = False
             self._replica.verify(group)
-            if group.leads:
+            if self._saves:
                 self._vault.save(self._state, required=True)
         self._conclude(order, group, finished)
 
@@ -149,7 +151,12 @@ class Worker:
         self._link.attach(self._group, order)
         if isinstance(self._group, Peers):
             self._store = LinkStore(self._link, order)  # torch holds no reference of its own
-            self._group.connect(self._store, self._address, self._assembly.learner.device)
+            self._group.connect(self._store, self._address, self._device)
+        if self._plan.layout:
+            self._assembly.bind(self._group)
+            mail = LinkMail(self._link, order)
+            team = form_team(self._plan, self._group, self._vault.store, mail)
+            self._vault.join(team, self._replica.verifies)
         return self._group
 
     def _train(self, order: Order, group: Group) -> bool:
@@ -160,13 +167,14 @@ class Worker:
         if group.leads:
             for reason in reasons:
                 self._emit("inexact", reason=reason, message=f"The run is not exact: {reason}.")
+        if self._saves:
             self._vault.reserve(self._state)
 
         def report(rows: list[Row], lap: Lap | None) -> None:
             link.send("steps", generation=order.generation, rows=rows, lap=lap and vars(lap))
 
         self._injector.aim(group, self._assembly.sink(order.size).operands)
-        keeper = Keeper(spec, timeline, self._replica, group, self._vault if group.leads else None)
+        keeper = Keeper(spec, timeline, self._replica, group, self._vault if self._saves else None)
         loop = self._assembly.loop(
             group,
             callbacks=[self._injector, _FirstStep(progress.step), keeper],
@@ -182,30 +190,27 @@ class Worker:
         except ReplicasDifferError as error:
             self._replica.vote(dict(enumerate(error.fingerprints)), self._state.progress.step + 1)
             raise
+        except SealBrokenError as error:
+            self._replica.accuse(error.ranks, self._state.progress.step + 1)
+            raise
 
     def _conclude(self, order: Order, group: Group, finished: bool) -> None:
-        progress = self._state.progress
-        weights, result_step = self._assembly.result()
-        metrics = self._assembly.score(weights, group) if finished else progress.metrics
-        on_exit = self._plan.spec.callbacks.on_request_exit
-        if on_exit and on_exit.evaluate and not finished and order.goal == "train":
-            metrics = self._assembly.validate(group)
-        if not group.leads:
+        metrics = closing_metrics(self._assembly, group, finished, order.goal == "train")
+        if not self._saves:
             return
         self._close_vault()
+        result_step = None
         if finished:
-            with self._pulse.slowly("saving"):
-                write_result(
-                    self._run, self._plan.spec.checkpoint, weights, result_step, self._emit
-                )
-        self._link.send(
-            "done",
-            generation=order.generation,
-            finished=finished,
-            metrics=metrics,
-            result_step=result_step if finished else None,
-            progress=asdict(progress),
-        )
+            metrics, result_step = deliver(self._assembly, group, self._run, metrics, self._emit)
+        if group.leads:
+            self._link.send(
+                "done",
+                generation=order.generation,
+                finished=finished,
+                metrics=metrics,
+                result_step=result_step,
+                progress=asdict(self._state.progress),
+            )
 
     def _close_vault(self) -> None:
         self._vault.close()
@@ -216,7 +221,13 @@ class Worker:
         if isinstance(error, BadStepError | CorruptionError):
             fault: dict[str, Any] = {"kind": "corrupt", "step": error.step, "rank": error.rank}
             if isinstance(error, BadStepError):
-                fault |= {"kind": error.verdict.name.lower(), **self._blame(error.step)}
+                self._injector.note_verdict(error.step)
+                fault["kind"] = error.verdict.name.lower()
+                try:
+                    fault |= blame_examples(self._assembly, error.step)
+                except GroupBrokenError as broken:
+                    self._link.send("broken", generation=order.generation, reason=str(broken))
+                    return
                 if self._group.leads:
                     self._vault.wait()  # the run may end here
             self._link.send("verdict", generation=order.generation, fault=fault)
@@ -226,23 +237,11 @@ class Worker:
         if memory or isinstance(error, TornStateError):
             self._replica.trust = Trust.LOST
         self._save_if_last_holder()
-        self._link.send("raised", kind="memory" if memory else "exception", **_account_of(error))
-
-    def _blame(self, step: int) -> dict[str, Any]:
-        plan, learner = self._plan, self._assembly.learner
-        batch = batch_of(plan.spec.seed, self._assembly.timeline, step)
-        with self._pulse.slowly("evaluating"):
-            lines, text = describe_batch(
-                learner.forward_with(learner.current),
-                plan.task,
-                plan.dataset.train,
-                batch,
-                learner.device,
-            )
-        return {"lines": lines, "reason": text}
+        self._link.send("raised", kind="memory" if memory else "exception", **account_of(error))
 
     def _save_if_last_holder(self) -> None:
-        if self._replica.trust is Trust.GOOD and self._link.ask("last_holder"):
+        whole = self._plan.layout is None and self._replica.trust is Trust.GOOD
+        if whole and self._link.ask("last_holder"):
             # The exception that brought us here is the one to report.
             with contextlib.suppress(Exception):
                 self._vault.save(self._state, required=True)
@@ -259,11 +258,3 @@ class _FirstStep(Callback):
 
     def next_due(self, step: int) -> int | None:
         return step + 1 if step == self._step else None
-
-
-def _account_of(error: Exception) -> dict[str, str]:
-    cause = error.__cause__ if isinstance(error, TornStateError) and error.__cause__ else error
-    return {
-        "reason": f"{type(cause).__name__}: {cause}",
-        "stack": "".join(traceback.format_exception(cause)),
-    }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from trainer.build.plan import Plan
+from trainer.errors import refuse
 from trainer.launch.drill.trial import Trial
 from trainer.spec.fault_tolerance import FaultKind, InjectionSpec
 from trainer.spec.run import RunSpec
@@ -36,6 +37,12 @@ def changed(plan: Plan, values: Mapping[str, Any]) -> Plan:
 
 
 def shortened(plan: Plan) -> Plan:
+    if plan.partition and plan.spec.parallel.nodes > 1 and plan.spec.device != "cpu":
+        raise refuse(
+            "parallel.nodes",
+            "The drill runs all ranks on this host, which has no GPUs for those of the others. "
+            "Drill a layout that fits one host, or set device=cpu.",
+        )
     steps = min(_STEPS, plan.timeline.last_step)
     values: dict[str, Any] = {
         "epochs": None,
@@ -44,6 +51,8 @@ def shortened(plan: Plan) -> Plan:
         "parallel.nodes": 1,
         "fault_tolerance.inject": [],
     }
+    if plan.partition:
+        values["parallel.workers"] = plan.ranks
     if every := plan.spec.checkpoint.every:
         own = every.steps(plan.timeline.steps_per_epoch) or steps
         values["checkpoint.every"] = min(own, max(steps // _SAVES, 1))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from trainer.launch.supervisor.host import Host
@@ -92,3 +93,19 @@ class Crew:
             moving = iter([member for member in own if member.rank not in ranks])
             places += [staying.get(rank) or next(moving) for rank in ranks]
         return places
+
+    def seat(self, team: list[Member]) -> list[Member]:
+        """The team of a split model in rank order. A survivor's slices tie it to its rank."""
+        seats = {member.rank: member for member in team if member.rank is not None}
+
+        def distance(rank: int, host: Host) -> int:
+            """A host's ranks are consecutive, as far as that can be."""
+            first = rank - rank % self._per_host
+            hosts = [seats[r].host for r in range(first, first + self._per_host) if r in seats]
+            return 0 if host in hosts else 2 if hosts else 1
+
+        for member in sorted(team, key=lambda member: self.hosts.index(member.host)):
+            if member.rank is None:
+                free = [rank for rank in range(len(team)) if rank not in seats]
+                seats[min(free, key=partial(distance, host=member.host))] = member
+        return [seats[rank] for rank in range(len(team))]

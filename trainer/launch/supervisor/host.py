@@ -27,8 +27,8 @@ from trainer.errors import EXIT_FAILED
 from trainer.launch.supervisor.reactor import Reactor
 from trainer.launch.supervisor.signals import STOP_SIGNALS
 from trainer.runtime.channel import Channel, Message
+from trainer.worker.entry import run_worker
 from trainer.worker.link import HEARTBEAT_SECONDS
-from trainer.worker.worker import run_worker
 
 LOOPBACK = "127.0.0.1"
 

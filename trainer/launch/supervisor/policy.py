@@ -26,8 +26,9 @@ class Fault:
         if self.kind in _BAD_STEP_KINDS:
             return f"{_BAD_STEP_KINDS[self.kind]} at step {self.step:,}{where}."
         if self.kind == "corrupt":
-            who = "The replicas differ" if self.rank is None else f"Rank {self.rank} is outvoted"
-            return f"{who} at step {self.step:,}: a state is corrupt."
+            if self.rank is None:
+                return f"The checksums differ at step {self.step:,}: a state is corrupt."
+            return f"The state of rank {self.rank} is corrupt at step {self.step:,}."
         who = "" if self.rank is None else f"Rank {self.rank} "
         return f"{who}{self.reason.rstrip('.')} (step {self.step:,})."
 

@@ -12,6 +12,7 @@ from trainer.launch.supervisor.crew import Crew, Member
 from trainer.launch.supervisor.host import Host
 from trainer.launch.supervisor.policy import Policy
 from trainer.launch.supervisor.recorder import Recorder
+from trainer.runtime.channel import Message
 
 _FAILED_STARTS = 3
 _HIRING_PAUSE_SECONDS = 60.0
@@ -44,6 +45,10 @@ class Staffing:
     def vacant(self) -> bool:
         """Whether a new group is needed."""
         return self._vacant_since is not None
+
+    def is_current(self, message: Message) -> bool:
+        """Whether it comes from the latest group."""
+        return bool(message["generation"] == self.generation)
 
     def vacate(self) -> None:
         self._vacant_since = self._vacant_since or time.monotonic()
@@ -79,7 +84,11 @@ class Staffing:
             return False
         if self._awaits_a_death():
             return True
-        if not any(map(crew.is_local, team)):
+        if self._plan.partition:
+            team = self._fill_every_rank()
+            if len(team) < self._plan.ranks:
+                return self._failed_starts < _FAILED_STARTS
+        elif not any(map(crew.is_local, team)):
             if self._failed_starts >= _FAILED_STARTS:
                 return False
             self.hire(crew.hosts[0], with_spares=False)
@@ -90,6 +99,17 @@ class Staffing:
         self.save_attempts += 1
         self._order(team, "save")
         return True
+
+    def _fill_every_rank(self) -> list[Member]:
+        """It takes every rank to save a split model. This host stands in for a lost one."""
+        crew, parallel = self._crew, self._plan.spec.parallel
+        stand_ins = parallel.workers * (parallel.nodes - len(crew.hosts))
+        for host in crew.hosts:
+            wanted = parallel.workers + (stand_ins if host is crew.hosts[0] else 0)
+            crew.hire(host, wanted, time.monotonic())
+        team = crew.available()
+        others = [m for m in crew if crew.is_local(m) and m.ready and m not in team]
+        return team + sorted(others, key=lambda member: member.rank is None)[:stand_ins]
 
     def _awaits_a_death(self) -> bool:
         """Until a dismissed rank is dead, it may still write a checkpoint or hold a GPU."""
@@ -136,7 +156,8 @@ class Staffing:
         for member in self._crew:
             if member not in team:
                 member.rank = None
-        for rank, member in enumerate(self._crew.line_up(team)):
+        arrange = self._crew.seat if self._plan.partition else self._crew.line_up
+        for rank, member in enumerate(arrange(team)):
             if rank != member.rank and goal == "train":
                 self._recorder.event(
                     "worker_started", rank=rank, pid=member.pid, host=member.host.name

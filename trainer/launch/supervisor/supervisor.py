@@ -23,6 +23,7 @@ from trainer.launch.supervisor.recorder import Recorder
 from trainer.launch.supervisor.signals import Signals
 from trainer.launch.supervisor.staffing import NoTeamError, Staffing
 from trainer.launch.supervisor.stop_files import StopFiles
+from trainer.launch.supervisor.switchboard import Switchboard
 from trainer.launch.supervisor.watchdog import Watchdog
 from trainer.runtime.channel import Message
 from trainer.state import Lap
@@ -63,6 +64,7 @@ class Supervisor:
         self._crew = Crew(self._local, plan.spec.parallel.workers)
         self._policy = Policy(self._spec)
         self._staffing = Staffing(plan, self._crew, self._policy, recorder)
+        self._switchboard = Switchboard(self._spec, self._crew, self._staffing, recorder)
         self._watchdog = Watchdog(self._spec, self._crew, time.monotonic())
         limit = plan.spec.time_limit
         self._deadline = launched_at + limit.amount if limit else None
@@ -124,7 +126,8 @@ class Supervisor:
         if kind != "running" or member.activity:
             member.heard_at = time.monotonic()
         if kind in ("exited", "event") or (kind != "running" and not member.dismissed):
-            getattr(self, f"_on_{kind}")(member, message)
+            handle = self._switchboard.handlers.get(kind) or getattr(self, f"_on_{kind}")
+            handle(member, message)
 
     def _on_started(self, member: Member, message: Message) -> None:
         member.pid = message["pid"]
@@ -144,13 +147,8 @@ class Supervisor:
             self._staffing.compiled = False
             text = f"The step cannot be compiled, so it runs eagerly ({message['reason']})."
             self._recorder.event("compile_failed", reason=message["reason"], message=text)
-        if self._is_current(message):
+        if self._staffing.is_current(message):
             self._staffing.vacate()
-
-    def _on_publish(self, member: Member, message: Message) -> None:
-        if self._is_current(message):
-            for peer in self._crew.ranked:
-                peer.send("published", key=message["key"], value=message["value"])
 
     def _on_joined(self, member: Member, message: Message) -> None:
         member.holds_state = True
@@ -166,7 +164,7 @@ class Supervisor:
     def _on_steps(self, member: Member, message: Message) -> None:
         if message["generation"] == self._joined:
             lap = Lap(**message["lap"]) if message["lap"] else None
-            at_work = self._is_current(message) and not self._staffing.vacant
+            at_work = self._staffing.is_current(message) and not self._staffing.vacant
             self._recorder.steps(message["rows"], lap, regrouped=at_work)
             if lap and member.rank is not None:
                 self._recorder.rank_lap(member.rank, lap)
@@ -177,40 +175,17 @@ class Supervisor:
         if leads and not self._recorder.recovering:
             self._recorder.timesheet.add(message["activity"], message["seconds"])
 
-    def _on_note(self, member: Member, message: Message) -> None:
-        if member.rank is not None:
-            self._recorder.note(member.rank, message["topic"], message["fields"])
-
     def _on_event(self, member: Member, message: Message) -> None:
         self._recorder.event(message["event"], **message["fields"])
         if message["event"] == "checkpoint_saved":
             self._policy.note_progress("checkpoint", message["fields"]["step"])
-
-    def _on_flush(self, member: Member, message: Message) -> None:
-        self._recorder.check_directory()  # a save follows
-        member.send("reply", number=message["number"], answer=None)
-        self._recorder.sync()
-
-    def _on_claim(self, member: Member, message: Message) -> None:
-        entries = self._spec.inject
-        entry = entries[message["index"]]
-        repeat = entries[: message["index"]].count(entry)
-        answer = self._recorder.claim(entry.model_dump() | {"repeat": repeat})
-        member.send("reply", number=message["number"], answer=answer)
-
-    def _on_last_holder(self, member: Member, message: Message) -> None:
-        """A worker that raised asks whether it should save before it is replaced."""
-        member.holds_state = False
-        alone = not any(other.holds_state for other in self._crew)
-        answer = alone and self._spec.save_on_failure and self._crew.is_local(member)
-        member.send("reply", number=message["number"], answer=answer)
 
     def _on_broken(self, member: Member, message: Message) -> None:
         self._watchdog.note_break(message["generation"], message["reason"], time.monotonic())
 
     def _on_verdict(self, member: Member, message: Message) -> None:
         """Every rank sees a bad step or a corruption, and says so."""
-        if self._is_current(message) and message["generation"] > self._judged:
+        if self._staffing.is_current(message) and message["generation"] > self._judged:
             self._judged = message["generation"]
             self._staffing.tainted |= message["fault"]["kind"] == "corrupt"
             self._suffer(Fault(**message["fault"]))
@@ -246,9 +221,6 @@ class Supervisor:
             self._recorder.end_outage()
         self._ending.report = message
         self._outcome = self._ending
-
-    def _is_current(self, message: Message) -> bool:
-        return bool(message["generation"] == self._staffing.generation)
 
     # Faults
 

@@ -1,0 +1,33 @@
+"""The start of a worker's process."""
+
+import contextlib
+import os
+import signal
+from typing import NoReturn
+
+from trainer.build.plan import Plan
+from trainer.runtime.channel import Channel
+from trainer.runtime.pulse import Pulse
+from trainer.worker.blame import account_of
+from trainer.worker.link import Link
+from trainer.worker.worker import Worker
+
+
+def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoReturn:
+    """Serve until the supervisor ends this process. `address` is where peers can reach it."""
+    if plan.ranks > 1 and hasattr(os, "SCHED_BATCH"):
+        # On shared cores, waking peers would preempt each other in the middle of a collective.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    pulse = Pulse()
+    link = Link(channel, pulse)
+    signal.signal(signal.SIGTERM, lambda number, _: setattr(link, "signal_received", number))
+    try:
+        with pulse.slowly("starting"):
+            worker = Worker(plan, link, pulse, slot, address)
+    except Exception as error:
+        link.send("raised", kind="exception", **account_of(error))
+        with pulse:
+            while True:
+                signal.pause()
+    worker.serve()

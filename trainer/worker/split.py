@@ -1,0 +1,64 @@
+"""What a worker needs for saving and recovery when the model is split."""
+
+from functools import partial
+
+import torch
+
+from trainer.build.assembly import Assembly
+from trainer.build.plan import Plan
+from trainer.checkpoint.regions import whole
+from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.streaming import Target
+from trainer.checkpoint.team import Mail, Team, find_able
+from trainer.resilience import custody
+from trainer.resilience.slices import Slices
+from trainer.runtime.group import Group
+from trainer.runtime.talk import announce, raw
+from trainer.state import MODEL
+
+
+def slices_of(assembly: Assembly) -> Slices | None:
+    plan, learner = assembly.plan, assembly.learner
+    if plan.layout is None:
+        return None
+    return Slices(
+        lots=custody.sliced(plan.layout, plan.spec.parallel.workers),
+        seal=assembly.seal,
+        step_totals=assembly.step_totals,
+        finish_step=assembly.finish_step,
+        keep_as_best=learner.keep_as_best,
+        initialize=partial(_initialize, assembly),
+    )
+
+
+def _initialize(assembly: Assembly, group: Group) -> None:
+    """A collective. Weights that come from a file have been read on the first host alone."""
+    plan, learner = assembly.plan, assembly.learner
+    assert plan.partition is not None and plan.layout is not None
+    learner.initialize()
+    model = plan.spec.model
+    loaded = model.init_from is not None or model.type == "huggingface"
+    if plan.spec.parallel.nodes == 1 or not announce(group, loaded):
+        return
+    anatomy = plan.partition.anatomy
+    initial = anatomy.sketch.initial
+    buffers = dict(initial.model.named_buffers())
+    for name in dict.fromkeys(anatomy.first_names.values()):
+        if (like := plan.whole_state.get(MODEL + name)) is None or not like.numel():
+            continue
+        values = torch.empty_like(like, device="cpu")
+        if group.leads:
+            values.copy_(buffers[name] if name in buffers else initial.value(name))
+        group.broadcast(raw(values), 0)
+        region = plan.layout.placements[MODEL + name].region(plan.layout.mesh, group.rank)
+        for copies in (learner.current, learner.best, learner.average):
+            if region is not None and name in copies:
+                Target(region, copies[name]).take(whole(values.shape), values)
+
+
+def form_team(plan: Plan, group: Group, store: CheckpointStore, mail: Mail) -> Team:
+    """A collective."""
+    assert plan.layout is not None
+    if plan.spec.parallel.nodes == 1:
+        return Team(group, plan.layout, mail, range(group.size))
+    return Team(group, plan.layout, mail, find_able(group, plan.layout, store.run, store.key))

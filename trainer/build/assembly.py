@@ -19,6 +19,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.logbook import Logbook, Row
 from trainer.engine.loop import Loop
 from trainer.engine.loss_scale import scaler_for
+from trainer.engine.seal import Seal
 from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
@@ -26,9 +27,20 @@ from trainer.engine.wrapping import Wrapping
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.state import Lap
+from trainer.tasks.diagnostics import Diagnosed
+
+
+def assemble(plan: Plan, device: torch.device, pulse: Pulse) -> "Assembly":
+    if plan.partition is None:
+        return Assembly(plan, device, pulse)
+    from trainer.build.split_assembly import SplitAssembly
+
+    return SplitAssembly(plan, device, pulse)
 
 
 class Assembly:
+    """For a worker that holds the whole model. `SplitAssembly` is for one that holds a part."""
+
     def __init__(self, plan: Plan, device: torch.device, pulse: Pulse) -> None:
         self.plan = plan
         self.pulse = pulse
@@ -37,6 +49,25 @@ class Assembly:
         wrapping = Wrapping(plan.model, spec.precision, spec.recompute)
         self._step = Step(self.learner, plan.task, spec.fault_tolerance.spike_factor, wrapping)
         self._sinks: dict[int, Sink] = {}
+
+    def take_rank(self, rank: int, initial: bool = True) -> None:
+        """Under a layout, a new rank gets a new learner: with the initial values, or zeros."""
+
+    def bind(self, group: Group) -> None:
+        """Collective. Under a layout, the model computes on the group that was bound last."""
+
+    @property
+    def seal(self) -> Seal | None:
+        """Under a layout, over this rank's weights and slots. Each step checks and renews it."""
+        return None
+
+    def step_totals(self) -> tuple[int, list[float]] | None:
+        """Under a layout: the newest step that was completed here, and what `finish_step` needs."""
+        return None
+
+    def finish_step(self, step: int, totals: list[float]) -> bool:
+        """Update the tensors as other ranks have, if the last collective of `step` broke here."""
+        return False
 
     @property
     def timeline(self) -> Timeline:
@@ -64,7 +95,19 @@ class Assembly:
     ) -> Loop:
         plan, spec, timeline = self.plan, self.plan.spec, self.timeline
         sink = self.sink(group.size)
-        station = Station(plan, self.learner, sink, group, timeline, self.pulse, post, emit)
+        self.bind(group)
+        station = Station(
+            plan,
+            self.learner,
+            sink,
+            group,
+            timeline,
+            self.pulse,
+            post,
+            emit,
+            stop_requested,
+            self.result,
+        )
         steering = deciders.Steering.at(station)
         sink.follow(group, timeline, steering.schedule)
         intervals = {
@@ -114,15 +157,25 @@ class Assembly:
         return learner.delivered, progress.step
 
     def score(
-        self, weights: Mapping[str, Tensor], group: Group, prefixes: Sequence[str] = (VALID, TEST)
+        self,
+        weights: Mapping[str, Tensor],
+        group: Group,
+        prefixes: Sequence[str] = (VALID, TEST),
+        diagnosed: bool = False,
     ) -> dict[str, Any]:
         """The metrics of `weights` on the held-out splits that the run has."""
         splits = {VALID: self.plan.dataset.valid, TEST: self.plan.dataset.test}
-        forward = self.learner.forward_with(weights)
+        task = Diagnosed(self.plan.task) if diagnosed else self.plan.task
+        forward, scorers = self.learner.forward_with(weights), self._scorers(group)
+        lockstep = self.plan.partition is not None
         metrics: dict[str, Any] = {}
         with self.pulse.slowly("evaluating"):
             for prefix in prefixes:
                 if split := splits[prefix]:
-                    found = evaluate(forward, self.plan.task, split, self.learner.device, group)
+                    found = evaluate(forward, task, split, self.learner.device, scorers, lockstep)
                     metrics |= {prefix + name: value for name, value in found.items()}
         return metrics
+
+    def _scorers(self, group: Group) -> Group:
+        """The ranks that take turns at a split's examples."""
+        return group

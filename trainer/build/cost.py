@@ -27,7 +27,7 @@ class Cost:
 def measure(model: nn.Module, split: Split, outputs: int) -> Cost:
     """Also refuses a model that cannot take the data, or gives outputs of the wrong width."""
     cost = Cost()
-    inputs = torch.tensor(split.inputs[:_EXAMPLES])
+    inputs = torch.tensor(split.inputs[:_EXAMPLES], device=next(model.parameters()).device)
 
     def count(layer: nn.Module, _: Any, output: Any) -> None:
         if not isinstance(output, Tensor) or not output.ndim:

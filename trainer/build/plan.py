@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from trainer.build.cost import Cost, measure
 from trainer.build.custom_callbacks import Functions, custom_callbacks, named_functions
@@ -20,6 +21,7 @@ from trainer.engine.order import Division
 from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
 from trainer.engine.wrapping import Wrapping
 from trainer.errors import Problems
+from trainer.layout.placement import Layout
 from trainer.models import advise
 from trainer.optim import Optimizer, build_optimizer
 from trainer.signature import Advice
@@ -28,8 +30,12 @@ from trainer.spec.interval import Interval
 from trainer.spec.run import RunSpec
 from trainer.tasks import Task
 
+if TYPE_CHECKING:
+    from trainer.parallel.partition import Partition
+
 # Separable data improves its loss by ever smaller amounts, for as long as it is allowed to.
 _IMPLICIT_EARLY_STOPPING = EarlyStoppingSpec(min_delta=1e-4)
+_PASSES_PER_STAGE = 2
 
 
 @dataclass(frozen=True)
@@ -40,16 +46,35 @@ class Plan:
     dataset: Dataset
     task: Task
     model: nn.Module
+    """Under a layout, its parameters are on the meta device."""
     cost: Cost
     optimizer: Optimizer
     custom_callbacks: list[Callback | Observer]
     functions: Functions
+    partition: "Partition | None" = None
+    """None unless the mesh splits the model."""
 
     def under(self, spec: RunSpec) -> Self:
         """The same data and model, for a spec with its `auto`s settled or its advice taken."""
         if spec.optimizer == self.spec.optimizer:
             return replace(self, spec=spec)
         return replace(self, spec=spec, optimizer=build_optimizer(spec.optimizer, self.model))
+
+    @cached_property
+    def whole_state(self) -> dict[str, Tensor]:
+        """Under a layout: the state of a one-worker run, on the meta device, with its ties."""
+        from trainer.parallel.learner import whole_state
+
+        assert self.partition is not None
+        return whole_state(self.spec, self.partition)
+
+    @cached_property
+    def layout(self) -> Layout | None:
+        if self.partition is None:
+            return None
+        from trainer.parallel.learner import layout_of
+
+        return layout_of(self.partition, self.whole_state)
 
     @cached_property
     def objective(self) -> Objective:
@@ -90,10 +115,7 @@ class Plan:
         return Timeline(examples, min(spec.batch_size, examples), length)
 
     def division(self, ranks: int) -> Division:
-        spec = self.spec
-        return Division.of(
-            self.timeline.batch_size, spec.micro_batch_size, ranks, spec.parallel.reproducible
-        )
+        return _division(self.spec, len(self.dataset.train), ranks)
 
     @property
     def early_stopping(self) -> EarlyStoppingSpec | None:
@@ -127,19 +149,55 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
             task = task_for(spec, fitted)
             check_metrics(spec, task, dataset)
         _check_batches(spec, dataset, problems)
-        model = model_for(spec, fitted, task)
-        with problems.collect():
-            Wrapping(model, spec.precision, spec.recompute)  # for its check of the patterns
-        cost = measure(model, dataset.train, task.output_width)
-        optimizer = build_optimizer(spec.optimizer, model)
+        if spec.parallel.ranks_per_copy > 1:
+            _check_layout_keys(spec, problems)
+            partition, cost = _split_model(spec, dataset, task)
+            model = partition.anatomy.model
+        else:
+            partition, model = None, model_for(spec, fitted, task)
+            with problems.collect():
+                Wrapping(model, spec.precision, spec.recompute)  # for its check of the patterns
+            cost = measure(model, dataset.train, task.output_width)
+        if partition is None or spec.optimizer.type != "custom":
+            optimizer = build_optimizer(spec.optimizer, model)
     problems.raise_if_any()
-    return Plan(spec, dataset, task, model, cost, optimizer, callbacks, functions)
+    return Plan(spec, dataset, task, model, cost, optimizer, callbacks, functions, partition)
+
+
+def _split_model(spec: RunSpec, dataset: Dataset, task: Task) -> tuple["Partition", Cost]:
+    from trainer.build.splitting import partition_for, sketch_for
+
+    fitted, example = dataset.preprocessing, torch.tensor(dataset.train.inputs[[0, -1]])
+    sketch = sketch_for(spec, signature_of(fitted, task), fitted.blueprint, example)
+    cost = measure(sketch.stand_in(), dataset.train, task.output_width)
+    partition = partition_for(spec, sketch, example, min(spec.batch_size, len(dataset.train)))
+    Wrapping(sketch.model, spec.precision, partition.recomputed(spec.recompute))
+    return partition, cost
+
+
+def _check_layout_keys(spec: RunSpec, problems: Problems) -> None:
+    if spec.parallel.reproducible:
+        reason = "It gathers whole gradients, so it cannot go with shard, tensor or pipeline."
+        problems.add("parallel.reproducible", reason)
+    if spec.fault_tolerance.shrink:
+        reason = "A layout needs every one of its workers. Give it fault_tolerance.spares instead."
+        problems.add("fault_tolerance.shrink", reason)
+    if spec.optimizer.type == "custom":
+        reason = "A third-party optimizer may need whole tensors, and a layout gives it slices."
+        problems.add("optimizer", f"{reason} Use a built-in one, or replicas only.")
+
+
+def _division(spec: RunSpec, examples: int, ranks: int) -> Division:
+    parallel, batch_size = spec.parallel, min(spec.batch_size, examples)
+    parts, micro = max(1, ranks // (parallel.tensor * parallel.pipeline)), spec.micro_batch_size
+    if micro is None and parallel.pipeline > 1:
+        # With one pass to a step, all stages but one would be waiting.
+        micro = -(-batch_size // (parts * parallel.pipeline * _PASSES_PER_STAGE))
+    return Division.of(batch_size, micro, parts, parallel.reproducible)
 
 
 def _check_batches(spec: RunSpec, dataset: Dataset, problems: Problems) -> None:
-    batch_size, parallel = min(spec.batch_size, len(dataset.train)), spec.parallel
-    ranks = parallel.workers * parallel.nodes
-    division = Division.of(batch_size, spec.micro_batch_size, ranks, parallel.reproducible)
+    division = _division(spec, len(dataset.train), spec.parallel.ranks)
     if getattr(spec.model, "norm", None) == "batch" and division.micro < 2:
         problems.add(
             "model.norm",

@@ -1,7 +1,9 @@
 """What a built-in callback is made from, in a worker and in the supervisor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from trainer.build.plan import Plan
 from trainer.callbacks.screen import Screen
@@ -27,6 +29,10 @@ class Station:
     """`post(topic, **fields)` sends plain JSON to every `Observer.on_note`."""
     emit: Callable[..., None]
     """`emit(event, **fields)` adds a row to `events.jsonl` if this rank leads."""
+    stop_requested: Callable[[], bool]
+    """This rank's own view: agree on it before acting."""
+    result: Callable[[], tuple[Mapping[str, Tensor], int]]
+    """The weights that the run would deliver now, and their step."""
 
     @property
     def run(self) -> RunDir:

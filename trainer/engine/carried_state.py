@@ -6,9 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from trainer.engine.update import Carried
-from trainer.state import MODEL, Snapshot, TrainState
-
-AVERAGE = "average/"
+from trainer.state import AVERAGE, MODEL, Snapshot, TrainState
 
 
 class CarriedState(TrainState):

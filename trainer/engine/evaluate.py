@@ -31,17 +31,27 @@ def _chunks(inputs: NDArray[Any]) -> list[slice]:
 
 @torch.no_grad()
 def evaluate(
-    forward: Forward, task: Task, split: Split, device: torch.device, group: Group = _ALONE
+    forward: Forward,
+    task: Task,
+    split: Split,
+    device: torch.device,
+    group: Group = _ALONE,
+    lockstep: bool = False,
 ) -> dict[str, Any]:
-    """The task's metrics over a split. The ranks take turns at chunks, and all get the result."""
+    """The task's metrics over a split. The ranks take turns at chunks, and all get the result.
+
+    With `lockstep`, every rank calls `forward` equally often, as a split model needs.
+    """
 
     def score(rows: slice) -> Tensor:
         inputs = torch.tensor(split.inputs[rows], device=device)
         targets = torch.tensor(split.targets[rows], device=device)
         return task.score(forward(inputs[:, : split.bucket_of(rows)]), targets).cpu()
 
-    own = [(rows, score(rows)) for rows in _chunks(split.inputs)[group.rank :: group.size]]
-    width = (own[0][1] if own else score(slice(1))).shape[1]
+    chunks = _chunks(split.inputs)
+    own = [(rows, score(rows)) for rows in chunks[group.rank :: group.size]]
+    idles = not own or (lockstep and len(own) * group.size < len(chunks))
+    width = (score(slice(1)) if idles else own[0][1]).shape[1]
     scores = torch.zeros(len(split), width, dtype=torch.float64)
     for rows, found in own:
         scores[rows] = found

@@ -1,5 +1,6 @@
 """From a request to a plan with nothing left to settle: what `fit`, `check` and `drill` share."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,9 @@ from trainer.build.plan import Plan, build_plan
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.warm_start import Report, warm_start
 from trainer.data import Preprocessing
-from trainer.errors import Problems
+from trainer.errors import Problems, refuse
 from trainer.launch import cluster, exit_export
+from trainer.launch.config.layers import SAVED
 from trainer.launch.request import Request
 from trainer.models import load_pretrained
 from trainer.rundir.paths import RunDir
@@ -49,7 +51,7 @@ def prepare_run(request: Request) -> Preparation:
 
     problems, report = Problems(), None
     with problems.collect():
-        request = request.settle(settle_autos(plan))
+        request = request.settle(settle_autos(plan) | _eager_if_split(request, plan))
         for callbacks in (deciders, monitors, recorders):
             callbacks.check(plan.under(request.spec), problems)
     with problems.collect():
@@ -58,11 +60,36 @@ def prepare_run(request: Request) -> Preparation:
         _check_length(spec, plan, progress, problems)
     else:
         with problems.collect():
-            load_pretrained(plan.model, spec.model)
-            if spec.model.init_from:
-                report = warm_start(plan.model, spec.model.init_from, spec.checkpoint.key_file)
+            report = _load_first_weights(plan)
     problems.raise_if_any()
+    if plan.partition and spec.mode != "check":
+        # Once here, and not in each worker that is forked.
+        from trainer.build.split_assembly import warm_up
+
+        warm_up(plan.partition)
     return Preparation(request, plan.under(request.spec), progress, report)
+
+
+def _eager_if_split(request: Request, plan: Plan) -> dict[str, Any]:
+    if plan.partition is None:
+        return {}
+    composition, key = request.composition, "sink.compile"
+    saved = composition.stack.origins.get(("sink", "compile")) == SAVED
+    if request.spec.sink.compile is True and not (saved and key in composition.launch.settled):
+        raise refuse(key, "A model that is split among workers runs eagerly. Leave it out.")
+    return {key: False}
+
+
+def _load_first_weights(plan: Plan) -> Report | None:
+    spec, model = plan.spec, plan.model
+    with contextlib.ExitStack() as stack:
+        if plan.partition and spec.mode != "check":
+            initial = plan.partition.anatomy.sketch.initial
+            model = initial.model
+            stack.enter_context(initial.loading())
+        load_pretrained(model, spec.model)
+        source = spec.model.init_from
+        return warm_start(model, source, spec.checkpoint.key_file) if source else None
 
 
 def _check_length(spec: RunSpec, plan: Plan, progress: dict[str, Any], problems: Problems) -> None:

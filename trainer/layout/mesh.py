@@ -56,3 +56,11 @@ class Mesh:
             place = zip(AXES, self.coordinates(rank), strict=True)
             groups[tuple(index for axis, index in place if axis not in axes)].append(rank)
         return list(groups.values())
+
+    def neighbours(self, rank: int, *axes: Axis) -> list[int]:
+        """The one of `groups(*axes)` that holds `rank`."""
+        ranks = [0]
+        for axis, index in zip(AXES, self.coordinates(rank), strict=True):
+            indices = range(self.degree(axis)) if axis in axes else [index]
+            ranks = [outer * self.degree(axis) + inner for outer in ranks for inner in indices]
+        return ranks

@@ -6,6 +6,7 @@ The module named after a `model.type` has
 - `design(spec, signature) -> dict`: the blueprint, plain JSON. It is made once for a new run and
   saved with it, for what `auto` sizes came to, or a pretrained model's own config;
 - `advise(spec, signature) -> Advice`;
+- `seams(spec) -> Seams`: where tensor parallelism and a pipeline divide it;
 - `load_pretrained(model, spec) -> None`, called only when a run starts from step 0.
 """
 
@@ -19,6 +20,7 @@ import torch
 from torch import nn
 
 from trainer.errors import Problems, did_you_mean, refuse
+from trainer.layout.seams import Seams
 from trainer.models.image_input import take_images
 from trainer.signature import Advice, ImageInputs, Signature
 from trainer.spec.model import ModelSpec
@@ -42,6 +44,11 @@ def advise(spec: ModelSpec, signature: Signature) -> Advice:
     return advice(spec, signature) if advice else Advice()
 
 
+def seams_of(spec: ModelSpec) -> Seams:
+    seams = getattr(_maker(spec), "seams", None)
+    return seams(spec) if seams else Seams()
+
+
 def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:
     if load := getattr(_maker(spec), "load_pretrained", None):
         load(model, spec)
@@ -58,10 +65,21 @@ def build_model(
             parameter.numel() for parameter in build(spec, signature, blueprint).parameters()
         )
     if size > MAX_PARAMETERS:
-        raise refuse("model", f"That is {size:,} parameters; the limit is 2^31.")
+        raise refuse(
+            "model",
+            f"That is {size:,} parameters; the limit is 2^31 for one worker. "
+            "parallel.shard divides them among several.",
+        )
+    return construct_model(spec, signature, blueprint, seed)
+
+
+def construct_model(
+    spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int
+) -> nn.Module:
+    """Of any size, on the default device."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model: nn.Module = build(spec, signature, blueprint)
+        model: nn.Module = _maker(spec).build(spec, signature, blueprint)
     if isinstance(signature.inputs, ImageInputs):
         take_images(model, signature.inputs)
     _freeze(model, spec.freeze)

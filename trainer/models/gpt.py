@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import refuse
+from trainer.layout.seams import Seams
 from trainer.signature import Advice, Signature, TokenInputs
 from trainer.spec.model.gpt import GptSpec
 
@@ -16,13 +17,14 @@ _INITIAL_DEVIATION = 0.02
 class Attention(nn.Module):
     def __init__(self, spec: GptSpec) -> None:
         super().__init__()
-        self.heads = spec.heads
+        self.head_width = spec.width // spec.heads
         self.dropout = spec.dropout
         self.query_key_value = nn.Linear(spec.width, 3 * spec.width, bias=False)
         self.output = nn.Linear(spec.width, spec.width, bias=False)
 
     def forward(self, states: Tensor) -> Tensor:
-        parts = self.query_key_value(states).unflatten(2, (3, self.heads, -1)).unbind(dim=2)
+        # Under tensor parallelism, only some of the heads are here.
+        parts = self.query_key_value(states).unflatten(2, (3, -1, self.head_width)).unbind(dim=2)
         query, key, value = (part.transpose(1, 2) for part in parts)
         mixed = functional.scaled_dot_product_attention(
             query, key, value, dropout_p=self.dropout if self.training else 0.0, is_causal=True
@@ -77,6 +79,16 @@ def build(spec: GptSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.
             "To classify texts, use text_classifier or huggingface.",
         )
     return Gpt(spec, signature.inputs)
+
+
+def seams(spec: GptSpec) -> Seams:
+    return Seams(
+        columns=["*.query_key_value", "*.fc1"],
+        rows=["*.attention.output", "*.fc2"],
+        layers=["blocks.*"],
+        fused={"*.query_key_value": 3},
+        counts={"model.heads": spec.heads},
+    )
 
 
 def advise(spec: GptSpec, signature: Signature) -> Advice:

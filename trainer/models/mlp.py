@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainer.errors import refuse
+from trainer.layout.seams import Seams
 from trainer.signature import Signature, TokenInputs
 from trainer.spec.model import MlpSpec
 
@@ -31,3 +32,10 @@ def build(spec: MlpSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.
         width = hidden
     layers[f"fc{len(spec.hidden) + 1}"] = nn.Linear(width, signature.outputs)
     return nn.Sequential(layers)
+
+
+def seams(spec: MlpSpec) -> Seams:
+    layers = [f"fc{number}" for number in range(1, len(spec.hidden) + 2)]
+    if spec.norm != "none":  # it needs all of a layer's outputs, so each layer gathers them
+        return Seams(columns=layers[:-1], layers=layers)
+    return Seams(columns=layers[:-1:2], rows=layers[1::2], layers=layers)

@@ -55,7 +55,7 @@ class ParallelSpec(Spec):
     """Workers that each hold a stage: some consecutive layers."""
 
     layers: list[Text] = Field(default_factory=list)
-    """For `pipeline`: patterns of the modules at which a stage may begin, such as `encoder.layer.*`.
+    """For `pipeline`: patterns of the modules at which a stage may begin, such as `*.layers.*`.
     `gpt` and `mlp` need none."""
 
     nodes: Annotated[Count, Role.PLACEMENT] = 1

@@ -1,0 +1,144 @@
+"""Real ranks on Gloo with no supervisor, forked from a server that has imported torch."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.distributed import FileStore
+
+from tests import support
+from tests.training import launcher  # noqa: F401  (it sets up the fork server)
+from trainer.build.assembly import assemble
+from trainer.launch.preparation import prepare_run
+from trainer.launch.request import load_request
+from trainer.runtime.group import Group
+from trainer.runtime.peers import Peers
+from trainer.runtime.pulse import Pulse
+
+_PATIENCE_SECONDS = 900
+
+TABLE = (f"data.path={support.DIGITS}", "data.label=label")
+MLP = (*TABLE, "model=mlp", "model.hidden=[16,12,8]", "batch_size=22")
+GPT = (
+    f"data.path={support.ROOT / 'README.md'}",
+    "data=text",
+    "data.context=8",
+    "data.valid=0.02",
+    "model=gpt",
+    "model.layers=2",
+    "model.width=16",
+    "model.heads=4",
+    "batch_size=7",
+    "schedule.warmup=0",
+)
+SGD = ("optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0.9")
+
+
+def plan_of(*arguments):
+    words = ["device=cpu", "threads=1", "sink.compile=false", "log_every=1", *map(str, arguments)]
+    return prepare_run(load_request(words)).plan
+
+
+class Rank:
+    def __init__(self, plan, rank, directory):
+        self.plan, self.rank, self._directory = plan, rank, directory
+        self.assembly = assemble(plan, torch.device("cpu"), Pulse())
+        self.assembly.take_rank(rank)
+        self.group, self._generation = Group(), 0
+        self.regroup()
+
+    def regroup(self):
+        self.group.close()
+        self._generation += 1
+        if self.plan.ranks > 1:
+            self.group = Peers(self.rank, self.plan.ranks, self.assembly.pulse)
+            store = FileStore(f"{self._directory}/store-{self._generation}")
+            self.group.connect(store, "127.0.0.1", torch.device("cpu"))
+        self.assembly.bind(self.group)
+
+    def train(self, *callbacks):
+        """To the end. Returns the log's rows."""
+        rows = []
+        self.assembly.loop(
+            self.group, callbacks, (), lambda: False, lambda new, _: rows.extend(new)
+        ).run()
+        return rows
+
+    def whole_state(self):
+        learner = self.assembly.learner
+        if self.plan.layout is None:
+            return {name: tensor.numpy().copy() for name, tensor in learner.state.tensors.items()}
+        return {name: learner.whole(name).numpy().copy() for name in self.plan.layout.placements}
+
+
+def trained(rank):
+    """The log's rows and the whole state."""
+    return rank.train(), rank.whole_state()
+
+
+def on_ranks(work, *runs):
+    """For each run's arguments, what `work(rank)` returns on each rank."""
+    context = multiprocessing.get_context("forkserver")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_lead, args=(work, runs, theirs))
+    process.start()
+    theirs.close()
+    try:
+        assert ours.poll(_PATIENCE_SECONDS), "timed out"
+        found = ours.recv()
+    finally:
+        os.killpg(process.pid, 9)
+        process.join()
+    assert not isinstance(found, str), found
+    return found
+
+
+def _lead(work, runs, connection):
+    os.setsid()
+    try:
+        connection.send([_run(work, plan_of(*arguments)) for arguments in runs])
+    except Exception:
+        connection.send(traceback.format_exc())
+    connection.recv()
+
+
+def _run(work, plan):
+    with tempfile.TemporaryDirectory() as directory:
+        pipes = {}
+        for rank in range(plan.ranks):
+            ours, theirs = multiprocessing.Pipe()
+            if not os.fork():
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                try:
+                    theirs.send(work(place := Rank(plan, rank, Path(directory))))
+                    place.group.share([0])
+                except BaseException:
+                    theirs.send(RuntimeError(traceback.format_exc()))
+                sys.stderr.flush()
+                os._exit(0)
+            theirs.close()
+            pipes[rank] = ours
+        found = [pipe.recv() for pipe in pipes.values()]
+        errors = [str(result) for result in found if isinstance(result, RuntimeError)]
+        assert not errors, min(errors, key=lambda text: "GroupBrokenError" in text)
+        for _ in pipes:
+            os.wait()
+        return found
+
+
+def assert_follows(split, whole, tolerance=2e-5):
+    """Two results of `trained`: the same log and the same state, but for rounding."""
+    (rows, state), (whole_rows, whole_state) = split, whole
+    assert [list(row) for row in rows] == [list(row) for row in whole_rows]
+    for name in {name for row in rows for name in row if name.endswith("loss")}:
+        losses = ([row[name] for row in log if name in row] for log in (rows, whole_rows))
+        np.testing.assert_allclose(*losses, atol=tolerance, rtol=0, err_msg=name)
+    assert list(state) == list(whole_state)
+    for name, tensor in state.items():
+        assert tensor.dtype == whole_state[name].dtype, name
+        np.testing.assert_allclose(tensor, whole_state[name], 1e-3, tolerance, err_msg=name)

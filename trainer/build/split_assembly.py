@@ -1,0 +1,61 @@
+"""A plan on a device, under a layout."""
+
+import torch
+
+from trainer.build.assembly import Assembly
+from trainer.build.plan import Plan
+from trainer.engine.seal import Seal
+from trainer.parallel.learner import SplitLearner
+from trainer.parallel.partition import Partition
+from trainer.parallel.sink import SplitSink
+from trainer.runtime.group import Group
+from trainer.runtime.pulse import Pulse
+
+
+def warm_up(partition: Partition) -> None:
+    """Work out what all ranks need alike."""
+    _ = partition.anatomy.sketch.initial, partition.placements, partition.units
+
+
+class SplitAssembly(Assembly):
+    """It has no learner until it has taken a rank."""
+
+    learner: SplitLearner
+
+    def __init__(self, plan: Plan, device: torch.device, pulse: Pulse) -> None:
+        self.plan = plan
+        self.pulse = pulse
+        self._device = device
+        self._rank: int | None = None
+
+    def take_rank(self, rank: int, initial: bool = True) -> None:
+        if rank == self._rank:
+            return
+        plan, self._rank = self.plan, None
+        assert plan.partition is not None
+        self.learner = SplitLearner(plan.spec, plan.partition, rank, self._device)
+        if initial:
+            self.learner.initialize()
+        split, division = plan.dataset.train, plan.division(plan.ranks)
+        self._sink = SplitSink(plan.spec, self.learner, plan.task, split, division, self.pulse)
+        self._rank = rank
+
+    def bind(self, group: Group) -> None:
+        self.learner.relay.bind(group)
+
+    def sink(self, ranks: int) -> SplitSink:
+        return self._sink
+
+    @property
+    def seal(self) -> Seal | None:
+        return self._sink.seal
+
+    def step_totals(self) -> tuple[int, list[float]] | None:
+        return self._sink.totals
+
+    def finish_step(self, step: int, totals: list[float]) -> bool:
+        return self._sink.finish_step(step, totals)
+
+    def _scorers(self, group: Group) -> Group:
+        self.bind(group)
+        return self.learner.relay.along("replicas", "shard")

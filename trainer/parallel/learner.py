@@ -1,0 +1,155 @@
+"""A learner that holds one rank's slices."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from trainer.engine.learner import Learner
+from trainer.engine.loss_scale import scaler_for
+from trainer.layout.placement import Layout, Placement, shape_of
+from trainer.optim import build_optimizer
+from trainer.parallel.network import Network
+from trainer.parallel.partition import Partition
+from trainer.parallel.relay import Relay
+from trainer.parallel.slices import paired
+from trainer.spec.run import RunSpec
+from trainer.state import OPTIMIZER, Progress
+
+
+class SplitLearner(Learner):
+    """Its `model` is only a holder of the slices. `network` is what computes."""
+
+    def __init__(
+        self, spec: RunSpec, partition: Partition, rank: int, device: torch.device
+    ) -> None:
+        """Its tensors are zeros until `initialize`."""
+        self.partition = partition
+        self.relay = Relay(partition.mesh, rank, device)
+        self._shard_weights = spec.parallel.shard_weights
+        shapes = partition.local_shapes(rank)
+        # Other stages' parameters are there, empty, for the optimizer's patterns to find.
+        holder = _holder(partition, lambda name: shapes.get(name, (0,)))
+        super().__init__(
+            holder, build_optimizer(spec.optimizer, holder), device, scaler_for(spec), spec.ema
+        )
+        for tensors in (self.current, self.average, self.best, self.buffers):
+            for name in tensors.keys() - shapes.keys():
+                del tensors[name]
+        self.state.tensors = {
+            name: tensor
+            for name, tensor in self.state.tensors.items()
+            if (plain := _plain(name)) is None or plain in shapes
+        }
+        self._guards = {n: t.clone() for n, t in self.state.tensors.items() if _plain(n) is None}
+        self.rebuild_network()
+
+    def rebuild_network(self) -> None:
+        """After an error in a pass, which leaves the engines in its middle."""
+        self.network = Network(self.partition, self.relay, self.device, self._shard_weights)
+
+    @torch.no_grad()
+    def initialize(self) -> None:
+        """Make the state that of step 0: the same values as on one worker."""
+        anatomy = self.partition.anatomy
+        initial = anatomy.sketch.initial
+        buffers = dict(initial.model.named_buffers())
+        for name in dict.fromkeys(anatomy.first_names[name] for name in self.current):
+            whole = buffers[name] if name in buffers else initial.value(name)
+            region = self.partition.placements[name].region(self.relay.mesh, self.relay.rank)
+            for source, target in paired(whole, self.current[name], region or ()):
+                target.copy_(source)
+        for copies in (self.best, self.average):
+            for name, tensor in copies.items():
+                tensor.copy_(self.current[name])
+        for slot in self.slots:
+            slot.zero_()
+        for name, value in self._guards.items():
+            self.state.tensors[name].copy_(value)
+        self.state.progress = Progress()
+
+    def forward_with(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+        """Each call is collective. Ranks that share a part of the batch give the same inputs."""
+        on_device = {name: tensor.to(self.device) for name, tensor in tensors.items()}
+
+        def forward(inputs: Tensor) -> Tensor:
+            self.network.point_at(on_device)
+            return self.network.infer(inputs)
+
+        return forward
+
+    def whole(self, name: str) -> Tensor:
+        """Collective: a tensor of the state, put together on every rank."""
+        plain = _plain(name)
+        local = self.state.tensors.get(name)
+        return self.state.tensors[name] if plain is None else self.gathered(plain, local)
+
+    def gathered(self, name: str, local: Tensor | None) -> Tensor:
+        """Collective: put together a tensor that is laid out as the model's `name` is."""
+        relay, placement = self.relay, self.partition.placements[name]
+        dtype = self._dtypes[name]
+        whole = torch.empty(placement.shape, dtype=dtype, device=self.device)
+        for region, (source, *_) in placement.holders(relay.mesh).items():
+            piece = whole.new_empty(shape_of(region))
+            if source == relay.rank and local is not None:
+                piece.copy_(local)
+            relay.group.broadcast(piece, source)
+            for target, part in paired(whole, piece, region):
+                target.copy_(part)
+        return whole
+
+    @property
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        return {name: t.dtype for name, t in self.model.state_dict(keep_vars=True).items()}
+
+
+def whole_state(spec: RunSpec, partition: Partition) -> dict[str, Tensor]:
+    """The tensors of a one-worker run's state, on the meta device. Tied names have one tensor."""
+    holder = _holder(partition, lambda name: (1,))
+    optimizer = build_optimizer(spec.optimizer, holder)
+    learner = Learner(holder, optimizer, torch.device("cpu"), scaler_for(spec), spec.ema)
+    distinct: dict[int, Tensor] = {}
+    return {
+        name: distinct.setdefault(
+            tensor.data_ptr(),
+            tensor.new_empty(_placement(partition, name).shape, device="meta"),
+        )
+        for name, tensor in learner.state.tensors.items()
+    }
+
+
+def layout_of(partition: Partition, state: Mapping[str, Tensor]) -> Layout:
+    return Layout(partition.mesh, {name: _placement(partition, name) for name in state})
+
+
+def _placement(partition: Partition, name: str) -> Placement:
+    plain = _plain(name)
+    return Placement(()) if plain is None else partition.placements[plain]
+
+
+def _plain(name: str) -> str | None:
+    """The model's tensor that one of the state is laid out as. None for the guard's scalars."""
+    if name.startswith("guard/"):
+        return None
+    return name.split("/", 2 if name.startswith(OPTIMIZER) else 1)[-1]
+
+
+def _holder(partition: Partition, shape: Callable[[str], tuple[int, ...]]) -> nn.Module:
+    """Zeros under the model's names, in its order, tied and frozen as its own tensors are."""
+    holder, made = nn.Module(), dict[Tensor, Tensor]()
+    for name, tensor in partition.anatomy.model.state_dict(keep_vars=True).items():
+        *path, last = name.split(".")
+        owner = holder
+        for step in path:
+            if step not in owner._modules:
+                owner._modules[step] = nn.Module()
+            owner = owner._modules[step] or owner
+        if tensor not in made:
+            made[tensor] = torch.zeros(shape(name), dtype=tensor.dtype)
+            if isinstance(tensor, nn.Parameter):
+                made[tensor] = nn.Parameter(made[tensor], tensor.requires_grad)
+        if isinstance(own := made[tensor], nn.Parameter):
+            owner.register_parameter(last, own)
+        else:
+            owner.register_buffer(last, own)
+    return holder

@@ -1,0 +1,169 @@
+"""One rank's part of a model, on DTensor's tensor parallelism and FSDP2.
+
+It owns no weights. The engines are pointed at plain local tensors, which is all that the update,
+the checkpoints and recovery see.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from trainer.parallel.partition import Partition
+from trainer.parallel.relay import Relay
+from trainer.parallel.sketch import ghost
+from trainer.parallel.stage import Stage
+
+_MOST_DIMENSIONS = 8
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+class Network:
+    def __init__(
+        self, partition: Partition, relay: Relay, device: torch.device, shard_weights: bool
+    ) -> None:
+        self._partition = partition
+        self._relay = relay
+        self._device = device
+        self.model = model = copy.deepcopy(partition.anatomy.sketch.initial.model)
+        self._held = partition.held(relay.place.pipeline)
+        self._buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+        for name in self._buffers:
+            self._put(name, model.get_buffer(name).to(device))
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            if name not in self._held:
+                self._put(name, nn.Parameter(ghost(parameter, device), requires_grad=False))
+        if partition.mesh.tensor > 1:
+            self._divide_layers()
+        self.stage = Stage(model, partition, relay.place.pipeline)
+        self._units = self._shard(shard_weights) if partition.mesh.shard > 1 else []
+        self._pointed: dict[str, Tensor] = {}
+        self._padded: list[tuple[Tensor, Tensor]] = []
+        self.parameters: dict[str, nn.Parameter] = {}
+        """As the engines hold them between passes, each under its first name."""
+
+    def point_at(self, tensors: Mapping[str, Tensor]) -> None:
+        """Compute with these local tensors, by the names of the `state_dict`."""
+        self.set_buffers({name: t for name, t in tensors.items() if name in self._buffers})
+        weights = {name: t for name, t in tensors.items() if name not in self._buffers}
+        if any(self._pointed.get(name) is not tensor for name, tensor in weights.items()):
+            self._adopt(weights)
+        for copied, tensor in self._padded:
+            copied.copy_(tensor)
+
+    def set_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        for name, buffer in buffers.items():
+            self._put(name, buffer)
+
+    def hold_gradients(self, hold: bool) -> None:
+        """While they are held, weights stay gathered and gradients add up whole."""
+        if self._units:
+            self._units[-1].set_requires_gradient_sync(not hold)
+            self._units[-1].set_reshard_after_backward(not hold)
+
+    @torch.no_grad()
+    def infer(self, inputs: Tensor) -> Tensor:
+        """The model's outputs in evaluation mode, on every rank that was given these inputs."""
+        relay = self._relay
+        stages, number = relay.along("pipeline"), relay.place.pipeline
+        states = None
+        if number:
+            header = torch.zeros(_MOST_DIMENSIONS + 2, dtype=torch.int64)
+            stages.receive(header, number - 1)
+            stages.receive(states := self._described_by(header), number - 1)
+        self.stage.eval()
+        try:
+            outputs: Tensor = self.stage(inputs, states).contiguous()
+        finally:
+            self.stage.train()
+            for unit in self._units:
+                unit.reshard()
+        relay.check()
+        if stages.size == 1:
+            return outputs
+        header, last = _describe(outputs), stages.size - 1
+        if number < last:
+            stages.send(header, number + 1)
+            stages.send(outputs, number + 1)
+        stages.broadcast(header, last)
+        outputs = outputs if number == last else self._described_by(header)
+        stages.broadcast(outputs, last)
+        return outputs
+
+    def _described_by(self, header: Tensor) -> Tensor:
+        kind, dimensions, *sizes = header.tolist()
+        return torch.empty(sizes[:dimensions], dtype=_FLOATS[kind], device=self._device)
+
+    def _divide_layers(self) -> None:
+        plan = self._partition.anatomy.tensor_plan
+        gathered = None if plan.rows else Replicate()
+        styles = {name: ColwiseParallel(output_layouts=gathered) for name in plan.columns} | {
+            name: RowwiseParallel() for name in plan.rows
+        }
+        for name, style in styles.items():
+            if f"{name}.weight" in self._held:
+                layer = self.model.get_submodule(name)
+                parallelize_module(layer, self._relay.devices("tensor"), style, src_data_rank=None)
+
+    def _shard(self, shard_weights: bool) -> list[FSDPModule]:
+        """The last is the stage itself."""
+        ignored = {
+            parameter
+            for name, parameter in self.model.named_parameters()
+            if name not in self._held or not parameter.ndim
+        }
+        modules = [self.model.get_submodule(name) for name in self._partition.units]
+        units = []
+        for module in [*(m for m in modules if set(m.parameters()) - ignored), self.stage]:
+            unit = fully_shard(
+                module,
+                mesh=self._relay.devices("shard"),
+                reshard_after_forward=shard_weights,
+                ignored_params=ignored,
+            )
+            # Gradients are sums, divided by the count of the whole batch in the update.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            units.append(unit)
+        return units
+
+    def _adopt(self, weights: dict[str, Tensor]) -> None:
+        first_names = self._partition.anatomy.first_names
+        self.parameters = {}
+        for name, tensor in weights.items():
+            if (first := first_names[name]) not in self.parameters:
+                old = self.model.get_parameter(name)
+                self.parameters[first] = nn.Parameter(placed_like(old, tensor), old.requires_grad)
+            self._put(name, self.parameters[first])
+        self._pointed = weights
+        if self._units:
+            self.stage.load_state_dict({}, strict=False)  # FSDP2 then takes up the new parameters
+        # It copies a slice that is shorter than the others, to pad it.
+        pairs = [(local_of(p), weights[name]) for name, p in self.parameters.items()]
+        self._padded = [(held, own) for held, own in pairs if held.data_ptr() != own.data_ptr()]
+
+    def _put(self, name: str, tensor: Tensor) -> None:
+        owner, _, attribute = name.rpartition(".")
+        setattr(self.model.get_submodule(owner), attribute, tensor)
+
+
+def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
+    if not isinstance(parameter, DTensor):
+        return local
+    shape: dict[str, Any] = {"shape": parameter.shape, "stride": parameter.stride()}
+    return DTensor.from_local(local, parameter.device_mesh, parameter.placements, **shape)
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _describe(tensor: Tensor) -> Tensor:
+    padding = [0] * (_MOST_DIMENSIONS - tensor.ndim)
+    return torch.tensor([_FLOATS.index(tensor.dtype), tensor.ndim, *tensor.shape, *padding])

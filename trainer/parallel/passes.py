@@ -1,0 +1,136 @@
+"""One rank's forward and backward passes of a step, one after another or in a pipeline."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from trainer.engine.order import PADDING
+from trainer.engine.step import Batch
+from trainer.engine.wrapping import Wrapping
+from trainer.parallel.learner import SplitLearner
+from trainer.parallel.stage import StageNoise
+from trainer.parallel.tensor_plan import divided_dropouts
+from trainer.runtime.device import seed_generator
+from trainer.runtime.noise import PositionalNoise
+from trainer.spec.run import RunSpec
+from trainer.tasks.base import Task
+
+
+@dataclass
+class Passed:
+    """For each pass. Only the last stage has losses and counts."""
+
+    losses: list[Tensor] = field(default_factory=list)
+    counts: list[Tensor] = field(default_factory=list)
+    buffers: list[dict[str, Tensor]] = field(default_factory=list)
+    """As the pass left them."""
+
+
+class _Wrapping(Wrapping):
+    @contextmanager
+    def pass_with(self, noise: PositionalNoise, device: torch.device) -> Iterator[None]:
+        self._device_type, self._noise = device.type, noise
+        with self._autocast(self._low_by_default), noise:
+            yield
+
+
+class Passes(nn.Module):
+    """A call runs the step's next forward pass, which is how a pipeline schedule calls a stage."""
+
+    def __init__(self, spec: RunSpec, learner: SplitLearner, task: Task) -> None:
+        super().__init__()
+        self._learner = learner
+        self._network = learner.network
+        self._task = task
+        self._holds = not spec.parallel.shard_weights
+        self._number = learner.relay.place.pipeline
+        self._last = self._number == learner.relay.mesh.pipeline - 1
+        recompute = learner.partition.recomputed(spec.recompute)
+        self._wrapping = _Wrapping(self._network.model, spec.precision, recompute)
+        self._schedules: dict[torch.Size, Schedule1F1B | ScheduleGPipe] = {}
+        self._noises: dict[torch.Size, tuple[int, dict[int, int]]] = {}
+
+    def run(self, batches: Sequence[Batch], loss_scale: Tensor | None) -> Passed:
+        """Gradients add up in the network's parameters."""
+        self._batches, self._loss_scale, self._passed = list(batches), loss_scale, Passed()
+        self._network.hold_gradients(self._holds)
+        with self._wrapping.installed():
+            if self._learner.relay.mesh.pipeline == 1:
+                for _ in batches:
+                    torch.autograd.backward(self.forward())
+            else:
+                # The schedule cuts these up. The real inputs and targets are in `batches`.
+                tokens = torch.zeros(len(batches), device=self._learner.device)
+                given = [] if self._number else [tokens]
+                self._schedule(batches).step(*given, target=tokens, return_outputs=False)
+        return self._passed
+
+    def forward(self, states: Tensor | None = None) -> Tensor:
+        learner, batch = self._learner, self._batches.pop(0)
+        # For a model with random operations of its own.
+        seed_generator(learner.device, int(batch.keys[0]) + (self._number << 32))
+        buffers = {name: buffer.clone() for name, buffer in learner.buffers.items()}
+        self._network.set_buffers(buffers)
+        self._passed.buffers.append(buffers)
+        noise = self._noise(batch)
+        with self._wrapping.pass_with(noise, learner.device):
+            outputs: Tensor = self._network.stage(batch.inputs, states, noise)
+        if self._last:
+            outputs = self._loss(outputs, batch)
+        if not outputs.requires_grad:  # all is frozen up to here
+            outputs = outputs.detach().requires_grad_()
+        if self._holds and not self._batches:
+            outputs.register_hook(lambda _: self._network.hold_gradients(False))
+        return outputs
+
+    def _loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        losses, counts = self._task.losses(outputs, batch.targets)
+        real = batch.keys != PADDING
+        loss = torch.where(real, losses, 0).sum()
+        self._passed.losses.append(loss.detach())
+        self._passed.counts.append((counts * real).sum().float())
+        return loss * (1 if self._loss_scale is None else self._loss_scale)
+
+    def _noise(self, batch: Batch) -> StageNoise:
+        partition, shape = self._learner.partition, batch.inputs.shape
+        anatomy, mesh = partition.anatomy, partition.mesh
+        if shape not in self._noises:
+            drawn, divided = 0, {}
+            if anatomy.whole.dropouts and mesh.tensor > 1:
+                whole = anatomy.trace(shape, 1)
+                divided = divided_dropouts(whole, anatomy.trace(shape, mesh.tensor))
+            if anatomy.whole.dropouts and self._number:
+                drawn = anatomy.trace(shape, 1).layers[partition.starts[self._number]].drawn
+            self._noises[shape] = drawn, divided
+        part = self._learner.relay.place.tensor, mesh.tensor
+        return StageNoise(batch.keys, *self._noises[shape], part)
+
+    def _schedule(self, batches: Sequence[Batch]) -> Schedule1F1B | ScheduleGPipe:
+        shape, learner = batches[0].inputs.shape, self._learner
+        if shape not in self._schedules:
+            partition, stages = learner.partition, learner.relay.mesh.pipeline
+            layers = partition.anatomy.trace(shape, partition.mesh.tensor).layers
+            edges = [(1,), *(layers[start].shape for start in partition.starts[1:]), ()]
+            taken, given = (
+                torch.empty(edges[edge], device="meta", requires_grad=edge > 0)
+                for edge in (self._number, self._number + 1)
+            )
+            # Told no shapes, the stages would exchange them as pickles.
+            stage = PipelineStage(
+                self,
+                self._number,
+                stages,
+                learner.device,
+                input_args=taken,
+                output_args=given,
+                group=learner.relay.devices("pipeline").get_group(),
+            )
+            kind = Schedule1F1B if len(batches) >= stages else ScheduleGPipe
+            self._schedules[shape] = kind(
+                stage, len(batches), loss_fn=lambda loss, _: loss, scale_grads=False
+            )
+        return self._schedules[shape]

@@ -1,0 +1,140 @@
+"""torch.distributed's process groups, relayed to whichever group this worker is in now.
+
+FSDP2, DTensor and pipelining keep their process groups for good. These own no connection, so a
+new group of workers changes nothing that those engines hold.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import HashStore, ProcessGroup, Work
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from trainer.layout.mesh import AXES, Axis, Mesh
+from trainer.runtime.group import Group, GroupBrokenError, Wait
+
+_BACKEND = "relay"
+
+
+class Relay:
+    """One rank's place in a mesh. A process has one at a time."""
+
+    def __init__(self, mesh: Mesh, rank: int, device: torch.device) -> None:
+        self.mesh = mesh
+        self.rank = rank
+        self.place = mesh.coordinates(rank)
+        self.group = Group()
+        self._failure: str | None = None
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        dist.Backend.register_backend(
+            _BACKEND, self._process_group, extended_api=True, devices=["cpu", "cuda"]
+        )
+        dist.init_process_group(_BACKEND, rank=rank, world_size=mesh.size, store=HashStore())
+        # DTensor caches by a mesh's names and not by rank, and a worker may change its rank.
+        self._devices = init_device_mesh(
+            device.type,
+            tuple(map(mesh.degree, AXES)),
+            mesh_dim_names=tuple(f"{axis}@{rank}" for axis in AXES),
+        )
+
+    def devices(self, axis: Axis) -> DeviceMesh:
+        return self._devices[f"{axis}@{self.rank}"]
+
+    def bind(self, group: Group) -> None:
+        """Collective, unless it is the group that is bound already."""
+        if group is not self.group:
+            self.group, self._failure = group, None
+            # Connected here, as the engines could not be told that it failed.
+            self.along("shard")
+            self.along("tensor")
+
+    def along(self, *axes: Axis) -> Group:
+        """The ranks that differ from this one only along `axes`."""
+        return self.group.subgroup(self.mesh.neighbours(self.rank, *axes))
+
+    def check(self) -> None:
+        """Raise if the group broke under the engines, whose results then mean nothing."""
+        if self._failure is not None:
+            raise GroupBrokenError(self._failure)
+
+    def attempt(self, operation: Callable[[], object], *results: Tensor) -> None:
+        """An error would leave the engines in mid-pass, so they go on with ones until `check`."""
+        if self._failure is None:
+            try:
+                operation()
+                return
+            except GroupBrokenError as error:
+                self._failure = str(error)
+            self.group.interrupt()
+        for tensor in results:
+            tensor.detach().fill_(1)
+
+    def _process_group(self, options: Any, _: Any) -> ProcessGroup:
+        ranks = options.global_ranks_in_group or range(options.group_size)
+        return _Relayed(self, ranks, options.group_id)
+
+
+class _Pending(Work):
+    def __init__(self, finish: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self._finish = finish
+
+    def wait(self, timeout: Any = None) -> bool:
+        self._finish()
+        return True
+
+
+class _Relayed(ProcessGroup):
+    """Just the operations that the three engines use. All their reductions are sums."""
+
+    def __init__(self, relay: Relay, ranks: Sequence[int], name: str) -> None:
+        super().__init__(ranks.index(relay.rank), len(ranks))  # type: ignore[call-arg, arg-type]
+        self._relay = relay
+        self._ranks = tuple(ranks)
+        self._name = name
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
+    def getBackendName(self) -> str:
+        return _BACKEND
+
+    def allreduce(self, tensors: Any, options: Any = None) -> Work:  # type: ignore[override]
+        (tensor,) = tensors
+        return self._now(lambda group: group.sum(tensor), tensor)
+
+    def all_gather_single(self, whole: Tensor, part: Tensor, options: Any = None) -> Work:
+        return self._now(lambda group: group.gather_into(whole, part), whole)
+
+    def all_gather_single_coalesced(self, wholes: Any, parts: Any, options: Any = None) -> Work:
+        (whole,), (part,) = wholes, parts
+        return self.all_gather_single(whole, part)
+
+    def reduce_scatter_single(self, part: Tensor, whole: Tensor, options: Any = None) -> Work:
+        return self._now(lambda group: group.scatter_sum(part, whole), part)
+
+    def send(self, tensors: Any, rank: int, tag: int) -> Work:
+        tensor = tensors[0].detach().contiguous()
+        return self._later(lambda group: group.start_send(tensor, self._ranks[rank]))
+
+    def recv(self, tensors: Any, rank: int, tag: int) -> Work:
+        tensor = tensors[0].detach()
+        return self._later(lambda group: group.start_receive(tensor, self._ranks[rank]), tensor)
+
+    def _now(self, operation: Callable[[Group], None], result: Tensor) -> Work:
+        relay = self._relay
+        relay.attempt(lambda: operation(relay.group.subgroup(self._ranks)), result)
+        done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        done.set_result([])
+        work: Work = torch._C._distributed_c10d._create_work_from_future(done)
+        return work
+
+    def _later(self, start: Callable[[Group], Wait], *results: Tensor) -> Work:
+        relay, waits = self._relay, []
+        relay.attempt(lambda: waits.append(start(relay.group)))
+        return _Pending(lambda: relay.attempt(lambda: waits[0](), *results))

@@ -1,0 +1,123 @@
+"""A step under a layout. Every collective comes before the update, which is local."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.engine.step import Batch, Operands, Step
+from trainer.engine.update import Contribution, change_of
+from trainer.parallel.learner import SplitLearner
+from trainer.parallel.network import local_of, placed_like
+from trainer.parallel.passes import Passed, Passes
+from trainer.spec.run import RunSpec
+from trainer.tasks.base import Task
+
+
+class Share(NamedTuple):
+    """One rank's addends to the numbers that all ranks need for the update."""
+
+    loss: float
+    count: float
+    squares: float
+
+
+class SplitStep(Step):
+    def __init__(self, spec: RunSpec, learner: SplitLearner, task: Task) -> None:
+        super().__init__(learner, task, spec.fault_tolerance.spike_factor)
+        self.bucket_size = 1  # `Sink`'s own exchange is not used
+        self.gradient = torch.zeros_like(learner.weights)
+        self.gradients = {
+            name: view
+            for name, view in learner.by_name(self.gradient).items()
+            if name in learner.current
+        }
+        self.probes = (0.0, 0.0)
+        """Finite if this rank's own loss is, and its gradient before replicas added theirs."""
+        self._spec = spec
+        self._learner = learner
+        self._passes = Passes(spec, learner, task)
+        self._changes: list[Tensor] = []
+        self._has_buffers = len(learner.partition.placements) > len(
+            list(learner.model.named_parameters(remove_duplicate=False))
+        )
+
+    def reduce(self, batches: Sequence[Batch], fault: Tensor) -> Share:
+        """Collective. Leaves this rank's slice of the whole batch's gradient in `gradient`.
+
+        `fault` is a factor on this rank's loss: 1, unless one is injected.
+        """
+        learner, relay = self._learner, self._learner.relay
+        passed = self._run(batches)
+        loss, count = float(sum(passed.losses)), float(sum(passed.counts))
+        if float(fault) != 1:
+            self.gradient.mul_(fault)
+            loss *= float(fault)
+        may_overflow = learner.scaler and learner.scaler.spec.drop_overflow_update
+        self.probes = loss, 0.0 if may_overflow else float(self.gradient.sum())
+        relay.along("replicas").sum(self.gradient)
+        squares = torch.zeros((), device=learner.device)
+        for name, gradient in self.gradients.items():
+            squares += self._complete(name, gradient)
+        if self._has_buffers:
+            self._changes = self._buffer_changes(passed)
+        # The ranks of a tensor group all have the same loss.
+        return Share(loss / relay.mesh.tensor, count / relay.mesh.tensor, float(squares))
+
+    def finish(self, on: Operands, total: Share) -> None:
+        loss, count, squares = torch.tensor(total, device=self._learner.device)
+        whole = Contribution(self.gradient, self._changes, loss, count)
+        self.update.apply(on.state, on.ledger, whole, squares)
+
+    def _run(self, batches: Sequence[Batch]) -> Passed:
+        learner, network = self._learner, self._learner.network
+        network.point_at(learner.current)
+        self.gradient.zero_()
+        for name, view in self.gradients.items():
+            network.parameters[name].grad = placed_like(network.parameters[name], view)
+        scale = learner.scaler.factor(learner.carried.scaling) if learner.scaler else None
+        try:
+            passed = self._passes.run(batches, scale)
+        except Exception:
+            learner.rebuild_network()
+            self._passes = Passes(self._spec, learner, self.task)
+            raise
+        finally:
+            learner.relay.check()
+        for name, view in self.gradients.items():
+            found = network.parameters[name].grad
+            if found is not None and local_of(found).data_ptr() != view.data_ptr():
+                view.copy_(local_of(found))  # autograd does not promise to add in place
+        return passed
+
+    def _complete(self, name: str, gradient: Tensor) -> Tensor:
+        """Add what the engines have not, and give this rank's share of the squared norm."""
+        relay, placement = self._learner.relay, self._learner.partition.placements[name]
+        mesh, axes = relay.mesh, {cut.axis for cut in placement.cuts}
+        copies = mesh.replicas * (1 if "tensor" in axes else mesh.tensor)
+        if "shard" not in axes:
+            relay.along("shard").sum(gradient)
+            copies *= mesh.shard
+        if placement.stages and len(placement.stages) > 1:
+            line = mesh.neighbours(relay.rank, "pipeline")
+            relay.group.subgroup([line[stage] for stage in placement.stages]).sum(gradient)
+            copies *= len(placement.stages)
+        return gradient.square().sum() / copies
+
+    def _buffer_changes(self, passed: Passed) -> list[Tensor]:
+        learner, relay = self._learner, self._learner.relay
+        counts = torch.zeros(len(passed.buffers), device=learner.device)
+        if passed.counts:
+            counts = torch.stack(passed.counts)
+        relay.along("pipeline").sum(counts)
+        if not learner.buffers:
+            return []
+        changes = sum(
+            torch.cat([change_of(old, new[n]).flatten() for n, old in learner.buffers.items()])
+            * count
+            for new, count in zip(passed.buffers, counts, strict=True)
+        )
+        assert isinstance(changes, Tensor)
+        relay.along("replicas", "shard").sum(changes)
+        return list(changes.split([buffer.numel() for buffer in learner.buffers.values()]))

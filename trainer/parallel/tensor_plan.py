@@ -1,0 +1,80 @@
+"""Tensor parallelism: which dense layers are divided, and whether the model computes the same."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Size, nn
+
+from trainer.layout.placement import Cut
+from trainer.parallel.sketch import ghost
+from trainer.parallel.trace import Operation, Trace
+
+_RESHAPING = {"view", "reshape", "unflatten", "flatten"}
+_ELEMENTWISE = set(
+    """add sub mul div pow neg square relu relu6 leaky_relu elu selu celu gelu silu mish tanh
+    sigmoid softplus hardswish hardtanh clamp exp erf dropout contiguous clone to float type_as
+    transpose permute unsqueeze squeeze rsub truediv radd rmul""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    columns: Mapping[str, int]
+    """The layers whose outputs are divided, with the number of projections fused in each."""
+    rows: tuple[str, ...] = ()
+    """The layers that take divided inputs. With none, each column layer gathers its output."""
+
+    def cut(self, parameter: str) -> Cut | None:
+        layer, _, kind = parameter.rpartition(".")
+        if layer in self.columns:
+            return Cut("tensor", 0, self.columns[layer])
+        return Cut("tensor", 1) if layer in self.rows and kind == "weight" else None
+
+    def shrink(self, stand_in: nn.Module, degree: int) -> nn.Module:
+        """Make its activations the shapes that one rank sees."""
+        for name, parameter in list(stand_in.named_parameters()):
+            if self.rows and (cut := self.cut(name)):
+                layer, _, kind = name.rpartition(".")
+                part = ghost(parameter.chunk(degree, cut.dim)[0], parameter.device)
+                setattr(stand_in.get_submodule(layer), kind, nn.Parameter(part))
+        return stand_in
+
+    def flaw(self, whole: Trace, divided: Trace) -> str | None:
+        """The first operation that would give something else on a part than on the whole."""
+        for on_whole, on_part in zip(whole.operations, divided.operations, strict=False):
+            if not self._commutes(on_whole, on_part):
+                return (
+                    f"{on_whole.module or 'The model'} applies {on_whole.name} to outputs that are "
+                    "divided. From a column layer to a row layer, each part must stand alone."
+                )
+        if whole.output != divided.output:
+            return "The model's output would be divided. A row layer must follow each column layer."
+        return None
+
+    def _commutes(self, whole: Operation, part: Operation) -> bool:
+        divided = [(a, b) for a, b in zip(whole.inputs, part.inputs, strict=False) if a != b]
+        name = whole.name.strip("_")
+        if not divided:
+            return True
+        if whole.parameters:
+            return whole.module in self.rows
+        if whole.output == part.output:
+            return False
+        if name in _RESHAPING:
+            return _before_cut(*divided[0]) == _before_cut(whole.output, part.output)
+        return name in _ELEMENTWISE or all(a[-1] == b[-1] for a, b in divided)
+
+
+def divided_dropouts(whole: Trace, divided: Trace) -> dict[int, int]:
+    """By the noise drawn before it, the stretches of each example that a dropout's cut divides."""
+    return {
+        drawn: _before_cut(shape, part) // shape[0]
+        for (drawn, shape), (_, part) in zip(whole.dropouts, divided.dropouts, strict=True)
+        if shape != part
+    }
+
+
+def _before_cut(whole: Size, part: Size) -> int:
+    """The size of all the dimensions before the one that is divided."""
+    return math.prod(whole[: [a == b for a, b in zip(whole, part, strict=True)].index(False)])

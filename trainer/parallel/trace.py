@@ -1,0 +1,159 @@
+"""What one forward pass shows of a model: the order of its layers, and what flows between them."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from trainer.runtime.noise import PositionalNoise
+
+BEFORE = -1
+"""The time before the first layer. Time `n` lasts from the start of layer `n` to the next's."""
+
+
+class Operation(NamedTuple):
+    name: str
+    module: str
+    """The innermost one that was running."""
+    inputs: list[torch.Size]
+    """Of the tensors that are no parameters."""
+    output: torch.Size
+    parameters: list[str]
+
+
+class Entry(NamedTuple):
+    """The start of a layer."""
+
+    name: str
+    shape: torch.Size
+    """Of its first argument."""
+    drawn: int
+    """The noise that each example has drawn so far."""
+
+
+@dataclass
+class Trace:
+    layers: list[Entry] = field(default_factory=list)
+    uncuttable: set[int] = field(default_factory=set)
+    """The layers that get more from earlier ones than one tensor of floats."""
+    uses: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The times at which each parameter and buffer is used."""
+    users: dict[str, set[str]] = field(default_factory=dict)
+    """For each, the modules that are running at every use."""
+    calls: dict[str, list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
+    """For each module, the times at which its calls start and end."""
+    carriers: set[str] = field(default_factory=set)
+    """The modules whose first argument comes from a parameter or a layer."""
+    tuples: dict[str, int] = field(default_factory=dict)
+    """The modules that return a tuple, with its length."""
+    overwritten: set[str] = field(default_factory=set)
+    """The modules whose output is later changed in place."""
+    dropouts: list[tuple[int, torch.Size]] = field(default_factory=list)
+    """The noise that was drawn before each, and its shape."""
+    operations: list[Operation] = field(default_factory=list)
+    output: tuple[int, ...] = ()
+
+
+@torch.no_grad()
+def trace(stand_in: nn.Module, inputs: Tensor, layers: Collection[str]) -> Trace:
+    """Of a training pass. The stand-in is used up."""
+    found = Trace()
+    noise = _NotingNoise(torch.zeros(len(inputs), dtype=torch.int64, device=inputs.device), found)
+    watcher = _Watcher(stand_in, layers, noise, found)
+    with torch.random.fork_rng(devices=[]), noise, watcher:
+        found.output = tuple(stand_in.train()(inputs).shape)
+    found.overwritten = {name for name, t, version in watcher.outputs if t._version != version}
+    return found
+
+
+class _NotingNoise(PositionalNoise):
+    def __init__(self, keys: Tensor, found: Trace) -> None:
+        super().__init__(keys)
+        self._found = found
+
+    @property
+    def drawn(self) -> int:
+        return self._drawn
+
+    def _dropout(self, values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        before, result = self._drawn, super()._dropout(values, *args, **kwargs)
+        if self._drawn > before:
+            self._found.dropouts.append((before, values.shape))
+        return result
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(
+        self, model: nn.Module, layers: Collection[str], noise: _NotingNoise, found: Trace
+    ) -> None:
+        super().__init__()
+        self.outputs: list[tuple[str, Tensor, int]] = []
+        self._layers = layers
+        self._noise = noise
+        self._found = found
+        self._names = {t: name for name, t in [*model.named_parameters(), *model.named_buffers()]}
+        self._running: list[tuple[str, int]] = []
+        self._born: dict[Tensor, int] = {}
+        """When each tensor was made that depends on a parameter or on a layer."""
+        for name, module in model.named_modules():
+            module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
+            module.register_forward_hook(partial(self._leave, name))
+
+    @property
+    def _now(self) -> int:
+        return len(self._found.layers) - 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if outputs := _tensors(result):
+            self._note(getattr(func, "__name__", ""), _tensors((args, kwargs)), outputs)
+        return result
+
+    def _note(self, operation: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        found, now = self._found, self._now
+        running = [name for name, _ in self._running]
+        for name in filter(None, map(self._names.get, inputs)):
+            found.uses[name].add(now)
+            found.users[name] = found.users.get(name, set(running)).intersection(running)
+        parameters = [self._names.get(t, "") for t in inputs if isinstance(t, nn.Parameter)]
+        births = [self._born[tensor] for tensor in inputs if tensor in self._born]
+        if parameters or births:
+            found.uncuttable.update(range(min(births, default=now) + 1, now + 1))
+            self._born |= {tensor: now for tensor in outputs if tensor not in self._names}
+        shapes = [tensor.shape for tensor in inputs if not isinstance(tensor, nn.Parameter)]
+        module = running[-1] if running else ""
+        found.operations.append(Operation(operation, module, shapes, outputs[0].shape, parameters))
+
+    def _enter(self, name: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        found = self._found
+        if name in self._layers and name not in found.calls:
+            if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+                with torch._C.DisableTorchFunction():
+                    args = (args[0].clone(), *args[1:])
+                found.layers.append(Entry(name, args[0].shape, self._noise.drawn))
+                self._born[args[0]] = self._now
+            else:
+                found.layers.append(Entry(name, torch.Size(), self._noise.drawn))
+                found.uncuttable.add(self._now)
+        elif name in self._layers:
+            found.uncuttable.update(range(found.calls[name][0][0], self._now + 1))
+        if args and isinstance(args[0], Tensor) and args[0] in self._born:
+            found.carriers.add(name)
+        self._running.append((name, self._now))
+        return args
+
+    def _leave(self, name: str, _: nn.Module, args: Any, output: Any) -> None:
+        self._found.calls[name].append((self._running.pop()[1], self._now))
+        if isinstance(output, tuple):
+            self._found.tuples[name] = len(output)
+        self.outputs += [(name, tensor, tensor._version) for tensor in _tensors(output)]
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

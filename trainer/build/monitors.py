@@ -26,7 +26,7 @@ def check(plan: Plan, problems: Problems) -> None:
     wanted = plan.spec.callbacks
     for name in ("flops", "cluster_monitor", "prometheus"):
         spec = getattr(wanted, name)
-        if spec and spec.dir and (reason := _unwritable(Path(spec.dir))):
+        if spec and spec.dir and (reason := unwritable(spec.dir)):
             problems.add(f"callbacks.{name}.dir", reason)
     if wanted.prometheus and isinstance(port := wanted.prometheus.port, int):
         with problems.collect():
@@ -40,8 +40,9 @@ def check(plan: Plan, problems: Problems) -> None:
             problems.add("callbacks.profiler.ranks", reason)
 
 
-def _unwritable(folder: Path) -> str | None:
-    """It may be missing, if it can be made."""
+def unwritable(name: str) -> str | None:
+    """Why a folder cannot be written to. It may be missing, if it can be made."""
+    folder = Path(name)
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not existing.is_dir():
         return f"{existing} is not a folder."
@@ -58,7 +59,7 @@ def in_worker(station: Station) -> list[Callback]:
                 spec=wanted.flops,
                 run=plan.spec,
                 model=plan.model,
-                layout=getattr(plan, "layout", None),
+                layout=plan.layout,
                 split=plan.dataset.train,
                 timeline=plan.timeline,
                 ranks=group.size,

@@ -1,19 +1,203 @@
-"""The callbacks that record a run for other tools."""
+"""The callbacks that record a run for other tools. Their libraries load only if wanted."""
 
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from trainer.build.monitors import unwritable
 from trainer.build.plan import Plan
 from trainer.build.station import Desk, Station
+from trainer.callbacks import mishaps
+from trainer.callbacks.landscape.stops import Stops
+from trainer.callbacks.lineage import Lineage
 from trainer.callbacks.observer import Observer
+from trainer.callbacks.summary import collector
 from trainer.engine.callback import Callback
 from trainer.errors import Problems
+from trainer.report.secrets import masked
+from trainer.spec.callbacks.recorders import FEWEST_POINTS, LandscapeSpec, MlflowSpec, SummarySpec
+from trainer.wording import counted, excerpt
+
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def check(plan: Plan, problems: Problems) -> None:
-    pass
+    wanted = plan.spec.callbacks
+    if wanted.summary:
+        _check_extra("summary", "tensorboard", problems)
+        _check_summary(plan, wanted.summary, problems)
+    if wanted.mlflow:
+        _check_extra("mlflow", "mlflow", problems)
+        _check_mlflow(wanted.mlflow, problems)
+    if wanted.landscape:
+        _check_landscape(plan, wanted.landscape, problems)
+
+
+def _check_extra(callback: str, extra: str, problems: Problems) -> None:
+    if find_spec(extra) is None:
+        problems.add(
+            f"callbacks.{callback}",
+            f"It needs the extra `{extra}`.\n"
+            f'Install train as before, with the extra: pip install ".[{extra}]" in its checkout.',
+        )
+
+
+def _check_summary(plan: Plan, spec: SummarySpec, problems: Problems) -> None:
+    for pattern in spec.histograms or ():
+        if not collector.chosen_parameters(plan.model, [pattern]):
+            names = excerpt(", ".join(dict(plan.model.named_parameters())), 300)
+            reason = f"{pattern!r} matches no parameter. The model has: {names}"
+            problems.add("callbacks.summary.histograms", reason)
+    if spec.export and plan.spec.checkpoint.key_file:
+        reason = "It would write in the clear the weights that checkpoint.key_file encrypts."
+        problems.add("callbacks.summary.export", reason)
+
+
+def _check_mlflow(spec: MlflowSpec, problems: Problems) -> None:
+    key, uri = "callbacks.mlflow.tracking_uri", spec.address
+    if uri is None:
+        problems.add(key, "Give a server's URL or a directory, here or in MLFLOW_TRACKING_URI.")
+    elif uri.startswith(_DATABASES) and "://" in uri:
+        if not (find_spec("sqlalchemy") and find_spec("alembic")):
+            problems.add(key, "A database needs two more packages: pip install sqlalchemy alembic")
+    elif spec.tracking_uri and "://" not in uri and (reason := unwritable(uri)):
+        problems.add(key, reason)
+
+
+def _check_landscape(plan: Plan, spec: LandscapeSpec, problems: Problems) -> None:
+    if plan.partition:
+        problems.add(
+            "callbacks.landscape",
+            "It needs the whole model on every worker, so it cannot go with parallel.shard, "
+            "parallel.tensor or parallel.pipeline.",
+        )
+    last = plan.timeline.last_step
+    if any(steps[-1] > last for steps in _stops(plan, spec).intervals):
+        end = f"in epoch {plan.timeline.epoch(last):,}, " if spec.unit == "epochs" else ""
+        reason = f"The run ends {end}at step {last:,}, before an interval does."
+        problems.add("callbacks.landscape.intervals", reason)
+    elif spec.pca and last + 1 < FEWEST_POINTS:
+        reason = f"A run of {counted(last, 'step')} has no path to draw. Set pca=false."
+        problems.add("callbacks.landscape.pca", reason)
+
+
+def _stops(plan: Plan, spec: LandscapeSpec) -> Stops:
+    return Stops(spec, plan.timeline, may_end_early=plan.early_stopping is not None)
 
 
 def in_worker(station: Station) -> list[Callback]:
-    return []
+    wanted = station.plan.spec.callbacks
+    callbacks: list[Callback] = []
+    if wanted.summary:
+        callbacks.append(_collector(station, wanted.summary))
+    if wanted.landscape:
+        callbacks.append(_landscape(station, wanted.landscape))
+    return callbacks
+
+
+def _collector(station: Station, spec: SummarySpec) -> Callback:
+    plan, split = station.plan, station.plan.partition is not None
+    measurements, dumps = collector.calendars(spec, station.timeline, plan.spec.open_ended)
+    wants_gradients = not split if spec.gradients is None else spec.gradients
+    return collector.Collector(
+        spec=spec,
+        measurements=measurements,
+        dumps=dumps,
+        names=collector.chosen_parameters(plan.model, spec.histograms),
+        weight=partial(_whole_weight, station),
+        gradients=station.sink.gradients if wants_gradients else None,
+        collective=split,
+        split=plan.dataset.train,
+        seed=plan.spec.seed,
+        group=station.group,
+        pulse=station.pulse,
+        post=station.post,
+        exports=station.run.path / collector.EXPORTS,
+    )
+
+
+def _whole_weight(station: Station, name: str) -> Tensor:
+    learner = station.learner
+    if station.plan.partition is None:
+        return learner.current[name]
+    from trainer.parallel.learner import SplitLearner
+
+    assert isinstance(learner, SplitLearner)
+    return learner.gathered(name, learner.current.get(name))
+
+
+def _landscape(station: Station, spec: LandscapeSpec) -> Callback:
+    from trainer.callbacks.landscape.landscape import Landscape
+    from trainer.callbacks.landscape.trail import Trail
+
+    plan = station.plan
+    return Landscape(
+        spec=spec,
+        stops=_stops(plan, spec),
+        trail=Trail(station.run.path / "landscape", plan.spec.checkpoint.key_file),
+        learner=station.learner,
+        result=station.result,
+        task=plan.task,
+        split=plan.dataset.train,
+        seed=plan.spec.seed,
+        run=station.run,
+        group=station.group,
+        pulse=station.pulse,
+        stop_requested=station.stop_requested,
+        complain=mishaps.from_worker(station.post, "landscape"),
+    )
 
 
 def in_supervisor(desk: Desk) -> list[Observer]:
-    return []
+    wanted = desk.plan.spec.callbacks
+    if not (wanted.summary or wanted.mlflow or wanted.landscape):
+        return []
+    told = mishaps.Mishaps(desk.emit)
+    observers: list[Observer] = [told]
+    if wanted.summary:
+        observers.append(_summary_writer(desk, wanted.summary, partial(told.tell, "summary")))
+    if wanted.mlflow:
+        from trainer.callbacks.mlflow.tracker import Tracker
+
+        complain = partial(told.tell, "mlflow")
+        observers.append(Tracker(wanted.mlflow, desk.run, _lineage(desk), complain))
+    return observers
+
+
+def _lineage(desk: Desk) -> Lineage:
+    return Lineage.of(desk.run, desk.plan.dataset, desk.plan.parameters, hide=partial(masked, ""))
+
+
+def _summary_writer(desk: Desk, spec: SummarySpec, complain: mishaps.Complain) -> Observer:
+    from trainer.callbacks.summary.writer import SummaryWriter, describe_origins
+
+    plan = desk.plan
+    lineage = _lineage(desk) if spec.lineage else None
+    origins = describe_origins(lineage, _pipeline(plan) if spec.pipeline else [])
+    graph = _graph(plan, complain) if spec.graph else None
+    return SummaryWriter(spec, desk.run, plan.dataset, origins, graph, complain)
+
+
+def _pipeline(plan: Plan) -> list[str]:
+    timeline, division = plan.timeline, plan.division(plan.ranks)
+    return [
+        *plan.dataset.describe(),
+        *(f"note: {notice}" for notice in plan.dataset.notices),
+        f"order: shuffled anew in each epoch, by seed {plan.spec.seed}",
+        f"batches: {counted(timeline.batch_size, 'example')}, {timeline.steps_per_epoch:,} to an "
+        f"epoch; each worker takes {division.passes} × {division.micro:,}",
+    ]
+
+
+def _graph(plan: Plan, complain: mishaps.Complain) -> bytes | None:
+    from trainer.callbacks.summary.graph import graph_of
+
+    model = plan.partition.anatomy.sketch.stand_in() if plan.partition else plan.model
+    try:
+        graph = graph_of(model, torch.tensor(plan.dataset.train.inputs[:2]))
+    except Exception as error:  # a third party's model may not bear being watched
+        complain(f"The graph is left out ({mishaps.reason_of(error)}).")
+        return None
+    return bytes(graph.SerializeToString())

@@ -1,0 +1,147 @@
+"""The callback: it keeps weights on the way, and draws once the final checkpoint is saved."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trainer.callbacks.landscape.stops import Stops
+from trainer.callbacks.landscape.survey import Survey, Tensors, View
+from trainer.callbacks.landscape.trail import Trail
+from trainer.callbacks.mishaps import Complain, reason_of
+from trainer.data import Split
+from trainer.engine.callback import Boundary, Callback
+from trainer.engine.evaluate import evaluate
+from trainer.engine.learner import Learner
+from trainer.errors import InputError
+from trainer.rundir.files import write_json
+from trainer.rundir.paths import RunDir
+from trainer.runtime.group import Group
+from trainer.runtime.pulse import Pulse
+from trainer.spec.callbacks.recorders import LandscapeSpec
+from trainer.tasks import Task
+
+FORMAT = 1
+
+
+@dataclass
+class Landscape(Callback):
+    spec: LandscapeSpec
+    stops: Stops
+    trail: Trail
+    learner: Learner
+    result: Callable[[], tuple[Tensors, int]]
+    task: Task
+    split: Split
+    seed: int
+    run: RunDir
+    group: Group
+    pulse: Pulse
+    stop_requested: Callable[[], bool]
+    complain: Complain
+    _begun: bool = False
+
+    name = "landscape"
+
+    def next_due(self, step: int) -> int | None:
+        return self.stops.next_after(step)
+
+    def after_sink(self, boundary: Boundary) -> None:
+        step, first, self._begun = boundary.step, not self._begun, True
+        due = self.stops.next_after(step - 1) == step
+        if self.group.leads and (first or due):
+            with self.pulse.slowly("recording"), self._writing():
+                if first and not boundary.finished:
+                    self.run.landscape.unlink(missing_ok=True)
+                    self.trail.grids.unlink(missing_ok=True)
+                self.trail.thin_to(self.stops.up_to(step))
+                if due:
+                    self.trail.keep(step, self._changing(self.learner.delivered))
+        if boundary.finished:
+            with self.pulse.slowly("recording"):
+                self._draw(step)
+
+    def _draw(self, step: int) -> None:
+        result, result_step = self.result()
+        settings = self.spec.model_dump(mode="json", exclude={"keep_weights"})
+        about = {"format": FORMAT, "step": step, "result_step": result_step, "settings": settings}
+        # Drawn again, it might lack the weights that were removed after the first time.
+        if not self.group.share([self.group.leads and self._is_drawn(about)])[0][0]:
+            survey = Survey(
+                self.spec,
+                self.learner.optimizer.shapes,
+                self._changing(result),
+                result_step,
+                self._loss_of,
+                self.seed,
+                self.trail,
+                self.group,
+                self.pulse,
+                self.stop_requested,
+                self.complain,
+            )
+            if self.group.leads and not self.spec.intervals:
+                with self._writing():
+                    self.trail.keep(step, self._changing(self.learner.delivered))
+            surfaces = survey.surfaces(list(self._views(step, result_step)))
+            if self.group.leads:
+                with self._writing():
+                    write_json(self.run.landscape, about | {"surfaces": surfaces})
+                    self.trail.grids.unlink(missing_ok=True)
+        if self.group.leads and not self.spec.keep_weights and self._is_drawn(about):
+            self.trail.erase()
+
+    def _is_drawn(self, about: dict[str, Any]) -> bool:
+        with suppress(OSError, ValueError, AttributeError):
+            drawn = json.loads(self.run.landscape.read_bytes())
+            return all(drawn.get(name) == value for name, value in about.items())
+        return False
+
+    def _views(self, step: int, result_step: int) -> Iterator[View]:
+        spec = self.spec
+        path = sorted({*self.stops.up_to(step), result_step, *([] if spec.intervals else [step])})
+        result = "the result" + (f" (step {result_step:,})" if result_step != step else "")
+        if spec.pca and not spec.intervals:
+            yield View("pca", f"The path to {result}", path, on_result=True)
+        for points, steps in zip(spec.listed, self.stops.intervals, strict=True):
+            title = f"{spec.unit.capitalize()} {points[0]:,} to {points[-1]:,}"
+            yield View("pca", title, [stop for stop in steps if stop <= step], on_result=False)
+        if spec.random:
+            yield View("random", f"Around {result}", path, on_result=True)
+
+    def _changing(self, tensors: Tensors) -> Tensors:
+        learner = self.learner
+        return {name: tensors[name] for name in (*learner.optimizer.shapes, *learner.buffers)}
+
+    def _loss_of(self, tensors: Tensors) -> float:
+        named = {name: tensors[first] for name, first in self._names.items() if first in tensors}
+        forward = self.learner.forward_with(named)
+        loss = evaluate(forward, self.task, self._examples, self.learner.device)["loss"]
+        return float("nan") if loss is None else float(loss)
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """For each name of a tensor, its first: a tied one has several."""
+        model, firsts = self.learner.model, dict[int, str]()
+        every = [
+            *model.named_parameters(remove_duplicate=False),
+            *model.named_buffers(remove_duplicate=False),
+        ]
+        return {name: firsts.setdefault(id(tensor), name) for name, tensor in every}
+
+    @cached_property
+    def _examples(self) -> Split:
+        """Evenly spaced, so that a sorted file is covered too."""
+        count = min(self.spec.samples, len(self.split))
+        return self.split.take(np.arange(count) * len(self.split) // count)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, InputError) as error:
+            self.complain(f"Its files cannot be written ({reason_of(error)}).")

@@ -1,0 +1,156 @@
+"""Working out the surfaces: the leader chooses each plane, and all ranks share its grid."""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from trainer.callbacks.landscape import plane
+from trainer.callbacks.landscape.trail import Trail
+from trainer.callbacks.mishaps import Complain, reason_of
+from trainer.engine.callback import ClosingStoppedError
+from trainer.rundir.files import strict_json, write_json
+from trainer.runtime.group import Group
+from trainer.runtime.pulse import Pulse
+from trainer.spec.callbacks.recorders import FEWEST_POINTS, LandscapeSpec
+
+_SAVE_SECONDS = 5.0
+
+Tensors = Mapping[str, Tensor]
+Surface = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class View:
+    """One surface to draw."""
+
+    kind: Literal["pca", "random"]
+    title: str
+    steps: Sequence[int]
+    on_result: bool
+    """Whether the plane goes through the result. Otherwise it does through the last of `steps`."""
+
+
+@dataclass
+class Survey:
+    spec: LandscapeSpec
+    shapes: Mapping[str, Sequence[int]]
+    """Of the trainable parameters. All other tensors are held as they are at the origin."""
+    result: Tensors
+    result_step: int
+    loss_of: Callable[[Tensors], float]
+    seed: int
+    trail: Trail
+    group: Group
+    pulse: Pulse
+    stop_requested: Callable[[], bool]
+    complain: Complain
+    _rows: dict[str, list[list[float | None]]] = field(default_factory=dict)
+    """The finished rows of each grid, by a hash of all else about its surface."""
+
+    def surfaces(self, views: Sequence[View]) -> list[Surface]:
+        """A collective, which only the leader gets an answer from."""
+        with suppress(OSError, ValueError, TypeError):
+            self._rows = dict(json.loads(self.trail.grids.read_bytes())) if self.group.leads else {}
+        found = [surface for view in views if (surface := self._surface(view))]
+        return found if self.group.leads else []
+
+    def _surface(self, view: View) -> Surface | None:
+        origin = {name: tensor.to("cpu", copy=True) for name, tensor in self.result.items()}
+        directions = torch.zeros(2, sum(map(math.prod, self.shapes.values())))
+        axes = torch.zeros(2, self.spec.size, dtype=torch.float64)
+        surface: Surface = {}
+        if self.group.leads:
+            try:
+                surface = self._choose(view, origin, directions, axes)
+            except (MemoryError, RuntimeError, OSError) as error:
+                self.complain(f'"{view.title}" is left out ({reason_of(error)}).')
+        name = hashlib.sha256(strict_json(surface).encode()).hexdigest()
+        rows = self._rows.setdefault(name, []) if surface else []
+        drawn, done = self.group.share([bool(surface), len(rows)])[0]
+        if not drawn:
+            return None
+        for tensor in (*origin.values(), directions, axes):
+            self.group.broadcast(tensor, 0)
+        self._fill(rows, done, origin, directions, axes)
+        return surface | {"loss": rows}
+
+    def _choose(self, view: View, origin: Tensors, directions: Tensor, axes: Tensor) -> Surface:
+        """Fills the three, and returns the surface without its grid."""
+        points, losses, last = {}, {}, self.result
+        for step in view.steps:
+            own = view.on_result and step == self.result_step
+            tensors = self.result if own else self.trail.read(step)
+            if tensors and self._fits(tensors) and (flat := self._flat(tensors)).isfinite().all():
+                points[step], losses[step], last = flat, self.loss_of(tensors), tensors
+            self.pulse.ticks += 1
+        for name, tensor in (self.result if view.on_result else last).items():
+            origin[name].copy_(tensor)
+        flats, centre, size = list(points.values()), self._flat(origin), self.spec.size
+        chosen = None
+        if view.kind == "random" and flats:
+            shapes = list(self.shapes.values())
+            chosen = plane.at_random(flats, centre, shapes, size, self.spec.radius, self.seed)
+        elif len(flats) >= FEWEST_POINTS:
+            chosen = plane.principal(flats, centre, size)
+        if chosen is None:
+            self.complain(
+                f'"{view.title}" is left out: it needs {FEWEST_POINTS} different weights, and '
+                f"those of {len(flats)} steps are kept."
+            )
+            return {}
+        directions.copy_(chosen.directions)
+        axes.copy_(chosen.axes)
+        return {
+            "kind": view.kind,
+            "title": view.title,
+            "x": axes[0].tolist(),
+            "y": axes[1].tolist(),
+            "path": [
+                {"step": step, "x": x, "y": y, "loss": losses[step]}
+                for step, (x, y) in zip(points, chosen.places.tolist(), strict=True)
+            ],
+            "explained": chosen.explained,
+        }
+
+    def _fill(
+        self, rows: list[list[Any]], done: int, origin: Tensors, directions: Tensor, axes: Tensor
+    ) -> None:
+        group, centre, (xs, ys) = self.group, self._flat(origin), axes.tolist()
+        sizes, saved_at = list(map(math.prod, self.shapes.values())), time.monotonic()
+        for y in ys[done:]:
+            losses = torch.zeros(len(xs), dtype=torch.float64)
+            for at in range(group.rank, len(xs), group.size):
+                parts = (centre + xs[at] * directions[0] + y * directions[1]).split(sizes)
+                moved = {
+                    name: part.view(shape).to(origin[name].dtype)
+                    for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+                }
+                losses[at] = self.loss_of({**origin, **moved})
+                self.pulse.ticks += 1
+            group.sum(losses)  # exact, as each comes from one rank
+            rows.append(losses.tolist())
+            # Asked after a row, so that even the shortest time limit gets somewhere.
+            stops = any(wish for (wish,) in group.share([self.stop_requested()]))
+            if group.leads and (stops or time.monotonic() - saved_at > _SAVE_SECONDS):
+                saved_at = time.monotonic()
+                with suppress(OSError):  # they can be worked out again
+                    self.trail.directory.mkdir(exist_ok=True)
+                    write_json(self.trail.grids, self._rows)
+            if stops:
+                raise ClosingStoppedError
+
+    def _fits(self, tensors: Tensors) -> bool:
+        return tensors.keys() == self.result.keys() and all(
+            tensor.shape == self.result[name].shape for name, tensor in tensors.items()
+        )
+
+    def _flat(self, tensors: Tensors) -> Tensor:
+        return torch.cat([tensors[name].detach().cpu().float().flatten() for name in self.shapes])

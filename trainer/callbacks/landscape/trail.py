@@ -1,0 +1,57 @@
+"""The weights along the run's path, as files in its directory."""
+
+import re
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from trainer.checkpoint import encryption
+from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.tensors import encode_weights, read_safetensors
+from trainer.errors import InputError
+from trainer.rundir.files import replacing
+
+_NAME = re.compile(r"step-(\d+)\.safetensors(\.enc)?")
+
+
+class Trail:
+    def __init__(self, directory: Path, key_file: str | None) -> None:
+        self.directory = directory
+        self.grids = directory / "grids.json"
+        """What is done so far of surfaces that are still being worked out."""
+        self._key_file = key_file
+
+    def keep(self, step: int, tensors: Mapping[str, Tensor]) -> None:
+        key, plain = encryption.optional_key(self._key_file), self._plain_path(step)
+        paths = [plain, encryption.encrypted_path(plain)]
+        path, other = reversed(paths) if key else paths
+        parts = encode_weights(tensors, {"step": str(step)})
+        self.directory.mkdir(exist_ok=True)
+        other.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.writelines(encryption.encrypt(parts, key) if key else parts)
+
+    def read(self, step: int) -> dict[str, Tensor] | None:
+        """None if they are absent, damaged or under another key."""
+        plain = self._plain_path(step)
+        path = plain if plain.exists() else encryption.encrypted_path(plain)
+        try:
+            return read_safetensors(path, encryption.optional_key(self._key_file))[0]
+        except (Damaged, InputError):
+            return None
+
+    def thin_to(self, steps: Container[int]) -> None:
+        for path in self.directory.glob("*step-*"):
+            match = _NAME.fullmatch(path.name)
+            if path.suffix == ".partial" or (match and int(match[1]) not in steps):
+                path.unlink(missing_ok=True)
+
+    def erase(self) -> None:
+        with suppress(OSError):
+            self.thin_to(())
+            self.directory.rmdir()
+
+    def _plain_path(self, step: int) -> Path:
+        return self.directory / f"step-{step}.safetensors"

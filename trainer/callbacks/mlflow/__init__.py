@@ -1,0 +1,1 @@
+"""`callbacks.mlflow`. A child process talks to MLflow, so that no server can stall the run."""

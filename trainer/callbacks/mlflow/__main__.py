@@ -1,0 +1,18 @@
+"""The child process of `Tracker`."""
+
+import os
+
+from trainer.checkpoint.child import serve
+
+if __name__ == "__main__":
+    # MLflow's client prints the server's address, password and all.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
+    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+    # The next update is the retry: it first asks what has arrived, so nothing is sent twice.
+    os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
+
+    from trainer.callbacks.mlflow.sender import Sender
+
+    serve(Sender().answer)

@@ -1,0 +1,111 @@
+"""The supervisor's side: it asks the child for updates, and waits only at the end."""
+
+import json
+import select
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from trainer.callbacks.lineage import Lineage, without_passwords
+from trainer.callbacks.mishaps import Complain, reason_of
+from trainer.callbacks.observer import Observer
+from trainer.checkpoint.child import Child
+from trainer.rundir.files import write_json
+from trainer.rundir.paths import RunDir
+from trainer.spec.callbacks.recorders import MlflowSpec
+from trainer.wording import excerpt
+
+_UPDATE_SECONDS = 2.0
+_SENDER = "trainer.callbacks.mlflow"
+
+
+class Tracker(Observer):
+    def __init__(self, spec: MlflowSpec, run: RunDir, lineage: Lineage, complain: Complain) -> None:
+        self._spec = spec
+        self._complain = complain
+        keys, identity = lineage.keys(), uuid.uuid4().hex
+        try:
+            identity = _stored(run, identity)
+        except OSError as error:
+            complain(f"A resume will start another MLflow run ({reason_of(error)}).")
+        self._request = {
+            "run_dir": str(run.path),
+            "id": identity,
+            "tracking_uri": spec.tracking_uri,
+            "experiment": spec.experiment,
+            "name": spec.run_name or run.path.name,
+            "params": {k: v for k, v in keys.items() if not k.startswith("callbacks.mlflow.")},
+            "tags": lineage.facts | lineage.keys(under="callbacks.mlflow.tags."),
+            "artifacts": spec.artifacts,
+        }
+        self._child = Child(_SENDER)
+        self._asked = False
+        self._due_at: float | None = None
+        self._failed = False
+
+    def on_start(self, step: int, last_step: int | None) -> None:
+        """Before this, `metrics.jsonl` may hold steps that are about to be undone."""
+        self._due_at = self._due_at or time.monotonic()
+
+    def on_tick(self) -> None:
+        if self._due_at is None or time.monotonic() < self._due_at:
+            return
+        self._due_at = time.monotonic() + _UPDATE_SECONDS
+        # A signal to the whole process group may have ended the child. The end starts another.
+        with suppress(OSError):
+            if not self._asked or self._answered(time.monotonic()):
+                self._ask(None)
+
+    def on_end(self, summary: Mapping[str, Any]) -> None:
+        deadline = time.monotonic() + self._spec.timeout.amount
+        try:
+            with suppress(OSError):
+                if self._asked:
+                    self._answered(deadline)
+            if not self._child.alive:
+                self._child.close()
+                self._child, self._asked = Child(_SENDER), False
+            if not self._asked:
+                self._ask(summary)
+            if not self._answered(deadline):
+                self._fail(f"it was not done within timeout={self._spec.timeout}")
+        except OSError as error:
+            self._fail(reason_of(error))
+
+    def close(self) -> None:
+        self._child.close()
+
+    def _ask(self, summary: Mapping[str, Any] | None) -> None:
+        requests = self._child.process.stdin
+        assert requests
+        requests.write(json.dumps(self._request | {"summary": summary}).encode() + b"\n")
+        requests.flush()
+        self._asked = True
+
+    def _answered(self, deadline: float) -> bool:
+        replies = self._child.process.stdout
+        assert replies
+        if not select.select([replies], [], [], max(deadline - time.monotonic(), 0))[0]:
+            return False
+        if not (line := replies.readline()).endswith(b"\n"):
+            raise OSError(0, f"its sender ended with status {self._child.process.wait()}")
+        self._asked = False
+        if reason := json.loads(line)["answer"]:
+            self._fail(excerpt(without_passwords(reason), 300))
+        return True
+
+    def _fail(self, reason: str) -> None:
+        if not self._failed:
+            self._failed = True
+            self._complain(f"MLflow could not be brought up to date ({reason}).")
+
+
+def _stored(run: RunDir, identity: str) -> str:
+    """An earlier one wins. It is stored first, so that no kill can lead to two MLflow runs."""
+    path = run.path / "mlflow.json"
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return uuid.UUID(json.loads(path.read_bytes())["id"]).hex
+    write_json(path, {"format": 1, "id": identity})
+    return identity

@@ -1,0 +1,1 @@
+"""`callbacks.summary`: the leader measures, and the supervisor writes TensorBoard's files."""

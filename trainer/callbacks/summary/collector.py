@@ -1,0 +1,181 @@
+"""The workers' side: what only they can see of a step."""
+
+import math
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.callbacks import mishaps
+from trainer.data import Split
+from trainer.engine.callback import Boundary, Callback
+from trainer.engine.order import batch_of
+from trainer.engine.timeline import Calendar, Timeline
+from trainer.rundir.files import replacing
+from trainer.runtime.group import Group
+from trainer.runtime.pulse import Pulse
+from trainer.spec.callbacks.recorders import SummarySpec
+from trainer.spec.interval import EVERY_EPOCH, Interval
+
+TOPIC = "summary"
+DIRECTORY = "tensorboard"
+EXPORTS = "tensors"
+
+_BY_DEFAULT = 5
+_BINS = 30
+_MEASUREMENTS = 50
+_TENSOR_DUMPS = 20
+_FIRST = frozenset({1})
+_DOUBLING = frozenset(2**n for n in range(32))
+
+
+def chosen_parameters(model: nn.Module, patterns: Sequence[str] | None) -> list[str]:
+    parameters = dict(model.named_parameters())
+    if patterns is None:
+        return [name for name, p in parameters.items() if p.requires_grad][:_BY_DEFAULT]
+    return [name for name in parameters if any(fnmatchcase(name, one) for one in patterns)]
+
+
+def calendars(spec: SummarySpec, timeline: Timeline, open_ended: bool) -> tuple[Calendar, Calendar]:
+    """When to measure, and when to record tensors."""
+
+    def parts(count: int) -> Interval:
+        return Interval(math.ceil(timeline.last_step / count), "steps")
+
+    every = spec.every or (EVERY_EPOCH if open_ended else parts(_MEASUREMENTS))
+    tensors_every = spec.tensors_every or (None if open_ended else parts(_TENSOR_DUMPS))
+    epochs = frozenset[int]() if tensors_every else _DOUBLING
+    return Calendar(timeline, every, steps=_FIRST), Calendar(
+        timeline, tensors_every, epochs, _FIRST
+    )
+
+
+@dataclass
+class Collector(Callback):
+    spec: SummarySpec
+    measurements: Calendar
+    dumps: Calendar
+    names: Sequence[str]
+    weight: Callable[[str], Tensor]
+    """A whole parameter."""
+    gradients: Callable[[int], Mapping[str, Tensor]] | None
+    collective: bool
+    """Whether every rank must call those two, as when the model is split."""
+    split: Split
+    seed: int
+    group: Group
+    pulse: Pulse
+    post: Callable[..., None]
+    exports: Path
+    _begun: bool = False
+
+    name = "summary"
+
+    def next_due(self, step: int) -> int | None:
+        """The weights are taken after a step, and its gradient and examples before it."""
+        wanted = [
+            (self.measurements, bool(self.names), self.gradients is not None),
+            (self.dumps, self.spec.export is not None, bool(self.spec.samples or self.spec.export)),
+        ]
+        dues = [
+            due - lead
+            for calendar, *sides in wanted
+            for lead, needed in enumerate(sides)
+            if needed and (due := calendar.next_due(step + lead))
+        ]
+        return min(dues, default=None)
+
+    def before_sink(self, step: int) -> None:
+        if not (self.group.leads or self.collective):
+            return
+        measures, dumps = self.measurements.is_due(step), self.dumps.is_due(step)
+        exports = dumps and self.spec.export is not None
+        if dumps and self.group.leads:
+            rows = batch_of(self.seed, self.dumps.timeline, step)
+            if self.spec.samples:
+                self.post(TOPIC, step=step, rows=rows[: self.spec.samples].tolist())
+            if exports:
+                batch = {"inputs": self.split.inputs[rows], "targets": self.split.targets[rows]}
+                self._export(step, "batch", batch)
+        if self.gradients and (measures or exports):
+            with self.pulse.slowly("recording"):
+                gradients = self.gradients(step)
+                chosen = {name: gradients[name] for name in self.names if name in gradients}
+                if measures and self.group.leads:
+                    norms = _norms(gradients)
+                    self.post(TOPIC, step=step, norms=norms, gradients=_histograms(chosen))
+                if exports and self.group.leads:
+                    self._export(step, "gradients", _arrays(chosen))
+
+    def after_sink(self, boundary: Boundary) -> None:
+        step = boundary.step
+        if self.group.leads and not self._begun:
+            self._begun = True
+            for path in self.exports.glob("step-*"):
+                if (number := path.name.removeprefix("step-")).isdecimal() and int(number) > step:
+                    shutil.rmtree(path, ignore_errors=True)
+        at_an_end = step == 0 or boundary.finished
+        measures = at_an_end or self.measurements.is_due(step)
+        exports = self.spec.export is not None and (at_an_end or self.dumps.is_due(step))
+        if not self.names or not (measures or exports):
+            return
+        with self.pulse.slowly("recording"):
+            histograms: dict[str, Any] = {}
+            for name in self.names:
+                one = {name: self.weight(name)}
+                if self.group.leads and measures:
+                    histograms |= _histograms(one)
+                if self.group.leads and exports:
+                    self._export(step, "weights", _arrays(one))
+            if histograms:
+                self.post(TOPIC, step=step, weights=histograms)
+
+    def _export(self, step: int, what: str, arrays: Mapping[str, Any]) -> None:
+        directory = self.exports / f"step-{step}" / what
+        try:
+            self.exports.mkdir(exist_ok=True)
+            directory.mkdir(parents=True, exist_ok=True)
+            for name, array in arrays.items():
+                with replacing(directory / f"{quote(name, safe='')}.npy") as file:
+                    np.save(file, array, allow_pickle=False)
+        except OSError as error:
+            complain = mishaps.from_worker(self.post, self.name)
+            complain(f"{self.exports} cannot be written to ({mishaps.reason_of(error)}).")
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()}
+
+
+def _norms(gradients: Mapping[str, Tensor]) -> dict[str, float]:
+    norms = {name: float(gradient.double().norm()) for name, gradient in gradients.items()}
+    return {"total": math.hypot(*norms.values())} | norms
+
+
+def _histograms(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    """The fields of a `HistogramProto` for each tensor, of its finite values."""
+    found = {}
+    for name, tensor in tensors.items():
+        numbers = tensor.detach()[torch.isfinite(tensor)].cpu().double().numpy()
+        if not numbers.size:
+            continue
+        low, high = float(numbers.min()), float(numbers.max())
+        edges = np.linspace(low, high, _BINS + 1 if low < high else 2)
+        counts = np.histogram(numbers, edges)[0]
+        found[name] = {
+            "min": low,
+            "max": high,
+            "num": numbers.size,
+            "sum": float(numbers.sum()),
+            "sum_squares": float(np.square(numbers).sum()),
+            "bucket_limit": edges[1:].tolist(),
+            "bucket": counts.tolist(),
+        }
+    return found

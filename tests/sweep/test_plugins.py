@@ -89,7 +89,7 @@ def test_a_bad_search_is_refused_before_any_training(search, tmp_path, line, rea
 def test_a_missing_plugin_names_its_extra(sweep, monkeypatch):
     monkeypatch.setattr("trainer.launch.sweep.settings.find_spec", lambda name: None)
     printed = sweep(*OPTUNA, "hydra/launcher=submitit_local", "seed=0,1", status=2)
-    assert "train[optuna]" in printed and "train[submitit]" in printed
+    assert ".[optuna]" in printed and ".[submitit]" in printed
 
 
 def test_slurm_is_refused_where_there_is_none(sweep, tmp_path, monkeypatch):

@@ -157,7 +157,7 @@ def test_weights_that_lack_part_of_the_body_are_refused(command):
 
 
 def test_a_missing_extra_is_named(command, monkeypatch):
-    monkeypatch.setattr("trainer.runtime.hub.find_spec", lambda package: None)
+    monkeypatch.setattr("trainer.extras.find_spec", lambda package: None)
     assert "extra `huggingface`" in command("mode=check", *STORY, "model.name=gpt2", status=2)
 
 

@@ -44,9 +44,5 @@ def _fit(spec: RunSpec) -> Dataset:
 
 def _image_size(model: HuggingFaceSpec) -> int | list[int] | None:
     """Pictures are decoded at the size that the model takes, and so are not resized twice."""
-    with hub.reading("model.name", str(model.name), "config") as name:
-        from transformers import AutoConfig
-
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    size = getattr(config, "image_size", None)
+    size = getattr(hub.model_config("model.name", str(model.name)), "image_size", None)
     return list(size) if isinstance(size, tuple) else size

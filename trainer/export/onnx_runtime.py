@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from trainer.data import Preprocessing
 from trainer.errors import refuse
-from trainer.export.extras import require_onnx
 from trainer.export.onnx_graph import INPUT, OUTPUT, PREPROCESSING_PROPERTY
+from trainer.extras import require
 from trainer.signature import TokenInputs
 from trainer.wording import excerpt
 
@@ -51,7 +51,7 @@ def _at_full_length(
 
 
 def _session(path: Path) -> Any:
-    require_onnx(_KEY, "onnxruntime")
+    require(_KEY, "onnx", "onnxruntime")
     import onnxruntime
 
     if not path.is_file():

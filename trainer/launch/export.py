@@ -12,10 +12,10 @@ from trainer.checkpoint.warm_start import load_exactly
 from trainer.data import Preprocessing
 from trainer.errors import EXIT_DONE, Problems, did_you_mean, refuse
 from trainer.export.destination import check_destination, creating
-from trainer.export.extras import require_onnx
 from trainer.export.onnx_graph import write_onnx
 from trainer.export.program import write_program
 from trainer.export.weights import write_mindspore, write_safetensors
+from trainer.extras import require
 from trainer.launch.request import Request
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import RunSpec
@@ -59,7 +59,7 @@ def check_output(spec: RunSpec, output: Path) -> None:
         )
     if suffix == ".onnx":
         with problems.collect():
-            require_onnx("output", "onnx", "onnxscript")
+            require("output", "onnx", "onnx", "onnxscript")
     with problems.collect():
         init_from = spec.model.init_from
         sources = {

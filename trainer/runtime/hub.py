@@ -3,28 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from trainer.errors import InputError, refuse
+from trainer.extras import require
 
 _LONGEST_CAUSE = 400
-
-
-def require(key: str, *packages: str) -> None:
-    """Refuse `key` unless `packages` are installed."""
-    if missing := [package for package in packages if find_spec(package) is None]:
-        raise refuse(
-            key,
-            f"It needs the extra `huggingface` (not installed: {', '.join(missing)}).\n"
-            "Install train again, with the extra: pip install '.[huggingface]' in its checkout.",
-        )
 
 
 @contextmanager
 def reading(key: str, name: str, what: str) -> Iterator[str]:
     """Gives the name for transformers to load, and turns its failures into a refusal of `key`."""
-    require(key, "transformers")
+    require(key, "huggingface", "transformers")
     path = os.path.expanduser(name)  # noqa: PTH111 (a Path would lose the leading `./`)
     if path.startswith(("/", ".")) and not Path(path).exists():
         raise refuse(key, f"There is no folder {path}.")
@@ -41,6 +32,13 @@ def reading(key: str, name: str, what: str) -> Iterator[str]:
         raise
     except Exception as error:  # The libraries' errors share no narrower class.
         raise refuse(key, f"Its {what} cannot be loaded. {_cause(error)}") from None
+
+
+def model_config(key: str, name: str) -> Any:
+    with reading(key, name, "config") as path:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(path, trust_remote_code=False)
 
 
 def _cause(error: Exception) -> str:

@@ -10,6 +10,7 @@ from typing import BinaryIO, Protocol
 
 import fsspec
 
+from trainer import extras
 from trainer.errors import did_you_mean, refuse
 from trainer.rundir.files import replacing, sync_directory
 
@@ -67,7 +68,7 @@ def check_driver(url: str) -> None:
         fsspec.get_filesystem_class(protocol)
     except ImportError as error:
         extra = _EXTRAS.get(protocol)
-        advice = f"Install the {extra} extra: pip install 'train[{extra}]'" if extra else error
+        advice = extras.advice(extra) if extra else error
         raise refuse(SUBJECT, f"The driver for {protocol}:// is missing. {advice}") from None
 
 

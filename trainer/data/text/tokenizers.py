@@ -12,7 +12,7 @@ from pydantic import Field
 
 from trainer.data.saved import Saved
 from trainer.errors import refuse
-from trainer.runtime.hub import require
+from trainer.extras import require
 from trainer.wording import printable
 
 Tokens = NDArray[np.int32]
@@ -114,7 +114,7 @@ class Pretrained(Saved):
         return f"{self.size:,} tokens of {printable(self.name)}"
 
     def _open(self) -> Any:
-        require("data.tokenizer", "tokenizers")
+        require("data.tokenizer", "huggingface", "tokenizers")
         from tokenizers import Tokenizer
 
         try:

@@ -13,6 +13,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer import extras
 from trainer.errors import Problems, did_you_mean, refuse
 
 OWN_LAUNCHER = "forks"
@@ -108,6 +109,6 @@ def _check(word: str, key: str, name: str) -> None:
     if name not in options:
         raise refuse(word, f"Expected one of {', '.join(options)}.{did_you_mean(name, options)}")
     if (extra := options[name]) and not find_spec(f"hydra_plugins.{_MODULES[extra]}"):
-        raise refuse(word, f"It needs an extra: pip install 'train[{extra}]'")
+        raise refuse(word, f"It needs the extra `{extra}`.\n{extras.advice(extra)}")
     if name == "submitit_slurm" and not shutil.which("srun"):
         raise refuse(word, "This host has no SLURM: srun is not on the PATH.")

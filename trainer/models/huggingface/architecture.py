@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from trainer.errors import refuse
-from trainer.runtime.hub import reading, require
+from trainer.extras import require
+from trainer.runtime.hub import model_config, reading
 from trainer.signature import ImageInputs, Signature, TokenInputs
 from trainer.spec.model import HuggingFaceSpec
 
@@ -24,10 +25,8 @@ def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
     inputs = signature.inputs
     if not isinstance(inputs, TokenInputs | ImageInputs):
         raise refuse("model.type", "huggingface takes text or images: data=text or data=images.")
+    config = model_config(KEY, spec.name)
     with reading(KEY, spec.name, "config") as name:
-        from transformers import AutoConfig
-
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         pixels = _pixel_scale(name) if isinstance(inputs, ImageInputs) else None
     if getattr(config, "quantization_config", None):
         raise refuse(KEY, "Its weights are quantized, and cannot be trained. Name the full model.")
@@ -45,7 +44,7 @@ def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
 
 def construct(signature: Signature, saved: dict[str, Any]) -> Any:
     """The network with random weights."""
-    require("model.type", "transformers")
+    require("model.type", "huggingface", "transformers")
     from transformers import CONFIG_MAPPING
 
     if (kind := saved.get("model_type")) not in CONFIG_MAPPING:

@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 from trainer.errors import Problems, did_you_mean
-from trainer.runtime.hub import require
+from trainer.extras import require
 from trainer.spec.model.huggingface import LoraSpec
 
 
 def add_lora(model: Any, spec: LoraSpec, train_head: bool) -> None:
     """In place. An adapted layer's own weights move to `NAME.base_layer`."""
-    require("model.lora", "peft")
+    require("model.lora", "huggingface", "peft")
     from peft import LoraConfig, inject_adapter_in_model
 
     body = set(model.base_model.parameters())

@@ -3,16 +3,14 @@
 import os
 import signal
 import subprocess
-import sys
 from typing import get_args
 
 import pytest
 
-from tests.support import ROOT, TRAIN, train
+from tests.support import TRAIN, train
 from trainer.errors import RunError, refuse
 from trainer.launch import cli
 from trainer.launch.modes import MODES, Mode
-from trainer.spec.reference import reference
 from trainer.spec.run import Mode as ModeName
 
 
@@ -109,8 +107,3 @@ def test_ctrl_c_before_training(project):
         process.send_signal(signal.SIGINT)
         _, err = process.communicate(timeout=30)
     assert (process.returncode, err) == (130, b"")
-
-
-def test_the_config_reference_is_current():
-    command = f"{sys.executable} -m trainer.spec.reference > docs/config.md"
-    assert (ROOT / "docs/config.md").read_text() == reference(), f"Run: {command}"

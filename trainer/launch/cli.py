@@ -20,6 +20,7 @@ from trainer.errors import (
     RunError,
     refuse,
 )
+from trainer.launch.importing import kept_for_good
 from trainer.wording import counted, without_controls
 
 MAX_PROBLEMS_SHOWN = 50
@@ -66,9 +67,10 @@ def run(words: Sequence[str]) -> int:
 
 def _dispatch(words: Sequence[str]) -> int:
     # Imported here, so that a Ctrl-C during the imports is caught like any other.
-    from trainer.launch.help import help_text
-    from trainer.launch.modes import MODES
-    from trainer.launch.request import load_request
+    with kept_for_good():
+        from trainer.launch.help import help_text
+        from trainer.launch.modes import MODES
+        from trainer.launch.request import load_request
 
     if not words or {"-h", "--help"} & set(words):
         print(without_controls(help_text(_home())))

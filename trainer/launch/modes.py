@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
+from trainer.launch.importing import kept_for_good
 from trainer.launch.request import Request
 
 
@@ -14,7 +15,8 @@ class Mode:
     purpose: str
 
     def load(self) -> Callable[[Request], int]:
-        module = import_module(f"trainer.launch.{self.module}")
+        with kept_for_good():
+            module = import_module(f"trainer.launch.{self.module}")
         run: Callable[[Request], int] = getattr(module, self.function)
         return run
 

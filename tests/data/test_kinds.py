@@ -180,3 +180,20 @@ def test_a_large_table_is_cached_with_the_same_inputs_and_notices(tmp_path, monk
         assert_same_examples(cached, held)
         assert fitted or cached.notices == held.notices
     assert len(list((tmp_path / "cache").rglob("*.bin"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "options", "warned"),
+    [
+        ("Order Date", 45_000, {}, True),
+        ("created_at", 45_000.25, {}, True),
+        ("shipDate", 45_000, {}, True),
+        ("Order Date", 45_000, {"columns": {"Order Date": "number"}}, False),
+        ("day", 1, {}, False),
+        ("salary_update", 45_000, {}, False),
+    ],
+)
+def test_serial_dates_are_not_read_as_numbers_in_silence(tmp_path, name, first, options, warned):
+    table = {name: [first + at % 7 for at in range(40)], "kind": two_kinds(40)}
+    notices = "\n".join(load(tmp_path, table, **options).notices)
+    assert (f'"{name}" is read as numbers' in notices) == warned

@@ -25,6 +25,11 @@ _FEW_VALUES = 20
 _ROWS_COUNTED = 100_000
 _WORDS_IN_TEXT = 2.5
 _IDENTIFIER_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|row|unnamed: 0|column_1)|.*[a-z]I[dD]")
+_DATE_NAME = re.compile(
+    r"(?i:(?<![a-z])(date|datum|fecha|day|time|timestamp|dob)(?![a-z])|_(at|on)$)|[a-z]Date"
+)
+# A spreadsheet counts days from 1900. These are the years 1927 to 2064.
+_SERIAL_DAYS = (10_000, 60_000)
 # Scripts that put no spaces between words, which are about two characters long.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{2}"
 
@@ -96,6 +101,12 @@ class _Fitter:
                         f"it looks like an identifier. To use it, {declaring(column, 'number')}"
                     )
                     return _LeftOut(reason, identifier=True)
+                if not declared and _has_serial_dates(column.name, values):
+                    self.remarks.append(
+                        f"Column {quoted(column.name)} is read as numbers, but they look like a "
+                        "spreadsheet's serial dates. Format it as dates and save the file again; "
+                        f"if they are numbers, {declaring(column, 'number')}."
+                    )
                 if not np.isnan(values).all():
                     return NumberEncoder.fit(column.name, values, self.normalize)
             case "boolean":
@@ -147,6 +158,12 @@ def _numbers_the_rows(name: str, values: Floats) -> bool:
         and (values == values.round()).all()
         and np.diff(np.sort(values)).all()
     )
+
+
+def _has_serial_dates(name: str, values: Floats) -> bool:
+    if not _DATE_NAME.search(name) or np.isnan(values).all():
+        return False
+    return bool(_SERIAL_DAYS[0] <= np.nanmin(values) and np.nanmax(values) <= _SERIAL_DAYS[1])
 
 
 def _has_sentences(texts: list[str]) -> bool:

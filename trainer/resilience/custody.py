@@ -36,6 +36,8 @@ def sliced(layout: Layout, per_host: int) -> list[Lot]:
     stride = per_host if per_host < ranks else 1
     found = []
     for holders, names in lots(layout).items():
-        exposed = len({rank // stride for rank in holders}) == 1
-        found.append(Lot(holders, tuple(names), (holders[0] + stride) % ranks if exposed else None))
+        # A tensor of no values has one holder, whose death loses nothing.
+        if filled := tuple(name for name in names if all(layout.placements[name].shape)):
+            exposed = len({rank // stride for rank in holders}) == 1
+            found.append(Lot(holders, filled, (holders[0] + stride) % ranks if exposed else None))
     return sorted(found, key=lambda lot: lot.holders[0] // stride % 2)

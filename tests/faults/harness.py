@@ -23,7 +23,9 @@ from safetensors.numpy import load_file
 from tests import support
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "trainer.launch.fit"])
+_CONTEXT.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "trainer.launch.fit", "trainer.build.split_assembly"]
+)
 _PATIENCE_SECONDS = 300
 
 RECIPE = (
@@ -79,7 +81,7 @@ class Trap:
 
 
 class Run:
-    def __init__(self, folder, *arguments, leash=None, traps=(), prepare=None):
+    def __init__(self, folder, *arguments, leash=None, traps=(), prepare=None, recipe=RECIPE):
         """`leash` is the step near which it waits. `prepare` is called in its process, first."""
         self.dir = folder
         self._notes = folder.with_name(f"{folder.name}-{time.monotonic_ns()}")
@@ -87,7 +89,7 @@ class Run:
         self._traps = traps
         self._earlier_events = len(support.rows(folder / "events.jsonl"))
         self.allow(leash)
-        command = [*RECIPE, *map(str, arguments), f"run_dir={folder}"]
+        command = [*recipe, *map(str, arguments), f"run_dir={folder}"]
         details = command, dict(os.environ), self._notes, traps, prepare
         self._process = _CONTEXT.Process(target=_be_train, args=details)
         self._process.start()

@@ -16,7 +16,9 @@ from safetensors.numpy import load_file
 from tests import support
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "trainer.launch.fit"])
+_CONTEXT.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "trainer.launch.fit", "trainer.build.split_assembly"]
+)
 _PATIENCE_SECONDS = 300
 _SMALLEST_PIPE = 4096
 

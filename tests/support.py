@@ -5,8 +5,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import pytest
+
+from tests.forked import Forked
 
 ROOT = Path(__file__).resolve().parent.parent
 DIGITS = ROOT / "recipes" / "data" / "digits.csv"
@@ -22,19 +25,30 @@ def shared(name):
 
 
 def train(*arguments, cwd, status=0, env=None, timeout=300):
-    """Run the command to its end, and check its exit status."""
-    done = subprocess.run(
-        [*TRAIN, *map(str, arguments)],
-        cwd=cwd,
-        env=env,
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+    """Run the command to its end, and check its exit status.
+
+    With `env` it starts in a new interpreter, as some variables are read only then.
+    """
+    if env is None:
+        done = _run_forked(arguments, cwd, timeout)
+    else:
+        command = [*TRAIN, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
+        )
     assert done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     if status == 2:
         assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def _run_forked(arguments, cwd, timeout):
+    with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+        process = Forked(arguments, cwd=cwd, stdout=out.fileno(), stderr=err.fileno())
+        status = process.wait(timeout)
+        process.kill_all()
+        out.seek(0), err.seek(0)
+        return subprocess.CompletedProcess(arguments, status, out.read(), err.read())
 
 
 def rows(path):

@@ -1,17 +1,14 @@
 """`train` as a real process, with ways to make a fault land at a chosen moment.
 
-It is forked from a server that has imported torch, which saves seconds for each run. Nothing here
-depends on the machine's speed: a leash keeps the run from outrunning the test, and a trap makes a
-worker signal itself on its way into a function.
+Nothing here depends on the machine's speed: a leash keeps the run from outrunning the test, and a
+trap makes a worker signal itself on its way into a function.
 """
 
 import contextlib
 import functools
-import multiprocessing
 import os
 import pkgutil
 import signal
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,11 +18,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests import support
+from tests.forked import Forked
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "trainer.launch.fit", "trainer.build.split_assembly"]
-)
 _PATIENCE_SECONDS = 300
 
 RECIPE = (
@@ -90,18 +84,16 @@ class Run:
         self._earlier_events = len(support.rows(folder / "events.jsonl"))
         self.allow(leash)
         command = [*recipe, *map(str, arguments), f"run_dir={folder}"]
-        details = command, dict(os.environ), self._notes, traps, prepare
-        self._process = _CONTEXT.Process(target=_be_train, args=details)
-        self._process.start()
+        rig = functools.partial(_rig, self._notes, traps, prepare)
+        with (self._notes / "output").open("ab") as output:
+            self._process = Forked(command, cwd=self._notes, stdout=output.fileno(), prepare=rig)
         self.pid = self._process.pid
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        if self._process.is_alive():
-            os.killpg(self.pid, signal.SIGKILL)
-            self._process.join()
+        self._process.kill_all()
 
     @property
     def output(self):
@@ -147,7 +139,7 @@ class Run:
 
     def until(self, condition):
         def holds():
-            alive, value = self._process.is_alive(), condition()
+            alive, value = self._process.poll() is None, condition()
             assert value or alive, f"the run has ended\n{self.output}"
             return value
 
@@ -165,8 +157,7 @@ class Run:
     def finish(self, status=0):
         """Let it run to its end. Every trap must have sprung, and no process be left."""
         self.allow(None)
-        self._process.join(_PATIENCE_SECONDS)
-        assert self._process.exitcode == status, self.output
+        assert self._process.wait(_PATIENCE_SECONDS) == status, self.output
         if status == -signal.SIGKILL:
             support.wait_for(lambda: not self.processes())
         assert not self.processes()
@@ -216,23 +207,12 @@ def last_logged_step(folder):
     return path.read_bytes().count(b"\n") if path.exists() else 0  # a row for each step
 
 
-def _be_train(command, environment, notes, traps, prepare):
-    from trainer.launch.cli import main
-
-    os.setsid()
-    os.chdir(notes)
-    os.environ.clear()
-    os.environ.update(environment)
-    with (notes / "output").open("ab") as output:
-        for descriptor in (1, 2):
-            os.dup2(output.fileno(), descriptor)
+def _rig(notes, traps, prepare):
     _fit_leash(notes / "leash")
     _set_traps(traps, notes)
     precede("trainer.resilience.inject:Injector.before_sink", _meet_before_an_injection)
     if prepare:
         prepare()
-    sys.argv = ["train", *command]
-    main()
 
 
 def precede(function, first):

@@ -1,6 +1,7 @@
 """Two hosts on one machine: a directory each and, on request, a network namespace each."""
 
 import contextlib
+import functools
 import os
 import secrets
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.forked import Forked, enter_network_namespace
 from tests.hosts.recipe import RECIPE
 from tests.support import TRAIN, events, rows, wait_for
 
@@ -58,7 +60,7 @@ def linked_namespaces():
 
 @dataclass
 class Command:
-    process: subprocess.Popen
+    process: Forked | subprocess.Popen
     log: Path
 
     @property
@@ -96,17 +98,19 @@ class Machines(contextlib.ExitStack):
             home.mkdir()
 
     def execute(self, host, words, **environment):
-        inside = ["ip", "netns", "exec", self.link.namespaces[host]] if self.link else []
         log = self.homes[host].parent / f"command-{len(self._commands)}.log"
+        namespace = self.link and self.link.namespaces[host]
+        place = {"cwd": self.homes[host], "env": os.environ | {"TRAIN_TOKEN": TOKEN} | environment}
         with log.open("w") as output:
-            process = subprocess.Popen(
-                [*inside, *words],
-                cwd=self.homes[host],
-                env=os.environ | {"TRAIN_TOKEN": TOKEN} | environment,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            if words[: len(TRAIN)] == TRAIN:
+                enter = namespace and functools.partial(enter_network_namespace, namespace)
+                arguments = words[len(TRAIN) :]
+                process = Forked(arguments, stdout=output.fileno(), prepare=enter, **place)
+            else:
+                inside = ["ip", "netns", "exec", namespace] if namespace else []
+                process = subprocess.Popen(
+                    [*inside, *words], stdout=output, stderr=output, start_new_session=True, **place
+                )
         self._commands.append(command := Command(process, log))
         self.callback(command.kill)
         return command

@@ -1,24 +1,18 @@
-"""`train` as a real process, forked from a server that has imported torch, to save seconds."""
+"""A live `train` whose output a test reads as it comes."""
 
 import contextlib
 import fcntl
-import multiprocessing
 import os
 import re
 import select
 import signal
-import sys
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from safetensors.numpy import load_file
 
 from tests import support
+from tests.forked import Forked
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "trainer.launch.fit", "trainer.build.split_assembly"]
-)
 _PATIENCE_SECONDS = 300
 _SMALLEST_PIPE = 4096
 
@@ -50,19 +44,16 @@ class Launch:
         if not terminal:
             fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _SMALLEST_PIPE)
         self._output = bytearray()
-        with Connection(writing) as output:
-            details = [*map(str, arguments)], cwd, {**os.environ, **(env or {})}, output
-            self._process = _CONTEXT.Process(target=_be_train, args=details)
-            self._process.start()
+        environment = {**os.environ, **(env or {})}
+        self._process = Forked(arguments, cwd=cwd, stdout=writing, env=environment)
+        os.close(writing)
         self.pid = self._process.pid
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        if self._process.is_alive():
-            os.killpg(self.pid, signal.SIGKILL)
-            self._process.join()
+        self._process.kill_all()
         os.close(self._reading)
 
     @property
@@ -83,8 +74,7 @@ class Launch:
     def finish(self, status=0):
         while self._read(2**16):
             pass
-        self._process.join(_PATIENCE_SECONDS)
-        assert self._process.exitcode == status, self.output[-3000:]
+        assert self._process.wait(_PATIENCE_SECONDS) == status, self.output[-3000:]
         assert "Traceback" not in self.output, self.output[-3000:]
         return self.output
 
@@ -94,22 +84,6 @@ class Launch:
             self._output += (chunk := os.read(self._reading, size))
             return bool(chunk)
         return False
-
-
-def _be_train(arguments, cwd, environment, output):
-    from trainer.launch.cli import main
-
-    os.setsid()
-    os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(environment)
-    for descriptor in (1, 2):
-        os.dup2(output.fileno(), descriptor)
-    output.close()
-    # The inherited objects remember what kind of file they began with.
-    sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
-    sys.argv = ["train", *arguments]
-    main()
 
 
 def start(run_dir, *arguments, **options):

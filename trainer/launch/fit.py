@@ -17,7 +17,6 @@ from trainer.callbacks.screen import Screen
 from trainer.checkpoint import checks, mirror
 from trainer.checkpoint.result import read_weights, result_path
 from trainer.checkpoint.store import CheckpointStore
-from trainer.engine.compile import preload_compiler
 from trainer.errors import EXIT_DONE, InputError, RunError, refuse
 from trainer.launch import cluster, exit_export, joining
 from trainer.launch.describe import opening_lines
@@ -63,6 +62,8 @@ class _Launch:
         # A new run gets no directory until it has passed every check.
         existing = request.spec.run_dir and (request.saved or request.spec.checkpoint.mirror)
         preparation = None if existing else prepare_run(request)
+        if request.spec.run_dir is None:
+            mirror.check_free(Path("runs", request.name), request.spec.checkpoint, self._tell)
         run = RunDir(request.spec.run_dir or new_directory(request.name))
         with locked(run):
             if preparation is None or run.holds_run():
@@ -109,7 +110,8 @@ class _Launch:
         plan = preparation.plan.under(request.spec_for_workers())
         store = CheckpointStore(run, plan.spec.checkpoint, self._tell)
         store.check()
-        mirror.check_owner(run, plan.spec.checkpoint, self._tell)
+        if preparation.request.spec.run_dir:
+            mirror.check_owner(run, plan.spec.checkpoint, self._tell)
         quiet, on_exit = plan.spec.logging.level == "warning", plan.spec.callbacks.on_request_exit
         if not quiet:
             self._screen.say("\n".join(opening_lines(preparation)))
@@ -152,8 +154,6 @@ class _Launch:
     def _supervise(
         self, plan: Plan, recorder: Recorder, signals: Signals, stop_files: StopFiles
     ) -> Outcome:
-        if plan.spec.sink.compile:
-            preload_compiler()
         listener, outcome, rendezvous = self._listener, None, None
         address = listener.getsockname()[0] if listener else LOOPBACK
         launched_at = time.monotonic() - (time.time() - psutil.Process().create_time())

@@ -23,7 +23,9 @@ class Mode:
 
 MODES = {
     "fit": Mode("fit", "fit", "Train, or resume run_dir=. This is the default."),
-    "check": Mode("check", "check", "Validate, build and print the plan. output= writes a recipe."),
+    "check": Mode(
+        "check", "check", "Validate and print the plan. output= writes a recipe or layout."
+    ),
     "eval": Mode("apply", "evaluate", "Score run_dir= on its held-out data, or on input=."),
     "predict": Mode("apply", "predict", "Write the predictions of run_dir= for input= to output=."),
     "export": Mode("export", "export", "Write the model of run_dir=, or input=, to output=."),

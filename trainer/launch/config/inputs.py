@@ -10,11 +10,17 @@ from trainer.launch.config.layers import COMMAND_LINE, SAVED
 from trainer.launch.config.paths import exists, is_url, neighbour_hint
 from trainer.spec.base import Role
 from trainer.spec.checks import TRAINING_MODES
+from trainer.spec.parallel import DEGREES
 from trainer.spec.run import RunSpec
 from trainer.spec.shape import Key, dotted, leaves, shape_at, within
 from trainer.spec.wording import spelled
 
-_DESTINATIONS = ("run_dir", "output", "checkpoint.mirror")
+_DESTINATIONS = (
+    *("run_dir", "output", "checkpoint.mirror"),
+    *("callbacks.flops.dir", "callbacks.cluster_monitor.dir", "callbacks.prometheus.dir"),
+    *("callbacks.mlflow.tracking_uri", "callbacks.on_request_exit.export"),
+    "callbacks.on_request_exit.config_file",  # written by whoever wants the stop
+)
 
 
 def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem]:
@@ -97,6 +103,7 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
     read = ["checkpoint.key_file"]
     if spec.mode in ("eval", "predict"):
         read += ["data.decimal", "data.date_order", "data.sheet"]
+        read += [f"parallel.{name}" for name in (*DEGREES, "columns", "rows", "layers")]
     if spec.mode == "eval":
         read += ["task"] if spec.input else ["task", "data"]
     if spec.mode == "export" and spec.input is None:

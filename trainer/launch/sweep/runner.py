@@ -7,7 +7,6 @@ from pathlib import Path
 
 from trainer.callbacks.observer import format_metrics
 from trainer.callbacks.screen import Screen
-from trainer.engine.compile import preload_compiler
 from trainer.engine.objective import Objective
 from trainer.errors import RunError
 from trainer.launch.ending import as_typed
@@ -56,8 +55,6 @@ class Runner:
         left = {p: needs for p, needs in points.items() if self.results[p].status == "pending"}
         self._write()
         if self._submitter is None:
-            if any(needs.spec.sink.compile for needs in left.values()):
-                preload_compiler()
             self._pool.run(self._job({point: needs}) for point, needs in left.items())
         elif left:
             self._submit(self._submitter, left)

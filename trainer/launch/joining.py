@@ -11,7 +11,6 @@ import torch
 from trainer.build.plan import Plan, build_plan
 from trainer.callbacks.screen import Screen
 from trainer.data import Preprocessing
-from trainer.engine.compile import preload_compiler
 from trainer.errors import Problems, refuse
 from trainer.launch import cluster
 from trainer.launch.config.layers import SAVED
@@ -85,8 +84,6 @@ def _plan_from(
             say("note: Only the first host's checkpoint.key_file counts.")
     choose_device(spec.device, spec.parallel.workers)
     plan = build_plan(spec, Preprocessing.parse(briefing["preprocessing"], "the first host"))
-    if spec.sink.compile:
-        preload_compiler()
     if plan.partition:
         from trainer.build.split_assembly import warm_up
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from trainer.engine.compile import ARITHMETIC
 from trainer.spec.base import Role
 from trainer.spec.parallel import DEGREES
 from trainer.spec.run import RunSpec
@@ -22,6 +23,7 @@ _OFF_UNLESS_NOTED: dict[str, Any] = {
 }
 """What checkpoints from before these keys were trained under."""
 _LENGTH = "the run's length"
+_KERNELS = "the version of the compiled kernels"
 _ASKED = "last step"
 
 
@@ -47,6 +49,8 @@ def conditions(
     found = keys | {"sink.compile": compiled, _ASKED: last_step}
     if not spec.parallel.reproducible:
         found["the number of workers"] = ranks
+    if compiled and spec.device == "cpu":
+        found[_KERNELS] = ARITHMETIC
     if isinstance(spec.schedule, AnnealingSpec):
         found[_LENGTH] = last_step
     return found
@@ -55,6 +59,8 @@ def conditions(
 def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
     """Put the state under new conditions. Returns why that makes it inexact, if it does."""
     before = _OFF_UNLESS_NOTED | progress.conditions
+    if before.get("sink.compile") and before.get("device") == "cpu":
+        before.setdefault(_KERNELS, 1)
     # A key that only one side has came with a type or a release, and is no change of its own.
     changed = [name for name in before if name not in now or before[name] != now[name]]
     reasons = []

@@ -10,7 +10,6 @@ from trainer.build.plan import Plan
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine.callback import Callback
 from trainer.engine.compile import CompileError
-from trainer.engine.logbook import Row
 from trainer.engine.seal import SealBrokenError
 from trainer.engine.sink import BadStepError, ReplicasDifferError, TornStateError
 from trainer.errors import InputError, RunError
@@ -20,6 +19,7 @@ from trainer.resilience.inject import Injector
 from trainer.resilience.keeper import Keeper
 from trainer.resilience.replica import CorruptionError, Replica, Trust
 from trainer.resilience.vault import Vault
+from trainer.rundir.logs import Row
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import occupy
 from trainer.runtime.group import Group, GroupBrokenError

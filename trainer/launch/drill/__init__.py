@@ -8,7 +8,6 @@ from pathlib import Path
 
 from trainer.build.plan import Plan
 from trainer.callbacks.screen import Screen
-from trainer.engine.compile import pin_header_cache, preload_compiler
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, RunError
 from trainer.launch import cluster
 from trainer.launch.describe import opening_lines
@@ -28,9 +27,6 @@ def drill(request: Request) -> int:
     screen.say("\n".join(opening_lines(preparation)))
     for key in script.left_out(request.spec, preparation.plan.spec):
         screen.say(f"note: The drill leaves out {key}.")
-    if preparation.plan.spec.sink.compile:
-        preload_compiler()
-        pin_header_cache()
     try:
         with Signals() as signals, _scratch() as scratch:
             return _rehearse(script.shortened(preparation.plan), scratch, signals, screen)

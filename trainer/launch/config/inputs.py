@@ -110,4 +110,7 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
         read += ["checkpoint.metadata"]
     elif spec.mode == "export" and spec.run_dir is None:
         read += ["data", "task", "model"]  # They describe the network for the file's weights.
+    of_the_run = spec.mode in ("eval", "predict") or (spec.mode == "export" and spec.input is None)
+    if of_the_run and spec.weights not in (None, "best"):
+        read += ["ema.evaluate"]  # A checkpoint holds both the weights and their average.
     return not any(within(key, tuple(name.split("."))) for name in read)

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainer.report.values import abridged, number
+from trainer.report.values import abridged, number, scientific
 
-_LOG_BEYOND_RATIO = 30
+_LOG_BEYOND_RATIO = 12
+_ABRIDGED_BELOW = 1e9
+"""Few would read a loss of 1P as 1e15."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def linear(low: float, high: float, margin: float = 0.0, whole: bool = False) ->
     values = [n * gap for n in range(math.ceil(low / gap), math.floor(high / gap + 1e-9) + 1)]
     largest = max(abs(low), abs(high))
     digits = max(math.ceil(math.log10(largest / gap)) + 1, 4)
-    spell = abridged if largest >= 1e4 else number
+    spell = number if largest < 1e4 else abridged if largest < _ABRIDGED_BELOW else scientific
     return Axis(low, high, [(value, spell(value, digits)) for value in values])
 
 
@@ -46,14 +48,15 @@ def logarithmic(low: float, high: float, margin: float = 0.04) -> Axis:
     stride = math.ceil((end - start) / 6)
     powers = [n for n in range(max(math.floor(start), -320), math.ceil(end)) if n % stride == 0]
     values = [factor * 10.0**power for power in powers for factor in factors]
-    ticks = [(value, abridged(value)) for value in values if start <= math.log10(value) <= end]
+    spell = abridged if high < _ABRIDGED_BELOW else scientific
+    ticks = [(value, spell(value)) for value in values if start <= math.log10(value) <= end]
     return Axis(start, end, ticks, log=True)
 
 
-def fitted(values: Sequence[float], may_be_log: bool = True) -> Axis:
+def fitted(values: Sequence[float]) -> Axis:
     """Logarithmic where a linear axis would flatten most of the values."""
     low, high = min(values, default=0), max(values, default=1)
-    if may_be_log and low > 0 and high > _LOG_BEYOND_RATIO * low:
+    if low > 0 and high > _LOG_BEYOND_RATIO * low:
         return logarithmic(low, high)
     return linear(low, high, margin=0.05)
 

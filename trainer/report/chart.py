@@ -52,6 +52,10 @@ class Chart:
     def upright(self, x: float, style: str) -> Html:
         return tag(f"line.{style}", x1=self.across(x), x2=self.across(x), y1=0, y2="100%")
 
+    def band(self, start: float, end: float, style: str) -> Html:
+        width = percent(min(self.x.place(end), 1) - self.x.place(start))
+        return tag(f"rect.{style}", x=self.across(start), width=width, height="100%")
+
     def draw(
         self,
         *content: str,
@@ -65,7 +69,7 @@ class Chart:
         frame = [tag("line.base", x1=0, x2="100%", y1="100%", y2="100%")]
         for value, text in self.y.ticks:
             y = self.down(value)
-            frame += [tag("line.grid", x1=0, x2="100%", y1=y, y2=y)]
+            frame += [tag("line.level", x1=0, x2="100%", y1=y, y2=y)]
             frame += [tag("text.y", text, x=-8, y=y, dy="0.35em")]
         for value, text in self.x.ticks:
             x = self.across(value)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from trainer.report.markup import Html, note, section, table
+from trainer.report.markup import Html, note, section, table, tag
 from trainer.report.secrets import masked
 from trainer.report.values import shortened, spelled
 from trainer.spec.shape import ROOT, Key, Shape, dotted
@@ -13,7 +13,7 @@ from trainer.spec.shape import ROOT, Key, Shape, dotted
 Difference = tuple[str, str, str]
 """A key, its value and its default, all spelled."""
 
-_COLUMNS = [("Key", "code"), ("Value", "code.value"), ("Default", "code.muted")]
+_COLUMNS = [("Key", "code"), ("Value", "code.value"), ("Default", "code.muted.default")]
 _MOST_ROWS = 300
 
 
@@ -41,4 +41,6 @@ def _plain(default: Any) -> Any:
 def config_section(rows: list[Difference], remark: str) -> Html:
     if not rows:
         return Html()
-    return section("Config", table(_COLUMNS, rows[:_MOST_ROWS]), note(remark))
+    if len(rows) > _MOST_ROWS:
+        remark += f" These are the first {_MOST_ROWS} of {len(rows):,}."
+    return section("Config", tag("div.config", table(_COLUMNS, rows[:_MOST_ROWS])), note(remark))

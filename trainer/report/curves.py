@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.report import axes
 from trainer.report.chart import Chart, Line, legend
@@ -17,7 +17,7 @@ _SPLIT_COLOURS = {"train": "c0", "valid": "c1", "test": "c2"}
 _TITLES = {"lr": "learning rate"}
 _MOST_CHARTS = 25
 _BUCKETS_OF_FIRST, _BUCKETS = 1000, 400
-_NOISY_BEYOND = 120
+_NOISY_BEYOND = 200
 _DOTTED_UP_TO = 40
 _MARK_SLOTS = 90
 
@@ -39,6 +39,7 @@ class _Mark:
     kind: str
     step: float
     text: str
+    steps_lost: float = 0
 
 
 def curves(record: Record) -> Html:
@@ -60,17 +61,20 @@ def curves(record: Record) -> Html:
     first = _figure(titles[0], groups[titles[0]], x, marks, best, leading=True)
     rest = [_figure(t, groups[t], x, faults, best, leading=False) for t in titles[1:_MOST_CHARTS]]
     left_out = titles[_MOST_CHARTS:]
-    return section(
-        "Curves",
-        first,
-        tag("div.grid", *rest),
-        note(f"Also in metrics.jsonl: {listing(left_out)}." if left_out else ""),
-    )
+    remarks = [f"Also in metrics.jsonl: {listing(left_out)}."] if left_out else []
+    if any(len(series.steps) > _NOISY_BEYOND for series in groups[titles[0]].values()):
+        remarks.insert(0, "A faint line has every spike, and the strong one over it is its median.")
+    return section("Curves", first, tag("div.grid", *rest), note(" ".join(remarks)))
 
 
 def _marks(record: Record) -> list[_Mark]:
     return [
-        _Mark(_KINDS.get(event["event"], "other"), step, shortened(told(event), 200))
+        _Mark(
+            _KINDS.get(event["event"], "other"),
+            step,
+            shortened(told(event), 200),
+            as_number(event.get("steps_lost")) or 0,
+        )
         for event in record.events
         if event["event"] not in _ROUTINE
         and (step := as_number(event.get("step"))) is not None
@@ -84,7 +88,7 @@ def _thinned(marks: Iterable[_Mark], x: axes.Axis) -> list[_Mark]:
     for mark in marks:
         slots[mark.kind, int(_MARK_SLOTS * x.place(mark.step))].append(mark)
     return [
-        _Mark(first.kind, first.step, first.text + f" (and {len(rest):,} more nearby)" * bool(rest))
+        replace(first, text=first.text + f" (and {len(rest):,} more nearby)" * bool(rest))
         for first, *rest in slots.values()
     ]
 
@@ -102,7 +106,8 @@ def _figure(
         Line(name, _SPLIT_COLOURS.get(name.partition("/")[0], "c3"), series.extremes(buckets))
         for name, series in columns.items()
     ]
-    y = axes.fitted([value for line in lines for _, value in line.points], title != "lr")
+    values = [value for line in lines for _, value in line.points]
+    y = axes.fitted([0, *values] if title == "lr" else values)
     chart = Chart(x, y)
     gaps = (
         _Mark("undefined", step, f"{name} is not finite at step {number(step)}.")
@@ -111,13 +116,16 @@ def _figure(
     )
     gap_marks = _thinned(gaps, x)
     shown = [*sorted(marks, key=lambda mark: _LAYERS.index(mark.kind)), *gap_marks]
-    content = [chart.upright(mark.step, "rule.fault") for mark in marks if mark.kind == "fault"]
+    replays = [mark for mark in marks if mark.kind == "recovery" and mark.steps_lost > 0]
+    content = [chart.band(mark.step, mark.step + mark.steps_lost, "replay") for mark in replays]
+    content += [chart.upright(mark.step, "rule.fault") for mark in marks if mark.kind == "fault"]
     content += [chart.upright(best, "rule.result")] if best is not None else []
     content += [_stroke(chart, line, columns[line.name], title != "lr") for line in lines]
     content += [_glyph(chart, mark) for mark in (shown if leading else gap_marks)]
     keys = [(shortened(line.name, 60), line.colour) for line in lines] if len(lines) > 1 else []
     kinds = dict.fromkeys(mark.kind for mark in reversed(shown if leading else gap_marks))
     keys += [(_KEYS.get(kind, kind), kind) for kind in kinds]
+    keys += [("steps replayed", "replay")] if replays else []
     keys += [("best weights", "result")] if leading and best is not None else []
     heading = shortened(_TITLES.get(title, title if len(lines) > 1 else lines[0].name), 80)
     drawn = chart.draw(
@@ -134,7 +142,7 @@ def _stroke(chart: Chart, line: Line, series: Series, may_be_noisy: bool) -> Htm
     if not line.points:
         return Html()
     if may_be_noisy and len(series.steps) > _NOISY_BEYOND:
-        trend = series.medians(min(len(series.steps) // 5, 150))
+        trend = series.medians(min(len(series.steps) // 12, 150))
         every = chart.path(line.points, f"line.faint.{line.colour}", line.name)
         return join([every, chart.path(trend, f"line.{line.colour}")])
     dots = chart.dots(line.points, line.colour, 2.5) if len(line.points) <= _DOTTED_UP_TO else ""

@@ -26,7 +26,7 @@ def effects(points: Sequence[Point], goal: Goal) -> Html:
     y = axes.fitted(scores)
     remark = (
         "A dot is a run, and the line joins the median at each value, over all other keys. "
-        "Rings on the axis are runs that failed."
+        "Rings at the worse edge are runs that failed."
     )
     figures = (_effect(key, points, goal, y) for key in keys[:_MOST_KEYS])
     return section("Effect of each parameter", tag("div.grid", *figures), note(remark))
@@ -47,7 +47,7 @@ def _effect(key: str, points: Sequence[Point], goal: Goal, y: axes.Axis) -> Html
     chart = Chart(x, y)
 
     by_place: dict[float, list[float]] = defaultdict(list)
-    dots = []
+    dots, worst = [], "100%" if goal.higher_is_better else -4
     for at, point in enumerate(points):
         place, score = places[point.values[key]], point.metrics.get(goal.metric)
         if score is not None:
@@ -61,7 +61,7 @@ def _effect(key: str, points: Sequence[Point], goal: Goal, y: axes.Axis) -> Html
             dots.append(chart.dot((place, score), "repeat.c0", 3.5, f"{hint}: {number(score)}"))
         elif point.status == "failed":
             title = tag("title", f"{hint}: failed")
-            dots.append(tag("circle.lost", title, cx=chart.across(place), cy="100%", r=3.5))
+            dots.append(tag("circle.lost", title, cx=chart.across(place), cy=worst, r=3.5))
     medians = [(place, statistics.median(by_place[place])) for place in sorted(by_place)]
     repeated = any(len(scores) > 1 for scores in by_place.values())
     trend = [chart.path(medians, "line.c1"), chart.dots(medians, "c1", 3)] if repeated else []

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainer.report.markup import Html, folded, join, note, section, table, tag
+from trainer.report.markup import Html, explained, folded, note, section, table, tag
 from trainer.report.record import Record
 from trainer.report.secrets import masked
 from trainer.report.values import ABSENT, as_number, duration, number, shortened, spelled
@@ -10,10 +10,13 @@ from trainer.rundir.logs import Row
 from trainer.wording import counted
 
 _ROUTINE = {"worker_ready", "worker_started", "checkpoint_saved", "checkpoint_mirrored", "injected"}
-_TONES = {"fault": "bad", "failed": "bad", "recovered": "good", "finished": "good"}
+_TONES = {
+    **dict.fromkeys(["fault", "failed"], "bad"),
+    **dict.fromkeys(["callback_failed", "straggler"], "warn"),
+    **dict.fromkeys(["recovered", "finished"], "good"),
+}
 _COLUMNS = [("After", "number"), ("Step", "number"), ("Event", "word"), ("What happened", "text")]
 _OPEN_ROWS, _MOST_ROWS = 12, 200
-_LONGEST_DETAIL = 2000
 
 
 def told(event: Row) -> str:
@@ -64,14 +67,13 @@ def _table(rows: Sequence[Row], began: float | None) -> Html:
 
 def _cells(event: Row, began: float | None) -> list[str]:
     name, at = event["event"], as_number(event.get("time"))
-    headline, _, rest = told(event).partition("\n")
-    details = [rest, *(str(event.get(key) or "") for key in ("reason", "stack") if name == "fault")]
-    detail = "\n".join(text for text in details if text and text.rstrip(".") not in headline)
-    # The end of a stack says the most.
-    more = folded("Details", tag("pre", detail[-_LONGEST_DETAIL:])) if detail else ""
+    text = told(event)
+    for key in ("reason", "stack") if name == "fault" else ():
+        if (detail := str(event.get(key) or "")).rstrip(".") not in text:
+            text += f"\n{detail}"
     return [
         ABSENT if at is None or began is None else duration(max(at - began, 0)),
         number(event.get("step")),
         tag(f"span.badge.{_TONES.get(name, 'calm')}", shortened(name.replace("_", " "), 30)),
-        join([shortened(headline, 400), more]),
+        explained(text),
     ]

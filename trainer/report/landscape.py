@@ -13,13 +13,15 @@ from typing import Any
 
 from trainer.report import axes
 from trainer.report.chart import GRID, Chart, legend
-from trainer.report.markup import Html, figure, join, percent, section, tag
+from trainer.report.markup import Html, figure, join, note, percent, section, tag
 from trainer.report.record import Record
 from trainer.report.values import as_list, as_number, number, share, shortened
 
-_MOST_SURFACES = 6
+_MOST_SURFACES = 9
 _MOST_STOPS = 200
 _BANDS = 14
+_WIDEST_RATIO = 1e5
+"""Of the colour scale. A loss that all but vanishes in a corner would use up the colours."""
 _LOW_TO_HIGH = [(24, 42, 98), (33, 102, 160), (62, 164, 176), (164, 214, 184), (248, 246, 214)]
 
 
@@ -28,7 +30,11 @@ def landscape(record: Record) -> Html:
     if not surfaces:
         return Html()
     figures = (_surface(surface, f"bands-{at}") for at, surface in enumerate(surfaces))
-    return section("Loss landscape", tag("div.pair.even", *figures))
+    remark = (
+        "The loss of training examples on a plane through the weights. The path is projected on "
+        "the plane, so the loss at one of its dots can differ from the colour under it."
+    )
+    return section("Loss landscape", tag("div.pair.even", *figures), note(remark))
 
 
 def _surface(surface: Mapping[str, Any], filter_id: str) -> Html:
@@ -38,7 +44,10 @@ def _surface(surface: Mapping[str, Any], filter_id: str) -> Html:
         raise ValueError("the surface is not a grid")
     finite = [loss for row in losses for loss in row if loss is not None]
     low, high = min(finite, default=0), max(finite, default=1)
-    scale = axes.logarithmic(low, high, 0) if 0 < 5 * low < high else axes.linear(low, high)
+    scale = axes.linear(low, high)
+    if 0 <= 5 * low < high and (floor := max(low, high / _WIDEST_RATIO)):
+        scale = axes.logarithmic(floor, high, 0)
+        losses = [[None if loss is None else max(loss, floor) for loss in row] for row in losses]
     chart = Chart(axes.linear(xs[0], xs[-1]), axes.linear(ys[0], ys[-1]))
     # A point lies at the middle of its pixel.
     wide, tall = GRID / max(len(xs) - 1, 1), GRID / max(len(ys) - 1, 1)

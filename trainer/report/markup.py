@@ -5,10 +5,13 @@ import re
 from collections.abc import Iterable, Sequence
 
 from trainer.report.secrets import without_credentials
+from trainer.report.values import shortened
 from trainer.wording import without_controls
 
 # Half a surrogate pair cannot be encoded, and a direction override would reorder its neighbours.
 _UNSHOWABLE = re.compile("[\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_END_OF_SENTENCE = re.compile(r"\n|(?<=\.) (?=[A-Z])")
+_LONGEST_DETAILS = 3000
 
 
 class Html(str):
@@ -64,8 +67,15 @@ def table(columns: Sequence[tuple[str, str]], rows: Iterable[Sequence[str]]) -> 
     return tag("div.scroll", tag("table", tag("thead", head), tag("tbody", *body)))
 
 
-def folded(summary: str, *content: str) -> Html:
-    return tag("details", tag("summary", summary), *content)
+def folded(summary: str, *content: str, unfolded: bool = False) -> Html:
+    return tag("details", tag("summary", summary), *content, open="" if unfolded else None)
+
+
+def explained(text: str, unfolded: bool = False) -> Html:
+    """A reason's first sentence, with the rest folded away. The end of a stack says the most."""
+    first, *rest = _END_OF_SENTENCE.split(text.strip(), maxsplit=1)
+    more = (folded("Details", tag("pre", t[-_LONGEST_DETAILS:]), unfolded=unfolded) for t in rest)
+    return join([shortened(first, 400), *more])
 
 
 def percent(fraction: float) -> str:

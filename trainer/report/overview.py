@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trainer.report.markup import Html, join, note, tag
+from trainer.report.markup import Html, explained, join, note, tag
 from trainer.report.page import banner, header, tiles
 from trainer.report.record import Record
 from trainer.report.timing import seconds_by_phase
@@ -19,7 +19,7 @@ from trainer.report.values import (
 from trainer.wording import counted
 
 _UNENDED = {
-    "running": "The run has not ended. These are its latest numbers.",
+    "running": "The run has not ended.",
     "unfinished": "The run has no summary, and has written nothing lately: it was probably killed. "
     "The same command resumes it.",
 }
@@ -29,7 +29,7 @@ def overview(record: Record) -> Html:
     status, reason = record.status, str(record.summary.get("reason") or "")
     parts = [header(record.name, status, _description(record))]
     if status == "failed":
-        parts.append(banner("bad", reason or "The run failed."))
+        parts.append(banner("bad", explained(reason or "The run failed.", unfolded=True)))
     elif status == "stopped":
         parts.append(
             banner("calm", f"Stopped by {reason or 'request'}. The same command resumes it.")
@@ -41,7 +41,8 @@ def overview(record: Record) -> Html:
 
     goal = record.goal.metric
     names = sorted(record.metrics, key=lambda name: (name.endswith("/loss"), name != goal))
-    parts.append(tiles((name, number(record.metrics[name])) for name in names[:24]))
+    age = "" if status == "finished" else "latest "
+    parts.append(tiles((age + name, number(record.metrics[name])) for name in names[:24]))
     facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(record))
     parts.append(tag("dl.facts", *facts))
     remarks = [f"It ended early: {reason}."] if status == "finished" and reason else []
@@ -56,6 +57,8 @@ def _description(record: Record) -> list[str]:
         parts[0] += f" of “{shortened(str(column), 60)}”"
     if model := record.setting("model.name") or record.setting("model.type"):
         parts.append(shortened(str(model), 60))
+    if (precision := record.setting("precision.type")) in ("bf16", "fp16"):
+        parts.append(precision)
     if examples := as_number(record.preprocessing.get("examples")):
         parts.append(counted(int(examples), "training example"))
     if classes := len(record.classes):

@@ -6,11 +6,10 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainer.report.markup import Html, folded, tag
+from trainer.report.markup import Html, tag
 from trainer.report.values import moment, shortened
 
 _TONES = {"finished": "good", "failed": "bad", "stopped": "warn", "unfinished": "warn"}
-_LONGEST_REASON = 6000
 
 
 def document(title: str, source: str, *content: str) -> str:
@@ -46,10 +45,7 @@ def header(title: str, status: str, description: Iterable[str]) -> Html:
 
 
 def banner(tone: str, text: str) -> Html:
-    """Its first line, and the others folded away."""
-    first, _, rest = text.strip().partition("\n")
-    more = folded("Details", tag("pre", rest[-_LONGEST_REASON:])) if rest else ""
-    return tag(f"div.banner.{tone}", tag("p", shortened(first, 1000)), more)
+    return tag(f"div.banner.{tone}", tag("div", text))
 
 
 def tiles(numbers: Iterable[tuple[str, str]]) -> Html:

@@ -7,7 +7,7 @@ from trainer.report.curves import curves
 from trainer.report.diagnostics import diagnostics
 from trainer.report.events import events
 from trainer.report.landscape import landscape
-from trainer.report.markup import Html
+from trainer.report.markup import Html, tag
 from trainer.report.overview import overview
 from trainer.report.page import banner, document
 from trainer.report.record import Record
@@ -31,8 +31,7 @@ def run_page(run: RunDir) -> str:
     top = drawn(overview, run.summary.name)
     parts = [
         drawn(curves, run.metrics.name),
-        drawn(events, run.events.name),
-        drawn(timing, run.timing.name),
+        tag("div.beside", drawn(events, run.events.name), drawn(timing, run.timing.name)),
         drawn(diagnostics, run.diagnostics.name),
         drawn(landscape, run.landscape.name),
         drawn(_config, run.config.name),

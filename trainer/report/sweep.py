@@ -9,7 +9,18 @@ from trainer.report import axes
 from trainer.report.chart import Chart, Line, legend
 from trainer.report.config import config_section, differences
 from trainer.report.effects import effects
-from trainer.report.markup import Html, bar, figure, folded, join, note, section, table, tag
+from trainer.report.markup import (
+    Html,
+    bar,
+    explained,
+    figure,
+    folded,
+    join,
+    note,
+    section,
+    table,
+    tag,
+)
 from trainer.report.page import badge, banner, document, header, tiles
 from trainer.report.points import Point, Setting, goal_of, ranked, read_points
 from trainer.report.record import Goal, Record
@@ -98,8 +109,8 @@ def _ranking(
             ]
         )
     columns = [("Rank", "number"), *((key, "code") for key in keys)]
-    columns += [*((name, "number") for name in metrics), ("Runs", "word")]
-    columns += [("Worst to best" if whole else "", "gauge")]
+    columns += [(name, "number.minor" if at else "number") for at, name in enumerate(metrics)]
+    columns += [("Runs", "word"), ("Worst to best" if whole else "", "gauge")]
     content = [table(columns, rows[:_OPEN_ROWS])]
     if rest := rows[_OPEN_ROWS:]:
         content.append(folded(f"The next {len(rest):,}", table(columns, rest)))
@@ -129,21 +140,20 @@ def _curves(settings: Sequence[Setting], keys: Sequence[str], goal: Goal | None)
     runs = [(at, point) for at, point in runs if point.status != "pending"]
     names = dict.fromkeys([goal.metric if goal else "train/loss", "train/loss"])
     lines: dict[str, list[Line]] = {name: [] for name in names}
+    entries, remark = {}, ""
     for at, point in runs[:_MOST_CURVES]:
         columns = Record(point.run).series
         for name in names:
             if (series := columns.get(name)) and series.steps:
-                dense = len(series.steps) > _BUCKETS
-                shown = series.medians(_BUCKETS // 2) if dense else series.extremes(_BUCKETS)
+                shown = series.extremes(_BUCKETS)
+                if len(series.steps) > _BUCKETS:
+                    shown = series.medians(_BUCKETS // 2)
+                    remark = "Dense curves are medians. Each point's own report has its spikes."
                 lines[name].append(Line(_named(point, point.values), _colour(at), shown))
+                entries[_named(point, keys) if at < _COLOURED else "others"] = _colour(at)
     figures = [_overlay(name, found) for name, found in lines.items() if found]
     if not figures:
         return Html()
-    drawn = dict(runs[:_MOST_CURVES])
-    entries = {
-        _named(p, keys) if at < _COLOURED else "others": _colour(at) for at, p in drawn.items()
-    }
-    remark = "Dense curves are drawn as medians. Each point's own report has its spikes."
     if len(runs) > _MOST_CURVES:
         remark = f"The best {_MOST_CURVES} of {len(runs):,} runs. {remark}"
     key = legend(entries.items()) if keys else ""
@@ -170,8 +180,7 @@ def _failures(points: Sequence[Point]) -> Html:
     if not (failed := [point for point in points if point.status == "failed"]):
         return Html()
     rows = [
-        [_named(point, point.values), shortened(point.reason.partition("\n")[0], 300)]
-        for point in failed[:_MOST_FAILURES]
+        [_named(point, point.values), explained(point.reason)] for point in failed[:_MOST_FAILURES]
     ]
     more = len(failed) - len(rows)
     remark = note(f"results.csv has {more:,} more." if more else "")
@@ -181,4 +190,4 @@ def _failures(points: Sequence[Point]) -> Html:
 def _config(leader: Record, swept: Iterable[str]) -> Html:
     own = [f"{key}." for key in swept]
     rows = [row for row in differences(leader.config) if not f"{row[0]}.".startswith(tuple(own))]
-    return config_section(rows, "The first point's, without the swept keys and the defaults.")
+    return config_section(rows, "The leading point's, without the swept keys and the defaults.")

@@ -10,10 +10,11 @@ _PHASES = {
     "loading": "Loading",
     "training": "Training",
     "data": "Waiting for data",
-    "waiting": "Waiting for other workers",
+    "waiting": "Waiting for peers",
     "evaluating": "Evaluating",
     "saving": "Saving",
-    "recovering": "Recovering from faults",
+    "recovering": "Recovering",
+    "hooks": "In hooks",
 }
 _COLOURS = {"training": "c0", "recovering": "fault"}
 _COLUMNS = [("Phase", "word"), ("Time", "number"), ("Share", "number"), ("", "gauge")]
@@ -34,7 +35,7 @@ def timing(record: Record) -> Html:
     total, longest = sum(phases.values()), max(phases.values())
     rows = [
         [
-            _PHASES.get(name, shortened(name, 40)),
+            _PHASES.get(name, shortened(name.capitalize(), 40)),
             duration(seconds),
             share(seconds / total),
             bar(seconds / longest, _COLOURS.get(name, "rest")),

@@ -28,6 +28,11 @@ def number(value: Any, digits: int = 4) -> str:
         return ABSENT
     if 10 ** (digits - 1) <= abs(value) < 1e12:
         return f"{value:,.0f}"
+    return scientific(value, digits)
+
+
+def scientific(value: float, digits: int = 3) -> str:
+    """As in 250 and 2.5e9."""
     mantissa, _, exponent = f"{value + 0.0:.{digits}g}".partition("e")
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 

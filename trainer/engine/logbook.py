@@ -5,10 +5,9 @@ from typing import Any
 
 from trainer.engine.timeline import Timeline
 from trainer.optim.schedules import Schedule
+from trainer.rundir.logs import Row as Row
 from trainer.spec.interval import Interval
 from trainer.state import Progress
-
-Row = dict[str, Any]
 
 
 class Logbook:

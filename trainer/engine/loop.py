@@ -8,10 +8,11 @@ from typing import Any
 from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.callback import Boundary, Callback, ClosingStoppedError
 from trainer.engine.learner import Learner
-from trainer.engine.logbook import Logbook, Row
+from trainer.engine.logbook import Logbook
 from trainer.engine.objective import Objective
 from trainer.engine.sink import Sink, Trip
 from trainer.engine.timeline import Calendar, Timeline
+from trainer.rundir.logs import Row
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.spec.callbacks.deciders import TRAIN_LOSS

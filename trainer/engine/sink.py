@@ -17,6 +17,7 @@ from trainer.data.dataset import Split
 from trainer.engine.compile import compile_step
 from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder, Note, fingerprint
 from trainer.engine.feed import Feed
+from trainer.engine.kernels.native import Program
 from trainer.engine.order import Division, batch_of, plan_passes
 from trainer.engine.step import Batch, Operands, Step
 from trainer.engine.timeline import Timeline
@@ -29,6 +30,9 @@ from trainer.runtime.pulse import Pulse
 from trainer.spec.run import RunSpec
 
 Call = Callable[[], object]
+
+_SECONDS_WITHOUT_PYTHON = 0.005
+"""How late a stop or a timed save may be noticed."""
 
 
 class BadStepError(Exception):
@@ -87,6 +91,7 @@ class Sink:
         self._compares = ranks > 1 and spec.fault_tolerance.repair
         self._notes: list[Note] = []
         self._fusable = ranks == passes == 1 and not fixed
+        self._repeats = self._fusable and len(split.buckets) == 1
         self.feed = feed = Feed(split, self.division, spec.sink, device)
         self.operands = Operands(
             state=learner.carried,
@@ -152,12 +157,16 @@ class Sink:
         done = 0
         advance = self._split_step if self._apply else self._whole_step
         try:
-            for run_pass in self._passes_for(steps):
-                trip.interrupted = advance(run_pass, wish)
-                done += 1
+            passes = self._passes_for(steps)
+            while done < len(steps) and not (trip.interrupted or self._peek):
+                run_pass = passes[done]
+                if self._repeats and isinstance(run_pass, Program):
+                    done += self._whole_steps(run_pass, len(steps) - done)
+                    trip.interrupted = wish()
+                else:
+                    trip.interrupted = advance(run_pass, wish)
+                    done += 1
                 self._pulse.ticks += 1
-                if trip.interrupted or self._peek:
-                    break
         except Exception as error:
             if self._updating:
                 raise TornStateError(str(error)) from error
@@ -210,6 +219,12 @@ class Sink:
         run_pass()
         self._updating = False
         return wish()
+
+    def _whole_steps(self, program: Program, most: int) -> int:
+        self._updating = True
+        done = program.repeat(most, _SECONDS_WITHOUT_PYTHON)
+        self._updating = False
+        return done
 
     def _split_step(self, run_pass: Call, wish: Callable[[], bool]) -> bool:
         assert self._apply is not None

@@ -67,6 +67,9 @@ class Step:
         self.update = Update(learner.optimizer, spike_factor, learner.scaler, learner.ema)
         self._wrapping = wrapping or Wrapping(learner.model)
         self._holder = _Holder(learner.model)
+        self._parameters: dict[str, Tensor] = {
+            name: p for name, p in learner.model.named_parameters() if p.requires_grad
+        }
         buffer_sizes = [buffer.numel() for buffer in learner.buffers.values()]
         self._bucket_parts = [learner.weights.numel(), *buffer_sizes, 1, 1, 1]
         self.bucket_size = sum(self._bucket_parts)
@@ -112,9 +115,14 @@ class Step:
     def _contribution(
         self, state: Carried, constants: dict[str, Tensor], batch: Batch, factor: Tensor
     ) -> Contribution:
-        weights, scaler = self.learner.by_name(state.weights), self.learner.scaler
-        leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+        scaler = self.learner.scaler
         buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
+        if state is self.learner.carried:  # its weights are in the model already
+            leaves, swapped = self._parameters, buffers
+        else:
+            weights = self.learner.by_name(state.weights)
+            leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+            swapped = leaves | buffers | constants
 
         def both_passes() -> Contribution:
             with self._wrapping.forward_pass(batch.keys):
@@ -128,11 +136,13 @@ class Step:
                 loss, scaled = scaled, scaled * scaler.factor(state.scaling)
             gradients = torch.autograd.grad(scaled, list(leaves.values()), materialize_grads=True)
             changes = [change_of(old, buffers[name]) * count for name, old in state.buffers.items()]
-            gradient = torch.cat([gradient.reshape(-1) for gradient in gradients])
+            gradient = torch.cat([gradient.flatten() for gradient in gradients])
             return Contribution(gradient, changes, loss.detach(), count)
 
-        tensors = {f"model.{name}": t for name, t in (leaves | buffers | constants).items()}
+        tensors = {f"model.{name}": tensor for name, tensor in swapped.items()}
         with self._wrapping.installed():
+            if not tensors:
+                return both_passes()
             part: Contribution = functional_call(self._holder, tensors, both_passes)
         return part
 

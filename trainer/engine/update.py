@@ -15,6 +15,7 @@ from torch import Tensor
 from trainer.engine.loss_scale import LOGGED, LossScaler
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Schedule
+from trainer.runtime.eager import is_readable
 from trainer.spec.precision import EmaSpec
 
 _TYPICAL_LOSS_RATE = 0.05
@@ -153,6 +154,43 @@ class Update:
         self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor | None = None
     ) -> None:
         """It can be traced. For a slice of the gradient, `squares` is the whole's squared norm."""
+        if is_readable(total.loss) and not self.scaler:
+            self._apply_at_once(state, ledger, total, squares)
+        else:
+            self._apply_masked(state, ledger, total, squares)
+
+    def _apply_at_once(
+        self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor | None
+    ) -> None:
+        """The bits of `_apply_masked`, from fewer operators: the verdict comes first."""
+        squares = total.gradient.square().sum() if squares is None else squares
+        norm = squares.sqrt() / total.weight
+        cursor, typical = ledger.step_cursor.numpy(), state.typical_loss.numpy()
+        summed, count = np.float32(total.loss.item()), np.float32(total.weight.item())
+        verdict = Verdict(int(ledger.verdict))
+        with np.errstate(all="ignore"):
+            loss = summed / count
+            if not verdict and not np.isfinite(loss + norm.item()):
+                verdict = Verdict.NONFINITE
+            if not verdict and self.spike_factor is not None and typical > 0:
+                verdict = Verdict.SPIKE if loss > self.spike_factor * typical else verdict
+        if verdict:
+            ledger.verdict.fill_(verdict.value)
+        else:
+            gradient = total.gradient * (self.optimizer.clipping(norm) / total.weight)
+            numbers = ledger.numbers[int(cursor[0])].unbind()
+            self.optimizer.update(state.weights, gradient, state.slots, numbers)
+            buffers = _moved_buffers(state, total)
+            moved = zip(state.buffers.values(), buffers.values(), strict=True)
+            for tensor, new in [*moved, *self._averaged(state, state.weights, buffers)]:
+                tensor.copy_(new)
+            typical[()] = typical + (loss - typical) * _TYPICAL_LOSS_RATE if typical else loss
+        ledger.results.numpy()[cursor[0]] = summed, count, verdict.value, norm.item()
+        cursor += 1
+
+    def _apply_masked(
+        self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor | None
+    ) -> None:
         loss = total.loss / total.weight
         divisor = total.weight * self.scaler.factor(state.scaling) if self.scaler else total.weight
         norm = (total.gradient.square().sum() if squares is None else squares).sqrt() / divisor
@@ -161,17 +199,12 @@ class Update:
         scale = self.optimizer.clipping(norm) / divisor
         scalars = torch.cat([torch.stack([verdict, scale]), self._numbers(ledger)])
         verdict, scale, *numbers = scalars.unbind()
-        gradient = total.gradient * scale
-        weights, slots = self.optimizer.update(state.weights, gradient, state.slots, numbers)
+        weights, slots = state.weights.clone(), [slot.clone() for slot in state.slots]
+        self.optimizer.update(weights, total.gradient * scale, slots, numbers)
 
         drift = (loss - state.typical_loss) * _TYPICAL_LOSS_RATE
         typical_loss = torch.where(state.typical_loss == 0, loss, state.typical_loss + drift)
-        buffers = {
-            name: _moved(buffer, change / total.weight)
-            for (name, buffer), change in zip(
-                state.buffers.items(), total.buffer_changes, strict=True
-            )
-        }
+        buffers = _moved_buffers(state, total)
         changes = [
             (state.weights, weights),
             *zip(state.slots, slots, strict=True),
@@ -238,12 +271,19 @@ def scaling_row(scale: float, skipped: float) -> dict[str, float]:
 
 
 def row_at(table: Tensor, cursor: Tensor) -> Tensor:
-    return table.index_select(0, cursor)[0]
+    return table[int(cursor)] if is_readable(cursor) else table.index_select(0, cursor)[0]
 
 
 def change_of(before: Tensor, after: Tensor) -> Tensor:
     """Of a buffer. A mask may be boolean, or hold infinities."""
     return torch.where(after == before, 0, after.float() - before.float())
+
+
+def _moved_buffers(state: Carried, total: Contribution) -> dict[str, Tensor]:
+    return {
+        name: _moved(buffer, change / total.weight)
+        for (name, buffer), change in zip(state.buffers.items(), total.buffer_changes, strict=True)
+    }
 
 
 def _moved(buffer: Tensor, change: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from trainer.models.planes import GroupNorm
 from trainer.spec.model import layers as specs
 
 Shape = tuple[int, ...]
@@ -41,7 +42,7 @@ def build_layer(spec: specs.AnyLayerSpec, shape: Shape, outputs: int) -> Built:
         case specs.GroupNormSpec():
             if shape[0] % spec.groups:
                 raise ShapeError(f"{spec.groups} groups do not divide {shape[0]} channels.")
-            return nn.GroupNorm(spec.groups, shape[0]), shape
+            return GroupNorm(spec.groups, shape[0]), shape
         case specs.DropoutSpec():
             return nn.Dropout(spec.rate), shape
         case specs.ReshapeSpec():

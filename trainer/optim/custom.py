@@ -61,12 +61,10 @@ class CustomOptimizer(Optimizer):
     def numbers(self, update: int, factor: float) -> list[float]:
         return [factor, float(update > 1)]
 
-    def update(
-        self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors
-    ) -> tuple[Tensor, Tensors]:
+    def update(self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors) -> None:
         factor, has_state = map(float, numbers)
-        weights = weights.clone()
-        instance, parameters = self._instance(weights, gradient, factor)
+        moved = weights.clone()
+        instance, parameters = self._instance(moved, gradient, factor)
         for (name, example), slot in zip(
             self._example.items(), slots if has_state else (), strict=False
         ):
@@ -87,8 +85,10 @@ class CustomOptimizer(Optimizer):
             raise RunError(
                 f"The state of {self._spec.target} changes its form, so cannot be saved."
             )
-        after = (places[name] for name in self._example)
-        return weights, [_tensor(holder[key]).to(weights.device) for holder, key in after]
+        weights.copy_(moved)
+        for name, slot in zip(self._example, slots, strict=True):
+            holder, key = places[name]
+            slot.copy_(_tensor(holder[key]))
 
     def _instance(
         self, weights: Tensor, gradient: Tensor, factor: float

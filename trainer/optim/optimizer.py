@@ -23,7 +23,7 @@ def by_name(flat: Tensor, shapes: Shapes) -> dict[str, Tensor]:
 
 
 class Optimizer(ABC):
-    """It holds no state: that is in the slots, which the step passes in and takes back."""
+    """It holds no state: that is in the slots, which the step passes in."""
 
     scheduled = 1
     """How many of `numbers` follow the schedule. They come first; the rest follow the update."""
@@ -50,10 +50,8 @@ class Optimizer(ABC):
         """The scalars of one update, counted from 1, at `factor` times the peak learning rate."""
 
     @abstractmethod
-    def update(
-        self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors
-    ) -> tuple[Tensor, Tensors]:
-        """The new weights and slots. No argument changes."""
+    def update(self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors) -> None:
+        """Change the weights and slots in place. It may overwrite `gradient`."""
 
 
 class RuleOptimizer(Optimizer):
@@ -86,18 +84,15 @@ class RuleOptimizer(Optimizer):
         rates = [rate * factor for rate in self._rates]
         return [*rates, *self._decays, *self._rule.numbers(update)]
 
-    def update(
-        self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors
-    ) -> tuple[Tensor, Tensors]:
+    def update(self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors) -> None:
         groups = len(self._rates)
         rate = self._per_weight(numbers[:groups])
         decay = self._per_weight(numbers[groups : 2 * groups])
         if self._rule.decoupled_decay:
-            weights = weights * (1 - rate * decay)
+            weights.mul_(1 - rate * decay)
         else:
-            gradient = gradient + decay * weights
-        direction, slots = self._rule.direction(gradient, slots, numbers[2 * groups :])
-        return weights - rate * direction, slots
+            gradient.add_(decay * weights)
+        weights.sub_(self._rule.direction(gradient, slots, numbers[2 * groups :]).mul_(rate))
 
     def _per_weight(self, per_group: Tensors) -> Tensor:
         if len(self._stretches) == 1:

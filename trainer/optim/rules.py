@@ -34,10 +34,11 @@ class Rule(ABC):
         """The scalars that `direction` needs for an update, counted from 1."""
 
     @abstractmethod
-    def direction(
-        self, gradient: Tensor, slots: Tensors, numbers: Tensors
-    ) -> tuple[Tensor, Tensors]:
-        """What to subtract from the weights at a learning rate of 1, and the new slots."""
+    def direction(self, gradient: Tensor, slots: Tensors, numbers: Tensors) -> Tensor:
+        """Move the slots on, and give what to subtract from the weights at a learning rate of 1.
+
+        It may overwrite `gradient`, and the caller may overwrite the result.
+        """
 
 
 class Adam(Rule):
@@ -54,14 +55,12 @@ class Adam(Rule):
         gain = root / (1 - self.first**update)
         return 1 - self.first, 1 - self.second, gain, self.eps * root
 
-    def direction(
-        self, gradient: Tensor, slots: Tensors, numbers: Tensors
-    ) -> tuple[Tensor, Tensors]:
+    def direction(self, gradient: Tensor, slots: Tensors, numbers: Tensors) -> Tensor:
         mean, square = slots
         mean_rate, square_rate, gain, eps = numbers
-        mean = mean + mean_rate * (gradient - mean)
-        square = square + square_rate * (gradient * gradient - square)
-        return gain * mean / (square.sqrt() + eps), (mean, square)
+        mean.add_((gradient - mean).mul_(mean_rate))
+        square.add_(gradient.mul_(gradient).sub_(square).mul_(square_rate))
+        return (gain * mean).div_(square.sqrt().add_(eps))
 
 
 class Sgd(Rule):
@@ -73,12 +72,10 @@ class Sgd(Rule):
     def numbers(self, update: int) -> tuple[float, ...]:
         return (self.spec.momentum,)
 
-    def direction(
-        self, gradient: Tensor, slots: Tensors, numbers: Tensors
-    ) -> tuple[Tensor, Tensors]:
+    def direction(self, gradient: Tensor, slots: Tensors, numbers: Tensors) -> Tensor:
         (momentum,) = numbers
-        velocity = momentum * slots[0] + gradient
-        return gradient + momentum * velocity if self.spec.nesterov else velocity, (velocity,)
+        velocity = slots[0].mul_(momentum).add_(gradient)
+        return gradient.add_(momentum * velocity) if self.spec.nesterov else velocity.clone()
 
 
 class Rmsprop(Rule):
@@ -90,14 +87,11 @@ class Rmsprop(Rule):
     def numbers(self, update: int) -> tuple[float, ...]:
         return 1 - self.spec.alpha, self.spec.momentum, self.spec.eps
 
-    def direction(
-        self, gradient: Tensor, slots: Tensors, numbers: Tensors
-    ) -> tuple[Tensor, Tensors]:
+    def direction(self, gradient: Tensor, slots: Tensors, numbers: Tensors) -> Tensor:
         square, velocity = slots
         square_rate, momentum, eps = numbers
-        square = square + square_rate * (gradient * gradient - square)
-        velocity = momentum * velocity + gradient / (square.sqrt() + eps)
-        return velocity, (square, velocity)
+        square.add_((gradient * gradient).sub_(square).mul_(square_rate))
+        return velocity.mul_(momentum).add_(gradient.div_(square.sqrt().add_(eps))).clone()
 
 
 class Adagrad(Rule):
@@ -109,11 +103,9 @@ class Adagrad(Rule):
     def numbers(self, update: int) -> tuple[float, ...]:
         return (self.spec.eps,)
 
-    def direction(
-        self, gradient: Tensor, slots: Tensors, numbers: Tensors
-    ) -> tuple[Tensor, Tensors]:
-        square = slots[0] + gradient * gradient
-        return gradient / (square.sqrt() + numbers[0]), (square,)
+    def direction(self, gradient: Tensor, slots: Tensors, numbers: Tensors) -> Tensor:
+        square = slots[0].add_(gradient * gradient)
+        return gradient.div_(square.sqrt().add_(numbers[0]))
 
 
 def build_rule(spec: RuleSpec) -> Rule:

@@ -5,11 +5,17 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from trainer.runtime.eager import is_readable
+
+_STRIDE = 0x61C88647
+_FACTORS = (0x21F0AAAD, 0x735A2D97)
 _LOW_32 = 2**32 - 1
 _active: ContextVar["PositionalNoise"] = ContextVar("noise")
 
@@ -63,16 +69,31 @@ class PositionalNoise(TorchFunctionMode):
         if counters.is_cuda:
             # Adds 0, so that the product below is not taken for an index, which may get 32 bits.
             counters = counters + ((self._keys[:, None] + 1) >> 40)
-        return _mix(self._keys[:, None] + counters * 0x61C88647)
+        return _mix(self._keys[:, None] + counters * _STRIDE)
+
+    def _draw_on_host(self, count: int) -> NDArray[np.uint32]:
+        """The numbers of `draw`, several times faster: numpy has unsigned integers that wrap."""
+        counters = np.arange(self._drawn, self._drawn + count).astype(np.uint32)
+        self._drawn += count
+        bits = self._keys.numpy().astype(np.uint32)[:, None] + counters * _STRIDE
+        for shift, factor in zip((16, 15), _FACTORS, strict=True):
+            bits ^= bits >> shift
+            bits *= factor
+        return bits
 
     def _dropout(
         self, values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
         if not training or p == 0:
             return values
-        bits = self.draw(-(-values.numel() // len(self._keys)))
-        kept = bits.reshape(-1)[: values.numel()].view(values.shape) >= int(p * 2**32)
-        return values * kept * (1 / (1 - p) if p < 1 else 0)
+        size, least, gain = values.numel(), int(p * 2**32), 1 / (1 - p) if p < 1 else 0
+        count = -(-size // len(self._keys))
+        if is_readable(self._keys) and values.dtype == torch.float32:
+            factors = (self._draw_on_host(count).ravel()[:size] >= least).astype(np.float32)
+            factors *= gain
+            return values * torch.from_numpy(factors.reshape(values.shape))
+        kept = self.draw(count).reshape(-1)[:size].view(values.shape) >= least
+        return values * kept * gain
 
     def _attention(
         self,
@@ -107,5 +128,5 @@ def _attention_dropout(*args: Any, dropout_p: float = 0.0, **_: Any) -> float:
 def _mix(bits: Tensor) -> Tensor:
     # A 32-bit hash in 64-bit integers, with multipliers under 2^31: nothing overflows.
     bits = bits & _LOW_32
-    bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & _LOW_32
-    return ((bits ^ (bits >> 15)) * 0x735A2D97) & _LOW_32
+    bits = ((bits ^ (bits >> 16)) * _FACTORS[0]) & _LOW_32
+    return ((bits ^ (bits >> 15)) * _FACTORS[1]) & _LOW_32

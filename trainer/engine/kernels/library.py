@@ -1,0 +1,76 @@
+"""From a traced step to a shared library: Inductor writes the C++, and we build it."""
+
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch._inductor import config
+from torch._inductor.codecache import AotCodeCompiler
+from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
+from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+from trainer.engine.kernels import lowering  # noqa: F401 (it registers itself)
+from trainer.engine.kernels.passes import rewritten
+
+_OPTIONS: dict[str, Any] = {
+    "compile_threads": 1,
+    "size_asserts": False,
+    # Its patterns are for inference and for GPUs, and take seconds to set up.
+    "pattern_matcher": False,
+    "aot_inductor.enable_frame_pointer": False,
+    "aot_inductor.enable_line_tables": False,
+}
+_BODY = re.compile(r"::run_impl\(.*?\n\) \{\n(.*)\n\} // AOTInductorModel::run_impl", re.DOTALL)
+_CONTAINERS_OWN = re.compile(r"^.*(__check_inputs_outputs|this->kernels_).*$", re.MULTILINE)
+_CACHED_ENUMS = re.compile(r"^CACHE_TORCH_\w+\(\w+\);$", re.MULTILINE)
+
+
+def build_library(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> bytes:
+    """It exports `train_step`, which step.h describes."""
+    options = dict(_OPTIONS)
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        options["cpp.vec_isa_ok"] = True  # any compiler knows it, so no trial is needed
+    with tempfile.TemporaryDirectory(prefix="train-") as scratch, config.patch(options):
+        source = Path(scratch) / "step.cpp"
+        source.write_text(_source(rewritten(graph, tensors), tensors))
+        flags = CppTorchDeviceOptions(pick_vec_isa(), device_type="cpu", aot_mode=True)
+        builder = CppBuilder("step", str(source), flags, scratch)
+        builder.build()
+        return Path(builder.get_target_file_path()).read_bytes()
+
+
+def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
+    parts: list[str] = []
+
+    def take(lowered: Any, wrapper: str, loops: str, foreign: str | None, **_: Any) -> str:
+        if foreign:
+            names = sorted(set(re.findall(r'"target": "([^"]+)"', foreign)))
+            raise NotImplementedError(f"torch has no C interface to {', '.join(names)}")
+        (body,) = _BODY.findall(wrapper)
+        parts.extend([loops, Path(__file__).with_name("step.h").read_text()])
+        parts.extend(_CACHED_ENUMS.findall(wrapper))
+        parts.extend(["Step::Step() {", *_constants(lowered.constants), "}"])
+        parts.extend(["void Step::run(AtenTensorHandle* input_handles) {"])
+        parts.extend([_CONTAINERS_OWN.sub("", body), "}"])
+        return "step.so"
+
+    with mock.patch.object(AotCodeCompiler, "compile", take):
+        torch._inductor.aot_compile(graph, tuple(tensors))
+    return "\n".join(parts)
+
+
+def _constants(constants: Mapping[str, Tensor]) -> list[str]:
+    lines = []
+    for number, tensor in enumerate(constants.values()):
+        stored = bytes(tensor.untyped_storage())[tensor.storage_offset() * tensor.element_size() :]
+        text = "".join(f"\\x{byte:02x}" for byte in stored)
+        sizes, strides = (", ".join(map(str, each)) for each in (tensor.shape, tensor.stride()))
+        dtype = f"aoti_torch_dtype_{str(tensor.dtype).removeprefix('torch.')}()"
+        lines.append(f'alignas(64) static const char constant{number}[] = "{text}";')
+        lines.append(f"add_constant(constant{number}, {{{sizes}}}, {{{strides}}}, {dtype});")
+    return lines

@@ -1,0 +1,81 @@
+"""Loading compiled steps and our kernels, and running them."""
+
+import ctypes
+import platform
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from ctypes import c_char_p, c_double, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainer.engine.kernels.cache import cached_library, compiler
+
+_SOURCES = [Path(__file__).with_name(name) for name in ("product.cpp", "repeat.cpp")]
+
+
+class _Program(ctypes.Structure):
+    _fields_ = (
+        ("step", c_void_p),
+        ("tensors", c_void_p),
+        ("tensor_count", c_int64),
+        ("threads", c_int64),
+        ("halt", c_void_p),
+        ("failure", c_char_p),
+    )
+
+
+class Program:
+    """A compiled step, bound to its tensors. `halt` is one of them: a float32 that ends repeats."""
+
+    def __init__(self, library: Path, tensors: Sequence[Tensor], halt: Tensor) -> None:
+        self._repeat = kernels().train_repeat
+        self._tensors = list(tensors)
+        # The handle of a tensor is the address of a pointer to its implementation.
+        self._pointers = (c_void_p * len(tensors))(*(tensor._cdata for tensor in tensors))
+        start, size = ctypes.addressof(self._pointers), ctypes.sizeof(c_void_p)
+        self._handles = (c_void_p * len(tensors))(*range(start, start + size * len(tensors), size))
+        self._program = _Program(
+            step=ctypes.cast(ctypes.CDLL(str(library)).train_step, c_void_p),
+            tensors=ctypes.addressof(self._handles),
+            tensor_count=len(tensors),
+            threads=torch.get_num_threads(),
+            halt=halt.data_ptr(),
+        )
+        self._address = ctypes.addressof(self._program)
+
+    def __call__(self) -> None:
+        self.repeat(1, 0.0)
+
+    def repeat(self, most: int, seconds: float) -> int:
+        """At least once, and then until `seconds` have passed or it halts. Returns how often."""
+        done: int = self._repeat(self._address, most, seconds)
+        if failure := self._program.failure:
+            raise RuntimeError(failure.decode(errors="replace"))
+        return done
+
+
+@cache
+def kernels() -> ctypes.CDLL:
+    """Compiled steps find its functions by name, so it must be loaded before any of them."""
+    library = ctypes.CDLL(str(cached_library("kernels", None, build_kernels)), ctypes.RTLD_GLOBAL)
+    library.train_repeat.restype = c_int64
+    library.train_repeat.argtypes = [c_void_p, c_int64, c_double]
+    return library
+
+
+def build_kernels(target: str | None = None) -> bytes:
+    """For this processor, unless `target` has the compiler's flag for another."""
+    target = target or ("-march=native" if platform.machine() == "x86_64" else "-mcpu=native")
+    flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", target]
+    with tempfile.TemporaryDirectory(prefix="train-") as scratch:
+        output = Path(scratch) / "kernels.so"
+        command = [compiler(), *flags, *map(str, _SOURCES), "-o", str(output)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            raise RuntimeError(f"{command[0]} failed: {''.join(errors[:1]) or done.stderr}")
+        return output.read_bytes()

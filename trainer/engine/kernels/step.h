@@ -1,0 +1,62 @@
+// What the body of a step needs, as AOTInductor writes it. It stands in for AOTInductor's model
+// container, which takes longer to compile than most steps do.
+
+#include <c10/util/generic_math.h>
+#include <torch/csrc/inductor/aoti_runtime/scalar_to_tensor.h>
+#include <torch/csrc/inductor/aoti_runtime/utils.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+
+#include <array>
+#include <optional>
+
+using namespace torch::aot_inductor;
+
+extern "C" void train_product(const int64_t* plan, const void* a, const void* b, void* out);
+
+namespace {
+
+struct Step {
+  std::vector<ConstantHandle> constants, *constants_ = &constants;
+  const int32_t device_idx_ = -1;
+
+  void add_constant(const char* bytes, std::vector<int64_t> sizes, std::vector<int64_t> strides,
+                    int32_t dtype) {
+    AtenTensorHandle tensor;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
+        (void*)bytes, sizes.size(), sizes.data(), strides.data(), 0, dtype,
+        aoti_torch_device_type_cpu(), device_idx_, &tensor));
+    constants.emplace_back(tensor);
+  }
+
+  Step();
+
+  // It only calls kernels, in thousands of lines that an optimizer would take long over.
+#ifdef __clang__
+  __attribute__((optnone))
+#else
+  __attribute__((optimize("O0")))
+#endif
+  void run(AtenTensorHandle* input_handles);
+};
+
+}  // namespace
+
+// Returns what went wrong, if anything did.
+extern "C" const char* train_step(const AtenTensorHandle* tensors, int64_t count) {
+  thread_local std::string failure;
+  const bool recorded = aoti_torch_grad_mode_is_enabled();
+  aoti_torch_grad_mode_set_enabled(false);
+  failure.clear();
+  try {
+    static Step step;
+    std::vector<AtenTensorHandle> handles(count);  // a run consumes them
+    for (int64_t at = 0; at < count; at++)
+      AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensors[at], &handles[at]));
+    step.run(handles.data());
+  } catch (const std::exception& error) {
+    failure = std::string("the compiled step failed: ") + error.what();
+  }
+  aoti_torch_grad_mode_set_enabled(recorded);
+  return failure.empty() ? nullptr : failure.c_str();
+}

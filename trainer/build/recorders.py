@@ -1,11 +1,14 @@
 """The callbacks that record a run for other tools. Their libraries load only if wanted."""
 
+import re
 from functools import partial
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from trainer import extras
 from trainer.build.monitors import unwritable
 from trainer.build.plan import Plan
 from trainer.build.station import Desk, Station
@@ -20,28 +23,22 @@ from trainer.report.secrets import masked
 from trainer.spec.callbacks.recorders import FEWEST_POINTS, LandscapeSpec, MlflowSpec, SummarySpec
 from trainer.wording import counted, excerpt
 
+_SCHEMES = ("http", "https", "file", "databricks", "databricks-uc", "uc")
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def check(plan: Plan, problems: Problems) -> None:
     wanted = plan.spec.callbacks
     if wanted.summary:
-        _check_extra("summary", "tensorboard", problems)
+        with problems.collect():
+            extras.require("callbacks.summary", "tensorboard", "tensorboard")
         _check_summary(plan, wanted.summary, problems)
     if wanted.mlflow:
-        _check_extra("mlflow", "mlflow", problems)
+        with problems.collect():
+            extras.require("callbacks.mlflow", "mlflow", "mlflow")
         _check_mlflow(wanted.mlflow, problems)
     if wanted.landscape:
         _check_landscape(plan, wanted.landscape, problems)
-
-
-def _check_extra(callback: str, extra: str, problems: Problems) -> None:
-    if find_spec(extra) is None:
-        problems.add(
-            f"callbacks.{callback}",
-            f"It needs the extra `{extra}`.\n"
-            f'Install train as before, with the extra: pip install ".[{extra}]" in its checkout.',
-        )
 
 
 def _check_summary(plan: Plan, spec: SummarySpec, problems: Problems) -> None:
@@ -59,11 +56,14 @@ def _check_mlflow(spec: MlflowSpec, problems: Problems) -> None:
     key, uri = "callbacks.mlflow.tracking_uri", spec.address
     if uri is None:
         problems.add(key, "Give a server's URL or a directory, here or in MLFLOW_TRACKING_URI.")
-    elif uri.startswith(_DATABASES) and "://" in uri:
+    elif "://" not in uri:
+        if reason := unwritable(uri):
+            problems.add(key, reason)
+    elif (scheme := re.split("[+:]", uri.lower())[0]) in _DATABASES:
         if not (find_spec("sqlalchemy") and find_spec("alembic")):
             problems.add(key, "A database needs two more packages: pip install sqlalchemy alembic")
-    elif spec.tracking_uri and "://" not in uri and (reason := unwritable(uri)):
-        problems.add(key, reason)
+    elif scheme not in {*_SCHEMES, *entry_points(group="mlflow.tracking_store").names}:
+        problems.add(key, f"MLflow has no store for {scheme}://. A server's is http or https.")
 
 
 def _check_landscape(plan: Plan, spec: LandscapeSpec, problems: Problems) -> None:

@@ -84,7 +84,7 @@ def _projected(points: Sequence[Tensor], origin: Tensor, directions: Tensor) -> 
         along = directions[:, span].double()
         products += part @ along.T
         gram += along @ along.T
-    return products @ torch.linalg.pinv(gram, hermitian=True)
+    return products.matmul(torch.linalg.pinv(gram, hermitian=True))
 
 
 def _axis_around(places: Tensor, reach: float, size: int) -> Tensor:

@@ -101,10 +101,9 @@ class Survey:
         elif len(flats) >= FEWEST_POINTS:
             chosen = plane.principal(flats, centre, size)
         if chosen is None:
-            self.complain(
-                f'"{view.title}" is left out: it needs {FEWEST_POINTS} different weights, and '
-                f"those of {len(flats)} steps are kept."
-            )
+            few = f"it needs the weights of {FEWEST_POINTS} steps, and has those of {len(flats)}"
+            reason = few if len(flats) < FEWEST_POINTS else "the weights have not moved"
+            self.complain(f'"{view.title}" is left out: {reason}.')
             return {}
         directions.copy_(chosen.directions)
         axes.copy_(chosen.axes)

@@ -20,8 +20,8 @@ def graph_of(model: nn.Module, inputs: Tensor) -> GraphDef:
     # Copies, as the workers have yet to inherit the model, and a pass might change these.
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     watcher.add("input", "Input", [], [inputs])
-    for kind, tensors in {"Parameter": dict(model.named_parameters()), "Buffer": buffers}.items():
-        for name, tensor in tensors.items():
+    for kind, tensors in (("Parameter", model.named_parameters()), ("Buffer", buffers.items())):
+        for name, tensor in tensors:
             watcher.add(name.replace(".", "/"), kind, [], [tensor])
     with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng([]):
         for name, layer in model.named_modules():

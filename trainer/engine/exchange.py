@@ -4,13 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.runtime.group import Group
+from trainer.runtime.pair import Pair
+from trainer.runtime.pulse import Pulse
 
 # A float32 holds any remainder of it exactly, and no power of two is a multiple of it.
 _PRIME = 2**23 - 15
+# Each of a pair holds two more copies of the bucket.
+_LARGEST_SHARED_BUCKET = 2**24
 
 
 class Note(NamedTuple):
@@ -26,6 +31,8 @@ class Note(NamedTuple):
 
 def fingerprint(weights: Tensor) -> int:
     """Differs whenever a single bit does."""
+    if weights.is_cpu:  # torch's sum of integers is several times slower
+        return int(weights.numpy().view(np.int32).sum(dtype=np.int32)) % _PRIME
     return int(weights.view(torch.int32).sum(dtype=torch.int32)) % _PRIME
 
 
@@ -60,10 +67,37 @@ class AnyOrder(Exchange):
             self.bucket.add_(self._earlier)
         if group.size == 1:
             return [Note(wish, fingerprint, 0)]
+        return self._sum(group, wish, fingerprint)
+
+    def _sum(self, group: Group, wish: bool, fingerprint: int) -> list[Note]:
         self._notes.zero_()
         self._notes[group.rank] = torch.tensor(Note(wish, fingerprint, float(self._probe)))
         group.sum(self._wire)
         return [Note(*numbers) for numbers in self._notes.tolist()]
+
+
+class InPair(AnyOrder):
+    """For two ranks on the CPUs of one host. It gives the same bits, with no socket."""
+
+    def __init__(self, size: int, passes: int, pulse: Pulse) -> None:
+        super().__init__(size, passes, 2, torch.device("cpu"))
+        self._pulse = pulse
+        self._numbers, self._note_numbers = self._wire.numpy(), self._notes.numpy()
+        self._group: Group | None = None
+        self._pair: Pair | None = None
+
+    def _sum(self, group: Group, wish: bool, fingerprint: int) -> list[Note]:
+        if group is not self._group:
+            size, self._pair = len(self._wire), None
+            if size <= _LARGEST_SHARED_BUCKET:
+                self._pair = Pair.form(group, self._pulse, size)
+            self._group = group
+        if self._pair is None:
+            return super()._sum(group, wish, fingerprint)
+        self._note_numbers[:] = 0
+        self._note_numbers[group.rank] = Note(wish, fingerprint, float(self._probe))
+        self._pair.sum(self._numbers)
+        return [Note(*numbers) for numbers in self._note_numbers.tolist()]
 
 
 class FixedOrder(Exchange):

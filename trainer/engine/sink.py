@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trainer.data.dataset import Split
 from trainer.engine.compile import compile_step
-from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder, Note, fingerprint
+from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder, InPair, Note, fingerprint
 from trainer.engine.feed import Feed
 from trainer.engine.kernels.native import Program
 from trainer.engine.order import Division, batch_of, plan_passes
@@ -74,20 +74,23 @@ class Trip:
 
 
 class Sink:
-    def __init__(self, spec: RunSpec, step: Step, split: Split, ranks: int, pulse: Pulse) -> None:
+    def __init__(
+        self, spec: RunSpec, step: Step, split: Split, division: Division, ranks: int, pulse: Pulse
+    ) -> None:
         self._seed = spec.seed
         self._split = split
         self._step = step
         self._pulse = pulse
         learner, device = step.learner, step.learner.device
         batch_size, fixed = min(spec.batch_size, len(split)), spec.parallel.reproducible
-        self.division = Division.of(batch_size, spec.micro_batch_size, ranks, fixed)
-        passes = self.division.passes
-        self._exchange: Exchange = (
-            FixedOrder(step.bucket_size, passes, -(-batch_size // self.division.micro), device)
-            if fixed
-            else AnyOrder(step.bucket_size, passes, ranks, device)
-        )
+        self.division, passes, size = division, division.passes, step.bucket_size
+        self._exchange: Exchange
+        if fixed:
+            self._exchange = FixedOrder(size, passes, -(-batch_size // division.micro), device)
+        elif ranks == 2 and spec.parallel.nodes == 1 and device.type == "cpu":
+            self._exchange = InPair(size, passes, pulse)
+        else:
+            self._exchange = AnyOrder(size, passes, ranks, device)
         self._compares = ranks > 1 and spec.fault_tolerance.repair
         self._notes: list[Note] = []
         self._fusable = ranks == passes == 1 and not fixed
@@ -186,7 +189,7 @@ class Sink:
         This rank takes the whole batch, eagerly. It needs no other rank and changes no state.
         """
         learner, split, timeline = self._step.learner, self._split, self._timeline
-        alone = Division.of(timeline.batch_size, self.division.micro, ranks=1, fixed=True)
+        alone = Division(timeline.batch_size, self.division.micro)
         length = split.bucket_of(batch_of(self._seed, timeline, step))
         passes = plan_passes(self._seed, timeline, alone, 0, range(step, step + 1))
         total, count = torch.zeros_like(learner.weights), 0.0

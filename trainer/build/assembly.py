@@ -79,7 +79,14 @@ class Assembly:
         if ranks not in self._sinks:
             plan = self.plan
             self._sinks = {
-                ranks: Sink(plan.spec, self._step, plan.dataset.train, ranks, self.pulse)
+                ranks: Sink(
+                    plan.spec,
+                    self._step,
+                    plan.dataset.train,
+                    plan.division(ranks),
+                    ranks,
+                    self.pulse,
+                )
             }
         return self._sinks[ranks]
 

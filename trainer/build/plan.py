@@ -24,6 +24,7 @@ from trainer.errors import Problems
 from trainer.layout.placement import Layout
 from trainer.models import advise
 from trainer.optim import Optimizer, build_optimizer
+from trainer.parallel.outline import layout_of, whole_state
 from trainer.signature import Advice
 from trainer.spec.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.spec.interval import Interval
@@ -62,19 +63,15 @@ class Plan:
 
     @cached_property
     def whole_state(self) -> dict[str, Tensor]:
-        """Under a layout: the state of a one-worker run, on the meta device, with its ties."""
-        from trainer.parallel.learner import whole_state
-
-        assert self.partition is not None
-        return whole_state(self.spec, self.partition)
+        """The state of a one-worker run, on the meta device, with its ties."""
+        return whole_state(self.spec, self.model)
 
     @cached_property
     def layout(self) -> Layout | None:
+        """None unless the mesh splits the model."""
         if self.partition is None:
             return None
-        from trainer.parallel.learner import layout_of
-
-        return layout_of(self.partition, self.whole_state)
+        return layout_of(self.partition.mesh, self.partition.placements, self.whole_state)
 
     @cached_property
     def objective(self) -> Objective:

@@ -1,9 +1,11 @@
 """A run's model, opened for use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from trainer.checkpoint.result import Which, read_weights
 from trainer.data import Preprocessing
@@ -22,6 +24,17 @@ class Trained:
     preprocessing: Preprocessing
     description: str
     """Which weights these are, in words."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A trained model as a function, whatever computes it."""
+
+    forward: Callable[[Tensor], Tensor]
+    device: torch.device
+    task: Task
+    preprocessing: Preprocessing
+    description: str
 
 
 def task_for(spec: RunSpec, fitted: Preprocessing) -> Task:
@@ -51,7 +64,9 @@ def open_trained(spec: RunSpec) -> Trained:
     fitted = Preprocessing.load(run.preprocessing)
     task = task_for(spec, fitted)
     model = model_for(spec, fitted, task)
-    tensors, description = read_weights(run, spec.checkpoint, cast(Which, spec.weights))
+    tensors, description = read_weights(
+        run, spec.checkpoint, cast(Which, spec.weights), averaged=spec.ema.delivered
+    )
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -1,40 +1,62 @@
 """`mode=check`: build the run, try one batch, and print the plan. No run is created."""
 
+import json
 from pathlib import Path
 
 from trainer.build.assembly import Assembly
+from trainer.build.layout_report import LayoutReport
 from trainer.build.plan import Plan
 from trainer.callbacks.screen import Screen
 from trainer.engine.sink import BadStepError
 from trainer.errors import EXIT_DONE, RunError, refuse
-from trainer.export.destination import check_destination
+from trainer.export.destination import check_destination, creating
 from trainer.launch import cluster
 from trainer.launch.config.library import SUFFIXES
 from trainer.launch.describe import plan_lines
+from trainer.launch.layout_lines import layout_entries
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import Request
 from trainer.runtime.device import occupy
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
+from trainer.spec.run import RunSpec
+
+_JSON = ".json"
 
 
 def check(request: Request) -> int:
     if output := request.spec.output:
-        _check_output(Path(output))
+        _check_output(Path(output), request.spec)
     preparation, screen = prepare_run(request), Screen()
-    cluster.read_token(preparation.plan.spec.parallel)
-    screen.say("\n".join(plan_lines(preparation)))
-    screen.say(f"One batch ran, with a loss of {_try_one_batch(preparation.plan):.4g}.")
-    if output:
+    plan, parallel = preparation.plan, preparation.plan.spec.parallel
+    # A layout is planned far from its hosts, whose address a scheduler may choose.
+    if plan.partition is None or parallel.rendezvous:
+        cluster.read_token(parallel)
+    as_json = Path(output or "").suffix.lower() == _JSON
+    if as_json and plan.spec.optimizer.type == "custom":
+        raise refuse("output", "The state of a third-party optimizer has no known layout.")
+    report = LayoutReport.of(plan) if plan.partition or as_json else None
+    screen.say("\n".join(plan_lines(preparation, layout_entries(report) if report else {})))
+    if plan.partition:
+        screen.say("A forward pass was traced for its shapes. No worker started, so no batch ran.")
+    else:
+        screen.say(f"One batch ran, with a loss of {_try_one_batch(plan):.4g}.")
+    if output and report and as_json:
+        with creating(Path(output)) as file:
+            file.write(f"{json.dumps(report.as_json())}\n".encode())
+        screen.say(f"Wrote the layout {output}.")
+    elif output:
         request.write_recipe(output)
         screen.say(f"Wrote the recipe {output}.")
     return EXIT_DONE
 
 
-def _check_output(output: Path) -> None:
-    if output.suffix.lower() not in SUFFIXES:
-        raise refuse("output", "mode=check writes a recipe, so the name must end in .yaml.")
-    check_destination(output, {})
+def _check_output(output: Path, spec: RunSpec) -> None:
+    if output.suffix.lower() not in (*SUFFIXES, _JSON):
+        reason = "mode=check writes a recipe, so the name must end in .yaml; or in .json, a layout."
+        raise refuse("output", reason)
+    files = {f"data.{name}": getattr(spec.data, name, None) for name in ("path", "valid", "test")}
+    check_destination(output, {key: path for key, path in files.items() if isinstance(path, str)})
 
 
 def _try_one_batch(plan: Plan) -> float:

@@ -1,10 +1,14 @@
 """The plan in words."""
 
+from collections.abc import Mapping
+
 from trainer.build.autos import sink_size, spares
+from trainer.build.deciders import planned_schedule
 from trainer.build.plan import Plan
+from trainer.callbacks.learning_rate import ReduceLrOnPlateau
 from trainer.engine.learner import trainable_sizes
 from trainer.launch.preparation import Preparation
-from trainer.optim.schedules import build_schedule
+from trainer.layout.mesh import AXES
 from trainer.wording import counted
 
 
@@ -19,13 +23,14 @@ def opening_lines(preparation: Preparation) -> list[str]:
         _entry("model", _model(plan)),
         _entry("length", _length(plan)),
         _entry("workers", _workers(plan)),
+        *([_entry("layout", _layout(plan))] if plan.partition else []),
         *(preparation.warm_start.lines() if preparation.warm_start else []),
         *_further_training(preparation),
     ]
 
 
-def plan_lines(preparation: Preparation) -> list[str]:
-    """What `check` prints."""
+def plan_lines(preparation: Preparation, layout: Mapping[str, str]) -> list[str]:
+    """What `check` prints. The `layout`'s entries take the place of the plain list of tensors."""
     plan, spec = preparation.plan, preparation.plan.spec
     division, optimizer = plan.division(plan.ranks), spec.optimizer
     saves = f"every {spec.checkpoint.every} and " if spec.checkpoint.every else ""
@@ -34,7 +39,9 @@ def plan_lines(preparation: Preparation) -> list[str]:
     entries = {
         "columns": "\n".join(plan.dataset.describe()[1:]),
         "tensors": "\n".join(f"{n} {list(p.shape)}" for n, p in plan.model.named_parameters()),
+        **layout,
         "optimizer": f"{optimizer.type}, lr {optimizer.lr:g}, {spec.schedule.type} schedule",
+        "precision": _precision(plan),
         "batch": f"{plan.timeline.batch_size:,} examples; each worker takes {division.passes} × "
         f"{division.micro:,}",
         "sink": f"up to {sink_size(plan):,} steps a round trip",
@@ -82,7 +89,23 @@ def _workers(plan: Plan) -> str:
         f"{spec.parallel.workers}{reserve}{hosts}, {spec.device}, "
         f"{counted(int(spec.threads), 'thread')} each, "
         f"{'compiled' if spec.sink.compile else 'eager'}"
+        f"{'' if spec.precision.type == 'fp32' else f', {spec.precision.type}'}"
     )
+
+
+def _layout(plan: Plan) -> str:
+    parallel = plan.spec.parallel
+    degrees = {axis: parallel.mesh().degree(axis) for axis in AXES}
+    text = " × ".join(f"{axis} {degree:,}" for axis, degree in degrees.items() if degree > 1)
+    return text if parallel.shard_weights else f"{text}; weights stay whole during a step"
+
+
+def _precision(plan: Plan) -> str:
+    precision = plan.spec.precision
+    if precision.type != "fp16":
+        return precision.type
+    scale = precision.loss_scale
+    return f"fp16, with a {scale if scale == 'dynamic' else 'fixed'} loss scale"
 
 
 def _further_training(preparation: Preparation) -> list[str]:
@@ -94,8 +117,10 @@ def _further_training(preparation: Preparation) -> list[str]:
     timeline = preparation.plan.timeline.from_here(step, progress["position"])
     if step >= timeline.last_step:
         return []
-    schedule = build_schedule(spec.schedule, timeline.last_step, timeline.steps_per_epoch)
-    first, last = (spec.optimizer.lr * schedule(at) for at in (step + 1, timeline.last_step))
+    schedule = planned_schedule(preparation.plan, timeline)
+    reduced = progress["callbacks"].get(ReduceLrOnPlateau.name, {}).get("factor", 1.0)
+    peak = spec.optimizer.lr * (reduced if spec.callbacks.reduce_lr_on_plateau else 1.0)
+    first, last = (peak * schedule(at) for at in (step + 1, timeline.last_step))
     if first == last:
         return [f"Training on from step {step:,}. The learning rate stays at {first:.3g}."]
     return [

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,19 @@ import torch
 from trainer.build import deciders, monitors, recorders
 from trainer.build.autos import settle_autos
 from trainer.build.plan import Plan, build_plan
+from trainer.checkpoint import checks
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.warm_start import Report, warm_start
 from trainer.data import Preprocessing
-from trainer.errors import Problems, refuse
+from trainer.errors import Problem, Problems, refuse
 from trainer.launch import cluster, exit_export
-from trainer.launch.config.layers import SAVED
+from trainer.launch.config.layers import COMMAND_LINE, SAVED
 from trainer.launch.request import Request
 from trainer.models import load_pretrained
 from trainer.rundir.paths import RunDir
+from trainer.spec.parallel import ParallelSpec
 from trainer.spec.run import RunSpec
+from trainer.spec.shape import Key
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ def prepare_run(request: Request) -> Preparation:
         plan = plan.under(request.spec)
 
     problems, report = Problems(), None
+    problems.found += idle_parallel_keys(spec.parallel, request.composition.stack.origins)
     with problems.collect():
         request = request.settle(settle_autos(plan) | _eager_if_split(request, plan))
         for callbacks in (deciders, monitors, recorders):
@@ -61,6 +66,9 @@ def prepare_run(request: Request) -> Preparation:
     else:
         with problems.collect():
             report = _load_first_weights(plan)
+    if plan.layout:
+        with problems.collect():
+            checks.check_layout(plan.layout)
     problems.raise_if_any()
     if plan.partition and spec.mode != "check":
         # Once here, and not in each worker that is forked.
@@ -68,6 +76,15 @@ def prepare_run(request: Request) -> Preparation:
 
         warm_up(plan.partition)
     return Preparation(request, plan.under(request.spec), progress, report)
+
+
+def idle_parallel_keys(parallel: ParallelSpec, origins: Mapping[Key, str]) -> list[Problem]:
+    """Only typed ones: a recipe or a run may describe its model for every layout."""
+    return [
+        Problem(f"parallel.{key}", f"It has no use without parallel.{degree}. Set that too.")
+        for key, degree in parallel.idle_keys().items()
+        if origins.get(("parallel", key)) == COMMAND_LINE
+    ]
 
 
 def _eager_if_split(request: Request, plan: Plan) -> dict[str, Any]:

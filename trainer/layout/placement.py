@@ -1,11 +1,11 @@
 """How a tensor is cut over a mesh."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
-from trainer.layout.mesh import Axis, Mesh
+from trainer.layout.mesh import AXES, Axis, Mesh
 
 Runs = tuple[range, ...]
 """Indices along one dimension of the whole tensor, in the order in which a rank stores them."""
@@ -45,12 +45,17 @@ class Placement:
 
     def holders(self, mesh: Mesh) -> dict[Region, list[int]]:
         """Each distinct slice that is not empty, with the ranks that hold it."""
-        holders = defaultdict(list)
-        for rank in range(mesh.size):
-            region = self.region(mesh, rank)
-            if region is not None and math.prod(shape_of(region)):
-                holders[region].append(rank)
-        return dict(holders)
+        cutting = {cut.axis for cut in self.cuts}
+        stages = range(mesh.pipeline) if self.stages is None else self.stages
+        per_stage = mesh.size // mesh.pipeline
+        holders: dict[Region, list[int]] = {}
+        for group in _groups(mesh, tuple(axis for axis in AXES[1:] if axis not in cutting)):
+            for stage in stages:
+                ranks = [stage * per_stage + rank for rank in group]
+                region = self.region(mesh, ranks[0])
+                if region is not None and math.prod(shape_of(region)):
+                    holders.setdefault(region, []).extend(ranks)
+        return holders
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,12 @@ class Layout:
 
 def shape_of(region: Region) -> tuple[int, ...]:
     return tuple(sum(map(len, runs)) for runs in region)
+
+
+@cache
+def _groups(mesh: Mesh, axes: tuple[Axis, ...]) -> list[list[int]]:
+    """Within the first stage."""
+    return replace(mesh, pipeline=1).groups(*axes)
 
 
 def _chunk(runs: Runs, sections: int, index: int, degree: int) -> Runs:

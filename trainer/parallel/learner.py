@@ -3,18 +3,19 @@
 from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.engine.learner import Learner
 from trainer.engine.loss_scale import scaler_for
-from trainer.layout.placement import Layout, Placement, shape_of
+from trainer.layout.placement import shape_of
 from trainer.optim import build_optimizer
 from trainer.parallel.network import Network
+from trainer.parallel.outline import holder_of, plain_name
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay
 from trainer.parallel.slices import paired
 from trainer.spec.run import RunSpec
-from trainer.state import OPTIMIZER, Progress
+from trainer.state import Progress
 
 
 class SplitLearner(Learner):
@@ -29,7 +30,7 @@ class SplitLearner(Learner):
         self._shard_weights = spec.parallel.shard_weights
         shapes = partition.local_shapes(rank)
         # Other stages' parameters are there, empty, for the optimizer's patterns to find.
-        holder = _holder(partition, lambda name: shapes.get(name, (0,)))
+        holder = holder_of(partition.anatomy.model, lambda name: shapes.get(name, (0,)))
         super().__init__(
             holder, build_optimizer(spec.optimizer, holder), device, scaler_for(spec), spec.ema
         )
@@ -39,9 +40,11 @@ class SplitLearner(Learner):
         self.state.tensors = {
             name: tensor
             for name, tensor in self.state.tensors.items()
-            if (plain := _plain(name)) is None or plain in shapes
+            if (plain := plain_name(name)) is None or plain in shapes
         }
-        self._guards = {n: t.clone() for n, t in self.state.tensors.items() if _plain(n) is None}
+        self._guards = {
+            n: t.clone() for n, t in self.state.tensors.items() if plain_name(n) is None
+        }
         self.rebuild_network()
 
     def rebuild_network(self) -> None:
@@ -80,7 +83,7 @@ class SplitLearner(Learner):
 
     def whole(self, name: str) -> Tensor:
         """Collective: a tensor of the state, put together on every rank."""
-        plain = _plain(name)
+        plain = plain_name(name)
         local = self.state.tensors.get(name)
         return self.state.tensors[name] if plain is None else self.gathered(plain, local)
 
@@ -101,55 +104,3 @@ class SplitLearner(Learner):
     @property
     def _dtypes(self) -> dict[str, torch.dtype]:
         return {name: t.dtype for name, t in self.model.state_dict(keep_vars=True).items()}
-
-
-def whole_state(spec: RunSpec, partition: Partition) -> dict[str, Tensor]:
-    """The tensors of a one-worker run's state, on the meta device. Tied names have one tensor."""
-    holder = _holder(partition, lambda name: (1,))
-    optimizer = build_optimizer(spec.optimizer, holder)
-    learner = Learner(holder, optimizer, torch.device("cpu"), scaler_for(spec), spec.ema)
-    distinct: dict[int, Tensor] = {}
-    return {
-        name: distinct.setdefault(
-            tensor.data_ptr(),
-            tensor.new_empty(_placement(partition, name).shape, device="meta"),
-        )
-        for name, tensor in learner.state.tensors.items()
-    }
-
-
-def layout_of(partition: Partition, state: Mapping[str, Tensor]) -> Layout:
-    return Layout(partition.mesh, {name: _placement(partition, name) for name in state})
-
-
-def _placement(partition: Partition, name: str) -> Placement:
-    plain = _plain(name)
-    return Placement(()) if plain is None else partition.placements[plain]
-
-
-def _plain(name: str) -> str | None:
-    """The model's tensor that one of the state is laid out as. None for the guard's scalars."""
-    if name.startswith("guard/"):
-        return None
-    return name.split("/", 2 if name.startswith(OPTIMIZER) else 1)[-1]
-
-
-def _holder(partition: Partition, shape: Callable[[str], tuple[int, ...]]) -> nn.Module:
-    """Zeros under the model's names, in its order, tied and frozen as its own tensors are."""
-    holder, made = nn.Module(), dict[Tensor, Tensor]()
-    for name, tensor in partition.anatomy.model.state_dict(keep_vars=True).items():
-        *path, last = name.split(".")
-        owner = holder
-        for step in path:
-            if step not in owner._modules:
-                owner._modules[step] = nn.Module()
-            owner = owner._modules[step] or owner
-        if tensor not in made:
-            made[tensor] = torch.zeros(shape(name), dtype=tensor.dtype)
-            if isinstance(tensor, nn.Parameter):
-                made[tensor] = nn.Parameter(made[tensor], tensor.requires_grad)
-        if isinstance(own := made[tensor], nn.Parameter):
-            owner.register_parameter(last, own)
-        else:
-            owner.register_buffer(last, own)
-    return holder

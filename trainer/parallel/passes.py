@@ -52,6 +52,7 @@ class Passes(nn.Module):
         recompute = learner.partition.recomputed(spec.recompute)
         self._wrapping = _Wrapping(self._network.model, spec.precision, recompute)
         self._schedules: dict[torch.Size, Schedule1F1B | ScheduleGPipe] = {}
+        self._scheduled_on = learner.relay.group
         self._noises: dict[torch.Size, tuple[int, dict[int, int]]] = {}
 
     def run(self, batches: Sequence[Batch], loss_scale: Tensor | None) -> Passed:
@@ -111,6 +112,9 @@ class Passes(nn.Module):
 
     def _schedule(self, batches: Sequence[Batch]) -> Schedule1F1B | ScheduleGPipe:
         shape, learner = batches[0].inputs.shape, self._learner
+        if learner.relay.group is not self._scheduled_on:
+            # A schedule begins with a handshake, which a replacement's peers must repeat.
+            self._schedules, self._scheduled_on = {}, learner.relay.group
         if shape not in self._schedules:
             partition, stages = learner.partition, learner.relay.mesh.pipeline
             layers = partition.anatomy.trace(shape, partition.mesh.tensor).layers

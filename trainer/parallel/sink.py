@@ -47,8 +47,7 @@ class SplitSink(Sink):
     ) -> None:
         self._learner = learner
         self._split_of_step = step = SplitStep(spec, learner, task)
-        spec = spec.model_copy(update={"micro_batch_size": division.micro})
-        super().__init__(spec, step, split, learner.relay.mesh.batch_parts, pulse)
+        super().__init__(spec, step, split, division, learner.relay.mesh.batch_parts, pulse)
         repairs = spec.fault_tolerance.repair
         self.seal = Seal([learner.weights, *learner.slots]) if repairs else None
         self.totals: tuple[int, list[float]] | None = None

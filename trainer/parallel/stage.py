@@ -3,13 +3,18 @@
 So a model needs no second description of itself, and its parameters keep their names.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainer.parallel.partition import Partition
 from trainer.runtime.noise import PositionalNoise
+
+_Bits = TypeVar("_Bits", Tensor, NDArray[np.uint32])
 
 
 class StageNoise(PositionalNoise):
@@ -29,10 +34,16 @@ class StageNoise(PositionalNoise):
         self._drawn, self._started = self._drawn_before, True
 
     def draw(self, count: int) -> Tensor:
+        return self._own_part(super().draw, count)
+
+    def _draw_on_host(self, count: int) -> NDArray[np.uint32]:
+        return self._own_part(super()._draw_on_host, count)
+
+    def _own_part(self, draw: Callable[[int], _Bits], count: int) -> _Bits:
         if not self._started or (stretches := self._divided.get(self._drawn)) is None:
-            return super().draw(count)
+            return draw(count)
         index, degree = self._part
-        return super().draw(count * degree).unflatten(1, (stretches, degree, -1))[:, :, index]
+        return draw(count * degree).reshape(len(self._keys), stretches, degree, -1)[:, :, index]
 
 
 class _Reached(Exception):

@@ -11,6 +11,7 @@ from trainer.engine.update import Contribution, change_of
 from trainer.parallel.learner import SplitLearner
 from trainer.parallel.network import local_of, placed_like
 from trainer.parallel.passes import Passed, Passes
+from trainer.parallel.piecewise import PiecewiseUpdate
 from trainer.spec.run import RunSpec
 from trainer.tasks.base import Task
 
@@ -38,6 +39,7 @@ class SplitStep(Step):
         self._spec = spec
         self._learner = learner
         self._passes = Passes(spec, learner, task)
+        self._piecewise = PiecewiseUpdate(spec, learner)
         self._changes: list[Tensor] = []
         self._has_buffers = len(learner.partition.placements) > len(
             list(learner.model.named_parameters(remove_duplicate=False))
@@ -68,7 +70,7 @@ class SplitStep(Step):
     def finish(self, on: Operands, total: Share) -> None:
         loss, count, squares = torch.tensor(total, device=self._learner.device)
         whole = Contribution(self.gradient, self._changes, loss, count)
-        self.update.apply(on.state, on.ledger, whole, squares)
+        self._piecewise.apply(on.state, on.ledger, whole, squares)
 
     def _run(self, batches: Sequence[Batch]) -> Passed:
         learner, network = self._learner, self._learner.network

@@ -12,6 +12,7 @@ MAX_WORKERS_PER_HOST = 256
 MAX_RANKS = 2**16
 
 DEGREES = ("pipeline", "shard", "tensor")
+_SERVES = {"shard_weights": "shard", "columns": "tensor", "rows": "tensor", "layers": "pipeline"}
 Degree = Annotated[Count, Field(le=MAX_RANKS)]
 
 
@@ -93,6 +94,16 @@ class ParallelSpec(Spec):
     def ranks_per_copy(self) -> int:
         """Above 1, the model is split and the run has a layout."""
         return self.shard * self.tensor * self.pipeline
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that are set and have no effect, with the degree that each is for."""
+        fields = type(self).model_fields
+        return {
+            key: degree
+            for key, degree in _SERVES.items()
+            if getattr(self, degree) == 1
+            and getattr(self, key) != fields[key].get_default(call_default_factory=True)
+        }
 
     def mesh(self) -> Mesh:
         replicas = max(1, self.ranks // self.ranks_per_copy)

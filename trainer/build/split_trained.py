@@ -1,0 +1,62 @@
+"""A run's model, opened for use under a layout. No rank holds more than its slices."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from trainer.build.splitting import partition_for, sketch_for
+from trainer.build.trained import signature_of
+from trainer.checkpoint.regions import Slice
+from trainer.checkpoint.result import Which, read_weights
+from trainer.data import Preprocessing
+from trainer.errors import InputError, Problem, RunError
+from trainer.parallel.partition import Partition
+from trainer.rundir.paths import RunDir
+from trainer.runtime.group import Group
+from trainer.runtime.talk import poll
+from trainer.spec.run import RunSpec
+from trainer.tasks import Task
+
+_ATTEMPTS = 5
+
+
+def partition_to_serve(spec: RunSpec, fitted: Preprocessing, task: Task) -> Partition:
+    inputs = fitted.features.inputs
+    example = torch.ones(2, *inputs.shape, dtype=getattr(torch, inputs.dtype))
+    sketch = sketch_for(spec, signature_of(fitted, task), fitted.blueprint, example)
+    return partition_for(spec, sketch, example, batch_size=spec.parallel.ranks)
+
+
+def read_own_slices(
+    spec: RunSpec, partition: Partition, group: Group
+) -> tuple[dict[str, Tensor], str]:
+    """Collective: this rank's part of `weights`, and in words which they are. All fail alike."""
+    assert spec.run_dir is not None
+    run, which = RunDir(spec.run_dir), cast(Which, spec.weights)
+    slices = {
+        name: Slice(placement.shape, region)
+        for name, placement in partition.placements.items()
+        if (region := placement.region(partition.mesh, group.rank)) is not None
+    }
+    for _ in range(_ATTEMPTS):
+        tensors, outcome = dict[str, Tensor](), dict[str, object]()
+        try:
+            tensors, words = read_weights(run, spec.checkpoint, which, slices, spec.ema.delivered)
+            outcome["read"] = words
+        except InputError as error:
+            outcome["problems"] = [vars(problem) for problem in error.problems]
+        except RunError as error:
+            outcome["failure"] = str(error)
+        outcomes = poll(group, outcome)
+        for found in outcomes:
+            if "problems" in found:
+                raise InputError(*(Problem(**problem) for problem in found["problems"]))
+            if "failure" in found:
+                raise RunError(found["failure"])
+        # A live run may have saved in between, or a file that only some ranks open is damaged.
+        if len(read := sorted({found["read"] for found in outcomes})) == 1:
+            return tensors, read[0]
+    raise RunError(
+        f"The workers found different weights: {' and '.join(read)}. Choose with weights=STEP."
+    )

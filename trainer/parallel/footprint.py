@@ -1,0 +1,120 @@
+"""The memory that each rank needs, worked out from shapes alone."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from torch import Tensor, nn
+
+from trainer.layout.mesh import Mesh
+from trainer.layout.placement import Layout, Placement, shape_of
+from trainer.parallel.piecewise import PIECE
+from trainer.spec.run import RunSpec
+from trainer.state import AVERAGE, BEST, MODEL, OPTIMIZER
+
+Bytes = dict[str, int]
+"""By what they are for."""
+_Tally = Counter[tuple[Placement, int]]
+"""How many tensors there are of each placement and element size."""
+
+ON_HOST = ("best", "copies")
+"""What is in the host's memory, whatever the device."""
+
+_UPDATE_TEMPORARIES = 7
+_FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Footprint:
+    train: Bytes
+    predict: Bytes
+
+
+def footprints(
+    spec: RunSpec,
+    layout: Layout,
+    state: Mapping[str, Tensor],
+    model: nn.Module,
+    units: Sequence[str],
+    activations: float,
+    passes: int,
+) -> list[Footprint]:
+    """For each rank. `units` are gathered on their own. `activations` are the values of a pass."""
+    mesh = layout.mesh
+    distinct = {tensor: name for name, tensor in reversed(list(state.items()))}
+
+    def tally(names: Iterable[str]) -> _Tally:
+        return Counter((layout.placements[n], state[n].element_size()) for n in names)
+
+    def under(prefix: str) -> _Tally:
+        return tally(name for name in distinct.values() if name.startswith(prefix))
+
+    parameters = {MODEL + name: parameter for name, parameter in model.named_parameters()}
+    gradients = tally(name for name, parameter in parameters.items() if parameter.requires_grad)
+    stored = {
+        "weights": under(MODEL),
+        "gradients": gradients,
+        "optimizer": under(OPTIMIZER),
+        "average": under(AVERAGE),
+        "best": under(BEST),
+    }
+    in_units = [
+        [MODEL + name for name, _ in model.get_submodule(unit).named_parameters(unit)]
+        for unit in units
+    ]
+    rest = tally(parameters.keys() - {name for names in in_units for name in names})
+    unit_tallies = [tally(names) for names in in_units]
+
+    @cache
+    def gathered(stage: int) -> tuple[int, int]:
+        """Whole weights that are there at once, and all of the stage's."""
+        if mesh.shard == 1:
+            return 0, 0
+        unsharded = replace(mesh, shard=1)
+        rank = stage * unsharded.size // mesh.pipeline
+        sizes = sorted(_bytes(unit, unsharded, rank) for unit in unit_tallies)
+        always = _bytes(rest, unsharded, rank)
+        return always + sum(sizes[-2:]), always + sum(sizes)  # the next is fetched ahead
+
+    @cache
+    def footprint(stage: int, shard: int) -> Footprint:
+        rank = stage * mesh.size // mesh.pipeline + shard * mesh.tensor
+        own = {name: _bytes(tensors, mesh, rank) for name, tensors in stored.items()}
+        at_once, whole_stage = gathered(stage)
+        updated = own["gradients"]
+        if mesh.splits_model:
+            updated = min(updated, PIECE * _FLOAT_BYTES)
+        elif spec.sink.compile:
+            updated = 0
+        # With their gradients. A pipeline's earlier stages have more passes under way.
+        working = 2 * (at_once if spec.parallel.shard_weights else whole_stage)
+        under_way = min(passes, mesh.pipeline - stage) / mesh.pipeline
+        train = own | {
+            "copies": _copies(spec, mesh, sum(own.values()) - own["gradients"]),
+            "working": working + _UPDATE_TEMPORARIES * updated,
+            "activations": int(activations * under_way) * _FLOAT_BYTES,
+        }
+        return Footprint(train, {"weights": own["weights"], "working": at_once})
+
+    places = map(mesh.coordinates, range(mesh.size))
+    return [footprint(place.pipeline, place.shard) for place in places]
+
+
+def _copies(spec: RunSpec, mesh: Mesh, state: int) -> int:
+    """Of the state: for recovery, or else for a save in the background."""
+    if mesh.size == 1 or not spec.fault_tolerance.repair:
+        return 0 if spec.checkpoint.background == "none" else state // mesh.replicas
+    one_host = spec.parallel.nodes > 1 and mesh.size // mesh.pipeline <= spec.parallel.workers
+    guards = mesh.splits_model and (mesh.replicas == 1 or one_host)
+    # Its own snapshot; a neighbour's, and that one's successor as it arrives.
+    return state * (3 if guards else 1)
+
+
+def _bytes(tensors: _Tally, mesh: Mesh, rank: int) -> int:
+    return sum(
+        count * size * math.prod(shape_of(region))
+        for (placement, size), count in tensors.items()
+        if (region := placement.region(mesh, rank)) is not None
+    )

@@ -1,0 +1,71 @@
+"""The names, shapes and ties of a run's state, without its memory."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from trainer.engine.learner import Learner
+from trainer.engine.loss_scale import scaler_for
+from trainer.layout.mesh import Mesh
+from trainer.layout.placement import Layout, Placement
+from trainer.optim import build_optimizer
+from trainer.spec.run import RunSpec
+from trainer.state import OPTIMIZER
+
+
+def whole_state(spec: RunSpec, model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of a one-worker run's state, on the meta device. Tied names have one tensor."""
+    holder = holder_of(model, lambda name: (1,))
+    optimizer = build_optimizer(spec.optimizer, holder)
+    learner = Learner(holder, optimizer, torch.device("cpu"), scaler_for(spec), spec.ema)
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    distinct: dict[int, Tensor] = {}
+    return {
+        name: distinct.setdefault(
+            tensor.data_ptr(),
+            tensor.new_empty(shapes.get(plain_name(name) or "", ()), device="meta"),
+        )
+        for name, tensor in learner.state.tensors.items()
+    }
+
+
+def layout_of(
+    mesh: Mesh, placements: Mapping[str, Placement], state: Mapping[str, Tensor]
+) -> Layout:
+    """`placements` are by the model's names. What they leave out is whole on every rank."""
+    return Layout(
+        mesh,
+        {
+            name: placements.get(plain_name(name) or "") or Placement(tuple(tensor.shape))
+            for name, tensor in state.items()
+        },
+    )
+
+
+def plain_name(name: str) -> str | None:
+    """The model's tensor that one of the state is laid out as. None for the guard's scalars."""
+    if name.startswith("guard/"):
+        return None
+    return name.split("/", 2 if name.startswith(OPTIMIZER) else 1)[-1]
+
+
+def holder_of(model: nn.Module, shape: Callable[[str], tuple[int, ...]]) -> nn.Module:
+    """Zeros under the model's names, in its order, tied and frozen as its own tensors are."""
+    holder, made = nn.Module(), dict[Tensor, Tensor]()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        *path, last = name.split(".")
+        owner = holder
+        for step in path:
+            if step not in owner._modules:
+                owner._modules[step] = nn.Module()
+            owner = owner._modules[step] or owner
+        if tensor not in made:
+            made[tensor] = torch.zeros(shape(name), dtype=tensor.dtype)
+            if isinstance(tensor, nn.Parameter):
+                made[tensor] = nn.Parameter(made[tensor], tensor.requires_grad)
+        if isinstance(own := made[tensor], nn.Parameter):
+            owner.register_parameter(last, own)
+        else:
+            owner.register_buffer(last, own)
+    return holder

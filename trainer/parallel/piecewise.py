@@ -1,0 +1,74 @@
+"""The update of a rank's slices, a piece at a time.
+
+Run eagerly, an update makes about seven temporaries of the size of what it is given. For a whole
+slice, that would be more than the weights, the gradient and the optimizer's slots together.
+"""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from trainer.engine.learner import Learner
+from trainer.engine.update import Carried, Contribution, Ledger, Update
+from trainer.optim.optimizer import RuleOptimizer, Shapes
+from trainer.spec.optimizer import RuleSpec
+from trainer.spec.run import RunSpec
+
+PIECE = 2**21
+"""Weights."""
+
+
+class PiecewiseUpdate:
+    def __init__(self, spec: RunSpec, learner: Learner) -> None:
+        assert isinstance(spec.optimizer, RuleSpec)
+        self._updates: list[tuple[slice, Update]] = []
+        for start in range(0, max(len(learner.weights), 1), PIECE):
+            piece = slice(start, start + PIECE)
+            optimizer = RuleOptimizer(spec.optimizer, _within(learner.optimizer.shapes, piece))
+            spike_factor = spec.fault_tolerance.spike_factor
+            self._updates.append((piece, Update(optimizer, spike_factor, learner.scaler, spec.ema)))
+
+    def apply(self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor) -> None:
+        """As `Update.apply`. All pieces must meet the same scalars, so only the last moves them."""
+        *early, (piece, update) = self._updates
+        for its_piece, its_update in early:
+            its_update.apply(
+                _cut(_with_copied_scalars(state), its_piece),
+                Ledger(*(tensor.clone() for tensor in ledger)),
+                total._replace(gradient=total.gradient[its_piece], buffer_changes=[]),
+                squares,
+            )
+        last = total._replace(gradient=total.gradient[piece])
+        update.apply(_cut(state, piece), ledger, last, squares)
+
+
+def _within(shapes: Shapes, piece: slice) -> Shapes:
+    """Every name stays, for the patterns of the optimizer's groups to find."""
+    ends = accumulate(shape.numel() for shape in shapes.values())
+    return {
+        name: torch.Size([max(min(end, piece.stop) - max(end - shape.numel(), piece.start), 0)])
+        for (name, shape), end in zip(shapes.items(), ends, strict=True)
+    }
+
+
+def _cut(state: Carried, piece: slice) -> Carried:
+    return state._replace(
+        weights=state.weights[piece],
+        slots=[slot[piece] for slot in state.slots],
+        average={name: t[piece] if t.ndim else t for name, t in state.average.items()},
+    )
+
+
+def _with_copied_scalars(state: Carried) -> Carried:
+    def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: t if t.ndim else t.clone() for name, t in tensors.items()}
+
+    return state._replace(
+        buffers={},
+        typical_loss=state.typical_loss.clone(),
+        scaling=copied(state.scaling),
+        average=copied(state.average),
+        average_buffers={},
+    )

@@ -92,6 +92,12 @@ def test_an_axis_holds_any_values_and_tells_its_ticks_apart():
         assert 2 <= len({text for _, text in axis.ticks}) == len(axis.ticks) <= 8, values
 
 
+@pytest.mark.parametrize(("name", "log"), [("valid/loss", True), ("valid/accuracy", False)])
+def test_a_loss_may_have_a_log_axis_but_a_score_has_none(tmp_path, name, log):
+    rows = [{"step": 1, name: 0.01}, {"step": 2, name: 0.9}]
+    assert ("log scale" in reported(made_up(tmp_path, metrics=rows)).text) == log
+
+
 def test_a_live_run_shows_its_whole_lines(tmp_path):
     run = made_up(tmp_path, summary=None)
     with run.metrics.open("a") as file:

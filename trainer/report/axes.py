@@ -53,10 +53,10 @@ def logarithmic(low: float, high: float, margin: float = 0.04) -> Axis:
     return Axis(start, end, ticks, log=True)
 
 
-def fitted(values: Sequence[float]) -> Axis:
+def fitted(values: Sequence[float], may_be_log: bool = True) -> Axis:
     """Logarithmic where a linear axis would flatten most of the values."""
     low, high = min(values, default=0), max(values, default=1)
-    if low > 0 and high > _LOG_BEYOND_RATIO * low:
+    if may_be_log and low > 0 and high > _LOG_BEYOND_RATIO * low:
         return logarithmic(low, high)
     return linear(low, high, margin=0.05)
 

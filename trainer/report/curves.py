@@ -8,13 +8,13 @@ from trainer.report import axes
 from trainer.report.chart import Chart, Line, legend
 from trainer.report.events import told
 from trainer.report.markup import Html, figure, join, note, section, tag
-from trainer.report.record import Record
+from trainer.report.record import Record, is_score
 from trainer.report.series import Series
 from trainer.report.values import as_number, number, shortened
 from trainer.wording import listing
 
 _SPLIT_COLOURS = {"train": "c0", "valid": "c1", "test": "c2"}
-_TITLES = {"lr": "learning rate"}
+_TITLES = {"lr": "learning rate", "loss_scale": "loss scale", "skipped_updates": "skipped updates"}
 _MOST_CHARTS = 25
 _BUCKETS_OF_FIRST, _BUCKETS = 1000, 400
 _NOISY_BEYOND = 200
@@ -107,7 +107,7 @@ def _figure(
         for name, series in columns.items()
     ]
     values = [value for line in lines for _, value in line.points]
-    y = axes.fitted([0, *values] if title == "lr" else values)
+    y = axes.fitted([0, *values] if title == "lr" else values, not any(map(is_score, columns)))
     chart = Chart(x, y)
     gaps = (
         _Mark("undefined", step, f"{name} is not finite at step {number(step)}.")

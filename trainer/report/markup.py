@@ -9,7 +9,10 @@ from trainer.report.values import shortened
 from trainer.wording import without_controls
 
 # Half a surrogate pair cannot be encoded, and a direction override would reorder its neighbours.
-_UNSHOWABLE = re.compile("[\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_UNSHOWABLE = dict.fromkeys(
+    [*range(0xD800, 0xE000), *range(0x202A, 0x202F), *range(0x2066, 0x206A)], "\ufffd"
+)
+_HARMLESS = re.compile(r"[\w .,%-]*", re.ASCII)
 _END_OF_SENTENCE = re.compile(r"\n|(?<=\.) (?=[A-Z])")
 _LONGEST_DETAILS = 3000
 
@@ -23,7 +26,9 @@ class Html(str):
 def escape(text: str) -> Html:
     if isinstance(text, Html):
         return text
-    shown = _UNSHOWABLE.sub("\ufffd", without_controls(without_credentials(text)))
+    if _HARMLESS.fullmatch(text):  # as most of a page is
+        return Html(text)
+    shown = without_controls(without_credentials(text)).translate(_UNSHOWABLE)
     return Html(html.escape(shown))
 
 

@@ -34,6 +34,11 @@ class Goal:
         return cls(metric, metric.rpartition("/")[2] not in _LOWER_IS_BETTER)
 
 
+def is_score(name: str) -> bool:
+    """Such as accuracy. It matters most near its top, which a log axis would squeeze."""
+    return name.startswith(("valid/", "test/")) and Goal.of(name).higher_is_better
+
+
 class Record:
     """Each file is read once, when it is first needed."""
 
@@ -132,6 +137,7 @@ class Record:
 
 def _parse_config(content: bytes) -> Any:
     # A run writes no alias, and a few of them can expand without bound.
-    if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, _Loader)):
+    events = yaml.parse(content, _Loader) if b"*" in content else ()
+    if any(isinstance(event, yaml.AliasEvent) for event in events):
         return None
     return yaml.load(content, _Loader)

@@ -23,7 +23,7 @@ from trainer.report.markup import (
 )
 from trainer.report.page import badge, banner, document, header, tiles
 from trainer.report.points import Point, Setting, goal_of, ranked, read_points
-from trainer.report.record import Goal, Record
+from trainer.report.record import Goal, Record, is_score
 from trainer.report.values import ABSENT, number, shortened
 from trainer.spec.run import REPEATS
 from trainer.wording import counted
@@ -162,7 +162,8 @@ def _curves(settings: Sequence[Setting], keys: Sequence[str], goal: Goal | None)
 
 def _overlay(name: str, lines: Sequence[Line]) -> Html:
     x = axes.linear(0, max(line.points[-1][0] for line in lines), whole=True)
-    chart = Chart(x, axes.fitted([value for line in lines for _, value in line.points]))
+    values = [value for line in lines for _, value in line.points]
+    chart = Chart(x, axes.fitted(values, may_be_log=not is_score(name)))
     strokes = [
         chart.path(line.points, f"line.{line.colour}" + ".thin" * (line.colour == "rest"))
         if len(line.points) > 1

@@ -41,9 +41,10 @@ def updated(precision, gradients, sink_size, schedule=lambda step: 1.0):
 
 @pytest.mark.parametrize("kind", ["dynamic", "fixed"])
 def test_every_decision_is_mindspores(kind):
-    cases = json.loads(support.shared("mindspore/loss_scale.json").read_text())[kind]
-    assert cases
-    for case in cases:
+    recorded = json.loads(support.shared("mindspore/loss_scale.json").read_text())
+    assert set(recorded) == {"mindspore", "dynamic", "fixed"}
+    assert recorded[kind]
+    for case in recorded[kind]:
         options = {"loss_scale": 128 if kind == "fixed" else "dynamic"} | case["options"]
         gradients = torch.ones(case["steps"], 2)
         gradients[[step - 1 for step in case["overflow_at"]], 1] = math.inf

@@ -45,6 +45,18 @@ def test_workers_and_faults_change_no_bit(alone, tmp_path):
     assert_identical(run.dir, alone)
 
 
+def test_an_overflow_on_one_rank_is_skipped_by_all(tmp_path):
+    # Only the one wild label's gradient overflows, and only one rank has that example.
+    rows = "".join(f"{n % 7},{n % 5},{n % 3 + 1e6 * (n == 500)}\n" for n in range(1024))
+    (tmp_path / "wild.csv").write_text(f"a,b,label\n{rows}")
+    data = f"data.path={tmp_path / 'wild.csv'}", "data.valid=0", "task=regression", "model=mlp"
+    words = *data, "batch_size=16", "epochs=1", "precision=fp16", "precision.init_loss_scale=32768"
+    run = fit(tmp_path / "run", *words, "parallel.workers=2", "fault_tolerance.verify_every=1")
+
+    assert set(scales(run.dir)) == {(32768, 0), (16384, 1)}
+    assert not run.faults()  # a rank that had updated, or kept its scale, would differ
+
+
 def test_the_average_is_what_a_run_delivers(alone):
     def chosen(*words):
         request = load_request(["mode=eval", f"run_dir={alone}", *words])
@@ -69,6 +81,7 @@ def test_a_resume_may_switch_them_off_and_on(alone, tmp_path):
     assert not support.summary(folder)["exact"]
 
 
+@pytest.mark.slow
 def test_a_compiled_sink_decides_as_an_eager_one():
     eager = Run(*MLP, *EVERYTHING).to(12)
     first, second = (Run(*MLP, *EVERYTHING, compiled=True).to(12, size) for size in (1, 5))

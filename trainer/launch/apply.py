@@ -19,7 +19,7 @@ from trainer.engine import evaluate as engine
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
 from trainer.export.destination import check_destination, creating
 from trainer.export.onnx_runtime import open_onnx
-from trainer.launch.config.layers import COMMAND_LINE
+from trainer.launch.config.layers import COMMAND_LINE, SAVED
 from trainer.launch.generate import continue_prompt, for_terminal, read_prompt
 from trainer.launch.preparation import idle_parallel_keys
 from trainer.launch.request import Request
@@ -151,7 +151,13 @@ def _open_model(request: Request) -> AbstractContextManager[Opened]:
 def _asked_layout(request: Request) -> ParallelSpec | None:
     """The command's degrees and not the run's, so that any run can be used on one device."""
     spec, origins, problems = request.spec, request.composition.stack.origins, Problems()
-    typed = {key[1] for key in origins if key[0] == "parallel" and origins[key] == COMMAND_LINE}
+    # A recipe is there for training too. Over a saved run, its degrees are not stacked.
+    typed = {
+        name
+        for name in ParallelSpec.model_fields
+        if (origin := origins.get(("parallel", name), SAVED)) != SAVED
+        and (request.saved or origin == COMMAND_LINE)
+    }
     degrees = {name: getattr(spec.parallel, name) if name in typed else 1 for name in DEGREES}
     workers = math.prod(degrees.values())
     parallel = spec.parallel.model_copy(update=degrees | {"workers": workers})

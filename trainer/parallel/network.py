@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from trainer.parallel.partition import Partition
-from trainer.parallel.relay import Relay
+from trainer.parallel.relay import Relay, sendable
 from trainer.parallel.sketch import ghost
 from trainer.parallel.stage import Stage
 
@@ -78,7 +78,7 @@ class Network:
             stages.receive(states := self._described_by(header), number - 1)
         self.stage.eval()
         try:
-            outputs: Tensor = self.stage(inputs, states).contiguous()
+            outputs = sendable(self.stage(inputs, states))
         finally:
             self.stage.train()
             for unit in self._units:

@@ -78,6 +78,11 @@ class Relay:
         return _Relayed(self, ranks, options.group_id)
 
 
+def sendable(tensor: Tensor) -> Tensor:
+    """What comes out of a DTensor may be a wrapper with no memory, on which a backend crashes."""
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
 class _Pending(Work):
     def __init__(self, finish: Callable[[], None] = lambda: None) -> None:
         super().__init__()
@@ -119,7 +124,7 @@ class _Relayed(ProcessGroup):
         return self._now(lambda group: group.scatter_sum(part, whole), part)
 
     def send(self, tensors: Any, rank: int, tag: int) -> Work:
-        tensor = tensors[0].detach().contiguous()
+        tensor = sendable(tensors[0])
         return self._later(lambda group: group.start_send(tensor, self._ranks[rank]))
 
     def recv(self, tensors: Any, rank: int, tag: int) -> Work:

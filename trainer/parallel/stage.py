@@ -67,7 +67,9 @@ class Stage(nn.Module):
         for name in whole.carriers:
             if all(begin >= 0 and end < start for begin, end in whole.calls[name]):
                 vars(model.get_submodule(name))["forward"] = partial(_skip, whole.tuples.get(name))
-        model.get_submodule(whole.layers[start].name).register_forward_pre_hook(self._arrive)
+        # Before the hook with which DTensor takes up the input of a divided layer.
+        first = model.get_submodule(whole.layers[start].name)
+        first.register_forward_pre_hook(self._arrive, prepend=True)
 
     def forward(
         self, inputs: Tensor, states: Tensor | None = None, noise: StageNoise | None = None

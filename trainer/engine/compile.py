@@ -31,14 +31,6 @@ class CompileError(Exception):
     """The step cannot be compiled here; it can still run eagerly."""
 
 
-def preload_compiler() -> None:
-    """Does nothing any more."""
-
-
-def pin_header_cache() -> None:
-    """Does nothing any more."""
-
-
 def compile_step(function: Callable[[Operands], None], operands: Operands) -> Callable[[], object]:
     """`function`, bound to `operands`. No operand changes here."""
     tensors, structure = tree_flatten(operands)

@@ -30,6 +30,7 @@ from trainer.runtime.pulse import Pulse
 from trainer.spec.run import RunSpec
 
 Call = Callable[[], object]
+Part = Callable[..., None]
 
 _SECONDS_WITHOUT_PYTHON = 0.005
 """How late a stop or a timed save may be noticed."""
@@ -117,20 +118,24 @@ class Sink:
 
     def run_eagerly(self) -> None:
         self.compiled = False
-        self._bind(partial, fused=False)
+        step = self._step
+        # In halves even on its own, so that an error in the model is known to have torn nothing.
+        halves = (step.hold, step.apply_held) if self._fusable else (step.contribute, step.apply)
+        self._bind(partial, *halves)
         self._passes = {n: partial(self._seeded, call) for n, call in self._passes.items()}
 
     def compile(self) -> None:
         """One graph for the whole step, or two if contributions must be added up in between."""
-        self._bind(compile_step, fused=self._fusable)
+        step = self._step
+        parts = (step.whole, None) if self._fusable else (step.contribute, step.apply)
+        self._bind(compile_step, *parts)
         self.compiled = True
 
     def _bind(
-        self, bind: Callable[[Callable[[Operands], None], Operands], Call], fused: bool
+        self, bind: Callable[[Part, Operands], Call], first: Part, second: Part | None
     ) -> None:
-        first = self._step.whole if fused else self._step.contribute
         passes = {n: bind(partial(first, length=n), self.operands) for n in self._split.buckets}
-        apply = None if fused else bind(self._step.apply, self.operands)
+        apply = bind(second, self.operands) if second else None
         self._passes, self._apply = passes, apply
 
     def _seeded(self, run_pass: Call) -> None:

@@ -15,6 +15,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.order import PADDING
 from trainer.engine.update import Carried, Contribution, Ledger, Update, change_of, row_at
 from trainer.engine.wrapping import Wrapping
+from trainer.runtime.eager import is_readable
 from trainer.tasks.base import Task
 
 
@@ -66,6 +67,7 @@ class Step:
         self.task = task
         self.update = Update(learner.optimizer, spike_factor, learner.scaler, learner.ema)
         self._wrapping = wrapping or Wrapping(learner.model)
+        self._held: list[Contribution] = []
         self._holder = _Holder(learner.model)
         self._parameters: dict[str, Tensor] = {
             name: p for name, p in learner.model.named_parameters() if p.requires_grad
@@ -91,6 +93,13 @@ class Step:
         gradient, *changes, loss, count, _ = on.bucket.split(self._bucket_parts)
         self._update(on, Contribution(gradient, changes, loss[0], count[0]))
 
+    def hold(self, on: Operands, length: int | None = None) -> None:
+        """The first half of `whole`, which changes no state. It cannot be traced."""
+        self._held.append(self._next_contribution(on, length))
+
+    def apply_held(self, on: Operands) -> None:
+        self._update(on, self._held.pop())
+
     def trial(self, batch: Batch) -> Contribution:
         """An eager pass at the present weights, which changes no state. No loss scale is in it."""
         learner = self.learner
@@ -109,7 +118,8 @@ class Step:
             inputs = inputs[:, :length]
         batch = Batch(inputs, on.targets.index_select(0, rows), keys)
         part = self._contribution(on.state, on.constants, batch, on.loss_scale)
-        on.pass_cursor.add_(1)
+        cursor = on.pass_cursor.numpy() if is_readable(on.pass_cursor) else on.pass_cursor
+        cursor += 1
         return part
 
     def _contribution(
@@ -128,9 +138,12 @@ class Step:
             with self._wrapping.forward_pass(batch.keys):
                 outputs = self.learner.model(batch.inputs)
             losses, counts = self.task.losses(outputs, batch.targets)
-            real = batch.keys != PADDING
-            loss, count = torch.where(real, losses, 0).sum(), (counts * real).sum().float()
-            scaled = loss * factor
+            readable = is_readable(batch.keys)
+            if not readable or PADDING in batch.keys.numpy():
+                real = batch.keys != PADDING
+                losses, counts = torch.where(real, losses, 0), counts * real
+            loss, count = losses.sum(), counts.sum().float()
+            scaled = loss if readable and factor.item() == 1 else loss * factor
             if scaler:
                 # An injected fault shows in the loss too, or it would pass for an overflow.
                 loss, scaled = scaled, scaled * scaler.factor(state.scaling)

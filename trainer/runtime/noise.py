@@ -73,7 +73,7 @@ class PositionalNoise(TorchFunctionMode):
 
     def _draw_on_host(self, count: int) -> NDArray[np.uint32]:
         """The numbers of `draw`, several times faster: numpy has unsigned integers that wrap."""
-        counters = np.arange(self._drawn, self._drawn + count).astype(np.uint32)
+        counters = np.arange(count, dtype=np.uint32) + (self._drawn & _LOW_32)
         self._drawn += count
         bits = self._keys.numpy().astype(np.uint32)[:, None] + counters * _STRIDE
         for shift, factor in zip((16, 15), _FACTORS, strict=True):

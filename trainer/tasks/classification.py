@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.rundir.files import finite_or_none
-from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
 from trainer.tasks.diagnostics import confusion
 from trainer.tasks.ranking import auc
@@ -100,10 +99,13 @@ class Classification:
         return Menu("classification", ["cross_entropy"], [*_NUMBERS, *_LISTS, *top], ["accuracy"])
 
     def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = by_member(outputs)
-        true = targets[:, None].expand(logits.shape[:2])
-        each = functional.cross_entropy(logits.flatten(0, 1), true.flatten(), reduction="none")
-        losses = each.view(true.shape).mean(dim=1)
+        if outputs.dim() == 3:
+            true = targets[:, None].expand(outputs.shape[:2])
+            logits = outputs.float().flatten(0, 1)
+            each = functional.cross_entropy(logits, true.flatten(), reduction="none")
+            losses = each.view(true.shape).mean(dim=1)
+        else:
+            losses = functional.cross_entropy(outputs.float(), targets, reduction="none")
         if self._weights is not None:
             losses = losses * as_tensor(self._weights, losses).index_select(0, targets)
         return losses, torch.ones_like(losses)

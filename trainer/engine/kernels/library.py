@@ -27,6 +27,8 @@ _OPTIONS: dict[str, Any] = {
 }
 _BODY = re.compile(r"::run_impl\(.*?\n\) \{\n(.*)\n\} // AOTInductorModel::run_impl", re.DOTALL)
 _CONTAINERS_OWN = re.compile(r"^.*(__check_inputs_outputs|this->kernels_).*$", re.MULTILINE)
+_LOOPS_HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>"
+_OWN_FUNCTIONS = re.compile(r"\b(tmp\d+)\.(exp|erf)\(\)")
 _CACHED_ENUMS = re.compile(r"^CACHE_TORCH_\w+\(\w+\);$", re.MULTILINE)
 
 
@@ -52,7 +54,8 @@ def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
             names = sorted(set(re.findall(r'"target": "([^"]+)"', foreign)))
             raise NotImplementedError(f"torch has no C interface to {', '.join(names)}")
         (body,) = _BODY.findall(wrapper)
-        parts.extend([loops, Path(__file__).with_name("step.h").read_text()])
+        parts.extend([_LOOPS_HEADER, _header("functions.h")])
+        parts.extend([_OWN_FUNCTIONS.sub(r"train::\2(\1)", loops), _header("step.h")])
         parts.extend(_CACHED_ENUMS.findall(wrapper))
         parts.extend(["Step::Step() {", *_constants(lowered.constants), "}"])
         parts.extend(["void Step::run(AtenTensorHandle* input_handles) {"])
@@ -62,6 +65,10 @@ def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
     with mock.patch.object(AotCodeCompiler, "compile", take):
         torch._inductor.aot_compile(graph, tuple(tensors))
     return "\n".join(parts)
+
+
+def _header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
 
 
 def _constants(constants: Mapping[str, Tensor]) -> list[str]:

@@ -67,10 +67,10 @@ def kernels() -> ctypes.CDLL:
     return library
 
 
-def build_kernels(target: str | None = None) -> bytes:
-    """For this processor, unless `target` has the compiler's flag for another."""
-    target = target or ("-march=native" if platform.machine() == "x86_64" else "-mcpu=native")
-    flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", target]
+def build_kernels(target: Sequence[str] = ()) -> bytes:
+    """For this processor, unless `target` has the compiler's flags for another."""
+    target = target or ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+    flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *target]
     with tempfile.TemporaryDirectory(prefix="train-") as scratch:
         output = Path(scratch) / "kernels.so"
         command = [compiler(), *flags, *map(str, _SOURCES), "-o", str(output)]

@@ -1,5 +1,6 @@
 """Rewriting a traced step to use our kernels."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ aten = torch.ops.aten
 
 
 def rewritten(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> fx.GraphModule:
+    _mask_before_unpooling(graph.graph)
     run = _Rewriter(graph).run
     new: fx.GraphModule = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
     new.graph.eliminate_dead_code()
@@ -22,6 +24,27 @@ def rewritten(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> fx.GraphModul
         node.update_arg(0, [_flat_product(piece) or piece for piece in node.args[0]])
     new.recompile()
     return new
+
+
+def _mask_before_unpooling(graph: fx.Graph) -> None:
+    """Of a ReLU and then a pooling, only the largest values get a gradient, so mask just those."""
+    mask: Any
+    for mask in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
+        unpooling, activations, threshold = mask.args
+        while activations.target == aten.detach.default:
+            activations = activations.args[0]
+        if unpooling.target != aten.max_pool2d_with_indices_backward.default:
+            continue
+        gradient, pooled, *_, indices = unpooling.args
+        if pooled is not activations or len(unpooling.users) > 1:
+            continue
+        with graph.inserting_before(unpooling):
+            largest = graph.call_function(operator.getitem, (indices.args[0], 0))
+            unpooling.update_arg(
+                0, graph.call_function(mask.target, (gradient, largest, threshold))
+            )
+        mask.replace_all_uses_with(unpooling)
+        graph.erase_node(mask)
 
 
 class _Rewriter(fx.Interpreter):

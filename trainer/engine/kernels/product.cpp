@@ -320,8 +320,9 @@ void multiply_part(const Product& product, int64_t batch, Range rows, Range colu
   const Digit& fastest = product.inner.digits[0];
   const bool in_words = STEP == 1 || (fastest.stride[A] == 1 && fastest.size % STEP == 0);
   // Read across its lines, `a` would crowd a few sets of the cache, once for every panel.
+  const int fewest_panels = fastest.stride[A] % 256 ? 16 : 4;
   const bool scattered = product.row.digits[0].stride[A] == 1 && fastest.stride[A] != 1 &&
-                         columns.end - columns.first >= 16 * PANEL;
+                         columns.end - columns.first >= fewest_panels * PANEL;
   const bool packs_a = !std::is_same_v<Format, Arithmetic> || !in_words || scattered;
 
   const int64_t inner = product.inner.size();
@@ -400,7 +401,8 @@ extern "C" void train_product(const int64_t* plan, const void* a, const void* b,
   for (int64_t tried = 1; tried <= parts; tried++) {
     if (parts % tried) continue;
     const int64_t height = (rows * tried + parts - 1) / parts;
-    const int64_t width = std::min(columns, even_piece(columns, (columns + tried - 1) / tried, PANEL));
+    const int64_t most = (columns + tried - 1) / tried;
+    const int64_t width = std::min(columns, even_piece(columns, most, PANEL));
     const int64_t cost = (height + 16) * (width + 16);  // the 16s stand for packing
     if (cost < least) least = cost, across = tried;
   }

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.inductor_prims import force_stride_order
 from torch.nn import functional
 
 from trainer.engine.kernels.product import product
@@ -84,6 +85,13 @@ def _per_side(numbers: Sequence[int], sides: int) -> list[int]:
     return list(numbers) * (sides // len(numbers))
 
 
+def _stored(tensor: Tensor) -> Tensor:
+    """Computed once and contiguous, where Inductor would compute it for each use."""
+    strides = [math.prod(tensor.shape[at + 1 :]) for at in range(tensor.ndim)]
+    stored: Tensor = force_stride_order(tensor, strides)
+    return stored
+
+
 def _padded(channels_last: Tensor, padding: Sequence[int]) -> Tensor:
     amounts = [amount for amount in reversed(padding) for _ in "<>"]
     return functional.pad(channels_last, [0, 0, *amounts]).contiguous()
@@ -129,7 +137,8 @@ def convolution_backward(
         shape = [*windows.kernel, weight.shape[1], weight.shape[0]]
         of_weight = product(equation, padded, outer, shape).movedim((-1, -2), (0, 1))
     if wanted[2]:
-        of_bias = outer.flatten(0, -2).sum(0, dtype=torch.float32)
+        # Line by line first, or each vector of channels would take a pass over the whole.
+        of_bias = _stored(outer.sum(-2, dtype=torch.float32)).flatten(0, -2).sum(0)
     return of_inputs, of_weight, of_bias
 
 
@@ -181,8 +190,8 @@ def max_pool_backward(gradient: Tensor, inputs: Tensor, *settings: Any) -> Tenso
         return None
     count, rows, high, columns, wide, channels = tiles.shape
     places = torch.arange(high * wide, dtype=torch.float32).view(high, 1, wide, 1)
-    chosen = _maxima(tiles)[1][:, :, None, :, None] == places
-    spread = torch.where(chosen, gradient.movedim(1, -1)[:, :, None, :, None], 0)
+    chosen = _stored(_maxima(tiles)[1])[:, :, None, :, None] == places
+    spread = torch.where(chosen, _stored(gradient.movedim(1, -1))[:, :, None, :, None], 0)
     spread = spread.reshape(count, rows * high, columns * wide, channels)
     margins = [0, 0, 0, inputs.shape[3] - columns * wide, 0, inputs.shape[2] - rows * high]
     return (functional.pad(spread, margins) if any(margins) else spread).movedim(-1, 1)

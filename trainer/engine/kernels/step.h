@@ -16,9 +16,13 @@ extern "C" void train_product(const int64_t* plan, const void* a, const void* b,
 
 namespace {
 
+constexpr int64_t LARGEST_KEPT = 1 << 14;
+
 struct Step {
   std::vector<ConstantHandle> constants, *constants_ = &constants;
   const int32_t device_idx_ = -1;
+  std::vector<AtenTensorHandle> kept;
+  size_t asked = 0;
 
   void add_constant(const char* bytes, std::vector<int64_t> sizes, std::vector<int64_t> strides,
                     int32_t dtype) {
@@ -27,6 +31,21 @@ struct Step {
         (void*)bytes, sizes.size(), sizes.data(), strides.data(), 0, dtype,
         aoti_torch_device_type_cpu(), device_idx_, &tensor));
     constants.emplace_back(tensor);
+  }
+
+  // It hides torch's function. Small buffers are kept from step to step, as making them would be
+  // a fifth of a small step. Every step asks for the same ones in the same order.
+  AOTITorchError aoti_torch_empty_strided(int64_t axes, const int64_t* sizes,
+                                          const int64_t* strides, int32_t dtype, int32_t device,
+                                          int32_t index, AtenTensorHandle* made) {
+    int64_t elements = 1;
+    for (int64_t at = 0; at < axes; at++) elements *= sizes[at];
+    if (elements > LARGEST_KEPT || asked == kept.size()) {
+      const auto error = ::aoti_torch_empty_strided(axes, sizes, strides, dtype, device, index, made);
+      if (error || elements > LARGEST_KEPT) return error;
+      kept.push_back(*made);
+    }
+    return aoti_torch_new_tensor_handle(kept[asked++], made);
   }
 
   Step();
@@ -53,6 +72,7 @@ extern "C" const char* train_step(const AtenTensorHandle* tensors, int64_t count
     std::vector<AtenTensorHandle> handles(count);  // a run consumes them
     for (int64_t at = 0; at < count; at++)
       AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensors[at], &handles[at]));
+    step.asked = 0;
     step.run(handles.data());
   } catch (const std::exception& error) {
     failure = std::string("the compiled step failed: ") + error.what();

@@ -1,0 +1,125 @@
+"""What makes two steps one entry of the cache, and how entries are shared and mended."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.precision.running import MLP, Run
+from trainer.engine import compile as compiling
+from trainer.engine.kernels import cache
+from trainer.engine.kernels.rehearsal import rehearse
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAIN_CACHE", str(tmp_path))
+    return tmp_path / "compiled"
+
+
+@pytest.fixture
+def minutes_of(monkeypatch):
+    def minutes_of(*words):
+        found, run = [], Run(*MLP, *words)
+        monkeypatch.setattr(compiling, "compile_for_cpu", lambda *all: found.append(all[-1]))
+        before = run.bits()
+        run.sink.compile()
+        assert run.bits() == before
+        assert all(found)
+        return tuple(found)
+
+    return minutes_of
+
+
+def test_runs_that_differ_in_numbers_alone_are_one_entry(minutes_of):
+    numbers = "optimizer.lr=0.3 optimizer.weight_decay=0.5 optimizer.betas=[0.5,0.6] seed=7"
+    assert minutes_of(*numbers.split(), "schedule=cosine", "sink.size=3") == minutes_of()
+
+
+def test_whatever_shapes_the_graph_makes_another_entry(minutes_of):
+    changes = [
+        "seed=0",
+        "model.dropout=0.3",
+        "model.activation=tanh",
+        "model.hidden=[16,17]",
+        "batch_size=17",
+        "optimizer=adam",
+        "optimizer.clip_norm=2",
+        "optimizer.clip_norm=3",
+        "task.class_weights=balanced",
+        "precision=bf16",
+        "ema.decay=0.9",
+    ]
+    assert len({minutes_of(change) for change in changes}) == len(changes)
+
+
+def test_a_rehearsal_tells_apart_operands_constants_and_places():
+    constants = torch.ones(2), torch.tensor([1.0, 2.0])
+    functions = [
+        lambda a, b: a - b,
+        lambda a, b: b - a,
+        lambda a, b: a - a,
+        lambda a, b: a * 2,
+        lambda a, b: a * 2.000001,
+        lambda a, b: a * constants[0],
+        lambda a, b: a * constants[1],
+        lambda a, b: a * torch.tensor([1.0, 3.0]),
+        lambda a, b: a * torch.tensor([1.0, 4.0]),
+        lambda a, b: a[:1] * 2,
+        lambda a, b: a[1:] * 2,
+        lambda a, b: a[b.long() * 0],
+        lambda a, b: functional.gelu(a),
+        lambda a, b: functional.gelu(a, approximate="tanh"),
+    ]
+    ones, others = (
+        [rehearse(function, [torch.full([2], value) for _ in "ab"]) for function in functions]
+        for value in (1.0, 5.0)
+    )
+    assert all(ones) and len(set(ones)) == len(functions)
+    assert ones == others
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda a: a if a.sum() > 0 else -a, lambda a: a[a > 0], torch.nonzero, lambda a: a[7]],
+)
+def test_a_step_that_reads_values_or_fails_is_left_to_the_trace(function):
+    assert rehearse(function, [torch.ones(2)]) is None
+
+
+def test_those_who_ask_at_once_share_one_build(folder):
+    builds = []
+
+    def build():
+        builds.append(time.sleep(0.1))
+        return b"code"
+
+    with ThreadPoolExecutor(12) as pool:
+        paths = set(pool.map(lambda _: cache.cached_library("step", 1, build), range(12)))
+    assert len(builds) == len(paths) == 1
+
+
+@pytest.mark.parametrize("damage", [b"", b"co", b"c0de"])
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    cache.cached_library("step", 1, lambda: b"code").write_bytes(damage)
+    assert cache.cached_library("step", 1, lambda: b"anew").read_bytes() == b"anew"
+    assert len(list(folder.glob("*.so"))) == 1
+
+
+def test_a_failed_build_leaves_no_entry(folder):
+    with pytest.raises(ZeroDivisionError):
+        cache.cached_library("step", 1, lambda: 1 / 0)
+    assert cache.cached_library("step", 1, lambda: b"code").read_bytes() == b"code"
+
+
+def test_the_least_recently_used_entry_goes(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_CACHED_LIBRARIES", 2)
+    first, second = (cache.cached_library("step", facts, bytes) for facts in (1, 2))
+    os.utime(first, (1, 1))
+    os.utime(second, (2, 2))
+    cache.cached_library("step", 1, bytes)
+    third = cache.cached_library("step", 3, bytes)
+    assert set(folder.glob("*.so")) == {first, third}

@@ -37,8 +37,8 @@ constexpr int LANES = 4, VECTORS = 2;
 constexpr int TILE_ROWS = 6;
 constexpr int PANEL = LANES * VECTORS;
 
-// A block of `a`, BLOCK_ROWS x BLOCK_DEPTH words, stays in the second-level cache.
-constexpr int BLOCK_ROWS = 384;
+// A packed block of `b`, BLOCK_DEPTH x BLOCK_WIDTH words, stays in the second-level cache.
+constexpr int BLOCK_WIDTH = 256;
 constexpr int BLOCK_DEPTH = 256;
 // Packed rows of `a` come in groups that are whole tiles and whole vectors.
 constexpr int GROUP = 48;
@@ -161,13 +161,13 @@ INLINE void transpose(Words* rows) {
   if constexpr (2 * BIT < LANES) transpose<2 * BIT>(rows);
 }
 
-// Copies `depth` x `width` numbers into rows of `pitch` words, filled up with zeros.
-template <class Format>
+// Copies `depth` x `width` numbers into panels with rows of PITCH words, filled up with zeros.
+template <class Format, int PITCH>
 __attribute__((noinline)) void pack(const typename Format::Number* from, const int64_t* inner,
-                                    int depth, const int64_t* outer, int width, uint32_t* to,
-                                    int pitch) {
+                                    int depth, const int64_t* outer, int width, uint32_t* to) {
   constexpr int STEP = Format::STEP, SPAN = LANES * STEP;
   constexpr int SHIFT = sizeof *from * STEP == 4 ? 0 : 16;
+  const int panel = (depth + STEP - 1) / STEP * PITCH;
   for (int start = 0; start < depth; start += SPAN) {
     const int deep = std::min(SPAN, depth - start);
     const int64_t* down = inner + start;
@@ -175,10 +175,12 @@ __attribute__((noinline)) void pack(const typename Format::Number* from, const i
     for (int first = 0; first < width; first += LANES) {
       const int wide = std::min(LANES, width - first);
       const int64_t* across = outer + first;
-      uint32_t* square = to + start / STEP * pitch + first;
+      uint32_t* square = to + first / PITCH * panel + start / STEP * PITCH + first % PITCH;
       if (wide == LANES && adjacent(across, LANES)) {
         const auto* base = from + across[0];
-        for (int at = 0; at < deep; at += STEP, square += pitch) {
+        if (start + 2 * SPAN <= depth)
+          for (int at = SPAN; at < 2 * SPAN; at++) __builtin_prefetch(base + down[at]);
+        for (int at = 0; at < deep; at += STEP, square += PITCH) {
           if constexpr (STEP == 1)
             store(square, Format::words(base + down[at]));
           else if (at + 1 < deep)
@@ -192,9 +194,9 @@ __attribute__((noinline)) void pack(const typename Format::Number* from, const i
           rows[at] = at < wide ? Format::words(from + across[at] + down[0]) : Words{};
         }
         transpose(rows);
-        UNROLL for (int at = 0; at < LANES; at++) store(square + at * pitch, rows[at]);
+        UNROLL for (int at = 0; at < LANES; at++) store(square + at * PITCH, rows[at]);
       } else {
-        for (int at = 0; at < deep; at += STEP, square += pitch) {
+        for (int at = 0; at < deep; at += STEP, square += PITCH) {
           store(square, Words{});
           for (int lane = 0; lane < wide; lane++) {
             square[lane] = uint32_t(from[across[lane] + down[at]]) << SHIFT;
@@ -251,7 +253,7 @@ __attribute__((noinline)) void tile(const Strip& strip, int first) {
         sums[row][at] = Arithmetic::add_product(sums[row][at], a[row] + *inner, column);
       }
     }
-    b += WIDE * LANES;
+    b += PANEL;
   } while (++inner != end);
 
   const bool adds = strip.adds;
@@ -304,7 +306,7 @@ uint32_t* scratch() {
   struct alignas(64) Line {
     uint32_t words[16];
   };
-  thread_local std::vector<Line> lines(BLOCK_DEPTH * (PANEL + BLOCK_ROWS) / 16);
+  thread_local std::vector<Line> lines(BLOCK_DEPTH * (BLOCK_WIDTH + GROUP) / 16);
   return lines.data()->words;
 }
 
@@ -315,7 +317,7 @@ void multiply_part(const Product& product, int64_t batch, Range rows, Range colu
   const auto* a = (const Number*)product.a + product.batch.offset(A, batch);
   const auto* b = (const Number*)product.b + product.batch.offset(B, batch);
   float* out = product.out + product.batch.offset(OUT, batch);
-  uint32_t *packed_b = scratch(), *packed_a = packed_b + BLOCK_DEPTH * PANEL;
+  uint32_t *packed_b = scratch(), *packed_a = packed_b + BLOCK_DEPTH * BLOCK_WIDTH;
 
   const Digit& fastest = product.inner.digits[0];
   const bool in_words = STEP == 1 || (fastest.stride[A] == 1 && fastest.size % STEP == 0);
@@ -327,8 +329,10 @@ void multiply_part(const Product& product, int64_t batch, Range rows, Range colu
 
   const int64_t inner = product.inner.size();
   const int block_depth = even_piece(inner, BLOCK_DEPTH * STEP, LANES * STEP);
-  const int block_rows = even_piece(rows.end - rows.first, BLOCK_ROWS, GROUP);
-  int64_t a_rows[BLOCK_ROWS], out_rows[BLOCK_ROWS], b_columns[PANEL];
+  const int block_width = even_piece(columns.end - columns.first, BLOCK_WIDTH, PANEL);
+  // So many columns are packed at once, to read `b` along its lines.
+  const int sweep = product.column.digits[0].stride[B] == 1 ? block_width : PANEL;
+  int64_t a_rows[GROUP], out_rows[GROUP], b_columns[BLOCK_WIDTH];
   int64_t a_inner[BLOCK_DEPTH * STEP], b_inner[BLOCK_DEPTH * STEP];
 
   for (int64_t start = 0; start < inner; start += block_depth) {
@@ -340,28 +344,30 @@ void multiply_part(const Product& product, int64_t batch, Range rows, Range colu
     for (int at = 0; at < words; at++)
       steps[at] = packs_a ? at * GROUP * 4 : a_inner[at * STEP] * sizeof(Number);
 
-    for (int64_t row = rows.first; row < rows.end; row += block_rows) {
-      const int height = std::min<int64_t>(block_rows, rows.end - row);
-      product.row.offsets(A, row, height, a_rows);
-      product.row.offsets(OUT, row, height, out_rows);
-      for (int at = 0; packs_a && at < height; at += GROUP) {
-        const int some = std::min(GROUP, height - at);
-        pack<Format>(a, a_inner, depth, a_rows + at, some, packed_a + at * words, GROUP);
+    for (int64_t left = columns.first; left < columns.end; left += block_width) {
+      const int width = std::min<int64_t>(block_width, columns.end - left);
+      product.column.offsets(B, left, width, b_columns);
+      for (int at = 0; at < width; at += sweep) {
+        const int some = std::min(sweep, width - at);
+        pack<Format, PANEL>(b, b_inner, depth, b_columns + at, some, packed_b + at * words);
       }
-      for (int at = 0; at < height; at++)
-        a_rows[at] = packs_a ? (at / GROUP * GROUP * words + at % GROUP) * 4
-                             : a_rows[at] * sizeof(Number);
 
-      for (int64_t column = columns.first; column < columns.end; column += PANEL) {
-        const int width = std::min<int64_t>(PANEL, columns.end - column);
-        if (row == rows.first || columns.end - columns.first > PANEL) {
-          product.column.offsets(B, column, width, b_columns);
-          const int pitch = (width + LANES - 1) / LANES * LANES;
-          pack<Format>(b, b_inner, depth, b_columns, width, packed_b, pitch);
-        }
+      for (int64_t row = rows.first; row < rows.end; row += GROUP) {
+        const int height = std::min<int64_t>(GROUP, rows.end - row);
+        product.row.offsets(A, row, height, a_rows);
+        product.row.offsets(OUT, row, height, out_rows);
+        if (packs_a) pack<Format, GROUP>(a, a_inner, depth, a_rows, height, packed_a);
+        for (int at = 0; at < height; at++) a_rows[at] = packs_a ? at * 4 : a_rows[at] * sizeof *a;
         const char* base = packs_a ? (const char*)packed_a : (const char*)a;
-        multiply<Arithmetic>(
-            {base, a_rows, steps, packed_b, out + column, out_rows, height, words, width, start > 0});
+
+        // A few rows stay in the first-level cache, while all panels pass them.
+        const int few = width > PANEL ? TILE_ROWS : GROUP;
+        for (int top = 0; top < height; top += few) {
+          for (int at = 0; at < width; at += PANEL)
+            multiply<Arithmetic>({base, a_rows + top, steps, packed_b + at * words, out + left + at,
+                                  out_rows + top, std::min(few, height - top), words,
+                                  std::min(PANEL, width - at), start > 0});
+        }
       }
     }
   }

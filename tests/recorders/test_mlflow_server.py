@@ -35,13 +35,19 @@ def test_what_an_outage_missed_is_sent_later_and_the_password_is_kept_nowhere(
     tmp_path, server, monkeypatch
 ):
     address, down = server
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:swordfish@{address}")
-    run = fit(tmp_path / "run", "steps=5", "callbacks.mlflow.tags.team=vision").dir
+
+    def launch(steps):
+        # Each time, as the server sets it too.
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:swordfish@{address}")
+        return fit(tmp_path / "run", f"steps={steps}", "callbacks.mlflow.tags.team=vision")
+
+    run = launch(5).dir
     down.set()
-    failed = fit(run, "steps=10")
-    assert len(failed.events("callback_failed")) == 1 and "swordfish" not in failed.output
+    failed = launch(10)
+    assert len(failed.events("callback_failed")) == 1, failed.output
+    assert "swordfish" not in failed.output
     down.clear()
-    assert not fit(run, "steps=15").events("callback_failed")
+    assert not launch(15).events("callback_failed")
 
     client, found = mlflow_run(f"http://{address}")
     history = client.get_metric_history(found.info.run_id, "train/loss")

@@ -1,6 +1,6 @@
 """Telling a rank that is slow from one that was unlucky."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Self
 
 from trainer.state import Lap
@@ -27,7 +27,7 @@ class Times:
         return cls(lap.steps, compute, lap.wait_seconds, lap.data_seconds, paused)
 
     def __add__(self, other: "Times") -> "Times":
-        return Times(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Times(**{name: own + vars(other)[name] for name, own in vars(self).items()})
 
     @property
     def own(self) -> float:

@@ -134,6 +134,14 @@ def test_with_no_good_checkpoint_the_command_fails(tmp_path, reference):
     assert (run_dir / "model.safetensors").exists()
 
 
+def test_a_refused_mirror_leaves_no_run_behind(tmp_path, reference):
+    mirror = shutil.copytree(reference, tmp_path / "mirror")
+    (mirror / "mirror.json").write_text('{"run_id": "0", "directory": "/lost/run"}')
+    done = train(*RECIPE, "checkpoint.mirror=mirror", cwd=tmp_path, status=2)
+    assert "add run_dir=/lost/run" in done.stderr
+    assert list(tmp_path.iterdir()) == [mirror]
+
+
 def test_an_encrypted_run_is_lost_and_resumed_from_s3(tmp_path, reference, s3_url):
     s3fs = pytest.importorskip("s3fs")
     bucket = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)

@@ -3,6 +3,8 @@
 The functions leave no thread or connection behind, so a process may fork after calling them.
 """
 
+from pathlib import Path
+
 from trainer.checkpoint.mirror.follower import Follower, report_failure
 from trainer.checkpoint.mirror.operations import perform
 from trainer.checkpoint.writer import Emit
@@ -10,7 +12,7 @@ from trainer.errors import InputError, RunError
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
 
-__all__ = ["Follower", "check_owner", "fetch_newest", "recover", "update"]
+__all__ = ["Follower", "check_free", "check_owner", "fetch_newest", "recover", "update"]
 
 
 def recover(run: RunDir, spec: CheckpointSpec, emit: Emit) -> bool:
@@ -32,6 +34,11 @@ def check_owner(run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
         perform("check", run, spec, emit)
     except RunError as error:
         report_failure(error, emit)
+
+
+def check_free(parent: Path, spec: CheckpointSpec, emit: Emit) -> None:
+    """`check_owner` for a new run, before it is given a directory in `parent`."""
+    check_owner(RunDir(parent / ".new"), spec, emit)
 
 
 def update(run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:

@@ -58,7 +58,8 @@ def answer(request: dict[str, Any], emit: Emit) -> bool:
         remote = open_remote(location)
         match operation:
             case "check":
-                return ownership.read_owner(remote, run) is not None
+                ownership.check(remote, run)
+                return True
             case "upload":
                 Uploader(run, remote, spec, emit).update()
                 return True

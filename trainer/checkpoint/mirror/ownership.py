@@ -54,6 +54,13 @@ def read_owner(remote: Remote, run: RunDir) -> Owner | None:
     return owner
 
 
+def check(remote: Remote, run: RunDir) -> None:
+    """Refuse a mirror that holds a run, unless that is `run`."""
+    owner = read_owner(remote, run)
+    if owner and owner.run_id != _run_id(run) and run.config.name in remote.names(""):
+        raise _taken(remote, owner)
+
+
 def claim(remote: Remote, run: RunDir) -> None:
     """Make the mirror that of `run`, unless it is another's."""
     recorded = read_owner(remote, run)

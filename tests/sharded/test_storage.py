@@ -10,6 +10,7 @@ import pytest
 from tests.checkpoint.harness import Bench, flip_bit, same, same_tensors, tree, write_key
 from tests.sharded.threads import Died, layout_on, slices_of, together, whole_state
 from trainer.checkpoint import mirror
+from trainer.checkpoint.checks import check_layout
 from trainer.checkpoint.reader import Reader, read_checkpoint
 from trainer.checkpoint.result import write_result
 from trainer.checkpoint.team import Team
@@ -17,8 +18,9 @@ from trainer.checkpoint.team_restore import restore_into
 from trainer.checkpoint.team_result import with_whole_weights
 from trainer.checkpoint.tensors import read_safetensors, untie
 from trainer.checkpoint.writer import Writer
-from trainer.errors import RunError
+from trainer.errors import InputError, RunError
 from trainer.layout.mesh import Mesh
+from trainer.layout.placement import Cut, Layout, Placement
 from trainer.state import MODEL, Snapshot
 
 STORED = Path(__file__).parent / "version-1"
@@ -196,6 +198,17 @@ def test_the_result_has_the_bytes_that_one_worker_would_write(tmp_path, encrypte
     assert together(8, write) == [None] * 8
     write_result(alone.run, alone.spec, state(1).under(MODEL), 1)
     assert tree(split.run.path) == tree(alone.run.path) != {}
+
+
+def test_a_layout_is_refused_when_its_manifest_would_not_fit():
+    def layout(mesh, rows=8192):
+        placement = Placement((rows, 8192), (Cut("tensor", 1), Cut("shard", 0)))
+        return Layout(mesh, {f"model/layers.{n}.weight": placement for n in range(2800)})
+
+    check_layout(layout(Mesh(replicas=128, shard=16, tensor=8)))
+    check_layout(layout(Mesh(shard=1024), rows=16))
+    with pytest.raises(InputError, match=r"manifest takes \d{3} MiB"):
+        check_layout(layout(Mesh(shard=1024)))
 
 
 def test_slices_that_were_stored_once_are_still_read(tmp_path):

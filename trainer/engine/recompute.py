@@ -13,6 +13,11 @@ from trainer.runtime.noise import PositionalNoise
 Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
+def preload() -> None:
+    """The first pass would import this, for seconds, in each worker and each replacement."""
+    import torch._dynamo  # noqa: F401
+
+
 def recomputed(
     part: nn.Module, forward: Callable[..., Any], noise: PositionalNoise, /, *args: Any, **kw: Any
 ) -> Any:

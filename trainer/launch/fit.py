@@ -17,6 +17,7 @@ from trainer.callbacks.screen import Screen
 from trainer.checkpoint import checks, mirror
 from trainer.checkpoint.result import read_weights, result_path
 from trainer.checkpoint.store import CheckpointStore
+from trainer.engine import recompute
 from trainer.errors import EXIT_DONE, InputError, RunError, refuse
 from trainer.launch import cluster, exit_export, joining
 from trainer.launch.describe import opening_lines
@@ -154,6 +155,8 @@ class _Launch:
     def _supervise(
         self, plan: Plan, recorder: Recorder, signals: Signals, stop_files: StopFiles
     ) -> Outcome:
+        if plan.spec.recompute:
+            recompute.preload()
         listener, outcome, rendezvous = self._listener, None, None
         address = listener.getsockname()[0] if listener else LOOPBACK
         launched_at = time.monotonic() - (time.time() - psutil.Process().create_time())

@@ -103,6 +103,15 @@ def test_a_replica_comes_first_then_a_snapshot_and_then_the_disk(
     assert bool(ranks.loads) == (origin is Origin.START)
 
 
+@pytest.mark.parametrize("parcel_bytes", [1, 50, 100])
+def test_a_snapshot_arrives_whole_however_it_is_packed(monkeypatch, parcel_bytes):
+    monkeypatch.setattr("trainer.resilience.capsule._PARCEL_BYTES", parcel_bytes)
+    ranks = Ranks(SHARDED)
+    ranks.replace(0)
+    ranks.converge()
+    assert ranks.step() == 10
+
+
 def test_a_replacement_guards_what_the_dead_one_did():
     ranks = Ranks(SHARDED)
     for victim in (0, 2, 1, 0):

@@ -31,13 +31,14 @@ class Wires:
     def get(self, rank, line):
         self._age(rank)
         waiting = self._queues.setdefault(line, queue.SimpleQueue())
-        while True:
+        for _ in range(3000):
             broken = self.broken.is_set()
             try:
                 return waiting.get(timeout=0 if broken else 0.02)
             except queue.Empty:
                 if broken:
-                    raise GroupBrokenError("interrupted") from None
+                    break
+        raise GroupBrokenError("interrupted")
 
     def _age(self, rank):
         self.lives[rank] = self.lives.get(rank, math.inf) - 1
@@ -88,9 +89,11 @@ def together(size, act, lives=()):
     def live(rank):
         try:
             return act(Threads(wires, tuple(range(size)), rank))
-        except (Died, Exception) as error:
+        except (Died, GroupBrokenError) as error:
             wires.broken.set()
             return error
+        except Exception as error:
+            return error  # the others may be about to raise it too
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(live, range(size)))

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainer.checkpoint.tensors import untie
 from trainer.engine.seal import word_sum
@@ -14,6 +15,7 @@ from trainer.runtime.talk import announce, hear, raw, tell
 from trainer.state import Snapshot
 
 _ALIGNMENT = 8
+_PARCEL_BYTES = 4 * 2**20
 
 Outline = Mapping[str, Any]
 """By name, a tensor's type and shape, or the name that it is tied to. It is plain JSON."""
@@ -51,7 +53,7 @@ class Capsule:
             for name, form in contents.items()
             if not isinstance(form, str)
         }
-        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in like.values()]
+        sizes = [_room_for(tensor) for tensor in like.values()]
         self._bytes = torch.empty(sum(sizes), dtype=torch.uint8)
         self._distinct = {
             name: piece[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
@@ -84,19 +86,44 @@ class Capsule:
 
     @staticmethod
     def send(snapshot: Snapshot, its_checksum: int, group: Group, rank: int) -> None:
-        """Tensor by tensor, so that the sender needs no copy."""
+        """A parcel at a time, so that the sender needs no copy of the whole."""
         contents = outline(snapshot)
         tell(group, [contents, json.dumps(snapshot.progress), its_checksum], rank)
-        for name, tensor in snapshot.tensors.items():
-            if tensor.numel() and not isinstance(contents[name], str):
-                group.send(raw(tensor.cpu().contiguous()), rank)
+        distinct = [
+            t for name, t in snapshot.tensors.items() if not isinstance(contents[name], str)
+        ]
+        for parcel in _parcels(distinct):
+            pieces = []
+            for tensor in parcel:
+                padding = torch.zeros(_room_for(tensor) - tensor.nbytes, dtype=torch.uint8)
+                pieces += [raw(tensor.cpu().contiguous()), padding]
+            group.send(torch.cat(pieces[:-1]) if len(parcel) > 1 else pieces[0], rank)
 
     @staticmethod
     def receive(group: Group, rank: int) -> "Capsule":
         contents, *rest = hear(group, rank)
         capsule = Capsule(contents)
         capsule._progress, capsule._checksum = rest
-        for tensor in capsule._distinct.values():
-            if tensor.numel():
-                group.receive(raw(tensor), rank)
+        start = 0
+        for *others, last in _parcels(capsule._distinct.values()):
+            last_start = start + sum(map(_room_for, others))
+            group.receive(capsule._bytes[start : last_start + last.nbytes], rank)
+            start = last_start + _room_for(last)
         return capsule
+
+
+def _room_for(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+
+
+def _parcels(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Small tensors travel together, as each transfer waits for both ranks."""
+    parcels: list[list[Tensor]] = []
+    room = 0
+    for tensor in filter(Tensor.numel, tensors):
+        if tensor.nbytes > room:
+            parcels.append([])
+            room = _PARCEL_BYTES
+        parcels[-1].append(tensor)
+        room -= tensor.nbytes
+    return parcels

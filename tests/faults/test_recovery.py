@@ -18,8 +18,8 @@ THREE = ("parallel.workers=3", "sink.compile=true", f"steps={LAST_STEP}")
 IMPATIENT = "fault_tolerance.hang_timeout=3s"
 
 OUR_LINE = re.compile(
-    r"(run|task|data|model|length|workers|predict|resume)  |step \d|valid/|Fault: |Recovered in "
-    r"|Finished "
+    r"(run|task|data|model|length|workers|report|predict|resume)  |step \d|valid/|Fault: "
+    r"|Recovered in |Finished "
 )
 
 

@@ -53,6 +53,7 @@ class Vault:
 
     def join(self, team: Team, verifies: bool) -> None:
         self._saver.team, self._group = team, team.group
+        self._saved = set(self.store.steps())  # the last group's death may have ended a save
         self.borrows = verifies and self.store.spec.background == "thread"
 
     def reserve(self, state: TrainState) -> None:

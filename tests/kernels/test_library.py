@@ -1,4 +1,4 @@
-"""One function with every rewrite in it, really compiled, against torch."""
+"""One function with every rewrite in it, really compiled for two threads, against torch."""
 
 import math
 from random import Random
@@ -35,25 +35,30 @@ def step(on):
     on["erf"].copy_(on["x"].erf())
     # A constant with odd strides, and an operator that Inductor leaves to torch.
     on["sums"].copy_(TABLE.index_select(0, on["row"]).cumsum(1))
+    on["totals"].copy_(torch.zeros(3, 16).index_put([on["bins"]], on["x"][8:].view(-1, 16), True))
     on["calls"].add_(1)
     on["halt"].copy_(on["calls"] == 10)
 
 
 @pytest.fixture(scope="module")
 def compiled():
-    x = torch.cat([torch.linspace(-87, 88, 20_000), torch.linspace(-5, 5, 19_992)])
+    x = torch.cat([torch.linspace(-87, 88, 20_000), torch.linspace(-5, 5, 20_000)])
     x = torch.cat([torch.tensor(EDGES), x])
     on = {at: scattered(Random(at), *shape).contiguous() for at, shape in enumerate(SHAPES)}
     size = sum(map(math.prod, SHAPES[1:]))
     on |= {"gradient": torch.zeros(size), "x": x, "exp": x.clone(), "erf": x.clone()}
     on |= {"row": torch.tensor([2]), "sums": torch.zeros(1, 4)}
+    on |= {"bins": torch.arange(2500) % 3, "totals": torch.zeros(3, 16)}
     on |= {"calls": torch.zeros(()), "halt": torch.zeros(())}
 
     def function(*tensors):
         step(dict(zip(on, tensors, strict=True)))
         return ()
 
-    return compile_for_cpu(function, list(on.values()), on["halt"], minutes=None), on
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield compile_for_cpu(function, list(on.values()), on["halt"], minutes=None), on
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -86,6 +91,15 @@ def test_a_nonfinite_input_or_weight_shows_in_the_gradient(program, on, at, pois
     on[at].view(-1)[5] = poison
     program()
     assert not on["gradient"].isfinite().all()
+
+
+def test_threads_do_not_race_to_add_to_one_row(program, on):
+    first_to_last = torch.zeros(3, 16)
+    for row, values in zip(on["bins"].tolist(), on["x"][8:].view(-1, 16), strict=True):
+        first_to_last[row] += values
+    for _ in range(20):
+        program()
+        assert torch.equal(on["totals"], first_to_last)
 
 
 def test_repeats_end_by_count_by_time_and_on_a_halt(program, on):

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch._inductor import config
 from torch._inductor.codecache import AotCodeCompiler
+from torch._inductor.codegen.cpp import CppKernelProxy, OuterLoopFusedKernel, ParallelDepth
 from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
@@ -29,6 +31,7 @@ _BODY = re.compile(r"::run_impl\(.*?\n\) \{\n(.*)\n\} // AOTInductorModel::run_i
 _CONTAINERS_OWN = re.compile(r"^.*(__check_inputs_outputs|this->kernels_).*$", re.MULTILINE)
 _LOOPS_HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _OWN_FUNCTIONS = re.compile(r"\b(tmp\d+)\.(exp|erf)\(\)")
+_ATOMIC = re.compile(r"atomic_add|transpose_mxn<.*true>")
 _CACHED_ENUMS = re.compile(r"^CACHE_TORCH_\w+\(\w+\);$", re.MULTILINE)
 
 
@@ -62,9 +65,29 @@ def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
         parts.extend([_CONTAINERS_OWN.sub("", body), "}"])
         return "step.so"
 
-    with mock.patch.object(AotCodeCompiler, "compile", take):
+    with (
+        mock.patch.object(AotCodeCompiler, "compile", take),
+        _scattering_on_one_thread(CppKernelProxy),
+        _scattering_on_one_thread(OuterLoopFusedKernel),
+    ):
         torch._inductor.aot_compile(graph, tuple(tensors))
     return "\n".join(parts)
+
+
+def _scattering_on_one_thread(kind: Any) -> AbstractContextManager[object]:
+    """Threads would add to the same row, as in an embedding's gradient, in any order."""
+    usual = kind.decide_parallel_depth
+
+    def decide(loop: Any, most: ParallelDepth, threads: int) -> Any:
+        return ParallelDepth(0, most.start_depth) if _scatters(loop) else usual(loop, most, threads)
+
+    return mock.patch.object(kind, "decide_parallel_depth", decide)
+
+
+def _scatters(loop: Any) -> bool:
+    if isinstance(loop, OuterLoopFusedKernel):
+        return any(_scatters(nest.get_kernel()) for nest in loop.inner)
+    return any(_ATOMIC.search(kernel.stores.getvalue()) for kernel in loop.kernels)
 
 
 def _header(name: str) -> str:

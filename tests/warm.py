@@ -6,6 +6,7 @@ import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 from pydantic import BaseModel
 
+import trainer.build.split_assembly
 import trainer.launch.apply
 import trainer.launch.fit  # noqa: F401
 

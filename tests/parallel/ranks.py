@@ -12,10 +12,11 @@ import torch
 from torch.distributed import FileStore
 
 from tests import support
-from tests.training import launcher  # noqa: F401  (it sets up the fork server)
+from tests.forked import CONTEXT
 from trainer.build.assembly import assemble
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import load_request
+from trainer.parallel import piecewise
 from trainer.runtime.group import Group
 from trainer.runtime.peers import Peers
 from trainer.runtime.pulse import Pulse
@@ -28,7 +29,7 @@ GPT = (
     f"data.path={support.ROOT / 'README.md'}",
     "data=text",
     "data.context=8",
-    "data.valid=0.02",
+    "data.valid=0.01",
     "model=gpt",
     "model.layers=2",
     "model.width=16",
@@ -36,7 +37,17 @@ GPT = (
     "batch_size=7",
     "schedule.warmup=0",
 )
+RESIDUAL = (*TABLE, "model._target_=tests.parallel.networks.Residual", "batch_size=22")
 SGD = ("optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0.9")
+
+SHARD, TENSOR, PIPELINE = "parallel.shard=2", "parallel.tensor=2", "parallel.pipeline=2"
+LAYOUTS = {
+    "shard": (SHARD,),
+    "replicas": (SHARD, "parallel.workers=4"),
+    "tensor": (TENSOR,),
+    "pipeline": (PIPELINE,),
+    "all": (SHARD, TENSOR, PIPELINE),
+}
 
 
 def plan_of(*arguments):
@@ -57,7 +68,7 @@ class Rank:
         self._generation += 1
         if self.plan.ranks > 1:
             self.group = Peers(self.rank, self.plan.ranks, self.assembly.pulse)
-            store = FileStore(f"{self._directory}/store-{self._generation}")
+            store = FileStore(f"{self._directory}-store-{self._generation}")
             self.group.connect(store, "127.0.0.1", torch.device("cpu"))
         self.assembly.bind(self.group)
 
@@ -83,9 +94,8 @@ def trained(rank):
 
 def on_ranks(work, *runs):
     """For each run's arguments, what `work(rank)` returns on each rank."""
-    context = multiprocessing.get_context("forkserver")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_lead, args=(work, runs, theirs))
+    ours, theirs = CONTEXT.Pipe()
+    process = CONTEXT.Process(target=_lead, args=(work, runs, theirs))
     process.start()
     theirs.close()
     try:
@@ -100,23 +110,35 @@ def on_ranks(work, *runs):
 
 def _lead(work, runs, connection):
     os.setsid()
+    piecewise.PIECE = 700  # so that these small models have several
     try:
-        connection.send([_run(work, plan_of(*arguments)) for arguments in runs])
+        plans, found = [plan_of(*arguments) for arguments in runs], {}
+        # Runs of one size share their processes, as the engines' first use takes a second.
+        for size in {plan.ranks for plan in plans}:
+            alike = {number: plan for number, plan in enumerate(plans) if plan.ranks == size}
+            found |= zip(alike, zip(*_run(work, alike.values(), size), strict=True), strict=True)
+        connection.send([found[number] for number in range(len(plans))])
     except Exception:
         connection.send(traceback.format_exc())
     connection.recv()
 
 
-def _run(work, plan):
+def _work_through(work, plans, rank, directory):
+    for number, plan in enumerate(plans):
+        place = Rank(plan, rank, directory / str(number))
+        yield work(place)
+        place.group.share([0])
+
+
+def _run(work, plans, size):
     with tempfile.TemporaryDirectory() as directory:
         pipes = {}
-        for rank in range(plan.ranks):
+        for rank in range(size):
             ours, theirs = multiprocessing.Pipe()
             if not os.fork():
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 try:
-                    theirs.send(work(place := Rank(plan, rank, Path(directory))))
-                    place.group.share([0])
+                    theirs.send(list(_work_through(work, plans, rank, Path(directory))))
                 except BaseException:
                     theirs.send(RuntimeError(traceback.format_exc()))
                 sys.stderr.flush()

@@ -56,7 +56,7 @@ def losses(run_dir):
 @pytest.mark.parametrize("case", CASES)
 def test_faults_and_sink_size_change_no_bit(case, home):
     command = (*CASES[case], *COMMON, "device=cuda")
-    train(*command, "run_dir=clean", cwd=home)
+    assert "CUDA graph" not in train(*command, "run_dir=clean", cwd=home).stderr
     inject = ", ".join(f"{{kind: {kind}, step: {step}}}" for kind, step in FAULTS)
     disturbed = ("sink.size=7", "checkpoint.every=10", f"fault_tolerance.inject=[{inject}]")
     train(*command, *disturbed, "run_dir=hit", cwd=home)
@@ -99,6 +99,28 @@ def test_a_run_predicts_and_resumes_on_the_cpu(home):
     assert summary(home / "run")["inexact_reasons"] == [
         'device went from "cuda" to "cpu" after step 60'
     ]
+
+
+REPLAY = """
+import pytest, torch
+from trainer.engine.cuda_graph import Replayed
+
+def counting(syncs):
+    count = torch.zeros((), device="cuda")
+    step = Replayed(lambda: float(count.add_(1)) if syncs else count.add_(1))
+    for _ in range(10):
+        step()
+    assert count.item() == 10
+    return step
+
+assert counting(syncs=False).graph is not None
+with pytest.warns(UserWarning, match="without a CUDA graph"):
+    assert counting(syncs=True).graph is None
+"""
+
+
+def test_each_call_is_one_step_whether_or_not_it_can_be_captured():
+    subprocess.run([sys.executable, "-c", REPLAY], check=True, timeout=120)
 
 
 NCCL = """

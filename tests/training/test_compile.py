@@ -1,13 +1,18 @@
 """The compiled step's cache, and going on without a compiler."""
 
 import os
+import re
 import shutil
 import signal
 
 import pytest
 
-from tests.support import events, summary
+from tests.precision.running import plan_of
+from tests.support import events, summary, train
 from tests.training.launcher import SMALL, fit, interrupt, weights
+from trainer.engine.compile import ARITHMETIC
+from trainer.resilience import exactness
+from trainer.state import Progress
 
 # The graph is that of the compiled runs in test_exactness.py, so the session builds it once.
 COMPILED = (*SMALL, "steps=300", "sink.compile=true")
@@ -22,10 +27,17 @@ def compiled(tmp_path_factory):
     return run_dir
 
 
-def test_a_warm_cache_needs_no_compiler_even_for_other_numbers(compiled, tmp_path):
+@pytest.mark.parametrize("compiles", ["true", "false"])
+def test_a_warm_or_eager_run_imports_no_compiler_even_for_other_numbers(
+    compiled, compiles, tmp_path
+):
     numbers = "optimizer.lr=0.1 optimizer.weight_decay=0.5 seed=3 schedule=linear steps=20"
-    fit(tmp_path / "run", *COMPILED, *numbers.split(), env=NO_COMPILER)
+    words = *COMPILED, *numbers.split(), f"sink.compile={compiles}", "run_dir=run"
+    env = {**os.environ, **NO_COMPILER, "PYTHONPROFILEIMPORTTIME": "1"}
+    imports = train(*words, cwd=tmp_path, env=env).stderr
     assert not events(tmp_path / "run", "compile_failed")
+    assert " torch.nn\n" in imports
+    assert not re.findall(r" (torch\._dynamo|torch\._inductor|sympy)\n", imports)
 
 
 def test_a_damaged_library_is_rebuilt(compiled, tmp_path):
@@ -34,13 +46,13 @@ def test_a_damaged_library_is_rebuilt(compiled, tmp_path):
         f"{os.environ['TRAIN_CACHE']}/compiled", libraries, ignore=shutil.ignore_patterns(".*")
     )
     damage = b"\x7fELF and no more"
-    for library in libraries.glob("*.so"):
+    for library in libraries.glob("step_*.so"):
         library.write_bytes(damage)
 
     fit(tmp_path / "run", *COMPILED, env={"TRAIN_CACHE": str(libraries.parent)})
     assert not events(tmp_path / "run", "compile_failed")
     assert weights(tmp_path / "run") == weights(compiled)
-    assert sum(library.read_bytes() != damage for library in libraries.glob("*.so")) == 1
+    assert sum(library.read_bytes() != damage for library in libraries.glob("step_*.so")) == 1
 
 
 def test_without_a_compiler_the_run_says_so_once_and_goes_on_eagerly(tmp_path):
@@ -58,6 +70,16 @@ def test_a_compiled_run_that_goes_on_eagerly_is_inexact(compiled, tmp_path):
     fit(run_dir, env=NO_COMPILER | {"TRAIN_CACHE": str(tmp_path / "empty")})
     reasons = summary(run_dir)["inexact_reasons"]
     assert reasons == [f"sink.compile went from true to false after step {step}"]
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_a_run_from_before_our_kernels_goes_on_exactly_only_if_it_is_eager(compiles):
+    spec = plan_of(*SMALL).spec
+    now = exactness.conditions(spec, exactness.shaping_keys(spec), 1, compiles, last_step=9)
+    progress = Progress(step=5, conditions={k: v for k, v in now.items() if "kernels" not in k})
+    reason = f"the version of the compiled kernels went from 1 to {ARITHMETIC} after step 5"
+    assert exactness.adopt(progress, now, last_step=9) == [reason] * compiles
+    assert exactness.adopt(progress, now, last_step=9) == []
 
 
 def test_the_compiled_step_makes_no_update_from_a_nonfinite_gradient(compiled, tmp_path):

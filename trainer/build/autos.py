@@ -5,19 +5,21 @@ from typing import Any
 import psutil
 
 from trainer.build.plan import Plan
+from trainer.engine.feed import MAX_BLOCK_STEPS
 from trainer.engine.learner import trainable_sizes
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device
 
 # Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
-_COMPILE_SECONDS = 8.0
+_COMPILE_SECONDS = 15.0
 _COMPILE_SECONDS_PER_LAYER = 0.8
-_EAGER_SECONDS_PER_PASS = 4e-4
-_EAGER_SECONDS_PER_LAYER = 5e-5
-_EAGER_SECONDS_PER_PARAMETER = 6e-9
+# What an eager step takes beyond a compiled one.
+_EAGER_SECONDS_PER_PASS = 1.5e-3
+_EAGER_SECONDS_PER_LAYER = 2.5e-4
+_EAGER_SECONDS_PER_PARAMETER = 1.2e-8
 _FLOPS_PER_THREAD = 5e7
 _FLOPS_PER_SINK = 5e9
-_LARGEST_AUTO_SINK = 256
+_LARGEST_EAGER_SINK = 256
 _LIKELY_EPOCHS_IF_OPEN_ENDED = 30
 
 
@@ -42,7 +44,8 @@ def sink_size(plan: Plan) -> int:
     """`auto` keeps a sink to about a tenth of a second, so that the logs stay fresh."""
     size = plan.spec.sink.size
     if size == "auto":
-        return max(1, min(_LARGEST_AUTO_SINK, int(_FLOPS_PER_SINK / _flops_per_step(plan))))
+        largest = MAX_BLOCK_STEPS if plan.spec.sink.compile is True else _LARGEST_EAGER_SINK
+        return max(1, min(largest, int(_FLOPS_PER_SINK / _flops_per_step(plan))))
     return plan.timeline.steps_per_epoch if size == -1 else size
 
 

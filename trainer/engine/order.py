@@ -80,9 +80,11 @@ def plan_passes(
     """A row for each of one rank's passes: its examples, and their 32-bit keys for noise."""
     start = timeline.position(steps.start - 1)
     bounds = [start]
-    for _ in steps:
-        left_in_epoch = timeline.examples - bounds[-1] % timeline.examples
-        bounds.append(bounds[-1] + min(timeline.batch_size, left_in_epoch))
+    while len(bounds) <= len(steps):
+        batch_size, wanted = timeline.batch_size, len(steps) + 1 - len(bounds)
+        end_of_epoch = (bounds[-1] // timeline.examples + 1) * timeline.examples
+        bounds += [*range(bounds[-1] + batch_size, end_of_epoch, batch_size)[:wanted], end_of_epoch]
+    del bounds[len(steps) + 1 :]
     starts, sizes = np.array(bounds[:-1])[:, None], np.diff(bounds)[:, None]
 
     own_slots = np.arange(division.passes * division.micro)

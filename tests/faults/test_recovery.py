@@ -173,6 +173,11 @@ def test_each_injected_kind(folder, reference):
     assert_identical(folder, reference)
 
 
+def test_a_bad_gradient_strikes_even_if_a_kill_ends_its_step_first(folder):
+    run = fit(folder, "parallel.workers=2", "steps=8", inject(("nonfinite", 5, 1), ("kill", 5, 0)))
+    assert run.faults() == [("kill", 0), ("nonfinite", 1)]
+
+
 def test_a_corrupt_rank_that_dies_leaves_nothing_in_the_others(folder, undisturbed):
     run = fit(folder, *THREE, inject(("corrupt", 30, 1), ("kill", 35, 1)))
 

@@ -17,3 +17,7 @@ def halve_late(lr, step):
 
 def no_number(lr, step):
     return "fast"
+
+
+def too_short_a_table(lr, step):
+    return ([lr] * 6)[step - 1]

@@ -4,8 +4,10 @@ import signal
 
 import pytest
 
-from tests.support import events, summary
+from tests.support import events, summary, train
 from tests.training.launcher import SMALL, fit, interrupt, logged, weights
+from trainer.build.deciders import notices
+from trainer.build.plan import build_plan
 from trainer.errors import InputError
 from trainer.launch.request import load_request
 
@@ -67,6 +69,55 @@ def test_the_training_loss_can_be_monitored_without_a_validation_set(tmp_path):
 def test_the_rate_changes_where_it_is_told_to(keys, factors, run_dir):
     fit(run_dir, *THREE_STEP_EPOCHS, "steps=7", f"callbacks.{keys}")
     assert rates(run_dir) == pytest.approx([3e-3 * factor for factor in factors])
+
+
+def test_a_rate_function_that_fails_late_is_refused_or_else_loses_no_step(run_dir):
+    keys = (*THREE_STEP_EPOCHS, "callbacks.lr_function.function=functions.too_short_a_table")
+    assert "For step 7 it raised IndexError" in fit(run_dir, *keys, "steps=9", status=2)
+    assert not run_dir.exists()
+    open_ended = (*keys, "fault_tolerance.max_recoveries=0", f"run_dir={run_dir}")
+    train(*open_ended, cwd=run_dir.parent, status=1)
+    assert "callbacks.lr_function.function: For step 7" in summary(run_dir)["reason"]
+    assert summary(run_dir)["saved_step"] == 6
+
+
+def test_a_reduction_tells_the_rate_that_is_then_used(run_dir):
+    plateau = "callbacks.reduce_lr_on_plateau={patience:1,factor:0.5,min_delta:50}"
+    milestones = "callbacks.lr_milestones={at:[2],factor:0.1}"
+    fit(run_dir, *THREE_STEP_EPOCHS, "steps=4", "eval_every=1", plateau, milestones)
+    told = [event["lr"] for event in events(run_dir, "lr_reduced")]
+    assert told[:2] == pytest.approx([1.5e-4, 7.5e-5]) == rates(run_dir)[2:]
+
+
+@pytest.mark.parametrize(
+    ("key", "idle", "active"),
+    [
+        ("evaluate_at.epochs", "[3]", "[2,3]"),
+        ("lr_milestones.at", "[2epochs]", "[5,99]"),
+        ("reduce_lr_on_plateau.min_lr", "3e-3", "1e-3"),
+    ],
+)
+def test_a_key_that_will_do_nothing_gets_a_note(key, idle, active):
+    def notes(value):
+        spec = load_request([*THREE_STEP_EPOCHS, "epochs=2", f"callbacks.{key}={value}"]).spec
+        return list(notices(build_plan(spec, None)))
+
+    assert [key.partition(".")[0] in note for note in notes(idle)] == [True]
+    assert not notes(active)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("callbacks.early_stopping.mode", "callbacks.early_stopping.direction"),
+        ("callbacks.flops.computility", "callbacks.flops.peak"),
+        ("amp_level", "precision"),
+    ],
+)
+def test_an_option_of_mindspore_leads_to_our_key(theirs, ours):
+    with pytest.raises(InputError) as caught:
+        load_request([*SMALL, f"{theirs}=1"])
+    assert f"Did you mean {ours}?" in caught.value.problems[0].reason
 
 
 def test_milestones_are_the_step_schedule_bit_for_bit_and_a_late_one_is_inexact(tmp_path):

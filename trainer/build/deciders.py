@@ -1,5 +1,6 @@
 """The callbacks that steer a run."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,8 +11,11 @@ from trainer.callbacks.hooks import Hooks
 from trainer.callbacks.learning_rate import ReduceLrOnPlateau, with_function, with_milestones
 from trainer.engine.callback import Callback
 from trainer.engine.timeline import Calendar, Timeline
-from trainer.errors import Problems
+from trainer.errors import Problems, refuse
 from trainer.optim.schedules import Schedule, build_schedule
+
+_TRIED_STEPS = 100
+"""At launch, a rate function is tried across the run: better refused now than hours in."""
 
 
 @dataclass(frozen=True)
@@ -24,25 +28,34 @@ class Steering:
     def at(cls, station: Station) -> Self:
         plan, state, timeline = station.plan, station.learner.state, station.timeline
         wanted, lr = plan.spec.callbacks, plan.spec.optimizer.lr
-        schedule = planned_schedule(plan, timeline)
+        schedule = planned_schedule(plan, timeline, _fault)
         callbacks: list[Callback] = []
         if spec := wanted.reduce_lr_on_plateau:
-            plateau = ReduceLrOnPlateau(spec, plan.watched(spec), lr, state, station.emit)
-            schedule = plateau.over(schedule)
+            plateau = ReduceLrOnPlateau(
+                spec, plan.watched(spec), lr, schedule, timeline.last_step, state, station.emit
+            )
+            schedule = plateau.schedule
             callbacks.append(plateau)
         if plan.early_stopping:
             callbacks.append(EarlyStopping(plan.early_stopping, plan.stopping_objective))
         return cls(schedule, _evaluations(plan, timeline), callbacks)
 
 
-def planned_schedule(plan: Plan, timeline: Timeline) -> Schedule:
+def _fault(key: str, reason: str) -> Exception:
+    """Unlike a refusal, a fault saves the steps that are done."""
+    return ValueError(f"{key}: {reason}")
+
+
+def planned_schedule(
+    plan: Plan, timeline: Timeline, failure: Callable[[str, str], Exception] = refuse
+) -> Schedule:
     """As far as it is known before the run."""
     wanted, lr = plan.spec.callbacks, plan.spec.optimizer.lr
     schedule = build_schedule(plan.spec.schedule, timeline.last_step, timeline.steps_per_epoch)
     if wanted.lr_milestones:
         schedule = with_milestones(schedule, wanted.lr_milestones, lr, timeline)
     if wanted.lr_function:
-        schedule = with_function(schedule, plan.functions["lr_function", "function"], lr)
+        schedule = with_function(schedule, plan.functions["lr_function", "function"], lr, failure)
     return schedule
 
 
@@ -58,7 +71,10 @@ def check(plan: Plan, problems: Problems) -> None:
     wanted = plan.spec.callbacks
     if wanted.lr_function:
         with problems.collect():
-            planned_schedule(plan, plan.timeline)(1)
+            schedule = planned_schedule(plan, plan.timeline)
+            reach = 0 if plan.spec.open_ended else plan.timeline.last_step - 1
+            for step in sorted({1 + reach * n // _TRIED_STEPS for n in range(_TRIED_STEPS + 1)}):
+                schedule(step)
     if plan.dataset.valid is None:
         hooks = wanted.hooks.functions if wanted.hooks else {}
         needy = {
@@ -70,6 +86,22 @@ def check(plan: Plan, problems: Problems) -> None:
             problems.add(
                 f"callbacks.{key}", "It needs a validation set, and data.valid gives none."
             )
+
+
+def notices(plan: Plan) -> Iterator[str]:
+    """Keys that will do nothing. They are let be, as a short trial of a recipe has such keys."""
+    wanted, timeline = plan.spec.callbacks, plan.timeline
+    last = timeline.last_step
+    if wanted.evaluate_at:
+        first = _evaluations(plan, timeline).next_due(0)
+        if first is None or first > last:
+            yield "the run ends before any evaluation that callbacks.evaluate_at lists."
+    milestones = wanted.lr_milestones
+    if milestones and (milestones.at[0].steps(timeline.steps_per_epoch) or 0) >= last:
+        yield "the run ends before the first of callbacks.lr_milestones.at."
+    plateau = wanted.reduce_lr_on_plateau
+    if plateau and plateau.min_lr >= plan.spec.optimizer.lr:
+        yield "callbacks.reduce_lr_on_plateau.min_lr leaves no room below optimizer.lr."
 
 
 def in_worker(station: Station) -> list[Callback]:

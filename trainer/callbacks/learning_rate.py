@@ -8,7 +8,6 @@ from typing import Any
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.objective import Objective
 from trainer.engine.timeline import Timeline
-from trainer.errors import refuse
 from trainer.optim.schedules import Schedule
 from trainer.plugins import describe
 from trainer.spec.callbacks.deciders import LrMilestonesSpec, ReduceLrOnPlateauSpec
@@ -23,24 +22,25 @@ class ReduceLrOnPlateau(Callback):
         spec: ReduceLrOnPlateauSpec,
         objective: Objective,
         lr: float,
+        planned: Schedule,
+        last_step: int,
         state: TrainState,
         emit: Callable[..., None],
     ) -> None:
         self._spec = spec
         self._objective = objective
         self._lr = lr
+        self._planned = planned
+        self._last_step = last_step
         self._state = state
         self._emit = emit
-        self._news: float | None = None
+        self._untold_factor: float | None = None
 
-    def over(self, schedule: Schedule) -> Schedule:
-        def reduced(step: int) -> float:
-            state = self._state.progress.callbacks.get(self.name, {})
-            # The step that led to a reduction is logged after it, with the rate that it had.
-            key = "factor" if step > state.get("reduced_at", 0) else "earlier_factor"
-            return schedule(step) * float(state.get(key, 1.0))
-
-        return reduced
+    def schedule(self, step: int) -> float:
+        state = self._state.progress.callbacks.get(self.name, {})
+        # The step that led to a reduction is logged after it, with the rate that it had.
+        key = "factor" if step > state.get("reduced_at", 0) else "earlier_factor"
+        return self._planned(step) * float(state.get(key, 1.0))
 
     def after_eval(self, state: dict[str, Any], metrics: Mapping[str, Any]) -> None:
         if state.get("cooldown"):
@@ -55,8 +55,9 @@ class ReduceLrOnPlateau(Callback):
                 self._reduce(state)
 
     def after_sink(self, boundary: Boundary) -> None:
-        lr, self._news = self._news, None
-        if lr is not None:
+        factor, self._untold_factor = self._untold_factor, None
+        if factor is not None:
+            lr = self._lr * self._planned(min(boundary.step + 1, self._last_step)) * factor
             text = f"{self._objective.metric} has stalled, so the learning rate is now {lr:.3g}."
             self._emit("lr_reduced", step=boundary.step, lr=lr, message=text)
 
@@ -66,7 +67,7 @@ class ReduceLrOnPlateau(Callback):
         if before > floor:
             factor = max(before * self._spec.factor, floor)
             state.update(factor=factor, earlier_factor=before, reduced_at=self._state.progress.step)
-            self._news = self._lr * factor
+            self._untold_factor = factor
 
 
 def with_milestones(
@@ -84,16 +85,22 @@ def with_milestones(
     return changed
 
 
-def with_function(schedule: Schedule, function: Callable[[float, int], Any], lr: float) -> Schedule:
+def with_function(
+    schedule: Schedule,
+    function: Callable[[float, int], Any],
+    lr: float,
+    failure: Callable[[str, str], Exception],
+) -> Schedule:
+    """`failure` makes the exception, from the key and the reason."""
     key = "callbacks.lr_function.function"
 
     def changed(step: int) -> float:
         try:
             rate = function(lr * schedule(step), step)
         except Exception as error:
-            raise refuse(key, f"For step {step:,} it raised {describe(error)}") from None
+            raise failure(key, f"For step {step:,} it raised {describe(error)}") from error
         if not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
-            raise refuse(key, f"For step {step:,} it gave {rate!r}, not a number from 0.")
+            raise failure(key, f"For step {step:,} it gave {rate!r}, not a number from 0.")
         return float(rate) / lr
 
     return changed

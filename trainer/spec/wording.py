@@ -17,6 +17,22 @@ _NOUNS = {
     str: "text",
     Interval: "an interval",
 }
+# MindSpore's options, where ours has a name that no near match would find.
+_OUR_NAMES = {
+    "amp_level": "precision",
+    "collect_freq": "every",
+    "collect_tensor_freq": "tensors_every",
+    "computility": "peak",
+    "custom_lineage_data": "fields",
+    "enable_ma_collector": "rank_files",
+    "full_flops": "whole_model",
+    "histogram_regular": "histograms",
+    "landscape_size": "size",
+    "learning_rate_function": "function",
+    "max_file_size": "max_bytes",
+    "mode": "direction",
+    "save_mindir": "export",
+}
 
 
 def spelled(value: Any) -> str:
@@ -84,6 +100,8 @@ def unknown_key(key: Key, parent: Shape, any_type: Shape) -> str:
 
 def _meant(key: Key, parent: Shape) -> list[str]:
     *above, name = key
+    if (ours := _OUR_NAMES.get(name)) in parent.names:
+        return [dotted((*above, str(ours)))]
     known = list(all_keys())
     sibling = nearest(name, parent.names)
     namesakes = [dotted(other) for other in known if other[-1] == name]

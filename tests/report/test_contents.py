@@ -35,6 +35,25 @@ def test_a_whole_run_has_every_part(tmp_path):
     assert "Damaged" not in page.text
 
 
+def test_what_a_later_launch_changed_is_told_plainly(tmp_path):
+    changed = {"time": 1, "event": "config_changed", "key": "callbacks.landscape"}
+    events = [
+        changed | {"old": {"size": 21}, "new": None},
+        changed | {"old": None, "new": {"size": 21}},
+        {"time": 2, "event": "exported", "step": 40, "path": "net.onnx"},
+    ]
+    run = made_up(tmp_path, events=events)
+    landscape = json.loads(run.landscape.read_text())
+    store(run.landscape, landscape | {"step": 30})
+    page = reported(run)
+    assert "Turned callbacks.landscape off." in page.text
+    assert "Turned callbacks.landscape on." in page.text
+    assert "Exported the weights to net.onnx." in page.text
+    assert "Loss landscape, as of step 30" in page.text
+    store(run.landscape, landscape | {"step": 40})
+    assert "as of step" not in reported(run).text
+
+
 def test_a_million_steps_stay_small_and_keep_their_spikes(marathon):
     page = Page(marathon.report)
     assert marathon.report.stat().st_size < 3_000_000

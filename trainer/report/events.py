@@ -24,12 +24,19 @@ def told(event: Row) -> str:
     name, step = event["event"], number(event.get("step"))
     if name == "config_changed":
         key = str(event.get("key"))
+        before, after = event.get("old"), event.get("new")
+        if isinstance(before, dict) and after is None:
+            return f"Turned {key} off."
+        if isinstance(after, dict) and before is None:
+            return f"Turned {key} on."
         old, new = (spelled(masked(key, event.get(side))) for side in ("old", "new"))
         return f"Changed {key} from {old} to {new}."
     if message := event.get("message"):
         return str(message).removeprefix("Fault: ")
     if name == "checkpoint_saved":
         return f"Saved the checkpoint of step {step}."
+    if name == "exported":
+        return f"Exported the weights to {event.get('path')}."
     if name in ("finished", "failed", "stopped"):
         reason = str(event.get("reason") or "").partition("\n")[0].rstrip(".")
         return f"{name.capitalize()} after step {step}{f': {reason}' if reason else ''}."

@@ -26,7 +26,8 @@ _LOW_TO_HIGH = [(24, 42, 98), (33, 102, 160), (62, 164, 176), (164, 214, 184), (
 
 
 def landscape(record: Record) -> Html:
-    surfaces = as_list(record.json(record.run.landscape).get("surfaces"))[:_MOST_SURFACES]
+    drawn = record.json(record.run.landscape)
+    surfaces = as_list(drawn.get("surfaces"))[:_MOST_SURFACES]
     if not surfaces:
         return Html()
     figures = (_surface(surface, f"bands-{at}") for at, surface in enumerate(surfaces))
@@ -34,7 +35,11 @@ def landscape(record: Record) -> Html:
         "The loss of training examples on a plane through the weights. The path is projected on "
         "the plane, so the loss at one of its dots can differ from the colour under it."
     )
-    return section("Loss landscape", tag("div.pair.even", *figures), note(remark))
+    step, title = as_number(drawn.get("step")), "Loss landscape"
+    if step is not None and step < record.steps:
+        title += f", as of step {number(step)}"
+        remark += " The run was trained further after this was drawn."
+    return section(title, tag("div.pair.even", *figures), note(remark))
 
 
 def _surface(surface: Mapping[str, Any], filter_id: str) -> Html:

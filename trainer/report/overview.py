@@ -18,10 +18,11 @@ from trainer.report.values import (
 )
 from trainer.wording import counted
 
+_RESUMING = "Give its directory as run_dir to resume it."
 _UNENDED = {
     "running": "The run has not ended.",
     "unfinished": "The run has no summary, and has written nothing lately: it was probably killed. "
-    "The same command resumes it.",
+    + _RESUMING,
 }
 
 
@@ -31,9 +32,7 @@ def overview(record: Record) -> Html:
     if status == "failed":
         parts.append(banner("bad", explained(reason or "The run failed.", unfolded=True)))
     elif status == "stopped":
-        parts.append(
-            banner("calm", f"Stopped by {reason or 'request'}. The same command resumes it.")
-        )
+        parts.append(banner("calm", f"Stopped by {reason or 'request'}. {_RESUMING}"))
     elif status in _UNENDED:
         parts.append(banner("calm", _UNENDED[status]))
     inexact = as_list(record.summary.get("inexact_reasons"))
@@ -90,7 +89,7 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
     flops = as_mapping(summary.get("flops"))
     for key, name in (("model_flops", "Model FLOPs"), ("hardware_flops", "Hardware FLOPs")):
         if count := as_number(flops.get(key)):
-            yield f"{name} a step", abridged(count)
+            yield name, f"{abridged(count)}/step"
     for key in ("mfu", "hfu"):
         if (fraction := as_number(flops.get(key))) is not None:
             yield key.upper(), share(fraction)

@@ -86,7 +86,8 @@ def in_supervisor(desk: Desk) -> list[Observer]:
         logs = _perf_logs(desk, cluster) if cluster.writes_logs else None
         observers.append(ClusterMonitor(cluster, plan.spec.parallel.pipeline, screen, logs, emit))
     if wanted.profiler:
-        observers.append(TraceKeeper(_outlet(desk, "profiler", None, "profile"), emit))
+        traces = _outlet(desk, "profiler", None, "profile")
+        observers.append(TraceKeeper(wanted.profiler, traces, emit))
     if wanted.prometheus:
         observers.append(_exporter(desk, wanted.prometheus, [*observers]))
     return observers

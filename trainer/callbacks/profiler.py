@@ -121,7 +121,8 @@ def _stop() -> None:
 
 
 class TraceKeeper(Observer):
-    def __init__(self, files: Outlet, emit: Callable[..., None]) -> None:
+    def __init__(self, spec: ProfilerSpec, files: Outlet, emit: Callable[..., None]) -> None:
+        self._steps = range(spec.start, spec.start + spec.steps)
         self._files = files
         self._emit = emit
         self._pieces: defaultdict[int, bytearray] = defaultdict(bytearray)
@@ -129,9 +130,17 @@ class TraceKeeper(Observer):
     def on_start(self, step: int, last_step: int | None) -> None:
         """Steps that were undone are traced again, and must not show twice."""
         self._pieces.clear()
+        traced = False
         for path in self._files.folder.glob("rank-*.json"):
-            if (match := _TRACE_NAME.fullmatch(path.name)) and int(match[1]) > step:
-                self._files.remove(path.name)
+            if match := _TRACE_NAME.fullmatch(path.name):
+                traced |= int(match[1]) in self._steps
+                if int(match[1]) > step:
+                    self._files.remove(path.name)
+        if step >= self._steps[-1] and not traced:
+            self._files.complain(
+                f"Nothing is traced, as step {self._steps[-1]:,} is past. "
+                f"Set callbacks.profiler.start above {step:,}"
+            )
 
     def on_note(self, rank: int, topic: str, fields: Mapping[str, Any]) -> None:
         if topic != _TOPIC:

@@ -165,8 +165,9 @@ def test_what_needs_the_data_or_the_code_is_refused_at_launch(run_dir):
     )
     assert all(word in said for word in ("valid/accuracy", "halve_late(moment)", "note"))
     keys = "lr_function.function=functions.no_number", "on_request_exit.export=model.onx"
+    keys += ("on_request_exit.config_file=.",)
     said = fit(run_dir, *EAGER, "steps=1", *(f"callbacks.{key}" for key in keys), status=2)
-    assert all(word in said for word in ("'fast'", "on_request_exit.export", ".onnx"))
+    assert all(word in said for word in ("'fast'", "on_request_exit.export", ".onnx", "a folder"))
     assert not run_dir.exists()
 
 

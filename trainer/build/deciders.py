@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from trainer.build.plan import Plan
@@ -75,11 +76,14 @@ def check(plan: Plan, problems: Problems) -> None:
             reach = 0 if plan.spec.open_ended else plan.timeline.last_step - 1
             for step in sorted({1 + reach * n // _TRIED_STEPS for n in range(_TRIED_STEPS + 1)}):
                 schedule(step)
+    on_exit = wanted.on_request_exit
+    if on_exit and on_exit.config_file and Path(on_exit.config_file).is_dir():
+        problems.add("callbacks.on_request_exit.config_file", "It is a folder. Name a JSON file.")
     if plan.dataset.valid is None:
         hooks = wanted.hooks.functions if wanted.hooks else {}
         needy = {
             "evaluate_at": wanted.evaluate_at and not wanted.monitoring,
-            "on_request_exit.evaluate": wanted.on_request_exit and wanted.on_request_exit.evaluate,
+            "on_request_exit.evaluate": on_exit and on_exit.evaluate,
             **{f"hooks.{event}": True for event in hooks if event.startswith("on_eval")},
         }
         for key in filter(needy.get, needy):

@@ -133,5 +133,7 @@ def test_shard_serves_every_model(tmp_path):
     }
     found = compare(runs)
     for case in cases(runs):
-        print(case)
-        assert_follows(*found[case])
+        try:
+            assert_follows(*found[case])
+        except AssertionError as error:
+            raise AssertionError(case) from error

@@ -8,8 +8,12 @@ from trainer.engine.seal import Seal
 from trainer.parallel.learner import SplitLearner
 from trainer.parallel.partition import Partition
 from trainer.parallel.sink import SplitSink
+from trainer.runtime.device import return_freed_memory
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
+
+_MANY_PARAMETERS = 2**22
+"""On one rank. From here on, memory counts for more than the time to fault pages in again."""
 
 
 def warm_up(partition: Partition) -> None:
@@ -27,6 +31,8 @@ class SplitAssembly(Assembly):
         self.pulse = pulse
         self._device = device
         self._rank: int | None = None
+        if plan.partition and plan.partition.most_parameters >= _MANY_PARAMETERS:
+            return_freed_memory()
 
     def take_rank(self, rank: int, initial: bool = True) -> None:
         if rank == self._rank:

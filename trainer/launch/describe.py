@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from trainer.build.autos import sink_size, spares
-from trainer.build.deciders import planned_schedule
+from trainer.build.deciders import notices, planned_schedule
 from trainer.build.plan import Plan
 from trainer.callbacks.learning_rate import ReduceLrOnPlateau
 from trainer.engine.learner import trainable_sizes
@@ -16,7 +16,7 @@ def opening_lines(preparation: Preparation) -> list[str]:
     """What `fit` prints before it trains."""
     plan, dataset = preparation.plan, preparation.plan.dataset
     return [
-        *(f"note: {notice}" for notice in dataset.notices),
+        *(f"note: {notice}" for notice in (*dataset.notices, *notices(plan))),
         *_warm_up_notes(plan),
         _entry("task", f"{dataset.task_type} ({dataset.task_reason.rstrip('.')})"),
         _entry("data", dataset.describe()[0].removeprefix("rows: ")),

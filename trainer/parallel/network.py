@@ -5,6 +5,7 @@ the checkpoints and recovery see.
 """
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -112,6 +113,8 @@ class Network:
 
     def _shard(self, shard_weights: bool) -> list[FSDPModule]:
         """The last is the stage itself."""
+        # A module whose output is changed in place is no unit: see `Partition.units`.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         ignored = {
             parameter
             for name, parameter in self.model.named_parameters()

@@ -8,6 +8,7 @@ import torch
 from trainer.errors import refuse
 
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
@@ -55,6 +56,21 @@ def seed_generator(device: torch.device, seed: int) -> None:
 def free_bytes(device: torch.device) -> int | None:
     """Room for data on the device. None for the CPU, where the data already is."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+
+
+def return_freed_memory() -> None:
+    """For a process that is short of memory: holes in a heap that only grows can double it."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_MMAP_MAX, 2**16)
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**24)
+
+
+def release_freed_memory() -> None:
+    """After work that needed more than the steps will."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _keep_freed_memory() -> None:

@@ -36,6 +36,8 @@ def step(on):
     # A constant with odd strides, and an operator that Inductor leaves to torch.
     on["sums"].copy_(TABLE.index_select(0, on["row"]).cumsum(1))
     on["totals"].copy_(torch.zeros(3, 16).index_put([on["bins"]], on["x"][8:].view(-1, 16), True))
+    chosen = on[3][on[3][:, 0] > on["least"]]
+    on["chosen"].copy_((chosen.sin() @ on[4].t()).sum())
     on["calls"].add_(1)
     on["halt"].copy_(on["calls"] == 10)
 
@@ -49,6 +51,7 @@ def compiled():
     on |= {"gradient": torch.zeros(size), "x": x, "exp": x.clone(), "erf": x.clone()}
     on |= {"row": torch.tensor([2]), "sums": torch.zeros(1, 4)}
     on |= {"bins": torch.arange(2500) % 3, "totals": torch.zeros(3, 16)}
+    on |= {"least": torch.zeros(()), "chosen": torch.zeros(())}
     on |= {"calls": torch.zeros(()), "halt": torch.zeros(())}
 
     def function(*tensors):
@@ -91,6 +94,14 @@ def test_a_nonfinite_input_or_weight_shows_in_the_gradient(program, on, at, pois
     on[at].view(-1)[5] = poison
     program()
     assert not on["gradient"].isfinite().all()
+
+
+def test_a_size_may_follow_the_data(program, on):
+    for least in (1, -9, 9, 0):
+        on["least"].fill_(least)
+        program()
+        expected = (on[3][on[3][:, 0] > least].sin() @ on[4].t()).sum()
+        torch.testing.assert_close(on["chosen"], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_threads_do_not_race_to_add_to_one_row(program, on):

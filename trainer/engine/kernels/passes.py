@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.engine.kernels.product import PRODUCT
 from trainer.engine.kernels.rewrites import REWRITES
@@ -49,11 +49,17 @@ def _mask_before_unpooling(graph: fx.Graph) -> None:
 
 class _Rewriter(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
-        if node.target in REWRITES:
+        if node.target in REWRITES and not _follows_the_data(node):
             args, kwargs = self.fetch_args_kwargs_from_env(node)
             if (result := REWRITES[node.target](*args, **kwargs)) is not None:
                 return tree_map(_laid_out, result, _tupled(node.meta["val"]))
         return super().run_node(node)
+
+
+def _follows_the_data(node: fx.Node) -> bool:
+    values = tree_leaves([source.meta.get("val") for source in node.all_input_nodes])
+    sizes = (size for value in values if isinstance(value, Tensor) for size in value.shape)
+    return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
 def _tupled(value: Any) -> Any:

@@ -18,10 +18,15 @@ namespace {
 
 constexpr int64_t LARGEST_KEPT = 1 << 14;
 
+struct Kept {
+  std::vector<int64_t> sizes;
+  AtenTensorHandle tensor;
+};
+
 struct Step {
   std::vector<ConstantHandle> constants, *constants_ = &constants;
   const int32_t device_idx_ = -1;
-  std::vector<AtenTensorHandle> kept;
+  std::vector<Kept> kept;
   size_t asked = 0;
 
   void add_constant(const char* bytes, std::vector<int64_t> sizes, std::vector<int64_t> strides,
@@ -34,18 +39,23 @@ struct Step {
   }
 
   // It hides torch's function. Small buffers are kept from step to step, as making them would be
-  // a fifth of a small step. Every step asks for the same ones in the same order.
+  // a fifth of a small step. Every step asks for them in the same order.
   AOTITorchError aoti_torch_empty_strided(int64_t axes, const int64_t* sizes,
                                           const int64_t* strides, int32_t dtype, int32_t device,
                                           int32_t index, AtenTensorHandle* made) {
+    const auto make = [&](AtenTensorHandle* to) {
+      return ::aoti_torch_empty_strided(axes, sizes, strides, dtype, device, index, to);
+    };
     int64_t elements = 1;
     for (int64_t at = 0; at < axes; at++) elements *= sizes[at];
-    if (elements > LARGEST_KEPT || asked == kept.size()) {
-      const auto error = ::aoti_torch_empty_strided(axes, sizes, strides, dtype, device, index, made);
-      if (error || elements > LARGEST_KEPT) return error;
-      kept.push_back(*made);
+    if (asked == kept.size()) {
+      kept.push_back({{sizes, sizes + axes}, nullptr});
+      if (elements <= LARGEST_KEPT) AOTI_TORCH_ERROR_CODE_CHECK(make(&kept.back().tensor));
     }
-    return aoti_torch_new_tensor_handle(kept[asked++], made);
+    const Kept& first = kept[asked++];
+    // A size may follow the data, as after indexing by a mask.
+    const bool fits = first.tensor && std::equal(sizes, sizes + axes, first.sizes.begin());
+    return fits ? aoti_torch_new_tensor_handle(first.tensor, made) : make(made);
   }
 
   Step();

@@ -244,7 +244,7 @@ def test_settings_are_checked_together(tmp_path):
         ("s33://bucket/run", 'Did you mean "s3"'),
         ("s3://", "names no place"),
         ("memory://run", "cannot keep files"),
-        ("s3://bucket/run", r"pip install 'train\[s3\]'"),
+        ("s3://bucket/run", r"pip install '\.\[s3\]'"),
     ],
 )
 def test_a_url_that_cannot_work_is_refused(monkeypatch, url, reason):

@@ -18,6 +18,7 @@ from trainer.engine.kernels.cache import cached_library, compiler
 from trainer.engine.kernels.native import Program, kernels
 from trainer.engine.kernels.rehearsal import rehearse
 from trainer.engine.step import Operands
+from trainer.runtime.device import release_freed_memory
 
 ARITHMETIC = 2
 """Raise it with any change to the bits that a compiled step gives on the CPU."""
@@ -46,6 +47,7 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
                 step = torch._inductor.compile(graph, list(tensors), _CUDA_OPTIONS)
                 return Replayed(partial(step, *tensors))
             minutes = rehearse(flat_function, tree_leaves(_stand_ins(operands)))
+            release_freed_memory()
             return compile_for_cpu(flat_function, tensors, operands.ledger.verdict, minutes)
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]

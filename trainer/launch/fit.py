@@ -221,6 +221,8 @@ def _has_digests(path: Path) -> bool:
 def _record_start(recorder: Recorder, preparation: Preparation) -> None:
     for change in preparation.request.changes:
         text = f"Changed {change.key} from {change.old} to {change.new}."
+        if {type(change.old), type(change.new)} == {dict, type(None)}:
+            text = f"Turned {change.key} {'off' if change.new is None else 'on'}."
         recorder.event(
             "config_changed", key=change.key, old=change.old, new=change.new, message=text
         )

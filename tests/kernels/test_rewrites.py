@@ -142,3 +142,20 @@ def test_a_rewritten_graph_gives_the_same_flat_gradient(branches):
     graph = rewritten(make_fx(gradient, tracing_mode="fake")(*tensors), tensors)
     assert "convolution" not in graph.code and "aten.mm" not in graph.code
     torch.testing.assert_close(graph(*tensors), gradient(*tensors), atol=1e-3, rtol=1e-3)
+
+
+def test_bf16_through_convolution_attention_and_products():
+    def gradient(pixels, filters, dense):
+        leaves = [weight.detach().requires_grad_() for weight in (filters, dense)]
+        with torch.autocast("cpu", torch.bfloat16):
+            planes = functional.max_pool2d(functional.conv2d(pixels, leaves[0] / 4).relu(), 2)
+            heads = planes.contiguous()
+            mixed = functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+            loss = functional.linear(mixed.flatten(1), leaves[1]).float().square().mean()
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, leaves)])
+
+    shapes = [(3, 2, 8, 10), (4, 2, 3, 3), (7, 48)]
+    tensors = [scattered(Random(0), *shape).contiguous() for shape in shapes]
+    graph = rewritten(make_fx(gradient, tracing_mode="fake")(*tensors), tensors)
+    expected = gradient(*tensors)
+    assert (graph(*tensors) - expected).norm() < 0.03 * expected.norm()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
+from torch._inductor.utils import convert_shape_to_inductor
 
 from trainer.engine.kernels.product import PRODUCT, Layout, plan
 
@@ -42,7 +43,7 @@ def _layout(stored: Any) -> Layout:
 def _lower(equation: str, a: Any, b: Any, shape: list[int]) -> Any:
     a, b = _stored(a), _stored(b)
     layout = ir.FlexibleLayout(
-        a.get_device(), torch.float32, ir.convert_shape_to_inductor([math.prod(shape)])
+        a.get_device(), torch.float32, convert_shape_to_inductor([math.prod(shape)])
     )
     node = _Product(layout, [a, b], python_kernel_name="train_product")
     threads = torch.get_num_threads()

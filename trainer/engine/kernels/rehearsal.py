@@ -28,7 +28,7 @@ def rehearse(function: Callable[..., object], tensors: Sequence[Tensor]) -> str 
 
 class _Minutes(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.digest = hashlib.sha256()
         self.complete = True
         self._serial = count()

@@ -95,6 +95,14 @@ def test_attention_passes_a_nan_on(poisoned):
     assert mixed[0, 1, 2].isnan().any() and mixed[0, 0].isfinite().all()
 
 
+@pytest.mark.parametrize("length", [4096, 4099])
+@pytest.mark.parametrize("last", [1000, math.nan, math.inf])
+def test_long_sums(length, last):
+    values = scattered(Random(0), length)
+    values[-1] = last
+    agrees(aten.sum.default, values, atol=1e-3)
+
+
 def test_what_the_kernel_lacks_is_left_to_torch():
     ones = partial(torch.ones, 2, 2, 4, 4)
     assert rewrites.mm(torch.ones(2, 0), torch.ones(0, 2)) is None

@@ -77,5 +77,6 @@ def build_kernels(target: Sequence[str] = ()) -> bytes:
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line]
-            raise RuntimeError(f"{command[0]} failed: {''.join(errors[:1]) or done.stderr}")
+            reason = errors[0] if errors else done.stderr or f"exit status {done.returncode}"
+            raise RuntimeError(f"{command[0]} failed: {reason}")
         return output.read_bytes()

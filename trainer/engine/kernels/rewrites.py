@@ -6,6 +6,7 @@ those are follows from shapes and the processor, never from a timing.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product as combinations
 from typing import Any
 
@@ -22,6 +23,8 @@ _LONGEST_CONTEXT = 256
 """Past it, the scores would take much memory, which torch's attention never holds at once."""
 _LARGE_SIDE = 512
 _LARGEST_WINDOW = 9
+_LONG_SUM = 4096
+_STRANDS = 4
 
 
 def _suits(a: Tensor, b: Tensor) -> bool:
@@ -269,7 +272,17 @@ def attention_backward(
     )
 
 
+def long_sum(values: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
+    """Such as the gradient's norm. In one chain, each addition would wait for the last."""
+    if values.ndim != 1 or len(values) < _LONG_SUM or values.dtype != torch.float32 or dtype:
+        return None
+    even = len(values) - len(values) % _STRANDS
+    total = reduce(torch.add, values[:even].chunk(_STRANDS)).sum()
+    return total + values[even:].sum() if even < len(values) else total
+
+
 REWRITES: dict[Any, Callable[..., Any]] = {
+    aten.sum.default: long_sum,
     aten.mm.default: mm,
     aten.bmm.default: mm,
     aten.addmm.default: addmm,

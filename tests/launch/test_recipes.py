@@ -22,10 +22,18 @@ def test_each_type_and_callback_is_an_option():
 
 
 def test_each_shipped_option_composes(project):
+    required = {
+        "huggingface": "model.name=x",
+        "sequential": "model.layers=[relu]",
+        "lr_function": "callbacks.lr_function.function=mine.rate",
+        "lr_milestones": "callbacks.lr_milestones.at=[3]",
+        "evaluate_at": "callbacks.evaluate_at.steps=[3]",
+        "hooks": "callbacks.hooks.on_train_end=mine.hook",
+    }
     for file in (ROOT / "conf").glob("*/*.yaml"):
         group, name = file.parent.name, file.stem
         data = "data.path=t.csv" if group == "data" else "data.path=t.csv data.label=y"
-        needs = {"huggingface": "model.name=x", "sequential": "model.layers=[relu]"}.get(name, "")
+        needs = required.get(name, "")
         spec = project.request(f"{data} epochs=1 micro_batch_size=8 {group}={name} {needs}").spec
         assert getattr(getattr(spec, group), "type", name) == name
 

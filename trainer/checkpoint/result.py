@@ -94,8 +94,9 @@ def read_weights(
         return result
     prefixes = (BEST,) if which == "best" else (AVERAGE, MODEL) if averaged else (MODEL,)
     wanted = _Wanted(key, prefixes, slices)
+    skipped: list[int] = []
     if isinstance(which, int):
-        snapshot, skipped = _at_step(shelf, wanted, which), []
+        snapshot = _at_step(shelf, wanted, which)
     else:
         snapshot, skipped = _newest(shelf, wanted)
     note = "".join(f"; step {step} is damaged" for step in skipped)

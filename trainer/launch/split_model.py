@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from trainer.build.split_assembly import warm_up
 from trainer.build.split_trained import partition_to_serve, read_own_slices
@@ -69,7 +70,7 @@ def _join(
     spec: RunSpec, partition: Partition, kind: str, store: Path, group: Peers
 ) -> tuple[Serving, torch.device, str]:
     device = occupy(kind, group.rank, threads=max(1, allowed_cores() // group.size))
-    group.connect(dist.FileStore(str(store)), LOOPBACK, device)
+    group.connect(FileStore(str(store)), LOOPBACK, device)
     slices, description = read_own_slices(spec, partition, group)
     return Serving(partition, slices, group, device), device, description
 

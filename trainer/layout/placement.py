@@ -1,6 +1,5 @@
 """How a tensor is cut over a mesh."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -53,7 +52,7 @@ class Placement:
             for stage in stages:
                 ranks = [stage * per_stage + rank for rank in group]
                 region = self.region(mesh, ranks[0])
-                if region is not None and math.prod(shape_of(region)):
+                if region is not None and all(shape_of(region)):
                     holders.setdefault(region, []).extend(ranks)
         return holders
 

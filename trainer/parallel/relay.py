@@ -10,7 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import HashStore, ProcessGroup, Work
+from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
+    HashStore,
+    ProcessGroup,
+    Work,
+    _create_work_from_future,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer.layout.mesh import AXES, Axis, Mesh
@@ -97,7 +102,7 @@ class _Relayed(ProcessGroup):
     """Just the operations that the three engines use. All their reductions are sums."""
 
     def __init__(self, relay: Relay, ranks: Sequence[int], name: str) -> None:
-        super().__init__(ranks.index(relay.rank), len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(ranks.index(relay.rank), len(ranks))  # type: ignore[call-arg]
         self._relay = relay
         self._ranks = tuple(ranks)
         self._name = name
@@ -136,7 +141,7 @@ class _Relayed(ProcessGroup):
         relay.attempt(lambda: operation(relay.group.subgroup(self._ranks)), result)
         done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         done.set_result([])
-        work: Work = torch._C._distributed_c10d._create_work_from_future(done)
+        work: Work = _create_work_from_future(done)
         return work
 
     def _later(self, start: Callable[[Group], Wait], *results: Tensor) -> Work:

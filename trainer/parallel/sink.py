@@ -27,7 +27,7 @@ class _Note(NamedTuple):
     """What a rank tells all others in a step's last collective."""
 
     loss: float
-    count: float
+    counted: float
     squares: float
     loss_probe: float
     gradient_probe: float
@@ -84,7 +84,7 @@ class SplitSink(Sink):
         ]
         batches = [Batch(*(torch.tensor(a, device=learner.device) for a in own)) for own in arrays]
         self._unfinished = None
-        count = torch.tensor(self._split_of_step.reduce(batches, torch.ones(())).count)
+        count = torch.tensor(self._split_of_step.reduce(batches, torch.ones(())).counted)
         learner.relay.group.sum(count)
         scale = float(learner.scaler.factor(learner.carried.scaling)) if learner.scaler else 1.0
         return {

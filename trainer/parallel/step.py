@@ -20,7 +20,7 @@ class Share(NamedTuple):
     """One rank's addends to the numbers that all ranks need for the update."""
 
     loss: float
-    count: float
+    counted: float
     squares: float
 
 

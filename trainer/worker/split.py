@@ -1,6 +1,7 @@
 """What a worker needs for saving and recovery when the model is split."""
 
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -15,6 +16,9 @@ from trainer.resilience.slices import Slices
 from trainer.runtime.group import Group
 from trainer.runtime.talk import announce, raw
 from trainer.state import MODEL
+
+if TYPE_CHECKING:
+    from trainer.parallel.learner import SplitLearner
 
 
 def slices_of(assembly: Assembly) -> Slices | None:
@@ -35,7 +39,7 @@ def _initialize(assembly: Assembly, group: Group) -> None:
     """A collective. Weights that come from a file have been read on the first host alone."""
     plan, learner = assembly.plan, assembly.learner
     assert plan.partition is not None and plan.layout is not None
-    learner.initialize()
+    cast("SplitLearner", learner).initialize()
     model = plan.spec.model
     loaded = model.init_from is not None or model.type == "huggingface"
     if plan.spec.parallel.nodes == 1 or not announce(group, loaded):

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.engine.timeline import Timeline
 from trainer.optim.schedules import Schedule
-from trainer.rundir.logs import Row as Row
+from trainer.rundir.logs import Row
 from trainer.spec.interval import Interval
 from trainer.state import Progress
 

@@ -32,3 +32,35 @@ class Residual(nn.Module):
         for block in self.blocks:
             states = block(states)
         return self.last(states + first if self.skip else states) * self.gain
+
+
+class Heads(nn.Module):
+    """Its hidden values are four heads, and `between` says what is done with them."""
+
+    def __init__(self, in_features: int, num_classes: int, between: str):
+        super().__init__()
+        self.up, self.down = nn.Linear(in_features, 12), nn.Linear(12, num_classes)
+        self.gate = nn.Linear(in_features, 3)
+        self.between = between
+
+    def forward(self, inputs):
+        heads, gate = self.up(inputs).view(len(inputs), -1, 3), self.gate(inputs).unsqueeze(1)
+        steps = {
+            "within": lambda: heads.softmax(-1).type_as(gate) * (gate > 0),
+            "across": lambda: heads.softmax(1),
+            "summed": lambda: torch.cumsum(heads, dim=-2),
+            "gated": lambda: heads * gate,
+        }
+        return self.down(steps[self.between]().flatten(1))
+
+
+class Encoder(nn.Module):
+    """Torch's own layers, whose attention reads the weight of `out_proj` and never calls it."""
+
+    def __init__(self, num_classes: int):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+        self.encoder, self.last = nn.TransformerEncoder(layer, 2), nn.Linear(64, num_classes)
+
+    def forward(self, inputs):
+        return self.last(self.encoder(inputs.view(-1, 8, 8)).flatten(1))

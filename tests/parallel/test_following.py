@@ -59,6 +59,11 @@ QUICK = {
         2e-5,
     ),
     "patterns": ((*RESIDUAL, *SGD), PATTERNS, 2e-5),
+    "encoder": (
+        (*TABLE, *SGD, "model._target_=tests.parallel.networks.Encoder"),
+        {"tensor": (TENSOR, "parallel.columns=['*.linear1']", "parallel.rows=['*.linear2']")},
+        2e-5,
+    ),
 }
 
 

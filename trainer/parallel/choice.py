@@ -29,6 +29,8 @@ def choose(anatomy: Anatomy, spec: ParallelSpec, batch_size: int) -> Partition:
         *others, last = error.problems
         nearest = list(islice(_working(anatomy, spec, batch_size), _SUGGESTIONS))
         hint = "\n  ".join(["\nThe nearest layouts that work:", *nearest]) if nearest else ""
+        if nearest and (spec.columns or spec.layers):
+            hint = "\nPatterns on the command line must go when their degree is 1." + hint
         raise InputError(*others, Problem(last.subject, last.reason + hint)) from None
 
 

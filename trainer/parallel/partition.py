@@ -125,7 +125,16 @@ class Anatomy:
         for what, width in widths.items():
             if width % degree:
                 raise refuse(key, f"{degree} does not divide {what}.")
-        if self._vouched or not plan.rows:
+        if self._vouched:
+            return
+        for name in (*plan.columns, *plan.rows):
+            if name not in self.whole.users.get(f"{name}.weight", [name]):
+                raise refuse(
+                    "parallel.columns" if name in plan.columns else "parallel.rows",
+                    f"The model uses the weight of {name} without calling that layer, so it "
+                    "cannot be divided.",
+                )
+        if not plan.rows:
             return
         try:
             flaw = plan.flaw(self.whole, self.trace(self.example.shape, degree))
@@ -146,7 +155,10 @@ class Anatomy:
             reason = f"The model has {counted(len(layers), 'layer')}"
             if len(possible) < len(layers) - 1:
                 crossed = layers[min(self.whole.uncuttable - {0})].name
-                reason += f", and {crossed} gets more from those before it than its first argument"
+                reason += (
+                    f", and a value from before {crossed} is used in it or after it, other than as "
+                    "its first argument"
+                )
             raise refuse(key, f"{reason}. It makes at most {counted(len(possible) + 1, 'stage')}.")
         before = [0, *accumulate(_size(self.model.get_submodule(e.name)) or 1 for e in layers)]
         starts = [0]

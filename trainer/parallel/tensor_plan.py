@@ -16,6 +16,11 @@ _ELEMENTWISE = set(
     sigmoid softplus hardswish hardtanh clamp exp erf dropout contiguous clone to float type_as
     transpose permute unsqueeze squeeze rsub truediv radd rmul""".split()  # noqa: SIM905
 )
+_ALONG_AN_AXIS = set(
+    """softmax log_softmax softmin gumbel_softmax normalize cumsum cumprod cummax cummin
+    logcumsumexp flip roll sort argsort diff glu chunk split cat""".split()  # noqa: SIM905
+)
+_TAKING_A_TYPE = {"to", "type_as"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,12 @@ class TensorPlan:
                     f"{on_whole.module or 'The model'} applies {on_whole.name} to outputs that are "
                     "divided. From a column layer to a row layer, each part must stand alone."
                 )
+            if _splits_a_gradient(on_whole, on_part):
+                return (
+                    f"{on_whole.module or 'The model'} applies {on_whole.name} to outputs that are "
+                    "divided and to a learnt value that is not, which would get only a part of its "
+                    "gradient. Leave out parallel.rows, or name other layers."
+                )
         if whole.output != divided.output:
             return "The model's output would be divided. A row layer must follow each column layer."
         return None
@@ -63,7 +74,19 @@ class TensorPlan:
             return False
         if name in _RESHAPING:
             return _before_cut(*divided[0]) == _before_cut(whole.output, part.output)
+        if name in _ALONG_AN_AXIS:
+            size, axis = len(divided[0][0]), _cut_axis(*divided[0])
+            if {axis, axis - size} & set(whole.numbers):
+                return False
         return name in _ELEMENTWISE or all(a[-1] == b[-1] for a, b in divided)
+
+
+def _splits_a_gradient(whole: Operation, part: Operation) -> bool:
+    """Only at a column layer's input are the ranks' gradients added up."""
+    same = [a == b for a, b in zip(whole.inputs, part.inputs, strict=False)]
+    if all(same) or whole.name in _TAKING_A_TYPE:
+        return False
+    return any(undivided and learnt for undivided, learnt in zip(same, whole.learnt, strict=False))
 
 
 def divided_dropouts(whole: Trace, divided: Trace) -> dict[int, int]:
@@ -77,4 +100,8 @@ def divided_dropouts(whole: Trace, divided: Trace) -> dict[int, int]:
 
 def _before_cut(whole: Size, part: Size) -> int:
     """The size of all the dimensions before the one that is divided."""
-    return math.prod(whole[: [a == b for a, b in zip(whole, part, strict=True)].index(False)])
+    return math.prod(whole[: _cut_axis(whole, part)])
+
+
+def _cut_axis(whole: Size, part: Size) -> int:
+    return [a == b for a, b in zip(whole, part, strict=True)].index(False)

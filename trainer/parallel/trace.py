@@ -15,6 +15,7 @@ from trainer.runtime.noise import PositionalNoise
 
 BEFORE = -1
 """The time before the first layer. Time `n` lasts from the start of layer `n` to the next's."""
+_AXIS_KEYWORDS = ("dim", "dims", "axis")
 
 
 class Operation(NamedTuple):
@@ -25,6 +26,10 @@ class Operation(NamedTuple):
     """Of the tensors that are no parameters."""
     output: torch.Size
     parameters: list[str]
+    learnt: list[bool]
+    """For each of the inputs, whether a gradient may flow back through it."""
+    numbers: list[int]
+    """The whole numbers among its arguments that may name an axis."""
 
 
 class Entry(NamedTuple):
@@ -112,10 +117,14 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if outputs := _tensors(result):
-            self._note(getattr(func, "__name__", ""), _tensors((args, kwargs)), outputs)
+            axes = [value for key, value in (kwargs or {}).items() if key in _AXIS_KEYWORDS]
+            numbers = [leaf for leaf in tree_leaves((args, axes)) if type(leaf) is int]
+            self._note(getattr(func, "__name__", ""), _tensors((args, kwargs)), outputs, numbers)
         return result
 
-    def _note(self, operation: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _note(
+        self, operation: str, inputs: list[Tensor], outputs: list[Tensor], numbers: list[int]
+    ) -> None:
         found, now = self._found, self._now
         running = [name for name, _ in self._running]
         for name in filter(None, map(self._names.get, inputs)):
@@ -123,12 +132,16 @@ class _Watcher(TorchFunctionMode):
             found.users[name] = found.users.get(name, set(running)).intersection(running)
         parameters = [self._names.get(t, "") for t in inputs if isinstance(t, nn.Parameter)]
         births = [self._born[tensor] for tensor in inputs if tensor in self._born]
+        values = [tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)]
+        learnt = [tensor in self._born and tensor.is_floating_point() for tensor in values]
         if parameters or births:
             found.uncuttable.update(range(min(births, default=now) + 1, now + 1))
             self._born |= {tensor: now for tensor in outputs if tensor not in self._names}
-        shapes = [tensor.shape for tensor in inputs if not isinstance(tensor, nn.Parameter)]
+        shapes = [tensor.shape for tensor in values]
         module = running[-1] if running else ""
-        found.operations.append(Operation(operation, module, shapes, outputs[0].shape, parameters))
+        found.operations.append(
+            Operation(operation, module, shapes, outputs[0].shape, parameters, learnt, numbers)
+        )
 
     def _enter(self, name: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         found = self._found

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +49,37 @@ def test_a_plan_for_1024_ranks_needs_no_worker_and_no_memory(check, tmp_path, mo
     assert rank["train"]["weights"] == rank["predict"]["weights"] == weights
     assert rank["train"]["optimizer"] == 2 * weights
     assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
+
+
+def test_layers_that_are_placed_alike_share_a_line(check):
+    said = check(*GPT, "model.layers=6", PIPELINE)
+    assert re.findall(r"(\S+(?: to \S+)?)\.fc1\.weight .*: (stage \d)", said) == [
+        ("blocks.{0 to 2}", "stage 0"),
+        ("blocks.{3 to 5}", "stage 1"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        ("within", None),
+        ("across", "applies softmax to outputs that are divided"),
+        ("summed", "applies cumsum to outputs that are divided"),
+        ("gated", "only a part of its gradient"),
+    ],
+)
+def test_patterns_that_would_train_another_model_are_refused(check, between, expected):
+    model = (*TABLE, "model._target_=tests.parallel.networks.Heads", f"model.between={between}")
+    layout = (TENSOR, "parallel.columns=[up]", "parallel.rows=[down]")
+    said = check(*model, *layout, status=2 if expected else 0)
+    assert (expected or "up.weight [12, 64]: dim 0 by tensor") in said
+
+
+def test_a_resume_takes_the_workers_that_its_new_layout_needs(check, tmp_path):
+    released = Path(__file__).parents[1] / "checkpoint" / "version-1" / "run"
+    run = f"run_dir={shutil.copytree(released, tmp_path / 'run')}"
+    assert re.search(r"^workers +2\b", check(run, PIPELINE), re.MULTILINE)
+    assert "does not divide the run's 1" in check(run, PIPELINE, "parallel.workers=1", status=2)
 
 
 def held(rank):
@@ -95,9 +128,14 @@ def test_replicas_have_a_layout_too(check, tmp_path):
             "blocks.0 applies softmax to outputs that are divided",
         ),
         (
+            (*TABLE, "model._target_=tests.parallel.networks.Encoder", "parallel.columns=[Linear]"),
+            [TENSOR],
+            "uses the weight of encoder.layers.0.self_attn.out_proj without calling that layer",
+        ),
+        (
             (*RESIDUAL, "model.skip=true", "parallel.layers=['blocks.*']"),
             [PIPELINE],
-            "gets more from those before it than its first argument",
+            "a value from before blocks.1 is used in it or after it",
         ),
     ],
 )

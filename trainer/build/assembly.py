@@ -16,7 +16,7 @@ from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.callback import Callback
 from trainer.engine.evaluate import evaluate
 from trainer.engine.learner import Learner
-from trainer.engine.logbook import Logbook, Row
+from trainer.engine.logbook import Logbook
 from trainer.engine.loop import Loop
 from trainer.engine.loss_scale import scaler_for
 from trainer.engine.seal import Seal
@@ -24,6 +24,7 @@ from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
 from trainer.engine.wrapping import Wrapping
+from trainer.rundir.logs import Row
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.state import Lap

@@ -44,7 +44,7 @@ def plan_lines(preparation: Preparation, layout: Mapping[str, str]) -> list[str]
         "precision": _precision(plan),
         "batch": f"{plan.timeline.batch_size:,} examples; each worker takes {division.passes} × "
         f"{division.micro:,}",
-        "sink": f"up to {sink_size(plan):,} steps a round trip",
+        "sink": f"up to {counted(sink_size(plan), 'step')} a round trip",
         "evaluates": evaluates if plan.dataset.valid else "never: there is no validation set",
         "logs": f"every {spec.log_every}",
         "saves": f"{saves}at the end; keeps the last {spec.checkpoint.keep}",

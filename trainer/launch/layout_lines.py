@@ -1,6 +1,8 @@
 """A layout in words."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -9,6 +11,7 @@ from trainer.layout.placement import Placement
 from trainer.parallel.footprint import ON_HOST, Bytes
 from trainer.wording import counted, first_few, printable
 
+_NUMBERED = re.compile(r"((?:.*?\.)??)(0|[1-9][0-9]{0,8})(\..+)")
 _GROUPS_SHOWN = 2
 _RANKS_SHOWN = 4
 _UNITS = ("bytes", "kB", "MB", "GB", "TB")
@@ -27,7 +30,7 @@ def layout_entries(report: LayoutReport) -> dict[str, str]:
 
     tensors = [
         f"{printable(name)} {list(placement.shape)}: {where(placement)}"
-        for name, placement in report.placements.items()
+        for name, placement in _folded(report.placements)
     ]
     firsts = enumerate(report.first_layers)
     return {
@@ -35,6 +38,21 @@ def layout_entries(report: LayoutReport) -> dict[str, str]:
         "stages": ", ".join(f"{stage} from {printable(name)}" for stage, name in firsts),
         "memory": "\n".join(_memory(report)),
     }
+
+
+def _folded(placements: Mapping[str, Placement]) -> Iterator[tuple[str, Placement]]:
+    """Tensors of numbered layers that are placed alike get one name: `blocks.{0 to 7}.weight`."""
+    alike: dict[tuple[str, str, Placement], list[int]] = defaultdict(list)
+    for name, placement in placements.items():
+        if found := _NUMBERED.fullmatch(name):
+            alike[found[1], found[3], placement].append(int(found[2]))
+        else:
+            alike[name, "", placement] = []
+    for (before, after, placement), numbers in alike.items():
+        if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+            yield f"{before}{{{numbers[0]} to {numbers[-1]}}}{after}", placement
+        else:
+            yield from ((f"{before}{number}{after}", placement) for number in numbers or [""])
 
 
 def _memory(report: LayoutReport) -> list[str]:

@@ -5,6 +5,7 @@ exists stacks its saved config and its recipes' edits in place of the recipes. T
 resolved, paths anchored, and every check that needs no torch is made.
 """
 
+import math
 import os
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,10 +25,11 @@ from trainer.launch.config.recipes import Recipes, load_option, load_recipes, re
 from trainer.launch.config.references import escaped, resolve
 from trainer.launch.config.saved import Launch, SavedRun, read_saved, without
 from trainer.launch.config.targets import untrusted
-from trainer.launch.config.values import interpret
+from trainer.launch.config.values import Edit, interpret
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.checks import TRAINING_MODES, cross_check
+from trainer.spec.parallel import DEGREES
 from trainer.spec.run import RunSpec
 from trainer.spec.shape import ROOT, Key, Tree, dotted, leaves, shape_at, value_at
 from trainer.spec.validation import validate
@@ -81,6 +83,8 @@ def compose(command: Command) -> Composition:
                 layers += recipes.edits(saved.launch)
             stack = Stack().push(_base(saved, run_dir), *layers, *typed)
             _keep_settled(stack, saved)
+            if mode in TRAINING_MODES:
+                _make_room_for_layout(stack, saved)
 
     if saved is None:
         name_types(stack, command.home)
@@ -120,6 +124,19 @@ def _keep_settled(stack: Stack, saved: SavedRun) -> None:
             stack.push(Layer(nested(key, value), SAVED))
         elif shape.role is not Role.PLACEMENT and dotted(key) in saved.launch.settled:
             stack.push(Layer(nested(key, saved.launch.settled[dotted(key)]), SAVED))
+
+
+def _make_room_for_layout(stack: Stack, saved: SavedRun) -> None:
+    """A run on one host gives up its number of workers for a new layout that does not divide it."""
+    degrees = [value_at(stack.tree, ("parallel", name), 1) for name in DEGREES]
+    before = saved.spec.parallel
+    if (
+        stack.origins.get(("parallel", "workers")) == SAVED
+        and before.nodes == 1
+        and all(type(degree) is int and degree > 0 for degree in degrees)
+        and before.workers % math.prod(degrees)
+    ):
+        stack.push(Layer({"parallel": {"workers": Edit.RESET}}, SAVED))
 
 
 def _validated(

@@ -3,7 +3,7 @@
 import pytest
 
 from trainer.callbacks.outlet import Outlet
-from trainer.callbacks.profiler import TraceKeeper
+from trainer.callbacks.profiler.keeper import TraceKeeper
 from trainer.spec.callbacks.monitors import ProfilerSpec
 
 

@@ -14,10 +14,12 @@ from trainer.callbacks.flops.census import Census
 from trainer.callbacks.flops.meter import FlopsMeter
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.outlet import Outlet
-from trainer.callbacks.profiler import Profiler, TraceKeeper
+from trainer.callbacks.profiler.keeper import TraceKeeper
+from trainer.callbacks.profiler.tracer import Profiler
 from trainer.callbacks.prometheus.endpoint import Endpoint, listen
 from trainer.engine.callback import Callback
 from trainer.errors import Problems
+from trainer.rundir.files import why_unwritable
 from trainer.spec.callbacks.monitors import ClusterMonitorSpec, PrometheusSpec
 from trainer.spec.parallel import split_address
 
@@ -26,7 +28,7 @@ def check(plan: Plan, problems: Problems) -> None:
     wanted = plan.spec.callbacks
     for name in ("flops", "cluster_monitor", "prometheus"):
         spec = getattr(wanted, name)
-        if spec and spec.dir and (reason := unwritable(spec.dir)):
+        if spec and spec.dir and (reason := why_unwritable(Path(spec.dir))):
             problems.add(f"callbacks.{name}.dir", reason)
     if wanted.prometheus and isinstance(port := wanted.prometheus.port, int):
         with problems.collect():
@@ -38,15 +40,6 @@ def check(plan: Plan, problems: Problems) -> None:
         if profiler.ranks != "all" and max(profiler.ranks) >= plan.ranks:
             reason = f"There is no such worker: the highest rank is {plan.ranks - 1}."
             problems.add("callbacks.profiler.ranks", reason)
-
-
-def unwritable(name: str) -> str | None:
-    """Why a folder cannot be written to. It may be missing, if it can be made."""
-    folder = Path(name)
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not existing.is_dir():
-        return f"{existing} is not a folder."
-    return None if os.access(existing, os.W_OK | os.X_OK) else f"{existing} cannot be written to."
 
 
 def in_worker(station: Station) -> list[Callback]:

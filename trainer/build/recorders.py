@@ -4,12 +4,12 @@ import re
 from functools import partial
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from trainer import extras
-from trainer.build.monitors import unwritable
 from trainer.build.plan import Plan
 from trainer.build.station import Desk, Station
 from trainer.callbacks import mishaps
@@ -19,7 +19,7 @@ from trainer.callbacks.observer import Observer
 from trainer.callbacks.summary import collector
 from trainer.engine.callback import Callback
 from trainer.errors import Problems
-from trainer.report.secrets import masked
+from trainer.rundir.files import why_unwritable
 from trainer.spec.callbacks.recorders import FEWEST_POINTS, LandscapeSpec, MlflowSpec, SummarySpec
 from trainer.wording import counted, excerpt
 
@@ -57,7 +57,7 @@ def _check_mlflow(spec: MlflowSpec, problems: Problems) -> None:
     if uri is None:
         problems.add(key, "Give a server's URL or a directory, here or in MLFLOW_TRACKING_URI.")
     elif "://" not in uri:
-        if reason := unwritable(uri):
+        if reason := why_unwritable(Path(uri)):
             problems.add(key, reason)
     elif (scheme := re.split("[+:]", uri.lower())[0]) in _DATABASES:
         if not (find_spec("sqlalchemy") and find_spec("alembic")):
@@ -98,9 +98,9 @@ def in_worker(station: Station) -> list[Callback]:
 
 
 def _collector(station: Station, spec: SummarySpec) -> Callback:
-    plan, split = station.plan, station.plan.partition is not None
+    plan, is_split = station.plan, station.plan.partition is not None
     measurements, dumps = collector.calendars(spec, station.timeline, plan.spec.open_ended)
-    wants_gradients = not split if spec.gradients is None else spec.gradients
+    wants_gradients = not is_split if spec.gradients is None else spec.gradients
     return collector.Collector(
         spec=spec,
         measurements=measurements,
@@ -108,13 +108,13 @@ def _collector(station: Station, spec: SummarySpec) -> Callback:
         names=collector.chosen_parameters(plan.model, spec.histograms),
         weight=partial(_whole_weight, station),
         gradients=station.sink.gradients if wants_gradients else None,
-        collective=split,
+        collective=is_split,
         split=plan.dataset.train,
         seed=plan.spec.seed,
         group=station.group,
         pulse=station.pulse,
         post=station.post,
-        exports=station.run.path / collector.EXPORTS,
+        exports=station.run.exported_tensors,
     )
 
 
@@ -136,7 +136,7 @@ def _landscape(station: Station, spec: LandscapeSpec) -> Callback:
     return Landscape(
         spec=spec,
         stops=_stops(plan, spec),
-        trail=Trail(station.run.path / "landscape", plan.spec.checkpoint.key_file),
+        trail=Trail(station.run.landscape_weights, plan.spec.checkpoint.key_file),
         learner=station.learner,
         result=station.result,
         task=plan.task,
@@ -167,7 +167,7 @@ def in_supervisor(desk: Desk) -> list[Observer]:
 
 
 def _lineage(desk: Desk) -> Lineage:
-    return Lineage.of(desk.run, desk.plan.dataset, desk.plan.parameters, hide=partial(masked, ""))
+    return Lineage.of(desk.run, desk.plan.dataset, desk.plan.parameters)
 
 
 def _summary_writer(desk: Desk, spec: SummarySpec, complain: mishaps.Complain) -> Observer:

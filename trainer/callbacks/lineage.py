@@ -1,9 +1,8 @@
 """Where a run came from. The config is read from its file, where `${oc.env:...}` is unresolved."""
 
 import platform
-import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -13,12 +12,9 @@ import yaml
 
 from trainer.data import Dataset
 from trainer.rundir.paths import RunDir
+from trainer.spec.secrets import masked, without_credentials
 
 _GIT_SECONDS = 5
-
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
 @dataclass(frozen=True)
@@ -28,8 +24,8 @@ class Lineage:
     """What the config does not say."""
 
     @classmethod
-    def of(cls, run: RunDir, dataset: Dataset, parameters: int, hide: Callable[[Any], Any]) -> Self:
-        """`hide` takes the secrets out of a config, as records are shared."""
+    def of(cls, run: RunDir, dataset: Dataset, parameters: int) -> Self:
+        """Without the config's secrets, as records are shared."""
         splits = {"train": dataset.train, "valid": dataset.valid, "test": dataset.test}
         facts = {
             "parameters": str(parameters),
@@ -44,9 +40,9 @@ class Lineage:
             facts["git.commit"] = commit
             if (changes := _git("status", "--porcelain", "--untracked-files=no")) is not None:
                 facts["git.modified"] = "true" if changes else "false"
-        config = hide(yaml.safe_load(run.config.read_bytes()))
+        config = masked("", yaml.safe_load(run.config.read_bytes()))
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-        return cls(without_passwords(text), facts)
+        return cls(without_credentials(text), facts)
 
     def keys(self, under: str = "") -> dict[str, str]:
         """The config's values as it spells them, by dotted key."""

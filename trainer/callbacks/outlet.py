@@ -1,9 +1,10 @@
 """A folder for a monitor's files. Failing to write one is never a reason to lose a run."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from trainer.rundir.files import replacing
 
 
 class Outlet:
@@ -23,13 +24,9 @@ class Outlet:
     def replace(self, name: str, content: bytes) -> bool:
         """Readers see the old file or the new one. It is not synced, which would hold up a run."""
         path = self.folder / name
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
         with self._trying(path):
-            try:
-                partial.write_bytes(content)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with replacing(path, durably=False) as file:
+                file.write(content)
             return True
         return False
 

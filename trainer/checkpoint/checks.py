@@ -1,13 +1,13 @@
 """What can be known of the checkpoint settings before training, without any network."""
 
 import math
-import os
 
 from trainer.checkpoint.encryption import optional_key
 from trainer.checkpoint.manifest import MAX_BYTES
 from trainer.checkpoint.mirror.remote import SUBJECT, check_driver, is_url, local_path
 from trainer.errors import Problems, refuse
 from trainer.layout.placement import Layout
+from trainer.rundir.files import why_unwritable
 from trainer.spec.checkpoint import CheckpointSpec
 
 _PIECE_BYTES = 85
@@ -42,9 +42,5 @@ def check_layout(layout: Layout) -> None:
 
 
 def _check_directory(location: str) -> None:
-    path = local_path(location).absolute()
-    existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
-    if not existing.is_dir():
-        raise refuse(SUBJECT, f"{existing} is not a directory.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise refuse(SUBJECT, f"{existing} cannot be written to.")
+    if reason := why_unwritable(local_path(location).absolute()):
+        raise refuse(SUBJECT, reason)

@@ -1,6 +1,5 @@
 """A run's last words: `summary.json`, and what to type next."""
 
-import json
 import os
 import shlex
 from pathlib import Path
@@ -34,14 +33,6 @@ def summarize(outcome: Outcome, recorder: Recorder, stored: dict[str, Any] | Non
         "inexact_reasons": progress.get("inexact", []),
         **{k: v for observer in recorder.observers for k, v in observer.additions().items()},
     }
-
-
-def read_summary(run: RunDir) -> Summary | None:
-    try:
-        summary = json.loads(run.summary.read_bytes())
-    except (OSError, ValueError):
-        return None
-    return summary if isinstance(summary, dict) else None
 
 
 def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:

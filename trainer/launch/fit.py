@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import socket
 import time
 from pathlib import Path
@@ -21,7 +20,7 @@ from trainer.engine import recompute
 from trainer.errors import EXIT_DONE, InputError, RunError, refuse
 from trainer.launch import cluster, exit_export, joining
 from trainer.launch.describe import opening_lines
-from trainer.launch.ending import closing_lines, read_summary, summarize
+from trainer.launch.ending import closing_lines, summarize
 from trainer.launch.preparation import Preparation, prepare_run
 from trainer.launch.report import leave_report
 from trainer.launch.request import Request
@@ -31,7 +30,7 @@ from trainer.launch.supervisor.rendezvous import Rendezvous
 from trainer.launch.supervisor.signals import Signals
 from trainer.launch.supervisor.stop_files import StopFiles
 from trainer.launch.supervisor.supervisor import Outcome, Supervisor
-from trainer.rundir.files import write_json
+from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
@@ -88,9 +87,9 @@ class _Launch:
             self._screen.say(fields["message"])
 
     def _has_nothing_to_do(self, request: Request, run: RunDir) -> bool:
-        summary = read_summary(run)
+        summary = read_json(run.summary)
         # Further hosts are on their way, and need to be told.
-        if not summary or summary.get("status") != "finished" or self._listener:
+        if summary.get("status") != "finished" or self._listener:
             return False
         changes = [change for change in request.changes if change.role is not Role.PLACEMENT]
         idle = [change.key for change in changes if change.role is Role.SHAPING]
@@ -203,19 +202,13 @@ def _refuse_foreign_files(run: RunDir) -> None:
     ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
     ours += [run.timing, run.diagnostics, run.landscape, run.report]
     # A start that crashed before it wrote the config leaves these two, and they both have digests.
-    ours += [path for path in (run.preprocessing, run.launch) if not _has_digests(path)]
+    ours += [path for path in (run.preprocessing, run.launch) if "digests" not in read_json(path)]
     if found := [path.name for path in ours if path.exists()]:
         raise refuse(
             "run_dir",
             f"It has {', '.join(found)} but no {run.config.name}, so it cannot be resumed, and a "
             "new run would overwrite them. Put the config back, or choose another directory.",
         )
-
-
-def _has_digests(path: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return "digests" in json.loads(path.read_bytes())
-    return False
 
 
 def _record_start(recorder: Recorder, preparation: Preparation) -> None:

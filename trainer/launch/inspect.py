@@ -1,9 +1,7 @@
 """`mode=inspect`: list and verify stored weights. It writes nothing, and a run may be live."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from trainer.checkpoint.encryption import optional_key
@@ -24,6 +22,7 @@ from trainer.checkpoint.sources import (
 from trainer.checkpoint.tensors import dtype_name
 from trainer.errors import EXIT_DONE, InputError, Problems, RunError
 from trainer.launch.request import Request
+from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
 from trainer.wording import escaped, excerpt
 
@@ -116,7 +115,7 @@ def _verify(directory: Path, manifest: Manifest, key_file: KeyFile) -> str:
 def _open_result(run: RunDir, key_file: KeyFile) -> Source | None:
     path = result_path(run)
     if path is None:
-        if _is_finished(run):
+        if read_json(run.summary).get("status") == "finished":
             raise DamagedSource(run.path, f"the run has finished, but {run.model.name} is missing")
         _say("  result: none yet")
         return None
@@ -125,12 +124,6 @@ def _open_result(run: RunDir, key_file: KeyFile) -> Source | None:
     except InputError:
         raise DamagedSource(path, f"{path.name} is not a safetensors file") from None
     return open_source(path, key_file)
-
-
-def _is_finished(run: RunDir) -> bool:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return bool(json.loads(run.summary.read_bytes())["status"] == "finished")
-    return False
 
 
 def _summary(manifest: Manifest) -> str:

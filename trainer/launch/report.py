@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer.errors import EXIT_DONE, RunError, refuse
 from trainer.launch.config.paths import exists, neighbour_hint
 from trainer.launch.request import Request
-from trainer.report import holds_sweep, write_report
+from trainer.report import write_report
 from trainer.rundir.paths import RunDir
 from trainer.wording import printable
 
@@ -20,7 +20,7 @@ def report(request: Request) -> int:
     run = RunDir(spec.run_dir)
     if not exists(spec.run_dir):
         raise refuse("run_dir", f"It does not exist.{neighbour_hint(spec.run_dir)}")
-    if not (any(map(exists, (run.config, run.launch, run.metrics))) or holds_sweep(run)):
+    if not (any(map(exists, (run.config, run.launch, run.metrics))) or run.holds_sweep()):
         raise refuse("run_dir", "It holds neither a run nor a sweep.")
     output = Path(spec.output) if spec.output else run.report
     # This also keeps the page from taking the place of the data, or of any other file of a run.

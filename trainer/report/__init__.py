@@ -6,19 +6,12 @@ It is made from the directory's files alone, takes no lock, and imports neither 
 from pathlib import Path
 
 from trainer.rundir.files import write_text
-from trainer.rundir.paths import RunDir
-
-SWEEP_MARKER = ".sweep"
-SWEEP_RESULTS = "results.csv"
-
-
-def holds_sweep(run: RunDir) -> bool:
-    return (run.path / SWEEP_MARKER).exists() and not run.holds_run()
+from trainer.rundir.paths import SWEEP_RESULTS, RunDir
 
 
 def write_report(run: RunDir, output: Path | None = None) -> Path:
     """Write the page of the run or sweep in this directory, and return its path."""
-    if holds_sweep(run):
+    if run.holds_sweep():
         from trainer.report.sweep import sweep_page
 
         page = sweep_page(run.path / SWEEP_RESULTS)

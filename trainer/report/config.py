@@ -6,8 +6,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from trainer.report.markup import Html, note, section, table, tag
-from trainer.report.secrets import masked
 from trainer.report.values import shortened, spelled
+from trainer.spec.secrets import masked
 from trainer.spec.shape import ROOT, Key, Shape, dotted
 
 Difference = tuple[str, str, str]

@@ -4,8 +4,8 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from trainer.report.secrets import without_credentials
 from trainer.report.values import shortened
+from trainer.spec.secrets import without_credentials
 from trainer.wording import without_controls
 
 # Half a surrogate pair cannot be encoded, and a direction override would reorder its neighbours.

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.report.record import Goal, Record
-from trainer.report.secrets import masked
 from trainer.report.values import as_number, spelled
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import REPEATS
+from trainer.spec.secrets import masked
 
 _FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
 

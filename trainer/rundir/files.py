@@ -1,4 +1,4 @@
-"""Writes that leave a file whole or as it was."""
+"""Writes that leave a file whole or as it was, and reading what they wrote."""
 
 import json
 import math
@@ -7,6 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """Why a folder cannot be written to. It may be missing, if it can be made."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        return f"{existing} is not a directory."
+    return None if os.access(existing, os.W_OK | os.X_OK) else f"{existing} cannot be written to."
 
 
 def sync_directory(path: Path) -> None:
@@ -18,18 +26,20 @@ def sync_directory(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that durably takes the place of `path` if the block ends well."""
+def replacing(path: Path, durably: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends well."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync_directory(path.parent)
+    if durably:
+        sync_directory(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -39,6 +49,15 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, strict_json(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+SWEEP_MARKER = ".sweep"
+SWEEP_RESULTS = "results.csv"
+
 
 class RunDir:
     def __init__(self, path: str | Path) -> None:
@@ -20,8 +23,15 @@ class RunDir:
         self.stop = self.path / "STOP"
         self.model = self.path / "model.safetensors"
         self.checkpoints = self.path / "checkpoints"
+        self.landscape_weights = self.path / "landscape"
+        self.tensorboard = self.path / "tensorboard"
+        self.exported_tensors = self.path / "tensors"
+        self.mlflow = self.path / "mlflow.json"
         self.lock = self.path / ".lock"
 
     def holds_run(self) -> bool:
         """The config is the last file that a new run writes before it trains."""
         return self.config.is_file()
+
+    def holds_sweep(self) -> bool:
+        return (self.path / SWEEP_MARKER).exists() and not self.holds_run()

@@ -1,8 +1,7 @@
 """The callback: it keeps weights on the way, and draws once the final checkpoint is saved."""
 
-import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +17,7 @@ from trainer.engine.callback import Boundary, Callback
 from trainer.engine.evaluate import evaluate
 from trainer.engine.learner import Learner
 from trainer.errors import InputError
-from trainer.rundir.files import write_json
+from trainer.rundir.files import read_json, write_json
 from trainer.rundir.paths import RunDir
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
@@ -96,10 +95,8 @@ class Landscape(Callback):
             self.trail.erase()
 
     def _is_drawn(self, about: dict[str, Any]) -> bool:
-        with suppress(OSError, ValueError, AttributeError):
-            drawn = json.loads(self.run.landscape.read_bytes())
-            return all(drawn.get(name) == value for name, value in about.items())
-        return False
+        drawn = read_json(self.run.landscape)
+        return all(drawn.get(name) == value for name, value in about.items())
 
     def _views(self, step: int, result_step: int) -> Iterator[View]:
         spec = self.spec

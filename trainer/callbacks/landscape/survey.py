@@ -1,7 +1,6 @@
 """Working out the surfaces: the leader chooses each plane, and all ranks share its grid."""
 
 import hashlib
-import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from trainer.callbacks.landscape import plane
 from trainer.callbacks.landscape.trail import Trail
 from trainer.callbacks.mishaps import Complain, reason_of
 from trainer.engine.callback import ClosingStoppedError
-from trainer.rundir.files import strict_json, write_json
+from trainer.rundir.files import read_json, strict_json, write_json
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.spec.callbacks.recorders import FEWEST_POINTS, LandscapeSpec
@@ -57,8 +56,7 @@ class Survey:
 
     def surfaces(self, views: Sequence[View]) -> list[Surface]:
         """A collective, which only the leader gets an answer from."""
-        with suppress(OSError, ValueError, TypeError):
-            self._rows = dict(json.loads(self.trail.grids.read_bytes())) if self.group.leads else {}
+        self._rows = read_json(self.trail.grids) if self.group.leads else {}
         found = [surface for view in views if (surface := self._surface(view))]
         return found if self.group.leads else []
 

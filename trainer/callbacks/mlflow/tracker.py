@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from trainer.callbacks.lineage import Lineage, without_passwords
+from trainer.callbacks.lineage import Lineage
 from trainer.callbacks.mishaps import Complain, reason_of
 from trainer.callbacks.observer import Observer
 from trainer.checkpoint.child import Child
 from trainer.rundir.files import write_json
 from trainer.rundir.paths import RunDir
 from trainer.spec.callbacks.recorders import MlflowSpec
+from trainer.spec.secrets import without_credentials
 from trainer.wording import excerpt
 
 _UPDATE_SECONDS = 2.0
@@ -93,7 +94,7 @@ class Tracker(Observer):
             raise OSError(0, f"its sender ended with status {self._child.process.wait()}")
         self._asked = False
         if reason := json.loads(line)["answer"]:
-            self._fail(excerpt(without_passwords(reason), 300))
+            self._fail(excerpt(without_credentials(reason), 300))
         return True
 
     def _fail(self, reason: str) -> None:
@@ -104,8 +105,7 @@ class Tracker(Observer):
 
 def _stored(run: RunDir, identity: str) -> str:
     """An earlier one wins. It is stored first, so that no kill can lead to two MLflow runs."""
-    path = run.path / "mlflow.json"
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        return uuid.UUID(json.loads(path.read_bytes())["id"]).hex
-    write_json(path, {"format": 1, "id": identity})
+        return uuid.UUID(json.loads(run.mlflow.read_bytes())["id"]).hex
+    write_json(run.mlflow, {"format": 1, "id": identity})
     return identity

@@ -25,8 +25,6 @@ from trainer.spec.callbacks.recorders import SummarySpec
 from trainer.spec.interval import EVERY_EPOCH, Interval
 
 TOPIC = "summary"
-DIRECTORY = "tensorboard"
-EXPORTS = "tensors"
 
 _BY_DEFAULT = 5
 _BINS = 30

@@ -37,7 +37,7 @@ class SummaryWriter(Observer):
     ) -> None:
         self._spec = spec
         self._run = run
-        self._directory = run.path / collector.DIRECTORY
+        self._directory = run.tensorboard
         self._dataset = dataset
         self._origins = origins
         self._graph = graph

@@ -1,11 +1,10 @@
 """Where a run's time went, over all its launches: `timing.json`."""
 
 import contextlib
-import json
 import time
 from collections import defaultdict
 
-from trainer.rundir.files import write_json
+from trainer.rundir.files import read_json, write_json
 from trainer.rundir.paths import RunDir
 from trainer.state import Lap
 
@@ -18,8 +17,8 @@ class Timesheet:
     def __init__(self, run: RunDir) -> None:
         self._path = run.timing
         self._seconds: dict[str, float] = defaultdict(float)
-        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-            stored = json.loads(self._path.read_bytes())
+        with contextlib.suppress(ValueError, TypeError):
+            stored = read_json(self._path)
             self._seconds |= {name: float(seconds) for name, seconds in stored.items()}
         self._earlier = sum(self._seconds.values())
         self._written_at = time.monotonic()

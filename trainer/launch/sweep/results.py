@@ -10,12 +10,9 @@ from typing import Literal
 
 from trainer.data.predictions import not_a_formula
 from trainer.engine.objective import Objective
-from trainer.launch.ending import read_summary
 from trainer.launch.sweep.point import Point
-from trainer.report import SWEEP_RESULTS
+from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
-
-RESULTS = SWEEP_RESULTS
 
 Status = Literal["finished", "stopped", "failed", "pending"]
 
@@ -36,7 +33,7 @@ class Result:
 
 
 def read_result(run: RunDir) -> Result | None:
-    if not (summary := read_summary(run)):
+    if not (summary := read_json(run.summary)):
         return None
     metrics = summary["metrics"] if summary["status"] == "finished" else {}
     scalars = {n: v for n, v in metrics.items() if "/" in n and isinstance(v, int | float)}

@@ -14,12 +14,12 @@ from trainer.launch.supervisor.signals import STOP_SIGNALS, Signals
 from trainer.launch.sweep.order import LOG, Order
 from trainer.launch.sweep.point import Point
 from trainer.launch.sweep.pool import Capacity, Job, Pool
-from trainer.launch.sweep.results import RESULTS, Result, read_result, results_csv
+from trainer.launch.sweep.results import Result, read_result, results_csv
 from trainer.launch.sweep.settings import OWN_LAUNCHER, Settings
 from trainer.launch.sweep.submission import Lifeline, Submitter
 from trainer.launch.sweep.survey import Needs
 from trainer.rundir.files import write_text
-from trainer.rundir.paths import RunDir
+from trainer.rundir.paths import SWEEP_RESULTS, RunDir
 
 
 class Runner:
@@ -116,7 +116,7 @@ class Runner:
         return RunDir(self._directory / point.name)
 
     def _write(self) -> None:
-        path = self._directory / RESULTS
+        path = self._directory / SWEEP_RESULTS
         try:
             write_text(path, results_csv(self.results, self._objective))
         except OSError as error:

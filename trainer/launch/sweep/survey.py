@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from trainer.checkpoint.result import result_path
 from trainer.engine.objective import Objective
 from trainer.errors import InputError, refuse
-from trainer.launch.ending import read_summary
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import Request, load_request
 from trainer.launch.sweep.composing import Composed
 from trainer.launch.sweep.pool import Capacity
+from trainer.rundir.files import read_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
@@ -101,5 +101,5 @@ def _is_finished(request: Request) -> bool:
         with locked(run):
             pass  # Refuses a point that some other command is training.
     unchanged = all(change.role is Role.PLACEMENT for change in request.changes)
-    finished = (read_summary(run) or {}).get("status") == "finished"
+    finished = read_json(run.summary).get("status") == "finished"
     return finished and unchanged and result_path(run) is not None

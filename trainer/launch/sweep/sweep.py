@@ -10,7 +10,7 @@ from trainer.callbacks.screen import Screen
 from trainer.engine.objective import Objective
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
 from trainer.launch.config.saved import read_saved
-from trainer.launch.ending import as_typed, closing_lines, read_summary
+from trainer.launch.ending import as_typed, closing_lines
 from trainer.launch.fit import new_directory
 from trainer.launch.report import leave_report
 from trainer.launch.supervisor.signals import Signals
@@ -18,15 +18,15 @@ from trainer.launch.sweep.composing import Composed, compose_point, for_each
 from trainer.launch.sweep.point import Point
 from trainer.launch.sweep.pool import Capacity
 from trainer.launch.sweep.ranking import aligned, table_lines, tally, winner
-from trainer.launch.sweep.results import RESULTS, mean_objective
+from trainer.launch.sweep.results import mean_objective
 from trainer.launch.sweep.runner import Runner
 from trainer.launch.sweep.search import Search, Trial
 from trainer.launch.sweep.settings import Settings
 from trainer.launch.sweep.space import Space
 from trainer.launch.sweep.survey import Needs, Surveyor
-from trainer.report import SWEEP_MARKER
+from trainer.rundir.files import read_json
 from trainer.rundir.lock import locked
-from trainer.rundir.paths import RunDir
+from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.runtime.device import gpu_count
 from trainer.wording import counted
 
@@ -157,7 +157,7 @@ class Sweep:
         results = list(runner.results.values())
         statuses = {result.status for result in results}
         lines = ["", *table_lines(runner.results, objective), ""]
-        lines.append(f"results    {as_typed(directory / RESULTS)}")
+        lines.append(f"results    {as_typed(directory / SWEEP_RESULTS)}")
         run = RunDir(directory)
         leave_report(run, self._screen.say)
         if run.report.is_file():
@@ -177,13 +177,13 @@ class Sweep:
 
 def _predict_lines(run: RunDir) -> list[str]:
     """In the run's own words, which know what its model takes."""
-    summary = read_summary(run)
+    summary = read_json(run.summary)
     lines = closing_lines(summary, read_saved(run).spec, run) if summary else []
     return [line for line in lines if line.startswith("predict ")]
 
 
 def _refuse_foreign_results(directory: Path) -> None:
-    for path in (directory / RESULTS, RunDir(directory).report):
+    for path in (directory / SWEEP_RESULTS, RunDir(directory).report):
         if path.exists() and not (directory / SWEEP_MARKER).exists():
             reason = f"It has a {path.name} that no sweep wrote, and this one would overwrite it."
             raise refuse("run_dir", f"{reason} Move the file, or choose another directory.")

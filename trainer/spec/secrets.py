@@ -1,4 +1,4 @@
-"""A report is passed around, so it hides even the secrets that were typed into a config."""
+"""Hiding the secrets that were typed into a config, in reports and records that are shared."""
 
 import re
 from typing import Any

@@ -1,11 +1,9 @@
-"""`callbacks.profiler`: workers trace some steps, and the supervisor stores the traces."""
+"""A worker's part: tracing the chosen steps, and sending the trace in pieces."""
 
 import contextlib
 import os
-import re
 import tempfile
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,16 +11,13 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from trainer.callbacks.observer import Observer
-from trainer.callbacks.outlet import Outlet
 from trainer.engine.callback import Boundary, Callback
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.spec.callbacks.monitors import ProfilerSpec
 
-_TOPIC = "profiler"
+TOPIC = "profiler"
 _PIECE_CHARACTERS = 2**20
-_TRACE_NAME = re.compile(r"rank-\d+-steps-\d+-(\d+)\.json")
 
 _recording, _marking = contextlib.ExitStack(), contextlib.ExitStack()
 """They belong to the process: a group that breaks leaves its profiler running."""
@@ -103,8 +98,8 @@ class Profiler(Callback):
             finished.export_chrome_trace(str(path))
             with path.open(encoding="utf-8", errors="replace") as file:
                 while piece := file.read(_PIECE_CHARACTERS):
-                    self._post(_TOPIC, piece=piece)
-        self._post(_TOPIC, name=name, first=first, last=last)
+                    self._post(TOPIC, piece=piece)
+        self._post(TOPIC, name=name, first=first, last=last)
 
     @contextlib.contextmanager
     def _carefully(self) -> Iterator[None]:
@@ -112,47 +107,9 @@ class Profiler(Callback):
             with self._pulse.slowly("profiling"), warnings.catch_warnings(action="ignore"):
                 yield
         except (OSError, RuntimeError) as error:
-            self._post(_TOPIC, failure=f"Rank {self._group.rank} has no trace ({error})")
+            self._post(TOPIC, failure=f"Rank {self._group.rank} has no trace ({error})")
 
 
 def _stop() -> None:
     _marking.close()
     _recording.close()
-
-
-class TraceKeeper(Observer):
-    def __init__(self, spec: ProfilerSpec, files: Outlet, emit: Callable[..., None]) -> None:
-        self._steps = range(spec.start, spec.start + spec.steps)
-        self._files = files
-        self._emit = emit
-        self._pieces: defaultdict[int, bytearray] = defaultdict(bytearray)
-
-    def on_start(self, step: int, last_step: int | None) -> None:
-        """Steps that were undone are traced again, and must not show twice."""
-        self._pieces.clear()
-        traced = False
-        for path in self._files.folder.glob("rank-*.json"):
-            if match := _TRACE_NAME.fullmatch(path.name):
-                traced |= int(match[1]) in self._steps
-                if int(match[1]) > step:
-                    self._files.remove(path.name)
-        if step >= self._steps[-1] and not traced:
-            self._files.complain(
-                f"Nothing is traced, as step {self._steps[-1]:,} is past. "
-                f"Set callbacks.profiler.start above {step:,}"
-            )
-
-    def on_note(self, rank: int, topic: str, fields: Mapping[str, Any]) -> None:
-        if topic != _TOPIC:
-            return
-        if "piece" in fields:
-            self._pieces[rank] += fields["piece"].encode()
-            return
-        trace = bytes(self._pieces.pop(rank, b""))
-        if "failure" in fields:
-            self._files.complain(fields["failure"])
-        elif self._files.replace(fields["name"], trace):
-            first, last, path = fields["first"], fields["last"], self._files.folder / fields["name"]
-            message = f"The trace of steps {first:,} to {last:,} is in {path}."
-            file = f"{path.parent.name}/{path.name}"
-            self._emit("profiled", rank=rank, first=first, last=last, file=file, message=message)

@@ -1,0 +1,1 @@
+"""`callbacks.profiler`: workers trace some steps, and the supervisor stores the traces."""

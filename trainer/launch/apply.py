@@ -1,33 +1,25 @@
 """`mode=eval` and `mode=predict`: a trained model applied to data. Both only read the run."""
 
-import math
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import torch
 
-from trainer.build import open_trained
-from trainer.build.trained import Opened, task_for
+from trainer.build.trained import Opened
 from trainer.data import Preprocessing, Split, prepare, read_examples, read_inputs
 from trainer.data.predictions import format_predictions, formula_notices
 from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
 from trainer.export.destination import check_destination, creating
-from trainer.export.onnx_runtime import open_onnx
-from trainer.launch.config.layers import COMMAND_LINE, SAVED
 from trainer.launch.generate import continue_prompt, for_terminal, read_prompt
-from trainer.launch.preparation import idle_parallel_keys
+from trainer.launch.opening import open_model
 from trainer.launch.request import Request
 from trainer.rundir.files import strict_json
 from trainer.rundir.paths import RunDir
-from trainer.runtime.device import choose_device
 from trainer.spec.checks import generation_keys
-from trainer.spec.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec
 from trainer.spec.run import RunSpec
 from trainer.wording import counted, printable
 
@@ -37,7 +29,7 @@ _NOT_TEXT_TABLES = {".gz", ".zip", ".json", ".jsonl", ".npy", ".parquet", ".xls"
 
 def evaluate(request: Request) -> int:
     """Score `input`, or the run's held-out splits. `output` gets the metrics as JSON."""
-    with _open_model(request) as model:
+    with open_model(request) as model:
         return _evaluate(request.spec, model)
 
 
@@ -65,7 +57,7 @@ def _evaluate(spec: RunSpec, model: Opened) -> int:
 
 def predict(request: Request) -> int:
     """Write the predictions to `output`, or else to standard output."""
-    with _open_model(request) as model:
+    with open_model(request) as model:
         return _predict(request, model)
 
 
@@ -138,57 +130,6 @@ def _predict_rows(spec: RunSpec, model: Opened) -> int:
         count = counted(len(outputs), "prediction")
         print(printable(f"Wrote {count} to {spec.output}, with {model.description}."))
     return EXIT_DONE
-
-
-def _open_model(request: Request) -> AbstractContextManager[Opened]:
-    if (parallel := _asked_layout(request)) is None:
-        return nullcontext(_open_whole(request.spec))
-    from trainer.launch.split_model import open_split
-
-    return open_split(request.spec.model_copy(update={"parallel": parallel}))
-
-
-def _asked_layout(request: Request) -> ParallelSpec | None:
-    """The command's degrees and not the run's, so that any run can be used on one device."""
-    spec, origins, problems = request.spec, request.composition.stack.origins, Problems()
-    # A recipe is there for training too. Over a saved run, its degrees are not stacked.
-    typed = {
-        name
-        for name in ParallelSpec.model_fields
-        if (origin := origins.get(("parallel", name), SAVED)) != SAVED
-        and (request.saved or origin == COMMAND_LINE)
-    }
-    degrees = {name: getattr(spec.parallel, name) if name in typed else 1 for name in DEGREES}
-    workers = math.prod(degrees.values())
-    parallel = spec.parallel.model_copy(update=degrees | {"workers": workers})
-    problems.found += idle_parallel_keys(parallel, origins)
-    if workers > 1 and _is_onnx(spec):
-        problems.add("weights", "An ONNX file runs whole. Leave out the parallel keys.")
-    if workers > 1 and spec.parallel.nodes > 1:
-        problems.add("parallel.nodes", f"mode={spec.mode} runs on one host. Leave it out.")
-    if workers > MAX_WORKERS_PER_HOST:
-        reason = f"That layout takes {workers:,} workers, and a host runs {MAX_WORKERS_PER_HOST}."
-        problems.add(f"parallel.{max(degrees, key=degrees.__getitem__)}", reason)
-    elif workers > 1 and "workers" in typed and spec.parallel.workers != workers:
-        reason = f"mode={spec.mode} runs one copy of the model, on {workers}. Leave it out."
-        problems.add("parallel.workers", reason)
-    problems.raise_if_any()
-    return parallel if workers > 1 else None
-
-
-def _is_onnx(spec: RunSpec) -> bool:
-    return str(spec.weights).lower().endswith(".onnx")
-
-
-def _open_whole(spec: RunSpec) -> Opened:
-    if isinstance(spec.weights, str) and _is_onnx(spec):
-        forward, fitted = open_onnx(spec.weights)
-        task = task_for(spec, fitted)
-        return Opened(forward, torch.device("cpu"), task, fitted, spec.weights)
-    device = choose_device(spec.device)
-    trained = open_trained(spec)
-    model = trained.model.to(device)
-    return Opened(model, device, trained.task, trained.preprocessing, trained.description)
 
 
 def _splits_to_score(spec: RunSpec, fitted: Preprocessing) -> dict[str, Split]:

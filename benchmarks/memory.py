@@ -10,7 +10,6 @@ the same launch with a model of width 16. It needs Linux, about 12 GB of memory 
 
 import argparse
 import contextlib
-import json
 import random
 import re
 import subprocess
@@ -19,7 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
-TRAIN = [sys.executable, "-P", "-m", "trainer"]
+from workloads import TRAIN, events
+
 TARGET = 0.45
 LAUNCHES = {"start, 2 steps, 2 saves": "steps=2", "load, 1 step, 1 save": "steps=3"}
 MIB = 2**20
@@ -33,9 +33,7 @@ def high_water_mark(pid: int) -> int:
 
 
 def worker_pids(run: Path) -> list[int]:
-    events = run / "events.jsonl"
-    rows = map(json.loads, events.read_text().split("\n")[:-1] if events.exists() else [])
-    return [row["pid"] for row in rows if row["event"] == "worker_started"]
+    return [row["pid"] for row in events(run, "worker_started")]
 
 
 def peaks(words: list[str], run: Path) -> tuple[int, int]:

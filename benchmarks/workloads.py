@@ -227,10 +227,5 @@ def events(run_dir: Path, name: str) -> list[dict]:
     return [row for row in map(json.loads, lines) if row["event"] == name]
 
 
-def training_seconds(run_dir: Path) -> float:
-    """From the first worker's start until the result is stored."""
-    return events(run_dir, "finished")[-1]["time"] - events(run_dir, "worker_started")[0]["time"]
-
-
 def spread(values: list[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

@@ -166,7 +166,7 @@ def test_a_discarded_result_does_not_come_back(tmp_path, folder):
     bench = started(tmp_path / "run", folder).save(1, pinned=True)
     write_result(bench.run, bench.spec, state(1).under("model/"), 1)
     assert (folder / "model.safetensors").exists()
-    discard_result(bench.run, bench.spec)
+    discard_result(bench.run)
     bench.save(2)
     assert not (folder / "model.safetensors").exists()
 

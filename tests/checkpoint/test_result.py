@@ -79,7 +79,7 @@ def test_a_result_that_training_has_passed_is_not_used(tmp_path):
     bench = Bench(tmp_path).save(2, pinned=True)
     write_result(bench.run, bench.spec, weights(1), 1)
     assert read(bench.save(3), None)[1] == "the checkpoint of step 3"
-    discard_result(bench.run, bench.spec)
+    discard_result(bench.run)
     assert not bench.run.model.exists()
 
 

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.faults.harness import fit
+from tests.faults.harness import RECIPE, fit
 
 
 @pytest.fixture(scope="session")
@@ -10,8 +10,8 @@ def undisturbed(tmp_path_factory):
     """The directory of a run with these arguments and no fault. Each is trained once."""
 
     @functools.cache
-    def run(*arguments):
-        done = fit(tmp_path_factory.mktemp("undisturbed") / "run", *arguments)
+    def run(*arguments, recipe=RECIPE):
+        done = fit(tmp_path_factory.mktemp("undisturbed") / "run", *arguments, recipe=recipe)
         assert not done.faults()
         return done.dir
 

@@ -64,7 +64,7 @@ def write_result(
     return path
 
 
-def discard_result(run: RunDir, spec: CheckpointSpec) -> None:
+def discard_result(run: RunDir) -> None:
     """Remove the result of a run that trains on. The mirror's goes with its next update."""
     try:
         for path in _paths(run):

@@ -19,7 +19,7 @@ from trainer.checkpoint.mindspore.wire import Malformed
 from trainer.checkpoint.reader import load
 from trainer.checkpoint.result import Which, read_weights
 from trainer.checkpoint.shelf import STEP
-from trainer.checkpoint.tensors import read_safetensors
+from trainer.checkpoint.tensors import SHA256, read_safetensors
 from trainer.errors import InputError, Problem, RunError, refuse
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
@@ -29,7 +29,6 @@ from trainer.wording import excerpt
 _HEAD_BYTES = 512
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _ZIP_START = b"PK\x03\x04"
-_OWN_HASH = "train.sha256"
 _FORMATS = "a run, a checkpoint directory, a safetensors file or a MindSpore .ckpt"
 
 
@@ -199,7 +198,7 @@ def _open_encrypted(path: Path, key_file: KeyFile) -> Source:
 def _open_safetensors(path: Path) -> Source:
     # This checks the header against the file's size, before the whole is read.
     with safe_open(path, "numpy") as file:
-        hashed = _OWN_HASH in (file.metadata() or {})
+        hashed = SHA256 in (file.metadata() or {})
     tensors, metadata = read_safetensors(path)
     checked = "the hash matches" if hashed else "structure only: the file has no checksum"
     if metadata.pop("format", None) != "ms":

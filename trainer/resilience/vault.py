@@ -141,7 +141,7 @@ class Vault:
         if result_path(self.store.run):
             self._saver.wait()
             if step in self.store.steps():
-                discard_result(self.store.run, self.store.spec)
+                discard_result(self.store.run)
 
     def _score(self, state: TrainState) -> float | None:
         progress = state.progress

@@ -34,6 +34,19 @@ def test_all_that_cannot_work_is_refused_by_key_at_once(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("callback", "name"),
+    [("summary", "tensors/step-9/mine.npy"), ("landscape", "landscape/step-9.safetensors")],
+)
+def test_a_new_run_does_not_clear_a_folder_that_is_not_its_own(tmp_path, callback, name):
+    mine = tmp_path / "run" / name
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    run = fit(tmp_path / "run", "steps=5", f"callbacks.{callback}={{}}", status=2)
+    assert f"It has {name.partition('/')[0]} but no config.yaml" in run.output
+    assert mine.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
     ("spec", "options", "named"),
     [
         (SummarySpec, {"every": 5, "histograms": [], "gradients": False}, "every"),

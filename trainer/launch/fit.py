@@ -73,7 +73,7 @@ class _Launch:
                     mirror.update(run, preparation.plan.spec.checkpoint, self._tell)
                     return EXIT_DONE
             if not run.holds_run():
-                _refuse_foreign_files(run)
+                _refuse_foreign_files(run, preparation.plan.spec)
             return self._train(preparation, run)
 
     def _reopen(self, request: Request, run: RunDir) -> Request:
@@ -197,10 +197,13 @@ def new_directory(name: str) -> Path:
     return path
 
 
-def _refuse_foreign_files(run: RunDir) -> None:
+def _refuse_foreign_files(run: RunDir, spec: RunSpec) -> None:
     """A directory with no config is no run, and what a run would overwrite there is not ours."""
     ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
     ours += [run.timing, run.diagnostics, run.landscape, run.report]
+    # These callbacks clear their folders of steps that the run has not reached.
+    ours += [run.exported_tensors] if spec.callbacks.summary else []
+    ours += [run.landscape_weights] if spec.callbacks.landscape else []
     # A start that crashed before it wrote the config leaves these two, and they both have digests.
     ours += [path for path in (run.preprocessing, run.launch) if "digests" not in read_json(path)]
     if found := [path.name for path in ours if path.exists()]:

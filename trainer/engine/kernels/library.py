@@ -33,6 +33,19 @@ _LOOPS_HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _OWN_FUNCTIONS = re.compile(r"\b(tmp\d+)\.(exp|erf)\(\)")
 _ATOMIC = re.compile(r"atomic_add|transpose_mxn<.*true>")
 _CACHED_ENUMS = re.compile(r"^CACHE_TORCH_\w+\(\w+\);$", re.MULTILINE)
+_NEEDS_NO_TENSOR = re.compile(
+    r"""
+    (auto\ inputs\ =\ steal_from_raw_handles_to_raii_handles\(input_handles,\ \d+\)
+    | auto\ \w+\ =\ std::move\((inputs\[\d+\]|\w+)\)
+    | auto\ \w+\ =\ wrap_with_raii_handle_if_needed\(reinterpret_tensor_wrapper\([\w,\ ]+\)\)
+    | static\ (constexpr|const)\ int64_t\ (\*\ ?\w+\ ?=\ ?nullptr|\w+\[\]\ =\ \{[-\dL,\ ]*\})
+    | AtenTensorHandle\ \w+ | RAIIAtenTensorHandle\ \w+\(\w+\)
+    | AOTI_TORCH_ERROR_CODE_CHECK\(aoti_torch_empty_strided\([\w,\ &>-]+\)\)
+    | (cpp_fused\w*|train_product)\(.*\)
+    | \w+\.(reset|clear)\(\)
+    )?""",
+    re.VERBOSE,
+)
 
 
 def build_library(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> bytes:
@@ -56,13 +69,13 @@ def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
         if foreign:
             names = sorted(set(re.findall(r'"target": "([^"]+)"', foreign)))
             raise NotImplementedError(f"torch has no C interface to {', '.join(names)}")
-        (body,) = _BODY.findall(wrapper)
+        body = _CONTAINERS_OWN.sub("", *_BODY.findall(wrapper))
         parts.extend([_LOOPS_HEADER, _header("functions.h")])
-        parts.extend([_OWN_FUNCTIONS.sub(r"train::\2(\1)", loops), _header("step.h")])
+        parts.extend([_OWN_FUNCTIONS.sub(r"train::\2(\1)", loops)])
+        parts.extend([f"#define BUFFERS {_buffers_for(body)}", _header("step.h")])
         parts.extend(_CACHED_ENUMS.findall(wrapper))
         parts.extend(["Step::Step() {", *_constants(lowered.constants), "}"])
-        parts.extend(["void Step::run(AtenTensorHandle* input_handles) {"])
-        parts.extend([_CONTAINERS_OWN.sub("", body), "}"])
+        parts.extend(["void Step::run(Inputs input_handles) {", body, "}"])
         return "step.so"
 
     with (
@@ -72,6 +85,13 @@ def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
     ):
         torch._inductor.aot_compile(graph, tuple(tensors))
     return "\n".join(parts)
+
+
+def _buffers_for(body: str) -> str:
+    """Which of step.h's two kinds. Any statement that is not known takes the general one."""
+    statements = re.sub(r"//.*", "", body).split(";")
+    plain = all(_NEEDS_NO_TENSOR.fullmatch(statement.strip()) for statement in statements)
+    return "Pointers" if plain else "Tensors"
 
 
 def _scattering_on_one_thread(kind: Any) -> AbstractContextManager[object]:

@@ -43,7 +43,7 @@ def test_a_bad_step_changes_nothing(verdict, traced, monkeypatch):
     if verdict is Verdict.SPIKE:
         run.learner.carried.typical_loss.div_(4)
     else:
-        run.sink.operands.loss_scale.fill_(math.inf)
+        run.sink.operands.injected_factor.fill_(math.inf)
     before = run.bits()
     with pytest.raises(BadStepError) as caught:
         run.to(6)

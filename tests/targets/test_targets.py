@@ -150,7 +150,5 @@ def test_a_custom_optimizer_takes_the_steps_of_its_class(name):
         gradient = torch.randn(8)
         model.weight.grad, model.bias.grad = gradient[:6].view(2, 3).clone(), gradient[6:].clone()
         theirs.step()
-        weights, slots = ours.update(
-            weights, gradient, slots, torch.tensor(ours.numbers(update, 1.0))
-        )
+        ours.update(weights, gradient, slots, torch.tensor(ours.numbers(update, 1.0)))
     assert torch.equal(weights, nn.utils.parameters_to_vector(model.parameters()))

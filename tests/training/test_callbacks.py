@@ -13,7 +13,7 @@ from tests.training.launcher import PACED, SMALL, fit, interrupt, logged, start
 from trainer.callbacks.monitors import TimeMonitor
 from trainer.callbacks.progress import Progress
 from trainer.callbacks.screen import Screen
-from trainer.spec.callbacks import ProgressSpec, TimeMonitorSpec
+from trainer.spec.callbacks.console import ProgressSpec, TimeMonitorSpec
 from trainer.state import Lap
 
 THREE_EPOCHS = (*SMALL, "batch_size=32", "epochs=3")

@@ -8,7 +8,7 @@ from trainer.engine.seal import Seal
 from trainer.parallel.learner import SplitLearner
 from trainer.parallel.partition import Partition
 from trainer.parallel.sink import SplitSink
-from trainer.runtime.device import return_freed_memory
+from trainer.runtime.device import keep_no_freed_memory
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 
@@ -32,7 +32,7 @@ class SplitAssembly(Assembly):
         self._device = device
         self._rank: int | None = None
         if plan.partition and plan.partition.most_parameters >= _MANY_PARAMETERS:
-            return_freed_memory()
+            keep_no_freed_memory()
 
     def take_rank(self, rank: int, initial: bool = True) -> None:
         if rank == self._rank:

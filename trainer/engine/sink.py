@@ -106,7 +106,7 @@ class Sink:
             rows=feed.rows,
             keys=feed.keys,
             pass_cursor=torch.zeros(1, dtype=torch.int64, device=device),
-            loss_scale=torch.ones((), device=device),
+            injected_factor=torch.ones((), device=device),
             bucket=self._exchange.bucket,
         )
         # On the CPU a bad step can be seen for free; on a GPU that would stall the queue.
@@ -163,13 +163,13 @@ class Sink:
         self._aim(steps, block, skipped)
 
         done = 0
-        advance = self._split_step if self._apply else self._whole_step
+        advance = self._step_in_halves if self._apply else self._whole_step
         try:
             passes = self._passes_for(steps)
             while done < len(steps) and not (trip.interrupted or self._peek):
                 run_pass = passes[done]
                 if self._repeats and isinstance(run_pass, Program):
-                    done += self._whole_steps(run_pass, len(steps) - done)
+                    done += self._repeat_natively(run_pass, len(steps) - done)
                     trip.interrupted = wish()
                 else:
                     trip.interrupted = advance(run_pass, wish)
@@ -228,13 +228,13 @@ class Sink:
         self._updating = False
         return wish()
 
-    def _whole_steps(self, program: Program, most: int) -> int:
+    def _repeat_natively(self, program: Program, most: int) -> int:
         self._updating = True
         done = program.repeat(most, _SECONDS_WITHOUT_PYTHON)
         self._updating = False
         return done
 
-    def _split_step(self, run_pass: Call, wish: Callable[[], bool]) -> bool:
+    def _step_in_halves(self, run_pass: Call, wish: Callable[[], bool]) -> bool:
         assert self._apply is not None
         own = fingerprint(self.operands.weights) if self._compares else 0
         self._notes = self._exchange.total(run_pass, self._group, wish(), own)

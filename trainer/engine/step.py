@@ -33,10 +33,10 @@ class Operands(NamedTuple):
     keys: Tensor
     """Per pass, each example's key for noise, or `PADDING`."""
     pass_cursor: Tensor
-    loss_scale: Tensor
-    """A factor on this rank's loss: 1, unless a fault is injected. fp16's scale is in `state`."""
+    injected_factor: Tensor
+    """A factor on this rank's loss: 1, unless a fault is injected."""
     bucket: Tensor
-    """A packed `Contribution`, between the two halves of a split step."""
+    """A packed `Contribution`, between the two halves of a step."""
 
     @property
     def weights(self) -> Tensor:
@@ -117,7 +117,7 @@ class Step:
         if length is not None:
             inputs = inputs[:, :length]
         batch = Batch(inputs, on.targets.index_select(0, rows), keys)
-        part = self._contribution(on.state, on.constants, batch, on.loss_scale)
+        part = self._contribution(on.state, on.constants, batch, on.injected_factor)
         cursor = on.pass_cursor.numpy() if is_readable(on.pass_cursor) else on.pass_cursor
         cursor += 1
         return part

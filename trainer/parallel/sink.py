@@ -59,7 +59,7 @@ class SplitSink(Sink):
     def run_eagerly(self) -> None:
         self.compiled = False
         self._passes = {length: partial(self._reduce, length) for length in self._split.buckets}
-        self._apply = lambda: None  # a step is never whole: see `_split_step`
+        self._apply = lambda: None  # a step is never whole: see `_step_in_halves`
 
     def follow(self, group: Group, timeline: Timeline, schedule: Schedule) -> None:
         self._learner.relay.bind(group)
@@ -105,9 +105,9 @@ class SplitSink(Sink):
             )
             for at in range(first, self._next_pass)
         ]
-        self._share = self._split_of_step.reduce(batches, self.operands.loss_scale)
+        self._share = self._split_of_step.reduce(batches, self.operands.injected_factor)
 
-    def _split_step(self, run_pass: Call, wish: Callable[[], bool]) -> bool:
+    def _step_in_halves(self, run_pass: Call, wish: Callable[[], bool]) -> bool:
         run_pass()
         corrupt = self.seal is not None and not self.seal.intact()
         note = _Note(*self._share, *self._split_of_step.probes, wish(), corrupt)

@@ -13,8 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 from trainer.runtime.noise import PositionalNoise
 
-BEFORE = -1
-"""The time before the first layer. Time `n` lasts from the start of layer `n` to the next's."""
 _AXIS_KEYWORDS = ("dim", "dims", "axis")
 
 
@@ -48,7 +46,10 @@ class Trace:
     uncuttable: set[int] = field(default_factory=set)
     """The layers that get more from earlier ones than one tensor of floats."""
     uses: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
-    """The times at which each parameter and buffer is used."""
+    """The times at which each parameter and buffer is used.
+
+    Time `n` lasts from the start of layer `n` to the next's, and -1 is before the first.
+    """
     users: dict[str, set[str]] = field(default_factory=dict)
     """For each, the modules that are running at every use."""
     calls: dict[str, list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))

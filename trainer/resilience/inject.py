@@ -31,7 +31,7 @@ class Injector(Callback):
     def aim(self, group: Group, operands: Operands) -> None:
         self._group = group
         self._operands = operands
-        operands.loss_scale.fill_(1)
+        operands.injected_factor.fill_(1)
 
     def next_due(self, step: int) -> int | None:
         return min((e.step - 1 for e in self._entries if e.step - 1 > step), default=None)
@@ -70,7 +70,7 @@ class Injector(Callback):
                 raise RuntimeError("an injected exception")
             case "nonfinite":
                 self._poisoned_step = step
-                self._operands.loss_scale.fill_(math.nan)
+                self._operands.injected_factor.fill_(math.nan)
             case "corrupt" if len(weights):
                 weights.view(torch.int32)[weights.abs().argmax()] ^= 1 << 20
             case "memory":

@@ -58,7 +58,7 @@ def free_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
 
 
-def return_freed_memory() -> None:
+def keep_no_freed_memory() -> None:
     """For a process that is short of memory: holes in a heap that only grows can double it."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:

@@ -12,7 +12,7 @@ from trainer.callbacks.screen import Screen
 from trainer.spec.callbacks.console import ProgressSpec
 from trainer.state import Lap
 
-_REDRAW_SECONDS = 0.1
+_REDRAW_SECONDS = 0.25
 _MARKS_FOR_SPEED = 50
 _BAR_WIDTH = 12
 _GAP = "  "

@@ -52,7 +52,8 @@ def _folded(placements: Mapping[str, Placement]) -> Iterator[tuple[str, Placemen
         if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
             yield f"{before}{{{numbers[0]} to {numbers[-1]}}}{after}", placement
         else:
-            yield from ((f"{before}{number}{after}", placement) for number in numbers or [""])
+            names = [f"{before}{number}{after}" for number in numbers] or [before]
+            yield from ((name, placement) for name in names)
 
 
 def _memory(report: LayoutReport) -> list[str]:

@@ -33,10 +33,13 @@ def test_all_that_cannot_work_is_refused_by_key_at_once(tmp_path):
     assert not run.dir.exists()
 
 
-@pytest.mark.parametrize(
+in_cleared_folders = pytest.mark.parametrize(
     ("callback", "name"),
     [("summary", "tensors/step-9/mine.npy"), ("landscape", "landscape/step-9.safetensors")],
 )
+
+
+@in_cleared_folders
 def test_a_new_run_does_not_clear_a_folder_that_is_not_its_own(tmp_path, callback, name):
     mine = tmp_path / "run" / name
     mine.parent.mkdir(parents=True)
@@ -44,6 +47,24 @@ def test_a_new_run_does_not_clear_a_folder_that_is_not_its_own(tmp_path, callbac
     run = fit(tmp_path / "run", "steps=5", f"callbacks.{callback}={{}}", status=2)
     assert f"It has {name.partition('/')[0]} but no config.yaml" in run.output
     assert mine.read_text() == "mine"
+
+
+@in_cleared_folders
+def test_nor_does_a_callback_that_is_turned_on_later(tmp_path, callback, name):
+    mine = fit(tmp_path / "run", "steps=5").dir / name
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    run = fit(tmp_path / "run", "steps=7", f"callbacks.{callback}={{}}", status=2)
+    assert f"callbacks.{callback}" in run.output and "move it away" in run.output
+    assert mine.read_text() == "mine"
+
+
+def test_a_callback_that_is_turned_on_again_knows_its_folder(tmp_path):
+    on, folder = "callbacks.summary.export=npy", tmp_path / "run"
+    fit(folder, "steps=3", on)
+    fit(folder, "steps=5", "callbacks.summary=null")
+    assert (folder / "tensors").is_dir()
+    assert support.summary(fit(folder, "steps=7", on).dir)["steps"] == 7
 
 
 @pytest.mark.parametrize(

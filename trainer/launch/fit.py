@@ -21,6 +21,7 @@ from trainer.errors import EXIT_DONE, InputError, RunError, refuse
 from trainer.launch import cluster, exit_export, joining
 from trainer.launch.describe import opening_lines
 from trainer.launch.ending import closing_lines, summarize
+from trainer.launch.foreign_files import refuse_foreign_files
 from trainer.launch.preparation import Preparation, prepare_run
 from trainer.launch.report import leave_report
 from trainer.launch.request import Request
@@ -72,8 +73,7 @@ class _Launch:
                 if self._has_nothing_to_do(preparation.request, run):
                     mirror.update(run, preparation.plan.spec.checkpoint, self._tell)
                     return EXIT_DONE
-            if not run.holds_run():
-                _refuse_foreign_files(run, preparation.plan.spec)
+            refuse_foreign_files(run, preparation.plan.spec, preparation.request.changes)
             return self._train(preparation, run)
 
     def _reopen(self, request: Request, run: RunDir) -> Request:
@@ -195,23 +195,6 @@ def new_directory(name: str) -> Path:
         except OSError as error:
             raise refuse("run_dir", f"{path} cannot be created: {error.strerror}.") from None
     return path
-
-
-def _refuse_foreign_files(run: RunDir, spec: RunSpec) -> None:
-    """A directory with no config is no run, and what a run would overwrite there is not ours."""
-    ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
-    ours += [run.timing, run.diagnostics, run.landscape, run.report]
-    # These callbacks clear their folders of steps that the run has not reached.
-    ours += [run.exported_tensors] if spec.callbacks.summary else []
-    ours += [run.landscape_weights] if spec.callbacks.landscape else []
-    # A start that crashed before it wrote the config leaves these two, and they both have digests.
-    ours += [path for path in (run.preprocessing, run.launch) if "digests" not in read_json(path)]
-    if found := [path.name for path in ours if path.exists()]:
-        raise refuse(
-            "run_dir",
-            f"It has {', '.join(found)} but no {run.config.name}, so it cannot be resumed, and a "
-            "new run would overwrite them. Put the config back, or choose another directory.",
-        )
 
 
 def _record_start(recorder: Recorder, preparation: Preparation) -> None:

@@ -40,7 +40,7 @@ def library(request, tmp_path_factory):
     flags = ["-march=x86-64", "-O1"]
     if "16" in request.param:
         (folder / "immintrin.h").write_text(EMULATED_BF16)
-        flags += ["-D__AVX512F__", "-D__AVX512BF16__", f"-I{folder}"]
+        flags += ["-D__AVX512F__", "-D__AVX512BF16__", "-D__SSE4A__", f"-I{folder}"]
     (folder / "kernels.so").write_bytes(build_kernels(flags))
     return ctypes.CDLL(folder / "kernels.so")
 

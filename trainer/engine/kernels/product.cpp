@@ -15,7 +15,7 @@
 #include <utility>
 #include <vector>
 
-#ifdef __AVX512BF16__
+#ifdef __AVX512F__
 #include <immintrin.h>
 #endif
 
@@ -61,7 +61,7 @@ INLINE void store(void* to, T value) {
 }
 
 INLINE Words widen(const uint16_t* from) {
-#ifdef __AVX512BF16__
+#ifdef __AVX512F__
   return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
 #else
   return __builtin_convertvector(load<Halves>(from), Words);
@@ -79,7 +79,8 @@ struct Float32 {
   }
 };
 
-#ifdef __AVX512BF16__
+// SSE4A marks AMD's processors. On Intel's, this instruction has half the rate of float32.
+#if defined(__AVX512BF16__) && defined(__SSE4A__)
 struct Bfloat16 {
   using Number = uint16_t;
   static constexpr int STEP = 2;
@@ -90,7 +91,7 @@ struct Bfloat16 {
 };
 using Bfloat16Arithmetic = Bfloat16;
 #else
-// With no instruction for it, a number becomes a float as it is packed.
+// With no faster instruction, a number becomes a float as it is packed.
 struct Bfloat16 {
   using Number = uint16_t;
   static constexpr int STEP = 1;

@@ -39,6 +39,7 @@ def _was_on(run: RunDir, key: str) -> bool:
 
 
 def _refuse_for_new_run(run: RunDir, cleared: list[Path]) -> None:
+    """A directory with no config is no run, and what a run would overwrite there is not ours."""
     ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
     ours += [run.timing, run.diagnostics, run.landscape, run.report, *cleared]
     # A start that crashed before it wrote the config leaves these two, and they both have digests.

@@ -4,11 +4,12 @@ import math
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.support import DIGITS, events, rows, summary
+from tests.support import DIGITS, events, rows, summary, wait_for
 from tests.training.launcher import (
     PACED,
     SMALL,
@@ -218,13 +219,21 @@ def test_weights_of_undone_steps_do_not_pass_for_the_runs(tmp_path):
     assert "the run's result, of step 30" in fit(run_dir, "mode=eval")
 
 
+def hold_until_released(moment):
+    Path("held").touch()
+    wait_for(Path("released").exists)
+
+
 def test_a_run_whose_directory_is_replaced_leaves_the_new_one_alone(finished, tmp_path):
     run_dir = tmp_path / "live"
-    with start(run_dir, *ENDLESS, *PACED, "checkpoint.background=none") as live:
-        live.reach(30)
+    # Between two saves: one that is under way has passed its check of the directory.
+    hold = f"callbacks.hooks={{on_train_step_end: {__name__}.hold_until_released, every: 30}}"
+    with start(run_dir, *ENDLESS, *PACED, "checkpoint.background=none", hold) as live:
+        wait_for((tmp_path / "held").exists)
         run_dir.rename(tmp_path / "gone")
         finished.rename(run_dir)
         before = weights(run_dir), summary(run_dir)
+        (tmp_path / "released").touch()
         assert "moved or deleted" in live.finish(1)
     assert (weights(run_dir), summary(run_dir)) == before
 

@@ -22,6 +22,7 @@ from tests.training.launcher import (
     start,
     weights,
 )
+from trainer.checkpoint.saver import Saver
 
 SHORT = (*SMALL, "steps=30")
 ENDLESS = (*SMALL, "steps=100000000", "sink.compile=false")
@@ -219,23 +220,40 @@ def test_weights_of_undone_steps_do_not_pass_for_the_runs(tmp_path):
     assert "the run's result, of step 30" in fit(run_dir, "mode=eval")
 
 
-def hold_until_released(moment):
-    Path("held").touch()
-    wait_for(Path("released").exists)
+def hold_a_save_until_released(moment):
+    """A hook. It holds the worker inside its second save, past the check of the directory."""
+    save = Saver.save
+
+    def held(self, snapshot, *arguments):
+        if snapshot.step == 40:
+            Path("held").touch()
+            wait_for(Path("released").exists)
+        save(self, snapshot, *arguments)
+
+    Saver.save = held
 
 
-def test_a_run_whose_directory_is_replaced_leaves_the_new_one_alone(finished, tmp_path):
-    run_dir = tmp_path / "live"
-    # Between two saves: one that is under way has passed its check of the directory.
-    hold = f"callbacks.hooks={{on_train_step_end: {__name__}.hold_until_released, every: 30}}"
-    with start(run_dir, *ENDLESS, *PACED, "checkpoint.background=none", hold) as live:
+@pytest.mark.parametrize(
+    ("background", "steps"), [("none", 10**6), ("process", 10**6), ("thread", 40)]
+)
+def test_a_run_whose_directory_is_replaced_leaves_the_new_one_alone(
+    background, steps, finished, tmp_path
+):
+    run_dir, gone = tmp_path / "live", tmp_path / "gone"
+    keys = (
+        *(f"steps={steps}", "checkpoint.every=20", f"checkpoint.background={background}"),
+        f"callbacks.hooks.on_train_begin={__name__}.hold_a_save_until_released",
+        *("callbacks.history={}", "callbacks.prometheus={}"),
+    )
+    with start(run_dir, *ENDLESS, *keys) as live:
         wait_for((tmp_path / "held").exists)
-        run_dir.rename(tmp_path / "gone")
+        run_dir.rename(gone)
         finished.rename(run_dir)
-        before = weights(run_dir), summary(run_dir)
+        before = contents(run_dir)
         (tmp_path / "released").touch()
-        assert "moved or deleted" in live.finish(1)
-    assert (weights(run_dir), summary(run_dir)) == before
+        assert f"{run_dir} was moved or deleted" in live.finish(1)
+    assert contents(run_dir) == before
+    assert max(saved_steps(gone)) == 40
 
 
 def test_a_finished_run_brings_its_mirror_up_to_date(tmp_path):

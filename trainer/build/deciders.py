@@ -114,5 +114,6 @@ def in_worker(station: Station) -> list[Callback]:
     if (spec := plan.spec.callbacks.hooks) is None:
         return []
     functions = {event: plan.functions["hooks", event] for event in spec.functions}
-    timeline, group, pulse, run = station.timeline, station.group, station.pulse, station.run
-    return [Hooks(spec, functions, timeline, learner.state, learner.model, group, pulse, run.path)]
+    timeline, group, pulse = station.timeline, station.group, station.pulse
+    run_dir = station.run.known_as
+    return [Hooks(spec, functions, timeline, learner.state, learner.model, group, pulse, run_dir)]

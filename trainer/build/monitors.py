@@ -103,7 +103,7 @@ def _exporter(desk: Desk, spec: PrometheusSpec, others: list[Observer]) -> Obser
 
     file = endpoint = None
     if spec.writes_file:
-        digest = hashlib.sha256(bytes(desk.run.path)).hexdigest()[:12]
+        digest = hashlib.sha256(bytes(desk.run.known_as)).hexdigest()[:12]
         name = f"train-{digest}.prom" if spec.dir else "metrics.prom"
         file = _outlet(desk, "prometheus", spec.dir, "."), name
     if spec.port is not None:

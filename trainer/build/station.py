@@ -10,6 +10,7 @@ from trainer.callbacks.screen import Screen
 from trainer.engine.learner import Learner
 from trainer.engine.sink import Sink
 from trainer.engine.timeline import Timeline
+from trainer.rundir.hold import held
 from trainer.rundir.paths import RunDir
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
@@ -37,7 +38,7 @@ class Station:
     @property
     def run(self) -> RunDir:
         """Only the leader's host is sure to see it."""
-        return RunDir(self.plan.spec.run_dir or ".")
+        return held(RunDir(self.plan.spec.run_dir or "."))
 
 
 @dataclass(frozen=True)

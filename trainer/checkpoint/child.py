@@ -15,6 +15,7 @@ from typing import Any
 
 from trainer.checkpoint.writer import Emit
 from trainer.errors import InputError, Problem, RunError
+from trainer.rundir.hold import held_descriptors
 
 _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
@@ -31,7 +32,7 @@ class Child:
                 [sys.executable, "-P", "-m", module, str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                pass_fds=descriptors,
+                pass_fds=[*descriptors, *held_descriptors()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
         finally:

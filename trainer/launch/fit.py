@@ -32,6 +32,7 @@ from trainer.launch.supervisor.signals import Signals
 from trainer.launch.supervisor.stop_files import StopFiles
 from trainer.launch.supervisor.supervisor import Outcome, Supervisor
 from trainer.rundir.files import read_json, write_json
+from trainer.rundir.hold import check_in_place, held, holding
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
@@ -66,7 +67,7 @@ class _Launch:
         if request.spec.run_dir is None:
             mirror.check_free(Path("runs", request.name), request.spec.checkpoint, self._tell)
         run = RunDir(request.spec.run_dir or new_directory(request.name))
-        with locked(run):
+        with locked(run), holding(run):
             if preparation is None or run.holds_run():
                 request = self._reopen(request, run)
                 preparation = prepare_run(request)
@@ -115,19 +116,21 @@ class _Launch:
         quiet, on_exit = plan.spec.logging.level == "warning", plan.spec.callbacks.on_request_exit
         if not quiet:
             self._screen.say("\n".join(opening_lines(preparation)))
+        check_in_place(run)  # preparing the data may have taken long
+        own = held(run)
         try:
-            run.summary.unlink(missing_ok=True)
-            if not run.holds_run():
-                plan.dataset.preprocessing.save(run.preprocessing)
-            request.save(run)
-            recorder = Recorder(run, self._screen, quiet)
+            own.summary.unlink(missing_ok=True)
+            if not own.holds_run():
+                plan.dataset.preprocessing.save(own.preprocessing)
+            request.save(own)
+            recorder = Recorder(own, self._screen, quiet)
         except OSError as error:
             raise RunError(f"{run.path} cannot be written to: {error.strerror}.") from None
 
         with contextlib.closing(recorder), Signals(on_exit) as signals:
             _record_start(recorder, preparation)
-            recorder.observers = build_observers(Desk(plan, run, self._screen, recorder.event))
-            stop_files = StopFiles(run, on_exit, self._began_at, recorder.event)
+            recorder.observers = build_observers(Desk(plan, own, self._screen, recorder.event))
+            stop_files = StopFiles(own, on_exit, self._began_at, recorder.event)
             outcome = self._supervise(plan, recorder, signals, stop_files)
             recorder.check_directory()
             summary = summarize(outcome, recorder, store.newest_progress())
@@ -137,7 +140,7 @@ class _Launch:
                 exit_export.export(request, summary["saved_step"], recorder.event)
             recorder.event(outcome.status, step=summary["steps"], reason=outcome.reason)
             try:
-                write_json(run.summary, summary)
+                write_json(own.summary, summary)
             except OSError as error:
                 failure = f"{run.summary} cannot be written: {error.strerror}."
                 raise RunError("\n".join(filter(None, [outcome.reason, failure]))) from None

@@ -119,7 +119,7 @@ class Request:
         """Write `launch.json`, and then `config.yaml`, which makes the directory a run."""
         tree, unresolved = self.spec.model_dump(mode="json"), self.composition.unresolved
         launch = self.composition.launch.model_dump() | {
-            "run_dir": str(run.path.absolute()),
+            "run_dir": str(run.known_as.absolute()),
             "digests": environment_digests(tree, unresolved),
         }
         config = dump_yaml(written(without(tree, Role.INVOCATION), unresolved))

@@ -7,8 +7,10 @@ SWEEP_RESULTS = "results.csv"
 
 
 class RunDir:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, known_as: Path | None = None) -> None:
         self.path = Path(path)
+        self.known_as = known_as or self.path
+        """The user's path, where `path` leads through a descriptor."""
         self.config = self.path / "config.yaml"
         self.launch = self.path / "launch.json"
         self.preprocessing = self.path / "preprocessing.json"

@@ -19,6 +19,7 @@ from trainer.resilience.inject import Injector
 from trainer.resilience.keeper import Keeper
 from trainer.resilience.replica import CorruptionError, Replica, Trust
 from trainer.resilience.vault import Vault
+from trainer.rundir.hold import held
 from trainer.rundir.logs import Row
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import occupy
@@ -84,7 +85,7 @@ class Worker:
     @cached_property
     def _run(self) -> RunDir:
         assert self._plan.spec.run_dir is not None
-        return RunDir(self._plan.spec.run_dir)
+        return held(RunDir(self._plan.spec.run_dir))
 
     @cached_property
     def _vault(self) -> Vault:

@@ -36,7 +36,7 @@ class Tracker(Observer):
             "id": identity,
             "tracking_uri": spec.tracking_uri,
             "experiment": spec.experiment,
-            "name": spec.run_name or run.path.name,
+            "name": spec.run_name or run.known_as.name,
             "params": {k: v for k, v in keys.items() if not k.startswith("callbacks.mlflow.")},
             "tags": lineage.facts | lineage.keys(under="callbacks.mlflow.tags."),
             "artifacts": spec.artifacts,

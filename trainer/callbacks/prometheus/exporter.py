@@ -50,7 +50,7 @@ class Exporter(Observer, Collector):
     ) -> None:
         """`others` are the monitors whose findings it passes on."""
         self._every = spec.every.amount
-        self._labels = {"run": str(run.path), **spec.labels}
+        self._labels = {"run": str(run.known_as), **spec.labels}
         self._others = others
         self._file = file
         self._endpoint = endpoint

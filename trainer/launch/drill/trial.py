@@ -16,6 +16,7 @@ from trainer.launch.supervisor.host import LOOPBACK
 from trainer.launch.supervisor.recorder import Recorder
 from trainer.launch.supervisor.signals import Signals
 from trainer.launch.supervisor.supervisor import Outcome, Supervisor
+from trainer.rundir.hold import held, holding
 from trainer.rundir.logs import Row, read_rows
 from trainer.rundir.paths import RunDir
 from trainer.state import Lap
@@ -47,7 +48,7 @@ def run_trial(plan: Plan, scratch: Path, signals: Signals) -> Trial:
     with tempfile.TemporaryDirectory(dir=scratch) as directory:
         run, stopwatch = RunDir(Path(directory)), _Stopwatch()
         plan = plan.under(plan.spec.model_copy(update={"run_dir": directory}))
-        with closing(Recorder(run, _Silence())) as recorder:
+        with holding(run), closing(Recorder(held(run), _Silence())) as recorder:
             recorder.observers = [stopwatch]
             outcome = _supervise(plan, recorder, signals)
         return Trial(

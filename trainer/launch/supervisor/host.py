@@ -26,6 +26,7 @@ from trainer.build.plan import Plan
 from trainer.errors import EXIT_FAILED
 from trainer.launch.supervisor.reactor import Reactor
 from trainer.launch.supervisor.signals import STOP_SIGNALS
+from trainer.rundir.hold import held_descriptors
 from trainer.runtime.channel import Channel, Message
 from trainer.worker.entry import run_worker
 from trainer.worker.link import HEARTBEAT_SECONDS
@@ -171,7 +172,9 @@ class LocalHost:
                 # A terminal signals the whole process group; the supervisor passes it on in order.
                 for number in STOP_SIGNALS:
                     signal.signal(number, signal.SIG_IGN)
-                _disown_descriptors(keep={0, 1, 2, connection.fileno(), stack.fileno()})
+                _disown_descriptors(
+                    keep={0, 1, 2, connection.fileno(), stack.fileno(), *held_descriptors()}
+                )
                 if self._plan.ranks > 1 and "TORCH_CPP_LOG_LEVEL" not in os.environ:
                     _divert_native_errors(to=stack)
                 faulthandler.enable(stack)

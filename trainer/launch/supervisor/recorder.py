@@ -1,7 +1,5 @@
 """The one writer of a run's logs, and the bookkeeper of its time."""
 
-import contextlib
-import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ from trainer.callbacks.screen import Screen
 from trainer.errors import RunError
 from trainer.launch.supervisor.policy import Fault
 from trainer.launch.supervisor.timesheet import Timesheet
+from trainer.rundir.hold import check_in_place, with_known_paths
 from trainer.rundir.logs import JsonLog, Row, read_rows
 from trainer.rundir.paths import RunDir
 from trainer.state import Lap
@@ -39,8 +38,7 @@ class Recorder:
         earlier = list(read_rows(run.events))
         self.faults = sum(row.get("event") == "fault" for row in earlier)
         self._injected = [row.get("entry") for row in earlier if row.get("event") == "injected"]
-        self._path = run.path
-        self._directory = os.open(run.path, os.O_RDONLY)
+        self._run = run
         self._events = JsonLog(run.events)
         self._metrics = JsonLog(run.metrics)
         self._logged_step = 0
@@ -56,6 +54,7 @@ class Recorder:
 
     def event(self, event: str, /, **fields: Any) -> None:
         """Log it, and show its `message` if it has one."""
+        fields |= {k: with_known_paths(v) for k, v in fields.items() if isinstance(v, str)}
         row = {"time": time.time(), "event": event, **fields}
         self._events.append([row])
         if "message" in fields and event not in self._unspoken:
@@ -144,12 +143,12 @@ class Recorder:
         )
 
     def check_directory(self) -> None:
-        """Writers go by its path, where another run may be by now, with a lock of its own."""
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(self._directory), self._path.stat()):
-                return
-        self.observers = ()
-        raise RunError(f"{self._path} was moved or deleted while the run was live.")
+        """The user and further hosts go by its path, where another run may be by now."""
+        try:
+            check_in_place(self._run)
+        except RunError:
+            self.observers = ()
+            raise
 
     def sync(self) -> None:
         self._metrics.sync()
@@ -175,7 +174,6 @@ class Recorder:
         self.close_observers()
         self._metrics.close()
         self._events.close()
-        os.close(self._directory)
 
     def _track_saving(self, saved: bool, fields: Mapping[str, Any]) -> None:
         """A stretch of failed saves is one fault, which the next good save ends."""

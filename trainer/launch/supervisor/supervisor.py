@@ -25,6 +25,7 @@ from trainer.launch.supervisor.staffing import NoTeamError, Staffing
 from trainer.launch.supervisor.stop_files import StopFiles
 from trainer.launch.supervisor.switchboard import Switchboard
 from trainer.launch.supervisor.watchdog import Watchdog
+from trainer.rundir.hold import with_known_paths
 from trainer.runtime.channel import Message
 from trainer.state import Lap
 
@@ -40,6 +41,10 @@ class Outcome:
     problems: list[Problem] = field(default_factory=list)
     report: Message | None = None
     """The leader's last word, if it had one: the metrics and the progress."""
+
+    def __post_init__(self) -> None:
+        self.reason = self.reason and with_known_paths(self.reason)
+        self.problems = [Problem(p.subject, with_known_paths(p.reason)) for p in self.problems]
 
 
 class Supervisor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer.engine.callback import Boundary, Callback, Stop
+from trainer.engine.callback import Boundary, Callback, HookError, Stop
 from trainer.engine.timeline import Timeline
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
@@ -108,6 +108,9 @@ class Hooks(Callback):
             epoch, rank = self.timeline.epoch(step), self.group.rank
             moment = Moment(event, step, epoch, dict(metrics), self.model, rank, self.run_dir)
             with self.pulse.slowly("hooks"):
-                self.functions[event](moment)
+                try:
+                    self.functions[event](moment)
+                except Exception as error:
+                    raise HookError(error, step) from error
             asked |= moment.stop_requested
         self._asked |= any(wish for (wish,) in self.group.share([int(asked)]))

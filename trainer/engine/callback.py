@@ -31,6 +31,14 @@ class ClosingStoppedError(Exception):
     """A stop cut short a callback's long work after the final save. A resume goes on with it."""
 
 
+class HookError(Exception):
+    """Its cause was raised by a function of the user's, which was called for `step`."""
+
+    def __init__(self, cause: Exception, step: int) -> None:
+        super().__init__(str(cause))
+        self.step = step
+
+
 class Callback:
     name: str
     """The key of its state in a checkpoint."""

@@ -200,7 +200,8 @@ class Supervisor:
         repairable = self._spec.repair and any(other.holds_state for other in self._crew)
         if message["kind"] == "exception" or not repairable:
             self._crew.dismiss(member)
-        self._lose(member, message["kind"], f"raised {message['reason']}", message["stack"])
+        reason = f"raised {message['reason']}"
+        self._lose(member, message["kind"], reason, message["stack"], message.get("step"))
 
     def _on_exited(self, member: Member, message: Message) -> None:
         del self._crew.members[member.id]
@@ -229,14 +230,19 @@ class Supervisor:
 
     # Faults
 
-    def _fault(self, kind: str, rank: int | None = None, **details: Any) -> Fault:
-        return Fault(kind, self._recorder.step + 1, rank, **details)
+    def _fault(
+        self, kind: str, rank: int | None = None, step: int | None = None, **details: Any
+    ) -> Fault:
+        """Of the step under way, unless the worker names another."""
+        return Fault(kind, step or self._recorder.step + 1, rank, **details)
 
-    def _lose(self, member: Member, kind: str, reason: str, stack: str = "") -> None:
+    def _lose(
+        self, member: Member, kind: str, reason: str, stack: str = "", step: int | None = None
+    ) -> None:
         if not member.ready:
             self._staffing.note_start(succeeded=False)
         if member.rank is not None:
-            self._suffer(self._fault(kind, member.rank, reason=reason, stack=stack))
+            self._suffer(self._fault(kind, member.rank, step, reason=reason, stack=stack))
         elif self._staffing.vacant and not member.ready:
             fault = self._fault(kind, reason=f"A starting worker {reason}", stack=stack)
             self._suffer(fault, alone=True)

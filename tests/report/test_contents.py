@@ -225,3 +225,11 @@ def test_the_report_knows_which_way_every_metric_is_better():
     for task in tasks:
         for name, higher in task.directions().items():
             assert Goal.of(f"valid/{name}").higher_is_better == higher, name
+
+
+@pytest.mark.parametrize(("label", "named"), [(None, False), ("folder", True)])
+def test_pictures_are_said_to_be_classed_by_a_column_only_if_they_have_one(label, named, tmp_path):
+    config = {"task": {"type": "classification"}, "data": {"type": "images", "label": label}}
+    page = reported(made_up(tmp_path, column="folder", config=config))
+    assert "classification" in page.text
+    assert ("classification of “folder”" in page.text) == named

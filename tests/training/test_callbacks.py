@@ -118,6 +118,10 @@ def test_progress_works_out_speed_and_time_left_and_keeps_to_its_interval(capsys
         "step 560/1,000  epoch 1  loss 0.5  5.0 steps/s  0:01:28 left",
         "step 610/1,000  epoch 1  loss 0.5  5.0 steps/s  0:01:18 left",
     ]
+    now += 2.0
+    progress.on_lap(lap(620))
+    progress.close()  # as after an early stop
+    assert capsys.readouterr().out == "step 620/1,000  epoch 1  loss 0.5  5.0 steps/s\n"
 
 
 def test_the_time_monitor_averages_over_sinks_and_reports_the_rest_at_the_end(capsys):

@@ -51,10 +51,10 @@ class Progress(Observer):
 
     def close(self) -> None:
         if self._unshown and not self._screen.interactive:
-            self._show(self._unshown)
+            self._show(self._unshown, ended=True)
         self._screen.clear()
 
-    def _show(self, lap: Lap) -> None:
+    def _show(self, lap: Lap, ended: bool = False) -> None:
         self._unshown = None
         began, first = self._marks[0] if self._marks else (self._lap_at, lap.step)
         speed = (lap.step - first) / (self._lap_at - began) if self._lap_at > began else 0.0
@@ -67,7 +67,7 @@ class Progress(Observer):
             parts["loss"] = f"loss {lap.loss:.4g}"
         if speed:
             parts["speed"] = f"{speed:,.{0 if speed >= 100 else 1}f} steps/s"
-        if speed and total and lap.step < total:
+        if speed and total and lap.step < total and not ended:
             parts["left"] = f"{timedelta(seconds=round((total - lap.step) / speed))} left"
         parts |= self._validation
         if self._screen.interactive:

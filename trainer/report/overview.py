@@ -52,7 +52,8 @@ def overview(record: Record) -> Html:
 
 def _description(record: Record) -> list[str]:
     parts = [str(record.setting("task.type") or "").replace("_", " ")]
-    if column := record.label.get("column"):
+    by_folders = record.setting("data.type") == "images" and not record.setting("data.label")
+    if (column := record.label.get("column")) and not by_folders:
         parts[0] += f" of “{shortened(str(column), 60)}”"
     if model := record.setting("model.name") or record.setting("model.type"):
         parts.append(shortened(str(model), 60))

@@ -24,11 +24,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-from workloads import TRAIN, WORKLOADS, events, run_train, spread
+from workloads import ENDLESS, TRAIN, WORKLOADS, events, run_train, spread
 
 WORKERS = 3
 WINDOW_SECONDS = 15
-ENDLESS = "steps=100000000"
 SWITCHED_OFF = [
     f"fault_tolerance.{key}=false"
     for key in ("save_on_failure", "replace_workers", "repair", "rollback")

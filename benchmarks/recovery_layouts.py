@@ -15,8 +15,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from recovery import ENDLESS, Tail, running
-from workloads import TRAIN, WORKLOADS, events, spread
+from recovery import Tail, running
+from workloads import ENDLESS, TRAIN, WORKLOADS, events, spread
 
 from trainer.engine.callback import Boundary, Callback
 

@@ -48,6 +48,12 @@ def _shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def headline(error: BaseException) -> str:
+    """Its type and its first line, where a library's message runs to pages."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def first_few(items: Sequence[Item], most: int, show: Callable[[Item], str] = str) -> str:
     """The first `most` items, and how many more there are."""
     shown = ", ".join(map(show, items[:most]))

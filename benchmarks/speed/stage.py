@@ -9,9 +9,7 @@ from pathlib import Path
 
 from benchmarks.speed.contender import Contender
 from benchmarks.speed.pacing import PACING
-from benchmarks.workloads import TRAIN, Workload
-
-_ENDLESS = "steps=100000000"
+from benchmarks.workloads import ENDLESS, TRAIN, Workload
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Stage:
     def train(self, name: str, workload: Workload, cores: list[int], *keys: str) -> Contender:
         folder = self.new_folder() / "run"
         logging = f"log_every={PACING[workload.name].log_every}"
-        arguments = [*workload.definition(self.folder), _ENDLESS, logging, *keys]
+        arguments = [*workload.definition(self.folder), ENDLESS, logging, *keys]
         return Contender(name, self.command(folder, *arguments), folder, cores, self.environment)
 
     def command(self, run_dir: Path, *arguments: str) -> list[str]:

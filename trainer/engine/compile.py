@@ -19,6 +19,7 @@ from trainer.engine.kernels.native import Program, kernels
 from trainer.engine.kernels.rehearsal import rehearse
 from trainer.engine.step import Operands
 from trainer.runtime.device import release_freed_memory
+from trainer.wording import headline
 
 ARITHMETIC = 2
 """Raise it with any change to the bits that a compiled step gives on the CPU."""
@@ -50,8 +51,7 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
             release_freed_memory()
             return compile_for_cpu(flat_function, tensors, operands.ledger.verdict, minutes)
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise CompileError(f"{type(error).__name__}: {first_line}") from error
+        raise CompileError(headline(error)) from error
 
 
 def compile_for_cpu(

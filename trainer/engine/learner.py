@@ -18,6 +18,16 @@ def trainable_sizes(model: nn.Module) -> dict[str, int]:
     return {name: p.numel() for name, p in model.named_parameters() if p.requires_grad}
 
 
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For every name of a parameter or buffer, its first. A tied one has several."""
+    first: dict[Tensor, str] = {}
+    tensors = [
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ]
+    return {name: first.setdefault(tensor, name) for name, tensor in tensors}
+
+
 class Learner:
     """Takes a model over: its trainable parameters become views of one flat vector.
 

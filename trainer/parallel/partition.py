@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.engine.layer_choice import matching_layers, outermost
+from trainer.engine.learner import first_names
 from trainer.errors import Problems, refuse
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Cut, Placement, shape_of
@@ -58,13 +59,7 @@ class Anatomy:
 
     @cached_property
     def first_names(self) -> dict[str, str]:
-        """For every name of a parameter or buffer. A tied one has several."""
-        first: dict[Tensor, str] = {}
-        tensors = [
-            *self.model.named_parameters(remove_duplicate=False),
-            *self.model.named_buffers(remove_duplicate=False),
-        ]
-        return {name: first.setdefault(tensor, name) for name, tensor in tensors}
+        return first_names(self.model)
 
     @property
     def whole(self) -> Trace:
@@ -251,12 +246,12 @@ class Partition:
 
     def _is_closed(self, name: str, module: nn.Module) -> bool:
         """Whether its parameters are needed only while it runs, once, in one stage."""
-        whole, first_names = self.anatomy.whole, self.anatomy.first_names
+        whole, firsts = self.anatomy.whole, self.anatomy.first_names
         calls = whole.calls.get(name, [])
         if len(calls) != 1 or name in whole.overwritten:
             return False
         ((start, end),) = calls
-        own = {first_names[n] for n, _ in module.named_parameters(name)}
+        own = {firsts[n] for n, _ in module.named_parameters(name)}
         return (
             not any(start < cut <= end for cut in self.starts[1:])
             and all(name in whole.users.get(parameter, [name]) for parameter in own)

@@ -19,6 +19,7 @@ from trainer.runtime.pulse import Pulse
 from trainer.spec.callbacks.monitors import FlopsSpec
 from trainer.spec.run import RunSpec
 from trainer.state import MODEL
+from trainer.wording import headline
 
 TOPIC = "flops"
 
@@ -53,8 +54,7 @@ class Census(Callback):
                 model, hardware = map(self._by_rank, self._by_stage())
                 peak, source = self._peak()
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            self.post(TOPIC, failure=f"{type(error).__name__}: {first_line}")
+            self.post(TOPIC, failure=headline(error))
         else:
             self.post(TOPIC, model=model, hardware=hardware, peak=peak, source=source)
 

@@ -15,7 +15,7 @@ from trainer.callbacks.mishaps import Complain, reason_of
 from trainer.data import Split
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.evaluate import evaluate
-from trainer.engine.learner import Learner
+from trainer.engine.learner import Learner, first_names
 from trainer.errors import InputError
 from trainer.rundir.files import read_json, write_json
 from trainer.rundir.paths import RunDir
@@ -115,20 +115,11 @@ class Landscape(Callback):
         return {name: tensors[name] for name in (*learner.optimizer.shapes, *learner.buffers)}
 
     def _loss_of(self, tensors: Tensors) -> float:
-        named = {name: tensors[first] for name, first in self._names.items() if first in tensors}
+        firsts = first_names(self.learner.model)
+        named = {name: tensors[first] for name, first in firsts.items() if first in tensors}
         forward = self.learner.forward_with(named)
         loss = evaluate(forward, self.task, self._examples, self.learner.device)["loss"]
         return float("nan") if loss is None else float(loss)
-
-    @cached_property
-    def _names(self) -> dict[str, str]:
-        """For each name of a tensor, its first: a tied one has several."""
-        model, firsts = self.learner.model, dict[int, str]()
-        every = [
-            *model.named_parameters(remove_duplicate=False),
-            *model.named_buffers(remove_duplicate=False),
-        ]
-        return {name: firsts.setdefault(id(tensor), name) for name, tensor in every}
 
     @cached_property
     def _examples(self) -> Split:

@@ -69,7 +69,9 @@ def test_a_signal_to_every_process_stops_evaluates_and_exports(number, run_dir):
         ask=lambda launch: os.killpg(launch.pid, number),
         status=128 + number,
     )
-    assert f"{stopped['metrics']['valid/loss']:.4g}" in fit(run_dir, "mode=eval", "weights=last")
+    fit(run_dir, "mode=eval", "weights=last", "output=scores.json")
+    scores = json.loads(run_dir.with_name("scores.json").read_text())
+    assert stopped["metrics"] == pytest.approx(scores)
     fit(run_dir.with_name("short"), *RUN, f"steps={stopped['steps']}")
     exported = load_file(run_dir.with_name("net.safetensors"))
     assert {n: t.tobytes() for n, t in exported.items()} == weights(run_dir.with_name("short"))

@@ -24,13 +24,14 @@ def shared(name):
     return path
 
 
-def train(*arguments, cwd, status=0, env=None, timeout=300):
+def train(*arguments, cwd, status=0, env=None, timeout=300, prepare=None):
     """Run the command to its end, and check its exit status.
 
     With `env` it starts in a new interpreter, as some variables are read only then.
+    Without, `prepare` is called in its process, first.
     """
     if env is None:
-        done = _run_forked(arguments, cwd, timeout)
+        done = _run_forked(arguments, cwd, timeout, prepare)
     else:
         command = [*TRAIN, *map(str, arguments)]
         done = subprocess.run(
@@ -42,9 +43,11 @@ def train(*arguments, cwd, status=0, env=None, timeout=300):
     return done
 
 
-def _run_forked(arguments, cwd, timeout):
+def _run_forked(arguments, cwd, timeout, prepare):
     with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
-        process = Forked(arguments, cwd=cwd, stdout=out.fileno(), stderr=err.fileno())
+        process = Forked(
+            arguments, cwd=cwd, stdout=out.fileno(), stderr=err.fileno(), prepare=prepare
+        )
         status = process.wait(timeout)
         process.kill_all()
         out.seek(0), err.seek(0)

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.checkpoint.harness import MODES, flip_bit, same_tensors, write_key
+from tests.faults.harness import Run
 from tests.support import TRAIN, events, rows, train, wait_for
 from trainer.checkpoint.encryption import load_key
 from trainer.checkpoint.shelf import Shelf
@@ -46,8 +47,8 @@ def assert_same_run(run_dir, reference):
     assert losses(run_dir) == losses(reference)
 
 
-def kill_when(condition, arguments, cwd, delay=0.0, how=signal.SIGKILL):
-    """Start the command and signal its process group. False if it finished first."""
+def kill_when(condition, arguments, cwd, delay):
+    """Start the command and kill its process group, unless it finishes first."""
     with subprocess.Popen(
         [*TRAIN, *arguments],
         cwd=cwd,
@@ -63,11 +64,22 @@ def kill_when(condition, arguments, cwd, delay=0.0, how=signal.SIGKILL):
                 family = psutil.Process(command.pid).children(recursive=True)
         finally:
             if command.returncode is None:
-                os.killpg(command.pid, how)
+                os.killpg(command.pid, signal.SIGKILL)
         errors = command.communicate(timeout=60)[1].decode()
-    assert command.returncode in (0, -signal.SIGKILL, 128 + how), errors
+    assert command.returncode in (0, -signal.SIGKILL), errors
     wait_for(lambda: not any(map(is_running, family)), timeout=10)
-    return command.returncode != 0
+
+
+def interrupt(run_dir, arguments, by):
+    """Signal the process group soon after step 30 is saved, and well before the end."""
+    with Run(run_dir, *arguments, recipe=(), leash=120) as run:
+        run.until(lambda: newest(run_dir) >= 30)
+        os.killpg(run.pid, by)
+        if by == signal.SIGKILL:
+            run.finish(-by)
+        else:
+            run.until(lambda: run.events("stopped"))
+            run.finish(128 + by)
 
 
 def is_running(process):
@@ -83,9 +95,10 @@ def test_kills_at_random_moments_change_no_bit(tmp_path, reference, background):
     arguments = [*RECIPE, f"checkpoint.background={background}", "run_dir=run"]
 
     def finish():
+        cut_short = not (run_dir / "summary.json").exists()
         train(*arguments, cwd=tmp_path)
         assert_same_run(run_dir, reference)
-        assert events(run_dir, "resumed")
+        assert events(run_dir, "resumed") or not cut_short
         assert events(run_dir, "checkpoint_damaged") == []
         shutil.rmtree(run_dir)
 
@@ -97,19 +110,20 @@ def test_kills_at_random_moments_change_no_bit(tmp_path, reference, background):
             continue
         # One kill in five comes while the run starts or resumes, the others while it trains.
         early = kills % 5 == 4
-        kills += kill_when(
+        kill_when(
             lambda durable=durable, early=early: early or newest(run_dir) > durable,
             arguments,
             tmp_path,
             delay=chance.uniform(0, 4 if early else 0.1),
         )
+        kills += not (run_dir / "summary.json").exists()  # one after the end does not count
         assert newest(run_dir) >= durable
     finish()
 
 
 def test_a_flipped_bit_a_cut_file_and_a_missing_file_change_no_bit(tmp_path, reference):
     run_dir, arguments = tmp_path / "run", [*RECIPE, "checkpoint.keep=4", "run_dir=run"]
-    assert kill_when(lambda: newest(run_dir) >= 30, arguments, tmp_path)
+    interrupt(run_dir, arguments, signal.SIGKILL)
     shelf = Shelf(run_dir / "checkpoints")
     good, *damaged = shelf.steps()[-4:]
     harms = [os.unlink, lambda path: os.truncate(path, 100), flip_bit]
@@ -146,9 +160,9 @@ def test_an_encrypted_run_is_lost_and_resumed_from_s3(tmp_path, reference, s3_ur
     s3fs = pytest.importorskip("s3fs")
     bucket = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
     run_dir, key_file = tmp_path / "run", write_key(tmp_path / "key")
-    arguments = [*RECIPE, "run_dir=run", "checkpoint.key_file=key", f"checkpoint.mirror={s3_url}"]
-    arguments.append("checkpoint.background=process")
-    assert kill_when(lambda: newest(run_dir) >= 30, arguments, tmp_path, how=signal.SIGTERM)
+    arguments = [*RECIPE, "run_dir=run", f"checkpoint.key_file={key_file}"]
+    arguments += [f"checkpoint.mirror={s3_url}", "checkpoint.background=process"]
+    interrupt(run_dir, arguments, signal.SIGTERM)
     stopped_at = newest(run_dir)
     shutil.rmtree(run_dir)
 

@@ -8,6 +8,7 @@ from typing import get_args
 import psutil
 import pytest
 
+from tests.faults.harness import meet_before_injections
 from tests.support import DIGITS, TRAIN, train, wait_for
 from trainer.launch.drill import script
 from trainer.launch.preparation import prepare_run
@@ -47,7 +48,8 @@ def drill_after(sabotage, *keys, cwd):
 
 
 def test_two_workers_survive_every_fault_and_nothing_is_left(tmp_path, scratch):
-    output = train("mode=drill", *RECIPE, "parallel.workers=2", cwd=tmp_path).stdout
+    words = "mode=drill", *RECIPE, "parallel.workers=2"
+    output = train(*words, cwd=tmp_path, prepare=meet_before_injections).stdout
     assert verdicts(output) == dict.fromkeys(KINDS, "identical")
     assert table(output)["kill"][3:5] == ["0", "replica"]
     assert table(output)["corrupt"][3:5] == ["4", "snapshot"]

@@ -74,6 +74,28 @@ class Trap:
     times: int = 1
 
 
+class Leash:
+    """Holds the workers near a step, which is the size of a file."""
+
+    def __init__(self, path, step=None):
+        self._path = path
+        self.allow(step)
+
+    def allow(self, step):
+        with self._path.open("ab") as file:
+            file.truncate(2**24 if step is None else step)
+
+    def fit(self):
+        """To be called in the command's process."""
+        precede("trainer.engine.sink:Sink.run", self._hold)
+
+    def _hold(self, sink, steps, skipped, wish):
+        # A group's first sink has one step, and is let through so that a recovery can end.
+        while len(steps) > 1 and steps.start > self._path.stat().st_size and not wish():
+            sink._pulse.ticks += 1
+            time.sleep(0.005)
+
+
 class Run:
     def __init__(self, folder, *arguments, leash=None, traps=(), prepare=None, recipe=RECIPE):
         """`leash` is the step near which it waits. `prepare` is called in its process, first."""
@@ -82,9 +104,9 @@ class Run:
         self._notes.mkdir()
         self._traps = traps
         self._earlier_events = len(support.rows(folder / "events.jsonl"))
-        self.allow(leash)
+        self._leash = Leash(self._notes / "leash", leash)
         command = [*recipe, *map(str, arguments), f"run_dir={folder}"]
-        rig = functools.partial(_rig, self._notes, traps, prepare)
+        rig = functools.partial(_rig, self._notes, self._leash, traps, prepare)
         with (self._notes / "output").open("ab") as output:
             self._process = Forked(command, cwd=self._notes, stdout=output.fileno(), prepare=rig)
         self.pid = self._process.pid
@@ -122,8 +144,7 @@ class Run:
         return self.until(idle).pop()
 
     def allow(self, step):
-        with (self._notes / "leash").open("ab") as leash:
-            leash.truncate(2**24 if step is None else step)
+        self._leash.allow(step)
 
     def reach(self, step):
         """Return once `step` is logged. The run goes on, but for a few sinks at most."""
@@ -207,10 +228,10 @@ def last_logged_step(folder):
     return path.read_bytes().count(b"\n") if path.exists() else 0  # a row for each step
 
 
-def _rig(notes, traps, prepare):
-    _fit_leash(notes / "leash")
+def _rig(notes, leash, traps, prepare):
+    leash.fit()
     _set_traps(traps, notes)
-    precede("trainer.resilience.inject:Injector.before_sink", _meet_before_an_injection)
+    meet_before_injections()
     if prepare:
         prepare()
 
@@ -230,20 +251,14 @@ def precede(function, first):
     setattr(owner, name, preceded)
 
 
-def _fit_leash(leash):
-    def hold(sink, steps, skipped, wish):
-        # A group's first sink has one step, and is let through so that a recovery can end.
-        while len(steps) > 1 and steps.start > leash.stat().st_size and not wish():
-            sink._pulse.ticks += 1
-            time.sleep(0.005)
-
-    precede("trainer.engine.sink:Sink.run", hold)
-
-
-def _meet_before_an_injection(injector, step):
+def meet_before_injections():
     """Or a slow survivor could be a step behind, and tests could not say which step is kept."""
-    if any(entry.step == step for entry in injector._entries):
-        injector._group.share([0])
+
+    def meet(injector, step):
+        if any(entry.step == step for entry in injector._entries):
+            injector._group.share([0])
+
+    precede("trainer.resilience.inject:Injector.before_sink", meet)
 
 
 def _set_traps(traps, notes):

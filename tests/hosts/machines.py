@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.faults.harness import Leash
 from tests.forked import Forked, enter_network_namespace
 from tests.hosts.recipe import RECIPE
 from tests.support import TRAIN, events, rows, wait_for
@@ -81,16 +82,28 @@ class Command:
             self.process.wait()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+@contextlib.contextmanager
+def _reserved_port():
+    """Bound but not listening: the run can listen on it, and nothing else is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def _rig(namespace, leash):
+    if namespace:
+        enter_network_namespace(namespace)
+    leash.fit()
 
 
 class Machines(contextlib.ExitStack):
     def __init__(self, root, link=None):
         super().__init__()
         self.link = link
-        self.address, self.port = (_ADDRESSES[0], 29400) if link else ("127.0.0.1", free_port())
+        self.address = _ADDRESSES[0] if link else "127.0.0.1"
+        self.port = 29400 if link else self.enter_context(_reserved_port())
+        self.leash = Leash(root / "leash")
         self.homes = [root / "first", root / "second"]
         self.run = self.homes[0] / "run"
         self._commands = []
@@ -103,9 +116,9 @@ class Machines(contextlib.ExitStack):
         place = {"cwd": self.homes[host], "env": os.environ | {"TRAIN_TOKEN": TOKEN} | environment}
         with log.open("w") as output:
             if words[: len(TRAIN)] == TRAIN:
-                enter = namespace and functools.partial(enter_network_namespace, namespace)
+                rig = functools.partial(_rig, namespace, self.leash)
                 arguments = words[len(TRAIN) :]
-                process = Forked(arguments, stdout=output.fileno(), prepare=enter, **place)
+                process = Forked(arguments, stdout=output.fileno(), prepare=rig, **place)
             else:
                 inside = ["ip", "netns", "exec", namespace] if namespace else []
                 process = subprocess.Popen(
@@ -131,8 +144,10 @@ class Machines(contextlib.ExitStack):
         return logged[-1]["step"] if logged else 0
 
     def wait_for_steps(self, count):
-        target = self.step() + count
-        self._wait(lambda: self.step() >= target)
+        self.wait_for_step(self.step() + count)
+
+    def wait_for_step(self, step):
+        self._wait(lambda: self.step() >= step)
 
     def wait_for_event(self, name, count=1):
         self._wait(lambda: len(events(self.run, name)) >= count)

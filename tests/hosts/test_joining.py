@@ -42,6 +42,7 @@ def answer_to(junk, machines):
 def test_only_a_matching_host_with_the_token_gets_in(machines, on_one_host):
     token_file = machines.homes[0] / "token"
     token_file.write_text(f"{TOKEN}\n")
+    machines.leash.allow(500)
     first = machines.train(0, f"parallel.token_file={token_file}", TRAIN_TOKEN="")
     wait_for((machines.run / "events.jsonl").exists)
 
@@ -61,10 +62,11 @@ def test_only_a_matching_host_with_the_token_gets_in(machines, on_one_host):
     place = [word for word in machines.words(1) if word.startswith("parallel.")]
     second = machines.execute(1, [*TRAIN, f"data.path={copy}", "data.label=label", *place])
     with socket.create_connection((machines.address, machines.port)):  # and says nothing
-        machines.wait_for_steps(1)
+        machines.wait_for_step(1)
         for junk in JUNK:
             said = {json.loads(line)["type"] for line in answer_to(junk, machines).splitlines()}
             assert said <= {"challenge", "refused"}
+        machines.leash.allow(None)
         first.ends_with(0)
 
     assert "steps=600" in second.ends_with(0), "it says what it took from the first host"
@@ -77,8 +79,9 @@ def test_only_a_matching_host_with_the_token_gets_in(machines, on_one_host):
 
 def test_one_host_listens_on_loopback_only(machines):
     words = [*RECIPE, "parallel.workers=2", "run_dir=run"]
+    machines.leash.allow(0)
     supervisor = psutil.Process(machines.execute(0, [*TRAIN, *words]).process.pid)
-    machines.wait_for_steps(1)
+    machines.wait_for_step(1)
     addresses = [
         connection.laddr.ip
         for process in [supervisor, *supervisor.children(recursive=True)]

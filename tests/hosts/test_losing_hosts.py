@@ -9,20 +9,23 @@ IMPATIENT = "fault_tolerance.hang_timeout=3s"
 
 
 def test_a_lost_host_and_a_cut_link_change_no_bit(network, on_one_host):
+    network.leash.allow(150)
     first, second = (network.train(host, IMPATIENT) for host in (0, 1))
-    network.wait_for_steps(50)
+    network.wait_for_step(50)
     second.kill()
     second = network.train(1, IMPATIENT)
     network.wait_for_event("recovered")
 
     # More than once: what Gloo does depends on where in an exchange the cut falls.
     for cuts in (1, 2, 3):
+        network.leash.allow(150 + 100 * cuts)
         network.link.cut()
         network.wait_for_event("fault", count=1 + cuts)
         wait_for(lambda cuts=cuts: second.output.count("Lost the first host") == cuts)
         network.link.mend()
         network.wait_for_event("recovered", count=1 + cuts)
 
+    network.leash.allow(None)
     first.ends_with(0)
     second.ends_with(0)
     assert outcome(network.run) == on_one_host
@@ -33,9 +36,11 @@ def test_a_lost_host_and_a_cut_link_change_no_bit(network, on_one_host):
 
 
 def test_the_first_host_resumes_and_the_other_joins_again(network, on_one_host):
+    network.leash.allow(300)
     first, second = (network.train(host, "checkpoint.every=100") for host in (0, 1))
     network.wait_for_event("checkpoint_saved")
     first.kill()
+    network.leash.allow(None)
     network.train(0, "checkpoint.every=100").ends_with(0)
 
     assert "Lost the first host" in second.ends_with(0)

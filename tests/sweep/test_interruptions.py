@@ -1,12 +1,16 @@
 """Sweeps that are stopped or killed, as real processes."""
 
 import contextlib
+import functools
 import signal
 import subprocess
+import threading
 
 import psutil
 import pytest
 
+from tests.faults.harness import STORING_THE_RESULT, precede
+from tests.forked import Forked
 from tests.support import TRAIN, events, rows, summary, wait_for
 from tests.sweep.results import column, launches
 
@@ -32,17 +36,32 @@ def all_gone(processes):
     return all(map(gone, processes))
 
 
+def keep_from_finishing(names):
+    def hold(run, *_, **__):
+        if run.path.name in names:
+            threading.Event().wait()
+
+    precede(STORING_THE_RESULT, hold)
+
+
 def test_twelve_points_killed_halfway_give_the_same_metrics(sweep, tmp_path):
     grid = ("optimizer.lr=1e-3,1e-2", "model.dropout=0,0.4", "seed=range(3)", "steps=60")
     words = (*grid, "model.hidden=[16]", "checkpoint.every=20", "hydra.launcher.n_jobs=2")
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     sweep(*words, "run_dir=whole")
 
-    seventh = killed / column(whole, "directory")[6]
-    with started(tmp_path, *words, "run_dir=killed") as process:
-        wait_for(lambda: (seventh / "checkpoints" / "step-20" / "manifest.json").exists())
+    later = column(whole, "directory")[6:]
+    command = "-m", "+experiment=digits", *words, "run_dir=killed"
+    hold = functools.partial(keep_from_finishing, later)
+    with (tmp_path / "output").open("w") as output:
+        process = Forked(command, cwd=tmp_path, stdout=output.fileno(), prepare=hold)
+    try:
+        wait_for((killed / later[0] / "checkpoints" / "step-20" / "manifest.json").exists)
         offspring = psutil.Process(process.pid).children(recursive=True)
-        process.kill()
+        process.send_signal(signal.SIGKILL)
+        assert process.wait(60) == -signal.SIGKILL
+    finally:
+        process.kill_all()
     wait_for(lambda: all_gone(offspring), timeout=20)
     statuses = column(killed, "status")
     assert statuses.count("finished") >= 5 and statuses.count("pending") >= 2

@@ -105,5 +105,6 @@ def test_ctrl_c_before_training(project):
     )
     with recipe.open("w"):  # Returns once the command is reading its recipe.
         process.send_signal(signal.SIGINT)
-        _, err = process.communicate(timeout=30)
+    # Closed first: Python sees a signal that came just before a read only when that returns.
+    _, err = process.communicate(timeout=30)
     assert (process.returncode, err) == (130, b"")

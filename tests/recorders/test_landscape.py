@@ -4,13 +4,12 @@ import json
 import os
 import random
 import signal
-import time
 
 import pytest
 import torch
 
 from tests import support
-from tests.faults.harness import Trap, fit
+from tests.faults.harness import fit, precede
 from trainer.callbacks.landscape import plane
 from trainer.callbacks.landscape.stops import Stops
 from trainer.engine.timeline import Timeline
@@ -61,9 +60,12 @@ def test_a_run_that_may_end_anywhere_has_kept_what_it_then_wants(seed):
         assert len(kept) <= spec.points
 
 
-def ask_to_stop():
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(0.3)
+def ask_to_stop_while_drawing():
+    def ask(survey, *_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        support.wait_for(survey.stop_requested)
+
+    precede("trainer.callbacks.landscape.survey:Survey._fill", ask)
 
 
 def test_a_stopped_drawing_goes_on_and_ends_the_same(tmp_path):
@@ -73,8 +75,8 @@ def test_a_stopped_drawing_goes_on_and_ends_the_same(tmp_path):
         *("callbacks.landscape.size=4", "callbacks.landscape.intervals=[[0,4],[1,3,6]]"),
         *("callbacks.landscape.radius=1000", "callbacks.landscape.keep_weights=false"),
     )
-    trap = Trap("trainer.callbacks.landscape.survey:Survey._fill", ask_to_stop)
-    run = fit(tmp_path / "run", *words, traps=[trap], status=128 + signal.SIGTERM).dir
+    run = tmp_path / "run"
+    fit(run, *words, prepare=ask_to_stop_while_drawing, status=128 + signal.SIGTERM)
     assert not (run / "landscape.json").exists()
     kept = {path.name for path in (run / "landscape").iterdir()}
     assert kept == {"grids.json", *(f"step-{n}.safetensors.enc" for n in (0, 1, 2, 3, 4, 6))}

@@ -52,6 +52,8 @@ def test_every_kind_of_fault(folder, undisturbed, name):
     faults = [("corrupt", 3, 1), ("memory", 7, 0), ("nonfinite", 10, 1), ("exception", 14, 1)]
     keys = [inject(*faults, ("disk_full", 15, 0)), "checkpoint.every=8"]
     with Run(folder, *under(name), *keys, "fault_tolerance.hang_timeout=4s", leash=19) as run:
+        # The save of step 16 is in the background, and a stopped rank would keep it from failing.
+        run.until(lambda: run.events("checkpoint_failed"))
         run.until(lambda: harness.last_logged_step(folder) >= 18)
         run.strike(run.ranks()[1], by=signal.SIGSTOP)
         run.finish()

@@ -1,5 +1,6 @@
 """The environment of every test, and of every process that a test starts."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -26,3 +27,11 @@ def pytest_configure(config):
         cache = tempfile.mkdtemp(prefix="train-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
         environment.setenv("TRAIN_CACHE", cache)
+
+
+@pytest.fixture
+def no_garbage_collection():
+    """For a measure of time or memory, which what earlier tests left must not enter."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -159,6 +159,7 @@ def test_shared_memory_that_cannot_be_had_fails_only_that_save(tmp_path):
 
 
 @pytest.mark.parametrize("background", ["thread", "process"])
+@pytest.mark.usefixtures("no_garbage_collection")
 def test_saves_reuse_the_reserved_buffer_and_so_take_no_new_memory(tmp_path, background):
     def resident():
         return psutil.Process().memory_info().rss

@@ -10,7 +10,10 @@ from tests.faults import harness
 from tests.faults.harness import Run, assert_close, assert_identical, fit, inject
 
 # 719 rows to validate are two chunks for three ranks; an epoch ends in a batch of 2.
-UNEVEN = ("data.valid=0.4", "batch_size=43", "optimizer=sgd", "optimizer.lr=0.05", "steps=150")
+UNEVEN = (
+    *("data.valid=0.4", "batch_size=43", "optimizer=sgd", "optimizer.lr=0.05", "steps=150"),
+    "model.activation=tanh",  # a ReLU that rounding flips would part two runs for good
+)
 REPRODUCIBLE = ("parallel.reproducible=true", "steps=60")
 NO_SPARES = "fault_tolerance.spares=0"
 

@@ -267,6 +267,7 @@ BOMBS = {
 
 
 @pytest.mark.parametrize("bomb", BOMBS)
+@pytest.mark.usefixtures("no_garbage_collection")
 def test_sizes_in_the_file_cost_neither_time_nor_memory(read, bomb):
     tracemalloc.start()
     started = time.process_time()

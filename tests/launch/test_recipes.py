@@ -139,6 +139,7 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize("case", BAD_FILES)
+@pytest.mark.usefixtures("no_garbage_collection")
 def test_a_bad_file_is_named_and_refused_quickly(project, case):
     content, expected = BAD_FILES[case]
     project.write("recipes/r.yaml", content)

@@ -20,10 +20,11 @@ def classified(tmp_path_factory):
     with (home / "tags.csv").open("w", newline="") as file:
         rows = [[n % 3 + n / 100, n % 7, ("<script>", "b", "c")[n % 3]] for n in range(60)]
         csv.writer(file).writerows([["x", "y", "tag"], *rows])
-    fault = "fault_tolerance.inject=[{kind:kill,step:15}]"
+    # The save of step 10 must be done by then.
+    fault = ("fault_tolerance.inject=[{kind:kill,step:15}]", "checkpoint.background=none")
     data = ("data.path=tags.csv", "data.label=tag", "model=mlp", "checkpoint.every=10")
     observers = ("callbacks.landscape.size=3", "callbacks.flops.peak=1e9")
-    assert "run/report.html" in fit(home / "run", *data, *QUICK, *observers, fault)
+    assert "run/report.html" in fit(home / "run", *data, *QUICK, *observers, *fault)
     return RunDir(home / "run")
 
 

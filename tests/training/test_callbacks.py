@@ -5,13 +5,14 @@ import os
 import re
 import signal
 import termios
+import time
 
 import pytest
 
 from tests.support import summary
 from tests.training.launcher import PACED, SMALL, fit, interrupt, logged, start
 from trainer.callbacks.monitors import TimeMonitor
-from trainer.callbacks.progress import Progress
+from trainer.callbacks.progress import _REDRAW_SECONDS, Progress
 from trainer.callbacks.screen import Screen
 from trainer.spec.callbacks.console import ProgressSpec, TimeMonitorSpec
 from trainer.state import Lap
@@ -36,6 +37,8 @@ def lap(step, steps=10, seconds=1.0, data_seconds=0.0):
 @pytest.mark.parametrize("columns", [40, 80])
 def test_a_terminal_gets_a_live_bar_that_fits_it(columns, tmp_path):
     with start(tmp_path / "run", *ENDLESS, *PACED, **terminal(columns)) as live:
+        live.reach(1)
+        time.sleep(_REDRAW_SECONDS)  # or a quick machine gets there with one drawing
         live.reach(400)
         os.killpg(live.pid, signal.SIGINT)
         output = live.finish(128 + signal.SIGINT)

@@ -229,6 +229,7 @@ def hold_a_save_until_released(moment):
             Path("held").touch()
             wait_for(Path("released").exists)
         save(self, snapshot, *arguments)
+        self.wait()  # the next check ends the run, and a save in the background with it
 
     Saver.save = held
 

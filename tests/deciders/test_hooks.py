@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import events
 from tests.training.launcher import SMALL, fit
+from trainer.errors import RunError
 
 
 def fail_once(moment):
@@ -22,3 +23,14 @@ def test_the_fault_names_the_hooks_step_and_its_own_error(event, run_dir):
     [fault] = events(run_dir, "fault")
     assert (fault["kind"], fault["step"]) == ("exception", 4)
     assert "in fail_once" in fault["stack"]
+
+
+def give_up(moment):
+    raise RunError("The licence has run out.")
+
+
+def test_an_error_that_ends_a_run_does_so_from_a_hook_too(run_dir):
+    hook = f"callbacks.hooks.on_train_begin={__name__}.give_up"
+    said = fit(run_dir, *SMALL, "sink.compile=false", "steps=4", hook, status=1)
+    assert "The licence has run out." in said
+    assert not events(run_dir, "fault")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer.engine.callback import Boundary, Callback, HookError, Stop
+from trainer.engine.callback import FAULT_STEP, Boundary, Callback, Stop
 from trainer.engine.timeline import Timeline
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
@@ -111,6 +111,8 @@ class Hooks(Callback):
                 try:
                     self.functions[event](moment)
                 except Exception as error:
-                    raise HookError(error, step) from error
+                    # Not wrapped: the worker goes by its type.
+                    vars(error)[FAULT_STEP] = step
+                    raise
             asked |= moment.stop_requested
         self._asked |= any(wish for (wish,) in self.group.share([int(asked)]))

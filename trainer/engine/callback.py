@@ -6,6 +6,9 @@ from typing import Any
 
 from trainer.engine.alarms import Alarm
 
+FAULT_STEP = "train_fault_step"
+"""An error's attribute for its step, where that need not be the one under way."""
+
 
 @dataclass(frozen=True)
 class Stop:
@@ -29,14 +32,6 @@ class Boundary:
 
 class ClosingStoppedError(Exception):
     """A stop cut short a callback's long work after the final save. A resume goes on with it."""
-
-
-class HookError(Exception):
-    """Its cause was raised by a function of the user's, which was called for `step`."""
-
-    def __init__(self, cause: Exception, step: int) -> None:
-        super().__init__(str(cause))
-        self.step = step
 
 
 class Callback:

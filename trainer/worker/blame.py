@@ -4,17 +4,16 @@ import traceback
 from typing import Any
 
 from trainer.build.assembly import Assembly
-from trainer.engine.callback import HookError
+from trainer.engine.callback import FAULT_STEP
 from trainer.engine.order import batch_of
 from trainer.engine.sink import TornStateError
 from trainer.resilience.diagnosis import describe_batch
 
 
 def account_of(error: Exception) -> dict[str, Any]:
-    wrapped = isinstance(error, TornStateError | HookError)
-    cause = error.__cause__ if wrapped and error.__cause__ else error
+    cause = error.__cause__ if isinstance(error, TornStateError) and error.__cause__ else error
     return {
-        "step": error.step if isinstance(error, HookError) else None,
+        "step": vars(error).get(FAULT_STEP),
         "reason": f"{type(cause).__name__}: {cause}",
         "stack": "".join(traceback.format_exception(cause)),
     }

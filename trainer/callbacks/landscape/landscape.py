@@ -115,11 +115,14 @@ class Landscape(Callback):
         return {name: tensors[name] for name in (*learner.optimizer.shapes, *learner.buffers)}
 
     def _loss_of(self, tensors: Tensors) -> float:
-        firsts = first_names(self.learner.model)
-        named = {name: tensors[first] for name, first in firsts.items() if first in tensors}
+        named = {name: tensors[first] for name, first in self._names.items() if first in tensors}
         forward = self.learner.forward_with(named)
         loss = evaluate(forward, self.task, self._examples, self.learner.device)["loss"]
         return float("nan") if loss is None else float(loss)
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return first_names(self.learner.model)
 
     @cached_property
     def _examples(self) -> Split:

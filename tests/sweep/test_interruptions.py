@@ -38,7 +38,7 @@ def all_gone(processes):
 
 def keep_from_finishing(names):
     def hold(run, *_, **__):
-        if run.path.name in names:
+        if run.known_as.name in names:
             threading.Event().wait()
 
     precede(STORING_THE_RESULT, hold)

@@ -147,7 +147,7 @@ class Recorder:
         try:
             check_in_place(self._run)
         except RunError:
-            self.observers = ()
+            self.observers = ()  # some write elsewhere, under a name taken from the path
             raise
 
     def sync(self) -> None:

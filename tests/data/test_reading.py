@@ -133,7 +133,7 @@ def with_line(number, line):
         ("a,kind\n1,x\n2,y\n3,Total\n", 'table.csv, line 4, column "a"', "total of the others"),
         ("a,kind\né,x\n".encode() + b"\xe9,y\n", "table.csv, line 3", "UTF-8"),
         (b"a,kind\n1,x\n2\0,y\n", "table.csv, line 3", "NUL"),
-        (gzip.compress(CLEAN.encode())[:-20], "data.path", "cannot be read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "data.path", "cannot be read"),
         (b"PK\x03\x04\x14\x00", "data.path", "Save the table as CSV"),
         ("", "data.path", "empty"),
         (" \n,,\n", "data.path", "empty"),

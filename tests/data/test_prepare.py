@@ -285,7 +285,7 @@ def test_a_changed_held_out_file_is_refused_on_resume(tmp_path):
 def test_damaged_or_newer_preprocessing_is_refused(tmp_path):
     saved = load(tmp_path, TABLE).preprocessing.model_dump()
     for text, words in [
-        (json.dumps(saved | {"format": 2, "new": 1}), "has format 2"),
+        (json.dumps(saved | {"format": 3, "new": 1}), "has format 3"),
         (json.dumps(saved | {"label": {}}), "damaged at label"),
         (json.dumps(saved)[:50], "damaged"),
     ]:

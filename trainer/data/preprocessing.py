@@ -18,13 +18,14 @@ from trainer.data.text.label import NextToken
 from trainer.errors import refuse
 from trainer.rundir.files import write_json
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 
 
 class Preprocessing(Saved):
     """`features`, its encoders and `label` are tagged by `type`: a new kind is a new tag."""
 
-    format: Literal[1] = FORMAT
+    format: Literal[1, 2] = FORMAT
+    """A field that format 1 lacks has a default that means what format 1 did."""
     features: Annotated[
         TableFeatures | ImagesFeatures | TextFeatures | ArraysFeatures, Field(discriminator="type")
     ]
@@ -90,7 +91,7 @@ class Preprocessing(Saved):
                 raise refuse(
                     source,
                     f"The preprocessing has format {fault['input']!r}, and this version of train "
-                    f"reads format {FORMAT}. Use the version that wrote it, or a later one.",
+                    f"reads formats up to {FORMAT}. Use the version that wrote it, or a later one.",
                 )
         where = ".".join(map(str, faults[0]["loc"])) or "the JSON"
         raise refuse(source, f"The preprocessing is damaged at {where}: {faults[0]['msg']}.")

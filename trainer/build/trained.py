@@ -7,7 +7,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from trainer.build.preprocessing_file import load_preprocessing
 from trainer.checkpoint.result import Which, read_weights
+from trainer.checkpoint.sources import KeyFile
 from trainer.data import Preprocessing
 from trainer.errors import RunError
 from trainer.models import build_model
@@ -61,7 +63,7 @@ def open_trained(spec: RunSpec) -> Trained:
     """The model of `run_dir` with the chosen `weights`, on the CPU. The run is only read."""
     assert spec.run_dir is not None
     run = RunDir(spec.run_dir)
-    fitted = Preprocessing.load(run.preprocessing)
+    fitted = load_preprocessing(run, KeyFile(spec.checkpoint.key_file))
     task = task_for(spec, fitted)
     model = model_for(spec, fitted, task)
     tensors, description = read_weights(

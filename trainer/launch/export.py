@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from trainer.build.dataset import dataset_for
+from trainer.build.preprocessing_file import load_preprocessing
 from trainer.build.trained import model_for, task_for
 from trainer.checkpoint.sources import KeyFile, Source, open_source, stored_weights
 from trainer.checkpoint.warm_start import load_exactly
@@ -89,7 +90,7 @@ def _open(spec: RunSpec) -> Source:
 
 def _preprocessing(spec: RunSpec) -> Preprocessing:
     if spec.run_dir is not None:
-        return Preprocessing.load(RunDir(spec.run_dir).preprocessing)
+        return load_preprocessing(RunDir(spec.run_dir), KeyFile(spec.checkpoint.key_file))
     return dataset_for(spec, None).preprocessing
 
 

@@ -42,8 +42,9 @@ def _refuse_for_new_run(run: RunDir, cleared: list[Path]) -> None:
     """A directory with no config is no run, and what a run would overwrite there is not ours."""
     ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
     ours += [run.timing, run.diagnostics, run.landscape, run.report, *cleared]
-    # A start that crashed before it wrote the config leaves these two, and they both have digests.
-    ours += [path for path in (run.preprocessing, run.launch) if "digests" not in read_json(path)]
+    # A start that crashed before it wrote the config leaves these two, with one of these fields.
+    early = (run.preprocessing, run.launch)
+    ours += [path for path in early if not {"digests", "encrypted"} & read_json(path).keys()]
     if found := [path.name for path in ours if path.exists()]:
         raise refuse(
             "run_dir",

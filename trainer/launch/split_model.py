@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore
 
+from trainer.build.preprocessing_file import load_preprocessing
 from trainer.build.split_assembly import warm_up
 from trainer.build.split_trained import partition_to_serve, read_own_slices
 from trainer.build.trained import Opened, task_for
-from trainer.data import Preprocessing
+from trainer.checkpoint.sources import KeyFile
 from trainer.errors import EXIT_FAILED, InputError, RunError
 from trainer.launch.supervisor.host import LOOPBACK
 from trainer.parallel.partition import Partition
@@ -41,7 +42,7 @@ def open_split(spec: RunSpec) -> Iterator[Opened]:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # nor would CUDA
     ranks = spec.parallel.ranks
     kind = choose_device(spec.device, ranks).type
-    fitted = Preprocessing.load(RunDir(spec.run_dir).preprocessing)
+    fitted = load_preprocessing(RunDir(spec.run_dir), KeyFile(spec.checkpoint.key_file))
     task = task_for(spec, fitted)
     partition = partition_to_serve(spec, fitted, task)
     warm_up(partition)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from trainer.data.outliers import without_outliers
 from trainer.data.saved import Saved
 from trainer.data.table.categories import (
     ABSENT,
@@ -18,7 +19,6 @@ from trainer.data.table.categories import (
     merge_spellings,
 )
 from trainer.data.table.cells import Column, Floats, Indices
-from trainer.data.table.encoders import without_outliers
 from trainer.data.table.numbers import NumberReader
 from trainer.errors import InputError, refuse
 from trainer.spec.data.table import ColumnKind

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from trainer.data.outliers import without_outliers
 from trainer.data.saved import Saved
 from trainer.data.table.categories import ABSENT, UNKNOWN, commonest_first, look_up
 from trainer.data.table.cells import Column, Floats
@@ -107,18 +108,6 @@ class CategoryEncoder(Saved):
 
 
 Encoder = Annotated[NumberEncoder | CategoryEncoder | WordsEncoder, Field(discriminator="type")]
-
-
-def without_outliers(ordered: Floats) -> Floats:
-    """Drops values more than five spans from the bulk, which is all but 1% at each end."""
-    # If the bulk is one value, as in a sparse column, the distinct values show what is usual.
-    for distinct in (False, True):
-        sample = np.unique(ordered) if distinct else ordered
-        trim = max(1, len(sample) // 100)
-        if len(sample) >= 2 * trim + 3 and (span := sample[-1 - trim] - sample[trim]) > 0:
-            low, high = sample[trim] - 5 * span, sample[-1 - trim] + 5 * span
-            return ordered.compress((ordered >= low) & (ordered <= high))
-    return ordered
 
 
 def _remark(column: Column, rows: NDArray[np.intp], what: str) -> str:

@@ -11,6 +11,7 @@ import psutil
 
 from trainer.build.observers import build_observers
 from trainer.build.plan import Plan
+from trainer.build.preprocessing_file import save_preprocessing
 from trainer.build.station import Desk
 from trainer.callbacks.screen import Screen
 from trainer.checkpoint import checks, mirror
@@ -120,8 +121,7 @@ class _Launch:
         own = held(run)
         try:
             own.summary.unlink(missing_ok=True)
-            if not own.holds_run():
-                plan.dataset.preprocessing.save(own.preprocessing)
+            save_preprocessing(own, plan.dataset.preprocessing, plan.spec.checkpoint.key_file)
             request.save(own)
             recorder = Recorder(own, self._screen, quiet)
         except OSError as error:

@@ -11,10 +11,11 @@ import torch
 from trainer.build import deciders, monitors, recorders
 from trainer.build.autos import settle_autos
 from trainer.build.plan import Plan, build_plan
+from trainer.build.preprocessing_file import load_preprocessing
 from trainer.checkpoint import checks
+from trainer.checkpoint.sources import KeyFile
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.warm_start import Report, warm_start
-from trainer.data import Preprocessing
 from trainer.errors import Problem, Problems, refuse
 from trainer.launch import cluster, exit_export
 from trainer.launch.config.layers import COMMAND_LINE, SAVED
@@ -44,7 +45,8 @@ def prepare_run(request: Request) -> Preparation:
     request = request.settle(cluster.placement(request.spec.parallel))
     spec = request.spec
     run = RunDir(spec.run_dir) if spec.run_dir and request.saved else None
-    plan = build_plan(spec, Preprocessing.load(run.preprocessing) if run else None)
+    fitted = load_preprocessing(run, KeyFile(spec.checkpoint.key_file)) if run else None
+    plan = build_plan(spec, fitted)
     store = CheckpointStore(run, spec.checkpoint, lambda event, /, **_: None) if run else None
     progress = store.newest_progress() if store else None
 

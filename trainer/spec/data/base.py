@@ -21,3 +21,7 @@ class BaseDataSpec(Spec):
 
     split_seed: Seed = 0
     """Chooses the held-out examples. Apart from `seed`, so that runs are scored on the same."""
+
+    allow_drift: Annotated[bool, Role.NEUTRAL] = False
+    """Use later data (held-out files, `input`) even if its values are far from the training
+    data's, as those in another unit are. By default it is refused."""

@@ -16,12 +16,17 @@ from trainer.errors import refuse
 
 
 def read_table(
-    path: Path, key: str, expected: Collection[str], notices: list[str], sheet: str | None = None
+    path: Path,
+    key: str,
+    expected: Collection[str],
+    notices: list[str],
+    spec: object = None,
 ) -> Table:
     """The non-empty rows of the file, or the pattern of files, that config `key` names.
 
     `expected` are column names, which help to find the header.
     """
+    sheet = spec if isinstance(spec, str) else getattr(spec, "sheet", None)
     files = find_parts(path, key)
     if len(files) > 1:
         check_bytes(sum(file.stat().st_size for file in files), path, key)

@@ -6,11 +6,12 @@ from pydantic import Field
 
 from trainer.spec.base import Auto, Count, Text
 from trainer.spec.data.base import BaseDataSpec
+from trainer.spec.data.reading import ReadingSpec
 
 MAX_CONTEXT = 2**15
 
 
-class TextSpec(BaseDataSpec):
+class TextSpec(ReadingSpec, BaseDataSpec):
     """A text file for a language model, or with `label` a table of texts to classify."""
 
     type: Literal["text"] = "text"

@@ -11,16 +11,17 @@ from trainer.data.table.cells import Column, Table
 from trainer.data.table.numbers import NumberReader
 from trainer.data.table.reading import read_table
 from trainer.errors import refuse
+from trainer.spec.data import DataSpec
 from trainer.wording import listing, quoted
 
 _PICTURE_NAME = rf"(?i).*\.({'|'.join(sorted(suffix[1:] for suffix in SUFFIXES))})"
 
 
 def listed_pictures(
-    path: Path, key: str, image: str | None, label: str | None, notices: list[str]
+    spec: DataSpec, path: Path, key: str, image: str | None, label: str | None, notices: list[str]
 ) -> PictureFiles:
     """`image` and `label` name columns. Relative paths start at the table's folder."""
-    table = read_table(path, key, [name for name in (image, label) if name], notices)
+    table = read_table(path, key, [name for name in (image, label) if name], notices, spec)
     paths = _column_of_paths(table, image, strict=key != "input")
     if (empty := paths.matches("")).any():
         raise paths.refuse(empty, "names no picture.")

@@ -32,7 +32,7 @@ def prepare(spec: ImagesSpec, task_type: str, fitted: Preprocessing | None) -> D
     notices: list[str] = []
 
     def find(path: Path, key: str) -> Mapping[str, Pictures]:
-        return _find(path, key, spec.image, spec.label, notices)
+        return _find(spec, path, key, spec.image, spec.label, notices)
 
     divided = divide(spec, find, task_type, fitted, notices)
     portions = divided.portions
@@ -78,7 +78,7 @@ def read_inputs(
 
 
 def _find(
-    path: Path, key: str, image: str | None, label: str | None, notices: list[str]
+    spec: DataSpec, path: Path, key: str, image: str | None, label: str | None, notices: list[str]
 ) -> Mapping[str, Pictures]:
     if path.is_dir():
         return idx_parts(path) or parts_of_folder(path, key, notices)
@@ -88,7 +88,7 @@ def _find(
         return {TRAIN: all_pictures(path, key, notices)}
     if path.suffix.lower() in (".npy", ".npz", ".safetensors"):
         raise refuse(key, f"{path} holds arrays, and no picture files. Those take data=arrays.")
-    return {TRAIN: listed_pictures(path, key, image, label, notices)}
+    return {TRAIN: listed_pictures(spec, path, key, image, label, notices)}
 
 
 def _find_for(
@@ -96,7 +96,7 @@ def _find_for(
 ) -> Mapping[str, Pictures]:
     column = _features(fitted).column
     label = label_of(fitted).column if column else getattr(spec, "label", None)
-    return _find(path, key, column, label, notices)
+    return _find(spec, path, key, column, label, notices)
 
 
 def _decode(pictures: Pictures, rows: Indices, key: str, fitted: Preprocessing) -> cache.Stored:

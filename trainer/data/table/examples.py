@@ -59,7 +59,7 @@ def open_table(
     spec: DataSpec, path: Path, key: str, expected: Sequence[str], notices: list[str]
 ) -> tuple[Table, CellReader]:
     options = spec if isinstance(spec, TableSpec) else TableSpec()
-    table = read_table(path, key, expected, notices, options.sheet)
+    table = read_table(path, key, expected, notices, spec)
     return table, CellReader(table, options.decimal, options.date_order)
 
 

@@ -32,6 +32,7 @@ from trainer.data.table.parts import find_parts
 from trainer.data.table.remarks import the_first
 from trainer.data.table.roles import Roles, assign_roles, wanted_labels
 from trainer.data.unchanged import check_unchanged, other_rows
+from trainer.data.unsupported import refuse_generation
 from trainer.errors import Problems, refuse
 from trainer.spec.data.table import TableSpec
 from trainer.wording import listing, quoted
@@ -111,6 +112,7 @@ def _refuse_overlap(training: Table, path: Path, key: str) -> None:
 def _fit(
     spec: TableSpec, task_type: str, table: Table, reader: CellReader, notices: list[str]
 ) -> tuple[TableFeatures, TableLabel, str, Parts]:
+    refuse_generation(table, wanted_labels(spec), task_type)
     problems = Problems()
     roles = assign_roles(spec, table, problems)
     # Without a sound label there is no split, but the other columns' faults can still be told.

@@ -18,7 +18,7 @@ from trainer.data.text.label import NextToken
 from trainer.data.text.tokenizers import Tokens
 from trainer.data.unchanged import check_unchanged, other_text
 from trainer.errors import Problems, refuse
-from trainer.spec.data import TextSpec
+from trainer.spec.data import DataSpec, TextSpec
 from trainer.wording import counted
 
 MAX_BYTES = 2**28
@@ -78,7 +78,9 @@ def prepare(spec: TextSpec, fitted: Preprocessing | None) -> Dataset:
     return Dataset(splits[TRAIN], splits.get(VALID), splits.get(TEST), preprocessing, notices)
 
 
-def read_examples(path: Path, key: str, fitted: Preprocessing, notices: list[str]) -> Split:
+def read_examples(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> Split:
     features = cast(TextFeatures, fitted.features)
     passage, context = _Passage(read_text(path, key, notices), path), features.inputs.length
     return _windows(_encode(passage, key, features, notices), context, context, passage)

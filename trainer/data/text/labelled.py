@@ -19,6 +19,7 @@ from trainer.data.text.choice import make_tokenizer
 from trainer.data.text.features import TextFeatures, bucket_lengths
 from trainer.data.text.tokenizers import Tokens
 from trainer.data.unchanged import other_text
+from trainer.data.unsupported import refuse_generation
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.spec.data import DataSpec, TextSpec
 from trainer.spec.data.parted import PartedDataSpec
@@ -48,8 +49,10 @@ def prepare(spec: TextSpec, task_type: str, fitted: Preprocessing | None) -> Dat
     def find(path: Path, key: str) -> dict[str, _Rows]:
         nonlocal names
         if names:
-            return {TRAIN: _read(path, key, *names, notices)}
-        rows = _choose_columns(spec, read_table(path, key, [str(spec.label)], notices), notices)
+            return {TRAIN: _read(spec, path, key, *names, notices)}
+        table = read_table(path, key, [str(spec.label)], notices, spec)
+        refuse_generation(table, [str(spec.label)], task_type)
+        rows = _choose_columns(spec, table, notices)
         names = rows.texts.name, rows.answers.name
         return {TRAIN: rows}
 
@@ -67,9 +70,11 @@ def prepare(spec: TextSpec, task_type: str, fitted: Preprocessing | None) -> Dat
     return divided.assemble(features, splits, digests, other_text, fitted, notices)
 
 
-def read_examples(path: Path, key: str, fitted: Preprocessing, notices: list[str]) -> Split:
+def read_examples(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> Split:
     features, label = cast(TextFeatures, fitted.features), label_of(fitted)
-    rows = _read(path, key, *_fitted_names(fitted), notices)
+    rows = _read(spec, path, key, *_fitted_names(fitted), notices)
     return _split(labelled(rows, rows.labels(), label, notices), key, features, label, notices)
 
 
@@ -78,7 +83,7 @@ def read_inputs(
 ) -> tuple[Tokens, dict[str, list[str]]]:
     """Every row's tokens, and all columns but the label: a prediction stands beside its text."""
     text, label = _fitted_names(fitted)
-    table = read_table(path, key, [text], notices)
+    table = read_table(path, key, [text], notices, spec)
     texts, answers = _column(table, text, "The texts"), table.find(label)
     inputs = _tokens(texts.cells.to_pylist(), key, cast(TextFeatures, fitted.features), notices)
     carried = (c for c in table.columns.values() if c is texts or c is not answers)
@@ -89,8 +94,8 @@ def _fitted_names(fitted: Preprocessing) -> tuple[str, str]:
     return str(cast(TextFeatures, fitted.features).column), label_of(fitted).column
 
 
-def _read(path: Path, key: str, text: str, label: str, notices: list[str]) -> _Rows:
-    table, problems = read_table(path, key, [label], notices), Problems()
+def _read(spec: DataSpec, path: Path, key: str, text: str, label: str, notices: list[str]) -> _Rows:
+    table, problems = read_table(path, key, [label], notices, spec), Problems()
     with problems.collect():
         texts = _column(table, text, "The texts")
     with problems.collect():

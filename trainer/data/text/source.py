@@ -31,5 +31,5 @@ def read_examples(
     spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
 ) -> Split:
     kind = corpus if isinstance(fitted.label, NextToken) else labelled
-    split: Split = kind.read_examples(path, key, fitted, notices)
+    split: Split = kind.read_examples(spec, path, key, fitted, notices)
     return split

@@ -6,13 +6,14 @@ from pydantic import Field
 
 from trainer.spec.base import Auto, Count, Natural, Text
 from trainer.spec.data.parted import PartedDataSpec
+from trainer.spec.data.reading import ReadingSpec
 
 MAX_SIDE = 2048
 
 Side = Annotated[Count, Field(le=MAX_SIDE)]
 
 
-class ImagesSpec(PartedDataSpec):
+class ImagesSpec(ReadingSpec, PartedDataSpec):
     """Pictures: a folder per class, a table of paths, or IDX files."""
 
     type: Literal["images"] = "images"

@@ -6,13 +6,14 @@ from pydantic import Field, model_validator
 
 from trainer.spec.base import Natural, Role, Text
 from trainer.spec.data.base import BaseDataSpec
+from trainer.spec.data.reading import ReadingSpec
 
 ColumnKind = Literal["number", "category", "boolean", "date", "text", "identifier"]
 DateOrder = Literal["auto", "day_first", "month_first"]
 DecimalMark = Literal["auto", "point", "comma"]
 
 
-class TableSpec(BaseDataSpec):
+class TableSpec(ReadingSpec, BaseDataSpec):
     """An example in each row: CSV, TSV, JSON Lines, Parquet or xlsx, or a pattern of such files."""
 
     type: Literal["table"] = "table"
@@ -31,9 +32,6 @@ class TableSpec(BaseDataSpec):
 
     date_order: Annotated[DateOrder, Role.NEUTRAL] = "auto"
     """How to read a column of dates such as `01/02/2024`, if none of them shows it."""
-
-    sheet: Annotated[Text | None, Role.NEUTRAL] = None
-    """The sheet of a workbook. By default, the one whose header names the label."""
 
     group: Text | None = None
     """A column such as a patient's number: rows with one value stay in one split."""

@@ -1,6 +1,7 @@
 """The page of one run."""
 
 from collections.abc import Callable
+from typing import Any
 
 from trainer.report.config import config_section, differences
 from trainer.report.curves import curves
@@ -17,8 +18,10 @@ from trainer.rundir.paths import RunDir
 _MISSHAPEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def run_page(run: RunDir) -> str:
+def run_page(run: RunDir, summary: dict[str, Any] | None = None) -> str:
     record = Record(run)
+    if summary is not None:
+        record.summary = summary
 
     def drawn(part: Callable[[Record], Html], file: str) -> Html:
         """A file that is JSON, but not of the right shape, costs only its own part."""

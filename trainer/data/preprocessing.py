@@ -33,6 +33,10 @@ class Preprocessing(Saved):
     task_reason: str
     digests: dict[str, str]
     """By config key, a hash of the examples that it gave."""
+    copies_together: bool = False
+    """Whether the random split keeps the copies of an example in one set."""
+    compared_columns: dict[str, str] = Field(default_factory=dict)
+    """The columns in which a table's copies are equal, each with the type of its encoder."""
     examples: int = 0
     """In the training split."""
     class_counts: list[int] = Field(default_factory=list)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from tests import support
 from tests.faults.harness import fit, precede
 from tests.recorders.readers import board
-from trainer.spec.callbacks.recorders import LandscapeSpec, MlflowSpec, SummarySpec
+from trainer.spec.callbacks.recorders import LandscapeSpec, SummarySpec
 
 
 def hide_the_extras():
@@ -73,7 +73,6 @@ def test_a_callback_that_is_turned_on_again_knows_its_folder(tmp_path):
         (SummarySpec, {"every": 5, "histograms": [], "gradients": False}, "every"),
         (SummarySpec, {"tensors_every": 5, "samples": 0}, "tensors_every"),
         (SummarySpec, {"fields": {"a": 1}, "lineage": False}, "fields"),
-        (MlflowSpec, {"tracking_uri": "http://me:word@127.0.0.1"}, "MLFLOW_TRACKING_URI"),
         (LandscapeSpec, {"pca": False, "random": False}, "nothing to draw"),
         (LandscapeSpec, {"intervals": [[4, 5]]}, "intervals"),
         (LandscapeSpec, {"intervals": [[3, 2, 1]]}, "intervals"),

@@ -27,7 +27,7 @@ _GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
 
 
 def export(request: Request) -> int:
-    spec = request.spec
+    spec = request.spec_for_workers()
     assert spec.output is not None
     output = Path(spec.output)
     suffix = output.suffix.lower()

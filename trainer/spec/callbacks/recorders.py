@@ -1,10 +1,9 @@
 """Callbacks that record a run for other tools."""
 
 import os
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from trainer.spec.base import Count, Natural, PathText, Spec, Text
 from trainer.spec.interval import Duration, Interval, Span
@@ -38,7 +37,8 @@ class SummarySpec(Spec):
     epochs 1, 2, 4, 8 and so on."""
 
     samples: Annotated[Natural, Field(le=64)] = 4
-    """How many examples of a step's batch are shown, as pictures, text or table rows."""
+    """How many examples of a step's batch are shown, as pictures, text or table rows. With
+    `checkpoint.key_file`, none are."""
 
     export: Literal["npy"] | None = None
     """Also write the batch, and the tensors of `histograms` whole, to `tensors/step-N/`."""
@@ -69,18 +69,10 @@ class SummarySpec(Spec):
         return self
 
 
-def _without_password(uri: str) -> str:
-    if re.search(r"://[^/]*@", uri):
-        raise ValueError(
-            "A password here would be saved with the run. Put the URL in MLFLOW_TRACKING_URI."
-        )
-    return uri
-
-
 class MlflowSpec(Spec):
     """Log params, metrics and the outcome to MLflow. It needs the extra `mlflow`."""
 
-    tracking_uri: Annotated[PathText, AfterValidator(_without_password)] | None = None
+    tracking_uri: PathText | None = None
     """A server's URL, a database's, or a directory. By default, `MLFLOW_TRACKING_URI`."""
 
     experiment: Text = "train"

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from trainer.spec.redaction import redacted
 from trainer.wording import without_controls
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class Screen:
 
     def say(self, text: str) -> None:
         """Print plain text: users' names and values may be in it."""
-        text = without_controls(text)
+        text = without_controls(redacted(text))
         with _whether_or_not_read():
             if self._live:
                 self._live.console.out(text, highlight=False)

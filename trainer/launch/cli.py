@@ -21,6 +21,7 @@ from trainer.errors import (
     refuse,
 )
 from trainer.launch.importing import kept_for_good
+from trainer.spec.redaction import redacted
 from trainer.wording import counted, without_controls
 
 MAX_PROBLEMS_SHOWN = 50
@@ -61,7 +62,7 @@ def run(words: Sequence[str]) -> int:
     except InputError as error:
         return _refused(error.problems, "the config")
     except RunError as error:
-        print(without_controls(f"error: {error}"), file=sys.stderr)
+        print(without_controls(redacted(f"error: {error}")), file=sys.stderr)
         return EXIT_FAILED
 
 
@@ -110,5 +111,5 @@ def _refused(problems: Sequence[Problem], where: str) -> int:
         blocks.append(f"  {problem.subject}\n{textwrap.indent(problem.reason, '    ')}")
     if len(problems) > MAX_PROBLEMS_SHOWN:
         blocks.append(f"  ... and {len(problems) - MAX_PROBLEMS_SHOWN:,} more")
-    print(without_controls("\n\n".join(blocks)), file=sys.stderr)
+    print(without_controls(redacted("\n\n".join(blocks))), file=sys.stderr)
     return EXIT_BAD_INPUT

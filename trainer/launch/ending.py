@@ -10,6 +10,7 @@ from trainer.launch.supervisor.recorder import Recorder
 from trainer.launch.supervisor.supervisor import Outcome
 from trainer.rundir.paths import RunDir
 from trainer.spec.custom import TargetSpec
+from trainer.spec.redaction import redacted
 from trainer.spec.run import RunSpec
 
 Summary = dict[str, Any]
@@ -21,7 +22,7 @@ def summarize(outcome: Outcome, recorder: Recorder, stored: dict[str, Any] | Non
     progress = report.get("progress") or stored or {}
     return {
         "status": outcome.status,
-        "reason": outcome.reason,
+        "reason": redacted(outcome.reason),
         "steps": max(progress.get("step", 0), 0 if report else recorder.step),
         "saved_step": stored and stored["step"],
         "result_step": report.get("result_step"),

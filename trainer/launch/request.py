@@ -10,6 +10,7 @@ from trainer.launch.config.changes import Change, find_changes
 from trainer.launch.config.compose import Command, Composition, compose
 from trainer.launch.config.layers import SAVED
 from trainer.launch.config.origins import located
+from trainer.launch.config.passwords import for_recording
 from trainer.launch.config.paths import anchored
 from trainer.launch.config.saved import environment_digests, without, written
 from trainer.launch.config.yaml_file import dump_yaml
@@ -17,6 +18,7 @@ from trainer.rundir.files import write_json, write_text
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
+from trainer.spec.secrets import concealed
 from trainer.spec.shape import ROOT, Key, Shape, Tree, dotted, value_at
 
 __all__ = ["Change", "Request", "load_request"]
@@ -106,19 +108,13 @@ class Request:
         return replace(self, composition=compose(self.command))
 
     def spec_for_workers(self) -> RunSpec:
-        """They store `checkpoint.metadata`, where a value from the environment may be a secret."""
-        checkpoint, unresolved = self.spec.checkpoint, self.composition.unresolved
-        metadata = {
-            name: unresolved.get(("checkpoint", "metadata", name), value)
-            for name, value in checkpoint.metadata.items()
-        }
-        checkpoint = checkpoint.model_copy(update={"metadata": metadata})
-        return self.spec.model_copy(update={"checkpoint": checkpoint})
+        """They store `checkpoint.metadata` and the like, in which there may be a secret."""
+        return for_recording(self.spec, self.composition.unresolved)
 
     def save(self, run: RunDir) -> None:
         """Write `launch.json`, and then `config.yaml`, which makes the directory a run."""
         tree, unresolved = self.spec.model_dump(mode="json"), self.composition.unresolved
-        launch = self.composition.launch.model_dump() | {
+        launch = concealed(self.composition.launch.model_dump()) | {
             "run_dir": str(run.known_as.absolute()),
             "digests": environment_digests(tree, unresolved),
         }

@@ -6,6 +6,7 @@ from typing import Any
 from trainer.engine.compile import ARITHMETIC
 from trainer.spec.base import Role
 from trainer.spec.parallel import DEGREES
+from trainer.spec.redaction import comparable
 from trainer.spec.run import RunSpec
 from trainer.spec.schedule import AnnealingSpec
 from trainer.spec.shape import dotted, leaves, shape_at
@@ -58,7 +59,7 @@ def conditions(
 
 def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
     """Put the state under new conditions. Returns why that makes it inexact, if it does."""
-    before = _OFF_UNLESS_NOTED | progress.conditions
+    before, now = comparable(_OFF_UNLESS_NOTED | progress.conditions), comparable(now)
     if before.get("sink.compile") and before.get("device") == "cpu":
         before.setdefault(_KERNELS, 1)
     # A key that only one side has came with a type or a release, and is no change of its own.

@@ -8,6 +8,7 @@ from typing import Any
 from trainer.launch.config.saved import SavedRun, environment_digests, written
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
+from trainer.spec.secrets import concealed
 from trainer.spec.shape import Key, dotted, shape_at, value_at
 
 
@@ -23,7 +24,7 @@ class Change:
 
 def find_changes(saved: SavedRun, spec: RunSpec, unresolved: Mapping[Key, str]) -> list[Change]:
     before, now = saved.spec.model_dump(mode="json"), spec.model_dump(mode="json")
-    keys = list(_differing(before, now, ()))
+    keys = list(_differing(concealed(before), concealed(now), ()))
     for name, digest in environment_digests(now, unresolved).items():
         key = tuple(name.split("."))
         if name in saved.launch.digests and saved.launch.digests[name] != digest:

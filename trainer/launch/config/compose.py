@@ -20,6 +20,7 @@ from trainer.launch.config.inference import name_types
 from trainer.launch.config.layers import COMMAND_LINE, SAVED, Layer, Stack, nested
 from trainer.launch.config.library import Library
 from trainer.launch.config.origins import located
+from trainer.launch.config.passwords import missing_passwords, register_secrets
 from trainer.launch.config.paths import anchored, exists, followed, map_paths
 from trainer.launch.config.recipes import Recipes, load_option, load_recipes, remembered_recipes
 from trainer.launch.config.references import escaped, resolve
@@ -145,12 +146,13 @@ def _validated(
     # With a layer missing, a check across keys could complain of what that layer would set.
     whole = not problems.found
     resolved = resolve(stack.tree)
+    register_secrets(resolved)
     validated = validate(map_paths(resolved.tree, partial(anchored, home=home)))
     spec, doubtful = validated.spec, [*validated.doubtful, *resolved.failures]
     unresolved = {key: _anchored(key, text, home) for key, text in resolved.unresolved.items()}
     training = spec.mode in TRAINING_MODES
     unresolvable = set(map(dotted, resolved.failures))
-    problems.found += stack.problems
+    problems.found += [*stack.problems, *missing_passwords(spec)]
     problems.found += [found for found in validated.problems if found.subject not in unresolvable]
     problems.found += [
         failure

@@ -12,6 +12,7 @@ from trainer.launch.config.references import resolvers_in
 from trainer.launch.config.saved import Launch
 from trainer.launch.config.values import Edit, Reference
 from trainer.spec.base import Role
+from trainer.spec.secrets import concealed
 from trainer.spec.shape import Key, Tree, dotted, leaves, shape_at
 
 
@@ -99,8 +100,10 @@ def _edited(old: Tree, new: Tree, typed: list[str], at: Key) -> Iterator[tuple[K
         key, before = (*at, name), old.get(name, Edit.RESET)
         if isinstance(value, dict) and isinstance(before, dict):
             yield from _edited(before, value, typed, key)
-        # What it refers to may have changed.
-        elif value != before or (_refers(value) and dotted(key) not in typed):
+        # What it refers to may have changed, and a password is known only to the recipe.
+        elif before not in (value, concealed(value, key)) or (
+            (_refers(value) or value != before) and dotted(key) not in typed
+        ):
             yield key, value
 
 

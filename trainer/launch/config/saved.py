@@ -14,6 +14,7 @@ from trainer.launch.config.yaml_file import parse_yaml, read_text
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
+from trainer.spec.secrets import concealed
 from trainer.spec.shape import ROOT, Key, Tree, dotted, shape_at, value_at
 from trainer.spec.validation import validate
 
@@ -100,7 +101,7 @@ def without(tree: Tree, *roles: Role, at: Key = ()) -> Tree:
 def written(value: Any, unresolved: Mapping[Key, str], key: Key = ()) -> Any:
     """A dumped spec as a file spells it: references as they were given, and text as text."""
     if key in unresolved:
-        return unresolved[key]
+        return concealed(unresolved[key], key)
     if isinstance(value, dict):
         return {
             name: written(item, unresolved, (*key, name))
@@ -109,7 +110,7 @@ def written(value: Any, unresolved: Mapping[Key, str], key: Key = ()) -> Any:
         }
     if isinstance(value, list):
         return [written(item, unresolved, (*key, str(index))) for index, item in enumerate(value)]
-    return escaped(value) if isinstance(value, str) else value
+    return concealed(escaped(value) if isinstance(value, str) else value, key)
 
 
 def _off_by_default(key: Key) -> bool:
@@ -121,7 +122,9 @@ def _off_by_default(key: Key) -> bool:
 def environment_digests(tree: Tree, unresolved: Mapping[Key, str]) -> dict[str, str]:
     """For the values from the environment that shape the result. Files are known by content."""
     return {
-        dotted(key): digest(value_at(tree, key))
+        dotted(key): digest(value)
         for key in unresolved
         if (shape := shape_at(key, tree)).role in (Role.FIXED, Role.SHAPING) and not shape.path
+        # A password shapes nothing, and its hash would confirm a guess.
+        if (value := value_at(tree, key)) == concealed(value, key)
     }

@@ -13,6 +13,7 @@ from trainer.launch.supervisor.timesheet import Timesheet
 from trainer.rundir.hold import check_in_place, with_known_paths
 from trainer.rundir.logs import JsonLog, Row, read_rows
 from trainer.rundir.paths import RunDir
+from trainer.spec.redaction import redacted
 from trainer.state import Lap
 
 _FULL_DISK_SIGNS = ("No space left", "quota exceeded", "File too large")
@@ -54,7 +55,9 @@ class Recorder:
 
     def event(self, event: str, /, **fields: Any) -> None:
         """Log it, and show its `message` if it has one."""
-        fields |= {k: with_known_paths(v) for k, v in fields.items() if isinstance(v, str)}
+        fields |= {
+            k: redacted(with_known_paths(v)) for k, v in fields.items() if isinstance(v, str)
+        }
         row = {"time": time.time(), "event": event, **fields}
         self._events.append([row])
         if "message" in fields and event not in self._unspoken:

@@ -100,6 +100,8 @@ def in_worker(station: Station) -> list[Callback]:
 def _collector(station: Station, spec: SummarySpec) -> Callback:
     plan, is_split = station.plan, station.plan.partition is not None
     measurements, dumps = collector.calendars(spec, station.timeline, plan.spec.open_ended)
+    if plan.spec.checkpoint.key_file:
+        spec = spec.model_copy(update={"samples": 0})
     wants_gradients = not is_split if spec.gradients is None else spec.gradients
     return collector.Collector(
         spec=spec,
@@ -182,9 +184,10 @@ def _summary_writer(desk: Desk, spec: SummarySpec, complain: mishaps.Complain) -
 
 def _pipeline(plan: Plan) -> list[str]:
     timeline, division = plan.timeline, plan.division(plan.ranks)
+    data = [*plan.dataset.describe(), *(f"note: {notice}" for notice in plan.dataset.notices)]
     return [
-        *plan.dataset.describe(),
-        *(f"note: {notice}" for notice in plan.dataset.notices),
+        # All but the first line, which counts the rows, may quote the data.
+        *(data[:1] if plan.spec.checkpoint.key_file else data),
         f"order: shuffled anew in each epoch, by seed {plan.spec.seed}",
         f"batches: {counted(timeline.batch_size, 'example')}, {timeline.steps_per_epoch:,} to an "
         f"epoch; each worker takes {division.passes} × {division.micro:,}",

@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 import math
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
@@ -25,11 +27,23 @@ _KEPT_SECONDS = 30 * 24 * 3600
 _FORMAT = 1
 """Raise it whenever the same files and settings are prepared to other bytes."""
 
+_confidential = ContextVar("confidential", default=False)
+
 
 @dataclass(frozen=True)
 class Stored:
     array: NDArray[Any]
     digest: str
+
+
+@contextlib.contextmanager
+def confidential(wanted: bool) -> Iterator[None]:
+    """In this block, files that `store` writes have no name, and so end with their processes."""
+    token = _confidential.set(wanted or _confidential.get())
+    try:
+        yield
+    finally:
+        _confidential.reset(token)
 
 
 def store(
@@ -53,11 +67,15 @@ def store(
             at += len(chunk)
         return Stored(content.view(dtype).reshape(shape), hashlib.sha256(content.data).hexdigest())
 
-    facts = _FORMAT, shape, np.dtype(dtype).str, identity()
-    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     directory = cache_directory("data")
     try:
         directory.mkdir(parents=True, exist_ok=True)
+        if _confidential.get():
+            with tempfile.TemporaryFile(dir=directory) as file:
+                digest = _fill(file, directory, size, chunks)
+                return Stored(np.memmap(file, dtype, "r", shape=shape), digest)
+        facts = _FORMAT, shape, np.dtype(dtype).str, identity()
+        key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         # One process prepares; other runs wait for its result.
         with FileLock(directory / f"{key}.lock"):
             entry = _find(directory, key) or _write(directory, key, size, chunks)
@@ -112,18 +130,25 @@ def _write(directory: Path, key: str, size: int, chunks: Iterator[NDArray[np.uin
     partial = directory / f"{key}.partial"
     partial.unlink(missing_ok=True)
     _remove_unused(directory)
+    try:
+        with partial.open("wb") as file:
+            digest = _fill(file, directory, size, chunks)
+        return partial.replace(directory / f"{key}-{digest}.bin")
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _fill(file: IO[bytes], directory: Path, size: int, chunks: Iterator[NDArray[np.uint8]]) -> str:
+    """Write a file in `directory`, and return its digest."""
     if size > (free := shutil.disk_usage(directory).free):
         raise OSError(0, f"only {_gib(free)} are free")
     digest = hashlib.sha256()
-    try:
-        # Not through a map, where a full disk would be a signal. Nor synced: `_find` checks it.
-        with partial.open("wb") as file:
-            for chunk in chunks:
-                digest.update(chunk.data)
-                file.write(chunk.data)
-        return partial.replace(directory / f"{key}-{digest.hexdigest()}.bin")
-    finally:
-        partial.unlink(missing_ok=True)
+    # Not through a map, where a full disk would be a signal. Nor synced: `_find` checks it.
+    for chunk in chunks:
+        digest.update(chunk.data)
+        file.write(chunk.data)
+    file.flush()
+    return digest.hexdigest()
 
 
 def _remove_unused(directory: Path) -> None:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 import torch
 from torch import nn
 
+from trainer.checkpoint.encrypted_text import encrypt_text
 from trainer.data import Preprocessing
 from trainer.errors import refuse
 from trainer.export.program import trace
@@ -20,7 +21,9 @@ OPSET = 20
 MAX_WEIGHT_BYTES = 2**31 - 2**26
 
 
-def write_onnx(file: BinaryIO, model: nn.Module, preprocessing: Preprocessing) -> None:
+def write_onnx(
+    file: BinaryIO, model: nn.Module, preprocessing: Preprocessing, key_file: str | None
+) -> None:
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     if size > MAX_WEIGHT_BYTES:
         reason = f"The weights take {size / 2**30:.1f} GiB; one ONNX file holds under 2. Use .pt2."
@@ -35,7 +38,8 @@ def write_onnx(file: BinaryIO, model: nn.Module, preprocessing: Preprocessing) -
             verbose=False,
         )
     assert exported is not None
-    exported.model.metadata_props[PREPROCESSING_PROPERTY] = preprocessing.model_dump_json()
+    stored = encrypt_text(preprocessing.model_dump_json(), key_file)
+    exported.model.metadata_props[PREPROCESSING_PROPERTY] = stored
     file.write(exported.model_proto.SerializeToString())
 
 

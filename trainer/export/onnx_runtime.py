@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainer.checkpoint.encrypted_text import decrypt_text
+from trainer.checkpoint.sources import KeyFile
 from trainer.data import Preprocessing
 from trainer.errors import refuse
 from trainer.export.onnx_graph import INPUT, OUTPUT, PREPROCESSING_PROPERTY
@@ -20,13 +22,16 @@ _KEY = "weights"
 _FATAL_ONLY = 4
 
 
-def open_onnx(path: str | Path) -> tuple[Callable[[Tensor], Tensor], Preprocessing]:
+def open_onnx(
+    path: str | Path, key_file: str | None = None
+) -> tuple[Callable[[Tensor], Tensor], Preprocessing]:
     """The forward pass, on the CPU, and the preprocessing of a file that `mode=export` wrote."""
     session = _session(Path(path))
     stored = session.get_modelmeta().custom_metadata_map.get(PREPROCESSING_PROPERTY)
     if stored is None:
         raise refuse(_KEY, f"{path} holds no preprocessing: it was not written by mode=export.")
-    preprocessing = Preprocessing.parse(stored, str(path))
+    content = decrypt_text(stored.encode(), Path(path), KeyFile(key_file))
+    preprocessing = Preprocessing.parse(content, str(path))
     inputs = [(node.name, tuple(node.shape[1:])) for node in session.get_inputs()]
     outputs = [node.name for node in session.get_outputs()]
     if inputs != [(INPUT, tuple(preprocessing.input_shape))] or outputs != [OUTPUT]:

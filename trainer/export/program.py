@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
+from trainer.checkpoint.encrypted_text import encrypt_text
 from trainer.data import Preprocessing
 
 PREPROCESSING_FILE = "preprocessing.json"
@@ -27,12 +28,14 @@ def trace(model: nn.Module, preprocessing: Preprocessing) -> ExportedProgram:
     return program
 
 
-def write_program(file: BinaryIO, model: nn.Module, preprocessing: Preprocessing) -> None:
+def write_program(
+    file: BinaryIO, model: nn.Module, preprocessing: Preprocessing, key_file: str | None
+) -> None:
     program = trace(model, preprocessing)
     # They would be stored as a pickle.
     program.example_inputs = None
     # torch's archive writer turns a failed write into an error of its own, so it gets no file.
     archive = io.BytesIO()
-    extra_files = {PREPROCESSING_FILE: preprocessing.model_dump_json()}
+    extra_files = {PREPROCESSING_FILE: encrypt_text(preprocessing.model_dump_json(), key_file)}
     torch.export.save(program, archive, extra_files=extra_files)
     file.write(archive.getbuffer())

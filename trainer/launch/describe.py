@@ -1,5 +1,6 @@
 """The plan in words."""
 
+import sys
 from collections.abc import Mapping
 
 from trainer.build.autos import sink_size, spares
@@ -15,16 +16,23 @@ from trainer.wording import counted
 def opening_lines(preparation: Preparation) -> list[str]:
     """What `fit` prints before it trains."""
     plan, dataset = preparation.plan, preparation.plan.dataset
+    on_data, task = dataset.notices, f"{dataset.task_type} ({dataset.task_reason.rstrip('.')})"
+    warm_start = preparation.warm_start.lines() if preparation.warm_start else []
+    # These may quote the data, and an output that is not a terminal is a log.
+    if plan.spec.checkpoint.key_file and plan.spec.mode == "fit" and not sys.stdout.isatty():
+        withheld = len(on_data) + len(warm_start[1:])
+        note = f"with a key, the log leaves out {counted(withheld, 'note')}. See mode=check."
+        on_data, task, warm_start = [note] * bool(withheld), dataset.task_type, warm_start[:1]
     return [
-        *(f"note: {notice}" for notice in (*dataset.notices, *notices(plan))),
+        *(f"note: {notice}" for notice in (*on_data, *notices(plan))),
         *_warm_up_notes(plan),
-        _entry("task", f"{dataset.task_type} ({dataset.task_reason.rstrip('.')})"),
+        _entry("task", task),
         _entry("data", dataset.describe()[0].removeprefix("rows: ")),
         _entry("model", _model(plan)),
         _entry("length", _length(plan)),
         _entry("workers", _workers(plan)),
         *([_entry("layout", _layout(plan))] if plan.partition else []),
-        *(preparation.warm_start.lines() if preparation.warm_start else []),
+        *warm_start,
         *_further_training(preparation),
     ]
 

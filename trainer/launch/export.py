@@ -24,6 +24,7 @@ from trainer.wording import escaped
 
 _WEIGHTS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
 _GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
+_PREPROCESSING = ".json"
 
 
 def export(request: Request) -> int:
@@ -32,6 +33,12 @@ def export(request: Request) -> int:
     output = Path(spec.output)
     suffix = output.suffix.lower()
     check_output(spec, output)
+    if suffix == _PREPROCESSING:
+        text = _preprocessing(spec).model_dump_json(indent=2)
+        with creating(output) as file:
+            file.write(f"{text}\n".encode())
+        print(escaped(f"Exported the preprocessing, not encrypted, to {output}"))
+        return EXIT_DONE
     source = _open(spec)
     if suffix in _WEIGHTS:
         with creating(output) as file:
@@ -40,16 +47,18 @@ def export(request: Request) -> int:
         preprocessing = _preprocessing(spec)
         model = _model(spec, preprocessing, source)
         with creating(output) as file:
-            _GRAPHS[suffix](file, model, preprocessing)
+            _GRAPHS[suffix](file, model, preprocessing, spec.checkpoint.key_file)
     print(escaped(f"Exported {source.description} to {output}"))
     if source.encrypted:
         print(escaped(f"note: the source is encrypted, but {output.name} is not."))
+    if suffix in _GRAPHS and spec.checkpoint.key_file:
+        print("note: its preprocessing stays encrypted. output=NAME.json writes that in the clear.")
     return EXIT_DONE
 
 
 def check_output(spec: RunSpec, output: Path) -> None:
     problems, suffix = Problems(), output.suffix.lower()
-    if suffix not in (suffixes := [*_WEIGHTS, *_GRAPHS]):
+    if suffix not in (suffixes := [*_WEIGHTS, *_GRAPHS, _PREPROCESSING]):
         hint = did_you_mean(suffix, suffixes)
         problems.add("output", f"Its ending chooses the format: {', '.join(suffixes)}.{hint}")
     if suffix in _GRAPHS and spec.run_dir is None and spec.data.path is None:
@@ -58,6 +67,9 @@ def check_output(spec: RunSpec, output: Path) -> None:
             f"A {suffix} file holds the network and its preprocessing too, not only weights.\n"
             "Name them with run_dir=, or with a recipe: +experiment=NAME.",
         )
+    if suffix == _PREPROCESSING and (spec.run_dir is None or spec.input or spec.weights):
+        reason = "A .json file takes a run's preprocessing. Give run_dir=, and no input or weights."
+        problems.add("output", reason)
     if suffix == ".onnx":
         with problems.collect():
             require("output", "onnx", "onnx", "onnxscript")

@@ -11,6 +11,7 @@ import torch
 from trainer.build.plan import Plan, build_plan
 from trainer.callbacks.screen import Screen
 from trainer.data import Preprocessing
+from trainer.data.cache import confidential
 from trainer.errors import Problems, refuse
 from trainer.launch import cluster
 from trainer.launch.config.layers import SAVED
@@ -20,6 +21,7 @@ from trainer.runtime.channel import Message
 from trainer.runtime.device import choose_device
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
+from trainer.spec.secrets import concealed
 from trainer.spec.shape import Tree, dotted, leaves, shape_at, value_at
 
 _DATA_FILES = ("path", "valid", "test")
@@ -37,6 +39,7 @@ def briefing(plan: Plan) -> Message:
     return {
         "software": _software(),
         "spec": plan.spec.model_dump(mode="json", exclude=_LEADERS_ONLY),
+        "encrypted": plan.spec.checkpoint.key_file is not None,
         "preprocessing": plan.dataset.preprocessing.model_dump_json(),
     }
 
@@ -83,7 +86,8 @@ def _plan_from(
         else:
             say("note: Only the first host's checkpoint.key_file counts.")
     choose_device(spec.device, spec.parallel.workers)
-    plan = build_plan(spec, Preprocessing.parse(briefing["preprocessing"], "the first host"))
+    with confidential(briefing["encrypted"]):
+        plan = build_plan(spec, Preprocessing.parse(briefing["preprocessing"], "the first host"))
     if plan.partition:
         from trainer.build.split_assembly import warm_up
 
@@ -99,6 +103,7 @@ def _compare(own: Tree, first: Tree, stated: Collection[str]) -> list[str]:
         local = name in _EACH_HOSTS_OWN or shape_at(key, own).role is Role.INVOCATION
         if local or value in (theirs, "auto"):
             continue
+        theirs = concealed(theirs, key)
         if name in stated:
             problems.add(
                 name,

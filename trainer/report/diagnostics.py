@@ -39,8 +39,11 @@ def _diagnosis(record: Record, split: str) -> dict[str, Any]:
 
 
 def _residuals(found: Mapping[str, Any], label: str) -> list[Html]:
-    points = [(float(true), float(predicted)) for true, predicted in found["points"]]
     examples = found["examples"]
+    histogram = _histogram(found["counts"], found["reach"], examples)
+    if "points" not in found:  # a run with a key stores no label
+        return [histogram]
+    points = [(float(true), float(predicted)) for true, predicted in found["points"]]
     both = axes.fitted([value for point in points for value in point])
     chart = Chart(both, both)
     ends = [10**end if both.log else end for end in (both.low, both.high)]
@@ -67,7 +70,7 @@ def _residuals(found: Mapping[str, Any], label: str) -> list[Html]:
     return [
         figure("Predicted against true", agreement, note(sampled * (len(points) < examples))),
         figure("Residuals", spread),
-        _histogram(found["counts"], found["reach"], examples),
+        histogram,
     ]
 
 

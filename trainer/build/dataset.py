@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from trainer.build.trained import signature_of, task_for
 from trainer.data import Dataset, Preprocessing, prepare
+from trainer.data.cache import confidential
 from trainer.errors import InputError
 from trainer.models import design_model
 from trainer.runtime import hub
@@ -14,9 +15,10 @@ from trainer.spec.task import TaskSpec
 
 
 def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
-    if fitted:
-        return prepare(spec.data, spec.task.type, fitted)
-    dataset = _fit(spec)
+    with confidential(spec.checkpoint.key_file is not None):
+        if fitted:
+            return prepare(spec.data, spec.task.type, fitted)
+        dataset = _fit(spec)
     fitted = dataset.preprocessing
     task = task_for(spec.model_copy(update={"task": TaskSpec()}), fitted)
     blueprint = design_model(spec.model, signature_of(fitted, task))

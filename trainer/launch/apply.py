@@ -9,6 +9,7 @@ import numpy as np
 
 from trainer.build.trained import Opened
 from trainer.data import Preprocessing, Split, prepare, read_examples, read_inputs
+from trainer.data.cache import confidential
 from trainer.data.predictions import format_predictions, formula_notices
 from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
@@ -29,7 +30,7 @@ _NOT_TEXT_TABLES = {".gz", ".zip", ".json", ".jsonl", ".npy", ".parquet", ".xls"
 
 def evaluate(request: Request) -> int:
     """Score `input`, or the run's held-out splits. `output` gets the metrics as JSON."""
-    with open_model(request) as model:
+    with open_model(request) as model, confidential(bool(request.spec.checkpoint.key_file)):
         return _evaluate(request.spec, model)
 
 
@@ -57,7 +58,7 @@ def _evaluate(spec: RunSpec, model: Opened) -> int:
 
 def predict(request: Request) -> int:
     """Write the predictions to `output`, or else to standard output."""
-    with open_model(request) as model:
+    with open_model(request) as model, confidential(bool(request.spec.checkpoint.key_file)):
         return _predict(request, model)
 
 

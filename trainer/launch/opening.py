@@ -59,7 +59,7 @@ def _is_onnx(spec: RunSpec) -> bool:
 
 def _open_whole(spec: RunSpec) -> Opened:
     if isinstance(spec.weights, str) and _is_onnx(spec):
-        forward, fitted = open_onnx(spec.weights)
+        forward, fitted = open_onnx(spec.weights, spec.checkpoint.key_file)
         task = task_for(spec, fitted)
         return Opened(forward, torch.device("cpu"), task, fitted, spec.weights)
     device = choose_device(spec.device)

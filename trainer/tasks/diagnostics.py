@@ -32,9 +32,13 @@ class Diagnosed:
         return self._task.metrics(scores) | {_NAME: self._task.diagnose(scores)}
 
 
-def set_aside(metrics: Mapping[str, Any], run: RunDir, step: int) -> dict[str, Any]:
+def set_aside(
+    metrics: Mapping[str, Any], run: RunDir, step: int, confidential: bool
+) -> dict[str, Any]:
     """The plain metrics. The diagnoses among them go to their file, if the disk takes them."""
     names = [name for name in metrics if name.endswith(f"/{_NAME}")]
+    for name in names if confidential else ():
+        metrics[name].get("residuals", {}).pop("points", None)  # they hold true labels
     if splits := {name.partition("/")[0]: metrics[name] for name in names if metrics[name]}:
         with contextlib.suppress(OSError):
             content = {"format": 1, "step": step, "splits": splits}

@@ -38,4 +38,5 @@ def deliver(
             with_whole_weights(weights, plan.layout, group, write)
         else:
             write(weights)
-    return set_aside(metrics, run, step) if group.leads else metrics, step
+    confidential = plan.spec.checkpoint.key_file is not None
+    return set_aside(metrics, run, step, confidential) if group.leads else metrics, step

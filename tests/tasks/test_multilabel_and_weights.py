@@ -44,9 +44,9 @@ def test_multilabel_metrics_are_what_one_would_count():
     expected = {
         "accuracy": 2 / 4,
         "hamming": 2 / 12,
-        "precision": (2 / 3 + 1) / 3,
-        "recall": (1 + 1 / 2) / 3,
-        "f1": (4 / 5 + 2 / 3) / 3,
+        "precision": (2 / 3 + 1) / 2,
+        "recall": (1 + 1 / 2) / 2,
+        "f1": (4 / 5 + 2 / 3) / 2,
         "f1_micro": 3 / 4,
         "precision_samples": (1 + 1 + 1 / 2) / 4,
         "recall_samples": (1 + 1 / 2 + 1) / 4,

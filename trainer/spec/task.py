@@ -26,7 +26,13 @@ class TaskSpec(Spec):
     """Weights in the loss: `balanced`, or by class, as in `{fraud: 10}`, with 1 for the rest."""
 
     metrics: Annotated[list[Text] | Auto, Role.NEUTRAL] = "auto"
-    """What each evaluation reports besides the loss."""
+    """What each evaluation reports besides the loss. `auto` adds some that show a rare class."""
+
+    positive_class: Annotated[_ClassName | None, Role.NEUTRAL] = None
+    """Of two classes, the one that `precision`, `recall`, `f1` and `average_precision` are about.
+
+    By default the larger number, the one that is not a "no", or a clearly rarer one.
+    """
 
 
 class ObjectiveSpec(Spec):

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -9,6 +10,14 @@ class Task(Protocol):
     @property
     def output_width(self) -> int:
         """The size of the model's last layer."""
+
+    @property
+    def positive_class(self) -> int | None:
+        """Of two classes, the one that `f1` and its like are about."""
+
+    @property
+    def trivial_predictor(self) -> str:
+        """In words, what it answers. It was fitted on the training split."""
 
     def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Per example, the summed loss and the count that it stands for. It is traced.
@@ -27,6 +36,12 @@ class Task(Protocol):
 
     def directions(self) -> dict[str, bool]:
         """For each metric that is one number, whether higher is better."""
+
+    def meaning(self, metric: str) -> str:
+        """What a metric depends on besides its name. Only values of one meaning can be compared."""
+
+    def trivial_metrics(self, targets: NDArray[Any]) -> dict[str, Any]:
+        """`metrics` for the trivial predictor."""
 
 
 def by_member(outputs: Tensor) -> Tensor:

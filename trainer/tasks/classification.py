@@ -5,14 +5,16 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from trainer.rundir.files import finite_or_none
 from trainer.tasks.choices import Menu
 from trainer.tasks.diagnostics import confusion
-from trainer.tasks.ranking import auc
-from trainer.tasks.weights import Weights, as_tensor
+from trainer.tasks.f_scores import MEANS, PER_CLASS, RECALL_WEIGHTS, Counts
+from trainer.tasks.ranking import RANKINGS, per_class
+from trainer.tasks.weights import ClassCounts, Weights, as_tensor, loss_meaning
 
 
 class _Tally:
@@ -36,20 +38,15 @@ class _Tally:
     def top(self, k: int) -> Tensor:
         return (self.rank < k).double().mean()
 
-    def weighted_hits(self, recall_weight: float) -> Tensor:
-        """Per class, the harmonic mean of recall and precision with this weight. 0/0 is 0."""
-        counts = self.confusion.double()
-        total = recall_weight * counts.sum(dim=1) + (1 - recall_weight) * counts.sum(dim=0)
-        return (counts.diagonal() / total).nan_to_num(0.0)
+    @property
+    def counts(self) -> Counts:
+        cells = self.confusion
+        return Counts(cells.diagonal(), cells.sum(dim=1), cells.sum(dim=0))
 
-    @cached_property
-    def auc_per_class(self) -> Tensor:
-        """Each class against the rest; NaN where either side has no example."""
-        columns = self.log_odds.unbind(dim=1)
-        return torch.stack([auc(column, self.true == at) for at, column in enumerate(columns)])
-
-    def auc(self) -> Tensor:
-        return self.auc_per_class[1] if self.class_count == 2 else self.auc_per_class.nanmean()
+    def ranked(self, name: str) -> Tensor:
+        """Each class against the rest."""
+        true = self.true[:, None] == torch.arange(self.class_count)
+        return per_class(RANKINGS[name], self.log_odds, true)
 
 
 def _log_odds(log_probabilities: Tensor) -> Tensor:
@@ -59,44 +56,46 @@ def _log_odds(log_probabilities: Tensor) -> Tensor:
     return log_probabilities - (-log_probabilities.exp()).log1p().scatter(1, top, all_but_top)
 
 
-_Metric = Callable[[_Tally], Tensor]
-
-_NUMBERS: dict[str, _Metric] = {
+_NUMBERS: dict[str, Callable[[_Tally], Tensor]] = {
     "loss": lambda tally: tally.loss,
     "accuracy": lambda tally: tally.top(1),
-    "precision": lambda tally: tally.weighted_hits(0.0).mean(),
-    "recall": lambda tally: tally.weighted_hits(1.0).mean(),
-    "f1": lambda tally: tally.weighted_hits(0.5).mean(),
-    "f2": lambda tally: tally.weighted_hits(0.8).mean(),
-    "auc": lambda tally: tally.auc(),
+    "balanced_accuracy": lambda tally: (tally.counts.right.double() / tally.counts.true).nanmean(),
     "perplexity": lambda tally: tally.surprise.exp(),
 }
-_LISTS: dict[str, _Metric] = {
-    "precision_per_class": lambda tally: tally.weighted_hits(0.0),
-    "recall_per_class": lambda tally: tally.weighted_hits(1.0),
-    "f1_per_class": lambda tally: tally.weighted_hits(0.5),
-    "f2_per_class": lambda tally: tally.weighted_hits(0.8),
-    "auc_per_class": lambda tally: tally.auc_per_class,
-    "confusion_matrix": lambda tally: tally.confusion,
-}
+_LISTS = [*PER_CLASS, *(f"{name}_per_class" for name in RANKINGS), "confusion_matrix"]
 _LOWER_IS_BETTER = {"loss", "perplexity"}
+OF_POSITIVE_CLASS = (*RECALL_WEIGHTS, *RANKINGS)
+"""With two classes these are about the positive one. With more they are means over the classes."""
 
 
 class Classification:
     """Outputs are logits, and targets are class numbers."""
 
     def __init__(
-        self, class_count: int, metrics: Sequence[str], weights: Weights | None = None
+        self,
+        class_count: int,
+        metrics: Sequence[str],
+        counts: ClassCounts,
+        weights: Weights | None,
+        positive_class: int | None,
     ) -> None:
-        self._weights = weights
         self.output_width = class_count
+        self.positive_class = positive_class
+        self.trivial_predictor = "the commonest class" if counts.by_class else "the first class"
+        self._counts = counts
+        self._weights = weights
         self._names = ["loss", *metrics]
-        self._needs_odds = any(name.startswith("auc") for name in metrics)
+        self._needs_odds = any(name.startswith(tuple(RANKINGS)) for name in metrics)
 
     @staticmethod
-    def menu(class_count: int) -> Menu:
+    def menu(class_count: int, has_rare_class: bool = False) -> Menu:
         top = [f"top_{k}" for k in range(1, class_count + 1)]
-        return Menu("classification", ["cross_entropy"], [*_NUMBERS, *_LISTS, *top], ["accuracy"])
+        defaults = ["accuracy"]
+        if has_rare_class:
+            shown = ["recall", "f1", "average_precision"] if class_count == 2 else ["f1_macro"]
+            defaults = ["balanced_accuracy", "accuracy", *shown]
+        names = [*_NUMBERS, *MEANS, *RANKINGS, *_LISTS, *top]
+        return Menu("classification", ["cross_entropy"], names, defaults)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if outputs.dim() == 3:
@@ -127,7 +126,7 @@ class Classification:
         tally = _Tally(scores, self.output_width, self._weights)
         if tally.loss.isnan():  # NaN outputs rank no class above another
             return dict.fromkeys(self._names)
-        return {name: finite_or_none(_measure(name, tally).tolist()) for name in self._names}
+        return {name: finite_or_none(self._measure(name, tally).tolist()) for name in self._names}
 
     def diagnose(self, scores: Tensor) -> dict[str, Any]:
         tally = _Tally(scores, self.output_width, self._weights)
@@ -138,8 +137,38 @@ class Classification:
     def directions(self) -> dict[str, bool]:
         return {name: name not in _LOWER_IS_BETTER for name in self._names if name not in _LISTS}
 
+    def meaning(self, metric: str) -> str:
+        if metric == "loss":
+            return loss_meaning(self._weights)
+        if self.positive_class is None or metric not in OF_POSITIVE_CLASS:
+            return ""
+        return f"of class {self.positive_class}"
 
-def _measure(name: str, tally: _Tally) -> Tensor:
-    if name.startswith("top_"):
-        return tally.top(int(name.removeprefix("top_")))
-    return (_NUMBERS | _LISTS)[name](tally)
+    def trivial_metrics(self, targets: NDArray[Any]) -> dict[str, Any]:
+        def answering(logits: Tensor) -> dict[str, Any]:
+            classes = torch.arange(self.output_width)
+            rows = self.score(logits.expand(len(classes), -1), classes)
+            return self.metrics(rows[torch.tensor(targets).long()])
+
+        logits = self._counts.log_shares(self.output_width)
+        found = answering(logits)
+        if self._weights is not None:  # the answer with the least loss leans to the heavy classes
+            found["loss"] = answering(logits + logits.new_tensor(self._weights).log())["loss"]
+        return found
+
+    def _measure(self, name: str, tally: _Tally) -> Tensor:
+        positive = self.positive_class
+        if name in _NUMBERS:
+            return _NUMBERS[name](tally)
+        if name in RECALL_WEIGHTS and positive is not None:
+            return MEANS[name](tally.counts.of(positive))
+        if measure := (MEANS | PER_CLASS).get(name):
+            return measure(tally.counts)
+        if name in RANKINGS:
+            each = tally.ranked(name)
+            return each.nanmean() if positive is None else each[positive]
+        if name.startswith("top_"):
+            return tally.top(int(name.removeprefix("top_")))
+        if name == "confusion_matrix":
+            return tally.confusion
+        return tally.ranked(name.removesuffix("_per_class"))

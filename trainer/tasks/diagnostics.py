@@ -27,6 +27,10 @@ class Diagnosed:
         self.score = task.score
         self.diagnose = task.diagnose
         self.directions = task.directions
+        self.meaning = task.meaning
+        self.positive_class = task.positive_class
+        self.trivial_predictor = task.trivial_predictor
+        self.trivial_metrics = task.trivial_metrics
 
     def metrics(self, scores: Tensor) -> dict[str, Any]:
         return self._task.metrics(scores) | {_NAME: self._task.diagnose(scores)}

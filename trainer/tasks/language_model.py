@@ -4,21 +4,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from trainer.errors import Problems, did_you_mean
 from trainer.rundir.files import finite_or_none
 from trainer.spec.task import TaskSpec
+from trainer.tasks.weights import ClassCounts
 
 _HIGHER_IS_BETTER = {"loss": False, "perplexity": False, "accuracy": True}
+_TEXTS_AT_ONCE = 1024
 
 
 class LanguageModel:
     """Outputs are logits by place. A negative target is padding; all others weigh the same."""
 
-    def __init__(self, vocabulary: int, metrics: Sequence[str]) -> None:
+    positive_class = None
+
+    def __init__(self, vocabulary: int, metrics: Sequence[str], counts: ClassCounts) -> None:
         self.output_width = vocabulary
+        self.trivial_predictor = (
+            "each token by its frequency" if counts.by_class else "all tokens alike"
+        )
+        self._counts = counts
         self._names = list(dict.fromkeys(["loss", *metrics]))
 
     def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,8 +55,19 @@ class LanguageModel:
     def directions(self) -> dict[str, bool]:
         return {name: _HIGHER_IS_BETTER[name] for name in self._names}
 
+    def meaning(self, metric: str) -> str:
+        return ""
 
-def build_language_model(spec: TaskSpec, vocabulary: int) -> LanguageModel:
+    def trivial_metrics(self, targets: NDArray[Any]) -> dict[str, Any]:
+        seen = torch.zeros(self.output_width, dtype=torch.float64)
+        for start in range(0, len(targets), _TEXTS_AT_ONCE):
+            tokens = torch.tensor(targets[start : start + _TEXTS_AT_ONCE])
+            seen += tokens[tokens >= 0].bincount(minlength=self.output_width)
+        shares = self._counts.log_shares(self.output_width)
+        return self.metrics(torch.stack([-seen @ shares, seen.sum(), seen[shares.argmax()]])[None])
+
+
+def build_language_model(spec: TaskSpec, vocabulary: int, counts: ClassCounts) -> LanguageModel:
     problems = Problems()
     if spec.loss not in ("auto", "cross_entropy"):
         problems.add("task.loss", f"{spec.loss} does not suit a language model. Use cross_entropy.")
@@ -62,4 +82,4 @@ def build_language_model(spec: TaskSpec, vocabulary: int) -> LanguageModel:
                 f"\nIts metrics: {', '.join(_HIGHER_IS_BETTER)}",
             )
     problems.raise_if_any()
-    return LanguageModel(vocabulary, metrics)
+    return LanguageModel(vocabulary, metrics, counts)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -11,11 +12,9 @@ from trainer.rundir.files import finite_or_none
 from trainer.tasks.base import by_member
 from trainer.tasks.choices import Menu
 from trainer.tasks.diagnostics import hits
-from trainer.tasks.ranking import auc
-from trainer.tasks.weights import Weights, as_tensor
-
-_PRECISION, _F1, _RECALL = 0.0, 0.5, 1.0
-_EACH_CLASS, _EACH_EXAMPLE, _POOLED = (0,), (1,), (0, 1)
+from trainer.tasks.f_scores import MEANS, PER_CLASS, RECALL_WEIGHTS, Counts
+from trainer.tasks.ranking import RANKINGS, per_class
+from trainer.tasks.weights import ClassCounts, Weights, as_tensor, loss_meaning
 
 
 class _Tally:
@@ -26,51 +25,51 @@ class _Tally:
         self.logits, true = scores[:, 1:].chunk(2, dim=1)
         self.true, self.predicted = true > 0, self.logits > 0
 
-    def weighted_hits(self, recall_weight: float, over: tuple[int, ...]) -> Tensor:
-        """The harmonic mean of recall and precision with this weight. 0/0 is 0."""
-        true, predicted = self.true.double(), self.predicted.double()
-        total = recall_weight * true.sum(dim=over) + (1 - recall_weight) * predicted.sum(dim=over)
-        return ((true * predicted).sum(dim=over) / total).nan_to_num(0.0)
+    def counts(self, over: int = 0) -> Counts:
+        """For each class or, summed over axis 1, for each example."""
+        parts = self.true & self.predicted, self.true, self.predicted
+        return Counts(*(part.sum(dim=over) for part in parts))
 
-    def auc_per_class(self) -> Tensor:
-        return torch.stack(list(map(auc, self.logits.unbind(dim=1), self.true.unbind(dim=1))))
+    def measure(self, name: str) -> Tensor:
+        if name in _NUMBERS:
+            return _NUMBERS[name](self)
+        if measure := (MEANS | PER_CLASS).get(name):
+            return measure(self.counts())
+        if name in _BY_EXAMPLE:
+            return self.counts(over=1).each(_BY_EXAMPLE[name]).mean()
+        each = per_class(RANKINGS[name.removesuffix("_per_class")], self.logits, self.true)
+        return each.nanmean() if name in RANKINGS else each
 
 
-_Metric = Callable[[_Tally], Tensor]
-
-_NUMBERS: dict[str, _Metric] = {
+_NUMBERS: dict[str, Callable[[_Tally], Tensor]] = {
     "loss": lambda tally: tally.loss,
     "accuracy": lambda tally: (tally.true == tally.predicted).all(dim=1).double().mean(),
     "hamming": lambda tally: (tally.true != tally.predicted).double().mean(),
-    "precision": lambda tally: tally.weighted_hits(_PRECISION, _EACH_CLASS).mean(),
-    "recall": lambda tally: tally.weighted_hits(_RECALL, _EACH_CLASS).mean(),
-    "f1": lambda tally: tally.weighted_hits(_F1, _EACH_CLASS).mean(),
-    "precision_samples": lambda tally: tally.weighted_hits(_PRECISION, _EACH_EXAMPLE).mean(),
-    "recall_samples": lambda tally: tally.weighted_hits(_RECALL, _EACH_EXAMPLE).mean(),
-    "f1_samples": lambda tally: tally.weighted_hits(_F1, _EACH_EXAMPLE).mean(),
-    "f1_micro": lambda tally: tally.weighted_hits(_F1, _POOLED),
-    "auc": lambda tally: tally.auc_per_class().nanmean(),
 }
-_LISTS: dict[str, _Metric] = {
-    "precision_per_class": lambda tally: tally.weighted_hits(_PRECISION, _EACH_CLASS),
-    "recall_per_class": lambda tally: tally.weighted_hits(_RECALL, _EACH_CLASS),
-    "f1_per_class": lambda tally: tally.weighted_hits(_F1, _EACH_CLASS),
-    "auc_per_class": lambda tally: tally.auc_per_class(),
-}
+_BY_EXAMPLE = {f"{name}_samples": weight for name, weight in RECALL_WEIGHTS.items()}
+_LISTS = [*PER_CLASS, *(f"{name}_per_class" for name in RANKINGS)]
 _LOWER_IS_BETTER = {"loss", "hamming"}
 
 
 class Multilabel:
     """Outputs are a logit for each class, and targets a zero or a one for each."""
 
-    def __init__(self, class_count: int, metrics: Sequence[str], weights: Weights | None) -> None:
+    positive_class = None
+    trivial_predictor = "the classes that most examples have"
+
+    def __init__(
+        self, class_count: int, metrics: Sequence[str], counts: ClassCounts, weights: Weights | None
+    ) -> None:
         self.output_width = class_count
         self._names = ["loss", *metrics]
+        self._counts = counts
         self._weights = weights
 
     @staticmethod
-    def menu() -> Menu:
-        return Menu("multilabel", ["cross_entropy"], [*_NUMBERS, *_LISTS], ["accuracy", "f1_micro"])
+    def menu(has_rare_class: bool) -> Menu:
+        names = [*_NUMBERS, *MEANS, *_BY_EXAMPLE, *RANKINGS, *_LISTS]
+        defaults = ["accuracy", "f1_micro", *(["f1_macro"] if has_rare_class else [])]
+        return Menu("multilabel", ["cross_entropy"], names, defaults)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         losses = self._cross_entropy(by_member(outputs), targets[:, None]).mean(dim=1)
@@ -94,8 +93,7 @@ class Multilabel:
         tally = _Tally(scores)
         if tally.loss.isnan():
             return dict.fromkeys(self._names)
-        measures = _NUMBERS | _LISTS
-        return {name: finite_or_none(measures[name](tally).tolist()) for name in self._names}
+        return {name: finite_or_none(tally.measure(name).tolist()) for name in self._names}
 
     def diagnose(self, scores: Tensor) -> dict[str, Any]:
         tally = _Tally(scores)
@@ -103,3 +101,19 @@ class Multilabel:
 
     def directions(self) -> dict[str, bool]:
         return {name: name not in _LOWER_IS_BETTER for name in self._names if name not in _LISTS}
+
+    def meaning(self, metric: str) -> str:
+        return loss_meaning(self._weights) if metric == "loss" else ""
+
+    def trivial_metrics(self, targets: NDArray[Any]) -> dict[str, Any]:
+        def answering(logits: Tensor) -> dict[str, Any]:
+            return self.metrics(self.score(logits.expand(len(targets), -1), torch.tensor(targets)))
+
+        counts = self._counts
+        present = torch.tensor(counts.by_class or [0] * self.output_width, dtype=torch.float64)
+        # Half an example, so that no answer is impossible.
+        logits = (present.clamp(min=0.5) / (counts.examples - present).clamp(min=0.5)).log()
+        found = answering(logits)
+        if self._weights is not None:  # the answer with the least loss leans to the heavy classes
+            found["loss"] = answering(logits + logits.new_tensor(self._weights).log())["loss"]
+        return found

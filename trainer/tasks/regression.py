@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -36,8 +37,11 @@ class Regression:
     """Outputs, targets and the loss are standardized; metrics are in the label's own units."""
 
     output_width = 1
+    positive_class = None
+    trivial_predictor = "the mean"
 
     def __init__(self, loss: str, metrics: Sequence[str], mean: float, scale: float) -> None:
+        self._loss_name = loss
         self._loss = _LOSSES[loss]
         self._names = list(metrics)
         self._mean = mean
@@ -72,3 +76,9 @@ class Regression:
 
     def directions(self) -> dict[str, bool]:
         return {name: name == "r2" for name in ["loss", *self._names]}
+
+    def meaning(self, metric: str) -> str:
+        return self._loss_name if metric == "loss" else ""
+
+    def trivial_metrics(self, targets: NDArray[Any]) -> dict[str, Any]:
+        return self.metrics(self.score(torch.zeros(len(targets), 1), torch.tensor(targets)))

@@ -1,5 +1,6 @@
 """`task.class_weights`: how much each class counts in the loss."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ Weights = list[float]
 """By class."""
 
 _CLASSES_NAMED = 12
+_RARE_RATIO = 3
+"""A class is rare if another has this many times its examples."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,20 @@ class ClassCounts:
 
     examples: int
     by_class: Sequence[int]
+    """For a language model, by token. Empty if the run did not record them."""
+
+    @property
+    def has_rare_class(self) -> bool:
+        sizes = [size for size in self.by_class if size]
+        return bool(sizes) and max(sizes) >= _RARE_RATIO * min(sizes)
+
+    def log_shares(self, classes: int) -> Tensor:
+        """Classes with no example share one between them, so that none is impossible."""
+        sizes = torch.tensor(self.by_class or [1] * classes, dtype=torch.float64)
+        return sizes.clamp(min=1 / classes).log().log_softmax(dim=0)
+
+
+UNCOUNTED = ClassCounts(0, ())
 
 
 def example_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Weights:
@@ -43,12 +60,21 @@ def as_tensor(weights: Weights, like: Tensor) -> Tensor:
     return torch.stack([like.new_full((), weight) for weight in weights])
 
 
+def loss_meaning(weights: Weights | None) -> str:
+    if weights is None:
+        return "cross_entropy"
+    return f"cross_entropy weighted {hashlib.sha256(repr(weights).encode()).hexdigest()[:8]}"
+
+
+def no_such_class(name: str, classes: Sequence[str]) -> str:
+    known = ", ".join(classes[:_CLASSES_NAMED]) + ", ..." * (len(classes) > _CLASSES_NAMED)
+    return f"There is no such class.{did_you_mean(name, classes)}\nThe classes: {known}"
+
+
 def _named(weights: Mapping[str, float], classes: Sequence[str]) -> Tensor:
     problems = Problems()
     for name in weights:
         if name not in classes:
-            known = ", ".join(classes[:_CLASSES_NAMED]) + ", ..." * (len(classes) > _CLASSES_NAMED)
-            reason = f"There is no such class.{did_you_mean(name, classes)}\nThe classes: {known}"
-            problems.add(f"task.class_weights.{name}", reason)
+            problems.add(f"task.class_weights.{name}", no_such_class(name, classes))
     problems.raise_if_any()
     return torch.tensor([weights.get(name, 1.0) for name in classes], dtype=torch.float64)

@@ -1,0 +1,138 @@
+"""The metrics of classes against scikit-learn, on seeded random predictions."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics as reference
+
+from trainer.errors import InputError
+from trainer.spec.task import TaskSpec
+from trainer.tasks import ClassCounts, build_task
+
+SCORES = {
+    "precision": reference.precision_score,
+    "recall": reference.recall_score,
+    "f1": reference.f1_score,
+    "f2": lambda *pair, **options: reference.fbeta_score(*pair, beta=2, **options),
+}
+RANKINGS = {"auc": reference.roc_auc_score, "average_precision": reference.average_precision_score}
+
+
+def task_of(kind, classes, sizes=(), **options):
+    counts = ClassCounts(sum(sizes), sizes)
+    return build_task(TaskSpec(**options), kind, classes, 0.0, 1.0, counts=counts)
+
+
+def assert_measures(expected, kind, logits, true, **options):
+    classes = [f"c{at}" for at in range(logits.shape[1])]
+    task = task_of(kind, classes, metrics=list(expected), **options)
+    found = task.metrics(task.score(torch.tensor(logits), torch.tensor(true)))
+    for name, value in expected.items():
+        assert found[name] == pytest.approx(value), name
+
+
+def f_scores(true, predicted, averages, **options):
+    return {
+        name + suffix: score(true, predicted, average=average, zero_division=0, **options)
+        for name, score in SCORES.items()
+        for suffix, average in averages.items()
+    }
+
+
+MEANS = {"_macro": "macro", "_micro": "micro", "_weighted": "weighted"}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_two_classes(seed):
+    chance, positive = np.random.default_rng(seed), seed % 2
+    true = np.r_[0, 1, chance.random(40) < chance.random()].astype(int)
+    margins = chance.integers(-3, 3, len(true)) + true  # with ties
+    predicted, sign = (margins > 0).astype(int), 1 if positive else -1
+    expected = f_scores(true, predicted, {"": "binary"}, pos_label=positive)
+    expected |= f_scores(true, predicted, MEANS | {"_per_class": None})
+    expected |= {name: rank(true == positive, sign * margins) for name, rank in RANKINGS.items()}
+    expected["balanced_accuracy"] = reference.balanced_accuracy_score(true, predicted)
+    logits = np.c_[0.0 * margins, margins]
+    assert_measures(expected, "classification", logits, true, positive_class=f"c{positive}")
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes not in y_true")
+@pytest.mark.parametrize("seed", range(8))
+def test_more_classes_of_which_some_are_absent(seed):
+    chance = np.random.default_rng(seed)
+    count = chance.integers(4, 9)
+    true = np.r_[0, 1, chance.integers(count - 2, size=20)]
+    logits = chance.normal(size=(len(true), count)) + np.eye(count)[true]
+    logits[:, -1] -= 9  # never predicted either
+    predicted, shares = logits.argmax(axis=1), torch.tensor(logits).softmax(dim=1).numpy()
+    expected = f_scores(true, predicted, MEANS | {"": "macro"})
+    expected |= f_scores(true, predicted, {"_per_class": None}, labels=range(count))
+    expected["balanced_accuracy"] = reference.balanced_accuracy_score(true, predicted)
+    for name, rank in RANKINGS.items():
+        expected[name] = np.mean([rank(true == at, shares[:, at]) for at in set(true)])
+    assert_measures(expected, "classification", logits, true)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_multilabel(seed):
+    chance = np.random.default_rng(seed)
+    true = np.r_[np.eye(4), chance.random((20, 4)) < 0.3].astype(int)
+    logits = chance.integers(-3, 3, true.shape) + 1.0 * true
+    expected = f_scores(true, logits > 0, MEANS | {"": "macro", "_samples": "samples"})
+    expected |= {name: rank(true, logits) for name, rank in RANKINGS.items()}
+    expected["accuracy"] = reference.accuracy_score(true, logits > 0)
+    expected["hamming"] = reference.hamming_loss(true, logits > 0)
+    assert_measures(expected, "multilabel", logits, true)
+
+    # A class that is neither present nor predicted changes no mean.
+    del expected["hamming"]
+    absent = np.zeros((len(true), 1), int)
+    assert_measures(expected, "multilabel", np.c_[logits, absent - 1], np.c_[true, absent])
+
+
+def test_a_positive_class_that_is_nowhere_has_no_score():
+    expected = {"f1": None, "average_precision": None, "f1_macro": 1, "balanced_accuracy": 1}
+    assert_measures(expected, "classification", np.eye(2)[[0, 0]], np.array([0, 0]))
+
+
+@pytest.mark.parametrize(
+    ("classes", "sizes", "positive"),
+    [
+        (["fraud", "ok"], [3, 97], "fraud"),
+        (["ham", "spam"], [87, 13], "spam"),
+        (["cat", "dog"], [48, 52], "dog"),
+        (["cat", "dog"], [52, 48], "dog"),
+        (["0", "1"], [5, 95], "1"),
+        (["10", "9"], [95, 5], "10"),
+        (["Yes", "no"], [95, 5], "Yes"),
+        (["N", "Y"], [5, 95], "Y"),
+        (["FALSE", "TRUE"], [5, 95], "TRUE"),
+        (["negative", "positive"], [5, 95], "positive"),
+        (["fraud", "not fraud"], [50, 50], "fraud"),
+        (["nodule", "normal"], [5, 95], "nodule"),
+    ],
+)
+def test_which_class_is_positive(classes, sizes, positive):
+    assert classes[task_of("classification", classes, sizes).positive_class] == positive
+
+
+def test_a_positive_class_must_be_one_of_two():
+    with pytest.raises(InputError, match=r'task\.positive_class: .*Did you mean "fraud"'):
+        task_of("classification", ["fraud", "ok"], positive_class="Fraud")
+    with pytest.raises(InputError, match="exactly two classes"):
+        task_of("classification", ["a", "b", "c"], positive_class="a")
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "added"),
+    [
+        ("classification", [40, 60], set()),
+        ("classification", [3, 97], {"balanced_accuracy", "recall", "f1", "average_precision"}),
+        ("classification", [3, 50, 47], {"balanced_accuracy", "f1_macro"}),
+        ("classification", [0, 50, 47], set()),
+        ("multilabel", [3, 50], {"f1_micro", "f1_macro"}),
+    ],
+)
+def test_a_rare_class_gets_metrics_that_show_it(kind, sizes, added):
+    task = task_of(kind, list("abc")[: len(sizes)], sizes)
+    assert task.directions().keys() == {"loss", "accuracy", *added}

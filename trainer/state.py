@@ -44,6 +44,8 @@ class Progress:
     best_step: int | None = None
     """The step of the `best/` tensors. None before the first evaluation: they mean nothing yet."""
     best_metrics: dict[str, Any] = field(default_factory=dict)
+    objectives: dict[str, str] = field(default_factory=dict)
+    """The definitions that `best_metrics` and each callback's best value were measured by."""
     stop_reason: str | None = None
     """Why a callback ended the run at `step`."""
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)

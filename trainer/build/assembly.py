@@ -130,11 +130,7 @@ class Assembly:
             *(made for kind in (monitors, recorders, deciders) for made in kind.in_worker(station)),
         ]
 
-        progress, objective = self.learner.state.progress, plan.best_objective
-        if progress.best_step is not None and objective.metric not in progress.best_metrics:
-            # The objective has changed, and the best weights must not lose for want of a score.
-            progress.best_metrics = self.score(self.learner.best, group, [VALID])
-
+        steering.adopt(station, partial(self.score, self.learner.best, group, [VALID]))
         evaluates = plan.dataset.valid or spec.callbacks.monitoring
         return Loop(
             learner=self.learner,
@@ -148,7 +144,7 @@ class Assembly:
             callbacks=callbacks,
             validate=partial(self.validate, group) if evaluates else None,
             evaluations=steering.evaluations,
-            objective=objective,
+            objective=plan.best_objective,
             skip=skip,
             report=report,
         )
@@ -159,8 +155,7 @@ class Assembly:
     def result(self) -> tuple[Mapping[str, Tensor], int]:
         """The weights that a finished run delivers, and their step."""
         learner, progress = self.learner, self.learner.state.progress
-        restored = self.plan.restores_best and progress.stop_reason is not None
-        if (self.plan.spec.open_ended or restored) and progress.best_step is not None:
+        if self.plan.delivers_best and progress.best_step is not None:
             return learner.best, progress.best_step
         return learner.delivered, progress.step
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from trainer.build.plan import Plan
 from trainer.build.station import Station
@@ -11,6 +11,8 @@ from trainer.callbacks.early_stopping import EarlyStopping
 from trainer.callbacks.hooks import Hooks
 from trainer.callbacks.learning_rate import ReduceLrOnPlateau, with_function, with_milestones
 from trainer.engine.callback import Callback
+from trainer.engine.comparable import BEST_CHECKPOINTS, BEST_WEIGHTS, adopt_objectives
+from trainer.engine.objective import Objective
 from trainer.engine.timeline import Calendar, Timeline
 from trainer.errors import Problems, refuse
 from trainer.optim.schedules import Schedule, build_schedule
@@ -24,6 +26,8 @@ class Steering:
     schedule: Schedule
     evaluations: Calendar
     callbacks: list[Callback]
+    objectives: dict[str, Objective]
+    """By what goes by them."""
 
     @classmethod
     def at(cls, station: Station) -> Self:
@@ -31,15 +35,39 @@ class Steering:
         wanted, lr = plan.spec.callbacks, plan.spec.optimizer.lr
         schedule = planned_schedule(plan, timeline, _fault)
         callbacks: list[Callback] = []
+        objectives = {BEST_WEIGHTS: plan.best_objective, BEST_CHECKPOINTS: plan.objective}
+        warmup = plan.spec.schedule.warmup.steps(timeline.steps_per_epoch) or 0
         if spec := wanted.reduce_lr_on_plateau:
-            plateau = ReduceLrOnPlateau(
-                spec, plan.watched(spec), lr, schedule, timeline.last_step, state, station.emit
-            )
+            objectives[ReduceLrOnPlateau.name] = watched = plan.watched(spec)
+            steps = range(warmup + 1, timeline.last_step + 1)
+            plateau = ReduceLrOnPlateau(spec, watched, lr, schedule, steps, state, station.emit)
             schedule = plateau.schedule
             callbacks.append(plateau)
-        if plan.early_stopping:
-            callbacks.append(EarlyStopping(plan.early_stopping, plan.stopping_objective))
-        return cls(schedule, _evaluations(plan, timeline), callbacks)
+        if stopping := plan.early_stopping:
+            objectives[EarlyStopping.name] = watched = plan.stopping_objective
+            callbacks.append(
+                EarlyStopping(stopping, watched, lambda: state.progress.step <= warmup)
+            )
+        return cls(schedule, _evaluations(plan, timeline), callbacks, objectives)
+
+    def adopt(self, station: Station, score_best: Callable[[], dict[str, Any]]) -> None:
+        """Collective. Go on from a state that may have been steered by other rules."""
+        progress, reasons = station.learner.state.progress, []
+        changed = adopt_objectives(progress, self.objectives, score_best)
+        step = progress.step
+        # A changed key of the config has been reported already.
+        if progress.inexact or progress.stop_reason or step >= station.timeline.last_step:
+            return
+        if name := next((each.name for each in self.callbacks if each.name in changed), None):
+            reasons.append(
+                f"{self.objectives[name].metric} changed its meaning after step {step:,}"
+            )
+        closing = progress.best_step == step and not self.evaluations.is_due(step)
+        if closing and station.plan.delivers_best:
+            reasons.append(f"the best weights come from the closing evaluation of step {step:,}")
+        for reason in reasons:
+            progress.inexact.append(reason)
+            station.emit("inexact", reason=reason, message=f"The run is not exact: {reason}.")
 
 
 def _fault(key: str, reason: str) -> Exception:

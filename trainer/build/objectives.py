@@ -20,7 +20,8 @@ def objective_for(spec: RunSpec, task: Task, callback: MonitoringSpec | None = N
         direction = callback.direction
     natural = (_directions(task) | {TRAIN_LOSS: False})[metric]
     higher_is_better = natural if direction == "auto" else direction == "maximize"
-    return Objective(metric, higher_is_better, abs(callback.min_delta) if callback else 0.0)
+    min_gain = abs(callback.min_delta) if callback else 0.0
+    return Objective(metric, higher_is_better, min_gain, task.meaning(metric.partition("/")[2]))
 
 
 def check_metrics(spec: RunSpec, task: Task, dataset: Dataset) -> None:

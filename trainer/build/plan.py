@@ -89,6 +89,11 @@ class Plan:
         return self.early_stopping is not None and self.early_stopping.restore_best
 
     @property
+    def delivers_best(self) -> bool:
+        """Whether the result is the best weights, and not the last."""
+        return self.spec.open_ended or self.restores_best
+
+    @property
     def best_objective(self) -> Objective:
         """What the `best/` weights go by."""
         return self.stopping_objective if self.restores_best else self.objective

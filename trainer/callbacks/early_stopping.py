@@ -1,6 +1,6 @@
 """End the run when a metric stops improving."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainer.engine.callback import Callback, Stop
@@ -14,9 +14,15 @@ class EarlyStopping(Callback):
 
     name = "early_stopping"
 
-    def __init__(self, spec: EarlyStoppingSpec, objective: Objective) -> None:
+    def __init__(
+        self,
+        spec: EarlyStoppingSpec,
+        objective: Objective,
+        warming_up: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._spec = spec
         self._objective = objective
+        self._warming_up = warming_up
 
     def after_eval(self, state: dict[str, Any], metrics: Mapping[str, Any]) -> Stop | None:
         # Metrics are already reduced, so every worker reaches the same verdict.
@@ -28,6 +34,8 @@ class EarlyStopping(Callback):
             if beats_baseline:
                 state["misses"] = 0
                 return None
+        if self._warming_up():
+            return None
         state["misses"] = misses = state.get("misses", 0) + 1
         if misses < self._spec.patience:
             return None

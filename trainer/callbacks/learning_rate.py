@@ -23,15 +23,16 @@ class ReduceLrOnPlateau(Callback):
         objective: Objective,
         lr: float,
         planned: Schedule,
-        last_step: int,
+        steps: range,
         state: TrainState,
         emit: Callable[..., None],
     ) -> None:
+        """`steps` are those of the run after its warm-up."""
         self._spec = spec
         self._objective = objective
         self._lr = lr
         self._planned = planned
-        self._last_step = last_step
+        self._steps = steps
         self._state = state
         self._emit = emit
         self._untold_factor: float | None = None
@@ -48,7 +49,7 @@ class ReduceLrOnPlateau(Callback):
         if self._objective.improves(metrics, on=state.get("best", {})):
             metric = self._objective.metric
             state.update(best={metric: metrics[metric]}, misses=0)
-        elif not state.get("cooldown"):
+        elif not state.get("cooldown") and self._state.progress.step in self._steps:
             state["misses"] = state.get("misses", 0) + 1
             if state["misses"] >= self._spec.patience:
                 state.update(cooldown=self._spec.cooldown, misses=0)
@@ -57,7 +58,7 @@ class ReduceLrOnPlateau(Callback):
     def after_sink(self, boundary: Boundary) -> None:
         factor, self._untold_factor = self._untold_factor, None
         if factor is not None:
-            lr = self._lr * self._planned(min(boundary.step + 1, self._last_step)) * factor
+            lr = self._lr * self._planned(min(boundary.step + 1, self._steps[-1])) * factor
             text = f"{self._objective.metric} has stalled, so the learning rate is now {lr:.3g}."
             self._emit("lr_reduced", step=boundary.step, lr=lr, message=text)
 

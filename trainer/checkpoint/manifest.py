@@ -79,6 +79,8 @@ class Label(_Node):
     contents: Literal["state", "weights"] = "state"
     score: float | None = None
     """Higher is better."""
+    objective: str | None = None
+    """What the score measures. Only scores of one objective are ranked together."""
     pinned: bool = False
 
     @property

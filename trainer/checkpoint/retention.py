@@ -14,10 +14,16 @@ def expired(labels: Mapping[int, Label], spec: CheckpointSpec, saved: int) -> li
     kept = {label.step for label in past[-spec.keep :]}
     kept.update([label.step for label in past if label.resumable][-1:])
     kept.update(label.step for label in past if label.pinned)
-    kept.update(best_steps({label.step: label.score for label in ascending}, spec.best))
+    # The best by an earlier objective stay too: no later score can be said to beat them.
+    for objective in {label.objective for label in ascending}:
+        kept.update(best_steps(scores_by(objective, ascending), spec.best))
     if spec.keep_every:
         kept.update(_spaced(past, spec.keep_every.amount))
     return [label.step for label in past if label.step not in kept]
+
+
+def scores_by(objective: str | None, labels: Iterable[Label]) -> dict[int, float | None]:
+    return {label.step: label.score for label in labels if label.objective == objective}
 
 
 def best_steps(scores: Mapping[int, float | None], count: int) -> list[int]:

@@ -12,6 +12,14 @@ class Objective:
     higher_is_better: bool
     min_gain: float = 0.0
     """A gain of this size or less is no improvement."""
+    meaning: str = ""
+    """What the metric's values depend on besides its name."""
+
+    @property
+    def definition(self) -> str:
+        """Equal for two objectives whose scores can be compared."""
+        direction = "maximize" if self.higher_is_better else "minimize"
+        return f"{direction} {self.metric} {self.meaning}".rstrip()
 
     def score(self, metrics: Mapping[str, Any]) -> float | None:
         """The metric, signed so that higher is better. None if it is absent or not finite."""

@@ -27,13 +27,16 @@ class EarlyStoppingSpec(MonitoringSpec):
     """End the run when a metric stops improving."""
 
     patience: Natural = 15
-    """Evaluations in a row, not epochs, that may fail to improve. 0 acts as 1."""
+    """Evaluations in a row, not epochs, that may fail to improve. 0 acts as 1.
+
+    Those within `schedule.warmup` do not count.
+    """
 
     baseline: float | None = None
     """Until the metric is better than this, every evaluation counts as a failure to improve."""
 
     restore_best: bool = False
-    """After an early stop, the result is the weights of the last improvement."""
+    """The result is the weights of the last improvement, however the run finishes."""
 
 
 class ReduceLrOnPlateauSpec(MonitoringSpec):
@@ -43,7 +46,10 @@ class ReduceLrOnPlateauSpec(MonitoringSpec):
     """Each reduction multiplies the rate by this."""
 
     patience: Natural = 10
-    """Evaluations in a row that fail to improve, before a reduction. 0 acts as 1."""
+    """Evaluations in a row that fail to improve, before a reduction. 0 acts as 1.
+
+    Those within `schedule.warmup` do not count.
+    """
 
     min_delta: float = 1e-4
     """A gain of this size or less, in the metric's units, is none. The sign is ignored."""

@@ -39,9 +39,13 @@ class Observer:
         """The run has ended, in whatever way."""
 
 
+def format_score(value: float) -> str:
+    return f"{value:.4g}" if abs(value) < 1e4 else f"{value:,.0f}"
+
+
 def format_metrics(metrics: Mapping[str, Any]) -> str:
     return "  ".join(
-        f"{name} {value:.4g}" if abs(value) < 1e4 else f"{name} {value:,.0f}"
+        f"{name} {format_score(value)}"
         for name, value in metrics.items()
         if "/" in name and isinstance(value, int | float)
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.report.markup import Html, explained, join, note, tag
 from trainer.report.page import banner, header, tiles
 from trainer.report.record import Record
@@ -37,17 +38,23 @@ def overview(record: Record) -> Html:
         parts.append(banner("calm", _UNENDED[status]))
     inexact = as_list(record.summary.get("inexact_reasons"))
     parts += [banner("warn", f"Not exact: {why}.") for why in inexact[:10]]
+    if shortfall := verdict(record.summary):
+        parts.append(banner("warn", shortfall))
 
     goal = record.goal.metric
     names = sorted(record.metrics, key=lambda name: (name.endswith("/loss"), name != goal))
     age = "" if status == "finished" else "latest "
-    parts.append(tiles((age + name, number(record.metrics[name])) for name in names[:24]))
+    scores = [(age + name, number(record.metrics[name])) for name in names[:24]]
+    trivial = baseline_scores(record.summary).items()
+    parts.append(
+        tiles(scores, {age + name: f"baseline {number(value)}" for name, value in trivial})
+    )
     facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(record))
     parts.append(tag("dl.facts", *facts))
     remarks = [f"It ended early: {reason}."] if status == "finished" and reason else []
     if as_number(step := record.summary.get("result_step")) not in (None, record.steps):
         remarks.append(f"The result is the best weights, of step {number(step)}.")
-    return join([*parts, note(" ".join(remarks))])
+    return join([*parts, note(" ".join([*remarks, *legend(record.summary)]))])
 
 
 def _description(record: Record) -> list[str]:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from trainer.report.markup import Html, tag
@@ -48,6 +48,11 @@ def banner(tone: str, text: str) -> Html:
     return tag(f"div.banner.{tone}", tag("div", text))
 
 
-def tiles(numbers: Iterable[tuple[str, str]]) -> Html:
-    found = [tag("div", tag("dt", shortened(name, 60)), tag("dd", text)) for name, text in numbers]
+def tiles(numbers: Iterable[tuple[str, str]], captions: Mapping[str, str] | None = None) -> Html:
+    """`captions` go under the numbers, by name."""
+    under = {name: tag("dd.caption", text) for name, text in (captions or {}).items()}
+    found = [
+        tag("div", tag("dt", shortened(name, 60)), tag("dd", text), under.get(name, ""))
+        for name, text in numbers
+    ]
     return tag("dl.tiles", *found) if found else Html()

@@ -1,0 +1,31 @@
+"""What a reader needs to judge the scores, from the fields of a summary."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.report.values import as_list, as_mapping, as_number
+from trainer.wording import quoted
+
+
+def baseline_scores(summary: Mapping[str, Any]) -> dict[str, float]:
+    """The trivial predictor's, where they are defined."""
+    stated = as_mapping(as_mapping(summary.get("baseline")).get("metrics"))
+    return {name: found for name in stated if (found := as_number(stated[name])) is not None}
+
+
+def legend(summary: Mapping[str, Any]) -> list[str]:
+    lines = []
+    if baseline_scores(summary):
+        predictor = summary["baseline"].get("predictor")
+        lines.append(f"The baseline is a trivial predictor that always answers {predictor}.")
+    if (name := summary.get("positive_class")) is not None:
+        lines.append(f"The positive class is {quoted(str(name))} (task.positive_class).")
+    return lines
+
+
+def verdict(summary: Mapping[str, Any]) -> str:
+    """Empty if the model beats the baseline on every score."""
+    if not (names := as_list(as_mapping(summary.get("baseline")).get("not_beaten"))):
+        return ""
+    where = "every score" if names == list(baseline_scores(summary)) else ", ".join(map(str, names))
+    return f"The model is little or no better than the baseline on {where}."

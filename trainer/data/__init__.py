@@ -20,6 +20,8 @@ from trainer.spec.data import DataSpec
 
 __all__ = ["Dataset", "Preprocessing", "Split", "prepare", "read_examples", "read_inputs"]
 
+_MOST_COUNTED_TOKENS = 2**23
+
 
 def _source(kind: str) -> ModuleType:
     return import_module(f"{__name__}.{kind}.source")
@@ -38,10 +40,16 @@ def prepare(spec: DataSpec, task_type: str, fitted: Preprocessing | None = None)
 
 def _with_class_counts(dataset: Dataset) -> Dataset:
     classes, targets = dataset.preprocessing.classes, dataset.train.targets
-    if not classes:
+    if vocabulary := dataset.preprocessing.vocabulary:
+        # Even pieces of a long text tell its tokens' frequencies well enough.
+        tokens = targets[:: 1 + targets.size // _MOST_COUNTED_TOKENS]
+        counts = np.bincount(tokens[tokens >= 0], minlength=vocabulary)
+    elif not classes:
         return dataset
-    multilabel = targets.ndim == 2
-    counts = targets.sum(axis=0) if multilabel else np.bincount(targets, minlength=len(classes))
+    elif targets.ndim == 2:
+        counts = targets.sum(axis=0)
+    else:
+        counts = np.bincount(targets, minlength=len(classes))
     counted = dataset.preprocessing.model_copy(update={"class_counts": list(map(int, counts))})
     return replace(dataset, preprocessing=counted)
 

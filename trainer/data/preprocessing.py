@@ -40,7 +40,7 @@ class Preprocessing(Saved):
     examples: int = 0
     """In the training split."""
     class_counts: list[int] = Field(default_factory=list)
-    """The training examples of each class."""
+    """The training examples of each class, or for a language model how often each token comes."""
     blueprint: dict[str, Any] = Field(default_factory=dict)
     """What the model's own `design` made of this data."""
 

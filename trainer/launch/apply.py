@@ -15,9 +15,11 @@ from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
 from trainer.export.destination import check_destination, creating
+from trainer.launch.comparison import comparison
 from trainer.launch.generate import continue_prompt, for_terminal, read_prompt
 from trainer.launch.opening import open_model
 from trainer.launch.request import Request
+from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.files import strict_json
 from trainer.rundir.paths import RunDir
 from trainer.spec.checks import generation_keys
@@ -52,7 +54,10 @@ def _evaluate(spec: RunSpec, model: Opened) -> int:
             file.write(f"{strict_json(metrics, indent=2)}\n".encode())
     sizes = " and ".join(counted(len(split), f"{name} row") for name, split in splits.items())
     print(printable(f"Scored {sizes} with {model.description}."))
-    print(*_metric_lines(metrics, model.preprocessing.classes or []), sep="\n")
+    classes = model.preprocessing.classes or []
+    context = comparison(model.task, classes, splits, metrics)
+    lines = [*legend(context), *_metric_lines(metrics, baseline_scores(context), classes)]
+    print(*filter(None, [*lines, verdict(context)]), sep="\n")
     return EXIT_DONE
 
 
@@ -172,13 +177,16 @@ def _tell(notices: Iterable[str]) -> None:
         print(printable(f"note: {notice}"), file=sys.stderr)
 
 
-def _metric_lines(metrics: dict[str, Any], classes: list[str]) -> Iterator[str]:
+def _metric_lines(
+    metrics: dict[str, Any], trivial: dict[str, float], classes: list[str]
+) -> Iterator[str]:
     """A line for each number, and a line for each class of a per-class metric."""
     names = [printable(name) for name in classes]
     metric_width, class_width = max(map(len, metrics)), max(map(len, names), default=0)
     for metric, value in metrics.items():
         if not isinstance(value, list):
-            yield f"{metric:<{metric_width}}  {_shown(value)}"
+            beside = f"  baseline {_shown(trivial[metric])}" if metric in trivial else ""
+            yield f"{metric:<{metric_width}}  {_shown(value):<11}{beside}".rstrip()
             continue
         yield metric
         rows = [list(map(_shown, row if isinstance(row, list) else [row])) for row in value]

@@ -86,7 +86,7 @@ def _length(plan: Plan) -> str:
             f"until {plan.stopping_objective.metric} has not improved in "
             f"{counted(stopping.patience, 'evaluation')}; at most {text}"
         )
-    return f"{text}; the best weights are the result" if plan.spec.open_ended else text
+    return f"{text}; the best weights are the result" if plan.delivers_best else text
 
 
 def _workers(plan: Plan) -> str:

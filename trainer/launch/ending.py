@@ -5,9 +5,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from trainer.callbacks.observer import format_metrics
+from trainer.build.plan import Plan
+from trainer.callbacks.observer import format_metrics, format_score
+from trainer.launch.comparison import comparison
 from trainer.launch.supervisor.recorder import Recorder
 from trainer.launch.supervisor.supervisor import Outcome
+from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.paths import RunDir
 from trainer.spec.custom import TargetSpec
 from trainer.spec.redaction import redacted
@@ -16,17 +19,23 @@ from trainer.spec.run import RunSpec
 Summary = dict[str, Any]
 
 
-def summarize(outcome: Outcome, recorder: Recorder, stored: dict[str, Any] | None) -> Summary:
+def summarize(
+    plan: Plan, outcome: Outcome, recorder: Recorder, stored: dict[str, Any] | None
+) -> Summary:
     """`stored` is the progress of the newest checkpoint, for when no worker had a last word."""
     report = outcome.report or {}
     progress = report.get("progress") or stored or {}
+    metrics, dataset = report.get("metrics", progress.get("metrics", {})), plan.dataset
+    # A run with a key keeps the text of its data out of its plain files.
+    classes = None if plan.spec.checkpoint.key_file else dataset.preprocessing.classes
     return {
         "status": outcome.status,
         "reason": redacted(outcome.reason),
         "steps": max(progress.get("step", 0), 0 if report else recorder.step),
         "saved_step": stored and stored["step"],
         "result_step": report.get("result_step"),
-        "metrics": report.get("metrics", progress.get("metrics", {})),
+        "metrics": metrics,
+        **comparison(plan.task, classes, {"valid": dataset.valid, "test": dataset.test}, metrics),
         **recorder.speed(),
         "faults": recorder.faults,
         "skipped_steps": progress.get("skipped", []),
@@ -62,9 +71,20 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
         commands = {"report": as_typed(run.report)} | commands
     return [
         headline,
-        *filter(None, [format_metrics(summary["metrics"])]),
+        *_score_lines(summary),
+        *filter(None, [*legend(summary), verdict(summary)]),
         *(f"Not exact: {reason}." for reason in summary["inexact_reasons"]),
         *(f"{name:<10} {command}" for name, command in commands.items()),
+    ]
+
+
+def _score_lines(summary: Summary) -> list[str]:
+    shown = {name: format_metrics({name: value}) for name, value in summary["metrics"].items()}
+    width, trivial = max(map(len, shown.values()), default=0), baseline_scores(summary)
+    return [
+        f"{text:<{width}}   baseline {format_score(trivial[name])}" if name in trivial else text
+        for name, text in shown.items()
+        if text
     ]
 
 

@@ -133,7 +133,7 @@ class _Launch:
             stop_files = StopFiles(own, on_exit, self._began_at, recorder.event)
             outcome = self._supervise(plan, recorder, signals, stop_files)
             recorder.check_directory()
-            summary = summarize(outcome, recorder, store.newest_progress())
+            summary = summarize(plan, outcome, recorder, store.newest_progress())
             recorder.close_observers(summary)
             recorder.timesheet.write()
             if outcome.status == "stopped":

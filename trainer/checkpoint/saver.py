@@ -15,7 +15,7 @@ from torch import Tensor
 from trainer.checkpoint.arrays import Array
 from trainer.checkpoint.manifest import Label
 from trainer.checkpoint.mirror import Follower
-from trainer.checkpoint.retention import best_steps
+from trainer.checkpoint.retention import best_steps, scores_by
 from trainer.checkpoint.staging import Staging
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.team import Team
@@ -36,12 +36,19 @@ _QUIET_SECONDS = 60
 class Saver:
     """Used from one thread. One save is under way at a time, so memory is bounded by one copy."""
 
-    def __init__(self, store: CheckpointStore, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        store: CheckpointStore,
+        clock: Callable[[], float] = time.time,
+        objective: str | None = None,
+    ) -> None:
+        """`objective` is what the scores of its saves measure."""
         self.team: Team | None = None
         """With one, `save` is a collective, and each rank writes its share."""
         self._store = store
         self._spec = store.spec
         self._clock = clock
+        self._objective = objective
         self._writer = Writer(store.shelf, store.spec, store.key, store.emit)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[Any] | None = None
@@ -68,7 +75,7 @@ class Saver:
             return False
         # Read first: by the time the shelf is listed, this save may have ended.
         under_way = self._under_way
-        scores = {step: label.score for step, label in self._store.shelf.labels().items()}
+        scores = scores_by(self._objective, self._store.shelf.labels().values())
         if under_way and under_way.score is not None:
             scores[under_way.step] = under_way.score
         last = max(scores, default=0) + 1
@@ -98,6 +105,7 @@ class Saver:
             time=self._clock(),
             contents="state" if whole else "weights",
             score=float(score) if score is not None and math.isfinite(score) else None,
+            objective=self._objective,
             pinned=pinned,
         )
         tensors, tied = _selected(snapshot, whole)

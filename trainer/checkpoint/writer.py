@@ -147,8 +147,9 @@ class Writer:
         except Damaged as damage:
             set_aside(self.shelf, label.step, damage, self.emit)
             return label
-        score = before.score if label.score is None else label.score
-        return label.model_copy(update={"score": score, "pinned": label.pinned or before.pinned})
+        scored = before if label.score is None else label
+        claims = {"score": scored.score, "objective": scored.objective}
+        return label.model_copy(update=claims | {"pinned": label.pinned or before.pinned})
 
     def _reusable(self) -> dict[str, tuple[Path, StoredFile]]:
         """By fingerprint, the files of the last checkpoint and of the last with a whole state."""

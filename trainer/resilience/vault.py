@@ -44,7 +44,7 @@ class Vault:
         self._objective = objective
         self._pulse = pulse
         self._flush = flush
-        self._saver = Saver(store)
+        self._saver = Saver(store, objective=objective.definition)
         self._saved = set(store.steps())
         self._gauge = gauge
         self._sane_loss = math.inf

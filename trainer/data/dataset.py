@@ -1,7 +1,7 @@
 """What every kind of data becomes before the engine sees it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -53,6 +53,8 @@ class Dataset:
     preprocessing: Preprocessing
     notices: list[str]
     """What was skipped, left out or assumed on the way."""
+    seen: dict[str, int] = field(default_factory=dict)
+    """Where the user chose the split: by config key, the held-out examples that are trained on."""
 
     @property
     def task_type(self) -> str:

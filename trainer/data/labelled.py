@@ -1,8 +1,8 @@
 """Labels and splits for pictures and arrays, settled before any input is decoded."""
 
 import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -12,13 +12,21 @@ from numpy.typing import NDArray
 from trainer.data.answers import Answers, AnyLabel
 from trainer.data.arrays.features import ArraysFeatures
 from trainer.data.cache import Stored
+from trainer.data.copies import (
+    Values,
+    count_seen,
+    describe_copies,
+    has_copies,
+    number_copies,
+    repeat_by_chance,
+)
 from trainer.data.dataset import Dataset, Split
 from trainer.data.images.features import ImagesFeatures
 from trainer.data.labels import ClassLabel, NumberLabel
 from trainer.data.parts import PART_NAMES, TEST, TRAIN, VALID, held_out_part
 from trainer.data.preprocessing import Preprocessing
-from trainer.data.split import split_rows
-from trainer.data.table.cells import Indices
+from trainer.data.split import split_copies, split_rows
+from trainer.data.table.cells import Floats, Indices
 from trainer.data.table.multilabel import MultiLabel
 from trainer.data.text.features import TextFeatures
 from trainer.data.unchanged import Explain, check_unchanged, other_examples
@@ -58,10 +66,56 @@ class Portion(Generic[Source]):
 
 
 @dataclass(frozen=True)
+class Draw(Generic[Source]):
+    """How held-out examples are drawn at random."""
+
+    whole: Portion[Source]
+    strata: Indices
+    shares: tuple[float, float]
+    """For validation and test."""
+    seed: int
+    chosen: list[str]
+    """The held-out sets that the user chose instead."""
+
+    def portions(self, copies: Indices | None) -> dict[str, Portion[Source]]:
+        if copies is None:
+            parts = split_rows(self.strata, *self.shares, self.seed)
+        else:
+            parts = split_copies(copies, self.strata, *self.shares, self.seed)
+        by_key = zip((TRAIN, VALID, TEST), parts, strict=True)
+        return {key: self.whole.take(rows) for key, rows in by_key if len(rows)}
+
+
+@dataclass(frozen=True)
 class Divided(Generic[Source]):
     portions: dict[str, Portion[Source]]
     label: AnyLabel
     task_reason: str
+    draw: Draw[Source]
+    copies_together: bool = False
+    seen: dict[str, int] = field(default_factory=dict)
+
+    def around_copies(
+        self,
+        compare: Callable[[Portion[Source]], Iterator[Values]],
+        fitted: Preprocessing | None,
+        notices: list[str],
+        chances: Iterable[Floats] | None = None,
+    ) -> "Divided[Source]":
+        """Keeps copies together where the split is random, and counts them where it was chosen.
+
+        `compare` gives the columns in which copies are equal. `chances` is for `repeat_by_chance`.
+        """
+        divided, draw = self, self.draw
+        if any(draw.shares) and (fitted is None or fitted.copies_together):
+            copies = number_copies(compare(draw.whole), len(draw.whole.rows))
+            if fitted or (has_copies(copies) and not repeat_by_chance(copies, chances)):
+                portions = self.portions | draw.portions(copies)
+                label = self.label if fitted else _scaled(self.label, portions[TRAIN])
+                divided = replace(self, portions=portions, label=label, copies_together=True)
+                notices.append(describe_copies(copies))
+        sets = {key: compare(divided.portions[key]) for key in (TRAIN, *draw.chosen)}
+        return replace(divided, seen=count_seen(sets, notices))
 
     def dataset(
         self,
@@ -94,9 +148,12 @@ class Divided(Generic[Source]):
             label=self.label,
             task_reason=self.task_reason,
             digests=digests,
+            copies_together=self.copies_together,
             examples=len(splits[TRAIN]),
         )
-        return Dataset(splits[TRAIN], splits.get(VALID), splits.get(TEST), fitted, notices)
+        return Dataset(
+            splits[TRAIN], splits.get(VALID), splits.get(TEST), fitted, notices, self.seen
+        )
 
 
 def divide(
@@ -106,7 +163,10 @@ def divide(
     fitted: Preprocessing | None,
     notices: list[str],
 ) -> Divided[Source]:
-    """`find` gives the parts at the path that a key names. Undivided data is one training part."""
+    """`find` gives the parts at the path that a key names. Undivided data is one training part.
+
+    The split takes no account of copies until `around_copies` is called.
+    """
     sources = _sources(spec, find, notices)
     labels = sources[TRAIN].labels()
     if fitted is None:
@@ -127,15 +187,16 @@ def divide(
 
     whole = portions[TRAIN]
     valid = _USUAL_VALID if spec.valid is None and VALID not in sources else spec.valid
-    shares = [share if isinstance(share, float) else 0.0 for share in (valid, spec.test)]
+    valid, test = (share if isinstance(share, float) else 0.0 for share in (valid, spec.test))
     strata = whole.labels if isinstance(label, ClassLabel) else np.zeros(len(whole.rows))
-    chosen = split_rows(strata.astype(np.int64), shares[0], shares[1], spec.split_seed)
-    for key, rows in zip((TRAIN, VALID, TEST), chosen, strict=True):
-        if len(rows):
-            portions[key] = whole.take(rows)
-    if fitted is None and isinstance(label, NumberLabel):
-        label = label.scaled_to(portions[TRAIN].labels)
-    return Divided(portions, label, reason)
+    chosen = [key for key in portions if key != TRAIN]
+    draw = Draw(whole, strata.astype(np.int64), (valid, test), spec.split_seed, chosen)
+    portions |= draw.portions(None)
+    return Divided(portions, label if fitted else _scaled(label, portions[TRAIN]), reason, draw)
+
+
+def _scaled(label: AnyLabel, training: Portion[Source]) -> AnyLabel:
+    return label.scaled_to(training.labels) if isinstance(label, NumberLabel) else label
 
 
 def label_of(fitted: Preprocessing) -> AnyLabel:

@@ -12,6 +12,8 @@ Parts = tuple[Indices, Indices, Indices]
 """The training, validation and test rows, each ascending."""
 
 _TRAIN, _VALID, _TEST, _UNUSED = range(4)
+_LARGE_SHARE = 0.05
+_LARGE_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,7 @@ def split_rows(strata: Indices, valid: float | Folds, test: float, seed: int) ->
             f"Holding out {valid_size + test_size:,} of {total:,} rows leaves too few to train on: "
             f"at most {len(order):,} can be spared. Lower data.valid or data.test, or add rows.",
         )
-    roles = np.full(total, _TRAIN, np.int8)
-    roles[order[:valid_size]] = _VALID
-    roles[order[len(order) - test_size :]] = _TEST
+    roles = _take_ends(order, total, valid_size, test_size)
     if isinstance(valid, Folds):
         _deal_folds(roles, valid, np.lexsort((_random_keys(total, seed), strata)), "rows")
     return _parts(roles)
@@ -53,17 +53,38 @@ def split_groups(
     """No group, numbered from 0, is divided. Its stratum is that of its first row."""
     _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
     order, _ = _spread(strata[first_rows], seed)
-    valid_size = (
-        0 if isinstance(valid, Folds) else _nearest_count(sizes[order], valid * len(groups))
-    )
-    test_size = _nearest_count(sizes[order[::-1]], test * len(groups))
-    _check_some_remain(len(sizes), valid_size + test_size, "data.group", "groups")
-    roles = np.full(len(sizes), _TRAIN, np.int8)
-    roles[order[:valid_size]] = _VALID
-    roles[order[len(order) - test_size :]] = _TEST
+    counts = _held_out_counts(sizes[order], len(groups), valid, test)
+    _check_some_remain(len(sizes), sum(counts), "data.group", "groups")
+    roles = _take_ends(order, len(sizes), *counts)
     if isinstance(valid, Folds):
         alike = np.lexsort((_random_keys(len(sizes), seed), -sizes, strata[first_rows]))
         _deal_folds(roles, valid, alike, "groups")
+    return _parts(roles[groups])
+
+
+def split_copies(
+    groups: Indices, strata: Indices, valid: float | Folds, test: float, seed: int
+) -> Parts:
+    """As `split_rows`, but the copies of an example, which share a number, stay together."""
+    sizes = np.bincount(groups)
+    own = np.empty(len(sizes), np.int64)
+    own[groups] = strata
+    order, middle = _spread(own, seed)
+    usual = np.bincount(own, sizes)[own] / np.bincount(own)[own]
+    # An example that is very common, such as a blank one, would crowd out a held-out set.
+    large = (sizes > _LARGE_SHARE * len(groups)) & (sizes > _LARGE_FACTOR * usual)
+    order = order[~middle & ~large[order]]
+    counts = _held_out_counts(sizes[order], int(sizes[~large].sum()), valid, test)
+    if sum(counts) > len(order):
+        raise refuse(
+            "data.valid" if counts[0] else "data.test",
+            f"The {len(groups):,} examples are copies of only {len(sizes):,}, too few to hold some "
+            "out and train on every class. Lower data.valid or data.test, or add examples.",
+        )
+    roles = _take_ends(order, len(sizes), *counts)
+    if isinstance(valid, Folds):
+        alike = np.lexsort((_random_keys(len(sizes), seed), -sizes, own))
+        _deal_folds(roles, valid, alike, "different rows")
     return _parts(roles[groups])
 
 
@@ -104,6 +125,21 @@ def _spread(strata: Indices, seed: int) -> tuple[Indices, Mask]:
     return at_random[by_stratum[spread]], (rank == size // 2)[spread]
 
 
+def _held_out_counts(
+    sizes: Indices, rows: int, valid: float | Folds, test: float
+) -> tuple[int, int]:
+    """How many groups of these sizes go to validation from the start, and to test from the end."""
+    fraction = 0.0 if isinstance(valid, Folds) else valid
+    return _nearest_count(sizes, fraction * rows), _nearest_count(sizes[::-1], test * rows)
+
+
+def _take_ends(order: Indices, total: int, valid: int, test: int) -> NDArray[np.int8]:
+    roles = np.full(total, _TRAIN, np.int8)
+    roles[order[:valid]] = _VALID
+    roles[order[len(order) - test :]] = _TEST
+    return roles
+
+
 def _deal_folds(roles: NDArray[np.int8], folds: Folds, alike: Indices, what: str) -> None:
     """Deals what is not in the test set to and fro, so that the folds come out alike."""
     dealt = alike[roles[alike] == _TRAIN]
@@ -133,8 +169,13 @@ def _parts(roles: NDArray[np.int8]) -> Parts:
 def _random_keys(count: int, seed: int) -> NDArray[np.uint64]:
     """SplitMix64. NumPy's generators may change between versions, and a split must not."""
     state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    state += np.uint64(seed)
+    return mix_bits(state + np.uint64(seed))
+
+
+def mix_bits(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function, in place."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
     state ^= state >> np.uint64(31)
     return state

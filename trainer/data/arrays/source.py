@@ -1,5 +1,7 @@
 """`data.type=arrays`: from the config to the splits."""
 
+import math
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -11,12 +13,20 @@ from trainer.data.arrays import scaling
 from trainer.data.arrays.features import ArraysFeatures
 from trainer.data.arrays.formats import npy_name
 from trainer.data.arrays.pairs import Pair, find_pairs
+from trainer.data.cache import in_blocks
+from trainer.data.copies import Values, chance_of_each, comparable_numbers, hash_rows
 from trainer.data.dataset import Dataset, Split
 from trainer.data.labelled import Portion, divide, label_of, labelled
 from trainer.data.parts import TRAIN, held_out_part
 from trainer.data.preprocessing import Preprocessing
+from trainer.data.table.cells import Floats, Indices, evenly
 from trainer.errors import Problems, refuse
 from trainer.spec.data import ArraysSpec, DataSpec
+
+_FIRST_COLUMNS = 32
+_VALUES_SAMPLED = 2**22
+_MOST_COLUMNS = 4096
+"""Examples of more numbers than this are not equal by chance."""
 
 
 def prepare(spec: ArraysSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:
@@ -34,6 +44,7 @@ def prepare(spec: ArraysSpec, task_type: str, fitted: Preprocessing | None) -> D
         return find_pairs(path, key, inputs, spec.label, strict=False)
 
     divided = divide(spec, find, task_type, fitted, notices)
+    divided = divided.around_copies(_compared, fitted, notices, _chances(divided.draw.whole))
     features = _features(fitted) if fitted else _fit(spec, divided.portions[TRAIN], notices)
     inputs, problems = {}, Problems()
     for key, portion in divided.portions.items():
@@ -58,6 +69,32 @@ def read_inputs(
     rows = np.arange(array.shape[0])
     inputs = scaling.store(array, rows, _features(fitted)).array
     return inputs, {"index": [str(row) for row in rows.tolist()]}
+
+
+def _compared(portion: Portion[Pair]) -> Iterator[Values]:
+    array = portion.source.inputs
+    width = math.prod(array.shape[1:])
+
+    def numbers(places: Indices | slice) -> Iterator[Floats]:
+        for rows in in_blocks(portion.rows, 8 * width):
+            values = array.read(rows).reshape(len(rows), width)[:, places]
+            yield comparable_numbers(values.astype(np.float64))
+
+    # A few numbers tell most examples apart, and then the rest need not be hashed.
+    if width > _FIRST_COLUMNS:
+        yield hash_rows(numbers(evenly(np.arange(width), _FIRST_COLUMNS)))
+    yield hash_rows(numbers(slice(None)))
+
+
+def _chances(whole: Portion[Pair]) -> Iterator[Floats]:
+    array = whole.source.inputs
+    width = math.prod(array.shape[1:])
+    if width > _MOST_COLUMNS:
+        yield np.zeros(1)
+    else:
+        sample = evenly(whole.rows, _VALUES_SAMPLED // width)
+        columns = np.asarray(array.read(sample), np.float64).reshape(len(sample), -1).T
+        yield from map(chance_of_each, columns)
 
 
 def _pair_at(path: Path, key: str, fitted: Preprocessing, notices: list[str]) -> Pair:

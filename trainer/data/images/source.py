@@ -1,7 +1,8 @@
 """`data.type=images`: from the config to the splits."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -9,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data import cache
+from trainer.data.copies import Values, hash_rows
 from trainer.data.dataset import Dataset, Split
-from trainer.data.images.decode import SUFFIXES, Shape
+from trainer.data.images.decode import SUFFIXES, Pixels, Shape
 from trainer.data.images.features import ImagesFeatures
 from trainer.data.images.files import PictureFiles
 from trainer.data.images.fitting import choose_shape, measure_pixels
@@ -25,6 +27,7 @@ from trainer.errors import Problems, refuse
 from trainer.spec.data import DataSpec, ImagesSpec
 
 Pictures = PictureFiles | IdxPictures
+_Decoded = Mapping[str, tuple[Portion[Pictures], cache.Stored]]
 Result = TypeVar("Result")
 
 
@@ -43,6 +46,11 @@ def prepare(spec: ImagesSpec, task_type: str, fitted: Preprocessing | None) -> D
     shape = _features(fitted).inputs.shape if fitted else choose_shape(spec, found[TRAIN], notices)
     _check_size(sum(map(len, found.values())), shape, "data.size")
     inputs = _for_each(portions, lambda portion: portion.source.store(portion.rows, shape))
+    decoded = {key: (portions[key], stored) for key, stored in inputs.items()}
+    divided = divided.around_copies(partial(_compared, decoded), fitted, notices)
+    if divided.copies_together:
+        for key in inputs.keys() - divided.draw.chosen:
+            inputs[key] = _gather(decoded, divided.portions[key])
     if fitted:
         return divided.dataset(_features(fitted), inputs, fitted, notices)
     mean, deviation = measure_pixels(inputs[TRAIN].array, notices)
@@ -97,6 +105,33 @@ def _find_for(
     column = _features(fitted).column
     label = label_of(fitted).column if column else getattr(spec, "label", None)
     return _find(spec, path, key, column, label, notices)
+
+
+def _decoded_blocks(decoded: _Decoded, wanted: Portion[Pictures]) -> Iterator[Pixels]:
+    """The pictures of `wanted`, from whichever of its source's portions holds each."""
+    held = [each for each in decoded.values() if each[0].source is wanted.source]
+    shape = held[0][1].array.shape[1:]
+    for rows in cache.in_blocks(wanted.rows, math.prod(shape)):
+        block = np.empty((len(rows), *shape), np.uint8)
+        for portion, stored in held:
+            places = np.searchsorted(portion.rows, rows).clip(max=len(portion.rows) - 1)
+            here = portion.rows[places] == rows
+            block[here] = stored.array[places[here]]
+        yield block
+
+
+def _compared(decoded: _Decoded, portion: Portion[Pictures]) -> Iterator[Values]:
+    """By their pixels, so that a copy is one under any name and in any lossless format."""
+    yield hash_rows(_decoded_blocks(decoded, portion))
+
+
+def _gather(decoded: _Decoded, portion: Portion[Pictures]) -> cache.Stored:
+    def identity() -> object:
+        held = [(cache.rows_digest(own.rows), stored.digest) for own, stored in decoded.values()]
+        return held, cache.rows_digest(portion.rows)
+
+    shape = len(portion.rows), *decoded[TRAIN][1].array.shape[1:]
+    return cache.store(shape, np.uint8, _decoded_blocks(decoded, portion), identity)
 
 
 def _decode(pictures: Pictures, rows: Indices, key: str, fitted: Preprocessing) -> cache.Stored:

@@ -6,16 +6,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.spelling import value_key
-from trainer.data.split import Folds, Parts, split_groups, split_rows, split_times
+from trainer.data.split import Folds, Parts, split_copies, split_groups, split_rows, split_times
 from trainer.data.table.cells import Column, Floats, Indices, Mask, Table
 from trainer.data.table.dates import CellReader
 from trainer.spec.data.table import TableSpec
 
 
+def splits_at_random(spec: TableSpec) -> bool:
+    shares = [part for part in (spec.valid, spec.test) if not isinstance(part, str)]
+    return any(shares) and not (spec.group or spec.time)
+
+
 def hold_out(
-    spec: TableSpec, table: Table, reader: CellReader, rows: Indices, targets: NDArray[Any]
+    spec: TableSpec,
+    table: Table,
+    reader: CellReader,
+    rows: Indices,
+    targets: NDArray[Any],
+    copies: Indices | None,
 ) -> Parts:
-    """The training, validation and test examples, as positions in `rows`."""
+    """The training, validation and test examples, as positions in `rows`.
+
+    Those that share a number in `copies` stay together in a random split.
+    """
     valid, test = (0.0 if isinstance(part, str) else part for part in (spec.valid, spec.test))
     validation = Folds(spec.folds, spec.fold) if spec.folds else valid
     if spec.time:
@@ -25,6 +38,8 @@ def hold_out(
     if spec.group:
         column = table.find(spec.group) or table.named(spec.group, "data.group")
         return split_groups(_groups(column, rows), strata, validation, test, spec.split_seed)
+    if copies is not None:
+        return split_copies(copies, strata, validation, test, spec.split_seed)
     return split_rows(strata, validation, test, spec.split_seed)
 
 

@@ -1,16 +1,28 @@
 """`data.type=table`: from the config to the splits."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from trainer.data.copies import (
+    Values,
+    count_seen,
+    describe_copies,
+    first_of_each,
+    has_copies,
+    repeat_by_chance,
+)
 from trainer.data.dataset import Dataset, Split
 from trainer.data.labels import ClassLabel, NumberLabel, infer_label
 from trainer.data.parts import TEST, TRAIN, VALID
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.split import Parts
-from trainer.data.table.cells import Table
+from trainer.data.table.cells import Indices, Table
+from trainer.data.table.copies import Rows, compared_columns
+from trainer.data.table.date_encoder import DateEncoder
 from trainer.data.table.dates import CellReader
 from trainer.data.table.examples import (
     Examples,
@@ -24,7 +36,7 @@ from trainer.data.table.examples import (
     read_targets,
 )
 from trainer.data.table.features import TableFeatures
-from trainer.data.table.holdout import hold_out
+from trainer.data.table.holdout import hold_out, splits_at_random
 from trainer.data.table.kinds import fit_encoders
 from trainer.data.table.leaks import find_leaks, rows_to_search
 from trainer.data.table.multilabel import fit_multilabel, holds_lists, remark_on_joined_classes
@@ -33,13 +45,25 @@ from trainer.data.table.remarks import the_first
 from trainer.data.table.roles import Roles, assign_roles, wanted_labels
 from trainer.data.unchanged import check_unchanged, other_rows
 from trainer.data.unsupported import refuse_generation
-from trainer.errors import Problems, refuse
+from trainer.errors import InputError, Problems, refuse
 from trainer.spec.data.table import TableSpec
 from trainer.wording import listing, quoted
 
 __all__ = ["prepare", "read_examples", "read_inputs"]
 
 _Tables = dict[str, tuple[Table, CellReader]]
+
+
+@dataclass(frozen=True)
+class _Fit:
+    features: TableFeatures
+    label: TableLabel
+    reason: str
+    labelled: Indices
+    parts: Parts
+    notices: list[str]
+    compared: dict[str, str] = field(default_factory=dict)
+    """Empty unless copies are kept together."""
 
 
 def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:
@@ -49,11 +73,15 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
     tables = _open_tables(spec, expected, problems, notices)
     if fitted:
         (features, label), reason = fitted_parts(fitted), fitted.task_reason
+        compared = fitted.compared_columns
         if task_type not in ("auto", label.type):
             problems.add("task.type", f"The run's task is {label.type}, and cannot change.")
     elif TRAIN in tables:
         with problems.collect():
-            features, label, reason, parts = _fit(spec, task_type, *tables[TRAIN], notices)
+            fit = _fit_around_copies(spec, task_type, *tables[TRAIN])
+            features, label, reason = fit.features, fit.label, fit.reason
+            parts, compared = fit.parts, fit.compared
+            notices += fit.notices
     problems.raise_if_any()
 
     examples: dict[str, Examples] = {}
@@ -67,12 +95,16 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
 
     whole = examples.pop(TRAIN)
     if fitted:
-        parts = hold_out(spec, *tables[TRAIN], whole.rows, whole.targets)
+        copies = Rows(*tables[TRAIN], whole.rows).number_copies(compared) if compared else None
+        parts = hold_out(spec, *tables[TRAIN], whole.rows, whole.targets, copies)
     train, *held_out = parts
     splits: dict[str, Split] = {key: other.take() for key, other in examples.items()}
+    chosen = {key: (tables[key], other.rows) for key, other in examples.items()}
     for key, rows in zip((VALID, TEST), held_out, strict=True):
         if len(rows):
             splits[key] = whole.take(rows)
+            if not splits_at_random(spec):
+                chosen[key] = tables[TRAIN], whole.rows[rows]
     digests = {TRAIN: whole.digest} | {key: split.digest() for key, split in splits.items()}
     if fitted:
         files = {key: table.path for key, (table, _) in tables.items()}
@@ -82,9 +114,30 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
         leaks = find_leaks(features, whole.matrix.take(whole.rows[sample]), whole.targets[sample])
         notices += the_first(list(leaks))
     preprocessing = fitted or Preprocessing(
-        features=features, label=label, task_reason=reason, digests=digests, examples=len(train)
+        features=features,
+        label=label,
+        task_reason=reason,
+        digests=digests,
+        examples=len(train),
+        copies_together=bool(compared),
+        compared_columns=compared,
     )
-    return Dataset(whole.take(train), splits.get(VALID), splits.get(TEST), preprocessing, notices)
+    sets = {TRAIN: (tables[TRAIN], whole.rows[train]), **chosen}
+    seen = count_seen(
+        {key: _inputs(opened, rows, features) for key, (opened, rows) in sets.items()}, notices
+    )
+    return Dataset(
+        whole.take(train), splits.get(VALID), splits.get(TEST), preprocessing, notices, seen
+    )
+
+
+def _inputs(
+    opened: tuple[Table, CellReader], rows: Indices, features: TableFeatures
+) -> Iterator[Values]:
+    table, reader = opened
+    orders = {e.column: e.order for e in features.encoders if isinstance(e, DateEncoder)}
+    own = Rows(table, reader.following(features.decimal), rows, orders)
+    return own.columns(compared_columns(features.encoders))
 
 
 def _open_tables(
@@ -109,11 +162,42 @@ def _refuse_overlap(training: Table, path: Path, key: str) -> None:
         raise refuse(key, f"data.path matches {listing(shared)} too, so it would be trained on.")
 
 
+def _fit_around_copies(spec: TableSpec, task_type: str, table: Table, reader: CellReader) -> _Fit:
+    """Only a fit tells which columns are inputs, so a table with copies is fitted again."""
+    plain = _fit(spec, task_type, table, reader, None)
+    if not splits_at_random(spec):
+        return plain
+    rows = Rows(table, reader, plain.labelled)
+    copies = rows.number_copies(compared := compared_columns(plain.features.encoders))
+    if not has_copies(copies) or repeat_by_chance(copies):
+        return plain
+    # Sentences and identifiers that are repeated pass for categories, until the copies are gone.
+    roles, distinct = assign_roles(spec, table, Problems()), rows.rows[first_of_each(copies)]
+    try:
+        encoders, _ = fit_encoders(
+            table,
+            [column for column in roles.inputs if column.name in compared],
+            reader,
+            rows=distinct,
+            kinds=roles.kinds,
+            normalize=spec.normalize,
+            notices=[],
+        )
+    except InputError:  # nothing but names: they are categories after all
+        return plain
+    copies = rows.number_copies(compared := compared_columns(encoders))
+    if rows.repeat_by_chance(copies, compared):
+        return plain
+    fit = _fit(spec, task_type, table, reader, copies)
+    return replace(fit, notices=[*fit.notices, describe_copies(copies)], compared=compared)
+
+
 def _fit(
-    spec: TableSpec, task_type: str, table: Table, reader: CellReader, notices: list[str]
-) -> tuple[TableFeatures, TableLabel, str, Parts]:
+    spec: TableSpec, task_type: str, table: Table, reader: CellReader, copies: Indices | None
+) -> _Fit:
     refuse_generation(table, wanted_labels(spec), task_type)
     problems = Problems()
+    notices: list[str] = []
     roles = assign_roles(spec, table, problems)
     # Without a sound label there is no split, but the other columns' faults can still be told.
     rows = np.arange(len(table))
@@ -121,7 +205,7 @@ def _fit(
         with problems.collect():
             label, reason = _fit_label(roles, reader, task_type, notices)
             labelled, targets = read_targets(label, roles.labels, reader)
-            parts = hold_out(spec, table, reader, labelled, targets)
+            parts = hold_out(spec, table, reader, labelled, targets, copies)
             rows = labelled[parts[0]]
             if isinstance(label, NumberLabel):
                 label = label.scaled_to(label.read(roles.labels[0], reader)[rows])
@@ -129,6 +213,8 @@ def _fit(
                 sizes = np.bincount(targets[parts[0]], minlength=len(label.classes))
                 if absent := [label.classes[at] for at in np.flatnonzero(sizes == 0)]:
                     notices.append(f"The split leaves no training row of: {listing(absent)}.")
+            if copies is not None:
+                rows = rows[first_of_each(copies[parts[0]])]
     with problems.collect():
         encoders, identifiers = fit_encoders(
             table,
@@ -145,7 +231,7 @@ def _fit(
     features = TableFeatures(
         encoders=encoders, unused=unused, identifiers=identifiers, decimal=reader.shown_mark()
     )
-    return features, label, reason, parts
+    return _Fit(features, label, reason, labelled, parts, notices)
 
 
 def _fit_label(

@@ -1,5 +1,6 @@
 """A table with a text and a label in each row."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -7,6 +8,7 @@ from typing import cast
 import pyarrow.compute as pc
 
 from trainer.data.answers import Answers, AnyLabel
+from trainer.data.copies import Values, comparable_texts
 from trainer.data.dataset import Dataset, Split
 from trainer.data.labelled import Portion, divide, label_of, labelled
 from trainer.data.parts import TRAIN
@@ -60,6 +62,7 @@ def prepare(spec: TextSpec, task_type: str, fitted: Preprocessing | None) -> Dat
         path=spec.path, valid=spec.valid, test=spec.test, split_seed=spec.split_seed
     )
     divided = divide(parts, find, task_type, fitted, notices)
+    divided = divided.around_copies(_compared, fitted, notices)
     portions = divided.portions
     features = cast(TextFeatures, fitted.features) if fitted else _fit(spec, portions[TRAIN])
     splits = {
@@ -132,6 +135,10 @@ def _choose_columns(spec: TextSpec, table: Table, notices: list[str]) -> _Rows:
     if len(others) > 1:
         notices.append(f"The model reads column {quoted(texts.name)} only; data.text sets another.")
     return _Rows(table, texts, answers)
+
+
+def _compared(portion: Portion[_Rows]) -> Iterator[Values]:
+    yield comparable_texts(portion.source.texts.cells.take(portion.rows))
 
 
 def _texts(portion: Portion[_Rows]) -> list[str]:

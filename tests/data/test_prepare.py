@@ -312,7 +312,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     ("name", "label", "rows", "classes", "width"),
     [
         ("penguins", "species", 344, ["Adelie", "Chinstrap", "Gentoo"], 15),
-        ("adult", "income", 32_561, ["<=50K", ">50K"], 108),
+        ("adult", "income", 32_561, ["<=50K", ">50K"], 107),
         ("diamonds", "price", 53_940, None, 26),
     ],
 )

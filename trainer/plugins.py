@@ -11,6 +11,8 @@ from trainer.errors import Problems, did_you_mean, refuse
 from trainer.spec.custom import TARGET, TargetSpec
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_FOR_HYDRA = ("_partial_", "_recursive_", "_convert_", "_args_")
+"""They are no arguments. Composing refuses the values that would change the call."""
 _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
     "int": (int,),
@@ -32,13 +34,14 @@ class Plugin:
         self._key = key
         self._name = spec.target
         self._factory = _locate(f"{key}.{TARGET}", spec.target)
+        given = {name: value for name, value in spec.args.items() if name not in _FOR_HYDRA}
         try:
             parameters = list(inspect.signature(self._factory).parameters.values())[positional:]
         except ValueError:  # written in C, with no signature to check against
-            self._arguments = dict(spec.args)
+            self._arguments = given
             return
         named = {p.name: p for p in parameters if p.kind in _BY_NAME}
-        self._arguments = {n: value for n, value in offered.items() if n in named} | spec.args
+        self._arguments = {n: value for n, value in offered.items() if n in named} | given
         self._check(named, any(p.kind is p.VAR_KEYWORD for p in parameters))
 
     def create(self, *positional: Any, **more: Any) -> Any:
@@ -65,10 +68,6 @@ class Plugin:
                 problems.add(key, f"{self._name} has no such argument.{hint}")
             elif name in named and (wanted := _mismatch(named[name], value)):
                 problems.add(key, f"{self._name} takes {wanted} here, not {value!r}.")
-            elif isinstance(value, dict) and TARGET in value:
-                problems.add(
-                    key, f"An argument cannot be a {TARGET}. Name a function that makes both."
-                )
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in self._arguments:
                 problems.add(f"{self._key}.{name}", f"{self._name} needs this argument.")

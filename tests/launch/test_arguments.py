@@ -13,7 +13,7 @@ from trainer.spec.shape import Shape, all_keys, dotted
 
 TEXTS = [
     *("Body Mass (g)", "4812_3", "données", "lr=0.1.ckpt", "no", "2020", "007", "nan", "1e5"),
-    *("a,b", "[x]", "{x}", "it's", "3:50:00", "a\\b", "cost ${usd}", "${", "true", " x "),
+    *("a,b", "[x]", "{x}", "it's", "3:50:00", "a\\b", "cost $ {usd}", "??", "true", " x "),
 ]
 
 
@@ -105,6 +105,10 @@ def test_one_item_of_a_list(project):
         ("~callbacks.progress", set()),
         ("callbacks.progress=false", set()),
         ("~callbacks", set()),
+        ("callbacks=none", set()),
+        ("callbacks=[none,history]", {"history"}),
+        ("~callbacks callbacks=history", {"history"}),
+        ("callbacks=history ~callbacks", set()),
         ("callbacks.history={}", {"progress", "history"}),
         ("callbacks.history=true", {"progress", "history"}),
         ("+callbacks=history", {"progress", "history"}),

@@ -42,7 +42,6 @@ def test_the_users_files_come_first(project):
     project.recipe("seed: 7", name="digits")
     project.write("conf/optimizer/sgd.yaml", "type: sgd\nmomentum: 0.5")
     project.write("conf/model/wide.yaml", "defaults: [mlp]\nhidden: [999]")
-    project.write("conf/config.yaml", "unrelated: true")
     spec = project.request("+experiment=digits optimizer=sgd model=wide").spec
     assert (spec.seed, spec.optimizer.momentum, spec.model.hidden) == (7, 0.5, [999])
 
@@ -170,7 +169,46 @@ def test_the_environment_is_read_as_typed(project, monkeypatch):
         ("seed=${epochs} epochs=${seed}", "circle"),
         ("seed=${optimizer.lrr}", 'Did you mean "optimizer.lr"?'),
         ("run_dir=${now:%H}", "A reference is"),
+        ("run_dir=r/${optimiser.lr}", 'Did you mean "optimizer.lr"?'),
+        ("run_dir=r/${lr}", "lr, which is not a key"),
+        ("run_dir=r/${optimizer.lr", "A reference is"),
+        ("run_dir=r/${model.hidden[0]}", "A reference is"),
+        ("run_dir=r/${}", "A reference is"),
+        ("data.ignore=[a,${lable}]", "lable, which is not a key"),
+        ("checkpoint.metadata.note=${usd}", "For plain text"),
+        ("run_dir=???", "run_dir=VALUE"),
+        ("data.label=???", "data.label=VALUE"),
+        ("data.ignore=???", "data.ignore=VALUE"),
+        ("data.ignore=[a,???]", "must be given"),
+        ("run_dir=${oc.env:UNSET_HERE,???}", "must be given"),
     ],
 )
 def test_a_bad_reference(project, line, expected):
     assert expected in next(iter(project.problems(f"+experiment=digits {line}").values()))
+
+
+@pytest.mark.parametrize("mark", ["???", "'???'"])
+def test_a_recipe_can_ask_for_values(project, mark):
+    project.recipe(f"run_dir: r/${{seed}}\nseed: {mark}\ndata: {mark}")
+    assert "seed=VALUE" in project.problems("+experiment=r")["run_dir=r/${seed} (recipes/r.yaml)"]
+    project.start("+experiment=r seed=3 data.path=t.csv data.label=y")
+    assert project.request("run_dir=r/3").changes == []
+
+
+def test_a_files_open_value_leaves_an_earlier_one(project):
+    project.recipe("seed: 4")
+    project.write("conf/data/mine.yaml", "path: ???\nvalid: 0.5")
+    assert project.request("+experiment=r data=mine").spec.data.path.endswith("t.csv")
+
+
+def test_escaped_marks_are_text_and_stay_so(project):
+    first = project.start("data.path=t.csv run_dir=a", r"data.label=\???", r"data.ignore=\${usd}")
+    assert (first.spec.data.label, first.spec.data.ignore) == ("???", ["${usd}"])
+    for line in ("run_dir=a", "+experiment=a/config.yaml run_dir=b"):
+        assert project.request(line).spec.data == first.spec.data
+
+
+def test_a_run_dir_that_refers_to_an_inferred_type_is_found_again(project):
+    line = "data.path=t.csv data.label=y run_dir=r/${model.type}"
+    assert project.start(line).spec.run_dir.endswith("r/tabular")
+    assert project.request(line).saved is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from trainer.errors import Problem, refuse
 from trainer.launch.config.changes import Change, find_changes
 from trainer.launch.config.compose import Command, Composition, compose
 from trainer.launch.config.layers import SAVED
+from trainer.launch.config.library import Files
 from trainer.launch.config.origins import located
 from trainer.launch.config.passwords import for_recording
 from trainer.launch.config.paths import anchored
@@ -24,9 +26,14 @@ from trainer.spec.shape import ROOT, Key, Shape, Tree, dotted, value_at
 __all__ = ["Change", "Request", "load_request"]
 
 
-def load_request(words: Sequence[str], home: Path | None = None) -> "Request":
-    """Compose and check the arguments of a command typed in `home`. Raises `InputError`."""
-    command = Command(tuple(words), home or Path.cwd())
+def load_request(
+    words: Sequence[str], home: Path | None = None, files: Files | None = None
+) -> "Request":
+    """Compose and check the arguments of a command typed in `home`. Raises `InputError`.
+
+    Commands that share their `files` see each recipe and option as the first of them did.
+    """
+    command = Command(tuple(words), home or Path.cwd(), files={} if files is None else files)
     return Request(command, compose(command))
 
 
@@ -101,7 +108,11 @@ class Request:
         }
         if "batch_size" in usable:
             usable["batch_size"] = max(usable["batch_size"], self.spec.micro_batch_size or 1)
-        return replace(self, command=replace(self.command, advice=usable)).reload()
+        request = replace(self, command=replace(self.command, advice=usable)).reload()
+        if request.spec.run_dir != self.spec.run_dir:
+            reason = "It refers to a key whose default the model chooses only later. Set that key."
+            raise refuse("run_dir", reason)
+        return request
 
     def reload(self) -> "Request":
         """Compose again, as the run directory may have changed. Forgets `settle`."""
@@ -117,7 +128,10 @@ class Request:
         launch = concealed(self.composition.launch.model_dump()) | {
             "run_dir": str(run.known_as.absolute()),
             "digests": environment_digests(tree, unresolved),
+            "version": version("train"),
         }
+        if self.saved is None:
+            launch["first_version"] = launch["version"]
         config = dump_yaml(written(without(tree, Role.INVOCATION), unresolved))
         # If a crash parts the two, an edit of the recipe must not pass for applied.
         if run.holds_run():
@@ -138,7 +152,7 @@ class Request:
         }
         tree = without(self.settle(autos).spec.model_dump(mode="json"), Role.INVOCATION)
         # A value at the schema's default is kept if it was stated: the model's default may differ.
-        origins, typed = self.composition.stack.origins, self.composition.launch.typed
+        origins, typed = self.composition.stack.origins, self.composition.launch.stated
         stated = {key for key, origin in origins.items() if origin != SAVED or dotted(key) in typed}
         values = _own(written(tree, self.composition.unresolved), ROOT, stated)
         try:

@@ -19,7 +19,6 @@ from trainer.spec.shape import value_at
 _ENDINGS = ("finished", "stopped", "failed")
 _LONGEST_SILENCE_SECONDS = 60
 _LOWER_IS_BETTER = {"loss", "perplexity", "hamming", "mae", "mse", "rmse"}
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ class Record:
 
 def _parse_config(content: bytes) -> Any:
     # A run writes no alias, and a few of them can expand without bound.
-    events = yaml.parse(content, _Loader) if b"*" in content else ()
+    events = yaml.parse(content, yaml.CSafeLoader) if b"*" in content else ()
     if any(isinstance(event, yaml.AliasEvent) for event in events):
         return None
-    return yaml.load(content, _Loader)
+    return yaml.load(content, yaml.CSafeLoader)

@@ -10,7 +10,7 @@ from trainer.errors import Problems, nearest, refuse
 from trainer.launch.config.flow import parse_flow, unquoted
 from trainer.launch.config.library import EXPERIMENT, GROUPS, SUFFIXES, Library
 from trainer.launch.config.paths import exists
-from trainer.launch.config.values import Bare, Edit, interpret
+from trainer.launch.config.values import Bare, Edit, all_off, interpret
 from trainer.launch.config.yaml_file import MAX_DEPTH
 from trainer.rundir.paths import RunDir
 from trainer.spec.shape import ROOT, Key, Shape, Tree, shape_at
@@ -26,8 +26,12 @@ _OR_SWEEP = "\nFor a run with each of them, add -m."
 @dataclass
 class Arguments:
     recipes: list[str] = field(default_factory=list)
-    options: list[tuple[str, str]] = field(default_factory=list)
-    """Each is a group and the option chosen from it."""
+    options: dict[str, list[str]] = field(default_factory=dict)
+    """By group, the options that take the place of the recipes' choice."""
+    additions: list[tuple[str, str]] = field(default_factory=list)
+    """Each is a group and an option that joins the recipes' choice: `+callbacks=history`."""
+    cleared: Tree = field(default_factory=dict)
+    """The groups that start afresh: `~optimizer`."""
     values: Tree = field(default_factory=dict)
 
 
@@ -65,16 +69,38 @@ def _add(arguments: Arguments, word: str, library: Library) -> None:
         raise refuse(word, "Expected KEY=VALUE, with no space around the = sign.")
     shape = shape_at(key)
     try:
-        if prefix == "~":
+        if prefix == "~" and name == EXPERIMENT:
+            raise ValueError("Leave the recipe out, or name another.")
+        if prefix == "~" and text and shape.switchboard:
+            raise ValueError(f"To turn one off, write ~{name}.{text}.")
+        if (prefix == "~" and name in GROUPS) or (shape.switchboard and text in ("null", "[]")):
+            _clear(arguments, name)
+        elif prefix == "~":
             _put(arguments.values, key, _removal(key))
         elif name == EXPERIMENT:
             arguments.recipes += _names(text)
         elif name in GROUPS and text not in ("null", "[]") and not text.startswith("{"):
-            arguments.options += [(name, option) for option in _names(text, shape.switchboard)]
+            _choose(arguments, name, text, beside=bool(prefix))
         else:
             _put(arguments.values, key, interpret(_parse(text, shape), shape))
     except ValueError as error:
         raise refuse(word, str(error)) from None
+
+
+def _choose(arguments: Arguments, group: str, text: str, beside: bool) -> None:
+    if not ROOT.child(group).switchboard:
+        arguments.options[group] = _names(text, several=False)
+    elif beside:
+        arguments.additions += [(group, name) for name in _names(text)]
+    else:
+        arguments.options.setdefault(group, []).extend(_names(text))
+
+
+def _clear(arguments: Arguments, group: str) -> None:
+    arguments.cleared[group] = _removal((group,))
+    arguments.options[group] = []
+    arguments.additions = [pair for pair in arguments.additions if pair[0] != group]
+    arguments.values.pop(group, None)
 
 
 def _key(name: str) -> Key:
@@ -127,7 +153,7 @@ def _removal(key: Key) -> Any:
     if shape_at(key[:-1]).item:
         raise ValueError("To take an item out, give the list without it.")
     if shape.switchboard:
-        return dict.fromkeys(shape.switches)
+        return all_off(shape)
     # A null keeps a callback off that is on by default, and lets the schema refuse a typo.
     return None if shape.nullable or not shape.known else Edit.RESET
 

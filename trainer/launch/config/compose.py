@@ -1,10 +1,12 @@
 """From arguments to a validated spec.
 
 A new run stacks its recipes, the chosen group options and the command line's values. A run that
-exists stacks its saved config and its recipes' edits in place of the recipes. Then references are
-resolved, paths anchored, and every check that needs no torch is made.
+exists stacks its saved config and its recipes' edits in place of the recipes. The model's advice
+fills what is left. Then references are resolved, paths anchored, and every check that needs no
+torch is made.
 """
 
+import copy
 import math
 import os
 from dataclasses import dataclass, field
@@ -16,23 +18,24 @@ from trainer.errors import InputError, Problems
 from trainer.launch.config import inputs
 from trainer.launch.config.arguments import parse_arguments
 from trainer.launch.config.changes import find_changes
+from trainer.launch.config.choices import Typed, load_typed
 from trainer.launch.config.inference import name_types
-from trainer.launch.config.layers import COMMAND_LINE, SAVED, Layer, Stack, nested
-from trainer.launch.config.library import Library
+from trainer.launch.config.layers import SAVED, Layer, Stack, nested
+from trainer.launch.config.library import PRIMARY, Files, Library
 from trainer.launch.config.origins import located
 from trainer.launch.config.passwords import missing_passwords, register_secrets
 from trainer.launch.config.paths import anchored, exists, followed, map_paths
-from trainer.launch.config.recipes import Recipes, load_option, load_recipes, remembered_recipes
+from trainer.launch.config.recipes import Recipes, load_recipes, remembered_recipes
 from trainer.launch.config.references import escaped, resolve
 from trainer.launch.config.saved import Launch, SavedRun, read_saved, without
-from trainer.launch.config.targets import untrusted
-from trainer.launch.config.values import Edit, interpret
+from trainer.launch.config.targets import check_arguments, untrusted
+from trainer.launch.config.values import Edit, Reference
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.checks import TRAINING_MODES, cross_check
 from trainer.spec.parallel import DEGREES
 from trainer.spec.run import RunSpec
-from trainer.spec.shape import ROOT, Key, Tree, dotted, leaves, shape_at, value_at
+from trainer.spec.shape import Key, Tree, dotted, leaves, shape_at, value_at
 from trainer.spec.validation import validate
 
 
@@ -44,7 +47,8 @@ class Command:
     run_dir: str | None = None
     """Chosen by the launcher, for a command that names none."""
     advice: Tree = field(default_factory=dict)
-    """The model's own defaults, below every other layer of a new run."""
+    """The model's own defaults, for the keys that no layer sets."""
+    files: Files = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,53 +62,84 @@ class Composition:
 
 def compose(command: Command) -> Composition:
     """Raises `InputError` with every problem found, each with its value and origin."""
-    library, problems = Library(command.home), Problems()
+    library, problems = Library(command.home, command.files), Problems()
     arguments = parse_arguments(command.words, library, problems)
-    typed: list[Layer] = []
-    for group, name in arguments.options:
-        with problems.collect():
-            typed += load_option(library, group, name)
-    typed.append(Layer(interpret(arguments.values, ROOT), COMMAND_LINE))
+    typed = load_typed(arguments, library, problems)
+    given = typed.layers
     if command.run_dir is not None:
-        typed.append(Layer({"run_dir": command.run_dir}, "chosen for this run"))
+        given.append(Layer({"run_dir": command.run_dir}, "chosen for this run"))
 
     recipes, saved = Recipes(command.home), None
     with problems.collect():
-        recipes = load_recipes(library, arguments.recipes)
-    stack = Stack().push(Layer(command.advice, "the model's default"), *recipes.layers, *typed)
+        # These two modes read a file, and have no use for the defaults of training.
+        wanted = arguments.values.get("mode") not in ("inspect", "report")
+        names = _with_primary(arguments.recipes, wanted and library.holds(command.home / PRIMARY))
+        recipes = load_recipes(library, names, arguments.options)
+    # A recipe that only the run remembers is no word of the user's.
+    named = [*given, *(recipes.layers if arguments.recipes else ())]
+    stack, advice = Stack().push(*recipes.layers, *given), command.advice
     mode, run_dir = _invocation(stack, command.home)
     if run_dir is not None and mode != "report" and exists(RunDir(run_dir).config):
         with problems.collect():
             saved = read_saved(RunDir(run_dir))
-            layers = recipes.only(Role.INVOCATION, Role.PLACEMENT)
+            launch, layers = saved.launch, recipes.only(Role.INVOCATION)
             if mode in TRAINING_MODES:
-                if not arguments.recipes:
-                    recipes = remembered_recipes(saved.launch, library, run_dir)
-                    layers = recipes.only(Role.PLACEMENT)
-                layers += recipes.edits(saved.launch)
-            stack = Stack().push(_base(saved, run_dir), *layers, *typed)
-            _keep_settled(stack, saved)
-            if mode in TRAINING_MODES:
-                _make_room_for_layout(stack, saved)
+                recipes = _recipes_of_run(arguments.recipes, typed, launch, library, run_dir)
+                layers += recipes.edits(launch, launch.stated | typed.recorded(launch).stated)
+                layers += typed.undoing(launch, recipes)
+            stated = {dotted(key) for key, _ in leaves(recipes.values)} | launch.stated
+            stack = Stack(chosen=stated)
+            stack.push(_base(saved, run_dir), *recipes.only(Role.PLACEMENT), *layers, *given)
+            advice = _still_advised(advice, stack, saved)
 
     if saved is None:
         name_types(stack, command.home)
+    stack.fill(Layer(advice, "the model's default"))
+    if saved is not None:
+        _keep_settled(stack, saved)
+        if mode in TRAINING_MODES:
+            _make_room_for_layout(stack, saved)
     spec, unresolved = _validated(stack, saved, command.home, problems)
     if saved is not None:
-        # A recipe that only the run remembers is no word of the user's.
-        named = [*typed, *(recipes.layers if arguments.recipes else ())]
         problems.found += untrusted(spec, [layer.values for layer in named])
     if problems.found:
         raise InputError(*located(problems.found, stack, command.home))
     return Composition(spec, saved, _launch(spec, saved, recipes, typed), stack, unresolved)
 
 
+def _with_primary(names: list[str], primary: bool) -> list[str]:
+    return [PRIMARY, *names] if primary and PRIMARY not in names else names
+
+
+def _recipes_of_run(
+    names: list[str], typed: Typed, launch: Launch, library: Library, run_dir: str
+) -> Recipes:
+    """The named recipes, or else the run's. A primary config counts if the run began with one."""
+    if not names:
+        return remembered_recipes(launch, library, run_dir, typed.replaced(launch))
+    primary = PRIMARY in launch.recipes and library.holds(library.home / PRIMARY)
+    return load_recipes(library, _with_primary(names, primary), typed.replaced(launch))
+
+
 def _invocation(stack: Stack, home: Path) -> tuple[Any, str | None]:
     """The mode and the run directory, which decide what else is stacked."""
+    if isinstance(stack.tree.get("run_dir"), Reference):
+        stack = copy.deepcopy(stack)
+        name_types(stack, home)  # for `runs/${model.type}`
     tree = resolve(stack.tree).tree
     run_dir = tree.get("run_dir")
     is_path = run_dir and isinstance(run_dir, str)
     return tree.get("mode", "fit"), anchored(str(run_dir), home) if is_path else None
+
+
+def _still_advised(advice: Tree, stack: Stack, saved: SavedRun) -> Tree:
+    """Without the keys that the run's types did not have when it was saved: they stay unset."""
+    kept = Stack()
+    for key, value in leaves(advice):
+        its_type = (key[0], "type")
+        if value_at(saved.tree, key) is not None or stack.origins.get(its_type) != SAVED:
+            kept.push(Layer(nested(key, value), SAVED))
+    return kept.tree
 
 
 def _base(saved: SavedRun, run_dir: str) -> Layer:
@@ -153,6 +188,7 @@ def _validated(
     training = spec.mode in TRAINING_MODES
     unresolvable = set(map(dotted, resolved.failures))
     problems.found += [*stack.problems, *missing_passwords(spec)]
+    problems.found += check_arguments(resolved.tree, stack.origins, SAVED)
     problems.found += [found for found in validated.problems if found.subject not in unresolvable]
     problems.found += [
         failure
@@ -182,14 +218,11 @@ def _anchored(key: Key, text: str, home: Path) -> str:
     return f"{escaped(str(home))}/{start}{opening}{rest}"
 
 
-def _launch(spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: list[Layer]) -> Launch:
-    before = saved.launch if saved else Launch()
-    keys = [dotted(key) for layer in typed for key, _ in leaves(layer.values)]
-    source = next(reversed(recipes.files), None) or spec.data.path or "run"
-    update: dict[str, Any] = {
-        "name": before.name or Path(source).stem or "run",
-        "typed": sorted({*before.typed, *keys}),
-    }
+def _launch(spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: Typed) -> Launch:
+    before = typed.recorded(saved.launch if saved else Launch(options={}))
+    own = [name for name in recipes.files if name != PRIMARY]
+    source = own[-1] if own else spec.data.path or "run"
+    update: dict[str, Any] = {"name": before.name or Path(source).stem or "run"}
     if recipes.files:
         update |= {
             "home": str(recipes.home),

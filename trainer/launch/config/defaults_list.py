@@ -5,6 +5,7 @@ This is the only module that uses `hydra._internal`.
 
 import re
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.errors import refuse
 from trainer.launch.config.layers import COMMAND_LINE, Layer, nested
-from trainer.launch.config.library import EXPERIMENT, GROUPS, Library
+from trainer.launch.config.library import EXPERIMENT, GROUPS, PRIMARY, Library
 from trainer.launch.config.values import interpret
-from trainer.launch.config.yaml_file import parse_yaml, read_text
+from trainer.launch.config.yaml_file import parse_yaml
 from trainer.spec.shape import ROOT, Tree
 
 MAX_LOADS = 200
 """Hydra does not notice a recipe that inherits from itself; this does."""
 
-_PRIMARY = "_train_"
+_ROOT = "_train_"
 _PACKAGE_HEADER = re.compile(r"^#[ \t]*@package[ \t]+(\S+)", re.MULTILINE)
 
 
@@ -38,17 +39,20 @@ class _File:
     body: Tree
 
 
-def load_layers(library: Library, group: str, name: str) -> list[Layer]:
-    """A recipe or a group option, after everything that it inherits."""
+def load_layers(
+    library: Library, group: str, name: str, replaced: Collection[str]
+) -> tuple[list[Layer], set[str]]:
+    """A recipe or a group option, after all that it inherits; and the groups that it overrides.
+
+    What it chooses from the `replaced` groups is left out.
+    """
     if library.find(group, name) is None and name not in ROOT.child(group).types:
         raise library.no_such(group, name, COMMAND_LINE)
-    # An empty choice in each group gives a recipe's `override /schedule: ...` its target.
-    empty = [{other: None} for other in GROUPS if other != group]
-    repository = _Repository(library, group, name, empty)
+    repository = _Repository(library, group, name, replaced)
     try:
         with warnings.catch_warnings(action="ignore"):
             result = create_defaults_list(
-                repository, _PRIMARY, [], prepend_hydra=False, skip_missing=False
+                repository, _ROOT, [], prepend_hydra=False, skip_missing=False
             )
     except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
         detail = str(error).strip().split("\n\n")[0] or "An entry cannot be read."
@@ -58,7 +62,7 @@ def load_layers(library: Library, group: str, name: str) -> list[Layer]:
         file = repository.files[path]
         values = nested(tuple(filter(None, package.split("."))), file.body)
         layers.append(Layer(interpret(values, ROOT), file.label))
-    return layers
+    return layers, set(result.overrides.override_choices)
 
 
 def _in_order(result: DefaultsList) -> list[tuple[str, str]]:
@@ -72,21 +76,37 @@ def _in_order(result: DefaultsList) -> list[tuple[str, str]]:
         if metadata.containing_config_path in paths:
             place = paths.index(metadata.containing_config_path)
             entries = rest[:place] + chosen + rest[place:]
-    return [entry for entry in entries if entry[0] != _PRIMARY]
+    return [entry for entry in entries if entry[0] != _ROOT]
 
 
 class _Repository(ConfigRepository):
     """Shows Hydra the `defaults` of each file, and keeps the bodies as they were spelled."""
 
-    def __init__(self, library: Library, group: str, name: str, empty: list[Any]) -> None:
+    def __init__(self, library: Library, group: str, name: str, replaced: Collection[str]) -> None:
         self.sources = []
         self.library = library
+        self.latest = COMMAND_LINE
+        self.loads = 0
         # A recipe may be given as a path, which Hydra would take for nested groups.
         alias = Path(name).stem + "_" if "/" in name else name
         self.names = {f"{group}/{alias}": name}
-        self.files = {_PRIMARY: _File(COMMAND_LINE, None, [*empty, {group: alias}, "_self_"], {})}
-        self.latest = COMMAND_LINE
-        self.loads = 0
+        self.files: dict[str, _File] = {}
+        entry: Any = {group: alias}
+        listed = {group}
+        if name == PRIMARY:
+            entry, group = Path(PRIMARY).stem, ""
+            defaults = self._read(entry).defaults
+            keys = (key for item in defaults if isinstance(item, dict) for key in item)
+            listed = {key.removeprefix("optional ").lstrip("/") for key in keys}
+        # An empty choice in each group gives a recipe's `override /schedule: ...` its target.
+        empty = [{other: None} for other in GROUPS if other not in listed]
+        # The outermost override wins.
+        unused = [
+            {f"override {other}": None}
+            for other in replaced
+            if other != group and (other in GROUPS or other in listed)
+        ]
+        self.files[_ROOT] = _File(COMMAND_LINE, None, [*empty, entry, "_self_", *unused], {})
 
     def group_exists(self, config_path: str) -> bool:
         return config_path == EXPERIMENT or config_path in GROUPS
@@ -126,7 +146,7 @@ class _Repository(ConfigRepository):
                 return _File(self.latest, None, [], {"type": name})
             raise self.library.no_such(group, name, self.latest)
         label = self.library.label(path)
-        text = read_text(path, label)
+        text = self.library.files[path] or ""
         body = parse_yaml(text, label)
         header = _PACKAGE_HEADER.search(text)
         package = "_global_" if group == EXPERIMENT else header[1] if header else None

@@ -6,9 +6,9 @@ from typing import Any
 
 from trainer.errors import Problem
 from trainer.launch.config.targets import spelled_out
-from trainer.launch.config.values import Edit, ItemEdits
+from trainer.launch.config.values import MISSING, Edit, ItemEdits
 from trainer.spec.checks import RIVALS
-from trainer.spec.shape import ROOT, Key, Shape, Tree, dotted, within
+from trainer.spec.shape import ROOT, Key, Shape, Tree, dotted, leaves, value_at, within
 
 COMMAND_LINE = "command line"
 SAVED = "saved config"
@@ -28,6 +28,8 @@ class Stack:
     origins: dict[Key, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    chosen: set[str] = field(default_factory=set)
+    """The keys of a saved config that the user stated. The rest are defaults, spelled out."""
 
     def push(self, *layers: Layer) -> "Stack":
         for layer in layers:
@@ -37,15 +39,26 @@ class Stack:
             self._merge(self.tree, layer.values, ROOT, (), layer.origin)
         return self
 
+    def fill(self, layer: Layer) -> None:
+        """Set the keys that no layer has set, or that one has reset."""
+        for key, value in leaves(layer.values):
+            parents = (value_at(self.tree, key[:length], {}) for length in range(len(key)))
+            if key not in self.origins and all(isinstance(node, dict) for node in parents):
+                self.push(Layer(nested(key, value), layer.origin))
+
     def _merge(self, node: Tree, update: Tree, shape: Shape, at: Key, origin: str) -> None:
         update = spelled_out(update, node, shape)
         if isinstance(update.get("type"), str):
             self._drop_foreign_keys(node, update["type"], shape, at)
+        elif update.get("type") is Edit.RESET and self.origins.get((*at, "type")) == SAVED:
+            self._forget_defaults(node, at)
+            self._drop_foreign_keys(node, shape.default_type or "", shape, at)
         for name, value in update.items():
             key, child = (*at, name), shape.child(name)
             if value is Edit.RESET:
                 self._forget(node, key)
-            else:
+            # As in Hydra, a file's `???` asks for a value, and leaves one that is there.
+            elif value != MISSING or node.get(name) is None or origin == COMMAND_LINE:
                 node[name] = self._merged(node.get(name), value, child, key, origin)
 
     def _merged(self, old: Any, new: Any, shape: Shape, key: Key, origin: str) -> Any:
@@ -81,14 +94,7 @@ class Stack:
         if new_type not in shape.types or (new_type == old_type and not from_run):
             return
         if from_run and new_type != old_type:
-            # A saved config spells out its type's defaults, which nobody chose for the new type.
-            old_shape = shape.narrowed(node)
-            for name, value in list(node.items()):
-                if (
-                    self.origins[*at, name] == SAVED
-                    and value == old_shape.child(name).dumped_default
-                ):
-                    self._forget(node, (*at, name))
+            self._forget_defaults(node, at)
         kept = shape.types[new_type].model_fields
         # A key that no type has is a typo, and stays to be refused.
         dropped = [(*at, name) for name in node if name in shape.names and name not in kept]
@@ -97,6 +103,13 @@ class Stack:
             self.notices.append(f"{dotted(at)}={new_type} drops {listed}")
         for key in dropped:
             self._forget(node, key)
+
+    def _forget_defaults(self, node: Tree, at: Key) -> None:
+        """A saved config holds the defaults of its type, which nobody chose for another."""
+        for key in [(*at, name) for name in node]:
+            stated = any(f"{name}.".startswith(f"{dotted(key)}.") for name in self.chosen)
+            if self.origins[key] == SAVED and not stated:
+                self._forget(node, key)
 
     def _forget(self, node: Tree, key: Key) -> None:
         if node.pop(key[-1], Edit.RESET) is not Edit.RESET:

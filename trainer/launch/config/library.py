@@ -1,14 +1,17 @@
 """Where recipes and group options are found: the user's folders first, then the shipped ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import trainer
 from trainer.errors import InputError, nearest, refuse
 from trainer.launch.config.paths import anchored, displayed, exists
+from trainer.launch.config.yaml_file import read_text
 from trainer.spec.shape import ROOT
 
 EXPERIMENT = "experiment"
+PRIMARY = "conf/config.yaml"
+"""Hydra's primary config: the user's own defaults, below every recipe."""
 SUFFIXES = (".yaml", ".yml")
 GROUPS = [name for name in ROOT.names if ROOT.child(name).nodes]
 
@@ -16,11 +19,16 @@ _PACKAGE = Path(trainer.__file__).parent
 SHIPPED = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 """Holds `conf/` and `recipes/`: the package in a wheel, the checkout in an editable install."""
 
+Files = dict[Path, str | None]
+"""The text of each config file that was read, and None for each that was looked for in vain."""
+
 
 @dataclass(frozen=True)
 class Library:
     home: Path
     """Where the command is typed."""
+    files: Files = field(default_factory=dict)
+    """Each file is read once, so that an edit cannot change a command that has begun."""
 
     def folders(self, group: str) -> list[Path]:
         roots = dict.fromkeys([self.home, SHIPPED])
@@ -33,7 +41,12 @@ class Library:
         files = [folder / name for folder in self.folders(group) for name in names]
         if group == EXPERIMENT and name.endswith(SUFFIXES):
             files.insert(0, Path(anchored(name, self.home)))
-        return next((file for file in files if exists(file)), None)
+        return next(filter(self.holds, files), None)
+
+    def holds(self, file: Path) -> bool:
+        if file not in self.files:
+            self.files[file] = read_text(file, self.label(file)) if exists(file) else None
+        return self.files[file] is not None
 
     def options(self, group: str) -> dict[str, Path]:
         found: dict[str, Path] = {}

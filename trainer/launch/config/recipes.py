@@ -1,6 +1,6 @@
 """The recipes of a launch, and what has been edited in them since a run last saw them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from os.path import relpath
 from pathlib import Path
@@ -14,6 +14,9 @@ from trainer.launch.config.values import Edit, Reference
 from trainer.spec.base import Role
 from trainer.spec.secrets import concealed
 from trainer.spec.shape import Key, Tree, dotted, leaves, shape_at
+
+_INFERRED = (("data", "type"), ("model", "type"))
+"""They have no one default to go back to, so a run keeps its own."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,17 @@ class Recipes:
             if shape_at(key).role in roles
         ]
 
-    def edits(self, launch: Launch) -> list[Layer]:
-        """The result keys that differ from what the run last saw in its recipes."""
+    def edits(self, launch: Launch, typed: Collection[str]) -> list[Layer]:
+        """The result keys that differ from what the run last saw in its recipes.
+
+        A key that is gone from them stays if it is among the `typed`.
+        """
         if not self.layers:
             return []
         stack = Stack().push(*self.layers)
         by_origin: dict[str, Tree] = {}
-        for key, value in _edited(launch.recipe_values, stack.tree, launch.typed, ()):
+        gone = [(key, Edit.RESET) for key in removed(launch.recipe_values, stack.tree, typed)]
+        for key, value in [*gone, *_edited(launch.recipe_values, stack.tree, typed, ())]:
             if shape_at(key).role not in (Role.INVOCATION, Role.PLACEMENT):
                 origin = stack.origins.get(key, self.layers[-1].origin)
                 node = by_origin.setdefault(origin, {})
@@ -51,23 +58,32 @@ class Recipes:
         return [Layer(values, origin) for origin, values in by_origin.items()]
 
 
-def load_option(library: Library, group: str, name: str) -> list[Layer]:
-    # Hydra takes a sixth of a second to import, and a command may need no file at all.
-    from trainer.launch.config.defaults_list import load_layers
+def load_options(
+    library: Library, group: str, names: Sequence[str], replaced: Collection[str]
+) -> list[Layer]:
+    """Recipes or options, in order, without what they choose from the `replaced` groups."""
+    layers: list[Layer] = []
+    for name in reversed(names):
+        # Hydra takes a sixth of a second to import, and a command may need no file at all.
+        from trainer.launch.config.defaults_list import load_layers
 
-    return load_layers(library, group, name)
+        own, overridden = load_layers(library, group, name, replaced)
+        layers, replaced = own + layers, {*replaced, *overridden, EXPERIMENT}
+    return layers
 
 
-def load_recipes(library: Library, names: Sequence[str]) -> Recipes:
-    layers = [layer for name in names for layer in load_option(library, EXPERIMENT, name)]
+def load_recipes(library: Library, names: Sequence[str], replaced: Collection[str]) -> Recipes:
+    layers = load_options(library, EXPERIMENT, names, replaced)
     files = {name: str(library.find(EXPERIMENT, name)) for name in names}
     return Recipes(library.home, files, layers)
 
 
-def remembered_recipes(launch: Launch, here: Library, run_dir: str) -> Recipes:
+def remembered_recipes(
+    launch: Launch, here: Library, run_dir: str, replaced: Collection[str]
+) -> Recipes:
     """The run's recipes: where they were, or here if the whole project was moved or copied."""
     if launch.home is not None:
-        then = Library(Path(launch.home))
+        then = Library(Path(launch.home), here.files)
         copied = relpath(run_dir, here.home) == relpath(launch.run_dir or run_dir, then.home)
         for library in (here,) if copied else (then, here):
             expected = {
@@ -77,25 +93,27 @@ def remembered_recipes(launch: Launch, here: Library, run_dir: str) -> Recipes:
                 for name, file in launch.recipes.items()
             }
             if all(library.find(EXPERIMENT, name) == file for name, file in expected.items()):
-                return load_recipes(library, list(launch.recipes))
+                return load_recipes(library, list(launch.recipes), replaced)
             if then.home.exists():
                 break
     return Recipes(here.home)
 
 
-def _edited(old: Tree, new: Tree, typed: list[str], at: Key) -> Iterator[tuple[Key, Any]]:
+def removed(old: Tree, new: Tree, typed: Collection[str], at: Key = ()) -> Iterator[Key]:
+    """The keys that `old` sets and `new` does not, but for the `typed` ones."""
     for name, before in old.items():
         key = (*at, name)
-        if name in new or dotted(key) in typed:
-            continue
-        if isinstance(before, dict) and (
-            not shape_at(key).nullable or any(t.startswith(f"{dotted(key)}.") for t in typed)
-        ):
-            yield from _edited(before, {}, typed, key)
-        elif name == "type":
-            yield key, shape_at(at).default_type
-        else:
-            yield key, Edit.RESET
+        if isinstance(before, dict) and isinstance(new.get(name), dict):
+            yield from removed(before, new[name], typed, key)
+        elif name not in new and dotted(key) not in typed and key not in _INFERRED:
+            partly_typed = any(other.startswith(f"{dotted(key)}.") for other in typed)
+            if isinstance(before, dict) and (partly_typed or not shape_at(key).nullable):
+                yield from removed(before, {}, typed, key)
+            elif not partly_typed:
+                yield key
+
+
+def _edited(old: Tree, new: Tree, typed: Collection[str], at: Key) -> Iterator[tuple[Key, Any]]:
     for name, value in new.items():
         key, before = (*at, name), old.get(name, Edit.RESET)
         if isinstance(value, dict) and isinstance(before, dict):

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.errors import Problem, did_you_mean
 from trainer.launch.config.library import SHIPPED
-from trainer.launch.config.values import Bare, Reference, interpret
+from trainer.launch.config.values import MISSING, MISSING_OR_ESCAPED, Bare, Reference, interpret
 from trainer.spec.shape import Key, Tree, all_keys, dotted, shape_at, value_at
 from trainer.spec.wording import spelled
 
@@ -18,6 +18,7 @@ _OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 _KEY = re.compile(r"(?<!\\)((?:\\\\)*)\$\{\s*(\.*)([\w.]+)\s*\}")
 _RESOLVER = re.compile(r"\s*([\w.]+):")
 _ABSENT = object()
+_AS_TEXT = "\nFor plain text, write \\${."
 
 
 def escaped(text: str) -> str:
@@ -26,6 +27,8 @@ def escaped(text: str) -> str:
 
 
 def unescaped(text: str) -> str:
+    if MISSING_OR_ESCAPED.fullmatch(text):
+        return text.removeprefix("\\")
     return _OPENING.sub(lambda match: "\\" * (len(match[1]) // 2) + "${", text)
 
 
@@ -79,6 +82,8 @@ class _Inliner:
         self.known: dict[Key, Any] = {}
 
     def inlined(self, text: str, key: Key) -> Any:
+        if text == MISSING:
+            raise _missing(key)
         whole = _KEY.fullmatch(text)
         if whole and not whole[1]:
             value = self._target(whole, key)
@@ -92,7 +97,7 @@ class _Inliner:
         text = _KEY.sub(substitute, text)
         if len(text) > MAX_LENGTH:
             raise ValueError(f"It expands to more than {MAX_LENGTH:,} characters.")
-        return Reference(text) if resolvers_in(text) else unescaped(text)
+        return Reference(text) if resolvers_in(text) else _plain(unescaped(text), key)
 
     def _target(self, match: re.Match[str], key: Key) -> Any:
         base = key[: -len(match[2])] if match[2] else ()
@@ -111,7 +116,7 @@ class _Inliner:
         value, shape = value_at(self.tree, key, _ABSENT), shape_at(key, self.tree)
         if value is _ABSENT and shape.field is None:
             hint = did_you_mean(dotted(key), map(dotted, all_keys()))
-            raise ValueError(f"It refers to {dotted(key)}, which is not a key.{hint}")
+            raise ValueError(f"It refers to {dotted(key)}, which is not a key.{hint}{_AS_TEXT}")
         value = shape.dumped_default if value is _ABSENT else value
         items = value if isinstance(value, list) else []
         if shape.nodes or any(isinstance(v, dict | list) for v in items) or isinstance(value, dict):
@@ -128,9 +133,7 @@ def _evaluate(text: str, key: Key) -> Any:
     from omegaconf.errors import OmegaConfBaseException
 
     if not set(resolvers_in(text)) <= set(RESOLVERS):
-        raise ValueError(
-            "A reference is ${KEY}, ${oc.env:NAME} or ${shipped:FILE}. For plain text, write \\${."
-        )
+        raise ValueError("A reference is ${KEY}, ${oc.env:NAME} or ${shipped:FILE}." + _AS_TEXT)
     OmegaConf.register_new_resolver("shipped", _shipped, replace=True)
     try:
         node: Any = OmegaConf.to_container(OmegaConf.create({"value": str(text)}), resolve=True)
@@ -140,8 +143,20 @@ def _evaluate(text: str, key: Key) -> Any:
     value = node["value"]
     if not isinstance(value, str):
         return value
+    if value == MISSING:
+        raise _missing(key)
     # A variable holds text, which is read as if it had been typed, but never resolved again.
     return value if "${" in value else interpret(Bare(value), shape_at(key))
+
+
+def _plain(text: str, key: Key) -> Any:
+    """One text stands for a list of one, where the key takes only lists."""
+    shape = shape_at(key)
+    return [text] if shape.item and not shape.scalars and text not in shape.choices else text
+
+
+def _missing(key: Key) -> ValueError:
+    return ValueError(f"{MISSING} stands for a value that must be given: {dotted(key)}=VALUE.")
 
 
 def _shipped(name: str) -> str:

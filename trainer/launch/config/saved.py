@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from trainer.errors import refuse
 from trainer.launch.config.references import RESOLVERS, escaped, resolve, resolvers_in, unescaped
-from trainer.launch.config.values import Reference, interpret
-from trainer.launch.config.yaml_file import parse_yaml, read_text
+from trainer.launch.config.values import MISSING_OR_ESCAPED, Reference, interpret
+from trainer.launch.config.yaml_file import parse_yaml, read_bytes, read_text
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
@@ -23,6 +23,10 @@ class Launch(BaseModel):
     """How the config came about, which a resume needs and `config.yaml` cannot tell."""
 
     name: str | None = None
+    first_version: str | None = None
+    """Of the package that began the run. None before 0.2.0."""
+    version: str | None = None
+    """Of the package at the latest launch."""
     run_dir: str | None = None
     """Where the run was, so that files that moved with it can be found."""
     home: str | None = None
@@ -33,10 +37,21 @@ class Launch(BaseModel):
     """The recipes as last composed. What differs now has been edited since."""
     typed: list[str] = []
     """The keys that a command line has set."""
+    options: dict[str, list[Key]] | None = None
+    """For each group whose option a command line chose, the keys that the option set.
+
+    None for a run that began before 0.2.0, whose options lie over its recipes' choices.
+    """
     settled: dict[str, Any] = {}
     """What each `auto` came to."""
     digests: dict[str, str] = {}
     """Of values from the environment: they are not saved, but a change must be noticed."""
+
+    @property
+    def stated(self) -> set[str]:
+        """The keys that a command line has set, itself or through an option."""
+        chosen = (self.options or {}).values()
+        return {*self.typed, *(dotted(key) for keys in chosen for key in keys)}
 
 
 @dataclass(frozen=True)
@@ -69,14 +84,14 @@ def _read_launch(run: RunDir) -> Launch:
     if not run.launch.exists():
         return Launch()
     try:
-        return Launch.model_validate_json(read_text(run.launch, str(run.launch)))
+        return Launch.model_validate_json(read_bytes(run.launch, str(run.launch)))
     except ValidationError:
         reason = "It is damaged. Delete it to go on from config.yaml alone."
         raise refuse(str(run.launch), reason) from None
 
 
 def _as_data(value: Any) -> Any:
-    """In a saved config, a `${` that is not one of our resolvers is text."""
+    """In a saved config, `???` is text, and so is a `${` that is not one of our resolvers."""
     if isinstance(value, dict):
         return {name: _as_data(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -110,7 +125,9 @@ def written(value: Any, unresolved: Mapping[Key, str], key: Key = ()) -> Any:
         }
     if isinstance(value, list):
         return [written(item, unresolved, (*key, str(index))) for index, item in enumerate(value)]
-    return concealed(escaped(value) if isinstance(value, str) else value, key)
+    if isinstance(value, str):
+        value = f"\\{value}" if MISSING_OR_ESCAPED.fullmatch(value) else escaped(value)
+    return concealed(value, key)
 
 
 def _off_by_default(key: Key) -> bool:

@@ -1,14 +1,14 @@
 """`_target_` nodes: their short form, and whether a saved run's may be imported."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainer.errors import Problem
-from trainer.launch.config.values import Listed
+from trainer.launch.config.values import Disputed, Listed
 from trainer.spec.checks import TRAINING_MODES
 from trainer.spec.custom import CUSTOM, TARGET, TargetSpec
 from trainer.spec.run import RunSpec
-from trainer.spec.shape import Key, Shape, Tree, dotted, leaves
+from trainer.spec.shape import Key, Shape, Tree, dotted, leaves, shape_at, value_at, within
 
 
 def spelled_out(update: Tree, node: Tree, shape: Shape) -> Tree:
@@ -38,7 +38,7 @@ def _as_given(value: Any) -> Any:
 
 
 def _custom_callbacks(update: Tree, node: Tree) -> Tree:
-    known = node.get(CUSTOM) or {}
+    known = node[CUSTOM] if isinstance(node.get(CUSTOM), dict) else {}
     moved = {
         name: value
         for name, value in update.items()
@@ -46,6 +46,37 @@ def _custom_callbacks(update: Tree, node: Tree) -> Tree:
     }
     rest = {name: value for name, value in update.items() if name not in moved}
     return rest | {CUSTOM: moved} if moved else rest
+
+
+def check_arguments(tree: Tree, origins: Mapping[Key, str], saved: str) -> Iterator[Problem]:
+    """Refuse what a class would not get as it was meant. Origin `saved` marks a run's own keys."""
+    for at in origins:
+        if at[-1] != "args" or not any(issubclass(n, TargetSpec) for n in shape_at(at[:-1]).nodes):
+            continue
+        arguments = value_at(tree, at)
+        for key, origin in origins.items():
+            if within(key, at) and key != at and origin != saved:
+                name = key[len(at) :]
+                if reason := _misread(name, value_at(arguments, name), arguments, at[0]):
+                    yield Problem(dotted(key), reason)
+
+
+def _misread(key: Key, value: Any, arguments: Any, group: str) -> str | None:
+    if isinstance(value, Disputed):
+        return (
+            f"For a class's argument, {value} may be text or a truth value or number. Write true, "
+            "false or a decimal number, or put the text in quotes."
+        )
+    if len(key) > 1 and key[-1] == TARGET and value_at(arguments, ("_recursive_",)) is not False:
+        return f"An argument cannot be a {TARGET}. Name a function that makes both."
+    # An optimizer is always made later, once there are parameters.
+    if key == ("_partial_",) and value is not False and (group, value) != ("optimizer", True):
+        return "Only an optimizer can be partial: this class is called at once. Leave it out."
+    if key == ("_convert_",) and value not in ("all", "partial", "object"):
+        return "Arguments arrive as plain lists and dicts, as under `all`. Leave it out."
+    if key == ("_args_",) and value != []:
+        return "Arguments are passed by name. Give each its name, or name a function that does."
+    return None
 
 
 def untrusted(spec: RunSpec, named_again: list[Tree]) -> Iterator[Problem]:

@@ -4,7 +4,8 @@ import re
 from enum import Enum
 from typing import Any
 
-from trainer.spec.shape import ROOT, Shape
+from trainer.spec.custom import CUSTOM
+from trainer.spec.shape import Shape, Tree
 from trainer.spec.wording import spelled
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
@@ -12,8 +13,14 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _DIGIT_GROUPS = re.compile(r"(?<=[0-9])_(?=[0-9])")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("null", "Null", "NULL", "~", "")
-_KEY_OR_RESOLVER = rf"\$\{{\s*([\w.]+:|\.+[\w.]+\}}|({'|'.join(ROOT.names)})[.}}])"
-_REFERENCE = re.compile(rf"\\\$\{{|{_KEY_OR_RESOLVER}")
+_DISPUTED = re.compile(
+    r"yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF|\.(nan|NaN|NAN)"
+    r"|[-+]?(0[0-9]+|0x[0-9a-fA-F]+|0b[01]+|[1-9][0-9]*(:[0-5]?[0-9])+|\.(inf|Inf|INF))"
+)
+
+MISSING = "???"
+"""Hydra's mark of a value that must still be given."""
+MISSING_OR_ESCAPED = re.compile(r"\\*\?\?\?")
 
 
 class Bare(str):
@@ -21,7 +28,11 @@ class Bare(str):
 
 
 class Reference(str):
-    """Text with a `${...}` to resolve. Any other string is only text."""
+    """Text with a `${...}` to resolve, or `???`. Any other string is only text."""
+
+
+class Disputed(str):
+    """`no`, `010` or `1:30` for a key of no known kind: text, but to YAML 1.1 something else."""
 
 
 class Edit(Enum):
@@ -45,17 +56,22 @@ def interpret(value: Any, shape: Shape) -> Any:
         return ItemEdits(node) if by_index else node
     if isinstance(value, list):
         if shape.switchboard and all(isinstance(name, str) for name in value):
-            return {str(name): {} for name in value} or dict.fromkeys(shape.switches)
+            return {str(name): {} for name in value} or all_off(shape)
         items = [_item(item, shape.item or Shape()) for item in value]
         return Listed(items) if isinstance(value, Listed) else items
-    if not isinstance(value, str):
+    if not isinstance(value, str) or isinstance(value, Disputed):
         return value
-    if shape.nodes:
+    if shape.nodes and value != MISSING:
         return _node(value, shape)
     scalar = _scalar(value, shape)
     if shape.item and not shape.scalars and scalar is not None and scalar not in shape.choices:
         return scalar if isinstance(scalar, Reference) else Listed([_item(value, shape.item)])
     return scalar
+
+
+def all_off(shape: Shape) -> Tree:
+    """The value of a switchboard that turns every node off, third-party ones too."""
+    return dict.fromkeys(shape.switches) | {CUSTOM: Edit.RESET}
 
 
 def _item(value: Any, shape: Shape) -> Any:
@@ -69,8 +85,10 @@ def _node(text: str, shape: Shape) -> Any:
         truth = _TRUTH.get(text.lower())
         if not text or (truth and shape.nullable):
             return {}
+        if shape.switchboard and text in (*_NULLS, "none"):
+            return all_off(shape)
         if text in _NULLS or (truth is False and shape.nullable):
-            return dict.fromkeys(shape.switches) if shape.switchboard else None
+            return None
     if shape.switchboard:
         return {str(text): {}}
     for name in ("type", "path"):
@@ -80,7 +98,7 @@ def _node(text: str, shape: Shape) -> Any:
 
 
 def _scalar(text: str, shape: Shape) -> Any:
-    if _REFERENCE.search(text):
+    if "${" in text or MISSING_OR_ESCAPED.fullmatch(text):
         return Reference(text)
     if not isinstance(text, Bare) or text in shape.choices:
         return str(text)
@@ -91,8 +109,11 @@ def _scalar(text: str, shape: Shape) -> Any:
         return _if_spelled_alike(text, shape)
     if text.lower() in _TRUTH and shape.takes(bool):
         return _TRUTH[text.lower()]
-    if text.lower() in ("true", "false") and (shape.takes(Any) or not shape.known):
-        return _TRUTH[text.lower()]  # an argument of a third-party class
+    if shape.takes(Any) or not shape.known:  # an argument of a third-party class
+        if text.lower() in ("true", "false"):
+            return _TRUTH[text.lower()]
+        if _DISPUTED.fullmatch(text):
+            return Disputed(text)
     if is_text and not shape.takes(int, float):
         return str(text)
     number = as_number(text if is_text else _DIGIT_GROUPS.sub("", text))

@@ -1,10 +1,10 @@
 """YAML in and out. Reading builds no objects, guesses no types and has limits."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from trainer.errors import InputError, refuse
 from trainer.launch.config.values import Bare, as_number
@@ -15,11 +15,10 @@ MAX_DEPTH = 32
 MAX_VALUES = 50_000
 """With aliases expanded."""
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD_TAG = "tag:yaml.org,2002:"
 
 
-def read_text(path: Path, shown: str) -> str:
+def read_bytes(path: Path, shown: str) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -27,19 +26,28 @@ def read_text(path: Path, shown: str) -> str:
         raise refuse(shown, f"It cannot be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise refuse(shown, f"A config file may hold at most {MAX_BYTES:,} bytes.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content
+
+
+def read_text(path: Path, shown: str) -> str:
+    """The file as PyYAML decodes it, with its comments."""
+    content = read_bytes(path, shown)
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        text: str = Reader(content).prefix(len(content))
+    except ReaderError as error:
+        if error.encoding != "utf-8":
+            reason = f"This is not valid YAML: {error.reason}. Save it as UTF-8."
+            raise refuse(shown, reason) from None
+        line = content.count(b"\n", 0, error.position) + 1
         raise refuse(f"{shown}, line {line}", "This is not UTF-8. Save it as UTF-8.") from None
+    return text.removeprefix("\ufeff").removesuffix("\0")
 
 
 def parse_yaml(text: str, shown: str) -> Tree:
     """The file's mapping. Each scalar in it is a string, and `Bare` if it had no quotes."""
     try:
         _check_events(text, shown)
-        root = yaml.compose(text, _Loader)
+        root = yaml.compose(text, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         reason = (
@@ -48,8 +56,6 @@ def parse_yaml(text: str, shown: str) -> Tree:
         if mark and "\t" in text[mark.index : mark.index + 1]:
             reason += " Indent with spaces, not tabs."
         raise refuse(f"{shown}, line {mark.line + 1}" if mark else shown, reason) from None
-    except yaml.YAMLError as error:
-        raise refuse(shown, f"This is not valid YAML: {str(error).splitlines()[0]}.") from None
     tree = _Builder(shown).build(root, depth=0) if root else {}
     if tree == "":
         return {}
@@ -79,7 +85,7 @@ def _at(shown: str, place: Any, reason: str) -> InputError:
 def _check_events(text: str, shown: str) -> None:
     """The event stream is flat, so limits can be held before the parser recurses."""
     depth = values = 0
-    for event in yaml.parse(text, _Loader):
+    for event in yaml.parse(text, yaml.CSafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         values += isinstance(event, yaml.NodeEvent)

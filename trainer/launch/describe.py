@@ -8,6 +8,7 @@ from trainer.build.deciders import notices, planned_schedule
 from trainer.build.plan import Plan
 from trainer.callbacks.learning_rate import ReduceLrOnPlateau
 from trainer.engine.learner import trainable_sizes
+from trainer.engine.timeline import Timeline
 from trainer.launch.preparation import Preparation
 from trainer.layout.mesh import AXES
 from trainer.wording import counted
@@ -15,7 +16,7 @@ from trainer.wording import counted
 
 def opening_lines(preparation: Preparation) -> list[str]:
     """What `fit` prints before it trains."""
-    plan, dataset = preparation.plan, preparation.plan.dataset
+    plan, dataset, timeline = preparation.plan, preparation.plan.dataset, _timeline(preparation)
     on_data, task = dataset.notices, f"{dataset.task_type} ({dataset.task_reason.rstrip('.')})"
     warm_start = preparation.warm_start.lines() if preparation.warm_start else []
     # These may quote the data, and an output that is not a terminal is a log.
@@ -25,11 +26,11 @@ def opening_lines(preparation: Preparation) -> list[str]:
         on_data, task, warm_start = [note] * bool(withheld), dataset.task_type, warm_start[:1]
     return [
         *(f"note: {notice}" for notice in (*on_data, *notices(plan))),
-        *_warm_up_notes(plan),
+        *_warm_up_notes(plan, timeline),
         _entry("task", task),
         _entry("data", dataset.describe()[0].removeprefix("rows: ")),
         _entry("model", _model(plan)),
-        _entry("length", _length(plan)),
+        _entry("length", _length(plan, timeline)),
         _entry("workers", _workers(plan)),
         *([_entry("layout", _layout(plan))] if plan.partition else []),
         *warm_start,
@@ -61,9 +62,15 @@ def plan_lines(preparation: Preparation, layout: Mapping[str, str]) -> list[str]
     return [*opening_lines(preparation), *(_entry(n, text) for n, text in entries.items() if text)]
 
 
-def _warm_up_notes(plan: Plan) -> list[str]:
-    warmup = plan.spec.schedule.warmup.steps(plan.timeline.steps_per_epoch) or 0
-    if warmup <= plan.timeline.last_step:
+def _timeline(preparation: Preparation) -> Timeline:
+    """A run that resumes may have taken its steps so far at another batch size."""
+    timeline, progress = preparation.plan.timeline, preparation.progress
+    return timeline.from_here(progress["step"], progress["position"]) if progress else timeline
+
+
+def _warm_up_notes(plan: Plan, timeline: Timeline) -> list[str]:
+    warmup = plan.spec.schedule.warmup.steps(timeline.steps_per_epoch) or 0
+    if warmup <= timeline.last_step:
         return []
     return [f"note: the run ends within its warm-up of {warmup:,} steps (schedule.warmup)."]
 
@@ -78,8 +85,7 @@ def _model(plan: Plan) -> str:
     return f"{text}, {frozen:,} of them frozen" if frozen else text
 
 
-def _length(plan: Plan) -> str:
-    timeline = plan.timeline
+def _length(plan: Plan, timeline: Timeline) -> str:
     text = f"{counted(timeline.last_step, 'step')}, {timeline.steps_per_epoch:,} to an epoch"
     if stopping := plan.early_stopping:
         text = (
@@ -122,7 +128,7 @@ def _further_training(preparation: Preparation) -> list[str]:
     if not progress or not any(c.key in ("epochs", "steps") for c in preparation.request.changes):
         return []
     step = progress["step"]
-    timeline = preparation.plan.timeline.from_here(step, progress["position"])
+    timeline = _timeline(preparation)
     if step >= timeline.last_step:
         return []
     schedule = planned_schedule(preparation.plan, timeline)

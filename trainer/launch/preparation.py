@@ -50,7 +50,7 @@ def prepare_run(request: Request) -> Preparation:
     store = CheckpointStore(run, spec.checkpoint, lambda event, /, **_: None) if run else None
     progress = store.newest_progress() if store else None
 
-    if run is None and plan.advice.config:
+    if plan.advice.config:
         request = request.advised(plan.advice.config)
         request = request.settle(cluster.placement(request.spec.parallel))
         plan = plan.under(request.spec)

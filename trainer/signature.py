@@ -1,5 +1,6 @@
 """What the data tells a model about itself. `data` and `models` know each other only by this."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -74,6 +75,17 @@ class Signature:
     """The size of the last axis of the model's output."""
     examples: int
     """In the training split."""
+
+
+@dataclass(frozen=True)
+class Names:
+    """What each index of a model's inputs and outputs stands for."""
+
+    columns: list[Hashable]
+    """Of a table: a name for each input."""
+    tokens: list[Hashable]
+    outputs: list[Hashable]
+    """Empty for a language model, whose outputs are its tokens."""
 
 
 @dataclass(frozen=True)

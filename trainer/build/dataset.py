@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from trainer.build.trained import signature_of, task_for
-from trainer.data import Dataset, Preprocessing, prepare
+from trainer.build.warm_start import source_preprocessing
+from trainer.data import Dataset, Preprocessing, prepare, prepare_like
 from trainer.data.cache import confidential
 from trainer.errors import InputError
 from trainer.models import design_model
@@ -18,10 +19,16 @@ def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
     with confidential(spec.checkpoint.key_file is not None):
         if fitted:
             return prepare(spec.data, spec.task.type, fitted)
-        dataset = _fit(spec)
+        dataset, earlier = _fit(spec), source_preprocessing(spec)
+        if earlier:
+            dataset = prepare_like(earlier, spec.data, dataset)
     fitted = dataset.preprocessing
     task = task_for(spec.model_copy(update={"task": TaskSpec()}), fitted)
     blueprint = design_model(spec.model, signature_of(fitted, task))
+    if earlier and earlier.blueprint.keys() == blueprint.keys():
+        # Sizes that follow from the data would not fit the source's weights.
+        autos = (name for name in blueprint if getattr(spec.model, name, None) == "auto")
+        blueprint |= {name: earlier.blueprint[name] for name in autos}
     return replace(dataset, preprocessing=fitted.model_copy(update={"blueprint": blueprint}))
 
 

@@ -1,7 +1,7 @@
 """`model.init_from`: start from the weights of another run or file."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.checkpoint.alignment import Alignment
 from trainer.checkpoint.mindspore.training_state import is_training_state
 from trainer.checkpoint.sources import KeyFile, Source, open_source
 from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
@@ -24,6 +25,7 @@ _WAYS_OUT = {
     "unexpected": f"List these in {_KEY}.exclude, or set {_KEY}.strict=false.",
     "other_shape": f"Give the model the same sizes, or set {_KEY}.strict=false to go on without.",
 }
+_BY_POSITION = f"set {_KEY}.align=false to load its tensors as they are"
 
 
 @dataclass
@@ -37,10 +39,13 @@ class Report:
     other_shape: dict[str, str] = field(default_factory=dict)
     """For each name, what the file and the model have. Another kind of number counts too."""
     cast: list[str] = field(default_factory=list)
+    aligned: list[str] = field(default_factory=list)
+    """Those of `loaded` whose rows were matched by the names of inputs or outputs."""
     skipped: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
         groups = {
+            "matched by name, with what is new left as initialized": self.aligned,
             "converted to the model's type": self.cast,
             "missing, so left as initialized": self.missing,
             "of another shape, so left as initialized": self.shapes(),
@@ -70,15 +75,37 @@ class Report:
         return [f"{name} ({difference})" for name, difference in self.other_shape.items()]
 
 
-def warm_start(model: nn.Module, spec: InitFromSpec, default_key_file: str | None) -> Report:
-    """Copy the source's weights into `model`. After an `InputError`, it is as it was."""
+def key_file_of(spec: InitFromSpec, default_key_file: str | None) -> KeyFile:
     if spec.key_file is None and default_key_file is not None:
-        key_file = KeyFile(default_key_file)
-    else:
-        key_file = KeyFile(spec.key_file, f"{_KEY}.key_file")
-    source = open_source(Path(spec.path), key_file, spec.weights)
-    targets = model.state_dict(keep_vars=True)
-    report, offered = _compare(source, _apply_rules(source, spec), targets)
+        return KeyFile(default_key_file)
+    return KeyFile(spec.key_file, f"{_KEY}.key_file")
+
+
+def warm_start(
+    model: nn.Module,
+    spec: InitFromSpec,
+    default_key_file: str | None,
+    alignment: Alignment | None = None,
+    initial_value: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+) -> Report:
+    """Copy the source's weights into `model`. After an `InputError`, it is as it was.
+
+    `initial_value` gives what a tensor of a model on the meta device would hold.
+    """
+    alignment = alignment or Alignment()
+    source = open_source(Path(spec.path), key_file_of(spec, default_key_file), spec.weights)
+    if spec.strict and alignment.mismatches:
+        way_out = f"Set {_KEY}.strict=false to load what the runs share, or {_BY_POSITION}."
+        raise refuse(_KEY, "\n".join([*alignment.mismatches, way_out]))
+    targets, names = model.state_dict(keep_vars=True), _apply_rules(source, spec)
+    tensors, aligned = dict(source.tensors), []
+    for new, old in names.items():
+        if new in targets and alignment.fits(new, tensors[old], targets[new]):
+            tensors[old] = alignment.rearranged(new, tensors[old], initial_value(targets[new]))
+            aligned.append(new)
+    report, offered = _compare(replace(source, tensors=tensors), names, targets)
+    report.aligned = aligned
+    _refuse_unplaced(alignment, {name: targets[name] for name in report.loaded})
     if not report.loaded:
         raise refuse(_KEY, _why_nothing(report, offered, targets))
     if spec.strict and (differences := report.differences()):
@@ -96,6 +123,17 @@ def load_exactly(model: nn.Module, source: Source, subject: str) -> None:
         way_out = "The model's config must describe the network that these weights are from."
         raise refuse(subject, "\n".join([*differences.values(), way_out]))
     _copy(offered, targets, report.loaded, subject)
+
+
+def _refuse_unplaced(alignment: Alignment, loaded: Mapping[str, Tensor]) -> None:
+    for what, size in alignment.unplaced.items():
+        if suspects := [name for name, tensor in loaded.items() if size in tensor.shape]:
+            raise refuse(
+                _KEY,
+                f"Its {what} are not this run's, and the model does not show which tensors hold "
+                f"them, as their size is fixed. It may be {_listed(suspects)}.\n"
+                f"List those in {_KEY}.exclude, with {_KEY}.strict=false, or {_BY_POSITION}.",
+            )
 
 
 def _apply_rules(source: Source, spec: InitFromSpec) -> dict[str, str]:

@@ -15,10 +15,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from trainer.data.dataset import Dataset, Split
+from trainer.data.inheritance import inherited
 from trainer.data.preprocessing import Preprocessing
 from trainer.spec.data import DataSpec
 
-__all__ = ["Dataset", "Preprocessing", "Split", "prepare", "read_examples", "read_inputs"]
+__all__ = [
+    "Dataset",
+    "Preprocessing",
+    "Split",
+    "prepare",
+    "prepare_like",
+    "read_examples",
+    "read_inputs",
+]
 
 _MOST_COUNTED_TOKENS = 2**23
 
@@ -36,6 +45,16 @@ def prepare(spec: DataSpec, task_type: str, fitted: Preprocessing | None = None)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.
     pa.default_memory_pool().release_unused()
     return dataset if fitted else _with_class_counts(dataset)
+
+
+def prepare_like(earlier: Preprocessing, spec: DataSpec, dataset: Dataset) -> Dataset:
+    """`dataset`, encoded again with what it can take over from the preprocessing of another run."""
+    fitted = inherited(earlier, dataset.preprocessing, spec)
+    if fitted == dataset.preprocessing:
+        return dataset
+    again = prepare(spec, fitted.task_type, fitted.model_copy(update={"digests": {}}))
+    notices = list(dict.fromkeys(dataset.notices + again.notices))
+    return _with_class_counts(replace(again, notices=notices))
 
 
 def _with_class_counts(dataset: Dataset) -> Dataset:

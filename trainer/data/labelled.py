@@ -142,7 +142,7 @@ class Divided(Generic[Source]):
     ) -> Dataset:
         """The dataset of splits that are encoded already. On a resume, they must be the run's."""
         if fitted:
-            check_unchanged(fitted.digests, digests, explain)
+            fitted = check_unchanged(fitted, digests, explain)
         fitted = fitted or Preprocessing(
             features=features,
             label=self.label,

@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from trainer.data.parts import PART_NAMES, TRAIN
+from trainer.data.preprocessing import Preprocessing
 from trainer.errors import InputError, Problem
 
 Explain = Callable[[list[str]], Iterator[Problem]]
 """Words the refusal, given the config keys of the parts that changed."""
 
 
-def check_unchanged(saved: Mapping[str, str], now: Mapping[str, str], explain: Explain) -> None:
-    """Both are digests by config key."""
-    if changed := [key for key in PART_NAMES if saved.get(key) != now.get(key)]:
+def check_unchanged(fitted: Preprocessing, now: dict[str, str], explain: Explain) -> Preprocessing:
+    """Refuses digests other than those of `fitted`. One that has none yet takes these."""
+    if not fitted.digests:
+        return fitted.model_copy(update={"digests": now})
+    if changed := [key for key in PART_NAMES if fitted.digests.get(key) != now.get(key)]:
         raise InputError(*explain(changed))
+    return fitted
 
 
 def other_examples(changed: list[str]) -> Iterator[Problem]:

@@ -7,6 +7,8 @@ from trainer.checkpoint.sources import Source
 from trainer.checkpoint.tensors import encode_weights
 from trainer.errors import refuse
 
+PREPROCESSING = "train.preprocessing"
+"""The entry that tells a warm start what the inputs and outputs of exported weights mean."""
 _METADATA = "__metadata__"
 # Readers act on these entries, so another file's strings must not pass for them.
 _RESERVED = ("format", "train.sha256", "train.tied")

@@ -8,6 +8,7 @@ from torch import nn
 from trainer.build.dataset import dataset_for
 from trainer.build.preprocessing_file import load_preprocessing
 from trainer.build.trained import model_for, task_for
+from trainer.checkpoint.encrypted_text import encrypt_text
 from trainer.checkpoint.sources import KeyFile, Source, open_source, stored_weights
 from trainer.checkpoint.warm_start import load_exactly
 from trainer.data import Preprocessing
@@ -15,7 +16,7 @@ from trainer.errors import EXIT_DONE, Problems, did_you_mean, refuse
 from trainer.export.destination import check_destination, creating
 from trainer.export.onnx_graph import write_onnx
 from trainer.export.program import write_program
-from trainer.export.weights import write_mindspore, write_safetensors
+from trainer.export.weights import PREPROCESSING, write_mindspore, write_safetensors
 from trainer.extras import require
 from trainer.launch.request import Request
 from trainer.rundir.paths import RunDir
@@ -24,7 +25,7 @@ from trainer.wording import escaped
 
 _WEIGHTS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
 _GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
-_PREPROCESSING = ".json"
+_JSON = ".json"
 
 
 def export(request: Request) -> int:
@@ -33,13 +34,16 @@ def export(request: Request) -> int:
     output = Path(spec.output)
     suffix = output.suffix.lower()
     check_output(spec, output)
-    if suffix == _PREPROCESSING:
+    if suffix == _JSON:
         text = _preprocessing(spec).model_dump_json(indent=2)
         with creating(output) as file:
             file.write(f"{text}\n".encode())
         print(escaped(f"Exported the preprocessing, not encrypted, to {output}"))
         return EXIT_DONE
     source = _open(spec)
+    if suffix == ".safetensors" and spec.input is None:
+        stored = encrypt_text(_preprocessing(spec).model_dump_json(), spec.checkpoint.key_file)
+        source = replace(source, metadata=source.metadata | {PREPROCESSING: stored})
     if suffix in _WEIGHTS:
         with creating(output) as file:
             _WEIGHTS[suffix](file, source)
@@ -58,7 +62,7 @@ def export(request: Request) -> int:
 
 def check_output(spec: RunSpec, output: Path) -> None:
     problems, suffix = Problems(), output.suffix.lower()
-    if suffix not in (suffixes := [*_WEIGHTS, *_GRAPHS, _PREPROCESSING]):
+    if suffix not in (suffixes := [*_WEIGHTS, *_GRAPHS, _JSON]):
         hint = did_you_mean(suffix, suffixes)
         problems.add("output", f"Its ending chooses the format: {', '.join(suffixes)}.{hint}")
     if suffix in _GRAPHS and spec.run_dir is None and spec.data.path is None:
@@ -67,7 +71,7 @@ def check_output(spec: RunSpec, output: Path) -> None:
             f"A {suffix} file holds the network and its preprocessing too, not only weights.\n"
             "Name them with run_dir=, or with a recipe: +experiment=NAME.",
         )
-    if suffix == _PREPROCESSING and (spec.run_dir is None or spec.input or spec.weights):
+    if suffix == _JSON and (spec.run_dir is None or spec.input or spec.weights):
         reason = "A .json file takes a run's preprocessing. Give run_dir=, and no input or weights."
         problems.add("output", reason)
     if suffix == ".onnx":

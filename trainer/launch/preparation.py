@@ -12,6 +12,7 @@ from trainer.build import deciders, monitors, recorders
 from trainer.build.autos import settle_autos
 from trainer.build.plan import Plan, build_plan
 from trainer.build.preprocessing_file import load_preprocessing
+from trainer.build.warm_start import alignment_for
 from trainer.checkpoint import checks
 from trainer.checkpoint.sources import KeyFile
 from trainer.checkpoint.store import CheckpointStore
@@ -100,15 +101,22 @@ def _eager_if_split(request: Request, plan: Plan) -> dict[str, Any]:
 
 
 def _load_first_weights(plan: Plan) -> Report | None:
-    spec, model = plan.spec, plan.model
+    spec, model, source = plan.spec, plan.model, plan.spec.model.init_from
+    alignment = alignment_for(spec, plan.dataset.preprocessing)
+    initial = plan.partition.anatomy.sketch.initial if plan.partition else None
     with contextlib.ExitStack() as stack:
-        if plan.partition and spec.mode != "check":
-            initial = plan.partition.anatomy.sketch.initial
+        if initial and spec.mode != "check":
             model = initial.model
             stack.enter_context(initial.loading())
         load_pretrained(model, spec.model)
-        source = spec.model.init_from
-        return warm_start(model, source, spec.checkpoint.key_file) if source else None
+        if source is None:
+            return None
+        first_names = {id(tensor): name for name, tensor in model.named_parameters()}
+
+        def value_of(tensor: torch.Tensor) -> torch.Tensor:
+            return initial.value(first_names[id(tensor)]) if initial and tensor.is_meta else tensor
+
+        return warm_start(model, source, spec.checkpoint.key_file, alignment, value_of)
 
 
 def _check_length(spec: RunSpec, plan: Plan, progress: dict[str, Any], problems: Problems) -> None:

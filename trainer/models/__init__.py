@@ -7,6 +7,7 @@ The module named after a `model.type` has
   saved with it, for what `auto` sizes came to, or a pretrained model's own config;
 - `advise(spec, signature) -> Advice`;
 - `seams(spec) -> Seams`: where tensor parallelism and a pipeline divide it;
+- `column_axes(signature, blueprint, names) -> Axes`, if it reorders a table's inputs;
 - `load_pretrained(model, spec) -> None`, called only when a run starts from step 0.
 """
 
@@ -30,27 +31,27 @@ MAX_PARAMETERS = 2**31
 Blueprint = dict[str, Any]
 
 
-def _maker(spec: ModelSpec) -> ModuleType:
+def maker_of(spec: ModelSpec) -> ModuleType:
     return import_module(f"{__name__}.{spec.type}")
 
 
 def design_model(spec: ModelSpec, signature: Signature) -> Blueprint:
-    design = getattr(_maker(spec), "design", None)
+    design = getattr(maker_of(spec), "design", None)
     return design(spec, signature) if design else {}
 
 
 def advise(spec: ModelSpec, signature: Signature) -> Advice:
-    advice = getattr(_maker(spec), "advise", None)
+    advice = getattr(maker_of(spec), "advise", None)
     return advice(spec, signature) if advice else Advice()
 
 
 def seams_of(spec: ModelSpec) -> Seams:
-    seams = getattr(_maker(spec), "seams", None)
+    seams = getattr(maker_of(spec), "seams", None)
     return seams(spec) if seams else Seams()
 
 
 def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:
-    if load := getattr(_maker(spec), "load_pretrained", None):
+    if load := getattr(maker_of(spec), "load_pretrained", None):
         load(model, spec)
 
 
@@ -58,7 +59,7 @@ def build_model(
     spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int
 ) -> nn.Module:
     """A model on the CPU, whose initial weights depend only on the arguments."""
-    build, size = _maker(spec).build, 0
+    build, size = maker_of(spec).build, 0
     # A model that computes with values while it is built cannot be sized without its memory.
     with torch.device("meta"), contextlib.suppress(RuntimeError):
         size = sum(
@@ -79,7 +80,7 @@ def construct_model(
     """Of any size, on the default device."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model: nn.Module = _maker(spec).build(spec, signature, blueprint)
+        model: nn.Module = maker_of(spec).build(spec, signature, blueprint)
     if isinstance(signature.inputs, ImageInputs):
         take_images(model, signature.inputs)
     _freeze(model, spec.freeze)

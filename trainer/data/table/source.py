@@ -108,7 +108,7 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
     digests = {TRAIN: whole.digest} | {key: split.digest() for key, split in splits.items()}
     if fitted:
         files = {key: table.path for key, (table, _) in tables.items()}
-        check_unchanged(fitted.digests, digests, partial(other_rows, files))
+        fitted = check_unchanged(fitted, digests, partial(other_rows, files))
     else:
         sample = rows_to_search(train, whole.matrix.width)
         leaks = find_leaks(features, whole.matrix.take(whole.rows[sample]), whole.targets[sample])

@@ -67,7 +67,7 @@ def prepare(spec: TextSpec, fitted: Preprocessing | None) -> Dataset:
             digests[key] = hashlib.sha256(tokens.data).hexdigest()
     problems.raise_if_any()
     if fitted:
-        check_unchanged(fitted.digests, digests, other_text)
+        fitted = check_unchanged(fitted, digests, other_text)
     preprocessing = fitted or Preprocessing(
         features=features,
         label=NextToken(vocabulary=features.tokenizer.size),

@@ -50,6 +50,15 @@ class Numbers(nn.Module):
         return (embedded * (1 + _GATE_GAIN * self.gates)).flatten(1)
 
 
+def kinds_of(table: TableInputs) -> list[str]:
+    """For each input: `number`, `words` or `plain`."""
+    return [
+        block.kind if block.kind in ("number", "words") else "plain"
+        for block in table.blocks
+        for _ in range(block.width)
+    ]
+
+
 class Columns(nn.Module):
     """Numbers and words are embedded; categories and flags pass as they are."""
 
@@ -57,11 +66,7 @@ class Columns(nn.Module):
         self, table: TableInputs, *, frequencies: int, word_width: int, word_dropout: float
     ) -> None:
         super().__init__()
-        kinds = [
-            block.kind if block.kind in ("number", "words") else "plain"
-            for block in table.blocks
-            for _ in range(block.width)
-        ]
+        kinds = kinds_of(table)
         self._stretches = [(kind, len(list(run))) for kind, run in groupby(kinds)]
         self.width = kinds.count("plain")
         self.numbers: Numbers | None = None

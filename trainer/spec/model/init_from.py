@@ -35,6 +35,10 @@ class InitFromSpec(Spec):
     strict: bool = True
     """Refuse a tensor that is missing, unexpected or of another shape. If false, report it."""
 
+    align: bool = True
+    """Keep the scales of a source that is a run, and match its columns, categories, tokens and
+    classes by name. If false, the preprocessing is fitted afresh and tensors load as they are."""
+
     include: list[Text] = Field(default_factory=list)
     """Patterns (`fc1.*`) of the file's names to take. By default, all."""
 

@@ -1,0 +1,49 @@
+"""Moves the rows of a warm start's tensors to where the new run has the same input or output."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Axis:
+    dimension: int
+    old_size: int
+    places: list[int | None]
+    """For each index in the new model, that in the source. None if the source has no such one."""
+
+
+@dataclass
+class Alignment:
+    axes: dict[str, list[Axis]] = field(default_factory=dict)
+    """By the name of a tensor."""
+    mismatches: list[str] = field(default_factory=list)
+    """Sentences on the inputs and outputs that the two runs do not share."""
+    unplaced: dict[str, int] = field(default_factory=dict)
+    """What has changed its order, with no tensor known to hold it, and how many there are."""
+
+    def add(self, name: str, dimension: int, old_size: int, places: list[int | None]) -> None:
+        self.axes.setdefault(name, []).append(Axis(dimension, old_size, places))
+
+    def fits(self, name: str, tensor: Tensor, target: Tensor) -> bool:
+        """Whether `tensor` is to be rearranged, and has the shape for that."""
+        shape = list(target.shape)
+        for axis in self.axes.get(name, ()):
+            shape[axis.dimension] = axis.old_size
+        return name in self.axes and list(tensor.shape) == shape
+
+    def rearranged(self, name: str, tensor: Tensor, initial: Tensor) -> Tensor:
+        """`initial`, with each entry that the source has in place of its own."""
+        old, new = ([torch.arange(size) for size in each.shape] for each in (tensor, initial))
+        for axis in self.axes[name]:
+            shared = [(at, place) for at, place in enumerate(axis.places) if place is not None]
+            pairs = torch.tensor(shared, dtype=torch.int64).view(-1, 2)
+            new[axis.dimension], old[axis.dimension] = pairs.unbind(1)
+        result = initial.detach().clone()
+        result[_grid(new)] = tensor[_grid(old)].to(result.dtype)
+        return result
+
+
+def _grid(indices: list[Tensor]) -> tuple[Tensor, ...]:
+    return torch.meshgrid(indices, indexing="ij")

@@ -1,0 +1,53 @@
+"""Finds the axes of a model's tensors that run over its inputs, tokens and outputs."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Literal
+
+import torch
+
+from trainer.errors import InputError
+from trainer.models import Blueprint, construct_model, design_model, maker_of
+from trainer.signature import Block, Signature, TableInputs, TokenInputs
+from trainer.spec.model import ModelSpec
+
+Role = Literal["columns", "tokens", "outputs"]
+Axes = dict[tuple[str, int], list[Hashable]]
+"""By a tensor's name and dimension, the name of each index along it."""
+
+
+def axes_of(
+    spec: ModelSpec, signature: Signature, blueprint: Blueprint, role: Role, names: list[Hashable]
+) -> Axes:
+    """The axes with an index for each of `names`. None are found if their size is hard-coded."""
+    if role == "columns" and (own := getattr(maker_of(spec), "column_axes", None)):
+        axes: Axes = own(signature, blueprint, names)
+        return axes
+    try:
+        shapes, grown = (_shapes(spec, s) for s in (signature, _with_one_more(signature, role)))
+    except (InputError, RuntimeError):
+        return {}
+    return {
+        (name, dimension): names
+        for name, shape in shapes.items()
+        for dimension, sizes in enumerate(zip(shape, grown.get(name, shape), strict=False))
+        if sizes == (len(names), len(names) + 1)
+    }
+
+
+def _with_one_more(signature: Signature, role: Role) -> Signature:
+    inputs, outputs = signature.inputs, signature.outputs
+    if role == "columns" and isinstance(inputs, TableInputs):
+        inputs = replace(inputs, blocks=(*inputs.blocks, Block("flag", 1)))
+    if role == "tokens" and isinstance(inputs, TokenInputs):
+        inputs = replace(inputs, vocabulary=inputs.vocabulary + 1)
+    if role == "outputs" or signature.task == "language_model":
+        outputs += 1
+    return replace(signature, inputs=inputs, outputs=outputs)
+
+
+def _shapes(spec: ModelSpec, signature: Signature) -> dict[str, torch.Size]:
+    blueprint = design_model(spec, signature)
+    with torch.device("meta"):
+        model = construct_model(spec, signature, blueprint, seed=0)
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}

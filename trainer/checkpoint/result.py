@@ -51,8 +51,6 @@ def write_result(
     header = weights.header({"step": str(step)})
     parts = weights.parts(header)
     try:
-        for leftover in run.path.glob(f".{run.model.name}*.partial"):
-            leftover.unlink(missing_ok=True)
         with replacing(path) as file:
             # A salt that follows from the content repeats only where the content does.
             salt = key.fingerprint(weights.parts(header)) if key else None

@@ -4,9 +4,13 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from trainer.rundir.partial import Partial
+
+_ACL = "system.posix_acl_access"
 
 
 def why_unwritable(folder: Path) -> str | None:
@@ -27,19 +31,29 @@ def sync_directory(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, durably: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` if the block ends well."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
+    """A file that takes the place of `path`, and its permissions, if the block ends well."""
+    earlier = path.is_file()
+    with closing(Partial(path, 0o600 if earlier else 0o666)) as partial:
+        if earlier:
+            _copy_permissions(path, partial.descriptor)
+        with os.fdopen(os.dup(partial.descriptor), "wb") as file:
             yield file
-            if durably:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        if durably:
+            os.fsync(partial.descriptor)
+        partial.commit()
     if durably:
         sync_directory(path.parent)
+
+
+def _copy_permissions(path: Path, descriptor: int) -> None:
+    """As far as the user and the file system allow."""
+    with suppress(OSError):
+        status = path.stat()
+        with suppress(OSError):
+            os.fchown(descriptor, -1, status.st_gid)
+            os.fchown(descriptor, status.st_uid, -1)
+        os.fchmod(descriptor, status.st_mode & 0o777)
+        os.setxattr(descriptor, _ACL, os.getxattr(path, _ACL))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -62,10 +76,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    try:
-        return json.dumps(value, indent=indent, allow_nan=False)
-    except ValueError:
-        return json.dumps(finite_or_none(value), indent=indent, allow_nan=False)
+    return json.dumps(finite_or_none(value), indent=indent, allow_nan=False)
 
 
 def finite_or_none(value: Any) -> Any:

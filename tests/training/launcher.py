@@ -1,20 +1,21 @@
 """A live `train` whose output a test reads as it comes."""
 
 import contextlib
-import fcntl
 import os
 import re
 import select
 import signal
+import tempfile
+import time
 from pathlib import Path
 
 from safetensors.numpy import load_file
 
 from tests import support
+from tests.faults.harness import Leash, precede
 from tests.forked import Forked
 
 _PATIENCE_SECONDS = 300
-_SMALLEST_PIPE = 4096
 
 SMALL = (
     f"data.path={support.DIGITS}",
@@ -30,10 +31,23 @@ SMALL = (
 STEPS_PER_EPOCH = 360
 
 PACED = ("callbacks.loss_monitor={}", "log_every=1", "checkpoint.every=20")
-"""Keeps a run within about 150 steps of what the test has read, however busy the machine is.
+"""Keeps a run within about 100 steps of what the test has read, however busy the machine is.
 
-Its lines fill a small pipe, and a save waits for the lines before it.
+The test reads the loss monitor's lines, and a leash holds the workers that far beyond the last.
 """
+_SLACK = 60
+
+
+class _Leash(Leash):
+    """Holds every sink, also one of a single step."""
+
+    def fit(self):
+        precede("trainer.engine.loop:Loop._train", self._hold)
+
+    def _hold(self, loop):
+        while loop.progress.step > self._path.stat().st_size and not loop.alarms.ringing():
+            loop.pulse.ticks += 1
+            time.sleep(0.005)
 
 
 class Launch:
@@ -41,11 +55,18 @@ class Launch:
 
     def __init__(self, *arguments, cwd, env=None, terminal=None):
         self._reading, writing = terminal or os.pipe()
-        if not terminal:
-            fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _SMALLEST_PIPE)
         self._output = bytearray()
+        self._notes = tempfile.TemporaryDirectory()
+        paced = set(PACED) <= set(arguments)
+        self._leash = _Leash(Path(self._notes.name, "leash"), 0 if paced else None)
         environment = {**os.environ, **(env or {})}
-        self._process = Forked(arguments, cwd=cwd, stdout=writing, env=environment)
+        self._process = Forked(
+            arguments,
+            cwd=cwd,
+            stdout=writing,
+            env=environment,
+            prepare=self._leash.fit if paced else None,
+        )
         os.close(writing)
         self.pid = self._process.pid
 
@@ -55,6 +76,7 @@ class Launch:
     def __exit__(self, *_):
         self._process.kill_all()
         os.close(self._reading)
+        self._notes.cleanup()
 
     @property
     def output(self):
@@ -62,6 +84,7 @@ class Launch:
 
     def reach(self, step):
         """Read up to the loss monitor's line of `step`."""
+        self._leash.allow(step + _SLACK)
         line = re.compile(rf"step {step:,}  train/loss".encode())
         while not line.search(self._output[-200:]):
             assert self._read(64), f"it ended before step {step}\n{self.output}"
@@ -72,6 +95,9 @@ class Launch:
             os.dup2(nothing.fileno(), self._reading)
 
     def finish(self, status=0):
+        """A run that is expected to stop stays on its leash, so that it cannot finish first."""
+        if status == 0:
+            self._leash.allow(None)
         while self._read(2**16):
             pass
         assert self._process.wait(_PATIENCE_SECONDS) == status, self.output[-3000:]

@@ -183,9 +183,23 @@ def test_a_directory_with_foreign_results_is_left_alone(name, tmp_path):
     assert (tmp_path / "run" / name).read_text() == '{"mine": 1}'
 
 
-def test_a_change_that_no_step_would_follow_is_not_recorded_as_made(finished):
+@pytest.mark.parametrize(
+    ("more", "killed"),
+    [
+        ((), False),
+        ((), True),
+        (("objective.metric=valid/accuracy",), False),
+        (("callbacks.early_stopping.patience=50",), False),
+        (("mode=check",), False),
+    ],
+)
+def test_a_change_that_no_step_would_follow_is_refused(more, killed, finished):
+    if killed:
+        (finished / "summary.json").unlink()
     before = contents(finished)
-    assert "nothing was changed: optimizer.lr" in fit(finished, "optimizer.lr=0.5")
+    output = fit(finished, "optimizer.lr=0.5", *more, status=2)
+    assert "finished with optimizer.lr=0.003" in output
+    assert "valid/accuracy" not in output
     assert contents(finished) == before
 
 

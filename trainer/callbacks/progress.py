@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -76,19 +76,46 @@ class Progress(Observer):
             self._screen.say(_GAP.join(parts.values()))
 
     def _draw(self, parts: dict[str, str], step: int) -> None:
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
-        from rich.text import Text
+        dispensable = (*self._validation, "epoch", "speed", "left", "loss")
+        _draw_bar(self._screen, step, self._last_step, parts, dispensable)
 
-        room = shutil.get_terminal_size().columns - _BAR_WIDTH - len(_GAP)
-        # On a narrow terminal whole parts go, as half a number would mislead.
-        for name in (*self._validation, "epoch", "speed", "left", "loss"):
-            if len(_GAP.join(parts.values())) > room:
-                parts.pop(name, None)
-        line = Table.grid(padding=(0, len(_GAP)))
-        line.add_column(min_width=_BAR_WIDTH)
-        line.add_row(
-            ProgressBar(total=self._last_step, completed=step, width=_BAR_WIDTH),
-            Text(_GAP.join(parts.values()), no_wrap=True, overflow="ellipsis"),
-        )
-        self._screen.show(line)
+
+class RowProgress:
+    """The bar of `eval` and `predict`. It writes nothing to a log."""
+
+    def __init__(self, screen: Screen, total: int) -> None:
+        self._screen = screen
+        self._total = total
+        self._done = 0
+        self._began = self._due = time.monotonic()
+
+    def advance(self, rows: int) -> None:
+        self._done, now = self._done + rows, time.monotonic()
+        if self._screen.interactive and now >= self._due:
+            self._due = now + _REDRAW_SECONDS
+            parts = {"rows": f"row {self._done:,}/{self._total:,}"}
+            if self._done > rows:  # the first pass is a slow one
+                left = (now - self._began) * (self._total / self._done - 1)
+                parts["left"] = f"{timedelta(seconds=round(left))} left"
+            _draw_bar(self._screen, self._done, self._total, parts, dispensable=["left"])
+
+
+def _draw_bar(
+    screen: Screen, done: int, total: int | None, parts: dict[str, str], dispensable: Iterable[str]
+) -> None:
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    room = shutil.get_terminal_size().columns - _BAR_WIDTH - len(_GAP)
+    # On a narrow terminal whole parts go, as half a number would mislead.
+    for name in dispensable:
+        if len(_GAP.join(parts.values())) > room:
+            parts.pop(name, None)
+    line = Table.grid(padding=(0, len(_GAP)))
+    line.add_column(min_width=_BAR_WIDTH)
+    line.add_row(
+        ProgressBar(total=total, completed=done, width=_BAR_WIDTH),
+        Text(_GAP.join(parts.values()), no_wrap=True, overflow="ellipsis"),
+    )
+    screen.show(line)

@@ -1,57 +1,63 @@
-"""Where an export may go, and writing it there whole or not at all."""
+"""Writing `output=`: a file whole or not at all, and a pipe or a device as a stream."""
 
 import errno
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from trainer.checkpoint import manifest
 from trainer.errors import RunError, refuse
 from trainer.rundir.files import replacing
-from trainer.rundir.paths import RunDir
 
-_KEY = "output"
+KEY = "output"
 _STORAGE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO}
+_MOST_LINKS = 40  # as many as Linux follows
 
 
-def check_destination(output: Path, sources: Mapping[str, str | None]) -> None:
-    """Refuse a run's own files, whichever run it is, and the `sources` (by their config keys)."""
-    with _writing(output):
-        if output.exists() and not output.is_file():
-            raise refuse(_KEY, "Something that is not a file has this name. Choose another.")
-        for key, path in sources.items():
-            if path and output.exists() and Path(path).exists() and output.samefile(path):
-                raise refuse(_KEY, f"It is the file that {key} names. Choose another name.")
-        for place in (output.parent.resolve() / output.name, output.resolve()):
-            if run := _owner(place):
-                raise refuse(_KEY, f"It would be among the files that {run} keeps. Choose another.")
+def is_stream(output: Path) -> bool:
+    """Whether it is written in place: a pipe, a device, or a descriptor such as `/dev/stdout`."""
+    special = output.exists() and not (output.is_file() or output.is_dir())
+    return special or descriptor_of(output) is not None
 
 
-def _owner(path: Path) -> Path | None:
-    for folder in path.parents:
-        run = RunDir(folder)
-        # A project may have a config.yaml too; a mirror may have nothing but checkpoints.
-        is_run = run.launch.is_file() or any(run.checkpoints.glob(f"step-*/{manifest.NAME}"))
-        if is_run and (path in vars(run).values() or path.is_relative_to(run.checkpoints)):
-            return folder
-    is_checkpoint = (path.parent / manifest.NAME).is_file()
-    return path.parent if is_checkpoint and manifest.TENSOR_FILE.fullmatch(path.name) else None
+def descriptor_of(output: Path) -> int | None:
+    """The descriptor of this process to which `output` leads."""
+    descriptors = Path("/proc/self/fd").resolve()
+    for _ in range(_MOST_LINKS):
+        if not output.is_symlink():
+            return None
+        if output.parent.resolve() == descriptors:
+            return int(output.name)
+        output = output.parent / output.readlink()
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
 
 
 @contextmanager
 def creating(output: Path) -> Iterator[BinaryIO]:
-    with _writing(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(output) as file:
-            yield file
+    """The open output. A symbolic link stays, and its target is written."""
+    with writing(output):
+        if is_stream(output):
+            # Opened anew, a descriptor's file would lose what `>>` is to add to.
+            descriptor = descriptor_of(output)
+            stream = os.open(output, os.O_WRONLY) if descriptor is None else os.dup(descriptor)
+            with os.fdopen(stream, "wb") as file:
+                yield file
+        else:
+            target = output.resolve()
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target) as file:
+                yield file
 
 
 @contextmanager
-def _writing(output: Path) -> Iterator[None]:
+def writing(output: Path) -> Iterator[None]:
+    """Turns an `OSError` into one that the user can read."""
     try:
         yield
+    except BrokenPipeError:
+        raise RunError(f"{output} was closed by its reader before the end.") from None
     except OSError as error:
         if error.errno in _STORAGE_ERRORS:
             raise RunError(f"{output} could not be written: {error.strerror}.") from None
-        raise refuse(_KEY, f"It cannot be written: {error.strerror}.") from None
+        raise refuse(KEY, f"It cannot be written: {error.strerror}.") from None

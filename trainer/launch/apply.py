@@ -14,14 +14,14 @@ from trainer.data.predictions import format_predictions, formula_notices
 from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
-from trainer.export.destination import check_destination, creating
+from trainer.export.destination import creating
 from trainer.launch.comparison import comparison
 from trainer.launch.generate import continue_prompt, for_terminal, read_prompt
 from trainer.launch.opening import open_model
+from trainer.launch.output import announce, check_output
 from trainer.launch.request import Request
 from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.files import strict_json
-from trainer.rundir.paths import RunDir
 from trainer.spec.checks import generation_keys
 from trainer.spec.run import RunSpec
 from trainer.wording import counted, printable
@@ -33,13 +33,14 @@ _NOT_TEXT_TABLES = {".gz", ".zip", ".json", ".jsonl", ".npy", ".parquet", ".xls"
 def evaluate(request: Request) -> int:
     """Score `input`, or the run's held-out splits. `output` gets the metrics as JSON."""
     with open_model(request) as model, confidential(bool(request.spec.checkpoint.key_file)):
-        return _evaluate(request.spec, model)
+        return _evaluate(request, model)
 
 
-def _evaluate(spec: RunSpec, model: Opened) -> int:
+def _evaluate(request: Request, model: Opened) -> int:
+    spec = request.spec
     problems = Problems()
     with problems.collect():
-        _check_output(spec)
+        _check_output(request)
     with problems.collect():
         splits = _splits_to_score(spec, model.preprocessing)
     problems.raise_if_any()
@@ -49,15 +50,18 @@ def _evaluate(spec: RunSpec, model: Opened) -> int:
         for split_name, split in splits.items()
         for name, value in engine.evaluate(model.forward, model.task, split, model.device).items()
     }
+    sizes = " and ".join(counted(len(split), f"{name} row") for name, split in splits.items())
+    classes = model.preprocessing.classes or []
+    context = comparison(model.task, classes, splits, metrics)
+    lines = [printable(f"Scored {sizes} with {model.description}."), *legend(context)]
+    lines += _metric_lines(metrics, baseline_scores(context), classes)
+    lines = list(filter(None, [*lines, verdict(context)]))
     if spec.output:
         with creating(Path(spec.output)) as file:
             file.write(f"{strict_json(metrics, indent=2)}\n".encode())
-    sizes = " and ".join(counted(len(split), f"{name} row") for name, split in splits.items())
-    print(printable(f"Scored {sizes} with {model.description}."))
-    classes = model.preprocessing.classes or []
-    context = comparison(model.task, classes, splits, metrics)
-    lines = [*legend(context), *_metric_lines(metrics, baseline_scores(context), classes)]
-    print(*filter(None, [*lines, verdict(context)]), sep="\n")
+        announce(Path(spec.output), *lines)
+    else:
+        print(*lines, sep="\n")
     return EXIT_DONE
 
 
@@ -71,20 +75,21 @@ def _predict(request: Request, model: Opened) -> int:
     spec = request.spec
     task = model.preprocessing.task_type
     if task == "language_model":
-        return _predict_text(spec, model)
+        return _predict_text(request, model)
     problems = Problems()
     for key in ["prompt"] * bool(spec.prompt) + generation_keys(request.composition.stack.origins):
         problems.add(key, f"It is for a language model, and this one does {task} of input=FILE.")
     problems.raise_if_any()
-    return _predict_rows(spec, model)
+    return _predict_rows(request, model)
 
 
-def _predict_text(spec: RunSpec, model: Opened) -> int:
+def _predict_text(request: Request, model: Opened) -> int:
+    spec = request.spec
     features = cast(TextFeatures, model.preprocessing.features)
     problems = Problems()
     notices: list[str] = []
     with problems.collect():
-        _check_output(spec)
+        _check_output(request)
     with problems.collect():
         prompt = read_prompt(spec, features, notices)
     problems.raise_if_any()
@@ -97,11 +102,12 @@ def _predict_text(spec: RunSpec, model: Opened) -> int:
     else:
         with creating(Path(spec.output)) as file:
             file.write(f"{text}\n".encode())
-        print(printable(f"Wrote the text to {spec.output}, with {model.description}."))
+        announce(Path(spec.output), f"Wrote the text to {spec.output}, with {model.description}.")
     return EXIT_DONE
 
 
-def _predict_rows(spec: RunSpec, model: Opened) -> int:
+def _predict_rows(request: Request, model: Opened) -> int:
+    spec = request.spec
     assert spec.input is not None  # the schema's cross-check requires it, or a prompt
     suffix = Path(spec.output or "").suffix.lower()
     problems = Problems()
@@ -109,7 +115,7 @@ def _predict_rows(spec: RunSpec, model: Opened) -> int:
     if suffix in _NOT_TEXT_TABLES:
         problems.add("output", f"Predictions are written as .csv or .tsv, not as {suffix}.")
     with problems.collect():
-        _check_output(spec)
+        _check_output(request)
     with problems.collect():
         inputs, carried = read_inputs(
             spec.data, Path(spec.input), "input", model.preprocessing, notices
@@ -134,7 +140,7 @@ def _predict_rows(spec: RunSpec, model: Opened) -> int:
         with creating(Path(spec.output)) as file:
             file.writelines(blocks)
         count = counted(len(outputs), "prediction")
-        print(printable(f"Wrote {count} to {spec.output}, with {model.description}."))
+        announce(Path(spec.output), f"Wrote {count} to {spec.output}, with {model.description}.")
     return EXIT_DONE
 
 
@@ -152,24 +158,9 @@ def _splits_to_score(spec: RunSpec, fitted: Preprocessing) -> dict[str, Split]:
     raise refuse("input", "There are no held-out rows to score. Give labelled data: input=FILE.")
 
 
-def _check_output(spec: RunSpec) -> None:
-    """The output must not take the place of anything that this command or the run reads."""
-    if spec.output is None:
-        return
-    output = Path(spec.output)
-    sources = {
-        "input": spec.input,
-        "weights": spec.weights,
-        "data.path": spec.data.path,
-        "data.valid": spec.data.valid,
-        "data.test": spec.data.test,
-        "checkpoint.key_file": spec.checkpoint.key_file,
-    }
-    check_destination(output, {key: path for key, path in sources.items() if isinstance(path, str)})
-    if spec.run_dir:
-        run = RunDir(Path(spec.run_dir).resolve())
-        if output.resolve() in (*vars(run).values(), Path(f"{run.model}.enc")):
-            raise refuse("output", "It is one of the run's own files. Choose another name.")
+def _check_output(request: Request) -> None:
+    if request.spec.output:
+        check_output(request, Path(request.spec.output))
 
 
 def _tell(notices: Iterable[str]) -> None:

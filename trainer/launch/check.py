@@ -9,25 +9,27 @@ from trainer.build.plan import Plan
 from trainer.callbacks.screen import Screen
 from trainer.engine.sink import BadStepError
 from trainer.errors import EXIT_DONE, RunError, refuse
-from trainer.export.destination import check_destination, creating
+from trainer.export.destination import creating
 from trainer.launch import cluster
 from trainer.launch.config.library import SUFFIXES
 from trainer.launch.describe import plan_lines
+from trainer.launch.finished import refuse_unused_changes
 from trainer.launch.layout_lines import layout_entries
+from trainer.launch.output import check_output
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import Request
 from trainer.runtime.device import occupy
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
-from trainer.spec.run import RunSpec
 
 _JSON = ".json"
 
 
 def check(request: Request) -> int:
     if output := request.spec.output:
-        _check_output(Path(output), request.spec)
+        _check_output(Path(output), request)
     preparation, screen = prepare_run(request), Screen()
+    refuse_unused_changes(preparation)
     plan, parallel = preparation.plan, preparation.plan.spec.parallel
     # A layout is planned far from its hosts, whose address a scheduler may choose.
     if plan.partition is None or parallel.rendezvous:
@@ -51,12 +53,11 @@ def check(request: Request) -> int:
     return EXIT_DONE
 
 
-def _check_output(output: Path, spec: RunSpec) -> None:
+def _check_output(output: Path, request: Request) -> None:
     if output.suffix.lower() not in (*SUFFIXES, _JSON):
         reason = "mode=check writes a recipe, so the name must end in .yaml; or in .json, a layout."
         raise refuse("output", reason)
-    files = {f"data.{name}": getattr(spec.data, name, None) for name in ("path", "valid", "test")}
-    check_destination(output, {key: path for key, path in files.items() if isinstance(path, str)})
+    check_output(request, output)
 
 
 def _try_one_batch(plan: Plan) -> float:

@@ -1,8 +1,6 @@
 """The `train` command: arguments in, an exit status out, and no traceback for a user's mistake."""
 
-import io
-import os
-import select
+import errno
 import signal
 import sys
 import textwrap
@@ -20,39 +18,31 @@ from trainer.errors import (
     RunError,
     refuse,
 )
+from trainer.launch import streams
 from trainer.launch.importing import kept_for_good
 from trainer.spec.redaction import redacted
 from trainer.wording import counted, without_controls
 
 MAX_PROBLEMS_SHOWN = 50
 SWEEP_FLAGS = ("-m", "--multirun")
+_PATIENCE_SECONDS = 2
 
 
 def main() -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A column's name must not end a run because the locale cannot spell it.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    streams.install()
     try:
         status = run(sys.argv[1:])
-        print(end="", flush=True)
+        sys.stdout.flush()
+        # Whoever has sent a signal wants the command to end, whether or not it is read.
+        streams.catch_up(_PATIENCE_SECONDS if status > EXIT_SIGNAL_BASE else None)
     except KeyboardInterrupt:
         status = EXIT_SIGNAL_BASE + signal.SIGINT
-    except BrokenPipeError:
-        if not _silence_closed_outputs():
-            raise
+    except streams.OutputError as error:
         status = EXIT_SIGNAL_BASE + signal.SIGPIPE
+        if error.errno != errno.EPIPE:
+            print(f"error: Standard output cannot be written: {error.strerror}.", file=sys.stderr)
+            status = EXIT_FAILED
     sys.exit(status)
-
-
-def _silence_closed_outputs() -> bool:
-    """Whether a reader has left. Python flushes again as it exits, and would complain again."""
-    poll = select.poll()
-    for descriptor in (1, 2):
-        poll.register(descriptor, select.POLLERR | select.POLLHUP)
-    closed = [descriptor for descriptor, _ in poll.poll(0)]
-    for descriptor in closed:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    return bool(closed)
 
 
 def run(words: Sequence[str]) -> int:
@@ -84,12 +74,15 @@ def _dispatch(words: Sequence[str]) -> int:
     if set(SWEEP_FLAGS) & set(words):
         from trainer.launch.sweep.command import sweep
 
+        streams.stop_waiting()
         try:
             return sweep([word for word in words if word not in SWEEP_FLAGS], _home())
         except InputError as error:
             return _refused(error.problems, "the sweep")
 
     request = load_request(words, _home())
+    if request.spec.mode in ("fit", "drill"):
+        streams.stop_waiting()
     for notice in request.notices:
         print(without_controls(f"note: {notice}"), file=sys.stderr)
     try:

@@ -18,10 +18,10 @@ def _target(spec: RunSpec) -> Path | None:
 
 def check(spec: RunSpec) -> None:
     if output := _target(spec):
-        from trainer.launch.export import check_output
+        from trainer.launch.export import check_format
 
         try:
-            check_output(spec, output)
+            check_format(spec, output)
         except InputError as error:
             raise InputError(*(replace(p, subject=_KEY) for p in error.problems)) from None
 

@@ -13,15 +13,15 @@ from trainer.checkpoint.sources import KeyFile, Source, open_source, stored_weig
 from trainer.checkpoint.warm_start import load_exactly
 from trainer.data import Preprocessing
 from trainer.errors import EXIT_DONE, Problems, did_you_mean, refuse
-from trainer.export.destination import check_destination, creating
+from trainer.export.destination import creating
 from trainer.export.onnx_graph import write_onnx
 from trainer.export.program import write_program
 from trainer.export.weights import PREPROCESSING, write_mindspore, write_safetensors
 from trainer.extras import require
+from trainer.launch.output import announce, check_output
 from trainer.launch.request import Request
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import RunSpec
-from trainer.wording import escaped
 
 _WEIGHTS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
 _GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
@@ -33,12 +33,12 @@ def export(request: Request) -> int:
     assert spec.output is not None
     output = Path(spec.output)
     suffix = output.suffix.lower()
-    check_output(spec, output)
+    check_export(request, output)
     if suffix == _JSON:
         text = _preprocessing(spec).model_dump_json(indent=2)
         with creating(output) as file:
             file.write(f"{text}\n".encode())
-        print(escaped(f"Exported the preprocessing, not encrypted, to {output}"))
+        announce(output, f"Exported the preprocessing, not encrypted, to {output}")
         return EXIT_DONE
     source = _open(spec)
     if suffix == ".safetensors" and spec.input is None:
@@ -52,15 +52,27 @@ def export(request: Request) -> int:
         model = _model(spec, preprocessing, source)
         with creating(output) as file:
             _GRAPHS[suffix](file, model, preprocessing, spec.checkpoint.key_file)
-    print(escaped(f"Exported {source.description} to {output}"))
+    announce(output, f"Exported {source.description} to {output}")
     if source.encrypted:
-        print(escaped(f"note: the source is encrypted, but {output.name} is not."))
+        announce(output, f"note: the source is encrypted, but {output.name} is not.")
     if suffix in _GRAPHS and spec.checkpoint.key_file:
-        print("note: its preprocessing stays encrypted. output=NAME.json writes that in the clear.")
+        announce(
+            output,
+            "note: its preprocessing stays encrypted. output=NAME.json writes that in the clear.",
+        )
     return EXIT_DONE
 
 
-def check_output(spec: RunSpec, output: Path) -> None:
+def check_export(request: Request, output: Path) -> None:
+    problems = Problems()
+    with problems.collect():
+        check_format(request.spec, output)
+    with problems.collect():
+        check_output(request, output)
+    problems.raise_if_any()
+
+
+def check_format(spec: RunSpec, output: Path) -> None:
     problems, suffix = Problems(), output.suffix.lower()
     if suffix not in (suffixes := [*_WEIGHTS, *_GRAPHS, _JSON]):
         hint = did_you_mean(suffix, suffixes)
@@ -77,14 +89,6 @@ def check_output(spec: RunSpec, output: Path) -> None:
     if suffix == ".onnx":
         with problems.collect():
             require("output", "onnx", "onnx", "onnxscript")
-    with problems.collect():
-        init_from = spec.model.init_from
-        sources = {
-            "input": spec.input,
-            "checkpoint.key_file": spec.checkpoint.key_file,
-            "model.init_from": init_from.path if init_from else None,
-        }
-        check_destination(output, sources)
     problems.raise_if_any()
 
 

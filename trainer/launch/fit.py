@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,16 @@ from trainer.build.preprocessing_file import save_preprocessing
 from trainer.build.station import Desk
 from trainer.callbacks.screen import Screen
 from trainer.checkpoint import checks, mirror
-from trainer.checkpoint.result import read_weights, result_path
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine import recompute
 from trainer.errors import EXIT_DONE, InputError, RunError, refuse
 from trainer.launch import cluster, exit_export, joining
+from trainer.launch.config.paths import exists
 from trainer.launch.describe import opening_lines
 from trainer.launch.ending import closing_lines, summarize
+from trainer.launch.finished import is_complete, refuse_unused_changes
 from trainer.launch.foreign_files import refuse_foreign_files
+from trainer.launch.job import JOB_MARKER, claim_directory, settings_digest
 from trainer.launch.preparation import Preparation, prepare_run
 from trainer.launch.report import leave_report
 from trainer.launch.request import Request
@@ -36,10 +39,7 @@ from trainer.rundir.files import read_json, write_json
 from trainer.rundir.hold import check_in_place, held, holding
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
-from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
-
-_CAN_REOPEN = ("epochs", "steps", "callbacks.early_stopping", "objective.")
 
 
 def fit(request: Request) -> int:
@@ -60,21 +60,25 @@ class _Launch:
         self._began_at = time.time()
 
     def lead(self, request: Request) -> int:
-        if request.spec.run_dir is None and (job := cluster.job_name()):
-            request = request.at(Path("runs", request.name, job)).reload()
         # A new run gets no directory until it has passed every check.
         existing = request.spec.run_dir and (request.saved or request.spec.checkpoint.mirror)
         preparation = None if existing else prepare_run(request)
+        is_ours = not (request.spec.run_dir and exists(request.spec.run_dir))
+        if preparation and request.spec.run_dir is None and (job := cluster.job_name()):
+            request = request.at(_job_directory(preparation, job)).reload()
+            if request.saved or request.spec.checkpoint.mirror:
+                preparation = None
         if request.spec.run_dir is None:
             mirror.check_free(Path("runs", request.name), request.spec.checkpoint, self._tell)
         run = RunDir(request.spec.run_dir or new_directory(request.name))
-        with locked(run), holding(run):
+        with locked(run), holding(run), _removed_if_unused(run, is_ours):
             if preparation is None or run.holds_run():
                 request = self._reopen(request, run)
                 preparation = prepare_run(request)
-                if self._has_nothing_to_do(preparation.request, run):
-                    mirror.update(run, preparation.plan.spec.checkpoint, self._tell)
-                    return EXIT_DONE
+                refuse_unused_changes(preparation)
+                # Further hosts are on their way, and need to be told.
+                if not self._listener and is_complete(preparation.request, run):
+                    return self._repeat_ending(preparation.plan.spec, run)
             refuse_foreign_files(run, preparation.plan.spec, preparation.request.changes)
             return self._train(preparation, run)
 
@@ -88,24 +92,13 @@ class _Launch:
         if "message" in fields:
             self._screen.say(fields["message"])
 
-    def _has_nothing_to_do(self, request: Request, run: RunDir) -> bool:
-        summary = read_json(run.summary)
-        # Further hosts are on their way, and need to be told.
-        if summary.get("status") != "finished" or self._listener:
-            return False
-        changes = [change for change in request.changes if change.role is not Role.PLACEMENT]
-        idle = [change.key for change in changes if change.role is Role.SHAPING]
-        reopened = any(change.key.startswith(_CAN_REOPEN) for change in changes)
-        if reopened or (changes and not idle) or not _has_sound_result(run, request.spec):
-            return False
-        lines = ["There is nothing left to train."]
-        if idle:
-            lines.append(
-                f"So nothing was changed: {', '.join(change.key for change in changes)} can only "
-                "take effect with a larger epochs or steps, or in a new run_dir."
-            )
-        self._screen.say("\n".join([*lines, *closing_lines(summary, request.spec, run)]))
-        return True
+    def _repeat_ending(self, spec: RunSpec, run: RunDir) -> int:
+        if not run.report.exists():
+            leave_report(run, self._screen.say)
+        mirror.update(run, spec.checkpoint, self._tell)
+        lines = closing_lines(read_json(run.summary), spec, run)
+        self._screen.say("\n".join(["There is nothing left to train.", *lines]))
+        return EXIT_DONE
 
     def _train(self, preparation: Preparation, run: RunDir) -> int:
         request = preparation.request.at(run.path)
@@ -139,6 +132,8 @@ class _Launch:
             if outcome.status == "stopped":
                 exit_export.export(request, summary["saved_step"], recorder.event)
             recorder.event(outcome.status, step=summary["steps"], reason=outcome.reason)
+            # The summary comes last: once it is there, no kill can lose a file of the run.
+            leave_report(run, self._screen.say, summary)
             try:
                 write_json(own.summary, summary)
             except OSError as error:
@@ -146,7 +141,6 @@ class _Launch:
                 raise RunError("\n".join(filter(None, [outcome.reason, failure]))) from None
             if outcome.report:
                 mirror.update(run, plan.spec.checkpoint, self._tell)
-        leave_report(run, self._screen.say)
         if outcome.problems:
             raise InputError(*outcome.problems)
         self._screen.say("\n".join(closing_lines(summary, plan.spec, run)))
@@ -180,10 +174,26 @@ class _Launch:
                 rendezvous.close(outcome.exit_status if outcome else None)
 
 
-def _has_sound_result(run: RunDir, spec: RunSpec) -> bool:
-    with contextlib.suppress(RunError):
-        return bool(result_path(run) and read_weights(run, spec.checkpoint, None))
-    return False
+def _job_directory(preparation: Preparation, job: str) -> Path:
+    # Without what each `auto` came to, as a requeued job may get another machine.
+    request = preparation.request.reload()
+    digest = settings_digest(request.spec, preparation.plan.dataset.preprocessing.fingerprint)
+    return claim_directory(Path("runs", request.name, job), digest)
+
+
+@contextlib.contextmanager
+def _removed_if_unused(run: RunDir, is_ours: bool) -> Iterator[None]:
+    """A launch that fails before it has made a run takes away the directory that it made."""
+    try:
+        yield
+    except (InputError, RunError):
+        with contextlib.suppress(OSError):
+            own = {run.lock, run.path / JOB_MARKER}
+            if is_ours and set(run.path.iterdir()) <= own:
+                for file in own:
+                    file.unlink(missing_ok=True)
+                run.path.rmdir()
+        raise
 
 
 def new_directory(name: str) -> Path:

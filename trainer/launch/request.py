@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import Problem, refuse
+from trainer.export.destination import creating
 from trainer.launch.config.changes import Change, find_changes
 from trainer.launch.config.compose import Command, Composition, compose
 from trainer.launch.config.layers import SAVED
@@ -155,11 +156,8 @@ class Request:
         origins, typed = self.composition.stack.origins, self.composition.launch.stated
         stated = {key for key, origin in origins.items() if origin != SAVED or dotted(key) in typed}
         values = _own(written(tree, self.composition.unresolved), ROOT, stated)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(path, f"# train +experiment={path.stem}\n{dump_yaml(values)}")
-        except OSError as error:
-            raise refuse("output", f"It cannot be written: {error.strerror}.") from None
+        with creating(path) as file:
+            file.write(f"# train +experiment={path.stem}\n{dump_yaml(values)}".encode())
 
 
 def _own(node: Tree, shape: Shape, stated: Collection[Key], at: Key = ()) -> Tree:

@@ -4,20 +4,23 @@ It is made from the directory's files alone, takes no lock, and imports neither 
 """
 
 from pathlib import Path
+from typing import Any
 
 from trainer.rundir.files import write_text
 from trainer.rundir.paths import SWEEP_RESULTS, RunDir
 
 
-def write_report(run: RunDir, output: Path | None = None) -> Path:
-    """Write the page of the run or sweep in this directory, and return its path."""
+def report_page(run: RunDir, summary: dict[str, Any] | None = None) -> str:
+    """The page of the run or sweep in this directory. `summary` is one that is yet to be stored."""
     if run.holds_sweep():
         from trainer.report.sweep import sweep_page
 
-        page = sweep_page(run.path / SWEEP_RESULTS)
-    else:
-        from trainer.report.run import run_page
+        return sweep_page(run.path / SWEEP_RESULTS)
+    from trainer.report.run import run_page
 
-        page = run_page(run)
-    write_text(output or run.report, page)
-    return output or run.report
+    return run_page(run, summary)
+
+
+def write_report(run: RunDir, summary: dict[str, Any] | None = None) -> Path:
+    write_text(run.report, report_page(run, summary))
+    return run.report

@@ -4,6 +4,7 @@ import selectors
 import socket
 from collections.abc import Callable
 
+from trainer.launch import streams
 from trainer.runtime.channel import Channel, Message
 
 TICK_SECONDS = 0.05
@@ -36,6 +37,7 @@ class Reactor:
 
     def turn(self) -> None:
         """Handle what is ready, or wait one tick for it."""
+        streams.send_waiting()
         for key, _ in self._selector.select(TICK_SECONDS):
             if self._selector.get_map().get(key.fd) is key:  # an earlier handler may drop it
                 key.data()

@@ -6,6 +6,7 @@ from pathlib import Path
 from trainer.errors import EXIT_DONE, refuse
 from trainer.launch import cluster
 from trainer.launch.config.library import Library
+from trainer.launch.job import claim_directory, find_directory, settings_digest
 from trainer.launch.sweep.composing import compose_point, first_request, for_each
 from trainer.launch.sweep.settings import read_settings
 from trainer.launch.sweep.space import parse_space
@@ -23,7 +24,9 @@ def sweep(words: Sequence[str], home: Path) -> int:
         raise refuse("run_dir", "It holds a single run. A sweep needs a directory of its own.")
     directory = Path(request.spec.run_dir) if request.spec.run_dir else None
     if directory is None and (job := cluster.job_name()):
-        directory = home / "runs" / request.name / job
+        digest = settings_digest(request.spec, [p.name for p in points], space.hydra_words)
+        choose = find_directory if request.spec.mode == "check" else claim_directory
+        directory = choose(home / "runs" / request.name / job, digest)
     composed = for_each(points, lambda point: compose_point(point, home, directory))
 
     from trainer.launch.sweep.sweep import Sweep

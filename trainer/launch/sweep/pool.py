@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from trainer.errors import EXIT_FAILED
+from trainer.launch import streams
 from trainer.launch.supervisor.signals import STOP_SIGNALS, Signals
 from trainer.runtime.cores import allowed_cores
 
@@ -59,6 +60,7 @@ class Pool:
         try:
             while self._running or (waiting and not self._signals.received):
                 on_tick()
+                streams.send_waiting()
                 if self._signals.insisted:
                     self._signal(signal.SIGKILL)
                 elif self._signals.received and not passed_on:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trainer.checkpoint.result import result_path
 from trainer.engine.objective import Objective
 from trainer.errors import InputError, refuse
+from trainer.launch.finished import refuse_unused_changes
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import Request, load_request
 from trainer.launch.sweep.composing import Composed
@@ -79,7 +80,8 @@ class Surveyor:
         if self._capacity is None:
             # A login node may lack the jobs' GPUs.
             request = load_request([*request.command.words, "device=cpu"], request.command.home)
-        plan = prepare_run(request).plan
+        refuse_unused_changes(preparation := prepare_run(request))
+        plan = preparation.plan
         if plan.spec.parallel.nodes > 1 or plan.spec.parallel.rendezvous:
             key = "parallel.nodes" if plan.spec.parallel.nodes > 1 else "parallel.rendezvous"
             raise refuse(key, "Each point of a sweep runs on one host, on ports of its own.")

@@ -1,0 +1,65 @@
+"""A command on a run that has no step left to take."""
+
+import contextlib
+from typing import Any
+
+from trainer.build.plan import Plan
+from trainer.checkpoint.result import read_weights, result_path
+from trainer.errors import Problems, RunError
+from trainer.launch.preparation import Preparation
+from trainer.launch.request import Change, Request
+from trainer.rundir.files import read_json
+from trainer.rundir.paths import RunDir
+from trainer.spec.base import Role
+from trainer.spec.schedule import AnnealingSpec
+from trainer.spec.wording import spelled
+
+_LENGTHS = ("epochs", "steps")
+_CHOOSE_THE_BEST = ("objective.", "eval_every", "callbacks.evaluate_at")
+_CHOOSES_THE_RESULT = "callbacks.early_stopping.restore_best"
+
+
+def is_complete(request: Request, run: RunDir) -> bool:
+    """Whether the run has finished under these very settings, and its result can be read."""
+    unchanged = all(change.role is Role.PLACEMENT for change in request.changes)
+    if unchanged and read_json(run.summary).get("status") == "finished":
+        with contextlib.suppress(RunError):
+            return bool(result_path(run) and read_weights(run, request.spec.checkpoint, None))
+    return False
+
+
+def refuse_unused_changes(preparation: Preparation) -> None:
+    """The old result must not pass for that of settings under which no step was taken."""
+    plan, progress, changes = preparation.plan, preparation.progress, preparation.request.changes
+    if progress is None or _goes_on(plan, progress, changes):
+        return
+    problems = Problems()
+    for change in changes:
+        if _needs_a_step(change, plan, stopped_early=bool(progress.get("stop_reason"))):
+            problems.add(
+                change.key,
+                f"The run has finished with {change.key}={spelled(change.old)}, so no step would "
+                "use this. Give a new run_dir, or train on with a larger epochs or steps.",
+            )
+    problems.raise_if_any()
+
+
+def _goes_on(plan: Plan, progress: dict[str, Any], changes: list[Change]) -> bool:
+    step = progress["step"]
+    last_step = plan.timeline.from_here(step, progress["position"]).last_step
+    if step >= last_step or not progress.get("stop_reason"):
+        return step < last_step
+    # An early stop stands, unless the run is made longer or the rules for stopping change.
+    keys = [change.key for change in changes]
+    longer = last_step > progress.get("conditions", {}).get("last step", last_step)
+    return (longer and any(key in _LENGTHS for key in keys)) or any(
+        key.startswith(("callbacks.early_stopping", *_CHOOSE_THE_BEST)) for key in keys
+    )
+
+
+def _needs_a_step(change: Change, plan: Plan, stopped_early: bool) -> bool:
+    if change.key in _LENGTHS:
+        return stopped_early and isinstance(plan.spec.schedule, AnnealingSpec)
+    if change.key.startswith(_CHOOSE_THE_BEST):
+        return plan.spec.open_ended or plan.restores_best
+    return change.role is Role.SHAPING and change.key != _CHOOSES_THE_RESULT

@@ -1,0 +1,167 @@
+"""Where `output=` may go, in any mode: never in the place of an input, or of a run's own file."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainer.callbacks.screen import Screen
+from trainer.checkpoint import manifest
+from trainer.errors import InputError, refuse
+from trainer.export.destination import KEY, descriptor_of, writing
+from trainer.launch.config.library import SUFFIXES
+from trainer.launch.config.paths import anchored, exists
+from trainer.launch.config.saved import SavedRun, read_saved
+from trainer.launch.request import Request
+from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
+from trainer.spec.run import RunSpec
+from trainer.spec.shape import dotted, leaves, shape_at
+from trainer.wording import printable
+
+_DATA_KEYS = ("data.path", "data.valid", "data.test")
+_OUTPUT_KEYS = ("output", "callbacks.on_request_exit.export")
+_MODEL_KEYS = ("input", "model.init_from.path", "model.name", "data.tokenizer")
+"""They may name the folder of a model or a tokenizer."""
+# These are read without being named, as labels are beside their inputs, and no mode writes one.
+_ARRAYS_OR_CODE = re.compile(r"(?i).*((\.np[yz]|-ubyte)(\.\w+)?|\.py)")
+# No model is loaded from these.
+_RESULTS = (".onnx", ".pt2", ".html", ".htm")
+
+
+def check_output(request: Request, output: Path) -> None:
+    """Refuse an output whose writing would do harm."""
+    with writing(output):
+        descriptor_of(output)  # refuses links that go round in a circle
+        if output.is_dir():
+            raise refuse(KEY, "A folder has this name. Name a file.")
+        for place in (output.parent.resolve() / output.name, output.resolve()):
+            if run := _owner(place):
+                raise refuse(KEY, f"It would be among the files that {run} keeps. Choose another.")
+        if not output.is_file():
+            return
+        if what := _as_input(request, output):
+            raise refuse(KEY, f"It is {what}. Choose another name.")
+        if not os.access(output, os.W_OK):
+            raise refuse(KEY, "The file is write-protected. Choose another name.")
+
+
+def announce(output: Path, *lines: str) -> None:
+    """Tell of an output that is written. The lines keep out of it, and are no reason to fail."""
+    screen = Screen(sys.stderr if descriptor_of(output) == 1 else None)
+    screen.say("\n".join(map(printable, lines)))
+
+
+def _owner(path: Path) -> Path | None:
+    """The run, sweep or checkpoint whose file this is, or will be."""
+    for folder in path.parents:
+        run = RunDir(folder)
+        # A project may have a config.yaml too; a mirror may have nothing but checkpoints.
+        is_run = run.launch.is_file() or any(run.checkpoints.glob(f"step-*/{manifest.NAME}"))
+        if is_run and any(map(path.is_relative_to, _kept_by(run))):
+            return folder
+    if path.name == SWEEP_RESULTS and (path.parent / SWEEP_MARKER).exists():
+        return path.parent
+    stored = manifest.TENSOR_FILE.fullmatch
+    if (path.parent / manifest.NAME).is_file() and (
+        path.name == manifest.NAME or stored(path.name)
+    ):
+        return path.parent if any(stored(file.name) for file in path.parent.iterdir()) else None
+    return None
+
+
+def _kept_by(run: RunDir) -> list[Path]:
+    named = [path for path in vars(run).values() if path != run.path]
+    return [*named, Path(f"{run.model}.enc"), run.path / "mirror.json"]
+
+
+def _as_input(request: Request, output: Path) -> str | None:
+    """In words, which input the file is, under whatever name."""
+    status = output.stat()
+    for what, file in _inputs(request, output):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(status, file.stat()):
+                return what
+    if _ARRAYS_OR_CODE.fullmatch(output.resolve().name) or _is_picture(output):
+        return "a picture, an array or Python code, which a run may read and no mode writes"
+    # A run does not record the files that its recipes include.
+    if output.resolve().suffix in SUFFIXES and request.spec.mode != "check":
+        return "a recipe, which only mode=check writes"
+    return None
+
+
+def _inputs(request: Request, output: Path) -> Iterator[tuple[str, Path]]:
+    """The files that the command reads, and those that its run was made from."""
+    home, saved = request.command.home, _saved_run(request)
+    for spec in (request.spec, *([saved.spec] if saved else [])):
+        for key, text in _named_paths(spec):
+            path = Path(anchored(text, home))
+            yield f"the file that {key} names", path
+            if key in _DATA_KEYS or (key == "input" and spec.mode != "export"):
+                files = _data_files(path, key)
+            else:
+                files = _folder_files(path, output, home) if _may_be_folder(key) else []
+            yield from ((f"one of the files that {key} reads", file) for file in files)
+    recipes = [*request.composition.launch.recipes.values()]
+    recipes += request.composition.stack.origins.values()
+    if saved and request.spec.run_dir:
+        yield from (("a file of the run", f) for f in _run_files(RunDir(request.spec.run_dir)))
+    yield from (("one of the recipes", home / recipe) for recipe in dict.fromkeys(recipes))
+
+
+def _saved_run(request: Request) -> SavedRun | None:
+    """`mode=report` is composed without it, as it needs no sound config."""
+    if request.composition.saved is None and request.spec.run_dir:
+        with contextlib.suppress(InputError):
+            return read_saved(RunDir(request.spec.run_dir))
+    return request.composition.saved
+
+
+def _named_paths(spec: RunSpec) -> Iterator[tuple[str, str]]:
+    """Any text that is given to a user's class may be a path too."""
+    for key, value in leaves(spec.model_dump(mode="json")):
+        name = dotted(key)
+        if name not in _OUTPUT_KEYS and (shape_at(key).path or _may_be_folder(name)):
+            values = value if isinstance(value, list) else [value]
+            yield from ((name, text) for text in values if isinstance(text, str) and text)
+
+
+def _may_be_folder(key: str) -> bool:
+    return key in _MODEL_KEYS or ".args." in key
+
+
+def _data_files(path: Path, key: str) -> list[Path]:
+    """The parts of a pattern, or the arrays in a folder or beside a file."""
+    if exists(path):
+        folder = path if path.is_dir() else path.parent
+        return [file for file in folder.glob("*") if _ARRAYS_OR_CODE.fullmatch(file.name)]
+    from trainer.data.table.parts import find_parts
+
+    with contextlib.suppress(InputError):
+        return find_parts(path, key)
+    return []
+
+
+def _folder_files(path: Path, output: Path, home: Path) -> list[Path]:
+    """Which files of a folder a library or a user's class reads is unknown, so all count."""
+    if not exists(path) or not path.is_dir():
+        return []
+    if RunDir(path).holds_run():
+        return _run_files(RunDir(path))
+    if home.resolve().is_relative_to(path.resolve()) or output.suffix.lower() in _RESULTS:
+        return []
+    return [output] if output.resolve().is_relative_to(path.resolve()) else list(path.glob("*"))
+
+
+def _run_files(run: RunDir) -> list[Path]:
+    return [*_kept_by(run), *run.checkpoints.glob("*/*")]
+
+
+def _is_picture(path: Path) -> bool:
+    """By content, so that no folder has to be walked, nor a table of paths read."""
+    from trainer.data.images.decode import PictureError, read_header
+
+    with contextlib.suppress(PictureError):
+        return bool(read_header(path))
+    return False

@@ -16,12 +16,12 @@ def _target(spec: RunSpec) -> Path | None:
     return Path(on_exit.export) if on_exit and on_exit.export else None
 
 
-def check(spec: RunSpec) -> None:
-    if output := _target(spec):
-        from trainer.launch.export import check_format
+def check(request: Request) -> None:
+    if output := _target(request.spec):
+        from trainer.launch.export import check_export
 
         try:
-            check_format(spec, output)
+            check_export(request, output)
         except InputError as error:
             raise InputError(*(replace(p, subject=_KEY) for p in error.problems)) from None
 

@@ -63,7 +63,7 @@ def prepare_run(request: Request) -> Preparation:
         for callbacks in (deciders, monitors, recorders):
             callbacks.check(plan.under(request.spec), problems)
     with problems.collect():
-        exit_export.check(spec)
+        exit_export.check(request)
     if progress:
         _check_length(spec, plan, progress, problems)
     else:

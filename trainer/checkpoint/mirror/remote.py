@@ -101,8 +101,6 @@ class _Directory:
 
     def put(self, name: str, source: BinaryIO) -> None:
         path = self._prepared(name)
-        for leftover in path.parent.glob(f".{path.name}.*.partial"):
-            leftover.unlink(missing_ok=True)
         with replacing(path) as file:
             shutil.copyfileobj(source, file, 2**20)
 

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from trainer.data import prepare
+from trainer.data import prepare, read_inputs
 from trainer.errors import InputError
 from trainer.spec.data import TableSpec
 
@@ -67,3 +67,16 @@ def assert_same_examples(one, other):
         np.testing.assert_array_equal(getattr(one, name).inputs, getattr(other, name).inputs)
         np.testing.assert_array_equal(getattr(one, name).targets, getattr(other, name).targets)
     assert one.preprocessing.fingerprint == other.preprocessing.fingerprint
+
+
+def later_inputs(folder, dataset, content, notices=None, **options):
+    """What the model of `dataset` is given to predict the rows of `content`."""
+    path = write(folder, content, "later.csv")
+    notices = [] if notices is None else notices
+    return read_inputs(TableSpec(**options), path, "input", dataset.preprocessing, notices)[0]
+
+
+def later_refusal(folder, dataset, content, **options):
+    with pytest.raises(InputError) as caught:
+        later_inputs(folder, dataset, content, **options)
+    return "\n".join(f"{p.subject}: {p.reason}" for p in caught.value.problems)

@@ -183,17 +183,20 @@ def test_a_large_table_is_cached_with_the_same_inputs_and_notices(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("name", "first", "options", "warned"),
+    ("name", "first", "options", "dates"),
     [
         ("Order Date", 45_000, {}, True),
         ("created_at", 45_000.25, {}, True),
         ("shipDate", 45_000, {}, True),
         ("Order Date", 45_000, {"columns": {"Order Date": "number"}}, False),
+        ("day", 45_000, {}, True),
         ("day", 1, {}, False),
+        ("steps_per_day", 45_000, {}, False),
         ("salary_update", 45_000, {}, False),
     ],
 )
-def test_serial_dates_are_not_read_as_numbers_in_silence(tmp_path, name, first, options, warned):
+def test_serial_dates_are_told_by_name_and_range(tmp_path, name, first, options, dates):
     table = {name: [first + at % 7 for at in range(40)], "kind": two_kinds(40)}
-    notices = "\n".join(load(tmp_path, table, **options).notices)
-    assert (f'"{name}" is read as numbers' in notices) == warned
+    dataset = load(tmp_path, table, **options)
+    assert dataset.preprocessing.features.encoders[0].type == ("date" if dates else "number")
+    assert any("serial dates" in notice for notice in dataset.notices) == dates

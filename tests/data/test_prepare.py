@@ -138,7 +138,7 @@ def test_a_declared_category_may_be_spelt_like_a_missing_cell(tmp_path):
     ("labels", "task", "words"),
     [
         (["1.1", "1.10", "1.2", "1.2"], "classification", "1.10 joined the class"),
-        ([1, 2.5, 3, 4, 5, 1e9], "auto", 'line 7, column "kind": the label "1000000000.0"'),
+        ([1, 2.5, 3, 4, 5, 1e9], "regression", 'line 7, column "kind": the label "1000000000.0"'),
     ],
 )
 def test_a_doubtful_label_gets_a_notice(tmp_path, labels, task, words):

@@ -75,8 +75,12 @@ def test_the_width_is_bounded_and_falls_for_a_long_table():
     assert fit(texts + [""] * 190_000).width * 200_000 <= 2**26
 
 
-def test_only_the_start_of_a_long_text_is_read():
-    assert "<b>" not in fit(["a " * words.MAX_CHARACTERS + "b"] * 2).terms
+def test_a_text_is_cut_aloud(monkeypatch):
+    monkeypatch.setattr(words, "MAX_CHARACTERS", 100)
+    texts = ["a " * 50 + "b", "a " * 50 + "b", "a"]
+    encoder = fit(texts)
+    assert "<b>" not in encoder.terms
+    assert "2 texts cut to 100 characters" in encode(encoder, texts)[1]
 
 
 def test_it_is_saved_whole():

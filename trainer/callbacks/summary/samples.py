@@ -13,6 +13,7 @@ from trainer.data.images.features import ImagesFeatures
 from trainer.data.table.encoders import CategoryEncoder, NumberEncoder
 from trainer.data.table.features import ColumnEncoder, TableFeatures
 from trainer.data.table.truth import BooleanEncoder
+from trainer.data.table.vectors import VectorEncoder
 from trainer.data.table.words import WordsEncoder
 from trainer.data.text.features import TextFeatures
 from trainer.data.text.tokenizers import Words
@@ -75,6 +76,14 @@ def _cell(encoder: ColumnEncoder, inputs: Array) -> str:
         case BooleanEncoder():
             number = _number(encoder.number, inputs)
             return "" if number is None else str(number > 0.5).lower()
+        case VectorEncoder():
+            pairs = zip(encoder.elements[:_MOST_TERMS], inputs.tolist(), strict=False)
+            return " ".join(f"{element.restored(value):.3g}" for element, value in pairs)
+        case _ if not encoder.trend:
+            places = zip(encoder.cycles, inputs[-len(encoder.cycles) :].tolist(), strict=True)
+            return ", ".join(
+                f"{each.restored(at):.3g} of the {name}" for (name, each), at in places
+            )
         case _:
             days = _number(encoder.moment, inputs)
             # To the nearest minute: float32 holds no more.
@@ -84,6 +93,4 @@ def _cell(encoder: ColumnEncoder, inputs: Array) -> str:
 def _number(encoder: NumberEncoder, inputs: Array) -> float | None:
     if encoder.flags_missing and inputs[1]:
         return None
-    number = float(inputs[0]) * encoder.scale + encoder.mean
-    # A zero comes back as float32's rounding error.
-    return number if abs(number) > 1e-6 * abs(encoder.mean) else 0.0
+    return encoder.restored(float(inputs[0]))

@@ -1,7 +1,8 @@
 """Finds the rows of tables that have equal inputs, however their cells are spelt."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +17,12 @@ from trainer.data.copies import (
 )
 from trainer.data.spelling import value_key
 from trainer.data.table.cells import Floats, Indices, Table
+from trainer.data.table.date_encoder import DateEncoder
 from trainer.data.table.dates import CellReader
+from trainer.data.table.encoders import NumberEncoder
 from trainer.data.table.features import ColumnEncoder
 from trainer.data.table.truth import read_truth
-from trainer.spec.data.table import DateOrder
+from trainer.data.table.units import fit_notation, read_numbers
 
 Compared = Mapping[str, str]
 """The names of the input columns, each with the type of its encoder."""
@@ -36,8 +39,12 @@ class Rows:
     table: Table
     reader: CellReader
     rows: Indices
-    date_orders: Mapping[str, DateOrder] = field(default_factory=dict)
-    """The training file's, for columns that do not show theirs."""
+    encoders: Sequence[ColumnEncoder]
+    """They know how the training file wrote its numbers and dates."""
+
+    @cached_property
+    def _by_column(self) -> dict[str, ColumnEncoder]:
+        return {encoder.column: encoder for encoder in self.encoders}
 
     def columns(self, compared: Compared) -> Iterator[Values]:
         return (self._values(name, kind) for name, kind in compared.items())
@@ -50,15 +57,17 @@ class Rows:
 
     def _values(self, name: str, kind: str) -> Values:
         column = self.table.find(name) or self.table.named(name, "data.path")
+        encoder = self._by_column.get(name)
+        if isinstance(encoder, NumberEncoder | DateEncoder) and encoder.type == kind:
+            return encoder.read(column, self.reader)[self.rows]
         match kind:
             case "number":
-                return self.reader.read(column)[self.rows]
+                notation = fit_notation(column, self.reader)
+                return read_numbers(column, self.reader, notation)[self.rows]
             case "boolean":
                 return read_truth(column)[self.rows]
             case "date":
-                return self.reader.read_dates(column, self.date_orders.get(name, "auto"))[0][
-                    self.rows
-                ]
+                return self.reader.read_dates(column)[0][self.rows]
             case "category":
                 texts, indices = column.take(self.rows).distinct()
                 return pa.array(map(value_key, texts.to_pylist()), pa.large_string()).take(indices)

@@ -9,31 +9,37 @@ from trainer.data.saved import Saved
 from trainer.data.table.cells import Column, Floats
 from trainer.data.table.dates import DAY, CellReader
 from trainer.data.table.encoders import Inputs, NumberEncoder
+from trainer.data.table.zones import Zones, on_training_clock
 from trainer.spec.data.table import DateOrder
 
 Cycle = Literal["year", "month", "week", "day"]
-_CYCLES: tuple[Cycle, ...] = ("year", "month", "week", "day")
+_CYCLE_DAYS: dict[Cycle, int] = {"year": 365, "month": 30, "week": 7, "day": 1}
 
 
 class DateEncoder(Saved):
     type: Literal["date"] = "date"
     moment: NumberEncoder
     """Of the days since 1970. Its flag for "missing" serves the cycles too."""
+    trend: bool = True
+    """Whether the moment itself is an input. Its flag is one in any case."""
     cycles: list[tuple[Cycle, NumberEncoder]]
     """Those that vary in training."""
     order: DateOrder
     """Of day and month in the training file; `auto` if its dates did not depend on one."""
+    zones: Zones | None = None
+    """None reads a time that has no zone as UTC, whatever training had."""
 
     @classmethod
-    def fit(cls, column: str, seconds: Floats, order: DateOrder) -> Self:
+    def fit(cls, column: str, seconds: Floats, order: DateOrder, zones: Zones, trend: bool) -> Self:
         known = seconds[~np.isnan(seconds)]
         cycles = [
             (cycle, NumberEncoder.fit(column, places, normalize=True))
-            for cycle in _CYCLES
-            if np.ptp(places := _place_in(cycle, known))
+            for cycle, days in _CYCLE_DAYS.items()
+            # Until a cycle has come round, the place in it is the trend by another name.
+            if np.ptp(places := _place_in(cycle, known)) and (trend or np.ptp(known) >= days * DAY)
         ]
         moment = NumberEncoder.fit(column, seconds / DAY, normalize=True)
-        return cls(moment=moment, cycles=cycles, order=order)
+        return cls(moment=moment, trend=trend, cycles=cycles, order=order, zones=zones)
 
     @property
     def column(self) -> str:
@@ -41,14 +47,25 @@ class DateEncoder(Saved):
 
     @property
     def width(self) -> int:
-        return self.moment.width + len(self.cycles)
+        return self.trend + self.moment.flags_missing + len(self.cycles)
+
+    def read(self, column: Column, reader: CellReader) -> Floats:
+        seconds, _ = reader.read_dates(column, self.order)
+        if self.zones is None or column.values is not None:
+            return seconds
+        return on_training_clock(column, seconds, self.zones, reader.zone)
 
     def encode(self, column: Column, reader: CellReader, out: Inputs) -> str | None:
-        seconds, _ = reader.read_dates(column, self.order)
-        for at, (cycle, encoder) in enumerate(self.cycles, start=self.moment.width):
+        seconds = self.read(column, reader)
+        first = self.width - len(self.cycles)
+        remarks = [
             encoder.encode(replace(column, values=_place_in(cycle, seconds)), reader, out[at:][:1])
-        days = replace(column, values=seconds / DAY)
-        return self.moment.encode(days, reader, out[: self.moment.width])
+            for at, (cycle, encoder) in enumerate(self.cycles, start=first)
+        ]
+        if self.trend:
+            return self.moment.encode(replace(column, values=seconds / DAY), reader, out[:first])
+        out[:first] = np.isnan(seconds)
+        return None if first else next(filter(None, remarks), None)
 
 
 def _place_in(cycle: Cycle, seconds: Floats) -> Floats:

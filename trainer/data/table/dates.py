@@ -34,6 +34,8 @@ _EVIDENT = [
 ]
 # These are as often codes or numbers, so they are dates only where one is expected.
 _IF_EXPECTED = [rf"{_YEAR}-(?P<month>\d\d)", rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)"]
+SERIAL = r"^[1-5]\d{4}(?:[.,]\d+)?$"
+_SERIAL_OF_1970 = 25_569  # a spreadsheet counts days from 1900
 _SHORT_YEAR = rf"(?i)(?:\d\d?/\d\d?/|\d\d[-.]\d\d[-.]|\d\d?[- ]{_NAME}[- ])\d\d{_TIME}"
 
 
@@ -53,8 +55,11 @@ def is_date(column: Column) -> bool:
 class CellReader(NumberReader):
     """Reads the numbers and the dates of one table."""
 
-    def __init__(self, table: Table, decimal: DecimalMark, date_order: DateOrder) -> None:
+    def __init__(
+        self, table: Table, decimal: DecimalMark, date_order: DateOrder, zone: str | None = None
+    ) -> None:
         super().__init__(table, decimal)
+        self.zone = zone
         self._date_order = date_order
 
     def read_dates(
@@ -106,6 +111,9 @@ def _both_readings(cells: pa.StringArray) -> Floats:
             if (matched := as_mask(found.is_valid())).any():
                 seconds[:, unread[matched]] = _seconds(found.drop_null())
                 unread = unread[~matched]
+        serial = unread[as_mask(pc.match_substring_regex(encoded.dictionary.take(unread), SERIAL))]
+        days = pc.replace_substring(encoded.dictionary.take(serial), ",", ".").cast(pa.float64())
+        seconds[:, serial] = ((np.asarray(days) - _SERIAL_OF_1970) * DAY).round()
         readings[:, rows] = seconds[:, np.asarray(encoded.indices)]
     return readings
 

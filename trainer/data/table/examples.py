@@ -2,24 +2,29 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data.dataset import Split
+from trainer.data.drift import refuse_drift
 from trainer.data.labels import ClassLabel, NumberLabel
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.table.cells import Column, Indices, Table
 from trainer.data.table.dates import CellReader
-from trainer.data.table.encoders import Inputs
+from trainer.data.table.encoders import CategoryEncoder, Inputs, NumberEncoder
 from trainer.data.table.features import TableFeatures
 from trainer.data.table.matrix import Matrix
 from trainer.data.table.multilabel import MultiLabel
 from trainer.data.table.reading import read_table
+from trainer.data.table.remarks import raise_the_first, the_first
+from trainer.data.table.vectors import VectorEncoder
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.spec.data import DataSpec, TableSpec
 from trainer.wording import counted, listing, quoted
@@ -60,7 +65,19 @@ def open_table(
 ) -> tuple[Table, CellReader]:
     options = spec if isinstance(spec, TableSpec) else TableSpec()
     table = read_table(path, key, expected, notices, spec)
-    return table, CellReader(table, options.decimal, options.date_order)
+    if options.missing:
+        table = _emptied(table, options.missing)
+    return table, CellReader(table, options.decimal, options.date_order, options.time_zone)
+
+
+def _emptied(table: Table, missing: list[str]) -> Table:
+    """With the cells that `data.missing` lists made empty. `-9999` covers `-9999.0`."""
+    texts = pa.array([*missing, *(f"{text}.{'0' * n}" for text in missing for n in range(1, 7))])
+    columns = {
+        name: replace(column, cells=pc.if_else(pc.is_in(column.cells, texts), "", column.cells))
+        for name, column in table.columns.items()
+    }
+    return replace(table, columns=columns)
 
 
 def read_examples(
@@ -69,7 +86,9 @@ def read_examples(
     """The labelled rows of the file that config `key` names."""
     features, label = fitted_parts(fitted)
     table, reader = open_table(spec, path, key, label_names(label), notices)
-    return encode_examples(table, reader, features, label, notices).take()
+    examples = encode_examples(table, reader, features, label, notices)
+    check_drift(spec, table, reader, features, label, notices)
+    return examples.take()
 
 
 def read_inputs(
@@ -79,12 +98,40 @@ def read_inputs(
     features, label = fitted_parts(fitted)
     table, reader = open_table(spec, path, key, features.names, notices)
     matrix = Matrix(features, table, reader.following(features.decimal), notices)
-    rows = np.arange(len(table))
-    inputs = Examples(matrix, rows, np.zeros(len(rows), np.uint8), table.lines).take().inputs
+    check_drift(spec, table, reader, features, None, notices)
     labels = (_find_label(table, features, name) for name in label_names(label))
     used = {column.name for column in (*features.locate(table), *labels) if column}
     others = (column for column in table.columns.values() if column.name not in used)
-    return inputs, {column.name: column.cells.to_pylist() for column in others}
+    carried = {column.name: column.cells.to_pylist() for column in others}
+    rows = np.arange(len(table))
+    return Examples(matrix, rows, np.zeros(len(rows), np.uint8), rows).take().inputs, carried
+
+
+def check_drift(
+    spec: DataSpec,
+    table: Table,
+    reader: CellReader,
+    features: TableFeatures,
+    label: TableLabel | None,
+    notices: list[str],
+) -> None:
+    """Refuses a later table's columns that are unlike the training rows', unless it is allowed."""
+    reader = reader.following(features.decimal)
+    series = isinstance(spec, TableSpec) and spec.time is not None
+    pairs: list[tuple[object, Column]]
+    pairs = list(zip(features.encoders, features.locate(table), strict=True))
+    if isinstance(label, NumberLabel):
+        pairs.append((label, _locate_label(table, features, label)[0]))
+    problems = Problems()
+    remarks: list[str] = []
+    for fitted, column in pairs:
+        if isinstance(fitted, NumberEncoder | CategoryEncoder | VectorEncoder | NumberLabel):
+            with problems.collect():
+                subject = f"{table.path}, column {quoted(column.name)}"
+                mismatch = fitted.mismatch(column, reader, series)
+                refuse_drift(subject, mismatch, spec.allow_drift, remarks)
+    raise_the_first(problems, table)
+    notices += the_first(remarks)
 
 
 def encode_examples(

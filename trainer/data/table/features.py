@@ -8,21 +8,26 @@ from pydantic import Field
 from trainer.data.saved import Saved
 from trainer.data.table.cells import Column, Table
 from trainer.data.table.date_encoder import DateEncoder
-from trainer.data.table.encoders import CategoryEncoder, Encoder, NumberEncoder
+from trainer.data.table.encoders import CategoryEncoder, NumberEncoder
 from trainer.data.table.truth import BooleanEncoder
+from trainer.data.table.vectors import VectorEncoder
 from trainer.data.table.words import WordsEncoder
 from trainer.errors import did_you_mean, refuse
 from trainer.signature import Block, TableInputs
 from trainer.spec.data.table import DecimalMark
 from trainer.wording import counted, listing
 
-ColumnEncoder = Annotated[Encoder | BooleanEncoder | DateEncoder, Field(discriminator="type")]
+ColumnEncoder = Annotated[
+    NumberEncoder | CategoryEncoder | WordsEncoder | BooleanEncoder | DateEncoder | VectorEncoder,
+    Field(discriminator="type"),
+]
 
 _KINDS = {
     "number": "numeric",
     "category": "categorical",
     "boolean": "boolean",
     "date": "date",
+    "vector": "vector",
     "words": "text",
 }
 
@@ -61,8 +66,7 @@ class TableFeatures(Saved):
         """Lines for the plan: the columns by kind."""
         groups: dict[str, list[str]] = {kind: [] for kind in _KINDS.values()}
         for encoder in self.encoders:
-            size = f" ({len(encoder.categories)})" if isinstance(encoder, CategoryEncoder) else ""
-            groups[_KINDS[encoder.type]].append(encoder.column + size)
+            groups[_KINDS[encoder.type]].append(encoder.column + _detail(encoder))
         groups["identifier"] = self.identifiers
         groups["unused"] = [name for name in self.unused if name not in self.identifiers]
         return [
@@ -92,6 +96,19 @@ class TableFeatures(Saved):
         return found
 
 
+def _detail(encoder: ColumnEncoder) -> str:
+    match encoder:
+        case CategoryEncoder():
+            return f" ({len(encoder.categories)})"
+        case VectorEncoder():
+            return f" ({len(encoder.elements)})"
+        case NumberEncoder() if encoder.notation:
+            return f" ({encoder.notation.symbol})"
+        case DateEncoder() if not encoder.trend:
+            return f" (place in the {', '.join(cycle for cycle, _ in encoder.cycles)})"
+    return ""
+
+
 def _blocks(encoder: ColumnEncoder) -> list[Block]:
     match encoder:
         case NumberEncoder():
@@ -103,4 +120,8 @@ def _blocks(encoder: ColumnEncoder) -> list[Block]:
         case BooleanEncoder():
             return _blocks(encoder.number)
         case DateEncoder():
-            return [*_blocks(encoder.moment), *[Block("number", 1)] * len(encoder.cycles)]
+            moment = _blocks(encoder.moment)[0 if encoder.trend else 1 :]
+            return [*moment, *[Block("number", 1)] * len(encoder.cycles)]
+        case VectorEncoder():
+            numbers = Block("number", len(encoder.elements))
+            return [numbers, *[Block("flag", 1)] * encoder.flags_missing]

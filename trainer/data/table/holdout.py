@@ -9,6 +9,9 @@ from trainer.data.spelling import value_key
 from trainer.data.split import Folds, Parts, split_copies, split_groups, split_rows, split_times
 from trainer.data.table.cells import Column, Floats, Indices, Mask, Table
 from trainer.data.table.dates import CellReader
+from trainer.data.table.durations import is_duration
+from trainer.data.table.units import fit_notation, read_numbers
+from trainer.data.table.zones import on_training_clock, stated_zones
 from trainer.spec.data.table import TableSpec
 
 
@@ -43,8 +46,18 @@ def hold_out(
     return split_rows(strata, validation, test, spec.split_seed)
 
 
+def read_times(column: Column, reader: CellReader) -> Floats:
+    """The numbers by which `data.time` orders the rows."""
+    if reader.is_numeric(column) or is_duration(column):
+        return read_numbers(column, reader, fit_notation(column, reader))
+    seconds, _ = reader.read_dates(column)
+    if reader.zone is None:
+        return seconds
+    return on_training_clock(column, seconds, stated_zones(column), reader.zone)
+
+
 def _times(column: Column, reader: CellReader, rows: Indices) -> Floats:
-    times = reader.read(column) if reader.is_numeric(column) else reader.read_dates(column)[0]
+    times = read_times(column, reader)
     _refuse_missing(column, np.isnan(times), rows, "data.time")
     return times[rows]
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trainer.data.table.cells import Indices
 from trainer.data.table.encoders import CategoryEncoder, Inputs
 from trainer.data.table.features import TableFeatures
+from trainer.data.table.vectors import VectorEncoder
 from trainer.data.table.words import WordsEncoder
 from trainer.wording import quoted
 
@@ -36,7 +37,7 @@ def find_leaks(features: TableFeatures, inputs: Inputs, targets: NDArray[Any]) -
     labels = list(targets.reshape(len(targets), -1).T)
     labels = sorted(labels, key=lambda label: -label.std())[:_MOST_CLASSES_TRIED]
     for encoder, span in features.spans():
-        if isinstance(encoder, WordsEncoder):
+        if isinstance(encoder, WordsEncoder | VectorEncoder):
             continue
         block = inputs[:, span]
         if isinstance(encoder, CategoryEncoder):

@@ -10,7 +10,7 @@ from trainer.data import cache
 from trainer.data.table.cells import Column, Indices, Table
 from trainer.data.table.date_encoder import DateEncoder
 from trainer.data.table.dates import CellReader
-from trainer.data.table.encoders import Inputs, NumberEncoder
+from trainer.data.table.encoders import CategoryEncoder, Inputs, NumberEncoder
 from trainer.data.table.features import ColumnEncoder, TableFeatures
 from trainer.data.table.remarks import raise_the_first, the_first
 from trainer.errors import Problems, refuse
@@ -75,9 +75,7 @@ class Matrix:
 
 
 def _settled(column: Column, encoder: ColumnEncoder, reader: CellReader) -> Column:
-    """A block of rows might not show the decimal mark or the date order that the column does."""
-    if isinstance(encoder, NumberEncoder):
-        return replace(column, values=reader.read(column))
-    if isinstance(encoder, DateEncoder):
-        return replace(column, values=reader.read_dates(column, encoder.order)[0])
+    """Read once: a block of rows might not show the decimal mark or date order that all do."""
+    if isinstance(encoder, NumberEncoder | CategoryEncoder | DateEncoder):
+        return replace(column, values=encoder.read(column, reader))
     return column

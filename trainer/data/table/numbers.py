@@ -1,6 +1,7 @@
 """Reads a column's text as numbers, and refuses what could be read two ways."""
 
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from trainer.data.table.cells import MISSING, Column, Floats, Mask, Table, as_mask
 from trainer.spec.data.table import DecimalMark
 
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 
 # Among numbers these can only mean "missing". Among words they may be categories.
 _NO_NUMBER = ("-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", "na", "n.a.", "none", "nil", "missing")
@@ -33,8 +34,15 @@ _WITH_COMMA = _grammar(",", ".")
 _ANY = f"(?:{_WITH_POINT}|{_WITH_COMMA})"
 _UNIT = r"[\s\p{Zs}]*[\p{Sc}%][\s\p{Zs}]*"
 # Meant as a number, whether or not it can be read: a column of these is no category.
-_NUMBER_LIKE = rf"{_ANY}|-?{_UNIT}{_ANY}|{_ANY}{_UNIT}|\({_ANY}\)|(?i:[-+]?inf(?:inity)?)"
+_NUMBER_LIKE = (
+    rf"{_ANY}|[-+{_MINUS}]?[A-Z]{{0,2}}{_UNIT}{_ANY}|{_ANY}{_UNIT}|\((?:{_UNIT})?{_ANY}\)"
+    r"|(?i:[-+]?inf(?:inity)?)"
+)
 _WITH_WORD = rf"^(?P<number>{_ANY})\p{{Zs}}?(?P<unit>[\pL°][\pL/²³]*)$"
+_WITH_UNIT = (
+    rf"^(?P<sign>[-+{_MINUS}]?)(?:(?P<before>[A-Z]{{0,2}}\p{{Sc}}|%)\p{{Zs}}*)?(?P<number>{_ANY})"
+    r"\p{Zs}*(?P<after>[\p{Sc}%]|[\pL°][\pL/²³]*)?$"
+)
 _FEW_VALUES = 12
 
 
@@ -65,8 +73,7 @@ class NumberReader:
         if _read_plain(sample) is not None:
             return True
         present = int(has_value(sample).sum())
-        like_numbers = int(sample.matches(_NUMBER_LIKE).sum())
-        return 2 * like_numbers > present or _are_measurements(sample, present)
+        return 2 * int(like_numbers(sample).sum()) > present or _are_measurements(sample, present)
 
     def read(self, column: Column, way_out: str = "") -> Floats:
         """The values, with NaN for missing ones. `way_out` ends the message for a stray word."""
@@ -77,9 +84,9 @@ class NumberReader:
             not column.typed and self._file_mark != "point" and column.holds(".")
         ):
             values = self._read_formatted(column, way_out)
-        if (too_large := np.abs(values) > _LARGEST).any():
+        if (too_large := np.abs(values) > LARGEST).any():
             raise column.refuse(
-                too_large, f"is infinite, or beyond {_LARGEST:.1e}. Correct it or leave it empty."
+                too_large, f"is infinite, or beyond {LARGEST:.1e}. Correct it or leave it empty."
             )
         return values
 
@@ -125,12 +132,31 @@ class NumberReader:
         shown: set[DecimalMark] = set()
         for column in numeric:
             if column.holds(",") or column.holds("."):
-                lead = column.matches(_WITH_POINT).sum() - column.matches(_WITH_COMMA).sum()
+                bare = replace(column, cells=split_units(column.cells)[0])
+                lead = bare.matches(_WITH_POINT).sum() - bare.matches(_WITH_COMMA).sum()
                 if lead:
                     shown.add("point" if lead > 0 else "comma")
         if not shown and self._usual and not (semicolons and self._usual == "point"):
             return self._usual
         return shown.pop() if len(shown) == 1 else "auto"
+
+
+def like_numbers(column: Column) -> Mask:
+    return column.matches(_NUMBER_LIKE)
+
+
+def split_units(cells: pa.StringArray) -> tuple[pa.StringArray, pa.StringArray]:
+    """Each cell without its unit, and the unit. A cell that is no number with one stays whole."""
+    if not pc.any(pc.match_substring_regex(cells, r"[^-+\d.,].*\d|\d.*[^\d.,]")).as_py():
+        return cells, pa.repeat("", len(cells))
+    # Accountants put a negative sum in brackets.
+    cells = pc.replace_substring_regex(cells, r"^\((.*\p{Sc}.*)\)$", r"-\1")
+    found = pc.extract_regex(cells, _WITH_UNIT)
+    sign, before, number, after = found.flatten()
+    bare, units = (
+        pc.binary_join_element_wise(*two, "") for two in ((sign, number), (before, after))
+    )
+    return pc.coalesce(bare, cells), units.fill_null("")
 
 
 def _read_plain(column: Column) -> Floats | None:

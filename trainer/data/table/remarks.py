@@ -15,5 +15,5 @@ def the_first(remarks: list[str]) -> list[str]:
 def raise_the_first(problems: Problems, table: Table) -> None:
     if (more := len(problems.found) - 4 * _MOST_MENTIONED) > 1:
         del problems.found[-more:]
-        problems.add(str(table.path), f"{more:,} more columns have cells that cannot be read.")
+        problems.add(str(table.path), f"{more:,} more columns cannot be used as they are.")
     problems.raise_if_any()

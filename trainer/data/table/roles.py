@@ -14,6 +14,7 @@ class Roles:
     """Empty if any of them was not found."""
     inputs: list[Column]
     kinds: dict[str, ColumnKind]
+    time: Column | None
 
 
 def wanted_labels(spec: TableSpec) -> list[str]:
@@ -44,12 +45,11 @@ def assign_roles(spec: TableSpec, table: Table, problems: Problems) -> Roles:
         problems.add("data.ignore", f"{quoted(name)} is the label, so it cannot be ignored.")
     for name in sorted(ignored & kinds.keys()):
         problems.add(f"data.columns.{name}", "The column is also in data.ignore. Choose one.")
-    if spec.time:
-        named(spec.time, "data.time")
+    time = named(spec.time, "data.time") if spec.time else None
     if spec.group and (group := named(spec.group, "data.group")):
         if group.name in labels:
             problems.add("data.group", "It is the label: held-out classes would never be learnt.")
         kinds.setdefault(group.name, "identifier")  # no held-out group is seen in training
     others = ignored | labels.keys()
     inputs = [column for column in table.columns.values() if column.name not in others]
-    return Roles(found if len(labels) == len(wanted) else [], inputs, kinds)
+    return Roles(found if len(labels) == len(wanted) else [], inputs, kinds, time)

@@ -22,11 +22,11 @@ from trainer.data.preprocessing import Preprocessing
 from trainer.data.split import Parts
 from trainer.data.table.cells import Indices, Table
 from trainer.data.table.copies import Rows, compared_columns
-from trainer.data.table.date_encoder import DateEncoder
 from trainer.data.table.dates import CellReader
 from trainer.data.table.examples import (
     Examples,
     TableLabel,
+    check_drift,
     encode_examples,
     fitted_parts,
     label_names,
@@ -39,7 +39,12 @@ from trainer.data.table.features import TableFeatures
 from trainer.data.table.holdout import hold_out, splits_at_random
 from trainer.data.table.kinds import fit_encoders
 from trainer.data.table.leaks import find_leaks, rows_to_search
-from trainer.data.table.multilabel import fit_multilabel, holds_lists, remark_on_joined_classes
+from trainer.data.table.multilabel import (
+    fit_multilabel,
+    holds_lists,
+    refuse_tags,
+    remark_on_joined_classes,
+)
 from trainer.data.table.parts import find_parts
 from trainer.data.table.remarks import the_first
 from trainer.data.table.roles import Roles, assign_roles, wanted_labels
@@ -89,13 +94,16 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
         before = len(problems.found)
         with problems.collect():
             examples[key] = encode_examples(table, reader, features, label, notices)
+            if key != TRAIN and not fitted:
+                check_drift(spec, table, reader, features, label, notices)
         if fitted and len(problems.found) > before:
             problems.add(key, f"{table.path} is not the data that the run began with.")
     problems.raise_if_any()
 
     whole = examples.pop(TRAIN)
     if fitted:
-        copies = Rows(*tables[TRAIN], whole.rows).number_copies(compared) if compared else None
+        labelled = Rows(*tables[TRAIN], whole.rows, features.encoders)
+        copies = labelled.number_copies(compared) if compared else None
         parts = hold_out(spec, *tables[TRAIN], whole.rows, whole.targets, copies)
     train, *held_out = parts
     splits: dict[str, Split] = {key: other.take() for key, other in examples.items()}
@@ -135,8 +143,7 @@ def _inputs(
     opened: tuple[Table, CellReader], rows: Indices, features: TableFeatures
 ) -> Iterator[Values]:
     table, reader = opened
-    orders = {e.column: e.order for e in features.encoders if isinstance(e, DateEncoder)}
-    own = Rows(table, reader.following(features.decimal), rows, orders)
+    own = Rows(table, reader.following(features.decimal), rows, features.encoders)
     return own.columns(compared_columns(features.encoders))
 
 
@@ -167,7 +174,7 @@ def _fit_around_copies(spec: TableSpec, task_type: str, table: Table, reader: Ce
     plain = _fit(spec, task_type, table, reader, None)
     if not splits_at_random(spec):
         return plain
-    rows = Rows(table, reader, plain.labelled)
+    rows = Rows(table, reader, plain.labelled, plain.features.encoders)
     copies = rows.number_copies(compared := compared_columns(plain.features.encoders))
     if not has_copies(copies) or repeat_by_chance(copies):
         return plain
@@ -224,6 +231,7 @@ def _fit(
             kinds=roles.kinds,
             normalize=spec.normalize,
             notices=notices,
+            time=roles.time,
         )
     problems.raise_if_any()
     used = {*label_names(label), *(encoder.column for encoder in encoders)}
@@ -239,6 +247,8 @@ def _fit_label(
 ) -> tuple[TableLabel, str]:
     column, *more = roles.labels
     kind = roles.kinds.get(column.name)
+    if task_type == "auto" and not (kind or more):
+        refuse_tags(column, roles.inputs)
     if task_type == "multilabel":
         reason = "set by task.type"
     elif more and task_type != "auto":
@@ -248,7 +258,7 @@ def _fit_label(
     elif task_type == "auto" and kind is None and holds_lists(column):
         reason = f"{quoted(column.name)} holds lists"
     else:
-        label, reason = infer_label(column, reader, task_type, kind, notices)
+        label, reason = infer_label(column, reader, task_type, kind, notices, of_table=True)
         if task_type == "auto" and isinstance(label, ClassLabel):
             notices += remark_on_joined_classes(label)
         return label, reason

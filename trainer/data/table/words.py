@@ -14,20 +14,23 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from trainer.data.saved import Saved
-from trainer.data.table.cells import MISSING, Column, Indices
+from trainer.data.table.categories import commonest_first
+from trainer.data.table.cells import MISSING, Column, Indices, evenly
 from trainer.data.table.numbers import NumberReader
 from trainer.wording import counted, quoted
 
 MAX_TERMS = 4096
-MAX_CHARACTERS = 10_000
-"""Of each text; the rest is not read."""
+MAX_CHARACTERS = 1_000_000
 
 # Inputs are dense, so a longer table gets fewer terms.
 _VALUES = 2**26
 _FEWEST_TERMS = 64
 _CHARACTERS_FITTED = 2_000_000
-_ROWS_AT_ONCE = 4096
+_FEWEST_TEXTS_FITTED = 500
+_TERMS_COUNTED = 2_000_000
+_CHARACTERS_AT_ONCE = 2**20
 _PIECE = 3
+_LONGEST_CACHED = 64
 _TYPESET = {"[\u2018\u2019]": "'", "[\u201c\u201d]": '"', "[\u2010-\u2015]": "-"}
 """Signs that a word processor or a phone puts in place of the typed ones."""
 
@@ -41,6 +44,8 @@ class WordsEncoder(Saved):
     """`<card>` is a word, `my card` a pair, and `<ca` a piece that begins a word."""
     weights: list[float]
     """Each term's inverse document frequency."""
+    characters: int = Field(default=10_000, ge=1)
+    """Of each text; the rest is not read."""
 
     @model_validator(mode="after")
     def _a_weight_for_each_term(self) -> Self:
@@ -53,13 +58,16 @@ class WordsEncoder(Saved):
         """Keeps the terms that are in the most texts. One of `rows` must not be missing."""
         texts = _sample(column.cells.take(rows))
         texts_with: Counter[str] = Counter()
-        for words in _words(texts):
+        for words in _words(texts, MAX_CHARACTERS):
             texts_with.update(set(_terms(words)))
+            if len(texts_with) > _TERMS_COUNTED:
+                kept = commonest_first(texts_with)[: _TERMS_COUNTED // 4]
+                texts_with = Counter({term: texts_with[term] for term in kept})
         width = min(MAX_TERMS, max(_FEWEST_TERMS, _VALUES // len(rows)))
-        repeated = [term for term, count in texts_with.items() if count > 1] or list(texts_with)
-        terms = sorted(sorted(repeated, key=lambda term: (-texts_with[term], term))[:width])
+        repeated = Counter({term: count for term, count in texts_with.items() if count > 1})
+        terms = sorted(commonest_first(repeated or texts_with)[:width])
         weights = [round(1 + math.log(len(texts) / texts_with[term]), 4) for term in terms]
-        return cls(column=column.name, terms=terms, weights=weights)
+        return cls(column=column.name, terms=terms, weights=weights, characters=MAX_CHARACTERS)
 
     @property
     def width(self) -> int:
@@ -70,20 +78,24 @@ class WordsEncoder(Saved):
         index = {term: at for at, term in enumerate(self.terms)}
         weights = np.array(self.weights)
         unread = []
-        for row, words in enumerate(_words(column.cells)):
+        for row, words in enumerate(_words(column.cells, self.characters)):
             if found := Counter(index[term] for term in _terms(words) if term in index):
                 places = list(found)
                 values = (1 + np.log(list(found.values()))) * weights[places]
                 out[places, row] = values / np.sqrt(np.square(values).sum())
             elif words:
                 unread.append(row)
-        if not unread:
-            return None
-        return (
-            f"{column.path.name}, column {quoted(column.name)}: {counted(len(unread), 'text')} "
-            f"with no word known from training, and read as empty "
-            f"(first on {column.where(unread[0])})."
+        cut = np.flatnonzero(np.asarray(pc.utf8_length(column.cells)) > self.characters).tolist()
+        findings = {
+            f"cut to {self.characters:,} characters": cut,
+            "with no word known from training, and read as empty": unread,
+        }
+        told = "; ".join(
+            f"{counted(len(rows), 'text')} {what} (first on {column.where(rows[0])})"
+            for what, rows in findings.items()
+            if rows
         )
+        return f"{column.path.name}, column {quoted(column.name)}: {told}." if told else None
 
 
 def _is_missing(cells: pa.StringArray) -> pa.BooleanArray:
@@ -94,16 +106,16 @@ def _sample(cells: pa.StringArray) -> pa.StringArray:
     """Texts from all over the column, few enough that their terms can be counted in memory."""
     texts = cells.filter(pc.invert(_is_missing(cells)))
     characters = np.asarray(pc.utf8_length(texts)).clip(max=MAX_CHARACTERS).sum()
-    return texts[:: math.ceil(characters / _CHARACTERS_FITTED)]
+    most = max(_FEWEST_TEXTS_FITTED, len(texts) * _CHARACTERS_FITTED // int(characters))
+    return texts.take(evenly(np.arange(len(texts)), most))
 
 
-def _words(cells: pa.StringArray) -> Iterator[list[str]]:
+def _words(cells: pa.StringArray, characters: int) -> Iterator[list[str]]:
     """Each text's words in lower case. A sign, such as `?` or an emoji, is a word of its own."""
-    for start in range(0, len(cells), _ROWS_AT_ONCE):
-        texts = cells[start : start + _ROWS_AT_ONCE]
-        texts = pc.if_else(
-            _is_missing(texts), "", pc.utf8_slice_codeunits(texts, 0, MAX_CHARACTERS)
-        )
+    step = max(1, _CHARACTERS_AT_ONCE * len(cells) // max(1, cells.nbytes))
+    for start in range(0, len(cells), step):
+        texts = cells[start : start + step]
+        texts = pc.if_else(_is_missing(texts), "", pc.utf8_slice_codeunits(texts, 0, characters))
         texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
         for typeset, typed in _TYPESET.items():
             texts = pc.replace_substring_regex(texts, typeset, typed)
@@ -114,14 +126,16 @@ def _words(cells: pa.StringArray) -> Iterator[list[str]]:
 
 def _terms(words: list[str]) -> Iterator[str]:
     for word in words:
-        yield from _pieces(word)
+        yield from _cached_pieces(word) if len(word) <= _LONGEST_CACHED else _pieces(word)
     yield from map(" ".join, pairwise(words))
 
 
-@lru_cache(maxsize=2**14)
 def _pieces(word: str) -> tuple[str, ...]:
     """The word and its pieces, which match across endings and typos, and where no spaces are."""
     whole = f"<{word}>"
     if len(whole) <= _PIECE:
         return (whole,)
     return (whole, *(whole[at : at + _PIECE] for at in range(len(whole) - _PIECE + 1)))
+
+
+_cached_pieces = lru_cache(maxsize=2**14)(_pieces)

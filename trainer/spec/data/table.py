@@ -1,14 +1,18 @@
 """`data=table`."""
 
+import re
 from typing import Annotated, Literal, Self
+from zoneinfo import available_timezones
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from trainer.spec.base import Natural, Role, Text
 from trainer.spec.data.base import BaseDataSpec
 from trainer.spec.data.reading import ReadingSpec
 
-ColumnKind = Literal["number", "category", "boolean", "date", "text", "identifier"]
+ColumnKind = Literal[
+    "number", "category", "boolean", "date", "duration", "vector", "text", "identifier"
+]
 DateOrder = Literal["auto", "day_first", "month_first"]
 DecimalMark = Literal["auto", "point", "comma"]
 
@@ -33,6 +37,13 @@ class TableSpec(ReadingSpec, BaseDataSpec):
     date_order: Annotated[DateOrder, Role.NEUTRAL] = "auto"
     """How to read a column of dates such as `01/02/2024`, if none of them shows it."""
 
+    time_zone: Annotated[Text | None, Role.NEUTRAL] = None
+    """The zone of the times that state none, such as `Asia/Tokyo` or `'+09:00'`. It is needed only
+    where a column has a zone in some rows or files and none in others."""
+
+    missing: Annotated[list[Text], Role.NEUTRAL] = Field(default_factory=list)
+    """More ways in which the table spells a missing cell, in any column: `[unknown, -9999]`."""
+
     group: Text | None = None
     """A column such as a patient's number: rows with one value stay in one split."""
 
@@ -48,6 +59,19 @@ class TableSpec(ReadingSpec, BaseDataSpec):
     normalize: bool = True
     """Standardize numeric columns by the training split. If false, they are fed as they are,
     in the file's order."""
+
+    @field_validator("time_zone")
+    @classmethod
+    def _is_a_zone(cls, zone: str | None) -> str | None:
+        if (
+            zone
+            and not re.fullmatch(r"[-+][01]\d:[0-5]\d", zone)
+            and zone not in available_timezones()
+        ):
+            raise ValueError(
+                "Give a zone such as Asia/Tokyo or UTC, or an offset such as '+09:00'."
+            )
+        return zone
 
     @model_validator(mode="after")
     def _one_way_to_split(self) -> Self:

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from tests.checkpoint.harness import Bench, same, state
+from trainer.checkpoint import writer
+from trainer.checkpoint.shelf import Shelf
 
 
 def test_the_last_n_stay_in_order_of_step_not_of_name(tmp_path):
@@ -42,6 +44,18 @@ def test_a_finished_runs_checkpoint_always_stays(tmp_path):
 
 def test_saving_an_earlier_step_prunes_neither_it_nor_a_later_one(tmp_path):
     assert Bench(tmp_path, keep=1).save(9, 4, 5).steps() == [5, 9]
+
+
+@pytest.mark.parametrize("deduplicate", [False, True])
+def test_a_save_looks_at_no_more_checkpoints_when_more_are_kept(tmp_path, monkeypatch, deduplicate):
+    monkeypatch.setattr(writer, "_KEPT_PER_SAVE", 4)
+    looks, directory = [], Shelf.directory
+    monkeypatch.setattr(Shelf, "directory", lambda *args: looks.append(1) or directory(*args))
+    bench = Bench(tmp_path, keep=40, deduplicate=deduplicate).save(*range(1, 41))
+    looks.clear()
+    bench.save(*range(41, 84))
+    assert len(looks) / 43 < 20
+    assert bench.steps() == list(range(44, 84))
 
 
 def test_only_what_the_run_wrote_is_deleted(tmp_path):

@@ -139,6 +139,7 @@ class Saver:
         """Wait for the last save and for the mirror, and free everything."""
         try:
             self.wait()
+            self._writer.prune()
         finally:
             self._release()
             self._thread.shutdown()
@@ -210,6 +211,8 @@ class Saver:
             receipt = _attempt(lambda: self._writer.commit(draft, receipts))
         if receipt.failure:
             return self._failed(draft.label, receipt.failure, required)
+        if required:
+            self._writer.prune()
         stall = time.perf_counter() - began if stall is None else stall
         self._saved(draft.label, receipt.written, began, stall)
         return None

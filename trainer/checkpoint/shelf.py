@@ -1,6 +1,7 @@
 """A run's `checkpoints/` directory. Each change to it becomes visible in a single rename."""
 
 import itertools
+import os
 import re
 import secrets
 import shutil
@@ -23,7 +24,8 @@ _DAMAGED = re.compile(r"damaged-step-[0-9]+(\.[0-9]+)?")
 class Shelf:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._labels: dict[tuple[int, ...], Label] = {}
+        self._labels: dict[int, tuple[tuple[int, ...], Label]] = {}
+        """By step, each with the version of the file that it was read from."""
 
     def directory(self, step: int) -> Path:
         return self.path / f"step-{step}"
@@ -44,14 +46,24 @@ class Shelf:
 
     def labels(self) -> dict[int, Label]:
         """Of the checkpoints whose manifest can be read, by ascending step."""
-        current: dict[tuple[int, ...], Label] = {}
-        for step in self.steps():
-            with suppress(RunError, OSError):
+        labels = {label.step: label for label in reversed(list(self.newest_labels()))}
+        self._labels = {
+            step: known for step, known in self._labels.copy().items() if step in labels
+        }
+        return labels
+
+    def newest_labels(self) -> Iterator[Label]:
+        """The same by descending step, each read only when it is drawn."""
+        for step in reversed(self.steps()):
+            try:
                 status = (self.directory(step) / manifests.NAME).stat()
-                version = (step, status.st_ino, status.st_ctime_ns, status.st_size)
-                current[version] = self._labels.get(version) or self.manifest(step).label()
-        self._labels = current
-        return {label.step: label for label in current.values()}
+                version = (status.st_ino, status.st_ctime_ns, status.st_size)
+                known = self._labels.get(step)
+                if known is None or known[0] != version:
+                    known = self._labels[step] = version, self.manifest(step).label()
+            except (RunError, OSError):
+                continue
+            yield known[1]
 
     @contextmanager
     def staging(self, step: int, token: str | None = None) -> Iterator[Path]:
@@ -130,7 +142,8 @@ class Shelf:
 
     def _matching(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         try:
-            return [match for p in self.path.iterdir() if (match := pattern.fullmatch(p.name))]
+            names = os.listdir(self.path)  # noqa: PTH208 - paths would cost ten times as much
+            return list(filter(None, map(pattern.fullmatch, names)))
         except FileNotFoundError:
             return []
         except OSError as error:

@@ -25,6 +25,9 @@ from trainer.errors import RunError
 from trainer.rundir.files import sync_directory
 from trainer.spec.checkpoint import CheckpointSpec
 
+_KEPT_PER_SAVE = 50
+"""Pruning looks at every checkpoint, so it waits one save for each so many that are kept."""
+
 
 class Emit(Protocol):
     """Logs an event, from any thread. The user is shown the field `message`, if there is one."""
@@ -73,17 +76,40 @@ class Writer:
         self.spec = spec
         self.key = key
         self.emit = emit
+        self._kept = 0
+        self._unpruned: list[int] = []
+        """The steps saved since the last pruning."""
 
     def write(self, draft: Draft) -> Receipt:
         """Store `draft`; a share still awaits `commit`. An error leaves the others untouched."""
+        try:
+            return self._write(draft)
+        except OSError:
+            self.prune()  # the disk may be full of what has expired
+            raise
+
+    def prune(self) -> None:
+        """Remove what the saves since the last pruning have made expire."""
+        if not self._unpruned:
+            return
+        saved, self._unpruned = self._unpruned[-1], []
+        try:
+            labels = self.shelf.labels()
+            expired = retention.expired(labels, self.spec, saved)
+            self._kept = len(labels) - len(expired)
+            for step in expired:
+                self.shelf.remove(step)
+        except (OSError, RunError) as error:
+            self.emit("prune_failed", message=f"An old checkpoint could not be removed: {error}")
+
+    def _write(self, draft: Draft) -> Receipt:
         step, share = draft.label.step, draft.share
+        if not self._unpruned and (share is None or share.rank == 0):
+            self.shelf.sweep(spared=share.token if share else None)
         if share is None:
-            self.shelf.sweep()
             with self.shelf.staging(step) as staged:
                 receipt = self._write_tensors(draft, staged, secrets.token_hex(4))
                 return self._publish(draft, staged, receipt)
-        if share.rank == 0:
-            self.shelf.sweep(spared=share.token)
         if not draft.arrays:
             return Receipt()
         staged = self.shelf.open_staging(step, share.token)
@@ -98,6 +124,7 @@ class Writer:
         with self.shelf.staging(draft.label.step, draft.share.token) as staged:
             total = _sum(receipts())
             if total.failure:
+                self.prune()
                 return total
             for name, stored in total.files.items():
                 with open_stored(staged / name) as file:
@@ -117,7 +144,9 @@ class Writer:
         )
         last = write_synced(staged / manifests.NAME, [manifest.encode()])
         self.shelf.commit(staged, manifest)
-        self._prune(manifest.step)
+        self._unpruned.append(manifest.step)
+        if len(self._unpruned) * _KEPT_PER_SAVE >= self._kept:
+            self.prune()
         return Receipt(written=receipt.written + last.size)
 
     def _write_tensors(self, draft: Draft, staged: Path, suffix: str) -> Receipt:
@@ -153,21 +182,15 @@ class Writer:
 
     def _reusable(self) -> dict[str, tuple[Path, StoredFile]]:
         """By fingerprint, the files of the last checkpoint and of the last with a whole state."""
-        labels = self.shelf.labels()
-        whole = [step for step, label in labels.items() if label.resumable]
-        found = {}
-        for step in sorted({*whole[-1:], *list(labels)[-1:]}):
-            for name, stored in self.shelf.manifest(step).files.items():
-                if stored.fingerprint:
-                    found[stored.fingerprint] = (self.shelf.directory(step) / name, stored)
-        return found
-
-    def _prune(self, saved: int) -> None:
-        try:
-            for step in retention.expired(self.shelf.labels(), self.spec, saved):
-                self.shelf.remove(step)
-        except (OSError, RunError) as error:
-            self.emit("prune_failed", message=f"An old checkpoint could not be removed: {error}")
+        newest = self.shelf.newest_labels()
+        last = next(newest, None)
+        whole = last if last and last.resumable else next((n for n in newest if n.resumable), None)
+        return {
+            stored.fingerprint: (self.shelf.directory(step) / name, stored)
+            for step in sorted({label.step for label in (whole, last) if label})
+            for name, stored in self.shelf.manifest(step).files.items()
+            if stored.fingerprint
+        }
 
 
 def _region(entry: Entry, of: Slice) -> str:

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ValidationError
 
 from tests.faults.harness import Run, fit
+from tests.support import wait_for
 from tests.training import launcher
 from trainer.callbacks.prometheus.endpoint import Endpoint
 from trainer.spec.callbacks.monitors import PrometheusSpec
@@ -22,11 +23,10 @@ def parsed(text):
     return {s.name: s for family in text_string_to_metric_families(text) for s in family.samples}
 
 
-def get(port, path):
+def scraped(port):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as client:
-        client.request("GET", path)
-        response = client.getresponse()
-        return response.status, response.read().decode()
+        client.request("GET", "/metrics")
+        return parsed(client.getresponse().read().decode())
 
 
 def test_a_live_run_is_scraped_past_silent_clients_and_keeps_its_port(tmp_path):
@@ -37,13 +37,12 @@ def test_a_live_run_is_scraped_past_silent_clients_and_keeps_its_port(tmp_path):
             client = clients.enter_context(socket.create_connection(("127.0.0.1", port)))
             client.sendall(b"GET /met" * (number % 2))
         run.reach(50)
-        status, text = get(port, "/metrics")
-        step = parsed(text)["train_step"]
-        assert status == 200 and 50 <= step.value < 200
-        assert step.labels == {"run": str(run.dir), "team": "42"}
-        assert get(port, "/config.yaml")[0] == 404
-        [listener] = [c for c in psutil.Process(run.pid).net_connections() if c.status == "LISTEN"]
-        assert listener.laddr.ip == "127.0.0.1"
+        run.until(lambda: (step := scraped(port).get("train_step")) and step.value >= 50)
+        step = scraped(port)["train_step"]
+        assert step.value < 200 and step.labels == {"run": str(run.dir), "team": "42"}
+        assert scraped(port)["train_faults_total"].value == 0
+        sockets = [c for process in run.processes() for c in process.net_connections()]
+        assert {c.laddr.ip for c in sockets if c.laddr.port == port} == {"127.0.0.1"}
 
         second = fit(tmp_path / "second", f"callbacks.prometheus.port={port}", "steps=5", status=2)
         assert "callbacks.prometheus.port" in second.output and "in use" in second.output
@@ -52,18 +51,20 @@ def test_a_live_run_is_scraped_past_silent_clients_and_keeps_its_port(tmp_path):
     assert not (run.dir / "metrics.prom").exists()
 
 
-def test_a_client_that_does_not_read_holds_nothing_up():
-    page = b"# padding\n" * 2**21
+def test_a_server_that_is_stopped_or_dead_holds_nothing_up():
+    page = b"# padding\n" * 2**15 + b"train_step 7\n"
+    others = set(psutil.Process().children())
     with contextlib.closing(Endpoint(0)) as endpoint:
-        address = "127.0.0.1", urlsplit(endpoint.url).port
-        with socket.create_connection(address) as client:
-            client.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
-            endpoint.serve(lambda: page)  # it would never return, if it waited
-            received = bytearray()
-            while chunk := client.recv(2**20):
-                received += chunk
-                endpoint.serve(lambda: b"")
-    assert received.endswith(b"\r\n\r\n" + page)
+        [server] = set(psutil.Process().children()) - others
+        server.suspend()
+        for _ in range(3):
+            endpoint.publish(page)  # it would never return, if it waited
+        server.resume()
+        port = urlsplit(endpoint.url).port
+        assert wait_for(lambda: endpoint.publish(page) or scraped(port))["train_step"].value == 7
+        server.kill()
+        wait_for(lambda: server.status() == psutil.STATUS_ZOMBIE)
+        endpoint.publish(page)
 
 
 def test_points_of_a_sweep_share_a_folder_but_no_series_and_labels_stay_text(tmp_path):

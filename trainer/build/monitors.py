@@ -16,7 +16,7 @@ from trainer.callbacks.observer import Observer
 from trainer.callbacks.outlet import Outlet
 from trainer.callbacks.profiler.keeper import TraceKeeper
 from trainer.callbacks.profiler.tracer import Profiler
-from trainer.callbacks.prometheus.endpoint import Endpoint, listen
+from trainer.callbacks.prometheus.endpoint import Endpoint, check_port
 from trainer.engine.callback import Callback
 from trainer.errors import Problems
 from trainer.rundir.files import why_unwritable
@@ -32,7 +32,7 @@ def check(plan: Plan, problems: Problems) -> None:
             problems.add(f"callbacks.{name}.dir", reason)
     if wanted.prometheus and isinstance(port := wanted.prometheus.port, int):
         with problems.collect():
-            listen(port).close()
+            check_port(port)
     if profiler := wanted.profiler:
         if profiler.start > (last := plan.timeline.last_step):
             reason = f"The run ends at step {last:,}, before step {profiler.start:,}. Lower it."

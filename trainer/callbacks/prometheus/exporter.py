@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -17,7 +16,7 @@ from trainer.rundir.paths import RunDir
 from trainer.spec.callbacks.monitors import PrometheusSpec
 from trainer.state import Lap
 
-_SECONDS_BETWEEN_TURNS = 0.02
+_ENDPOINT_SECONDS = 0.25
 _STATUSES = ("running", "finished", "stopped", "failed")
 _HELP = {
     "status": "1 for the status that the run has.",
@@ -59,7 +58,7 @@ class Exporter(Observer, Collector):
         self._faults = 0
         self._logged: dict[str, tuple[int, float]] = {}
         """By name, the latest value and its step."""
-        self._next_write = self._next_turn = 0.0
+        self._next_write = self._next_page = 0.0
         for event in read_rows(run.events):
             self.on_event(event)
 
@@ -87,9 +86,9 @@ class Exporter(Observer, Collector):
 
     def on_tick(self) -> None:
         now = time.monotonic()
-        if self._endpoint and now >= self._next_turn:
-            self._next_turn = now + _SECONDS_BETWEEN_TURNS
-            self._endpoint.serve(cache(self._page))
+        if self._endpoint and now >= self._next_page:
+            self._next_page = now + _ENDPOINT_SECONDS
+            self._endpoint.publish(self._page())
         if now >= self._next_write:
             self._next_write = now + self._every
             self._write()

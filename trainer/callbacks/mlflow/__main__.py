@@ -10,7 +10,7 @@ if __name__ == "__main__":
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
     os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
-    # The next update is the retry: it first asks what has arrived, so nothing is sent twice.
+    # Its retries would also repeat a request that may have arrived, and so store a value twice.
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
 
     from trainer.callbacks.mlflow.sender import Sender

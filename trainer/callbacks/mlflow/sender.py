@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
+from trainer.callbacks.mlflow.client import RetryingClient
 from trainer.rundir.files import finite_or_none
 from trainer.rundir.paths import RunDir
 
@@ -49,7 +49,7 @@ class Sender:
 class _Run:
     def __init__(self, request: Mapping[str, Any]) -> None:
         self._directory = RunDir(request["run_dir"])
-        self._client = client = MlflowClient(request["tracking_uri"])
+        self._client = client = RetryingClient(request["tracking_uri"])
         experiment = self._experiment(request["experiment"])
         found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{request['id']}'")
         run = found[0] if found else client.create_run(experiment, tags={_ID_TAG: request["id"]})

@@ -19,6 +19,8 @@ from trainer.spec.secrets import without_credentials
 from trainer.wording import excerpt
 
 _UPDATE_SECONDS = 2.0
+_LAST_UPDATE_PAUSES = (0.0, 0.5, 2.0)
+"""Before each try of the last update, which no later one would make up for."""
 _SENDER = "trainer.callbacks.mlflow"
 
 
@@ -43,6 +45,8 @@ class Tracker(Observer):
         }
         self._child = Child(_SENDER)
         self._asked = False
+        self._error: str | None = None
+        """That of the latest answer."""
         self._due_at: float | None = None
         self._failed = False
 
@@ -56,7 +60,9 @@ class Tracker(Observer):
         self._due_at = time.monotonic() + _UPDATE_SECONDS
         # A signal to the whole process group may have ended the child. The end starts another.
         with suppress(OSError):
-            if not self._asked or self._answered(time.monotonic()):
+            if self._asked and self._answered(time.monotonic()) and self._error:
+                self._fail(self._error)
+            if not self._asked:
                 self._ask(None)
 
     def on_end(self, summary: Mapping[str, Any]) -> None:
@@ -68,15 +74,24 @@ class Tracker(Observer):
             if not self._child.alive:
                 self._child.close()
                 self._child, self._asked = Child(_SENDER), False
-            if not self._asked:
-                self._ask(summary)
-            if not self._answered(deadline):
-                self._fail(f"it was not done within timeout={self._spec.timeout}")
+            if reason := self._send_last(summary, deadline):
+                self._fail(reason)
         except OSError as error:
             self._fail(reason_of(error))
 
     def close(self) -> None:
         self._child.close()
+
+    def _send_last(self, summary: Mapping[str, Any], deadline: float) -> str | None:
+        """Why it failed, if it did."""
+        for pause in _LAST_UPDATE_PAUSES:
+            if self._asked or time.monotonic() + pause >= deadline:
+                break
+            time.sleep(pause)
+            self._ask(summary)
+            if self._answered(deadline) and not self._error:
+                return None
+        return self._error or f"it was not done within timeout={self._spec.timeout}"
 
     def _ask(self, summary: Mapping[str, Any] | None) -> None:
         requests = self._child.process.stdin
@@ -93,8 +108,8 @@ class Tracker(Observer):
         if not (line := replies.readline()).endswith(b"\n"):
             raise OSError(0, f"its sender ended with status {self._child.process.wait()}")
         self._asked = False
-        if reason := json.loads(line)["answer"]:
-            self._fail(excerpt(without_credentials(reason), 300))
+        reason = json.loads(line)["answer"]
+        self._error = reason and excerpt(without_credentials(reason), 300)
         return True
 
     def _fail(self, reason: str) -> None:

@@ -34,3 +34,16 @@ def s3_url(s3_server, monkeypatch):
     bucket = uuid.uuid4().hex
     s3fs.S3FileSystem(skip_instance_cache=True).call_s3("create_bucket", Bucket=bucket)
     return f"s3://{bucket}/runs/a"
+
+
+@pytest.fixture
+def sftp_url(tmp_path, monkeypatch):
+    """That of the folder `served`, with a password. The client finds no keys and no agent."""
+    pytest.importorskip("paramiko")
+    from tests.checkpoint.sftp_server import serving
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    (root := tmp_path / "served").mkdir()
+    with serving(root) as url:
+        yield url

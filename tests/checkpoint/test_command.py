@@ -14,7 +14,7 @@ import time
 import psutil
 import pytest
 
-from tests.checkpoint.harness import MODES, flip_bit, same_tensors, write_key
+from tests.checkpoint.harness import MODES, flip_bit, same_tensors, tree, write_key
 from tests.faults.harness import Run
 from tests.support import TRAIN, events, rows, train, wait_for
 from trainer.checkpoint.encryption import load_key
@@ -154,6 +154,28 @@ def test_a_refused_mirror_leaves_no_run_behind(tmp_path, reference):
     done = train(*RECIPE, "checkpoint.mirror=mirror", cwd=tmp_path, status=2)
     assert "add run_dir=/lost/run" in done.stderr
     assert list(tmp_path.iterdir()) == [mirror]
+
+
+def test_a_run_is_lost_and_resumed_over_sftp_and_its_password_is_stored_nowhere(
+    tmp_path, reference, sftp_url
+):
+    run_dir, served = tmp_path / "run", tmp_path / "served"
+    arguments = [*RECIPE, "run_dir=run", f"checkpoint.mirror={sftp_url}/runs/a"]
+    said = train(*arguments, cwd=tmp_path, status=2).stderr
+    assert "not mounted" in said and not run_dir.exists()
+
+    (served / "runs" / "a").mkdir(parents=True)
+    interrupt(run_dir, arguments, signal.SIGTERM)
+    stopped_at = newest(run_dir)
+    assert "with its password" in train("run_dir=run", cwd=tmp_path, status=2).stderr
+    shutil.rmtree(run_dir)
+    done = train(*arguments, cwd=tmp_path)
+    assert events(run_dir, "resumed")[-1]["step"] == stopped_at
+    assert events(run_dir, "mirror_failed") == []
+    assert_same_run(run_dir, reference)
+    assert Shelf(served / "runs/a/checkpoints").steps() == Shelf(run_dir / "checkpoints").steps()
+    assert "swordfish" not in said + done.stdout + done.stderr
+    assert [name for name, content in tree(tmp_path).items() if b"swordfish" in content] == []
 
 
 def test_an_encrypted_run_is_lost_and_resumed_from_s3(tmp_path, reference, s3_url):

@@ -8,10 +8,12 @@ import threading
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.checkpoint.harness import Bench, flip_bit, same, state, tree, write_key
 from trainer.checkpoint import checks, mirror
 from trainer.checkpoint.mirror import operations
+from trainer.checkpoint.mirror import remote as remotes
 from trainer.checkpoint.mirror.remote import open_remote, shown
 from trainer.checkpoint.result import discard_result, write_result
 from trainer.errors import InputError, RunError
@@ -26,6 +28,7 @@ def no_pauses(monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path):
+    (tmp_path / "far" / "lost+found").mkdir(parents=True)
     return tmp_path / "far" / "mirror"
 
 
@@ -200,6 +203,68 @@ def test_a_mirror_that_cannot_be_read_is_not_taken_for_empty(tmp_path):
 def test_a_bucket_that_does_not_exist_is_not_taken_for_empty(tmp_path, s3_url):
     with pytest.raises(InputError, match=r"checkpoint\.mirror: The bucket .* does not exist"):
         recover(Bench(tmp_path / "run", mirror=s3_url.replace("s3://", "s3://typo-")))
+
+
+def test_nor_is_a_bucket_of_another_store(monkeypatch):
+    class Buckets(MemoryFileSystem):
+        """Like the drivers of GCS and Azure, it says only that a path was not found."""
+
+        root_marker = ""
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("gs://")
+
+        def ls(self, path, detail):
+            if path == "closed":
+                raise PermissionError(path)
+            if path != "bucket":
+                raise FileNotFoundError(path)
+            return []
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", Buckets)
+    assert open_remote("gs://bucket/runs/a").why_unavailable() is None
+    assert open_remote("gs://closed/runs/a").why_unavailable() is None
+    assert "does not exist" in open_remote("gs://bukcet/runs/a").why_unavailable()
+
+
+@pytest.mark.parametrize("scheme", ["", "local://"])
+@pytest.mark.parametrize("mount_point_stays", [False, True])
+def test_nor_is_a_disk_that_is_not_mounted(tmp_path, folder, scheme, mount_point_stays):
+    bench = started(tmp_path / "run", f"{scheme}{folder}").save(1)
+    disk = folder.parent.rename(tmp_path / "unmounted")
+    if mount_point_stays:
+        folder.parent.mkdir()
+    bench.save(2, required=True)
+    assert "not mounted" in bench.events("mirror_failed")[0]["message"]
+    assert not folder.exists()
+    lose(bench)
+    with pytest.raises(InputError, match=r"checkpoint\.mirror: .*not mounted"):
+        recover(bench)
+    disk.replace(folder.parent)
+    assert recover(bench)
+    assert same(bench.restore(), state(1))
+
+
+def test_an_empty_folder_is_a_new_mirror_unless_it_awaits_a_mount(tmp_path, monkeypatch):
+    (folder := tmp_path / "far" / "my disk").mkdir(parents=True)
+    bench, fstab = Bench(tmp_path / "run", mirror=str(folder)), tmp_path / "fstab"
+    monkeypatch.setattr(remotes, "_FSTAB", fstab)
+    entry = "nas:/runs {} nfs defaults 0 0\n".format(str(folder).replace(" ", r"\040"))
+    fstab.write_text(f"\n#{entry}")
+    assert not recover(bench)
+    fstab.write_text(entry)
+    with pytest.raises(InputError, match="is not mounted"):
+        recover(bench)
+
+
+def test_the_points_of_a_sweep_get_a_folder_by_the_same_rule(tmp_path, folder):
+    point = Bench(tmp_path / "run", mirror=str(folder / "seed=0"))
+    mirror.claim_for_sweep([point.spec])
+    assert not recover(point)
+    shutil.rmtree(folder.parent)
+    with pytest.raises(InputError, match="not mounted"):
+        mirror.claim_for_sweep([point.spec])
 
 
 def test_another_runs_mirror_is_neither_overwritten_nor_taken_over(tmp_path, folder):

@@ -33,7 +33,7 @@ class CheckpointSpec(Spec):
     """Do not write unchanged tensors or blocks again. Checkpoints then share files, and damage."""
 
     key_file: PathText | None = None
-    """A file of 32 bytes, raw or hex, with which every stored tensor is encrypted (AES-GCM)."""
+    """A file of 32 bytes, raw or hex, that encrypts stored tensors and preprocessing (AES-GCM)."""
 
     mirror: PathText | None = None
     """A second directory or an fsspec URL, from which a lost run directory is resumed."""

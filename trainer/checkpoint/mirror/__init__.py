@@ -3,6 +3,7 @@
 The functions leave no thread or connection behind, so a process may fork after calling them.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainer.checkpoint.mirror.follower import Follower, report_failure
@@ -12,13 +13,21 @@ from trainer.errors import InputError, RunError
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
 
-__all__ = ["Follower", "check_free", "check_owner", "fetch_newest", "recover", "update"]
+__all__ = [
+    "Follower",
+    "check_free",
+    "check_owner",
+    "claim_for_sweep",
+    "fetch_newest",
+    "recover",
+    "update",
+]
 
 
 def recover(run: RunDir, spec: CheckpointSpec, emit: Emit) -> bool:
     """Fill a directory that holds no run from the mirror; False if that holds none either.
 
-    A mirror that cannot be read is an error, since it may hold the run.
+    A mirror that cannot be read or seems unmounted is an error, since it may hold the run.
     """
     return perform("recover", run, spec, emit)
 
@@ -39,6 +48,13 @@ def check_owner(run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
 def check_free(parent: Path, spec: CheckpointSpec, emit: Emit) -> None:
     """`check_owner` for a new run, before it is given a directory in `parent`."""
     check_owner(RunDir(parent / ".new"), spec, emit)
+
+
+def claim_for_sweep(points: Iterable[CheckpointSpec]) -> None:
+    """Create the folder in which the mirrors of these points lie, or refuse it as a run would."""
+    for folder in {spec.mirror.rpartition("/")[0] for spec in points if spec.mirror}:
+        spec = CheckpointSpec(mirror=folder or "/")
+        perform("claim_for_sweep", RunDir(Path()), spec, lambda event, /, **fields: None)
 
 
 def update(run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:

@@ -16,7 +16,7 @@ from trainer.errors import RunError
 from trainer.rundir.paths import RunDir
 from trainer.spec.checkpoint import CheckpointSpec
 
-Operation = Literal["check", "upload", "recover", "fetch_newest"]
+Operation = Literal["check", "claim_for_sweep", "upload", "recover", "fetch_newest"]
 T = TypeVar("T")
 
 RETRY_SECONDS = (0.2, 1.0, 3.0)
@@ -59,6 +59,9 @@ def answer(request: dict[str, Any], emit: Emit) -> bool:
         match operation:
             case "check":
                 ownership.check(remote, run)
+                return True
+            case "claim_for_sweep":
+                ownership.claim_for_sweep(remote)
                 return True
             case "upload":
                 Uploader(run, remote, spec, emit).update()

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from trainer.checkpoint.mirror.remote import SUBJECT, Remote
 from trainer.errors import InputError, refuse
 from trainer.rundir.files import write_json
-from trainer.rundir.paths import RunDir
+from trainer.rundir.paths import SWEEP_MARKER, RunDir
 
 NAME = "mirror.json"
 
@@ -41,6 +41,9 @@ def read_owner(remote: Remote, run: RunDir) -> Owner | None:
     if remote.is_inside(run.path):
         raise refuse(SUBJECT, f"{remote} would be lost with the run directory. Name another.")
     names = remote.names("")
+    if not names and (reason := remote.why_unavailable()):
+        # For a run that has had its mirror, this is an outage. Any other could be a lost run.
+        raise OSError(reason) if _run_id(run) else refuse(SUBJECT, reason)
     if NAME not in names:
         if run.config.name in names or run.checkpoints.name in names:
             raise _taken(remote, None)
@@ -71,6 +74,14 @@ def claim(remote: Remote, run: RunDir) -> None:
     if owner != recorded:
         adopt(run, owner)
         remote.put(NAME, io.BytesIO(owner.model_dump_json().encode()))
+
+
+def claim_for_sweep(remote: Remote) -> None:
+    """Leave a file in the folder of a sweep's mirrors, which would else look unmounted to them."""
+    if not remote.names(""):
+        if reason := remote.why_unavailable():
+            raise refuse(SUBJECT, reason)
+        remote.put(SWEEP_MARKER, io.BytesIO())
 
 
 def adopt(run: RunDir, owner: Owner) -> None:

@@ -4,25 +4,31 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 import fsspec
+import psutil
 
 from trainer import extras
 from trainer.errors import did_you_mean, refuse
 from trainer.rundir.files import replacing, sync_directory
 
 SUBJECT = "checkpoint.mirror"
-_EXTRAS = {"s3": "s3", "s3a": "s3"}
+_EXTRAS = {"s3": "s3", "s3a": "s3", "sftp": "sftp", "ssh": "sftp"}
 _UNFIT = {"memory", "http", "https", "data"}
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+_FSTAB = Path("/etc/fstab")
 
 
 class Remote(Protocol):
     """Names are relative, with `/`. Failures are an `OSError`. As text, it is its location."""
 
     def is_inside(self, directory: Path) -> bool: ...
+
+    def why_unavailable(self) -> str | None:
+        """For a mirror that shows no files: why its storage may be missing, and not just new."""
 
     def names(self, folder: str) -> list[str]:
         """What is directly in `folder`; nothing if it does not exist."""
@@ -88,6 +94,15 @@ class _Directory:
     def is_inside(self, directory: Path) -> bool:
         return self.root.resolve().is_relative_to(directory.resolve())
 
+    def why_unavailable(self) -> str | None:
+        root = self.root.resolve()
+        if _is_unmounted(root):
+            return f"{root} is a mount point in {_FSTAB}, and is not mounted. Mount it."
+        above = root.parent
+        if root.exists() or above.is_mount() or above == Path.cwd() or _Directory(above).names(""):
+            return None
+        return _maybe_unmounted(self)
+
     def names(self, folder: str) -> list[str]:
         try:
             return [path.name for path in (self.root / folder).iterdir()]
@@ -124,6 +139,22 @@ class _Directory:
         return path
 
 
+def _is_unmounted(folder: Path) -> bool:
+    try:
+        entries = [line.partition("#")[0].split() for line in _FSTAB.read_text().splitlines()]
+    except FileNotFoundError:
+        return False
+    listed = {Path(entry[1].replace(r"\040", " ")) for entry in entries if len(entry) > 1}
+    return folder in listed - {Path(each.mountpoint) for each in psutil.disk_partitions(all=True)}
+
+
+def _maybe_unmounted(remote: Remote) -> str:
+    return (
+        f"{remote} does not exist, and the folder above it is missing or empty, as when a disk is "
+        "not mounted. Mount it, or correct the path. For a new mirror, create its folder."
+    )
+
+
 @contextmanager
 def _as_os_error() -> Iterator[None]:
     """Each driver raises its own library's errors, which share no base class."""
@@ -140,12 +171,12 @@ class _Url:
         check_driver(url)
         protocol = url.partition("://")[0]
         with _as_os_error():
-            self.files, root = fsspec.url_to_fs(
-                url, skip_instance_cache=True, use_listings_cache=False
-            )
+            self.files, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+        # Not as an argument: some drivers pass theirs on to a library that does not know it.
+        self.files.dircache.use_listings_cache = False
         self.root = root.rstrip("/")
         # Object stores have no folders and publish a file only once it is complete.
-        self.is_object_store = protocol in {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+        self.is_object_store = protocol in _OBJECT_STORES
         self._shown = shown(url)
 
     def __str__(self) -> str:
@@ -154,15 +185,25 @@ class _Url:
     def is_inside(self, directory: Path) -> bool:
         return False
 
+    def why_unavailable(self) -> str | None:
+        if self.root.startswith("/"):
+            beside = self._list(self.root.rpartition("/")[0] or "/")
+            return None if beside else _maybe_unmounted(self)
+        # Credentials may open one folder of a bucket, and not its top.
+        with suppress(OSError):
+            if self._list(self.root.partition("/")[0]) is None:
+                return f"The bucket of {self} does not exist. Correct its name, or create it."
+        return None
+
     def names(self, folder: str) -> list[str]:
+        return self._list(f"{self.root}/{folder}".rstrip("/") or "/") or []
+
+    def _list(self, folder: str) -> list[str] | None:
         try:
             with _as_os_error():
-                paths = self.files.ls(f"{self.root}/{folder}".rstrip("/"), detail=False)
-        except FileNotFoundError as error:
-            # Taken for an empty mirror, a mistyped bucket would start a lost run over.
-            if "NoSuchBucket" in str(error.__cause__):
-                raise refuse(SUBJECT, f"The bucket of {self} does not exist.") from None
-            return []
+                paths = self.files.ls(folder, detail=False)
+        except FileNotFoundError:
+            return None
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     def chunks(self, name: str) -> Iterator[bytes]:
@@ -188,8 +229,8 @@ class _Url:
             self.files.cp_file(f"{self.root}/{existing}", f"{self.root}/{name}")
 
     def remove(self, name: str) -> None:
-        try:
-            with _as_os_error():
-                self.files.rm_file(f"{self.root}/{name}")
-        except FileNotFoundError:
-            pass
+        folder = name.rpartition("/")[0]
+        with suppress(FileNotFoundError), _as_os_error():
+            self.files.rm_file(f"{self.root}/{name}")
+            if folder and not self.is_object_store and not self.names(folder):
+                self.files.rmdir(f"{self.root}/{folder}")

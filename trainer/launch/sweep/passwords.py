@@ -1,0 +1,32 @@
+"""Refusing the typed passwords that a sweep would have to store."""
+
+from collections.abc import Mapping
+
+from trainer.errors import Problems
+from trainer.launch.config.flow import unquoted
+from trainer.launch.sweep.composing import Composed
+from trainer.launch.sweep.point import Point
+from trainer.launch.sweep.settings import OWN_LAUNCHER, Settings
+from trainer.spec.secrets import passwords
+
+_WAY_OUT = "Put the password in a variable, and write ${oc.env:NAME} in its place."
+
+
+def refuse_stored_passwords(composed: Mapping[Point, Composed], settings: Settings) -> None:
+    reasons = {}
+    for point, each in composed.items():
+        if settings.launcher != OWN_LAUNCHER:
+            for key, _, text in (word.partition("=") for word in each.words):
+                if _has_password(key, text):
+                    reasons[key] = f"{settings.launcher} stores the command of each point."
+        for key, text in point.values:
+            if _has_password(key, text):
+                reasons[key] = "A swept value names a directory, and is stored with the results."
+    problems = Problems()
+    for key, reason in reasons.items():
+        problems.add(key.lstrip("+"), f"{reason}\n{_WAY_OUT}")
+    problems.raise_if_any()
+
+
+def _has_password(key: str, text: str) -> bool:
+    return any(passwords(str(unquoted(text)), tuple(key.split("."))))

@@ -14,8 +14,8 @@ from pyarrow import parquet
 
 from tests.data.tables import as_text, assert_same_examples, load, refusal, write
 from trainer.data import prepare
-from trainer.data.table import cells, decode
-from trainer.data.table.formats import delimited, json_lines, workbook
+from trainer.data.table import table_file
+from trainer.data.table.formats import json_lines, workbook
 from trainer.errors import InputError
 from trainer.spec.data import TableSpec
 
@@ -99,7 +99,7 @@ FORMS = {
         weight=pa.float32(),
         count=pa.float64(),
         town=pa.dictionary(pa.int8(), pa.string()),
-        when=pa.timestamp("ns", "Asia/Tokyo"),
+        when=pa.timestamp("ns", None),
         note=pa.large_string(),
     ),
     "parquet with an index and bytes": lambda: as_parquet(
@@ -122,10 +122,10 @@ def test_every_format_gives_the_arrays_of_the_csv(tmp_path, form, monkeypatch):
     assert_same_examples(dataset, load(tmp_path, CLEAN))
 
 
-@pytest.mark.parametrize("block", [64, 512])
+@pytest.mark.parametrize("block", [128, 512])
 def test_lines_are_counted_across_blocks(tmp_path, monkeypatch, block):
     clean = load(tmp_path, CLEAN)
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(table_file, "MAX_ROW_BYTES", block)
     assert_same_examples(load(tmp_path, CLEAN), clean)
     assert list(refusal(tmp_path, CLEAN + "1,2\n")) == ["table.csv, line 42"]
 
@@ -171,9 +171,9 @@ def test_a_sheet_is_chosen_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("form", "module", "limit", "value"),
     [
-        ("parquet", cells, "MAX_CELLS", 100),
-        ("json lines", cells, "MAX_COLUMNS", 5),
-        ("xlsx", cells, "MAX_CELLS", 100),
+        ("parquet", table_file, "MAX_CELLS", 100),
+        ("json lines", table_file, "MAX_COLUMNS", 5),
+        ("xlsx", table_file, "MAX_CELLS", 100),
         ("xlsx", workbook, "MAX_UNPACKED_BYTES", 1000),
     ],
 )
@@ -183,7 +183,7 @@ def test_limits_hold_in_every_format(tmp_path, monkeypatch, form, module, limit,
 
 
 def test_parquet_is_not_unpacked_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(decode, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(table_file, "MAX_BYTES", 100_000)
     content = as_parquet([{"text": "a" * 1000, "kind": "cat"}] * 160)
     assert len(content) < 100_000
     assert "limit" in refusal(tmp_path, content)["data.path"]

@@ -19,8 +19,7 @@ from tests.data.tables import (
     two_kinds,
     write,
 )
-from trainer.data.table import decode
-from trainer.data.table.cells import MAX_COLUMNS
+from trainer.data.table import table_file
 from trainer.data.table.reading import read_table
 
 ROWS = sample_rows()
@@ -138,7 +137,7 @@ def with_line(number, line):
         ("", "data.path", "empty"),
         (" \n,,\n", "data.path", "empty"),
         ("a,kind\n", "data.path", "no rows"),
-        (",".join(map(str, range(MAX_COLUMNS + 1))), "data.path", "the limit is 10,000"),
+        (",".join(map(str, range(table_file.MAX_COLUMNS + 1))), "data.path", "the limit is 10,000"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -167,7 +166,7 @@ def test_a_few_values_with_a_unit_are_categories(tmp_path):
 
 
 def test_a_packed_file_is_not_unpacked_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(decode, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(table_file, "MAX_BYTES", 100_000)
     packed = gzip.compress(b"a,kind\n" + b"1,x\n" * 3_000_000)
     assert "the limit" in refusal(tmp_path, packed)["data.path"]
 

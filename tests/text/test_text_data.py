@@ -84,9 +84,9 @@ def test_a_character_that_only_the_held_out_text_has_is_unknown(home):
 
 def test_a_long_text_is_encoded_in_pieces_that_change_no_token(pretrained, monkeypatch):
     tokenizer = make_tokenizer(TextSpec(tokenizer=str(pretrained / "gpt2")), [])
-    whole = tokenizer.encode(STORY)
+    (whole,) = tokenizer.encode([STORY])
     monkeypatch.setattr(tokenizers, "_PIECE_CHARACTERS", 11)
-    assert tokenizer.encode(STORY).tolist() == whole.tolist()
+    assert np.concatenate([*tokenizer.encode(STORY.splitlines(True))]).tolist() == whole.tolist()
     assert tokenizer.decode(whole.tolist()) == STORY
 
 

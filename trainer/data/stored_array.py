@@ -1,46 +1,21 @@
 """An array in a file, known from its header until its contents are asked for."""
 
-import gzip
 import math
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data import cache
-from trainer.errors import refuse
-from trainer.wording import printable, quoted
+from trainer.data.unpack import reading
+from trainer.wording import quoted
 
 _READ_BYTES = 2**24
-_GZIP_MAGIC = b"\x1f\x8b"
-_ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, RuntimeError)
-
-
-@contextmanager
-def reading(subject: str) -> Iterator[None]:
-    """Turns what a missing or damaged file raises into a refusal."""
-    try:
-        yield
-    except (OSError, EOFError, ValueError, zlib.error, *_ZIP_ERRORS) as error:
-        reason = printable(str(getattr(error, "strerror", None) or error)).rstrip(".")
-        raise refuse(subject, f"The file cannot be read: {reason}.") from None
-
-
-def is_gzipped(path: Path) -> bool:
-    """By content: browsers unpack a download and keep its name."""
-    with path.open("rb") as file:
-        return file.read(2) == _GZIP_MAGIC
-
-
-def open_unpacked(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path) if is_gzipped(path) else path.open("rb"))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.data.table.cells import Column, Table
+from trainer.data.unpack import unpacked_name
 from trainer.errors import refuse
 from trainer.wording import listing, quoted
 
@@ -28,6 +29,7 @@ _FEWEST_SENTENCES = 20
 _TAGGED_WORD = re.compile(
     r"\S+(?:[ \t]\S+){0,8}[ \t](?:O|[BIESLU]-\S+|[A-Z]{2,6}\$?|[.,:])|\d+(?:\t[^\t]+){9}"
 )
+_JSON_RECORD = re.compile(rb'\s*+(?:\[\s*+)*+\{\s*+"[^"\n]*+"\s*+:')
 _SAMPLE_BYTES = 2**14
 
 
@@ -67,13 +69,33 @@ def _is_free_text(column: Column) -> bool:
     return varied and _is_mostly(column, _SENTENCE)
 
 
+def refuse_structured(text: memoryview, path: Path, key: str) -> None:
+    """Refuses records as running text: a model would learn their brackets, keys and separators."""
+    start = bytes(text[:_SAMPLE_BYTES])
+    suffix = Path(unpacked_name(path.name)).suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson") or _JSON_RECORD.match(start):
+        raise refuse(
+            key,
+            f"{path.name} holds JSON records, and no running text. Training a language model on "
+            "chats, preferences or a field of each record is not supported yet. To predict a "
+            "class or a number from the records, set data.label.",
+        )
+    refuse_tagged_words(start, path, key)
+    if suffix in (".csv", ".tsv"):
+        raise refuse(
+            key,
+            f"{path.name} is a table, and no running text. To classify its rows, set data.label. "
+            "Training a language model on a column is not supported yet: save the texts as .txt.",
+        )
+
+
 def refuse_tagged_words(text: bytes, path: Path, key: str) -> None:
     """Refuses CoNLL: a word and its tags on each line, and an empty line after each sentence."""
     lines = [line.strip() for line in text[:_SAMPLE_BYTES].decode(errors="ignore").split("\n")[:-1]]
     filled = [line for line in lines if line and not line.startswith("# ")]
     sentences = len(re.findall(r"[^\n]\n\n", "\n".join([*lines, ""])))
     tagged = [line for line in filled if _TAGGED_WORD.fullmatch(line)]
-    if (
+    if unpacked_name(path.name).lower().endswith((".conll", ".conllu")) or (
         2 <= sentences <= len(filled) / 3
         and tagged[:1] == filled[:1]
         and len(tagged) >= 0.9 * len(filled)

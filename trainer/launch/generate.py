@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainer.data.text.corpus import read_text
+from trainer.data.text.corpus import read_passage
 from trainer.data.text.features import TextFeatures
 from trainer.engine.evaluate import Forward
 from trainer.errors import RunError, refuse
@@ -28,7 +28,8 @@ def read_prompt(spec: RunSpec, features: TextFeatures, notices: list[str]) -> Pr
         key, text = "prompt", str(spec.prompt)
     else:
         # The line feed that ends a file is the editor's.
-        key, text = "input", read_text(Path(spec.input), "input", notices).removesuffix("\n")
+        passage = read_passage(spec.data, Path(spec.input), "input", notices)
+        key, text = "input", "".join(passage.blocks()).removesuffix("\n")
     tokens, context = features.encode_running(text), features.inputs.length
     if not len(tokens):
         raise refuse(key, "The tokenizer finds no token in it.")

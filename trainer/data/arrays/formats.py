@@ -1,20 +1,20 @@
-"""The headers of npy, npz and safetensors files. Nothing here can unpickle."""
+"""The arrays in npy, npz and safetensors files. Nothing here can unpickle."""
 
-import json
+import math
+import re
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from tokenize import TokenError
-from typing import IO, Any
+from typing import IO, Literal
 
 import numpy as np
 from numpy.lib import format as npy
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from trainer.data.stored_array import StoredArray, is_gzipped, open_unpacked, reading
+from trainer.data.stored_array import StoredArray
+from trainer.data.unpack import is_packed, open_unpacked, reading, unpacked_name
 from trainer.errors import refuse
 from trainer.wording import quoted
 
@@ -25,15 +25,18 @@ _SAFETENSORS_TYPES = {
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
 }
 
+_PICKLED = (
+    "It holds pickled Python objects, which could run code, and are never loaded. Save it as "
+    "numbers or text: array.astype(float), or .astype(str) for labels."
+)
+
 Catalog = dict[str, Callable[[], StoredArray]]
 """Arrays by name. Each is opened on demand, so that one that nobody wants cannot be in the way."""
 
 
 def npy_name(file_name: str) -> str | None:
-    for suffix in (".npy", ".npy.gz"):
-        if file_name.lower().endswith(suffix):
-            return file_name[: -len(suffix)]
-    return None
+    name = unpacked_name(file_name)
+    return name[:-4] if name.lower().endswith(".npy") else None
 
 
 def folder_catalog(folder: Path) -> Catalog:
@@ -51,9 +54,17 @@ def archive_catalog(path: Path, key: str) -> Catalog:
 
 
 def open_npy(path: Path) -> StoredArray:
-    with reading(str(path)), open_unpacked(path) as stream:
-        unpack = partial(open_unpacked, path) if is_gzipped(path) else None
-        return replace(_read_npy_header(stream, path, None), unpack=unpack)
+    with reading(str(path)):
+        if is_packed(path):
+            return _packed_npy(path, None, partial(open_unpacked, path))
+        try:
+            mapped = np.load(path, mmap_mode="r")
+        except ValueError as error:
+            if "Python objects" in str(error) or "pickle" in str(error):
+                raise refuse(str(path), _PICKLED) from None
+            raise
+        order: Literal["C", "F"] = "C" if mapped.flags.c_contiguous else "F"
+        return _checked(StoredArray(path, mapped.shape, mapped.dtype, mapped.offset, order))
 
 
 def _npz_catalog(path: Path) -> Catalog:
@@ -68,49 +79,54 @@ def _open_member(path: Path, member: str, name: str) -> StoredArray:
         with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
             yield stream
 
-    with reading(f"{path}, array {quoted(name)}"), unpack() as stream:
-        return replace(_read_npy_header(stream, path, name), unpack=unpack)
+    with reading(f"{path}, array {quoted(name)}"):
+        return _packed_npy(path, name, unpack)
 
 
-def _read_npy_header(stream: IO[bytes], path: Path, member: str | None) -> StoredArray:
-    first = npy.read_magic(stream) == (1, 0)
-    try:
-        shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-            stream
-        )
-    except (SyntaxError, TokenError, TypeError):
-        raise ValueError("its header is damaged") from None
+def _packed_npy(
+    path: Path, member: str | None, unpack: Callable[[], AbstractContextManager[IO[bytes]]]
+) -> StoredArray:
+    """From its header alone: `np.load` would unpack it whole before its size could be checked."""
+    with unpack() as stream:
+        first = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(stream)
+        offset = stream.tell()
     if min(shape, default=0) < 0:
         raise ValueError("its header is damaged")
-    array = StoredArray(path, shape, dtype, stream.tell(), "F" if fortran else "C", member)
-    if dtype.hasobject:
-        raise refuse(
-            str(array),
-            "It holds pickled Python objects, which could run code, and are never loaded. Save it "
-            "as numbers or text: array.astype(float), or .astype(str) for labels.",
-        )
-    if dtype.kind not in "biufSU":
-        raise refuse(str(array), f"It holds {dtype.name}, and not plain real numbers or text.")
+    return _checked(
+        StoredArray(path, shape, dtype, offset, "F" if fortran else "C", member, unpack)
+    )
+
+
+def _checked(array: StoredArray) -> StoredArray:
+    if array.dtype.hasobject:
+        raise refuse(str(array), _PICKLED)
+    if array.dtype.kind not in "biufSU":
+        reason = f"It holds {array.dtype.name}, and not plain real numbers or text."
+        raise refuse(str(array), reason)
     return array
 
 
 def _safetensors_catalog(path: Path) -> Catalog:
-    with path.open("rb") as file:
-        try:
-            with safe_open(path, "numpy") as checked:
-                names = checked.keys()
-        except SafetensorError as error:
-            raise ValueError(error) from None
-        # The library has checked the offsets, but would read a tensor whole.
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    return {name: partial(_open_tensor, path, name, header[name], 8 + length) for name in names}
+    """The library would read a tensor whole, so each is mapped. They lie end to end, up to the
+    end of the file, as the library has checked."""
+    catalog: Catalog = {}
+    offset = path.stat().st_size
+    with safe_open(path, "numpy") as file:
+        for name in reversed(file.offset_keys()):
+            tensor = file.get_slice(name)
+            kind, shape = tensor.get_dtype(), tuple(tensor.get_shape())
+            bits = int(digits[0]) if (digits := re.search(r"\d+", kind)) else 8
+            offset -= math.prod(shape) * bits // 8
+            catalog[name] = partial(_open_tensor, path, name, kind, shape, offset)
+    return dict(sorted(catalog.items()))
 
 
-def _open_tensor(path: Path, name: str, entry: dict[str, Any], start: int) -> StoredArray:
-    kind = entry["dtype"]
+def _open_tensor(
+    path: Path, name: str, kind: str, shape: tuple[int, ...], offset: int
+) -> StoredArray:
     if kind not in _SAFETENSORS_TYPES:
         raise refuse(f"{path}, array {quoted(name)}", f"Its type, {kind}, is not read. Use F32.")
-    dtype, offset = np.dtype(_SAFETENSORS_TYPES[kind]), start + entry["data_offsets"][0]
-    shape = tuple(entry["shape"])
+    dtype = np.dtype(_SAFETENSORS_TYPES[kind])
     return StoredArray(path, shape, dtype, offset, member=name, bfloat16=kind == "BF16")

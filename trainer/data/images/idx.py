@@ -16,17 +16,18 @@ from trainer.data import cache
 from trainer.data.answers import Answers
 from trainer.data.images.decode import MAX_PIXELS, Pixels, Shape, fitted_to
 from trainer.data.parts import PART_WORDS, TRAIN
-from trainer.data.stored_array import StoredArray, is_gzipped, open_unpacked, reading
+from trainer.data.stored_array import StoredArray
 from trainer.data.table.cells import Indices
+from trainer.data.unpack import is_packed, open_unpacked, reading, unpacked_name
 from trainer.errors import refuse
 from trainer.wording import listing
 
-_NAME = re.compile(r"(?i)(?P<stem>.*)images[-.]idx[34]-ubyte(\.gz)?")
+_NAME = re.compile(r"(?i)(?P<stem>.*)images[-.]idx[34]-ubyte(\.(gz|bz2|xz|zst))?")
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
 def is_idx(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith("-ubyte")
+    return unpacked_name(path.name).lower().endswith("-ubyte")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class IdxPictures:
 
     def labels(self) -> Answers:
         stem = match["stem"] if (match := _NAME.fullmatch(self.path.name)) else ""
-        name = re.compile(rf"(?i){re.escape(stem)}labels[-.]idx1-ubyte(\.gz)?")
+        name = re.compile(rf"(?i){re.escape(stem)}labels[-.]idx1-ubyte(\.(gz|bz2|xz|zst))?")
         files = sorted(file for file in self.path.parent.iterdir() if name.fullmatch(file.name))
         if not match or not files:
             raise refuse(
@@ -128,5 +129,5 @@ def _open(path: Path) -> StoredArray:
             shape = struct.unpack(f">{axes}I", stream.read(4 * axes))
         except struct.error:
             raise EOFError("it ends within its header") from None
-        unpack = partial(open_unpacked, path) if is_gzipped(path) else None
+        unpack = partial(open_unpacked, path) if is_packed(path) else None
         return StoredArray(path, shape, np.dtype(_TYPES[kind]), 4 + 4 * axes, unpack=unpack)

@@ -18,8 +18,6 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-MAX_COLUMNS = 10_000
-MAX_CELLS = 2**29
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 _CELLS_NAMED = 3
 _SAMPLE_ROWS = 50_000
@@ -48,6 +46,8 @@ class Column:
     """The file stores numbers as numbers, so a point in one is a decimal point."""
     values: Floats | None = None
     """The numbers that the cells stand for, if they have been worked out."""
+    ticks: Floats | None = None
+    """Parquet's durations in their own unit, for a run that takes them as plain numbers."""
 
     def text(self, row: int) -> str:
         return str(self.cells[row].as_py())
@@ -94,8 +94,9 @@ class Column:
     def take(self, rows: Indices) -> "Column":
         """Some rows, which no longer know which part they are from."""
         values = None if self.values is None else self.values[rows]
+        ticks = None if self.ticks is None else self.ticks[rows]
         cells, lines = self.cells.take(rows), self.lines[rows]
-        return replace(self, cells=cells, lines=lines, parts=(), values=values)
+        return replace(self, cells=cells, lines=lines, parts=(), values=values, ticks=ticks)
 
     def refuse(self, bad: Mask, reason: str) -> InputError:
         """Names the first few of the `bad` cells. `reason` goes on from a cell's text."""
@@ -149,13 +150,6 @@ class Table:
                 f"\nIts columns: {listing(list(self.columns), most=30)}",
             )
         return column
-
-
-def check_size(rows: int, columns: int, path: Path, key: str) -> None:
-    if columns > MAX_COLUMNS:
-        raise refuse(key, f"{path} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
-    if rows * columns > MAX_CELLS:
-        raise refuse(key, f"{path} has more than {MAX_CELLS:,} cells, the limit for a table.")
 
 
 def evenly(rows: Indices, most: int) -> Indices:

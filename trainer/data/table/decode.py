@@ -1,50 +1,74 @@
 """From a file to its bytes, and from those to UTF-8 in which each line ends with a line feed."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import os
-import zlib
-from collections.abc import Callable
-from contextlib import suppress
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+from charset_normalizer import from_bytes
+
+from trainer.data.memory import available_memory, check_memory
+from trainer.data.unpack import open_unpacked, reading
 from trainer.errors import InputError, did_you_mean, refuse
 
-MAX_BYTES = 2**30
-
-_COMPRESSED: dict[tuple[bytes, ...], Callable[[io.BytesIO], io.BufferedIOBase]] = {
-    (b"\x1f\x8b",): gzip.open,
-    tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
-    (b"\xfd7zXZ\x00",): lzma.open,
-}
 _BLOCK = 2**22
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+# The library's default is for prose, and rejects Windows-1252 tables that are full of signs.
+_MOST_MESS = 0.8
+_UTF8_SEQUENCE = re.compile(
+    rb"[\xc2-\xf4](?:(?<=[\xc2-\xdf])|(?<=[\xe0-\xef])[\x80-\xbf]|[\x80-\xbf]{2})[\x80-\xbf]"
+)
 
 
-def check_bytes(size: int, path: Path, key: str) -> None:
-    if size > MAX_BYTES:
-        raise refuse(key, f"{path} holds more than {MAX_BYTES:,} bytes, the limit for a table.")
+def unpacked_blocks(path: Path, key: str) -> Iterator[bytes]:
+    """The contents of the file that config `key` names."""
+    with reading(key, str(path)):
+        if not path.exists():
+            raise refuse(key, f"There is no file {path}.{_near_file(path)}")
+        with open_unpacked(path) as stream:
+            while block := stream.read(_BLOCK):
+                yield block
 
 
-def read_utf8(path: Path, key: str, notices: list[str]) -> bytes:
-    """The text of the file that config `key` names."""
-    return to_text(read_bytes(path, key), path, notices)
+def check_bytes(size: int, most: int, what: str, path: Path, key: str) -> None:
+    if size > most:
+        raise refuse(key, f"{path} holds more than {most:,} bytes, the limit for {what}.")
 
 
-def to_text(data: bytes, path: Path, notices: list[str]) -> bytes:
-    data = _to_utf8(data, path, notices)
-    if b"\r" in data:
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+def read_bytes(path: Path, key: str, most: int, what: str) -> bytes:
+    """The file's contents, unpacked. `most` bytes are the limit for `what`, such as "a table"."""
+    data, size = io.BytesIO(), 0
+    room = available_memory()[0] // 3  # whatever is made of the bytes takes twice as much again
+    for block in unpacked_blocks(path, key):
+        size += len(block)
+        check_bytes(size, most, what, path, key)
+        if size <= room:  # beyond it they are only counted, to tell which limit they pass
+            data.write(block)
+    if size > room:
+        del data
+        check_memory(3 * size, path, key)
+        raise MemoryError
+    return data.getvalue()
+
+
+def to_text(data: bytes, path: Path, key: str, encoding: str | None, notices: list[str]) -> bytes:
+    """`encoding` is that of `data.encoding`."""
+    utf8 = b"\0" not in data and _is_utf8(data)
+    if not utf8 and not encoding:
+        check_memory(5 * len(data), path, key)
+        if (encoding := _detected(data)) == "cp1252":
+            notices.append(f"{path.name} was read as Windows-1252; data.encoding sets another.")
+    elif utf8 and encoding and not data.isascii() and codecs.lookup(encoding).name != "utf-8":
+        # A run's later files need not be saved as its first was, and no other text is valid UTF-8.
+        notices.append(f"{path.name} is UTF-8, so data.encoding does not apply to it.")
+        encoding = None
+    if encoding or b"\r" in data or data.startswith(codecs.BOM_UTF8):
+        data = _transcoded(data, codecs.lookup(encoding or "utf-8").name, path)
     if (offset := data.find(b"\0")) >= 0:
         raise refuse_at(path, data, offset, "This is not text: it holds a NUL byte.")
     return data if data.endswith(b"\n") else data + b"\n"
@@ -55,74 +79,48 @@ def refuse_at(path: Path, data: bytes, offset: int, reason: str) -> InputError:
     return refuse(f"{path}, line {line}", reason)
 
 
-def read_bytes(path: Path, key: str) -> bytes:
-    """The file's contents, unpacked. `key` is the config key that names the file."""
-    try:
-        check_bytes(path.stat().st_size, path, key)
-        with path.open("rb") as file:
-            data = _read_to_limit(file)
-        for magic, unpack in _COMPRESSED.items():
-            if data.startswith(magic):
-                data = _read_to_limit(unpack(io.BytesIO(data)))
-    except FileNotFoundError:
-        raise refuse(key, f"There is no file {path}.{_near_file(path)}") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise refuse(key, f"{path} cannot be read: {reason}.") from None
-    check_bytes(len(data), path, key)
-    return data
-
-
-def _read_to_limit(file: io.BufferedIOBase) -> bytes:
-    """Stops soon after the limit: a pipe or a packed file does not tell its size."""
-    data = io.BytesIO()
-    while data.tell() <= MAX_BYTES and (block := file.read(_BLOCK)):
-        data.write(block)
-    return data.getvalue()
-
-
 def _near_file(path: Path) -> str:
     if not os.access(path.parent, os.R_OK):
         return ""
     return did_you_mean(path.name, (sibling.name for sibling in path.parent.iterdir()))
 
 
-def _to_utf8(data: bytes, path: Path, notices: list[str]) -> bytes:
-    encoding = _evident_encoding(data)
-    if encoding is None and data.isascii():
-        return data
-    with suppress(UnicodeDecodeError):
-        return _transcoded(data, encoding or "utf-8")
+def _detected(data: bytes) -> str:
+    """Of a text that is not plain UTF-8. If nothing fits, decoding it as that reports the place."""
+    # In UTF-16 and UTF-32 a line end holds a NUL. Without one, any bytes would pass for Chinese.
+    candidates = _ENCODINGS + _UNMARKED if b"\0" in data else _ENCODINGS
+    found = from_bytes(data, threshold=_MOST_MESS, cp_isolation=candidates).best()
+    if not found or (found.encoding == "cp1252" and _UTF8_SEQUENCE.search(data)):
+        return "utf_8"  # a file that is partly UTF-8 is damaged
+    return found.encoding
+
+
+def _is_utf8(data: bytes) -> bool:
+    """Without a copy: as a `str`, the text could take four bytes for each character."""
+    offsets = pa.py_buffer(np.array([0, len(data)], dtype=np.int64))
     try:
-        return data.decode(encoding or "utf-8").encode()  # at once, for the offset of the fault
+        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _transcoded(data: bytes, encoding: str, path: Path) -> bytes:
+    source, result = io.BytesIO(data), io.BytesIO()
+    text = io.TextIOWrapper(source, encoding)
+    try:
+        result.write(text.read(1).removeprefix("\ufeff").encode())
+        while block := text.read(_BLOCK):
+            result.write(block.encode())
     except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding or "utf-8", "replace").encode()
-    # A file that is partly valid UTF-8 is damaged, not in another encoding.
-    if encoding is None and data.decode(errors="ignore").isascii():
-        text = data.decode("cp1252", "replace")
-        if "\N{REPLACEMENT CHARACTER}" not in text:
-            notices.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
-            return text.encode()
-    reason = "The text is damaged here, or in an unknown encoding. Save the file as UTF-8."
-    raise refuse_at(path, before, len(before), reason)
-
-
-def _transcoded(data: bytes, encoding: str) -> bytes:
-    """By blocks: as one `str`, the text could take four bytes for each character."""
-    blocks = (data[at : at + _BLOCK] for at in range(0, len(data), _BLOCK))
-    result = io.BytesIO()
-    for text in codecs.iterdecode(blocks, encoding):
-        if encoding != "utf-8":
-            result.write(text.encode())
-    return data if encoding == "utf-8" else result.getvalue()
-
-
-def _evident_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    for encoding, high_bytes in (("utf-16-le", data[1:200:2]), ("utf-16-be", data[0:200:2])):
-        if high_bytes.count(0) > len(high_bytes) / 2:
-            return encoding
-    return None
+        offset = max(0, source.tell() - len(error.object) + error.start)
+        before = io.TextIOWrapper(io.BytesIO(data[:offset]), encoding, "replace")
+        line = 1 + sum(line.endswith("\n") for line in before)
+        raise refuse(
+            f"{path}, line {line}",
+            f"The text is damaged here, or is not {encoding.upper()}. Save the file as UTF-8, or "
+            "name its encoding: data.encoding=cp1251, for example.",
+        ) from None
+    except UnicodeError as error:
+        raise refuse("data.encoding", f"{path} is not {encoding}: {error}.") from None
+    return result.getvalue()

@@ -4,16 +4,19 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 from trainer.data.spelling import name_key
+from trainer.data.table.header import has_header
+from trainer.data.table.table_file import TableFile
 
 # In order of preference: a comma is the likeliest to be part of a value.
 _SEPARATORS = "\t;|,"
 SAMPLE_LINES = 100
+_SAMPLE_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Layout:
     """Cells in a row. More than the names if the rows alone end with a separator."""
     header_line: int
     last_header_line: int
+    """Without a header, the line above the first row."""
     has_title: bool
 
 
@@ -34,27 +38,35 @@ class _Record:
     last_line: int
 
 
-def find_layout(data: bytes, expected: Collection[str]) -> Layout | None:
-    """None if the file is blank. Any of the `expected` names tells the header from a title."""
-    lines = [line.decode() for line in islice(io.BytesIO(data), SAMPLE_LINES)]
+def find_layout(data: bytes, file: TableFile) -> Layout:
+    """Any of the names that `file` expects tells the header from a title."""
+    sample = data[: data.rfind(b"\n", 0, _SAMPLE_BYTES) + 1]
+    if not sample:
+        limit = f"{_SAMPLE_BYTES:,} bytes, the limit for a header"
+        raise file.refuse(f"has a first line of more than {limit}.")
+    lines = [line.decode() for line in islice(io.BytesIO(sample), SAMPLE_LINES)]
     separators = _SEPARATORS
     if declared := re.fullmatch(r'"?sep=([\t -~])"?\n', lines[0]):  # Excel's convention
         separators, lines[0] = declared[1], "\n"
-    samples = {separator: _records(lines, separator) for separator in separators}
-    keys = {name_key(name) for name in expected}
+    keys, quotes = file.expected_keys, file.options.quotes is not False
+    samples = {separator: _records(lines, separator, quotes) for separator in separators}
     separator = max(samples, key=lambda candidate: _fit(samples[candidate], keys))
     records = samples[separator]
     if not records:
-        return None
-    at = _header_index(records, keys)
+        raise file.refuse("is empty.")
+    at = _header_index(records, keys, file.options.header is not False)
     header, body = records[at], records[at + 1 :]
     names, width = header.cells, _usual_width(body or [header])
     if any(names[width:]) or any(any(row.cells[len(names) :]) for row in body):
         width = len(names)  # not a mere trailing separator: the rows that differ are ragged
-    return Layout(separator, names[:width], width, header.first_line, header.last_line, at > 0)
+    file.check_size(columns=width)
+    line, rows = header.first_line, [row.cells for row in body]
+    if not has_header(names, rows, file, f"line {line}"):
+        return Layout(separator, [""] * width, width, line, line - 1, at > 0)
+    return Layout(separator, names[:width], width, line, header.last_line, at > 0)
 
 
-def find_header(rows: list[list[str]], expected: Collection[str]) -> int | None:
+def find_header(rows: list[list[str]], file: TableFile) -> int | None:
     """The header's place among rows that are split already. None if they are blank."""
     filled = sorted({at for row in rows for at, cell in enumerate(row) if cell})
     records = [
@@ -64,11 +76,13 @@ def find_header(rows: list[list[str]], expected: Collection[str]) -> int | None:
     ]
     if not records:
         return None
-    return records[_header_index(records, set(map(name_key, expected)))].first_line
+    headed = file.options.header is not False
+    return records[_header_index(records, file.expected_keys, headed)].first_line
 
 
-def _records(lines: list[str], separator: str) -> list[_Record]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _records(lines: list[str], separator: str, quotes: bool) -> list[_Record]:
+    mark = '"' if quotes else None
+    reader = csv.reader(lines, delimiter=separator, quotechar=mark, skipinitialspace=True)
     records, done = [], 0
     with suppress(csv.Error):  # a very long cell ends the sample
         for row in reader:
@@ -97,8 +111,11 @@ def _names_any(record: _Record, keys: set[str]) -> bool:
     return any(name_key(cell) in keys for cell in record.cells)
 
 
-def _header_index(records: list[_Record], keys: set[str]) -> int:
+def _header_index(records: list[_Record], keys: set[str], headed: bool = True) -> int:
+    """In a table that is not `headed`, that of the first row."""
     width = _usual_width(records)
+    if not headed:
+        return next(at for at, row in enumerate(records) if len(row.cells) >= width)
     # No title fills a whole row, so the header is the first such row or lies above it.
     full = (at for at, row in enumerate(records) if len(row.cells) == width and all(row.cells))
 

@@ -1,6 +1,6 @@
 """The tokenizer that `data.tokenizer` names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ _SPELLINGS = {
 }
 
 
-def make_tokenizer(spec: TextSpec, texts: Sequence[str]) -> Tokenizer:
+def make_tokenizer(spec: TextSpec, texts: Iterable[str]) -> Tokenizer:
     """`texts` are those of the training split."""
     name = spec.tokenizer
     if name == "auto":

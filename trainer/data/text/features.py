@@ -1,6 +1,6 @@
 """How texts become inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -46,8 +46,11 @@ class TextFeatures(Saved):
         return lines
 
     def encode_running(self, text: str) -> Tokens:
+        return np.concatenate([np.zeros(0, np.int32), *self.encode_blocks([text])])
+
+    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[Tokens]:
         assert not isinstance(self.tokenizer, Words)  # the schema's cross-check refuses it
-        return self.tokenizer.encode(text)
+        return self.tokenizer.encode(blocks)
 
     def decode(self, tokens: Sequence[int]) -> str:
         assert not isinstance(self.tokenizer, Words)

@@ -1,7 +1,8 @@
 """From text to token numbers and back. Each tokenizer is saved whole with its run."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -41,8 +42,8 @@ class Characters(_Fitted):
     alphabet: str = Field(min_length=1)
 
     @classmethod
-    def fit(cls, texts: Sequence[str]) -> Self:
-        return cls(alphabet="".join(sorted(set[str]().union(*texts))))
+    def fit(cls, texts: Iterable[str]) -> Self:
+        return cls(alphabet="".join(sorted(set(chain.from_iterable(texts)))))
 
     @property
     def size(self) -> int:
@@ -58,9 +59,10 @@ class Characters(_Fitted):
         numbers[points] = np.arange(_RESERVED, self.size)
         return numbers
 
-    def encode(self, text: str) -> Tokens:
+    def encode(self, blocks: Iterable[str]) -> Iterator[Tokens]:
+        """The tokens of the running text that `blocks` make up, a part at a time."""
         numbers = self._numbers()
-        return _joined([numbers.take(_code_points(piece), mode="clip") for piece in _pieces(text)])
+        return (numbers.take(_code_points(piece), mode="clip") for piece in _pieces(blocks))
 
     def encode_each(self, texts: Sequence[str], most: int) -> Encoded:
         numbers = self._numbers()
@@ -79,8 +81,8 @@ class Words(_Fitted):
     words: list[str] = Field(min_length=1)
 
     @classmethod
-    def fit(cls, texts: Sequence[str]) -> Self:
-        counts = _split_words(texts).flatten().value_counts().to_pylist()
+    def fit(cls, texts: Iterable[str]) -> Self:
+        counts = _split_words(list(texts)).flatten().value_counts().to_pylist()
         commonest = sorted((-found["counts"], found["values"]) for found in counts)
         return cls(words=[word for _, word in commonest if word][:MAX_WORDS])
 
@@ -124,10 +126,10 @@ class Pretrained(Saved):
 
     # Texts are encoded one by one: a batch would start threads, and the supervisor forks.
 
-    def encode(self, text: str) -> Tokens:
+    def encode(self, blocks: Iterable[str]) -> Iterator[Tokens]:
         tokenizer = self._open()
-        pieces = (tokenizer.encode(piece, add_special_tokens=False) for piece in _pieces(text))
-        return _joined([np.array(piece.ids, dtype=np.int32) for piece in pieces])
+        pieces = (tokenizer.encode(piece, add_special_tokens=False) for piece in _pieces(blocks))
+        return (np.array(piece.ids, dtype=np.int32) for piece in pieces)
 
     def encode_each(self, texts: Sequence[str], most: int) -> Encoded:
         """Framed as in pretraining, such as by `[CLS]` and `[SEP]`."""
@@ -156,16 +158,16 @@ def _split_words(texts: Sequence[str]) -> pa.ListArray:
     return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(spaced))
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """A long text in parts, as encoding takes many times a text's size in memory."""
-    start = 0
-    while start < len(text):
-        limit = start + 2 * _PIECE_CHARACTERS
-        seam = _SEAM.search(text, start + _PIECE_CHARACTERS, limit)
-        end = seam.start() if seam else limit
-        yield text[start:end]
-        start = end
+def _pieces(blocks: Iterable[str]) -> Iterator[str]:
+    """A long text in parts, as encoding takes many times a text's size in memory.
 
-
-def _joined(parts: list[Tokens]) -> Tokens:
-    return np.concatenate(parts) if parts else np.zeros(0, dtype=np.int32)
+    They are the same parts wherever the blocks end.
+    """
+    text, start, longest = "", 0, 2 * _PIECE_CHARACTERS
+    for block in chain(blocks, [None]):
+        text, start = text[start:] + (block or ""), 0
+        while len(text) - start > (0 if block is None else longest):
+            seam = _SEAM.search(text, start + _PIECE_CHARACTERS, start + longest)
+            end = seam.start() if seam else start + longest
+            yield text[start:end]
+            start = end

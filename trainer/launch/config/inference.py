@@ -1,5 +1,6 @@
 """The types of `data` and `model`, where a new run's config does not name them."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,14 @@ def _suited_data(data: dict[str, Any], home: Path) -> list[str]:
     if not isinstance(data.get("path"), str) or not data["path"]:
         return ["table"]
     path = Path(anchored(data["path"], home))
-    name = path.name.lower().removesuffix(".gz")
+    name = re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())
     if name.endswith(_ARRAY_SUFFIXES) or (_is_folder(path) and any(path.glob("*.npy"))):
         return ["arrays", "images"]
-    if name.endswith("-ubyte") or _is_folder(path):
+    if _is_folder(path):
+        from trainer.data.table.parts import holds_only_tables  # slow to import
+
+        return ["table"] if holds_only_tables(path) else ["images"]
+    if name.endswith("-ubyte"):
         return ["images"]
     return ["text"] if name.endswith(".txt") and "label" not in data else ["table"]
 

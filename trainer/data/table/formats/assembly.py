@@ -2,15 +2,15 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.table.cells import Column, Indices, as_mask
+from trainer.data.table.cells import Column, Floats, Indices, Table, as_mask
 from trainer.errors import Problems
 from trainer.wording import counted, quoted
 
@@ -23,6 +23,8 @@ class Header:
     line: int | None = None
     typed: Collection[int] = ()
     """The positions of the columns that are stored as numbers."""
+    ticks: Mapping[int, Floats] = field(default_factory=dict)
+    """By position, each column's `Column.ticks`."""
 
 
 def assemble(
@@ -49,7 +51,26 @@ def assemble(
         cells[at] = (cells[at] if keep is None else cells[at].filter(keep)).combine_chunks()
         release_text(cells[at].nbytes)
     lines = lines[filled]
+    header = replace(header, ticks={at: ticks[filled] for at, ticks in header.ticks.items()})
     return _name_columns(header, cells, lines, problems), lines
+
+
+def assemble_table(
+    header: Header, cells: list[pa.ChunkedArray], lines: Indices, notices: list[str]
+) -> Table:
+    """For a format without ragged rows or separators."""
+    problems = Problems()
+    table = Table(header.path, *assemble(header, cells, lines, problems, notices))
+    problems.raise_if_any()
+    return table
+
+
+def spell_duration(nanoseconds: int) -> str:
+    """As pandas does: `0 days 01:02:03.5`, and `-1 days +23:00:00` for minus one hour."""
+    seconds, fraction = divmod(nanoseconds, 10**9)
+    days, seconds = divmod(seconds, 86_400)
+    clock = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+    return f"{days} days {'+' * (days < 0)}{clock}" + f".{fraction:09}".rstrip("0").rstrip(".")
 
 
 def release_text(size: int) -> None:
@@ -72,6 +93,7 @@ def _name_columns(
             lines,
             header.unit,
             typed=at in header.typed,
+            ticks=header.ticks.get(at),
         )
         if not name and not (filled := column.matches("(?s).+")).any():
             continue

@@ -2,113 +2,125 @@
 
 import io
 import re
-from collections.abc import Collection
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from trainer.data.table.cells import Indices, Table, check_size
-from trainer.data.table.decode import refuse_at
+from trainer.data.table import table_file
+from trainer.data.table.cells import Indices, Table
 from trainer.data.table.formats.assembly import Header, assemble
 from trainer.data.table.layout import Layout, find_layout
-from trainer.errors import Problems, refuse
+from trainer.data.table.quotes import QUOTED, settle_quotes
+from trainer.data.table.table_file import TableFile
+from trainer.errors import Problems
 from trainer.wording import counted, quoted
 
+MAX_BLANK_LINES = 2**20
+"""Of those that hold spaces, or too few separators: each one costs a call."""
+
 _RAGGED_ROWS_NAMED = 5
-_BLOCK_BYTES = 2**22
 _CODE_FENCE = "```"
-_QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
-def read_delimited(
-    data: bytes, path: Path, key: str, expected: Collection[str], notices: list[str]
-) -> Table:
-    layout = find_layout(data, expected)
-    if layout is None:
-        raise refuse(key, f"{path} is empty.")
-    check_size(0, layout.width, path, key)
+def read_delimited(data: bytes, file: TableFile) -> Table:
+    file.check_lines(data)
+    layout = find_layout(data, file)
     if layout.has_title:
-        notices.append(
-            f"{path.name}: line {layout.header_line} is the header; the text above it was skipped."
+        file.notices.append(
+            f"{file.path.name}: the table begins on line {layout.header_line}; "
+            "the text above it was skipped."
         )
     start = sum(map(len, islice(io.BytesIO(data), layout.last_header_line)))
-    has_quotes = data.find(b'"', start) >= 0
-    if has_quotes:
-        data = _with_sound_quotes(data, start, layout.separator, path)
-    commas_in_cells = has_quotes if layout.separator == "," else data.find(b",", start) >= 0
+    if not start:
+        data, start = b"\n" + data, 1
+    file.check_size(_most_rows(data, start, layout), layout.width, len(data) - start)
+    data, quoting = settle_quotes(data, start, layout, file)
+    commas_in_cells = quoting if layout.separator == "," else data.find(b",", start) >= 0
 
+    cells, lines = _parse(data, start, quoting, layout, file)
     problems = Problems()
-    try:
-        cells, lines = _parse(data, start, _BLOCK_BYTES, layout, path, problems)
-    except pa.ArrowInvalid:  # a row is longer than a block
-        cells, lines = _parse(data, start, len(data), layout, path, problems)
-    header = Header(path, layout.names, line=layout.header_line)
-    columns, lines = assemble(header, cells, lines, problems, notices)
+    header = Header(file.path, layout.names, line=layout.header_line)
+    columns, lines = assemble(header, cells, lines, problems, file.notices)
     problems.raise_if_any()
-    return Table(path, columns, lines, layout.separator, commas_in_cells)
+    return Table(file.path, columns, lines, layout.separator, commas_in_cells)
 
 
-def _with_sound_quotes(data: bytes, start: int, separator: str, path: Path) -> bytes:
-    """Arrow takes a quote after a space as text, and lets an open one swallow the rows below."""
-    ends = re.escape(separator).encode() + rb"\n"
-    sound = re.compile(rb'(?:(?:%b|(?! *")[^%b]*+)[%b])*+' % (_QUOTED, ends, ends))
-    if sound.fullmatch(data, start):
-        return data
-    padded = rb"(?<=[%b]) *+(%b) *+(?=[%b])" % (ends, _QUOTED, ends)
-    data = data[: start - 1] + re.sub(padded, rb"\1", data[start - 1 :])
-    if (read := sound.match(data, start)) and read.end() < len(data):
-        reason = (
-            "A cell opens with a quote, and does not end with one. "
-            'Put the whole cell in quotes, and write a quote inside it as "".'
-        )
-        raise refuse_at(path, data, read.end(), reason)
-    return data
+def _most_rows(data: bytes, start: int, layout: Layout) -> int:
+    """The lines, or fewer where the separators show that cells hold line ends."""
+    lines = data.count(b"\n", start)
+    if layout.width == 1 or data.find(b'"', start) < 0:
+        return lines
+    filled = data.count(layout.separator.encode(), start) // (layout.width - 1)
+    return min(lines, filled + 2 * data.count(b"\n\n", start))
 
 
 def _parse(
-    data: bytes, start: int, block_size: int, layout: Layout, path: Path, problems: Problems
+    data: bytes, start: int, quoting: bool, layout: Layout, file: TableFile
 ) -> tuple[list[pa.ChunkedArray], Indices]:
     """The cells after offset `start` by column, and the line of each row."""
-    skipped: list[csv.InvalidRow] = []
+    blank: list[int] = []
     ragged: list[csv.InvalidRow] = []
 
     def on_other_width(row: csv.InvalidRow) -> str:
-        if len(ragged) < _RAGGED_ROWS_NAMED:
-            skipped.append(row)
-            if row.text.replace(layout.separator, "").strip() not in ("", _CODE_FENCE):
-                ragged.append(row)
-        return "skip"
+        if row.text.replace(layout.separator, "").strip() in ("", _CODE_FENCE):
+            blank.append(row.number - 1)
+        else:
+            ragged.append(row)
+        enough = len(ragged) == _RAGGED_ROWS_NAMED or len(blank) > MAX_BLANK_LINES
+        return "error" if enough else "skip"
 
     names = [str(at) for at in range(layout.width)]
-    parsed = csv.read_csv(
-        # From the header's line end: an empty first row keeps Arrow from refusing an empty body.
-        pa.BufferReader(pa.py_buffer(data)[start - 1 :]),
-        # On one thread, rows are numbered.
-        csv.ReadOptions(column_names=names, use_threads=False, block_size=block_size),
-        csv.ParseOptions(
-            delimiter=layout.separator,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=on_other_width,
-        ),
-        csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-    )
-    cells = parsed.columns
-
-    spans = np.ones(len(parsed) + len(skipped), dtype=np.int64)  # the lines of each record
-    kept = np.delete(np.arange(len(spans)), [row.number - 1 for row in skipped])
-    if data.count(b"\n", start - 1) > len(spans):
-        spans[kept] += sum(pc.count_substring(column, "\n").to_numpy() for column in cells)
-        for row in skipped:
-            spans[row.number - 1] += row.text.count("\n")
-    lines = np.cumsum(spans) - spans + layout.last_header_line
+    try:
+        parsed = csv.read_csv(
+            # From the header's line end: an empty first row keeps Arrow from refusing no rows.
+            pa.BufferReader(pa.py_buffer(data)[start - 1 :]),
+            # On one thread, rows are numbered. A row must fit in a block.
+            csv.ReadOptions(
+                column_names=names, use_threads=False, block_size=table_file.MAX_ROW_BYTES
+            ),
+            csv.ParseOptions(
+                delimiter=layout.separator,
+                quote_char='"' if quoting else False,
+                newlines_in_values=quoting,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_other_width,
+            ),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        if len(blank) > MAX_BLANK_LINES:
+            raise file.refuse(
+                f"has more than {MAX_BLANK_LINES:,} blank lines, the limit."
+            ) from None
+        if not ragged:
+            raise file.refuse_long_row(str(file.path)) from None
+    problems = Problems()
     for row in ragged:
-        problems.add(f"{path}, line {lines[row.number - 1]}", _why_ragged(row, layout))
-    return cells, lines[kept]
+        line = layout.last_header_line + _lines_before(row, data, start - 1, quoting, layout)
+        problems.add(f"{file.path}, line {line}", _why_ragged(row, layout))
+    problems.raise_if_any()
+
+    cells = parsed.columns
+    spans = np.ones(len(parsed) + len(blank), dtype=np.int64)  # the lines of each record
+    kept = np.delete(np.arange(len(spans)), blank)
+    if quoting and data.count(b"\n", start - 1) > len(spans):
+        spans[kept] += sum(pc.count_substring(column, "\n").to_numpy() for column in cells)
+    return cells, (np.cumsum(spans) - spans + layout.last_header_line)[kept]
+
+
+def _lines_before(
+    row: csv.InvalidRow, data: bytes, start: int, quoting: bool, layout: Layout
+) -> int:
+    records: int = row.number - 1
+    if not quoting:
+        return records
+    separator = re.escape(layout.separator).encode()
+    cell = rb"(?:%b|[^%b\n]*+)" % (QUOTED, separator)
+    before = re.compile(rb"(?:%b(?:%b%b)*+\n){%d}+" % (cell, separator, cell, records))
+    return data.count(b"\n", *found.span()) if (found := before.match(data, start)) else records
 
 
 def _why_ragged(row: csv.InvalidRow, layout: Layout) -> str:

@@ -1,128 +1,144 @@
-"""Reads JSON Lines, or one JSON list of objects."""
+"""Reads JSON Lines, a JSON list of rows, or a JSON object that holds a table."""
 
-import io
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.table.cells import Table, check_size
-from trainer.data.table.formats.assembly import Header, assemble
-from trainer.errors import Problems, refuse
-from trainer.wording import quoted
+from trainer.data.table.cells import Table
+from trainer.data.table.formats.assembly import Header, assemble_table
+from trainer.data.table.formats.json_shapes import rows_of, under_names
+from trainer.data.table.formats.json_values import (
+    Number,
+    decode_items,
+    decode_lines,
+    decode_whole,
+    unique_keys,
+)
+from trainer.data.table.header import has_header
+from trainer.data.table.layout import SAMPLE_LINES
+from trainer.data.table.table_file import TableFile
+from trainer.errors import refuse
+
+MAX_NAME_CHARACTERS = 1000
 
 _ROWS_AT_ONCE = 2**14
-_LINES = re.compile(rb'\s*\{\s*["}]')
-_LIST = re.compile(rb"\s*\[\s*\{")
+_CELLS_AT_ONCE = 2**18
+_OBJECT = re.compile(rb'\s*+\{\s*+["}]')
+_LIST = re.compile(rb'\s*+\[\s*+(?:\{|\[\s*+[-"\dntf])')
+_SECOND_LINE = re.compile(rb"\s*+[^\n]*+(?:(?<=\})|(?<=\}[ \t]))\s++[\[{]")
 _OPENS = re.compile(rb"(?m)^ *[\[{]")
 
 Record = dict[str, str]
 
 
-class _Number(str):
-    """A number as the file spells it."""
-
-
 def is_json(text: bytes, path: Path) -> bool:
-    named = {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes[-2:]))
-    return bool(_LINES.match(text) or _LIST.match(text) or (named and _OPENS.search(text, 0, 4096)))
+    named = _has_suffix(path, ".json", ".jsonl", ".ndjson") and _OPENS.search(text, 0, 4096)
+    return bool(_OBJECT.match(text) or _LIST.match(text) or named)
 
 
-def read_json(text: bytes, path: Path, key: str, notices: list[str]) -> Table:
-    unit, records = (
-        ("row", _listed(text, path)) if _LIST.match(text) else ("line", _lines(text, path))
-    )
+def read_json(text: bytes, file: TableFile) -> Table:
+    file.check_size(size=len(text))
+    values: Iterable[tuple[int, Any]]
+    if _LIST.match(text):
+        unit, values = "row", _named_rows(enumerate(decode_items(text, file), start=1), file)
+    elif (
+        _has_suffix(file.path, ".jsonl", ".ndjson")
+        or not _OBJECT.match(text)
+        or _SECOND_LINE.match(text)
+    ):
+        file.check_size(rows=text.count(b"}\n"), columns=1, size=len(text))
+        unit, values = "line", decode_lines(text, file)
+    else:
+        unit, values = "row", enumerate(rows_of(decode_whole(text, file), file), start=1)
+    place = f"{file.path}, {unit}"
+    return _table(((number, _record(value, place, number)) for number, value in values), unit, file)
+
+
+def _has_suffix(path: Path, *suffixes: str) -> bool:
+    return any(suffix.lower() in suffixes for suffix in path.suffixes[-2:])
+
+
+def _named_rows(rows: Iterator[tuple[int, Any]], file: TableFile) -> Iterator[tuple[int, Any]]:
+    """Rows that are lists become objects, by the names in the first of them."""
+    sample = [next(rows)]
+    if not isinstance(first := sample[0][1], list):
+        yield from chain(sample, rows)
+        return
+    file.check_size(columns=len(first))
+    sample += islice(rows, SAMPLE_LINES)
+    names, *body = ([_text(cell) for cell in row] for _, row in sample if isinstance(row, list))
+    if has_header(names, body, file, "row 1"):
+        del sample[0]
+    else:
+        names = [f"column_{at + 1}" for at in range(len(first))]
+    yield from under_names(names, chain(sample, rows), file)
+
+
+def _table(records: Iterator[tuple[int, Record]], unit: str, file: TableFile) -> Table:
     names: list[str] = []
     chunks: dict[str, list[pa.StringArray]] = {}
     typed: set[str] = set()
-    lines = [np.zeros(0, dtype=np.int64)]
-    while batch := dict(islice(records, _ROWS_AT_ONCE)):
-        rows = sum(map(len, lines))
+    lines, rows, size = [np.zeros(0, dtype=np.int64)], 0, 0
+    while batch := _next_batch(records):
         for record in batch.values():
             if not record.keys() <= chunks.keys():
-                check_size(rows, len(record.keys() | chunks.keys()), path, key)
+                file.check_size(rows, len(record.keys() | chunks.keys()))
                 _merge_names(names, record)
                 chunks |= {n: [pa.nulls(rows, pa.string())] for n in record if n not in chunks}
-        check_size(rows + len(batch), len(names), path, key)
+        rows += len(batch)
+        file.check_size(rows, len(names), size)
         for name in names:
             cells = [record.get(name, "") for record in batch.values()]
-            if _Number in map(type, cells):
+            if Number in map(type, cells):
                 typed.add(name)
-            chunks[name].append(_as_array(cells, list(batch), f"{path}, {unit}"))
+            chunks[name].append(_as_array(cells, list(batch), f"{file.path}, {unit}"))
+            size += chunks[name][-1].nbytes - 4 * len(batch)
         lines.append(np.fromiter(batch, dtype=np.int64))
-    header = Header(path, names, unit, typed={at for at, n in enumerate(names) if n in typed})
+    header = Header(file.path, names, unit, typed={at for at, n in enumerate(names) if n in typed})
     columns = [pa.chunked_array(chunks.pop(name)) for name in names]
-    problems = Problems()
-    table = Table(path, *assemble(header, columns, np.concatenate(lines), problems, notices))
-    problems.raise_if_any()
-    return table
+    return assemble_table(header, columns, np.concatenate(lines), file.notices)
 
 
-def _lines(text: bytes, path: Path) -> Iterator[tuple[int, Record]]:
-    for number, line in enumerate(io.BytesIO(text), start=1):
-        if not line.isspace():
-            value = _decode(line.rstrip(), path, number, " Each line must hold one whole object.")
-            yield number, _record(value, path, "line", number)
+def _next_batch(records: Iterator[tuple[int, Record]]) -> dict[int, Record]:
+    batch, cells = {}, 0
+    for number, record in islice(records, _ROWS_AT_ONCE):
+        batch[number] = record
+        if (cells := cells + len(record)) > _CELLS_AT_ONCE:
+            break
+    return batch
 
 
-def _listed(text: bytes, path: Path) -> Iterator[tuple[int, Record]]:
-    for number, value in enumerate(_decode(text, path, 1), start=1):
-        yield number, _record(value, path, "row", number)
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"An object has the key {quoted(name)} twice. Give each its own name.")
-    return found
-
-
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_object, parse_float=_Number, parse_int=_Number, parse_constant=_Number
-)
-
-
-def _decode(text: bytes, path: Path, line: int, hint: str = "") -> Any:
-    try:
-        return _DECODER.decode(text.decode())
-    except json.JSONDecodeError as error:
-        line += error.lineno - 1
-        reason = (
-            f"This is not JSON: {error.msg.removesuffix(' at')} at character {error.colno}.{hint}"
-        )
-    except ValueError as error:
-        reason = str(error)
-    except RecursionError:
-        reason = "The JSON is nested too deeply."
-    raise refuse(f"{path}, line {line}", reason)
-
-
-def _record(value: Any, path: Path, unit: str, number: int) -> Record:
+def _record(value: Any, place: str, number: int) -> Record:
     try:
         if not isinstance(value, dict):
             raise ValueError('A row must be an object, as in {"size": 3, "label": "cat"}.')
         if all(isinstance(cell, str) for cell in value.values()):
             return value
-        return _object(list(_flattened(value)))
+        return unique_keys(list(_flattened(value)))
     except (ValueError, RecursionError) as error:
-        raise refuse(f"{path}, {unit} {number}", str(error)) from None
+        raise refuse(f"{place} {number}", str(error)) from None
 
 
 def _flattened(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    if len(prefix) > MAX_NAME_CHARACTERS:  # it is repeated for each key below
+        raise ValueError(f"A column's name passes the limit of {MAX_NAME_CHARACTERS:,} characters.")
     for name, cell in value.items():
         if isinstance(cell, dict):
             yield from _flattened(cell, f"{prefix}{name}.")
-        elif cell is None or isinstance(cell, str):
-            yield prefix + name, cell or ""
         else:
-            yield prefix + name, json.dumps(cell, ensure_ascii=False)
+            yield prefix + name, _text(cell)
+
+
+def _text(cell: Any) -> str:
+    if cell is None or isinstance(cell, str):
+        return cell or ""
+    return json.dumps(cell, ensure_ascii=False)
 
 
 def _merge_names(names: list[str], record: Record) -> None:

@@ -1,0 +1,69 @@
+"""Refuses data that would not fit in memory, before the system kills the process for it."""
+
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from trainer.errors import refuse
+
+_CGROUPS = Path("/sys/fs/cgroup")
+# By controller, for cgroup v2 and v1: the limit's file, and what of `memory.stat` cannot be freed.
+_ACCOUNTS = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+_NEGLIGIBLE_BYTES = 2**24
+_WAY_OUT = "Use less data, or give the run more memory."
+
+
+def available_memory() -> tuple[int, str]:
+    """The bytes that this process can still take, and what limits them."""
+    rooms = [(psutil.virtual_memory().available, "the machine's free memory")]
+    rooms += [(room, "the cgroup's memory limit") for room in _cgroup_rooms()]
+    # Not the virtual size: allocators reserve address space that they then fill.
+    used = psutil.Process().memory_info().rss
+    for kind, name in ((resource.RLIMIT_AS, "ulimit -v"), (resource.RLIMIT_DATA, "ulimit -d")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            rooms.append((max(0, limit - used), f"the limit of {name}"))
+    return min(rooms)
+
+
+def check_memory(needed: int, path: Path, key: str) -> None:
+    """`needed` is in bytes, beyond what is held already."""
+    if needed < _NEGLIGIBLE_BYTES:
+        return
+    room, limit = available_memory()
+    if needed > room:
+        raise refuse(
+            key,
+            f"{path} needs about {needed / 2**20:,.0f} MiB of memory, and {limit} leaves "
+            f"{room / 2**20:,.0f} MiB. {_WAY_OUT}",
+        )
+
+
+@contextmanager
+def within_memory(key: str) -> Iterator[None]:
+    """Turns a failed allocation into a refusal of the data that config `key` names."""
+    try:
+        yield
+    except MemoryError:
+        reason = f"The data needs more memory than {available_memory()[1]} leaves. {_WAY_OUT}"
+        raise refuse(key, reason) from None
+
+
+def _cgroup_rooms() -> Iterator[int]:
+    """Of the process's own cgroup and of those above it, as any of them may have a limit."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controller, name = line.split(":", 2)
+        if controller not in _ACCOUNTS:
+            continue
+        limit_file, held = _ACCOUNTS[controller]
+        own = Path(name.lstrip("/"))
+        for folder in (_CGROUPS / controller / group for group in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # not mounted, or "max"
+                limit = int((folder / limit_file).read_text())
+                usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield max(0, limit - sum(int(usage.get(kind, 0)) for kind in held))

@@ -39,7 +39,7 @@ def check_memory(needed: int, path: Path, key: str) -> None:
     if needed > room:
         raise refuse(
             key,
-            f"{path} needs about {needed / 2**20:,.0f} MiB of memory, and {limit} leaves "
+            f"{path} needs {needed / 2**20:,.0f} MiB of memory or more, and {limit} leaves "
             f"{room / 2**20:,.0f} MiB. {_WAY_OUT}",
         )
 

@@ -58,11 +58,11 @@ def open_npy(path: Path) -> StoredArray:
         if is_packed(path):
             return _packed_npy(path, None, partial(open_unpacked, path))
         try:
-            mapped = np.load(path, mmap_mode="r")
+            mapped = npy.open_memmap(path, "r")
         except ValueError as error:
-            if "Python objects" in str(error) or "pickle" in str(error):
+            if "Python objects" in str(error):
                 raise refuse(str(path), _PICKLED) from None
-            raise
+            raise ValueError(f"it is damaged or cut short ({error})") from None
         order: Literal["C", "F"] = "C" if mapped.flags.c_contiguous else "F"
         return _checked(StoredArray(path, mapped.shape, mapped.dtype, mapped.offset, order))
 

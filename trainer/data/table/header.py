@@ -46,7 +46,7 @@ def _may_be_header(first: Sequence[str], body: Sequence[Sequence[str]], keys: se
             like_data = True
         elif top in cells:
             like_data = True
-        elif name_key(top) in keys or (top.isidentifier() and _mostly(_is_phrase, cells)):
+        elif top.isidentifier() if _mostly(_is_phrase, cells) else name_key(top) in keys:
             return True
     return not like_data
 

@@ -15,7 +15,6 @@ from trainer.wording import quoted
 # A batch is as long as its longest text, so the buckets that count lie among the long ones.
 _BUCKET_QUANTILES = (0.9, 0.99, 1.0)
 _BUCKET_MULTIPLE = 8
-_TEXTS_AT_ONCE = 2**14
 
 
 def bucket_lengths(sizes: Sequence[int], most: int) -> list[int]:
@@ -60,11 +59,9 @@ class TextFeatures(Saved):
         """A row for each text, and how many texts were too long for theirs."""
         length, cut = self.lengths[-1], 0
         inputs = np.full((len(texts), length), self.tokenizer.padding, dtype=np.int32)
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            encoded = self.tokenizer.encode_each(texts[start : start + _TEXTS_AT_ONCE], length)
-            for row, (tokens, was_cut) in enumerate(encoded, start):
-                inputs[row, : len(tokens)] = tokens
-                cut += was_cut
+        for row, (tokens, was_cut) in enumerate(self.tokenizer.encode_each(texts, length)):
+            inputs[row, : len(tokens)] = tokens
+            cut += was_cut
         return inputs, cut
 
     def buckets_of(self, inputs: Tokens) -> NDArray[np.int64]:

@@ -11,6 +11,7 @@ from trainer.data.answers import Answers, AnyLabel
 from trainer.data.copies import Values, comparable_texts
 from trainer.data.dataset import Dataset, Split
 from trainer.data.labelled import Portion, divide, label_of, labelled
+from trainer.data.memory import check_memory
 from trainer.data.parts import TRAIN
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.table.cells import Column, Table
@@ -28,6 +29,7 @@ from trainer.spec.data.parted import PartedDataSpec
 from trainer.wording import counted, listing, quoted
 
 MAX_TOKENS = 2**29
+_MEMORY_PER_TOKEN = 5
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def read_inputs(
     text, label = _fitted_names(fitted)
     table = read_table(path, key, [text], notices, spec)
     texts, answers = _column(table, text, "The texts"), table.find(label)
-    inputs = _tokens(texts.cells.to_pylist(), key, cast(TextFeatures, fitted.features), notices)
+    features = cast(TextFeatures, fitted.features)
+    inputs = _tokens(texts.cells.to_pylist(), path, key, features, notices)
     carried = (c for c in table.columns.values() if c is texts or c is not answers)
     return inputs, {column.name: column.cells.to_pylist() for column in carried}
 
@@ -158,12 +161,14 @@ def _fit(spec: TextSpec, training: Portion[_Rows]) -> TextFeatures:
 def _split(
     portion: Portion[_Rows], key: str, features: TextFeatures, label: AnyLabel, notices: list[str]
 ) -> Split:
-    inputs = _tokens(_texts(portion), key, features, notices)
+    inputs = _tokens(_texts(portion), portion.source.path, key, features, notices)
     targets = portion.labels if isinstance(label, MultiLabel) else label.targets(portion.labels)
     return Split(inputs, targets, portion.origins, features.buckets_of(inputs))
 
 
-def _tokens(texts: list[str], key: str, features: TextFeatures, notices: list[str]) -> Tokens:
+def _tokens(
+    texts: list[str], path: Path, key: str, features: TextFeatures, notices: list[str]
+) -> Tokens:
     length = features.inputs.length
     if len(texts) * length > MAX_TOKENS:
         raise refuse(
@@ -171,6 +176,7 @@ def _tokens(texts: list[str], key: str, features: TextFeatures, notices: list[st
             f"{len(texts):,} rows of {length:,} tokens are more than the limit of {MAX_TOKENS:,}. "
             "Use fewer rows, or a smaller data.context.",
         )
+    check_memory(_MEMORY_PER_TOKEN * len(texts) * length, path, key)
     inputs, cut = features.encode_padded(texts)
     if cut:
         notices.append(f"{key}: cut {counted(cut, 'text')} to {length:,} tokens.")

@@ -1,8 +1,9 @@
 """From text to token numbers and back. Each tokenizer is saved whole with its run."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ Encoded = Iterator[tuple[Tokens, bool]]
 """Each text's tokens, and whether some were cut off."""
 
 MAX_WORDS = 30_000
+_TEXTS_AT_ONCE = 2**12
 _RESERVED = 2
 _PIECE_CHARACTERS = 2**18
 # Signs, and the characters of scripts that are written without spaces, are words by themselves.
@@ -82,8 +84,11 @@ class Words(_Fitted):
 
     @classmethod
     def fit(cls, texts: Iterable[str]) -> Self:
-        counts = _split_words(list(texts)).flatten().value_counts().to_pylist()
-        commonest = sorted((-found["counts"], found["values"]) for found in counts)
+        counts: Counter[str] = Counter()
+        for batch in _batches(texts):
+            words, times = _split_words(batch).flatten().value_counts().flatten()
+            counts.update(dict(zip(words.to_pylist(), times.to_pylist(), strict=True)))
+        commonest = sorted((-count, word) for word, count in counts.items())
         return cls(words=[word for _, word in commonest if word][:MAX_WORDS])
 
     @property
@@ -94,12 +99,14 @@ class Words(_Fitted):
         return f"{len(self.words):,} words"
 
     def encode_each(self, texts: Sequence[str], most: int) -> Encoded:
-        split = _split_words(texts)
-        found = pc.index_in(split.flatten(), pa.array(self.words, pa.large_string()))
-        tokens = found.fill_null(self.unknown - _RESERVED).to_numpy() + _RESERVED
-        rows = np.split(tokens, split.offsets.to_numpy()[1:-1])
-        for row, text in zip(rows, texts, strict=True):
-            yield row[: most if text else 0], len(row) > most  # Arrow finds one word in no text
+        known = pa.array(self.words, pa.large_string())
+        for batch in _batches(texts):
+            split = _split_words(batch)
+            found = pc.index_in(split.flatten(), known)
+            tokens = found.fill_null(self.unknown - _RESERVED).to_numpy() + _RESERVED
+            rows = np.split(tokens, split.offsets.to_numpy()[1:-1])
+            for row, text in zip(rows, batch, strict=True):
+                yield row[: most if text else 0], len(row) > most  # Arrow finds a word in no text
 
 
 class Pretrained(Saved):
@@ -150,6 +157,13 @@ Tokenizer = Annotated[Characters | Words | Pretrained, Field(discriminator="type
 
 def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Splitting takes many times the texts' size in memory."""
+    remaining = iter(texts)
+    while batch := list(islice(remaining, _TEXTS_AT_ONCE)):
+        yield batch
 
 
 def _split_words(texts: Sequence[str]) -> pa.ListArray:

@@ -32,6 +32,7 @@ _CELLS_AT_ONCE = 2**18
 _OBJECT = re.compile(rb'\s*+\{\s*+["}]')
 _LIST = re.compile(rb'\s*+\[\s*+(?:\{|\[\s*+[-"\dntf])')
 _SECOND_LINE = re.compile(rb"\s*+[^\n]*+(?:(?<=\})|(?<=\}[ \t]))\s++[\[{]")
+_ROW_START = re.compile(rb'\s*+\[?\s*+(\{\s*+(?:"[^"\n]*+"|\})|\[)')
 _OPENS = re.compile(rb"(?m)^ *[\[{]")
 
 Record = dict[str, str]
@@ -43,7 +44,7 @@ def is_json(text: bytes, path: Path) -> bool:
 
 
 def read_json(text: bytes, file: TableFile) -> Table:
-    file.check_size(size=len(text))
+    file.check_size(_likely_rows(text), columns=1, size=len(text))
     values: Iterable[tuple[int, Any]]
     if _LIST.match(text):
         unit, values = "row", _named_rows(enumerate(decode_items(text, file), start=1), file)
@@ -52,12 +53,17 @@ def read_json(text: bytes, file: TableFile) -> Table:
         or not _OBJECT.match(text)
         or _SECOND_LINE.match(text)
     ):
-        file.check_size(rows=text.count(b"}\n"), columns=1, size=len(text))
         unit, values = "line", decode_lines(text, file)
     else:
         unit, values = "row", enumerate(rows_of(decode_whole(text, file), file), start=1)
     place = f"{file.path}, {unit}"
     return _table(((number, _record(value, place, number)) for number, value in values), unit, file)
+
+
+def _likely_rows(text: bytes) -> int:
+    """By how the first row begins, as decoding millions of rows to count them takes minutes."""
+    first = _ROW_START.match(text)
+    return text.count(first[1]) if first else 0
 
 
 def _has_suffix(path: Path, *suffixes: str) -> bool:

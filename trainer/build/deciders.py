@@ -36,7 +36,7 @@ class Steering:
         schedule = planned_schedule(plan, timeline, _fault)
         callbacks: list[Callback] = []
         objectives = {BEST_WEIGHTS: plan.best_objective, BEST_CHECKPOINTS: plan.objective}
-        warmup = plan.spec.schedule.warmup.steps(timeline.steps_per_epoch) or 0
+        warmup = _warmup(plan, timeline)
         if spec := wanted.reduce_lr_on_plateau:
             objectives[ReduceLrOnPlateau.name] = watched = plan.watched(spec)
             steps = range(warmup + 1, timeline.last_step + 1)
@@ -52,9 +52,12 @@ class Steering:
 
     def adopt(self, station: Station, score_best: Callable[[], dict[str, Any]]) -> None:
         """Collective. Go on from a state that may have been steered by other rules."""
-        progress, reasons = station.learner.state.progress, []
-        changed = adopt_objectives(progress, self.objectives, score_best)
+        progress = station.learner.state.progress
+        reasons: list[str] = []
         step = progress.step
+        if step and not progress.objectives:
+            reasons += self._new_rules(station.plan, station.timeline, step)
+        changed = adopt_objectives(progress, self.objectives, score_best)
         # A changed key of the config has been reported already.
         if progress.inexact or progress.stop_reason or step >= station.timeline.last_step:
             return
@@ -68,6 +71,18 @@ class Steering:
         for reason in reasons:
             progress.inexact.append(reason)
             station.emit("inexact", reason=reason, message=f"The run is not exact: {reason}.")
+
+    def _new_rules(self, plan: Plan, timeline: Timeline, step: int) -> Iterator[str]:
+        """How the rest of a run from before 0.2.0 may differ from what it would have been."""
+        due = self.evaluations.next_due(step)
+        if self.callbacks and due and due <= _warmup(plan, timeline):
+            yield f"the warm-up stopped using up patience after step {step:,}"
+        if plan.restores_best and not plan.spec.open_ended:
+            yield f"restore_best came to hold at the run's full length after step {step:,}"
+
+
+def _warmup(plan: Plan, timeline: Timeline) -> int:
+    return plan.spec.schedule.warmup.steps(timeline.steps_per_epoch) or 0
 
 
 def _fault(key: str, reason: str) -> Exception:

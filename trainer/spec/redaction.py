@@ -16,7 +16,7 @@ _stand_ins: dict[str, str] = {}
 
 def register(config: dict[str, Any], variables: Iterable[str]) -> None:
     """From now on, redact the passwords of `config` and of the environment, and these variables."""
-    found = {}
+    found: dict[str, str] = {}
     for _, text in (*passwords(config), *passwords(list(os.environ.values()))):
         found |= dict.fromkeys((text, unquote(text)), HIDDEN)
     for name in (*filter(is_password_name, os.environ), *variables):

@@ -85,11 +85,11 @@ def _hidden(match: re.Match[str]) -> str:
 
 
 def _is_named_password(value: Any, key: tuple[str, ...]) -> bool:
-    if type(value) is not int and not (isinstance(value, str) and value):
-        return False
     free = next((key[at + 1 :] for at, name in enumerate(key) if name in _FREE_NAMES), ())
     if type(value) is int:
         return any(name.lower().endswith("password") for name in free)
+    if not isinstance(value, str) or not value:
+        return False
     return any(map(is_password_name, free)) and not _UNRESOLVED.search(value)
 
 

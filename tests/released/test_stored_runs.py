@@ -50,8 +50,12 @@ def test_it_predicts_and_scores_as_it_did(home, name, tmp_path):
     use("predict", name, *RUNS[name].question.split(), f"output={tmp_path}/p.csv", home=home)
     assert cells(tmp_path / "p.csv") == pytest.approx(cells(expected / "predictions.csv"), abs=1e-4)
 
-    use("eval", name, f"output={tmp_path}/scores.json", home=home)
+    # The `f1` of 0.1.0 was the macro mean for two classes too.
+    macro = ["task.metrics=[accuracy,f1,f1_macro]"] * (name == "tabular")
+    use("eval", name, *macro, f"output={tmp_path}/scores.json", home=home)
     then, now = (json.loads((at / "scores.json").read_text()) for at in (expected, tmp_path))
+    if macro:
+        then["valid/f1_macro"] = then.pop("valid/f1")
     assert {metric: now[metric] for metric in then} == pytest.approx(then, rel=1e-4, abs=1e-6)
 
 

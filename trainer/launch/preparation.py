@@ -25,7 +25,7 @@ from trainer.models import load_pretrained
 from trainer.rundir.paths import RunDir
 from trainer.spec.parallel import ParallelSpec
 from trainer.spec.run import RunSpec
-from trainer.spec.shape import Key
+from trainer.spec.shape import Key, Tree
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,11 @@ def prepare_run(request: Request) -> Preparation:
     store = CheckpointStore(run, spec.checkpoint, lambda event, /, **_: None) if run else None
     progress = store.newest_progress() if store else None
 
-    if plan.advice.config:
-        request = request.advised(plan.advice.config)
+    # The advised batch size sets the run's steps, which the advised schedule goes by.
+    advice: Tree = {}
+    while plan.advice.config != advice:
+        advice = plan.advice.config
+        request = request.advised(advice)
         request = request.settle(cluster.placement(request.spec.parallel))
         plan = plan.under(request.spec)
 

@@ -91,6 +91,7 @@ def compose(command: Command) -> Composition:
             stack = Stack(chosen=stated)
             stack.push(_base(saved, run_dir), *recipes.only(Role.PLACEMENT), *layers, *given)
             advice = _still_advised(advice, stack, saved)
+            _follow_length(advice, stack, saved)
 
     if saved is None:
         name_types(stack, command.home)
@@ -140,6 +141,15 @@ def _still_advised(advice: Tree, stack: Stack, saved: SavedRun) -> Tree:
         if value_at(saved.tree, key) is not None or stack.origins.get(its_type) != SAVED:
             kept.push(Layer(nested(key, value), SAVED))
     return kept.tree
+
+
+def _follow_length(advice: Tree, stack: Stack, saved: SavedRun) -> None:
+    """A model's default rate of decay depends on the run's length, so a new length resets it."""
+    key = ("schedule", "every")
+    advised = value_at(advice, key) is not None and dotted(key) not in stack.chosen
+    changed = any(stack.tree.get(name) != saved.tree.get(name) for name in ("epochs", "steps"))
+    if advised and changed and stack.origins.get(key) == SAVED:
+        stack.push(Layer(nested(key, Edit.RESET), SAVED))
 
 
 def _base(saved: SavedRun, run_dir: str) -> Layer:

@@ -60,7 +60,7 @@ def test_each_point_has_a_mirror_of_its_own(sweep, tmp_path, monkeypatch):
     monkeypatch.setenv("VAULT", str(tmp_path / "vault"))
     words = ("run_dir=s", "seed=0,1", "checkpoint.mirror=${oc.env:VAULT}")
     sweep(*words)
-    assert sorted(path.name for path in (tmp_path / "vault").iterdir()) == ["seed=0", "seed=1"]
+    assert sorted(path.name for path in (tmp_path / "vault").glob("seed*")) == ["seed=0", "seed=1"]
     assert "${oc.env:VAULT}/seed=1" in (tmp_path / "s" / "seed=1" / "config.yaml").read_text()
     before = results(tmp_path / "s")
     shutil.rmtree(tmp_path / "s" / "seed=1")

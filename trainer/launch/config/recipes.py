@@ -120,7 +120,8 @@ def _edited(old: Tree, new: Tree, typed: Collection[str], at: Key) -> Iterator[t
             yield from _edited(before, value, typed, key)
         # What it refers to may have changed, and a password is known only to the recipe.
         elif before not in (value, concealed(value, key)) or (
-            (_refers(value) or value != before) and dotted(key) not in typed
+            (_refers(value) or value != before)
+            and not any(dotted(key[:end]) in typed for end in range(1, len(key) + 1))
         ):
             yield key, value
 

@@ -8,6 +8,7 @@ from trainer.launch import cluster
 from trainer.launch.config.library import Library
 from trainer.launch.job import claim_directory, find_directory, settings_digest
 from trainer.launch.sweep.composing import compose_point, first_request, for_each
+from trainer.launch.sweep.passwords import refuse_stored_passwords
 from trainer.launch.sweep.settings import read_settings
 from trainer.launch.sweep.space import parse_space
 
@@ -28,6 +29,7 @@ def sweep(words: Sequence[str], home: Path) -> int:
         choose = find_directory if request.spec.mode == "check" else claim_directory
         directory = choose(home / "runs" / request.name / job, digest)
     composed = for_each(points, lambda point: compose_point(point, home, directory))
+    refuse_stored_passwords(composed, settings)
 
     from trainer.launch.sweep.sweep import Sweep
 

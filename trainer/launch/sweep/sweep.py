@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from trainer.callbacks.screen import Screen
+from trainer.checkpoint import mirror
 from trainer.engine.objective import Objective
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
 from trainer.launch.config.saved import read_saved
@@ -83,6 +84,8 @@ class Sweep:
                 held.enter_context(locked(RunDir(existing)))
                 _refuse_foreign_results(existing)
             points, objective = self._survey()
+            requests = [each.request for each in self._composed.values()]
+            mirror.claim_for_sweep(each.spec.checkpoint for each in requests if not each.saved)
             directory = self._directory or new_directory(name)
             if not existing:
                 held.enter_context(locked(RunDir(directory)))

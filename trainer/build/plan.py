@@ -1,5 +1,6 @@
 """Everything that a run needs before it has a device: the second round of checks."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -29,6 +30,7 @@ from trainer.signature import Advice
 from trainer.spec.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.spec.interval import Interval
 from trainer.spec.run import RunSpec
+from trainer.spec.schedule import ExponentialSpec
 from trainer.tasks import Task
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 # Separable data improves its loss by ever smaller amounts, for as long as it is allowed to.
 _IMPLICIT_EARLY_STOPPING = EarlyStoppingSpec(min_delta=1e-4)
 _PASSES_PER_STAGE = 2
+_MOST_DECAYS = 4
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,11 @@ class Plan:
 
     @property
     def advice(self) -> Advice:
-        return advise(self.spec.model, signature_of(self.dataset.preprocessing, self.task))
+        advice = advise(self.spec.model, signature_of(self.dataset.preprocessing, self.task))
+        # Early stopping ends a run that learns no more, so its length is only a limit.
+        if self.spec.open_ended or self.spec.callbacks.early_stopping:
+            return advice
+        return _stretched(advice, self.timeline)
 
     @property
     def ranks(self) -> int:
@@ -129,6 +136,18 @@ class Plan:
     @property
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
+
+
+def _stretched(advice: Advice, timeline: Timeline) -> Advice:
+    """Slow an advised decay that would leave most of this run with too small a rate to learn."""
+    schedule = advice.config.get("schedule", {})
+    if schedule.get("type") != "exponential":
+        return advice
+    every = ExponentialSpec.model_validate(schedule).every.steps(timeline.steps_per_epoch) or 0
+    least = math.ceil(timeline.last_step / _MOST_DECAYS)
+    if every >= least:
+        return advice
+    return replace(advice, config=advice.config | {"schedule": schedule | {"every": least}})
 
 
 def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:

@@ -8,10 +8,16 @@ import pytest
 from PIL import Image
 
 from tests.images.pictures import save
-from trainer.data.images.decode import PictureError, read_header, read_pixels
+from trainer.data.images import decode
+from trainer.data.images.decode import PictureError, read_header
+from trainer.data.images.features import WHOLE_RANGES
 
 GREY = np.repeat(np.arange(0, 256, 17, dtype=np.uint8), 6).reshape(8, 12)
 COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], axis=2)
+
+
+def read_pixels(path, shape):
+    return decode.read_pixels(path, shape, WHOLE_RANGES)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +46,7 @@ def test_grey_reads_the_same_in_every_form(tmp_path, name, picture):
 def test_colour_reads_the_same_in_every_form(tmp_path, name, mode):
     picture = Image.fromarray(COLOUR).convert(mode, palette=Image.Palette.ADAPTIVE)
     path = save(tmp_path / name, picture)
-    assert read_header(path) == (3, 8, 12)
+    assert read_header(path)[:3] == (3, 8, 12)
     assert np.array_equal(read_pixels(path, (3, 8, 12)), COLOUR.transpose(2, 0, 1))
 
 
@@ -64,14 +70,8 @@ def test_a_picture_is_turned_upright(tmp_path, suffix, orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
     path = save(tmp_path / f"a.{suffix}", np.rot90(GREY, turns), exif=exif, quality=100)
-    assert read_header(path)[1:] == GREY.shape
+    assert read_header(path)[1:3] == GREY.shape
     assert np.abs(read_pixels(path, (1, 8, 12))[0] - GREY.astype(int)).max() <= 4
-
-
-def test_values_without_a_known_white_are_refused(tmp_path):
-    path = save(tmp_path / "a.tif", GREY.astype(np.float32))
-    with pytest.raises(PictureError, match="from 0 to 255, outside 0 to 1"):
-        read_pixels(path, (1, 8, 12))
 
 
 @pytest.mark.parametrize("side", [9_000, 60_000])

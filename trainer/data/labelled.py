@@ -117,6 +117,13 @@ class Divided(Generic[Source]):
         sets = {key: compare(divided.portions[key]) for key in (TRAIN, *draw.chosen)}
         return replace(divided, seen=count_seen(sets, notices))
 
+    def unchecked(self, fitted: Preprocessing | None) -> dict[str, Portion[Source]]:
+        """The portions that may be unlike the data that the features were fitted to."""
+        if fitted is None:
+            return {key: self.portions[key] for key in self.draw.chosen}
+        # A resume's data is known by its digests. A warm start's has none yet.
+        return {} if fitted.digests else self.portions
+
     def dataset(
         self,
         features: ImagesFeatures | ArraysFeatures,

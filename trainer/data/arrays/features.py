@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from trainer.data.drift import Profile
 from trainer.data.saved import Saved
 from trainer.signature import ArrayInputs
 
@@ -17,11 +18,17 @@ class ArraysFeatures(Saved):
     """None if the numbers are fed as they are."""
     inputs_name: str
     label_name: str
+    peaks: Profile | None = None
+    """Of the training examples' largest values."""
+    columns: list[Profile | None] = Field(default_factory=list)
+    """Of the training values at each index of the last axis, if it is short."""
 
     @model_validator(mode="after")
     def _fit_the_last_axis(self) -> Self:
         if {len(self.mean), len(self.scale or self.mean)} - {1, self.shape[-1]}:
             raise ValueError("the means and scales must be one, or as many as the last axis")
+        if len(self.columns) not in (0, self.shape[-1]):
+            raise ValueError("the profiles must be as many as the last axis")
         return self
 
     @property

@@ -65,6 +65,12 @@ class Pair:
                 + (f"Name one of: {listing(others)}." if others else "There is no other array."),
             )
         array = self.catalog[self.label_names[0]]()
+        if array.shape[:1] == (count,) and sum(side > 1 for side in array.shape[1:]) > 1:
+            raise refuse(
+                str(array),
+                f"It has shape {list(array.shape)}, as masks do. Learning to predict an array for "
+                "each example, as in segmentation, is not supported yet.",
+            )
         if array.shape[:1] != (count,) or len(array.shape) > 2 or not array.nbytes:
             reason = f"It has shape {list(array.shape)}, and {self.inputs} has {count:,} examples."
             raise refuse(str(array), f"{reason} Each needs one label.")

@@ -13,12 +13,14 @@ from trainer.data.arrays import scaling
 from trainer.data.arrays.features import ArraysFeatures
 from trainer.data.arrays.formats import npy_name
 from trainer.data.arrays.pairs import Pair, find_pairs
-from trainer.data.cache import in_blocks
+from trainer.data.arrays.profiles import check_drift, with_profiles
+from trainer.data.cache import Stored, in_blocks
 from trainer.data.copies import Values, chance_of_each, comparable_numbers, hash_rows
 from trainer.data.dataset import Dataset, Split
 from trainer.data.labelled import Portion, divide, label_of, labelled
 from trainer.data.parts import TRAIN, held_out_part
 from trainer.data.preprocessing import Preprocessing
+from trainer.data.stored_array import StoredArray
 from trainer.data.table.cells import Floats, Indices, evenly
 from trainer.errors import Problems, refuse
 from trainer.spec.data import ArraysSpec, DataSpec
@@ -51,6 +53,8 @@ def prepare(spec: ArraysSpec, task_type: str, fitted: Preprocessing | None) -> D
         with problems.collect():
             inputs[key] = scaling.store(portion.source.inputs, portion.rows, features)
     problems.raise_if_any()
+    for portion in divided.unchecked(fitted).values():
+        check_drift(portion.source.inputs, portion.rows, features, spec.allow_drift, notices)
     return divided.dataset(features, inputs, fitted, notices)
 
 
@@ -59,7 +63,7 @@ def read_examples(
 ) -> Split:
     pair, label = _pair_at(path, key, fitted, notices), label_of(fitted)
     portion = labelled(pair, pair.labels(), label, notices)
-    return portion.split(scaling.store(pair.inputs, portion.rows, _features(fitted)), label)
+    return portion.split(_store_later(spec, pair.inputs, portion.rows, fitted, notices), label)
 
 
 def read_inputs(
@@ -67,8 +71,16 @@ def read_inputs(
 ) -> tuple[NDArray[Any], dict[str, list[str]]]:
     array = _pair_at(path, key, fitted, notices).inputs
     rows = np.arange(array.shape[0])
-    inputs = scaling.store(array, rows, _features(fitted)).array
+    inputs = _store_later(spec, array, rows, fitted, notices).array
     return inputs, {"index": [str(row) for row in rows.tolist()]}
+
+
+def _store_later(
+    spec: DataSpec, array: StoredArray, rows: Indices, fitted: Preprocessing, notices: list[str]
+) -> Stored:
+    stored = scaling.store(array, rows, _features(fitted))
+    check_drift(array, rows, _features(fitted), spec.allow_drift, notices)
+    return stored
 
 
 def _compared(portion: Portion[Pair]) -> Iterator[Values]:
@@ -110,13 +122,14 @@ def _features(fitted: Preprocessing) -> ArraysFeatures:
 def _fit(spec: ArraysSpec, train: Portion[Pair], notices: list[str]) -> ArraysFeatures:
     pair = train.source
     mean, scale = scaling.measure(pair.inputs, train.rows, spec.normalize, notices)
-    return ArraysFeatures(
+    features = ArraysFeatures(
         shape=scaling.example_shape(pair.inputs),
         mean=mean,
         scale=scale,
         inputs_name=pair.inputs_name,
         label_name=pair.label_names[0],
     )
+    return with_profiles(features, pair.inputs, train.rows)
 
 
 def _without_unlabelled(parts: dict[str, Pair], notices: list[str]) -> dict[str, Pair]:

@@ -29,7 +29,7 @@ def prepare(spec: CustomDataSpec, task_type: str, fitted: Preprocessing | None) 
         folder = Path(scratch) / spec.target
         folder.mkdir()
         _write(examples, folder)
-        splits = spec.model_dump(include={"valid", "test", "split_seed"})
+        splits = spec.model_dump(include={"valid", "test", "split_seed", "allow_drift"})
         as_arrays = ArraysSpec(path=str(folder / "x.npy"), normalize=False, **splits)
         return arrays.prepare(as_arrays, task_type, fitted)
 

@@ -1,5 +1,6 @@
 """From one picture's file to pixels of the model's size."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,8 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from trainer.data.images.deep import (
+    Depth,
+    depth_of,
+    is_inverted,
+    select_bytes,
+    to_8_bits,
+    widen_transparent_grey,
+)
+from trainer.data.images.features import WHOLE_RANGES, Levels
+from trainer.data.outliers import Floats
+from trainer.data.peaks import distinct_values
 from trainer.wording import printable
 
 MAX_PIXELS = 80_000_000
@@ -21,6 +33,7 @@ _FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _SIDEWAYS = (5, 6, 7, 8)
 # Neither a black nor a white drawing is lost against it.
 _BACKDROP = (128, 128, 128, 255)
+_OPAQUE = np.array(255, np.uint8)
 
 Pixels = NDArray[np.uint8]
 Shape = tuple[int, int, int]
@@ -35,32 +48,76 @@ class Header(NamedTuple):
     channels: int
     height: int
     width: int
+    depth: Depth
 
 
 def read_header(path: Path) -> Header:
     """The picture's shape once it is upright. No pixel is decoded."""
     with _opened(path) as picture:
-        width, height = picture.size
+        (width, height), depth = picture.size, depth_of(picture)
         # Asked for EXIF that it has not yet met, a PNG would be decoded. A TIFF's size is upright.
         if "exif" in picture.info and picture.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS:
             width, height = height, width
         grey = picture.mode != "P" and Image.getmodebase(picture.mode) == "L"
-        return Header(1 if grey else 3, height, width)
+        return Header(1 if grey else 3, height, width, depth)
 
 
-def read_pixels(path: Path, shape: Shape) -> Pixels:
+def read_pixels(path: Path, shape: Shape, levels: Levels | None) -> Pixels:
+    """`levels` is that of `ImagesFeatures`."""
     with _opened(path) as picture:
-        # A JPEG can be decoded at a half to an eighth of its size, several times as fast.
-        picture.draft(None, (2 * max(shape[1:]),) * 2)
-        picture.load()
-        ImageOps.exif_transpose(picture, in_place=True)
-        return fitted_to(picture, shape)
+        depth = depth_of(picture)
+        if depth == "bytes" or not (levels or picture.mode.startswith(("I", "F"))):
+            if levels:
+                widen_transparent_grey(picture)
+            # A JPEG can be decoded at a half to an eighth of its size, several times as fast.
+            picture.draft(None, (2 * max(shape[1:]),) * 2)
+            return fitted_to(_upright(picture), shape)
+        if levels:
+            return fitted_to(to_8_bits(*_deep_values(path, picture), *levels.of(depth)), shape)
+        values = np.atleast_3d(np.asarray(_upright(picture), np.float32))
+        return fitted_to(to_8_bits(values, _OPAQUE, *WHOLE_RANGES.of(depth)), shape)
+
+
+def read_distinct_values(path: Path) -> Floats:
+    """Of the visible pixels of a picture of more than 8 bits."""
+    with _opened(path) as picture:
+        values, alpha = _deep_values(path, picture)
+        return distinct_values(values[np.broadcast_to(alpha > 0, values.shape[:2])])
+
+
+def count_colours(path: Path, most: int) -> tuple[tuple[int, int], int | None]:
+    """The picture's size, and its number of colours unless there are more than `most`."""
+    with warnings.catch_warnings(action="ignore"), _opened(path) as picture:
+        grey = picture.mode.startswith(("I", "F"))
+        colours = picture.convert("F" if grey else "RGB").getcolors(most)
+        return picture.size, None if colours is None else len(colours)
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    picture.load()
+    ImageOps.exif_transpose(picture, in_place=True)
+    return picture
+
+
+def _deep_values(path: Path, picture: ImageFile.ImageFile) -> tuple[NDArray[np.float32], Pixels]:
+    """Height × width × channels, and each pixel's opacity."""
+    inverted, alpha = is_inverted(picture), _OPAQUE
+    if picture.mode.startswith("RGB"):
+        with _opened(path) as again:
+            upper, lower = select_bytes(picture, low=False), select_bytes(again, low=True)
+            high, low = np.asarray(_upright(picture)), np.asarray(_upright(again))
+        values = 256 * high[..., upper].astype(np.float32) + low[..., lower]
+        alpha = high[..., 3] if picture.mode == "RGBA" else alpha
+    else:
+        values = np.atleast_3d(np.asarray(_upright(picture), np.float32))
+    if "transparency" in picture.info:
+        alpha = alpha * (values != picture.info["transparency"]).any(axis=2)
+    return 65_535 - values if inverted else values, alpha
 
 
 def fitted_to(picture: Image.Image, shape: Shape) -> Pixels:
+    """From a picture of 8 bits."""
     channels, height, width = shape
-    if picture.mode.startswith(("I", "F")):
-        picture = _to_8_bits(picture)
     if picture.has_transparency_data:
         backdrop = Image.new("RGBA", picture.size, _BACKDROP)
         picture = Image.alpha_composite(backdrop, picture.convert("RGBA"))
@@ -70,20 +127,8 @@ def fitted_to(picture: Image.Image, shape: Shape) -> Pixels:
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _to_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip at 255, and leave a 16-bit picture white."""
-    values = np.asarray(picture, np.float32)
-    white = 1 if picture.mode == "F" else 65_535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise PictureError(
-            f"Its values run from {values.min():g} to {values.max():g}, outside 0 to {white}, so "
-            "black and white are unknown. Save it with 8 or 16 bits, or use data=arrays."
-        )
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
-
-
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     too_large = f"The picture has more than {MAX_PIXELS:,} pixels, which is the limit."
     try:
         if not path.is_file():

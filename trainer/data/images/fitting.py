@@ -11,7 +11,6 @@ from trainer.spec.data.images import ImagesSpec
 _LONGEST_AUTO_SIDE = 128
 _LEVELS = np.arange(256) / 255
 _DECIMALS = 3
-_DARK_LEVELS = 32
 
 
 def choose_shape(spec: ImagesSpec, found: Indices, notices: list[str]) -> Shape:
@@ -32,18 +31,13 @@ def choose_shape(spec: ImagesSpec, found: Indices, notices: list[str]) -> Shape:
     return int(found[:, 0].max()) if spec.channels == "auto" else spec.channels, height, width
 
 
-def measure_pixels(pictures: Pixels, notices: list[str]) -> tuple[list[float], list[float]]:
+def measure_pixels(pictures: Pixels) -> tuple[list[float], list[float]]:
     """Each channel's mean and deviation, on a scale from 0 to 1."""
     counts = np.zeros((pictures.shape[1], len(_LEVELS)), np.int64)
     size = pictures[0].size
     for rows in cache.in_blocks(cache.sample_of(np.arange(len(pictures)), size), 8 * size):
         for tally, values in zip(counts, pictures[rows].swapaxes(0, 1), strict=True):
             tally += np.bincount(values.ravel(), minlength=len(_LEVELS))
-    if not counts[:, _DARK_LEVELS:].any():
-        notices.append(
-            f"No pixel is brighter than {_DARK_LEVELS - 1} of 255. If these are 16-bit pictures "
-            "that use little of their range, detail is lost: scale them up, or use data=arrays."
-        )
     shares = counts / counts.sum(axis=1, keepdims=True)
     mean = (shares * _LEVELS).sum(axis=1)
     deviation = np.sqrt((shares * (_LEVELS - mean[:, None]) ** 2).sum(axis=1)).round(_DECIMALS)

@@ -2,11 +2,11 @@
 
 import os
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,18 @@ import pyarrow as pa
 from trainer.data.answers import Answers
 from trainer.data.images.decode import SUFFIXES
 from trainer.data.images.files import PictureFiles
+from trainer.data.images.layout import (
+    Relative,
+    by_subfolder,
+    named_parts,
+    parts_within_classes,
+    plainly_named_parts,
+    refuse_unclear_classes,
+)
+from trainer.data.images.masks import refuse_masks
 from trainer.data.labels import MAX_CLASSES
-from trainer.data.parts import PART_WORDS, TRAIN
+from trainer.data.parts import TRAIN
+from trainer.data.spelling import value_key
 from trainer.data.table.cells import Column
 from trainer.errors import refuse
 from trainer.wording import counted, listing
@@ -24,7 +34,9 @@ MAX_FILES = 5_000_000
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir"})
 _LAYOUT = "Put the pictures of each class in a folder of its name, or list them in a table."
 
-Relative = tuple[str, ...]
+Layout = Literal["auto", "classes", "format 1"]
+"""`data.layout`, or as runs of that preprocessing format found their parts: by plain names."""
+_Folder = tuple[Path, list[Relative]]
 
 
 @dataclass(frozen=True)
@@ -43,45 +55,75 @@ def all_pictures(path: Path, key: str, notices: list[str]) -> PictureFiles:
     return _files(path.parent, [(path.name,)])
 
 
-def parts_of_folder(folder: Path, key: str, notices: list[str]) -> dict[str, PictureFiles]:
+def parts_of_folder(
+    folder: Path, key: str, layout: Layout, classes: Sequence[str], notices: list[str]
+) -> dict[str, PictureFiles]:
+    """`classes` are the model's, if it is trained already."""
     pictures = _walk(folder, key, notices)
-    subfolders = _by_subfolder(pictures)
+    subfolders = by_subfolder(pictures)
     if not subfolders and key != TRAIN:
         return {key: _files(folder, pictures)}
-    names = _part_folders(folder, subfolders)
+    if layout == "auto":
+        refuse_masks(folder, pictures, key)
+        no_class = bool(classes) and {*map(value_key, classes)}.isdisjoint(
+            map(value_key, subfolders)
+        )
+        folder, pictures = _unwrapped(folder, pictures, every=key == TRAIN or no_class)
+        subfolders = by_subfolder(pictures)
+        names = named_parts(folder, subfolders)
+        if not names and (within := parts_within_classes(subfolders)):
+            if others := len(pictures) - sum(map(len, within.values())):
+                notices.append(f"{folder}: left out {counted(others, 'picture')} in no part.")
+            return {part: _files(folder, own) for part, own in within.items()}
+        if not names and key == TRAIN:
+            refuse_unclear_classes(folder, subfolders, key)
+    else:
+        names = plainly_named_parts(folder, list(subfolders)) if layout == "format 1" else {}
     if not names:
         return {TRAIN: _by_class(folder, pictures, key, notices)}
-    if others := [name for name in subfolders if name not in names.values()]:
+    if left_out := [name for name in subfolders if name not in names.values()]:
         notices.append(
-            f"{folder}: left out {listing(others)}, beside {listing([*names.values()])}."
+            f"{folder}: left out {listing(left_out)}, beside {listing([*names.values()])}."
         )
     if loose := sum(len(picture) == 1 for picture in pictures):
         notices.append(f"{folder}: left out {counted(loose, 'picture')} in no class's folder.")
+    found = {part: (folder / name, subfolders[name]) for part, name in names.items()}
+    if layout == "auto":
+        found = _unwrapped_parts(found)
     parts = {}
-    for part, name in names.items():
-        if part == TRAIN or _by_subfolder(subfolders[name]):
-            parts[part] = _by_class(folder / name, subfolders[name], key, notices)
+    for part, (own, inside) in found.items():
+        if part == (TRAIN if TRAIN in found else next(iter(found))) or by_subfolder(inside):
+            parts[part] = _by_class(own, inside, key, notices)
         else:
-            notices.append(f"{folder / name} has no class folders, and is left out.")
+            notices.append(f"{own} has no class folders, and is left out.")
     return parts
 
 
-def _part_folders(folder: Path, subfolders: dict[str, list[Relative]]) -> dict[str, str]:
-    """Empty if the subfolders are classes, of which `train` may be one, beside `bus`."""
-    names: dict[str, list[str]] = defaultdict(list)
-    for name in subfolders:
-        if part := PART_WORDS.get(name.lower()):
-            names[part].append(name)
-    if TRAIN not in names or (len(names) == 1 and len(subfolders) > 1):
-        return {}
-    for alike in names.values():
-        if len(alike) > 1:
-            raise refuse(str(folder), f"{listing(alike)} stand for the same part. Keep one.")
-    return {part: name for part, (name,) in names.items()}
+def _unwrapped(folder: Path, pictures: list[Relative], every: bool) -> _Folder:
+    """Enters folders that hold just one other, as unpacking an archive leaves them.
+
+    Unless `every`, the inner one must repeat the outer one's name: a held-out set may be one class.
+    """
+    while min(map(len, pictures)) > 2 and len(inner := by_subfolder(pictures)) == 1:
+        ((name, inside),) = inner.items()
+        if not (every or name == folder.name):
+            break
+        folder, pictures = folder / name, inside
+    return folder, pictures
+
+
+def _unwrapped_parts(parts: dict[str, _Folder]) -> dict[str, _Folder]:
+    """`train/images/cat` shows that `val/images` is no class either."""
+    every = TRAIN in parts and _unwrapped(*parts[TRAIN], every=True)[0] != parts[TRAIN][0]
+    unwrapped = {part: _unwrapped(*own, every=every) for part, own in parts.items()}
+    for part, (folder, pictures) in unwrapped.items():
+        if {picture[:-1] for picture in pictures} == {(folder.name,)}:  # unlabelled, in test/test
+            unwrapped[part] = folder / folder.name, [picture[1:] for picture in pictures]
+    return unwrapped
 
 
 def _by_class(folder: Path, pictures: list[Relative], key: str, notices: list[str]) -> PictureFiles:
-    classes = _by_subfolder(pictures)
+    classes = by_subfolder(pictures)
     if not classes:
         raise refuse(key, f"{folder} has pictures, and no class folders. {_LAYOUT}")
     if key == TRAIN and len(classes) > MAX_CLASSES:
@@ -109,14 +151,6 @@ def _labels(folder: Path, pictures: list[Relative]) -> Answers:
     parent = folder if len(pictures[0]) > 1 else folder.parent
     column = _FolderNames(parent, "folder", pa.array(names), np.arange(len(names)))
     return Answers.of(column, "each folder is a class", verbatim=True)
-
-
-def _by_subfolder(pictures: list[Relative]) -> dict[str, list[Relative]]:
-    subfolders = defaultdict(list)
-    for picture in pictures:
-        if len(picture) > 1:
-            subfolders[picture[0]].append(picture[1:])
-    return dict(subfolders)
 
 
 def _walk(folder: Path, key: str, notices: list[str]) -> list[Relative]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from trainer.data.answers import Answers
 from trainer.data.images.decode import SUFFIXES
 from trainer.data.images.files import PictureFiles
+from trainer.data.images.masks import NOT_SUPPORTED
 from trainer.data.table.cells import Column, Table
 from trainer.data.table.numbers import NumberReader
 from trainer.data.table.reading import read_table
@@ -22,12 +23,17 @@ def listed_pictures(
 ) -> PictureFiles:
     """`image` and `label` name columns. Relative paths start at the table's folder."""
     table = read_table(path, key, [name for name in (image, label) if name], notices, spec)
+    answers = table.find(label) if label else None
+    others = [column for column in table.columns.values() if column is not answers]
+    if answers and _names_pictures(answers) and any(map(_names_pictures, others)):
+        reason = f"Column {quoted(answers.name)} holds names of pictures. {NOT_SUPPORTED}"
+        raise refuse("data.label", reason)
     paths = _column_of_paths(table, image, strict=key != "input")
     if (empty := paths.matches("")).any():
         raise paths.refuse(empty, "names no picture.")
-    files = [_locate(path.parent, text) for text in paths.cells.to_pylist()]
-    answers = table.find(label) if label else None
-    others = (column for column in table.columns.values() if column is not answers)
+    # Path's own expanduser raises on a name such as ~draft.png.
+    texts = (text.replace("\\", "/") for text in paths.cells.to_pylist())
+    files = [path.parent / os.path.expanduser(text) for text in texts]  # noqa: PTH111
     carried = {column.name: column.cells.to_pylist() for column in others}
     labels = partial(_labels, table, label, paths)
     return PictureFiles(path, files, carried, labels, paths.name, paths.row_place)
@@ -36,7 +42,7 @@ def listed_pictures(
 def _column_of_paths(table: Table, name: str | None, strict: bool) -> Column:
     if name and (strict or table.find(name)):
         return table.find(name) or table.named(name, "data.image")
-    likely = [c for c in table.columns.values() if c.sample().matches(_PICTURE_NAME).mean() > 0.5]
+    likely = list(filter(_names_pictures, table.columns.values()))
     if len(likely) == 1:
         return likely[0]
     raise refuse(
@@ -62,8 +68,5 @@ def _labels(table: Table, name: str | None, paths: Column) -> Answers:
     return Answers(column, NumberReader(table, "auto"))
 
 
-def _locate(folder: Path, text: str) -> Path:
-    file = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises on an unknown user)
-    if "\\" in text and not os.path.isfile(file):  # noqa: PTH113 (Path's raises on a long name)
-        return folder / text.replace("\\", "/")
-    return file
+def _names_pictures(column: Column) -> bool:
+    return bool(column.sample().matches(_PICTURE_NAME).mean() > 0.5)

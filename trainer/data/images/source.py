@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from trainer.data import cache
 from trainer.data.copies import Values, hash_rows
 from trainer.data.dataset import Dataset, Split
+from trainer.data.drift import refuse_drift
 from trainer.data.images.decode import SUFFIXES, Pixels, Shape
-from trainer.data.images.features import ImagesFeatures
+from trainer.data.images.features import WHOLE_RANGES, ImagesFeatures, Levels
 from trainer.data.images.files import PictureFiles
 from trainer.data.images.fitting import choose_shape, measure_pixels
-from trainer.data.images.folders import all_pictures, parts_of_folder
+from trainer.data.images.folders import Layout, all_pictures, parts_of_folder
 from trainer.data.images.idx import IdxPictures, idx_parts, idx_pictures, is_idx
+from trainer.data.images.levels import fit_levels, fit_profile, range_mismatch
 from trainer.data.images.listed import listed_pictures
 from trainer.data.labelled import Portion, divide, label_of, labelled
 from trainer.data.parts import TRAIN, held_out_part
@@ -35,35 +37,29 @@ def prepare(spec: ImagesSpec, task_type: str, fitted: Preprocessing | None) -> D
     notices: list[str] = []
 
     def find(path: Path, key: str) -> Mapping[str, Pictures]:
-        return _find(spec, path, key, spec.image, spec.label, notices)
+        return _find(spec, path, key, spec.image, spec.label, fitted, notices)
 
     divided = divide(spec, find, task_type, fitted, notices)
     portions = divided.portions
     column = portions[TRAIN].source.column
     if column is None and not any(portion.source.column for portion in portions.values()):
         _refuse_columns(spec)
+    if spec.layout != "auto" and not any(each.source.path.is_dir() for each in portions.values()):
+        raise refuse("data.layout", "It is for folders of pictures, and data.path is none.")
     found = _for_each(portions, lambda portion: portion.source.survey(portion.rows))
     shape = _features(fitted).inputs.shape if fitted else choose_shape(spec, found[TRAIN], notices)
     _check_size(sum(map(len, found.values())), shape, "data.size")
-    inputs = _for_each(portions, lambda portion: portion.source.store(portion.rows, shape))
+    levels = _features(fitted).levels if fitted else _fit_levels(portions[TRAIN])
+    inputs = _for_each(portions, lambda each: _store(each.source, each.rows, shape, levels))
     decoded = {key: (portions[key], stored) for key, stored in inputs.items()}
     divided = divided.around_copies(partial(_compared, decoded), fitted, notices)
     if divided.copies_together:
         for key in inputs.keys() - divided.draw.chosen:
             inputs[key] = _gather(decoded, divided.portions[key])
-    if fitted:
-        return divided.dataset(_features(fitted), inputs, fitted, notices)
-    mean, deviation = measure_pixels(inputs[TRAIN].array, notices)
-    features = ImagesFeatures(
-        height=shape[1],
-        width=shape[2],
-        mean=mean,
-        deviation=deviation,
-        crop=spec.crop,
-        flip=spec.flip,
-        column=column,
-    )
-    return divided.dataset(features, inputs, None, notices)
+    features = _features(fitted) if fitted else _fit(spec, inputs[TRAIN].array, levels, column)
+    for key, portion in divided.unchecked(fitted).items():
+        _check_range(spec, portion.source, portion.rows, inputs[key], features, notices)
+    return divided.dataset(features, inputs, fitted, notices)
 
 
 def read_examples(
@@ -71,7 +67,9 @@ def read_examples(
 ) -> Split:
     pictures = held_out_part(_find_for(spec, path, key, fitted, notices), key, notices)
     portion = labelled(pictures, pictures.labels(), label_of(fitted), notices)
-    return portion.split(_decode(pictures, portion.rows, key, fitted), label_of(fitted))
+    return portion.split(
+        _decode(spec, pictures, portion.rows, key, fitted, notices), label_of(fitted)
+    )
 
 
 def read_inputs(
@@ -82,14 +80,54 @@ def read_inputs(
         pictures = all_pictures(path, key, notices)
     else:
         pictures = held_out_part(_find_for(spec, path, key, fitted, notices), key, notices)
-    return _decode(pictures, np.arange(len(pictures)), key, fitted).array, pictures.carried
+    stored = _decode(spec, pictures, np.arange(len(pictures)), key, fitted, notices)
+    return stored.array, pictures.carried
+
+
+def _fit_levels(training: Portion[Pictures]) -> Levels:
+    pictures = training.source
+    return (
+        fit_levels(pictures, training.rows) if isinstance(pictures, PictureFiles) else WHOLE_RANGES
+    )
+
+
+def _fit(
+    spec: ImagesSpec, pixels: Pixels, levels: Levels | None, column: str | None
+) -> ImagesFeatures:
+    mean, deviation = measure_pixels(pixels)
+    return ImagesFeatures(
+        height=pixels.shape[2],
+        width=pixels.shape[3],
+        mean=mean,
+        deviation=deviation,
+        crop=spec.crop,
+        flip=spec.flip,
+        column=column,
+        levels=levels,
+        peaks=fit_profile(pixels),
+    )
+
+
+def _layout(spec: DataSpec, fitted: Preprocessing | None) -> Layout:
+    if fitted and fitted.format == 1:
+        return "format 1"
+    return spec.layout if isinstance(spec, ImagesSpec) else "auto"
 
 
 def _find(
-    spec: DataSpec, path: Path, key: str, image: str | None, label: str | None, notices: list[str]
+    spec: DataSpec,
+    path: Path,
+    key: str,
+    image: str | None,
+    label: str | None,
+    fitted: Preprocessing | None,
+    notices: list[str],
 ) -> Mapping[str, Pictures]:
     if path.is_dir():
-        return idx_parts(path) or parts_of_folder(path, key, notices)
+        classes = (fitted.classes if fitted else None) or []
+        return idx_parts(path) or parts_of_folder(
+            path, key, _layout(spec, fitted), classes, notices
+        )
     if is_idx(path):
         return {TRAIN: idx_pictures(path)}
     if path.suffix.lower() in SUFFIXES:
@@ -104,7 +142,7 @@ def _find_for(
 ) -> Mapping[str, Pictures]:
     column = _features(fitted).column
     label = label_of(fitted).column if column else getattr(spec, "label", None)
-    return _find(spec, path, key, column, label, notices)
+    return _find(spec, path, key, column, label, fitted, notices)
 
 
 def _decoded_blocks(decoded: _Decoded, wanted: Portion[Pictures]) -> Iterator[Pixels]:
@@ -134,11 +172,38 @@ def _gather(decoded: _Decoded, portion: Portion[Pictures]) -> cache.Stored:
     return cache.store(shape, np.uint8, _decoded_blocks(decoded, portion), identity)
 
 
-def _decode(pictures: Pictures, rows: Indices, key: str, fitted: Preprocessing) -> cache.Stored:
-    shape = _features(fitted).inputs.shape
-    _check_size(len(rows), shape, key)
+def _decode(
+    spec: DataSpec,
+    pictures: Pictures,
+    rows: Indices,
+    key: str,
+    fitted: Preprocessing,
+    notices: list[str],
+) -> cache.Stored:
+    features = _features(fitted)
+    _check_size(len(rows), features.inputs.shape, key)
     pictures.survey(rows)
+    stored = _store(pictures, rows, features.inputs.shape, features.levels)
+    _check_range(spec, pictures, rows, stored, features, notices)
+    return stored
+
+
+def _store(pictures: Pictures, rows: Indices, shape: Shape, levels: Levels | None) -> cache.Stored:
+    if isinstance(pictures, PictureFiles):
+        return pictures.store(rows, shape, levels)
     return pictures.store(rows, shape)
+
+
+def _check_range(
+    spec: DataSpec,
+    pictures: Pictures,
+    rows: Indices,
+    stored: cache.Stored,
+    features: ImagesFeatures,
+    notices: list[str],
+) -> None:
+    mismatch = range_mismatch(pictures, rows, stored.array, features)
+    refuse_drift(str(pictures.path), mismatch, spec.allow_drift, notices)
 
 
 def _features(fitted: Preprocessing) -> ImagesFeatures:

@@ -19,6 +19,9 @@ class CustomDataSpec(CustomSpec):
     split_seed: Seed = 0
     """Chooses the held-out examples."""
 
+    allow_drift: Annotated[bool, Role.NEUTRAL] = False
+    """Use an `input` even if its values are far from the training data's."""
+
     @property
     def path(self) -> None:
         """Not a key: a `path` in the config is the class's own argument."""

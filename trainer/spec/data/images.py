@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.spec.base import Auto, Count, Natural, Text
+from trainer.spec.base import Auto, Count, Natural, Role, Text
 from trainer.spec.data.parted import PartedDataSpec
 from trainer.spec.data.reading import ReadingSpec
 
@@ -23,6 +23,9 @@ class ImagesSpec(ReadingSpec, PartedDataSpec):
 
     image: Text | None = None
     """For a table of paths: their column. By default, the one that holds names of pictures."""
+
+    layout: Annotated[Literal["auto", "classes"], Role.NEUTRAL] = "auto"
+    """`classes`: each subfolder is a class, even one that looks like masks, or like `train`."""
 
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | Auto = "auto"
     """A side, or `[height, width]`. `auto`: the model's own, or the median, at most 128."""

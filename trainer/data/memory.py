@@ -1,8 +1,9 @@
 """Refuses data that would not fit in memory, before the system kills the process for it."""
 
 import resource
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,10 @@ _ACCOUNTS = {
     "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
 _NEGLIGIBLE_BYTES = 2**24
+# Measured, for the label, place and hash of each of an array's examples.
+_MEMORY_PER_EXAMPLE = 250
+_MOST_THREADS = 8
+_ONE_AT_A_TIME = threading.RLock()
 _WAY_OUT = "Use less data, or give the run more memory."
 
 
@@ -33,15 +38,23 @@ def available_memory() -> tuple[int, str]:
 
 def check_memory(needed: int, path: Path, key: str) -> None:
     """`needed` is in bytes, beyond what is held already."""
-    if needed < _NEGLIGIBLE_BYTES:
-        return
-    room, limit = available_memory()
-    if needed > room:
-        raise refuse(
-            key,
-            f"{path} needs {needed / 2**20:,.0f} MiB of memory or more, and {limit} leaves "
-            f"{room / 2**20:,.0f} MiB. {_WAY_OUT}",
-        )
+    if shortage := _shortage(needed):
+        raise refuse(key, f"{path} {shortage}. {_WAY_OUT}")
+
+
+def check_examples(count: int, path: Path) -> None:
+    """For examples whose inputs need not fit in memory, though what is known of each must."""
+    if shortage := _shortage(_MEMORY_PER_EXAMPLE * count):
+        raise refuse(str(path), f"With {count:,} examples it {shortage}. {_WAY_OUT}")
+
+
+@contextmanager
+def room_for(needed: int) -> Iterator[None]:
+    """Has threads take turns if they might not all fit. A MemoryError if not even one does."""
+    with _ONE_AT_A_TIME if _shortage(_MOST_THREADS * needed) else nullcontext():
+        if shortage := _shortage(needed):
+            raise MemoryError(f"it {shortage}")
+        yield
 
 
 @contextmanager
@@ -52,6 +65,14 @@ def within_memory(key: str) -> Iterator[None]:
     except MemoryError:
         reason = f"The data needs more memory than {available_memory()[1]} leaves. {_WAY_OUT}"
         raise refuse(key, reason) from None
+
+
+def _shortage(needed: int) -> str | None:
+    if needed < _NEGLIGIBLE_BYTES:
+        return None
+    room, limit = available_memory()
+    wanted, left = (f"{size / 2**20:,.0f} MiB" for size in (needed, room))
+    return f"needs {wanted} of memory or more, and {limit} leaves {left}" if needed > room else None
 
 
 def _cgroup_rooms() -> Iterator[int]:

@@ -9,7 +9,7 @@ from trainer.data.unpack import unpacked_name
 from trainer.errors import refuse
 from trainer.wording import listing, quoted
 
-_CHAT_COLUMNS = {
+_CHAT_COLUMNS: dict[str, list[tuple[str, ...]]] = {
     "preferences": [("chosen", "rejected")],
     "conversations": [("messages",), ("conversations",)],
     "prompts and responses": [

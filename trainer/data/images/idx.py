@@ -15,6 +15,7 @@ from PIL import Image
 from trainer.data import cache
 from trainer.data.answers import Answers
 from trainer.data.images.decode import MAX_PIXELS, Pixels, Shape, fitted_to
+from trainer.data.memory import check_examples
 from trainer.data.parts import PART_WORDS, TRAIN
 from trainer.data.stored_array import StoredArray
 from trainer.data.table.cells import Indices
@@ -100,6 +101,7 @@ def idx_pictures(path: Path) -> IdxPictures:
     if shape[1] * shape[2] > MAX_PIXELS:
         raise refuse(str(path), f"Its pictures have more than {MAX_PIXELS:,} pixels, the limit.")
     cache.check_size(pixels.nbytes, str(path))
+    check_examples(shape[0], path)
     return IdxPictures(pixels)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from trainer.data.cache import IN_MEMORY_BYTES
 from trainer.data.memory import check_memory
 from trainer.data.spelling import name_key
 from trainer.data.table.decode import check_bytes
@@ -21,6 +22,8 @@ MAX_CELLS = 2**29
 _MEMORY_PER_BYTE = 2
 _MEMORY_PER_CELL = 12
 _MEMORY_PER_ROW = 100
+_INPUTS_PER_CELL = 32
+"""In bytes, until they are so many that they go to the cache."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class TableFile:
             raise self.refuse(f"has more than {MAX_CELLS:,} cells, the limit for a table.")
         self.check_bytes(size)
         per_row = _MEMORY_PER_ROW + _MEMORY_PER_CELL * columns
-        self.check_memory(_MEMORY_PER_BYTE * size + per_row * rows)
+        inputs = min(_INPUTS_PER_CELL * rows * columns, IN_MEMORY_BYTES)
+        self.check_memory(_MEMORY_PER_BYTE * size + per_row * rows + inputs)
 
     def check_bytes(self, size: int) -> None:
         check_bytes(size, MAX_BYTES, "a table", self.path, self.key)

@@ -104,6 +104,26 @@ def test_files_from_other_editors(project, encoding, suffix):
     assert project.request("+experiment=r").spec.data.label == "espèce"
 
 
+def test_a_recipe_may_end_in_capitals(project):
+    project.write("Mine.YAML", "seed: 7")
+    assert project.spec("+experiment=Mine.YAML").seed == 7
+
+
+def test_quotes_make_text_only_where_text_will_do(project):
+    project.recipe(
+        'epochs: "60"\nmodel: {hidden: ["8"]}\noptimizer: {lr: "1e-3"}\nsink: {compile: "false"}\n'
+        'checkpoint: {metadata: {a: "7", b: "true", c: TRUE, d: False}}'
+    )
+    spec = project.spec("+experiment=r")
+    assert (spec.epochs, spec.model.hidden, spec.optimizer.lr) == (60, [8], 0.001)
+    assert spec.sink.compile is False
+    assert repr(spec.checkpoint.metadata) == repr({"a": "7", "b": "true", "c": True, "d": False})
+    project.recipe('data: {path: t.csv, label: y, valid: "0.25", test: "2024"}\nepochs: ""')
+    assert "whole number" in "".join(project.problems("+experiment=r").values())
+    data = project.request("+experiment=r epochs=1").spec.data
+    assert (data.valid, data.test) == (0.25, f"{project.home}/2024")
+
+
 def test_anchors_and_merge_keys(project):
     project.recipe("optimizer:\n  groups:\n  - &a {match: a, lr: 1}\n  - {<<: *a, match: b}")
     groups = project.request("+experiment=r").spec.optimizer.groups

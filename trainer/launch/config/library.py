@@ -37,9 +37,10 @@ class Library:
         return [root / "conf" / group for root in roots]
 
     def find(self, group: str, name: str) -> Path | None:
-        names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
+        is_file_name = name.lower().endswith(SUFFIXES)
+        names = [name] if is_file_name else [name + suffix for suffix in SUFFIXES]
         files = [folder / name for folder in self.folders(group) for name in names]
-        if group == EXPERIMENT and name.endswith(SUFFIXES):
+        if group == EXPERIMENT and is_file_name:
             files.insert(0, Path(anchored(name, self.home)))
         return next(filter(self.holds, files), None)
 

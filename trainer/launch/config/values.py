@@ -100,11 +100,14 @@ def _node(text: str, shape: Shape) -> Any:
 def _scalar(text: str, shape: Shape) -> Any:
     if "${" in text or MISSING_OR_ESCAPED.fullmatch(text):
         return Reference(text)
-    if not isinstance(text, Bare) or text in shape.choices:
-        return str(text)
-    if text in _NULLS:
-        return None
     is_text = shape.takes(str)
+    # Quotes ask for text, which they cannot mean where only a number or a truth value will do.
+    never_text = shape.takes(int, float, bool) and not shape.takes(str, Any)
+    is_fraction = shape.path and shape.takes(float) and 0 < (as_number(text) or 0) < 1
+    if text in shape.choices or not (isinstance(text, Bare) or never_text or is_fraction):
+        return str(text)
+    if text in _NULLS and isinstance(text, Bare):
+        return None
     if is_text and not shape.path:
         return _if_spelled_alike(text, shape)
     if text.lower() in _TRUTH and shape.takes(bool):
@@ -122,7 +125,9 @@ def _scalar(text: str, shape: Shape) -> Any:
 
 def _if_spelled_alike(text: str, shape: Shape) -> Any:
     """Where text will do, `007` and `1.10` stay text: as numbers they would lose something."""
-    value = _TRUTH.get(text, as_number(text))
+    if text.lower() in ("true", "false") and shape.takes(bool):
+        return _TRUTH[text.lower()]
+    value = as_number(text)
     return value if shape.takes(type(value)) and spelled(value) == text else str(text)
 
 

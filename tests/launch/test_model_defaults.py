@@ -72,6 +72,7 @@ def test_the_plan_counts_the_steps_that_are_left_at_a_new_batch_size(tmp_path):
     file = tmp_path / "a/launch.json"
     launch = json.loads(file.read_text())
     assert launch["first_version"] == launch["version"] == version("train")
+    assert summary(tmp_path / "a")["version"] == version("train")
     file.write_text(json.dumps(launch | {"first_version": "0.1.9", "version": "0.1.9"}))
 
     printed = train("run_dir=a", "batch_size=500", "epochs=4", cwd=tmp_path).stdout

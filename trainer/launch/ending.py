@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def summarize(
         "skipped_steps": progress.get("skipped", []),
         "exact": not progress.get("inexact"),
         "inexact_reasons": progress.get("inexact", []),
+        "version": version("train"),
         **{k: v for observer in recorder.observers for k, v in observer.additions().items()},
     }
 

@@ -8,6 +8,8 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
+from trainer.launch.config.library import Library
+from trainer.launch.sweep.space import parse_space
 from trainer.spec.run import RunSpec
 
 DATA = {"type": "table", "path": "/t.csv", "label": "y"}
@@ -168,3 +170,11 @@ def test_a_primary_config_is_checked_and_leaves_earlier_runs_alone(options):
     options.write("conf/config.yaml", "unrelated: true")
     assert list(options.problems("+experiment=r")) == ["unrelated (conf/config.yaml)"]
     assert options.request("+experiment=r run_dir=a").changes == []
+
+
+@pytest.mark.parametrize("word", ["+callbacks=loss_monitor", "+callbacks=loss_monitor,"])
+def test_the_points_of_a_sweep_choose_as_single_runs_do(options, word):
+    space = parse_space(["+experiment=r", "model=big,small", word], Library(options.home))
+    specs = [options.request("", *point.words).spec for point in space.grid()]
+    assert [spec.model.dropout for spec in specs] == [0.5, 0]
+    assert on(specs[0]) == {"progress", "history", "loss_monitor"}

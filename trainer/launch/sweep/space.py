@@ -44,7 +44,9 @@ class Space:
         return [argument for argument in self.arguments if isinstance(argument, Axis)]
 
     def point(self, texts: Mapping[str, str]) -> Point:
-        words = (a if isinstance(a, str) else f"{a.key}={texts[a.key]}" for a in self.arguments)
+        words = (
+            a if isinstance(a, str) else _with_value(a.word, texts[a.key]) for a in self.arguments
+        )
         return Point(tuple((axis.key, texts[axis.key]) for axis in self.axes), tuple(words))
 
     def grid(self, fixed: Mapping[str, str] | None = None) -> list[Point]:
@@ -109,13 +111,18 @@ def _argument(word: str, library: Library) -> str | Axis:
     shape = shape_at(key)
     values = parse_values(text, shape, _names(key, library) if "glob(" in text else [])
     if isinstance(values, str):
-        return f"{dotted(key)}={values}"
+        return _with_value(word, values)
     if shape.role is Role.INVOCATION:
         raise ValueError(
             f"A sweep has one {dotted(key)}. If the comma is a part of it, write \\, or put the "
             "value in inner quotes."
         )
     return Axis(dotted(key), values, word)
+
+
+def _with_value(word: str, text: str) -> str:
+    """It keeps a leading `+`, with which a callback is added and replaces none."""
+    return f"{word.partition('=')[0]}={text}"
 
 
 def _names(key: Key, library: Library) -> list[str]:

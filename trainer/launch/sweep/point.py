@@ -27,6 +27,10 @@ class Point:
         return tuple((key, text) for key, text in self.values if key not in REPEATS)
 
     @property
+    def repeat(self) -> Values:
+        return tuple((key, text) for key, text in self.values if key in REPEATS)
+
+    @property
     def shown(self) -> dict[str, str]:
         return {key: str(unquoted(text)) for key, text in self.values}
 

@@ -16,23 +16,18 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """On one line, with what cannot be printed spelt as in JSON. For text from data."""
+    """On one line, with what cannot be printed spelt as in JSON."""
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
-
-
-def escaped(text: str) -> str:
-    """On one line, with what cannot be printed spelt as in Python. For text from model files."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def without_controls(message: str) -> str:
     """A whole message, which keeps its line feeds and tabs."""
-    return _CONTROL.sub(lambda match: escaped(match[0]), message)
+    return _CONTROL.sub(lambda match: printable(match[0]), message)
 
 
 def excerpt(text: str, limit: int = 200) -> str:
     """The start of a name or string from a model file."""
-    return escaped(_shortened(text, limit))
+    return printable(_shortened(text, limit))
 
 
 def quoted(text: str) -> str:

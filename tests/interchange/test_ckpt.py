@@ -165,7 +165,7 @@ REFUSED = {
     "not UTF-32": entry("s", [0], "str", b"abc"),
     "cut short": W[:-1],
     "CRC does not match": W + trailer(zlib.crc32(W) ^ 1),
-    r"\\x1b\[2J has": entry("\x1b[2J", [2], "Int8", b"a"),
+    r"\\u001b\[2J has": entry("\x1b[2J", [2], "Int8", b"a"),
     "empty": b"",
     "is a pickle": b"\x80\x02}q\x00.",
     "is not a": b"step,loss\n1,0.5\n",

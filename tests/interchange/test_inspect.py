@@ -28,7 +28,7 @@ def test_a_ckpt_is_listed_and_its_names_stay_text(command, tmp_path):
     messages = entry(name, [2], "Float32", floats(1, 2)) + entry("note", [0], "str", note)
     (tmp_path / "a.ckpt").write_bytes(with_crc(messages))
     assert command("mode=inspect", "input=a.ckpt").splitlines()[1:] == [
-        r"  [red]w\x1b[2J\nverified: x  F32   [2]",
+        r"  [red]w\u001b[2J\nverified: x  F32   [2]",
         "tensors: 1; values: 2",
         "metadata:",
         r"  note: a\rb",

@@ -50,7 +50,7 @@ def test_the_form_of_an_error(run):
         2,
         "",
         "error: 2 problems in the config; nothing was started\n\n"
-        "  seed=\\x1b[2J (command line)\n"
+        "  seed=\\u001b[2J (command line)\n"
         "    Expected a whole number (at least 0).\n\n"
         "  optimizer.weight_decy (command line)\n"
         "    adamw has no such key. Did you mean optimizer.weight_decay?\n",

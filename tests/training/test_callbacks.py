@@ -140,4 +140,4 @@ def test_the_time_monitor_averages_over_sinks_and_reports_the_rest_at_the_end(ca
 
 def test_a_users_text_cannot_steer_the_terminal(capsys):
     Screen().say("[red]name[/red] \x1b[2J\r\x9b")
-    assert capsys.readouterr().out == "[red]name[/red] \\x1b[2J\\r\\x9b\n"
+    assert capsys.readouterr().out == "[red]name[/red] \\u001b[2J\\r\\u009b\n"

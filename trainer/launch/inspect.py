@@ -24,7 +24,7 @@ from trainer.errors import EXIT_DONE, InputError, Problems, RunError
 from trainer.launch.request import Request
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
-from trainer.wording import escaped, excerpt
+from trainer.wording import excerpt, printable
 
 _MAX_NAME_COLUMN = 60
 
@@ -156,4 +156,4 @@ def _show_pairs(title: str, pairs: Mapping[str, object]) -> None:
 
 
 def _say(line: str) -> None:
-    print(escaped(line), flush=True)
+    print(printable(line), flush=True)

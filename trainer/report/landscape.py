@@ -5,11 +5,12 @@ and a filter cuts the greys into coloured bands: contours, whose size no roughne
 """
 
 import base64
+import io
 import math
-import struct
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from PIL import Image
 
 from trainer.report import axes
 from trainer.report.chart import GRID, Chart, legend
@@ -139,14 +140,10 @@ def _colour_scale(scale: axes.Axis) -> Html:
 
 def _png(losses: Sequence[Sequence[float | None]], scale: axes.Axis) -> bytes:
     """Grey with alpha. Where the loss is not finite, there is a hole."""
-    lines = bytearray()
+    pixels = bytearray()
     for row in losses:
-        lines.append(0)
         for loss in row:
-            lines.extend((255, 0) if loss is None else (round(255 * scale.place(loss)), 255))
-    header = struct.pack(">IIBBBBB", len(losses[0]), len(losses), 8, 4, 0, 0, 0)
-    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND"]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        for chunk in chunks
-    )
+            pixels.extend((255, 0) if loss is None else (round(255 * scale.place(loss)), 255))
+    file = io.BytesIO()
+    Image.frombytes("LA", (len(losses[0]), len(losses)), pixels).save(file, "PNG")
+    return file.getvalue()

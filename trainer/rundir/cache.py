@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 
 def cache_directory(kind: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("TRAIN_CACHE") or Path(home) / "train") / kind
+    return Path(os.environ.get("TRAIN_CACHE") or user_cache_path("train")) / kind

@@ -15,7 +15,7 @@ from trainer.worker.worker import Worker
 
 def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoReturn:
     """Serve until the supervisor ends this process. `address` is where peers can reach it."""
-    if plan.ranks > 1 and hasattr(os, "SCHED_BATCH"):
+    if plan.ranks > 1:
         # On shared cores, waking peers would preempt each other in the middle of a collective.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

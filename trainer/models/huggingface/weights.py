@@ -24,6 +24,7 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
         from transformers.utils import logging
 
         folder = _fetch(name)
+        _refuse_pickles(folder)
         logging.disable_progress_bar()
         # transformers knows the older names of each model's tensors.
         source, report = model.network.from_pretrained(
@@ -51,14 +52,19 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
 
 def _fetch(name: str) -> Path:
     """The folder of the safetensors files. transformers would ask the Hub to convert a pickle."""
-    from transformers.utils import cached_file
+    from huggingface_hub import snapshot_download
 
-    if whole := cached_file(name, _WHOLE, _raise_exceptions_for_missing_entries=False):
-        return Path(whole).parent
-    if index := cached_file(name, _INDEX, _raise_exceptions_for_missing_entries=False):
-        for part in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):
-            if not part.endswith(".safetensors"):
-                raise refuse(KEY, f"Its {_INDEX} lists a file that is not safetensors.")
-            cached_file(name, part)
-        return Path(index).parent
-    raise refuse(KEY, f"It has no {_WHOLE}. Other formats are pickles, and are not read.")
+    if Path(name).is_dir():
+        return Path(name)
+    wanted = ["*model*.safetensors", _INDEX]
+    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))
+
+
+def _refuse_pickles(folder: Path) -> None:
+    """transformers would open whatever an index lists."""
+    index = folder / _INDEX
+    parts = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else []
+    if not all(part.endswith(".safetensors") for part in parts):
+        raise refuse(KEY, f"Its {_INDEX} lists a file that is not safetensors.")
+    if not parts and not (folder / _WHOLE).exists():
+        raise refuse(KEY, f"It has no {_WHOLE}. Other formats are pickles, and are not read.")

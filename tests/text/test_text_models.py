@@ -123,5 +123,6 @@ def test_a_model_that_uses_the_generator_repeats_itself_and_is_not_compiled(home
     torch.manual_seed(123)
     pieces, _ = trained(*SMALL, "micro_batch_size=4", steps=9, sink_size=2)
     assert torch.equal(whole.weights, pieces.weights)
-    with pytest.raises(compiler.CompileError, match="draws random numbers"):
+    with pytest.raises(compiler.CompileError, match="draws random numbers") as refusal:
         Assembly(plan_of(*SMALL), torch.device("cpu"), None).sink(ranks=1).compile()
+    assert refusal.value.inherent  # so the eager run is exact

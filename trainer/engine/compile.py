@@ -14,15 +14,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from trainer.engine.cuda_graph import Replayed
-from trainer.engine.kernels.cache import cached_library, compiler
-from trainer.engine.kernels.native import Program, kernels
+from trainer.engine.kernels.cache import cached_library
+from trainer.engine.kernels.native import Program
 from trainer.engine.kernels.rehearsal import rehearse
 from trainer.engine.step import Operands
 from trainer.runtime.device import release_freed_memory
 from trainer.wording import headline
 
 ARITHMETIC = 2
-"""Raise it with any change to the bits that a compiled step gives on the CPU."""
+"""Raise it with any change to the bits that a compiled step gives on the CPU.
+
+`tests/kernels/test_arithmetic.py` asks for that decision whenever the kernels' source changes.
+"""
 
 _CUDA_OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
 
@@ -31,6 +34,11 @@ Function = Callable[..., object]
 
 class CompileError(Exception):
     """The step cannot be compiled here; it can still run eagerly."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.inherent = isinstance(cause, NotImplementedError)
+        """The model is the cause and not the machine, so every run of this config is eager."""
+        super().__init__(headline(cause))
 
 
 def compile_step(function: Callable[[Operands], None], operands: Operands) -> Callable[[], object]:
@@ -51,7 +59,7 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
             release_freed_memory()
             return compile_for_cpu(flat_function, tensors, operands.ledger.verdict, minutes)
     except Exception as error:
-        raise CompileError(headline(error)) from error
+        raise CompileError(error) from error
 
 
 def compile_for_cpu(
@@ -61,9 +69,7 @@ def compile_for_cpu(
     graph = cache(partial(_trace, function, tensors))
 
     def build() -> bytes:
-        compiler()
         traced = graph()
-        kernels()
         from trainer.engine.kernels.library import build_library
 
         return build_library(traced, tensors)
@@ -86,7 +92,12 @@ def _trace(function: Function, tensors: list[Tensor]) -> torch.fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     tracer = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)
-    graph: torch.fx.GraphModule = tracer(*tensors)
+    try:
+        graph: torch.fx.GraphModule = tracer(*tensors)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise NotImplementedError(f"it cannot be traced: {headline(error)}") from error
     _refuse_generator_use(graph)
     return graph
 

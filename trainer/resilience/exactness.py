@@ -1,6 +1,7 @@
 """Whether a run's weights are still a function of its config alone."""
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.engine.compile import ARITHMETIC
@@ -43,6 +44,23 @@ def shaping_keys(spec: RunSpec) -> dict[str, Any]:
     return keys | rates | {"device": spec.device}
 
 
+def machine_keys(machines: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """The machines' part in the bits, from each rank's description of its own."""
+    return {name: " and ".join(sorted({m[name] for m in machines})) for name in machines[0]}
+
+
+def mishaps(failed_to_compile: bool, machines: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """What keeps even a run's first step from following from its config, by condition."""
+    found = {
+        name: "differs between the hosts"
+        for name in machines[0]
+        if len({machine[name] for machine in machines}) > 1
+    }
+    if failed_to_compile:
+        found["sink.compile"] = "is true, but the step could not be compiled here and ran eagerly"
+    return found
+
+
 def conditions(
     spec: RunSpec, keys: dict[str, Any], ranks: int, compiled: bool, last_step: int
 ) -> dict[str, Any]:
@@ -57,7 +75,12 @@ def conditions(
     return found
 
 
-def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
+def adopt(
+    progress: Progress,
+    now: dict[str, Any],
+    last_step: int,
+    mishaps: Mapping[str, str] | None = None,
+) -> list[str]:
     """Put the state under new conditions. Returns why that makes it inexact, if it does."""
     before, now = comparable(_OFF_UNLESS_NOTED | progress.conditions), comparable(now)
     if before.get("sink.compile") and before.get("device") == "cpu":
@@ -80,6 +103,9 @@ def adopt(progress: Progress, now: dict[str, Any], last_step: int) -> list[str]:
         for name in sorted(changed)
         if progress.step and name in now and name != _ASKED
     ]
+    for name, what in (mishaps or {}).items():
+        if not any(reason.startswith(name) for reason in (*progress.inexact, *reasons)):
+            reasons.append(f"{name} {what}")
     progress.conditions = now
     progress.inexact += reasons
     return reasons

@@ -28,6 +28,8 @@ class Order:
     size: int
     goal: Literal["train", "save"]
     compiled: bool
+    compile_mishap: bool
+    """The step is eager for a cause outside the config, such as a missing compiler."""
     tainted: bool
     """A corruption was found, so no live state can be trusted."""
     skip: list[int]

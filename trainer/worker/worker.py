@@ -24,8 +24,10 @@ from trainer.rundir.logs import Row
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import occupy
 from trainer.runtime.group import Group, GroupBrokenError
+from trainer.runtime.machine import describe_machine
 from trainer.runtime.peers import Peers
 from trainer.runtime.pulse import Pulse
+from trainer.runtime.talk import poll
 from trainer.state import Lap, TrainState
 from trainer.worker.blame import account_of, blame_examples
 from trainer.worker.link import Link, LinkMail, LinkStore, Order
@@ -56,7 +58,7 @@ class Worker:
                 self._adopt_state()
                 self._prepare_sink(plan.ranks, compiled=spec.sink.compile is True)
         except CompileError as error:
-            link.send("uncompiled", generation=None, reason=str(error))
+            self._report_uncompiled(error, generation=None)
         link.send("ready")
 
     def serve(self) -> NoReturn:
@@ -67,7 +69,7 @@ class Worker:
             except GroupBrokenError as error:
                 self._link.send("broken", generation=order.generation, reason=str(error))
             except CompileError as error:
-                self._link.send("uncompiled", generation=order.generation, reason=str(error))
+                self._report_uncompiled(error, order.generation)
             except (InputError, RunError) as error:
                 problems = [asdict(problem) for problem in getattr(error, "problems", ())]
                 self._link.send("fatal", reason=str(error), problems=problems)
@@ -108,6 +110,10 @@ class Worker:
         elif not sink.compiled:
             with self._pulse.slowly("compiling"):
                 sink.compile()
+
+    def _report_uncompiled(self, error: CompileError, generation: int | None) -> None:
+        reason, inherent = str(error), error.inherent
+        self._link.send("uncompiled", generation=generation, reason=reason, inherent=inherent)
 
     def _adopt_state(self) -> None:
         if (state := self._assembly.learner.state) is not self._state:
@@ -163,8 +169,12 @@ class Worker:
     def _train(self, order: Order, group: Group) -> bool:
         spec, link, timeline = self._plan.spec, self._link, self._assembly.timeline
         progress, last_step = self._state.progress, timeline.last_step
-        now = exactness.conditions(spec, self._shaping_keys, order.size, order.compiled, last_step)
-        reasons = exactness.adopt(progress, now, last_step)
+        own = describe_machine(self._device)
+        machines = poll(group, own) if spec.parallel.nodes > 1 else [own]
+        keys = self._shaping_keys | exactness.machine_keys(machines)
+        now = exactness.conditions(spec, keys, order.size, order.compiled, last_step)
+        mishaps = exactness.mishaps(order.compile_mishap, machines)
+        reasons = exactness.adopt(progress, now, last_step, mishaps)
         if group.leads:
             for reason in reasons:
                 self._emit("inexact", reason=reason, message=f"The run is not exact: {reason}.")

@@ -28,6 +28,8 @@ class Staffing:
         self.generation = 0
         """The number of the latest group."""
         self.compiled = plan.spec.sink.compile is True
+        self.compile_mishap = False
+        """Compiling failed for a cause outside the config."""
         self.tainted = False
         """A corruption was found, and no group has gone back to a verified state since."""
         self.save_attempts = 0
@@ -170,6 +172,7 @@ class Staffing:
                 size=len(team),
                 goal=goal,
                 compiled=self.compiled,
+                compile_mishap=self.compile_mishap,
                 tainted=self.tainted,
                 skip=self._policy.skip,
             )

@@ -150,6 +150,7 @@ class Supervisor:
     def _on_uncompiled(self, member: Member, message: Message) -> None:
         if self._staffing.compiled:
             self._staffing.compiled = False
+            self._staffing.compile_mishap = not message["inherent"]
             text = f"The step cannot be compiled, so it runs eagerly ({message['reason']})."
             self._recorder.event("compile_failed", reason=message["reason"], message=text)
         if self._staffing.is_current(message):

@@ -35,6 +35,7 @@ class Contender:
     folder: Path
     cores: Collection[int]
     environment: Mapping[str, str]
+    own_session: bool = True
     speeds: list[float] = field(default_factory=list)
     """Steps per second, in each turn so far."""
 
@@ -52,7 +53,7 @@ class Contender:
             stdin=subprocess.DEVNULL,
             stdout=terminal,
             stderr=terminal,
-            start_new_session=True,
+            start_new_session=self.own_session,
         )
         os.close(terminal)
 

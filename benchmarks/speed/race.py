@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from benchmarks.speed.contender import BenchmarkError, Contender
 from benchmarks.workloads import events
@@ -17,22 +17,33 @@ def race(
     contenders: Sequence[Contender], rounds: int, seconds: float, check_step: int | None
 ) -> list[dict]:
     """For each its name, its speed in each round, and its loss at `check_step`."""
-    with contextlib.ExitStack() as stack:
-        for contender in contenders:
-            stack.callback(contender.kill)
-        _warm_up(contenders)
-        for number in range(rounds):
-            for contender in reversed(contenders) if number % 2 else contenders:
-                contender.take_turn(seconds)
+    with started(contenders):
+        take_turns(contenders, rounds, seconds)
         losses = [check_step and contender.loss_at(check_step) for contender in contenders]
-    for contender in contenders:
-        for mishap in ("fault", "compile_failed"):
-            if found := events(contender.folder, mishap):
-                raise BenchmarkError(f"{contender.name} did not run as it should: {found[0]}")
     return [
         {"name": contender.name, "speeds": contender.speeds, "loss": loss}
         for contender, loss in zip(contenders, losses, strict=True)
     ]
+
+
+@contextlib.contextmanager
+def started(contenders: Sequence[Contender]) -> Iterator[None]:
+    """All are warm and paused inside, and killed afterwards."""
+    with contextlib.ExitStack() as stack:
+        for contender in contenders:
+            stack.callback(contender.kill)
+        _warm_up(contenders)
+        yield
+    for contender in contenders:
+        for mishap in ("fault", "compile_failed"):
+            if found := events(contender.folder, mishap):
+                raise BenchmarkError(f"{contender.name} did not run as it should: {found[0]}")
+
+
+def take_turns(contenders: Sequence[Contender], rounds: int, seconds: float) -> None:
+    for number in range(rounds):
+        for contender in reversed(contenders) if number % 2 else contenders:
+            contender.take_turn(seconds)
 
 
 def unlike_losses(entries: Sequence[dict]) -> list[str]:

@@ -1,8 +1,11 @@
 """What makes two steps one entry of the cache, and how entries are shared and mended."""
 
+import errno
 import os
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +20,8 @@ from trainer.engine.kernels.rehearsal import rehearse
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAIN_CACHE", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
     return tmp_path / "compiled"
 
 
@@ -90,6 +95,13 @@ def test_a_step_that_reads_values_or_fails_is_left_to_the_trace(function):
     assert rehearse(function, [torch.ones(2)]) is None
 
 
+def entry(folder, facts):
+    before = set(folder.glob("*.so"))
+    cache.cached_library("step", facts, lambda: b"code")
+    (path,) = set(folder.glob("*.so")) - before
+    return path
+
+
 def test_those_who_ask_at_once_share_one_build(folder):
     builds = []
 
@@ -98,28 +110,78 @@ def test_those_who_ask_at_once_share_one_build(folder):
         return b"code"
 
     with ThreadPoolExecutor(12) as pool:
-        paths = set(pool.map(lambda _: cache.cached_library("step", 1, build), range(12)))
-    assert len(builds) == len(paths) == 1
+        found = set(pool.map(lambda _: cache.cached_library("step", 1, build), range(12)))
+    assert (len(builds), found) == (1, {b"code"})
 
 
 @pytest.mark.parametrize("damage", [b"", b"co", b"c0de"])
 def test_a_damaged_entry_is_rebuilt(folder, damage):
-    cache.cached_library("step", 1, lambda: b"code").write_bytes(damage)
-    assert cache.cached_library("step", 1, lambda: b"anew").read_bytes() == b"anew"
+    entry(folder, 1).write_bytes(damage)
+    assert cache.cached_library("step", 1, lambda: b"anew") == b"anew"
     assert len(list(folder.glob("*.so"))) == 1
 
 
 def test_a_failed_build_leaves_no_entry(folder):
     with pytest.raises(ZeroDivisionError):
         cache.cached_library("step", 1, lambda: 1 / 0)
-    assert cache.cached_library("step", 1, lambda: b"code").read_bytes() == b"code"
+    assert cache.cached_library("step", 1, lambda: b"code") == b"code"
+
+
+def refusing(number, function, folder):
+    """`function`, which fails for a path in `folder`. File modes would not stop root."""
+
+    def refuse(path, *arguments, **options):
+        if str(path).startswith(str(folder)):
+            raise OSError(number, os.strerror(number))
+        return function(path, *arguments, **options)
+
+    return refuse
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EDQUOT])
+def test_a_cache_that_takes_nothing_gives_what_it_has_and_the_rest_is_built_once(
+    folder, monkeypatch, number
+):
+    entry(folder, 1)
+    for module, name in ((cache, "replacing"), (cache, "FileLock"), (os, "utime")):
+        monkeypatch.setattr(module, name, refusing(number, getattr(module, name), folder))
+    assert cache.cached_library("step", 1, lambda: b"anew") == b"code"
+    assert cache.cached_library("step", 2, lambda: b"other") == b"other"
+    assert cache.cached_library("step", 2, lambda: b"anew") == b"other"
+
+
+def test_with_no_folder_at_all_a_library_is_still_built(folder):
+    for path in (folder, folder.with_name(f"train-compiled-{os.getuid()}")):
+        path.touch()
+    assert cache.cached_library("step", 1, lambda: b"code") == b"code"
+
+
+def test_a_spare_folder_that_others_can_write_to_is_not_read(folder):
+    entry(folder, 1)
+    folder.rename(folder.with_name(f"train-compiled-{os.getuid()}")).chmod(0o777)
+    assert cache.cached_library("step", 1, lambda: b"anew") == b"anew"
+
+
+def test_a_failed_build_is_tried_again_elsewhere_unless_the_model_is_the_cause(folder):
+    places = []
+
+    def build(error):
+        places.append(os.environ["TMPDIR"])
+        if len(places) < 3:
+            raise error
+        return b"code"
+
+    with pytest.raises(NotImplementedError):
+        cache.cached_library("step", 1, lambda: build(NotImplementedError))
+    assert cache.cached_library("step", 1, lambda: build(OSError)) == b"code"
+    assert [Path(place).parent for place in places] == [folder.parent, folder.parent, folder]
 
 
 def test_the_least_recently_used_entry_goes(folder, monkeypatch):
     monkeypatch.setattr(cache, "_CACHED_LIBRARIES", 2)
-    first, second = (cache.cached_library("step", facts, bytes) for facts in (1, 2))
+    first, second = entry(folder, 1), entry(folder, 2)
     os.utime(first, (1, 1))
     os.utime(second, (2, 2))
     cache.cached_library("step", 1, bytes)
-    third = cache.cached_library("step", 3, bytes)
+    third = entry(folder, 3)
     assert set(folder.glob("*.so")) == {first, third}

@@ -1,5 +1,6 @@
 """One function with every rewrite in it, really compiled for two threads, against torch."""
 
+import hashlib
 import math
 from random import Random
 
@@ -8,11 +9,17 @@ import torch
 from torch.nn import functional
 
 from tests.kernels.products import scattered
-from trainer.engine.compile import compile_for_cpu
+from trainer.engine.compile import ARITHMETIC, compile_for_cpu
+from trainer.runtime import contention
+from trainer.runtime.machine import describe_machine
 
 TABLE = torch.arange(12.0).view(4, 3).t()
 SHAPES = [(3, 2, 7, 8), (8, 2, 3, 3), (8,), (24, 8), (5, 8)]
 EDGES = [math.nan, math.inf, -math.inf, 0, -0.0, 200, -200, 1e-30]
+BITS = {
+    ("2.13.0+cpu", "Intel AVX512, features 2e1e6935"): {2: "8c7ab786394a65b8"},
+}
+"""By torch's version and the kind of processor, for each `ARITHMETIC`. Never change an entry."""
 
 
 def gradient_of(pixels, *weights):
@@ -94,6 +101,27 @@ def test_a_nonfinite_input_or_weight_shows_in_the_gradient(program, on, at, pois
     on[at].view(-1)[5] = poison
     program()
     assert not on["gradient"].isfinite().all()
+
+
+def test_its_bits_change_only_with_the_version_of_the_kernels(program, on):
+    program()
+    results = b"".join(on[name].numpy().tobytes() for name in ("gradient", "exp", "erf"))
+    found = hashlib.sha256(results).hexdigest()[:16]
+    machine = tuple(describe_machine(torch.device("cpu")).values())
+    if machine not in BITS:
+        pytest.skip(f"no bits are recorded for {machine}, which gives {found}")
+    assert BITS[machine].get(ARITHMETIC) == found, "Raise ARITHMETIC, and record its bits."
+
+
+def test_on_a_busy_machine_one_thread_gives_the_bits_of_two(program, on, monkeypatch):
+    results = []
+    for busy in (False, True):
+        monkeypatch.setattr(contention, "busy", busy)
+        for name in ("gradient", "exp", "erf", "totals", "calls"):
+            on[name].zero_()
+        program()
+        results.append([tensor.numpy().tobytes() for tensor in on.values()])
+    assert results[0] == results[1]
 
 
 def test_a_size_may_follow_the_data(program, on):

@@ -6,7 +6,9 @@ import shutil
 import signal
 
 import pytest
+import torch
 
+from tests.forked import Forked
 from tests.precision.running import plan_of
 from tests.support import events, summary, train
 from tests.training.launcher import SMALL, fit, interrupt, weights
@@ -17,6 +19,10 @@ from trainer.state import Progress
 # The graph is that of the compiled runs in test_exactness.py, so the session builds it once.
 COMPILED = (*SMALL, "steps=300", "sink.compile=true")
 NO_COMPILER = {"CXX": "/nowhere/g++"}
+KILLED_ONCE = """#!/bin/sh
+case "$*" in *step.cpp*) mkdir "$0.killed" 2>/dev/null && kill -KILL $$ ;; esac
+exec g++ "$@"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +46,10 @@ def test_a_warm_or_eager_run_imports_no_compiler_even_for_other_numbers(
     assert not re.findall(r" (torch\._dynamo|torch\._inductor|sympy)\n", imports)
 
 
-def test_a_damaged_library_is_rebuilt(compiled, tmp_path):
+def test_a_damaged_library_is_rebuilt_though_the_compiler_is_killed(compiled, tmp_path):
+    compiler = tmp_path / "g++"
+    compiler.write_text(KILLED_ONCE)
+    compiler.chmod(0o755)
     libraries = tmp_path / "cache" / "compiled"
     shutil.copytree(
         f"{os.environ['TRAIN_CACHE']}/compiled", libraries, ignore=shutil.ignore_patterns(".*")
@@ -49,15 +58,25 @@ def test_a_damaged_library_is_rebuilt(compiled, tmp_path):
     for library in libraries.glob("step_*.so"):
         library.write_bytes(damage)
 
-    fit(tmp_path / "run", *COMPILED, env={"TRAIN_CACHE": str(libraries.parent)})
-    assert not events(tmp_path / "run", "compile_failed")
+    env = {"TRAIN_CACHE": str(libraries.parent), "CXX": str(compiler), "TMPDIR": str(tmp_path)}
+    # Not forked, as Inductor reads CXX when it is imported.
+    train(*COMPILED, "run_dir=run", cwd=tmp_path, env=os.environ | env)
+    assert (tmp_path / "g++.killed").exists()
+    assert summary(tmp_path / "run")["exact"]
     assert weights(tmp_path / "run") == weights(compiled)
     assert sum(library.read_bytes() != damage for library in libraries.glob("step_*.so")) == 1
 
 
-def test_without_a_compiler_the_run_says_so_once_and_goes_on_eagerly(tmp_path):
-    env = NO_COMPILER | {"TRAIN_CACHE": str(tmp_path / "empty")}
-    output = fit(tmp_path / "run", *COMPILED, env=env)
+def nothing_cached(folder):
+    return NO_COMPILER | {"TRAIN_CACHE": str(folder / "empty"), "TMPDIR": str(folder)}
+
+
+def test_without_a_compiler_the_run_says_so_once_goes_on_eagerly_and_is_inexact(tmp_path):
+    fit(tmp_path / "run", *COMPILED, "steps=20", env=nothing_cached(tmp_path))
+    output = fit(tmp_path / "run", "steps=300", env=nothing_cached(tmp_path))
+    assert summary(tmp_path / "run")["inexact_reasons"] == [
+        "sink.compile is true, but the step could not be compiled here and ran eagerly"
+    ]
     assert output.count("runs eagerly") == 1
     assert "no C++ compiler (/nowhere/g++)" in output
     fit(tmp_path / "eager", *COMPILED, "sink.compile=false")
@@ -67,9 +86,49 @@ def test_without_a_compiler_the_run_says_so_once_and_goes_on_eagerly(tmp_path):
 def test_a_compiled_run_that_goes_on_eagerly_is_inexact(compiled, tmp_path):
     run_dir = tmp_path / "run"
     step = interrupt(run_dir, *COMPILED, at=30, by=signal.SIGTERM)
-    fit(run_dir, env=NO_COMPILER | {"TRAIN_CACHE": str(tmp_path / "empty")})
+    fit(run_dir, env=nothing_cached(tmp_path))
     reasons = summary(run_dir)["inexact_reasons"]
     assert reasons == [f"sink.compile went from true to false after step {step}"]
+
+
+def another_torch():
+    torch.__version__ = "2.13.99"
+
+
+def another_processor():
+    capabilities = {**torch.cpu.get_capabilities(), "avx1024": True}
+    torch.cpu.get_capabilities = lambda: capabilities
+
+
+def more_cores():
+    capabilities = {**torch.cpu.get_capabilities(), "num_logical_cores": 999}
+    torch.cpu.get_capabilities = lambda: capabilities
+
+
+@pytest.mark.parametrize(
+    ("move", "causes"),
+    [
+        (another_torch, ["the version of torch"]),
+        (another_processor, ["the kind of processor"]),
+        (more_cores, []),
+    ],
+)
+def test_a_run_that_goes_on_under_other_arithmetic_is_inexact(tmp_path, move, causes):
+    fit(tmp_path / "run", *SMALL, "steps=5")
+    with (tmp_path / "output").open("w") as output:
+        words = "run_dir=run", "steps=9"
+        assert Forked(words, cwd=tmp_path, stdout=output.fileno(), prepare=move).wait() == 0
+    found = summary(tmp_path / "run")
+    assert [reason.partition(" went from")[0] for reason in found["inexact_reasons"]] == causes
+    assert found["exact"] == (not causes)
+
+
+def test_hosts_of_two_kinds_are_inexact_from_the_first_step():
+    machines = [{"the kind of GPU": name} for name in ("B", "A", "B")]
+    progress, now = Progress(), exactness.machine_keys(machines)
+    for _ in range(2):
+        exactness.adopt(progress, now, 9, exactness.mishaps(False, machines))
+    assert progress.inexact == ["the kind of GPU differs between the hosts"]
 
 
 @pytest.mark.parametrize("compiles", [True, False])

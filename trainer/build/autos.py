@@ -18,6 +18,8 @@ _EAGER_SECONDS_PER_PASS = 1.5e-3
 _EAGER_SECONDS_PER_LAYER = 2.5e-4
 _EAGER_SECONDS_PER_PARAMETER = 1.2e-8
 _FLOPS_PER_THREAD = 5e7
+# An eager step's threads meet at every operator, which on a busy machine takes as long as this.
+_EAGER_FLOPS_PER_THREAD_AND_LAYER = 2.5e7
 _FLOPS_PER_SINK = 5e9
 _LARGEST_EAGER_SINK = 256
 _LIKELY_EPOCHS_IF_OPEN_ENDED = 30
@@ -34,9 +36,7 @@ def settle_autos(plan: Plan) -> dict[str, Any]:
         "device": choose_device(spec.device, processes).type,
         "task.type": plan.dataset.task_type,
         "threads": _threads(plan) if spec.threads == "auto" else spec.threads,
-        "sink.compile": _repays_compiling(plan)
-        if spec.sink.compile == "auto"
-        else spec.sink.compile,
+        "sink.compile": _compiles(plan),
     }
 
 
@@ -66,8 +66,16 @@ def _threads(plan: Plan) -> int:
         return 1  # threads change bits, so here they must not follow the number of workers
     allowed = allowed_cores()
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    useful = int(_flops_per_step(plan) / plan.ranks / _FLOPS_PER_THREAD)
+    least = _FLOPS_PER_THREAD
+    if not _compiles(plan):
+        least = max(least, _EAGER_FLOPS_PER_THREAD_AND_LAYER * plan.cost.layers)
+    useful = int(_flops_per_step(plan) / plan.ranks / least)
     return max(1, min(cores // parallel.workers, useful))
+
+
+def _compiles(plan: Plan) -> bool:
+    wanted = plan.spec.sink.compile
+    return _repays_compiling(plan) if wanted == "auto" else wanted
 
 
 def _repays_compiling(plan: Plan) -> bool:

@@ -6,6 +6,7 @@ import os
 import torch
 
 from trainer.errors import refuse
+from trainer.runtime import contention
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -36,6 +37,8 @@ def choose_device(requested: str, processes: int = 1) -> torch.device:
 def occupy(kind: str, slot: int, threads: int) -> torch.device:
     """Make this process the host's worker number `slot`, and return its device."""
     torch.set_num_threads(threads)
+    if threads > 1:
+        contention.watch()
     _keep_freed_memory()
     if kind == "cpu":
         return torch.device("cpu")

@@ -1,64 +1,113 @@
-"""Compiled libraries, kept between runs."""
+"""Compiled libraries, kept between runs. The state of the cache decides only how long one takes."""
 
 import contextlib
 import hashlib
 import os
 import platform
-import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 
+from trainer.engine.kernels.toolchain import build_with_retries, compiler
 from trainer.rundir.cache import cache_directory
 from trainer.rundir.files import replacing
 
 _CACHED_LIBRARIES = 200
 
 
-def cached_library(name: str, facts: object, build: Callable[[], bytes]) -> Path:
+def cached_library(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
     """What `build` made for these `facts`, with this package's source, on such a machine."""
-    folder = _folder()
-    key = f"{name}_{digest(repr([facts, _surroundings()]).encode())}"
-    # One process compiles; the other workers, and other runs, wait for its result.
-    with FileLock(folder / f"{key}.lock"):
-        for library in folder.glob(f"{key}-*.so"):
-            # Loading a damaged library would crash, or compute something else.
-            if library.stem == f"{key}-{digest(library.read_bytes())}":
-                library.touch()
-                return library
-            library.unlink()
-        code = build()
-        library = folder / f"{key}-{digest(code)}.so"
-        with replacing(library) as file:
-            file.write(code)
-    with contextlib.suppress(FileNotFoundError):  # another process is at it too
-        for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-_CACHED_LIBRARIES]:
-            old.unlink()
-            (folder / f"{old.stem.partition('-')[0]}.lock").unlink()
-    return library
-
-
-def compiler() -> str:
-    name = os.environ.get("CXX", "g++")
-    if shutil.which(name) is None:
-        raise FileNotFoundError(f"no C++ compiler ({name}) is installed")
-    return name
+    fingerprint = digest(repr([facts, _surroundings()]).encode())
+    key = f"{name}_{fingerprint}"
+    if code := _read(key):
+        return code
+    # One process compiles; the other workers, and other runs, wait for its result. Entries share
+    # a few locks, so that none need ever be removed while another process holds it.
+    with _locked(f"{name}_{fingerprint[:2]}.lock"):
+        if code := _read(key):
+            return code
+        damaged = list(_entries(key))
+        _require_compiler(damaged)
+        code = build_with_retries(build)
+        for library in damaged:
+            with contextlib.suppress(OSError):
+                library.unlink()
+        _keep(key, code)
+    return code
 
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _folder() -> Path:
-    folder = cache_directory("compiled")
+def _require_compiler(damaged: Sequence[Path]) -> None:
+    try:
+        compiler()
+    except FileNotFoundError as error:
+        if damaged:
+            raise OSError(f"{damaged[0]} is damaged, and {error} to build it again") from None
+        raise
+
+
+def _folders(create: bool = False) -> Iterator[Path]:
+    """The cache, and then a folder for what it cannot take."""
+    yield cache_directory("compiled")
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise OSError(f"{folder} cannot be written to; set TRAIN_CACHE to a folder that can")
-    return folder
+        spare = Path(tempfile.gettempdir(), f"train-compiled-{os.getuid()}")
+        if create:
+            spare.mkdir(mode=0o700, exist_ok=True)
+        # Anyone could have made it, and what it holds is run.
+        if (status := spare.lstat()).st_uid == os.getuid() and not status.st_mode & 0o077:
+            yield spare
+
+
+def _entries(key: str) -> Iterator[Path]:
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            yield from folder.glob(f"{key}-*.so")
+
+
+def _read(key: str) -> bytes | None:
+    for library in _entries(key):
+        with contextlib.suppress(OSError):
+            # Loading a damaged library would crash, or compute something else.
+            if library.stem == f"{key}-{digest(code := library.read_bytes())}":
+                with contextlib.suppress(OSError):
+                    os.utime(library)
+                return code
+    return None
+
+
+@contextlib.contextmanager
+def _locked(name: str) -> Iterator[None]:
+    """Where no lock can be had, each process builds for itself."""
+    with contextlib.ExitStack() as stack:
+        for folder in _folders(create=True):
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(folder / name))
+                break
+        yield
+
+
+def _keep(key: str, code: bytes) -> None:
+    """In the first folder that takes it, if any does."""
+    for folder in _folders(create=True):
+        with contextlib.suppress(OSError):
+            with replacing(folder / f"{key}-{digest(code)}.so") as file:
+                file.write(code)
+            _remove_least_used(folder)
+            return
+
+
+def _remove_least_used(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # another process is at it too
+        for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-_CACHED_LIBRARIES]:
+            old.unlink()
 
 
 @cache

@@ -14,10 +14,12 @@ from torch._inductor import config
 from torch._inductor.codecache import AotCodeCompiler
 from torch._inductor.codegen.cpp import CppKernelProxy, OuterLoopFusedKernel, ParallelDepth
 from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
-from torch._inductor.cpu_vec_isa import pick_vec_isa
+from torch._inductor.cpu_vec_isa import VecISA, pick_vec_isa
+from torch._inductor.exc import CppCompileError
 
 from trainer.engine.kernels import lowering  # noqa: F401 (it registers itself)
 from trainer.engine.kernels.passes import rewritten
+from trainer.engine.kernels.toolchain import compiler_failure
 
 _OPTIONS: dict[str, Any] = {
     "compile_threads": 1,
@@ -27,6 +29,8 @@ _OPTIONS: dict[str, Any] = {
     "aot_inductor.enable_frame_pointer": False,
     "aot_inductor.enable_line_tables": False,
 }
+_WRAPPED = "GOMP_parallel GOMP_barrier GOMP_single_start omp_get_thread_num omp_get_num_threads"
+"""What team.cpp stands in for."""
 _BODY = re.compile(r"::run_impl\(.*?\n\) \{\n(.*)\n\} // AOTInductorModel::run_impl", re.DOTALL)
 _CONTAINERS_OWN = re.compile(r"^.*(__check_inputs_outputs|this->kernels_).*$", re.MULTILINE)
 _LOOPS_HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>"
@@ -50,25 +54,38 @@ _NEEDS_NO_TENSOR = re.compile(
 
 def build_library(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> bytes:
     """It exports `train_step`, which step.h describes."""
-    options = dict(_OPTIONS)
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        options["cpp.vec_isa_ok"] = True  # any compiler knows it, so no trial is needed
-    with tempfile.TemporaryDirectory(prefix="train-") as scratch, config.patch(options):
+    with (
+        tempfile.TemporaryDirectory(prefix="train-") as scratch,
+        config.patch(_OPTIONS),
+        _vectors_of_the_processor(),
+    ):
         source = Path(scratch) / "step.cpp"
         source.write_text(_source(rewritten(graph, tensors), tensors))
         flags = CppTorchDeviceOptions(pick_vec_isa(), device_type="cpu", aot_mode=True)
+        flags.get_ldflags().extend(f"Wl,--wrap={name}" for name in _WRAPPED.split())
         builder = CppBuilder("step", str(source), flags, scratch)
-        builder.build()
+        try:
+            builder.build()
+        except CppCompileError as error:
+            raise compiler_failure(error.output) from error
         return Path(builder.get_target_file_path()).read_bytes()
+
+
+def _vectors_of_the_processor() -> AbstractContextManager[object]:
+    """Inductor would try the compiler on each instruction set, and pass over one whose trial fails.
+
+    A killed trial would so narrow the vectors, and change the bits. Only AMX for float16 is too new
+    for some compilers, and no step uses it.
+    """
+    return mock.patch.object(VecISA, "check_build", lambda _, code: "dpfp16" not in code)
 
 
 def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
     parts: list[str] = []
+    lacking: set[str] = set()
 
     def take(lowered: Any, wrapper: str, loops: str, foreign: str | None, **_: Any) -> str:
-        if foreign:
-            names = sorted(set(re.findall(r'"target": "([^"]+)"', foreign)))
-            raise NotImplementedError(f"torch has no C interface to {', '.join(names)}")
+        lacking.update(re.findall(r'"target": "([^"]+)"', foreign or ""))
         body = _CONTAINERS_OWN.sub("", *_BODY.findall(wrapper))
         parts.extend([_LOOPS_HEADER, _header("functions.h")])
         parts.extend([_OWN_FUNCTIONS.sub(r"train::\2(\1)", loops)])
@@ -84,6 +101,8 @@ def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
         _scattering_on_one_thread(OuterLoopFusedKernel),
     ):
         torch._inductor.aot_compile(graph, tuple(tensors))
+    if lacking:
+        raise NotImplementedError(f"torch has no C interface to {', '.join(sorted(lacking))}")
     return "\n".join(parts)
 
 

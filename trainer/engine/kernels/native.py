@@ -1,20 +1,23 @@
 """Loading compiled steps and our kernels, and running them."""
 
 import ctypes
+import os
 import platform
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from ctypes import c_char_p, c_double, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from trainer.engine.kernels.cache import cached_library, compiler
+from trainer.engine.kernels.cache import cached_library
+from trainer.engine.kernels.toolchain import compiler, compiler_failure
+from trainer.runtime import contention
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("product.cpp", "repeat.cpp")]
+_SOURCES = [Path(__file__).with_name(name) for name in ("product.cpp", "repeat.cpp", "team.cpp")]
 
 
 class _Program(ctypes.Structure):
@@ -23,6 +26,7 @@ class _Program(ctypes.Structure):
         ("tensors", c_void_p),
         ("tensor_count", c_int64),
         ("threads", c_int64),
+        ("calls_torch", c_int64),
         ("halt", c_void_p),
         ("failure", c_char_p),
     )
@@ -31,18 +35,21 @@ class _Program(ctypes.Structure):
 class Program:
     """A compiled step, bound to its tensors. `halt` is one of them: a float32 that ends repeats."""
 
-    def __init__(self, library: Path, tensors: Sequence[Tensor], halt: Tensor) -> None:
+    def __init__(self, code: bytes, tensors: Sequence[Tensor], halt: Tensor) -> None:
         self._repeat = kernels().train_repeat
+        library = _load(code)
+        library.train_calls_torch.restype = c_bool
         self._tensors = list(tensors)
         # The handle of a tensor is the address of a pointer to its implementation.
         self._pointers = (c_void_p * len(tensors))(*(tensor._cdata for tensor in tensors))
         start, size = ctypes.addressof(self._pointers), ctypes.sizeof(c_void_p)
         self._handles = (c_void_p * len(tensors))(*range(start, start + size * len(tensors), size))
         self._program = _Program(
-            step=ctypes.cast(ctypes.CDLL(str(library)).train_step, c_void_p),
+            step=ctypes.cast(library.train_step, c_void_p),
             tensors=ctypes.addressof(self._handles),
             tensor_count=len(tensors),
             threads=torch.get_num_threads(),
+            calls_torch=library.train_calls_torch(),
             halt=halt.data_ptr(),
         )
         self._address = ctypes.addressof(self._program)
@@ -52,7 +59,7 @@ class Program:
 
     def repeat(self, most: int, seconds: float) -> int:
         """At least once, and then until `seconds` have passed or it halts. Returns how often."""
-        done: int = self._repeat(self._address, most, seconds)
+        done: int = self._repeat(self._address, most, seconds, contention.busy)
         if failure := self._program.failure:
             raise RuntimeError(failure.decode(errors="replace"))
         return done
@@ -61,10 +68,20 @@ class Program:
 @cache
 def kernels() -> ctypes.CDLL:
     """Compiled steps find its functions by name, so it must be loaded before any of them."""
-    library = ctypes.CDLL(str(cached_library("kernels", None, build_kernels)), ctypes.RTLD_GLOBAL)
+    library = _load(cached_library("kernels", None, build_kernels), ctypes.RTLD_GLOBAL)
     library.train_repeat.restype = c_int64
-    library.train_repeat.argtypes = [c_void_p, c_int64, c_double]
+    library.train_repeat.argtypes = [c_void_p, c_int64, c_double, c_bool]
     return library
+
+
+@cache
+def _load(code: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    """From memory, so that nothing that happens to the cache reaches a running step."""
+    # It stays open: the loader would take another file of the same name for this one.
+    descriptor = os.memfd_create("train-library")
+    path = Path(f"/proc/self/fd/{descriptor}")
+    path.write_bytes(code)
+    return ctypes.CDLL(path, mode)
 
 
 def build_kernels(target: Sequence[str] = ()) -> bytes:
@@ -76,7 +93,5 @@ def build_kernels(target: Sequence[str] = ()) -> bytes:
         command = [compiler(), *flags, *map(str, _SOURCES), "-o", str(output)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
-            errors = [line for line in done.stderr.splitlines() if "error" in line]
-            reason = errors[0] if errors else done.stderr or f"exit status {done.returncode}"
-            raise RuntimeError(f"{command[0]} failed: {reason}")
+            raise compiler_failure(done.stderr)
         return output.read_bytes()

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <numeric>
+#include <optional>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -18,6 +19,8 @@
 #ifdef __AVX512F__
 #include <immintrin.h>
 #endif
+
+#include "team.h"
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -43,6 +46,8 @@ constexpr int BLOCK_DEPTH = 256;
 // Packed rows of `a` come in groups that are whole tiles and whole vectors.
 constexpr int GROUP = 48;
 constexpr int64_t LEAST_WORK_PER_THREAD = 1 << 19;
+// Some milliseconds, which is how long a thread may wait for its turn on a busy core.
+constexpr int64_t LEAST_WORK_ON_BUSY_CORES = 1 << 29;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
@@ -397,7 +402,7 @@ extern "C" void train_product(const int64_t* plan, const void* a, const void* b,
   const int64_t rows = product.row.size(), columns = product.column.size();
   const int64_t work = batches * rows * columns * product.inner.size();
   const int64_t threads = std::min(plan[1], work / LEAST_WORK_PER_THREAD);
-  if (threads < 2) {
+  if (threads < 2 || (train_alone && work < LEAST_WORK_ON_BUSY_CORES)) {
     for (int64_t batch = 0; batch < batches; batch++) run(product, batch, {0, rows}, {0, columns});
     return;
   }
@@ -416,6 +421,8 @@ extern "C" void train_product(const int64_t* plan, const void* a, const void* b,
   // The team keeps its size, as OpenMP would otherwise end and start threads all the time.
 #pragma omp parallel for schedule(static) num_threads(plan[1])
   for (int64_t task = 0; task < batches * parts; task++) {
+    std::optional<FlushToZero> flushing;
+    if (train_alone) flushing.emplace(1);  // the step has set only its own thread
     const int64_t part = task % parts;
     const Range some_rows = share(rows, 16, part / across, parts / across);
     const Range some_columns = share(columns, PANEL, part % across, across);

@@ -157,6 +157,8 @@ struct Step : BUFFERS {
 
 }  // namespace
 
+extern "C" bool train_calls_torch() { return std::is_same_v<BUFFERS, Tensors>; }
+
 // Returns what went wrong, if anything did.
 extern "C" const char* train_step(const Tensor* tensors, int64_t count) {
   thread_local std::string failure;

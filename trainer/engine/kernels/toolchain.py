@@ -1,0 +1,55 @@
+"""Finding the C++ compiler, and running a build so that one mishap does not end it."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from trainer.rundir.cache import cache_directory
+
+
+def compiler() -> str:
+    name = os.environ.get("CXX", "g++")
+    if shutil.which(name) is None:
+        raise FileNotFoundError(f"no C++ compiler ({name}) is installed")
+    return name
+
+
+def compiler_failure(output: str) -> RuntimeError:
+    """With the line of the compiler's `output` that says most."""
+    errors = [line for line in output.splitlines() if "error" in line]
+    reason = errors[0] if errors else output or "it was killed, or ended without a word"
+    return RuntimeError(f"{compiler()} failed: {reason}")
+
+
+def build_with_retries(build: Callable[[], bytes]) -> bytes:
+    """Call `build` until it succeeds, each time with its temporary files in another place.
+
+    The compiler may have been killed, or a disk be full. `NotImplementedError` is final.
+    """
+    failures = []
+    for place in (None, cache_directory("compiled"), Path()):
+        try:
+            with _temporary_files_in(place):
+                return build()
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            failures.append(error)
+    raise failures[0]
+
+
+@contextlib.contextmanager
+def _temporary_files_in(place: Path | None) -> Iterator[None]:
+    """Inductor's cache too, which nothing checks for damage, and which we have no use for."""
+    from unittest import mock
+
+    with tempfile.TemporaryDirectory(prefix="train-", dir=place and place.absolute()) as scratch:
+        variables = {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": scratch}
+        with (
+            mock.patch.dict(os.environ, variables),
+            mock.patch.object(tempfile, "tempdir", scratch),
+        ):
+            yield

@@ -45,7 +45,7 @@ def refuse_unused_changes(preparation: Preparation) -> None:
 
 
 def _goes_on(plan: Plan, progress: dict[str, Any], changes: list[Change]) -> bool:
-    step = progress["step"]
+    step: int = progress["step"]
     last_step = plan.timeline.from_here(step, progress["position"]).last_step
     if step >= last_step or not progress.get("stop_reason"):
         return step < last_step

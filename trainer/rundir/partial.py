@@ -9,7 +9,6 @@ import os
 import re
 import secrets
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 _LEFTOVER = re.compile(r"\..+\.[0-9]+\.partial")
@@ -18,7 +17,7 @@ _LONGEST_STEM = 56  # at 4 bytes a character, the name stays within 255
 
 class Partial:
     def __init__(self, path: Path, mode: int) -> None:
-        _remove_leftovers(path.parent, os.getpid())
+        _remove_leftovers(path.parent)
         self._path = path
         self._name = path.with_name(f".{path.name[:_LONGEST_STEM]}.{secrets.randbits(48)}.partial")
         try:
@@ -53,9 +52,7 @@ def _locked(descriptor: int) -> int:
     return descriptor
 
 
-@cache
-def _remove_leftovers(folder: Path, _process: int) -> None:
-    """Once in each process, as a folder may be large and written to often."""
+def _remove_leftovers(folder: Path) -> None:
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if _LEFTOVER.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):

@@ -215,12 +215,13 @@ def test_secrets_stay_out(tmp_path, monkeypatch):
 def test_the_report_knows_which_way_every_metric_is_better():
     from trainer.tasks import Classification, Multilabel, Regression
     from trainer.tasks.language_model import LanguageModel
+    from trainer.tasks.weights import UNCOUNTED
 
     tasks = [
-        Classification(3, Classification.menu(3).metrics),
-        Multilabel(3, Multilabel.menu().metrics, None),
+        Classification(3, Classification.menu(3).metrics, UNCOUNTED, None, None),
+        Multilabel(3, Multilabel.menu(False).metrics, UNCOUNTED, None),
         Regression("mse", Regression.menu().metrics, 0, 1),
-        LanguageModel(3, ["perplexity", "accuracy"]),
+        LanguageModel(3, ["perplexity", "accuracy"], UNCOUNTED),
     ]
     for task in tasks:
         for name, higher in task.directions().items():

@@ -91,10 +91,10 @@ def read_examples(
     return examples.take()
 
 
-def read_inputs(
+def open_inputs(
     spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
-) -> tuple[Inputs, dict[str, list[str]]]:
-    """Every row's inputs, and the text of the columns that are neither input nor label."""
+) -> tuple[Matrix, Indices, dict[str, list[str]]]:
+    """The inputs, the rows' numbers, and the text of columns that are neither input nor label."""
     features, label = fitted_parts(fitted)
     table, reader = open_table(spec, path, key, features.names, notices)
     matrix = Matrix(features, table, reader.following(features.decimal), notices)
@@ -103,7 +103,13 @@ def read_inputs(
     used = {column.name for column in (*features.locate(table), *labels) if column}
     others = (column for column in table.columns.values() if column.name not in used)
     carried = {column.name: column.cells.to_pylist() for column in others}
-    rows = np.arange(len(table))
+    return matrix, np.arange(len(table)), carried
+
+
+def read_inputs(
+    spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
+) -> tuple[Inputs, dict[str, list[str]]]:
+    matrix, rows, carried = open_inputs(spec, path, key, fitted, notices)
     return Examples(matrix, rows, np.zeros(len(rows), np.uint8), rows).take().inputs, carried
 
 

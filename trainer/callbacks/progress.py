@@ -13,6 +13,7 @@ from trainer.spec.callbacks.console import ProgressSpec
 from trainer.state import Lap
 
 _REDRAW_SECONDS = 0.25
+_SECONDS_BETWEEN_ROW_LINES = 10.0
 _MARKS_FOR_SPEED = 50
 _BAR_WIDTH = 12
 _GAP = "  "
@@ -81,23 +82,29 @@ class Progress(Observer):
 
 
 class RowProgress:
-    """The bar of `eval` and `predict`. It writes nothing to a log."""
+    """The progress of `eval` and `predict`. A short job adds no line to a log."""
 
     def __init__(self, screen: Screen, total: int) -> None:
         self._screen = screen
         self._total = total
         self._done = 0
-        self._began = self._due = time.monotonic()
+        self._interval = _REDRAW_SECONDS if screen.interactive else _SECONDS_BETWEEN_ROW_LINES
+        self._began = time.monotonic()
+        self._due = self._began + (0 if screen.interactive else self._interval)
 
     def advance(self, rows: int) -> None:
         self._done, now = self._done + rows, time.monotonic()
-        if self._screen.interactive and now >= self._due:
-            self._due = now + _REDRAW_SECONDS
-            parts = {"rows": f"row {self._done:,}/{self._total:,}"}
-            if self._done > rows:  # the first pass is a slow one
-                left = (now - self._began) * (self._total / self._done - 1)
-                parts["left"] = f"{timedelta(seconds=round(left))} left"
+        if now < self._due:
+            return
+        self._due = now + self._interval
+        parts = {"rows": f"row {self._done:,}/{self._total:,}"}
+        if self._done > rows:  # the first pass is a slow one
+            left = (now - self._began) * (self._total / self._done - 1)
+            parts["left"] = f"{timedelta(seconds=round(left))} left"
+        if self._screen.interactive:
             _draw_bar(self._screen, self._done, self._total, parts, dispensable=["left"])
+        else:
+            self._screen.say(_GAP.join(parts.values()))
 
 
 def _draw_bar(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from trainer.data.preprocessing import Preprocessing
 from trainer.wording import quoted
 
-_ROWS_AT_ONCE = 4096
+_CELLS_AT_ONCE = 2**16
 _DIGITS = 7  # what float32 holds
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # A sign followed by no operator, name or bracket computes nothing.
@@ -28,6 +28,7 @@ def format_predictions(
     fitted: Preprocessing,
     separator: str = ",",
     show: Callable[[str], str] = str,
+    header: bool = True,
 ) -> Iterator[bytes]:
     """Blocks of UTF-8: the carried columns, `prediction`, and a probability for each class.
 
@@ -38,10 +39,12 @@ def format_predictions(
         return not_a_formula(show(text))
 
     own = ["prediction", *(f"probability_{name}" for name in fitted.classes or [])]
-    yield _format_rows([[cell(name) for name in _apart_from(own, list(carried)) + own]], separator)
+    if header:
+        yield _format_rows([list(map(cell, _apart_from(own, list(carried)) + own))], separator)
     classes = [cell(name) for name in fitted.classes or []]
-    for start in range(0, len(outputs), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
+    step = max(1, _CELLS_AT_ONCE // (len(carried) + len(own)))
+    for start in range(0, len(outputs), step):
+        rows = slice(start, start + step)
         block = outputs[rows].astype(np.float64)
         columns = [[cell(text) for text in texts[rows]] for texts in carried.values()]
         if fitted.task_type == "multilabel":

@@ -21,11 +21,15 @@ _MOST_TOKENS = 2**10
 _ALONE = Group()
 
 
-def _chunks(inputs: NDArray[Any]) -> list[slice]:
-    """The forward passes. They follow from the data alone, so no metric depends on the workers."""
+def chunk_size(inputs: NDArray[Any]) -> int:
+    """Examples in a forward pass. It follows from the data, so no metric depends on the workers."""
     # A token becomes far more numbers than a pixel or a cell does.
     budget = _MOST_TOKENS if inputs.dtype.kind == "i" else _MOST_VALUES
-    size = max(1, min(_MOST_EXAMPLES, budget // math.prod(inputs.shape[1:])))
+    return max(1, min(_MOST_EXAMPLES, budget // math.prod(inputs.shape[1:])))
+
+
+def _chunks(inputs: NDArray[Any]) -> list[slice]:
+    size = chunk_size(inputs)
     return [slice(start, start + size) for start in range(0, max(len(inputs), 1), size)]
 
 

@@ -23,10 +23,10 @@ _FATAL_ONLY = 4
 
 
 def open_onnx(
-    path: str | Path, key_file: str | None = None
+    path: str | Path, key_file: str | None = None, threads: int = 1
 ) -> tuple[Callable[[Tensor], Tensor], Preprocessing]:
     """The forward pass, on the CPU, and the preprocessing of a file that `mode=export` wrote."""
-    session = _session(Path(path))
+    session = _session(Path(path), threads)
     stored = session.get_modelmeta().custom_metadata_map.get(PREPROCESSING_PROPERTY)
     if stored is None:
         raise refuse(_KEY, f"{path} holds no preprocessing: it was not written by mode=export.")
@@ -55,7 +55,7 @@ def _at_full_length(
     return outputs[:, :length] if outputs.ndim == 3 else outputs
 
 
-def _session(path: Path) -> Any:
+def _session(path: Path, threads: int) -> Any:
     require(_KEY, "onnx", "onnxruntime")
     import onnxruntime
 
@@ -63,6 +63,9 @@ def _session(path: Path) -> Any:
         raise refuse(_KEY, f"There is no file {path}. Write one with mode=export output={path}.")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # Threads that spin while they wait starve each other on a busy machine.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no narrower class.

@@ -1,18 +1,27 @@
 """`mode=eval` and `mode=predict`: a trained model applied to data. Both only read the run."""
 
+import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
 from trainer.build.trained import Opened
-from trainer.data import Preprocessing, Split, prepare, read_examples, read_inputs
+from trainer.callbacks.progress import RowProgress
+from trainer.callbacks.screen import Screen
+from trainer.data import Preprocessing, Split, prepare, read_examples
 from trainer.data.cache import confidential
+from trainer.data.input_rows import InputRows, open_rows
 from trainer.data.predictions import format_predictions, formula_notices
 from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
+from trainer.engine.evaluate import Forward
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
 from trainer.export.destination import creating
 from trainer.launch.comparison import comparison
@@ -26,6 +35,7 @@ from trainer.spec.checks import generation_keys
 from trainer.spec.run import RunSpec
 from trainer.wording import counted, printable
 
+_BLOCK_ROWS = 2048
 _SEPARATORS = {".tsv": "\t", ".tab": "\t"}
 _NOT_TEXT_TABLES = {".gz", ".zip", ".json", ".jsonl", ".npy", ".parquet", ".xls", ".xlsx"}
 
@@ -45,11 +55,12 @@ def _evaluate(request: Request, model: Opened) -> int:
         splits = _splits_to_score(spec, model.preprocessing)
     problems.raise_if_any()
 
-    metrics = {
-        f"{split_name}/{name}": value
-        for split_name, split in splits.items()
-        for name, value in engine.evaluate(model.forward, model.task, split, model.device).items()
-    }
+    with _showing_progress(spec, model.forward, sum(map(len, splits.values()))) as forward:
+        metrics = {
+            f"{split_name}/{name}": value
+            for split_name, split in splits.items()
+            for name, value in engine.evaluate(forward, model.task, split, model.device).items()
+        }
     sizes = " and ".join(counted(len(split), f"{name} row") for name, split in splits.items())
     classes = model.preprocessing.classes or []
     context = comparison(model.task, classes, splits, metrics)
@@ -117,31 +128,67 @@ def _predict_rows(request: Request, model: Opened) -> int:
     with problems.collect():
         _check_output(request)
     with problems.collect():
-        inputs, carried = read_inputs(
-            spec.data, Path(spec.input), "input", model.preprocessing, notices
-        )
+        source = open_rows(spec.data, Path(spec.input), "input", model.preprocessing, notices)
     problems.raise_if_any()
-    _tell(notices + formula_notices(carried, model.preprocessing))
+    _tell(notices + formula_notices(source.carried, model.preprocessing))
 
-    features = model.preprocessing.features
-    lengths = features.buckets_of(inputs) if isinstance(features, TextFeatures) else None
-    outputs = engine.predict(model.forward, inputs, model.device, lengths).float().numpy()
-    if len(broken := np.flatnonzero(~np.isfinite(outputs).all(axis=1))):
-        raise RunError(
-            f"The model's output is not finite for {counted(len(broken), 'row')}, the first "
-            f"being data row {broken[0] + 1}. Nothing was written. It used {model.description}."
-        )
-    show = printable if spec.output is None and sys.stdout.isatty() else str
     separator = _SEPARATORS.get(suffix, ",")
-    blocks = format_predictions(outputs, carried, model.preprocessing, separator, show)
-    if spec.output is None:
-        sys.stdout.buffer.writelines(blocks)
-    else:
-        with creating(Path(spec.output)) as file:
-            file.writelines(blocks)
-        count = counted(len(outputs), "prediction")
+    with creating(Path(spec.output)) if spec.output else nullcontext(sys.stdout.buffer) as file:
+        if file.isatty():  # the rows themselves show the progress
+            file.writelines(_prediction_table(model, source, separator, printable))
+        else:
+            with _showing_progress(spec, model.forward, source.count) as forward:
+                file.writelines(
+                    _prediction_table(replace(model, forward=forward), source, separator)
+                )
+    if spec.output:
+        count = counted(source.count, "prediction")
         announce(Path(spec.output), f"Wrote {count} to {spec.output}, with {model.description}.")
     return EXIT_DONE
+
+
+def _prediction_table(
+    model: Opened, source: InputRows, separator: str, show: Callable[[str], str] = str
+) -> Iterator[bytes]:
+    """Encodes, predicts and formats a block of rows at a time."""
+    features, step = model.preprocessing.features, _block_size(source.take(slice(1)))
+    for start in range(0, max(source.count, 1), step):
+        rows = slice(start, start + step)
+        inputs = source.take(rows)
+        lengths = features.buckets_of(inputs) if isinstance(features, TextFeatures) else None
+        outputs = engine.predict(model.forward, inputs, model.device, lengths).float().numpy()
+        if len(broken := np.flatnonzero(~np.isfinite(outputs).all(axis=1))):
+            raise RunError(
+                f"The model's output is not finite for data row {start + broken[0] + 1:,}, so the "
+                f"predictions were abandoned. It used {model.description}."
+            )
+        carried = {name: texts[rows] for name, texts in source.carried.items()}
+        yield from format_predictions(
+            outputs, carried, model.preprocessing, separator, show, header=start == 0
+        )
+
+
+def _block_size(sample: NDArray[Any]) -> int:
+    """Whole forward passes, so that the blocks change no bit."""
+    chunk = engine.chunk_size(sample)
+    return chunk * math.ceil(_BLOCK_ROWS / chunk)
+
+
+@contextmanager
+def _showing_progress(spec: RunSpec, forward: Forward, total: int) -> Iterator[Forward]:
+    """`forward`, counting its rows on standard error."""
+    screen = Screen(sys.stderr)
+    progress = RowProgress(screen, total)
+
+    def counting(inputs: Tensor) -> Tensor:
+        outputs = forward(inputs)
+        progress.advance(len(inputs))
+        return outputs
+
+    try:
+        yield forward if spec.logging.level == "warning" else counting
+    finally:
+        screen.clear()
 
 
 def _splits_to_score(spec: RunSpec, fitted: Preprocessing) -> dict[str, Split]:

@@ -12,17 +12,29 @@ from trainer.export.onnx_runtime import open_onnx
 from trainer.launch.config.layers import COMMAND_LINE, SAVED
 from trainer.launch.preparation import idle_parallel_keys
 from trainer.launch.request import Request
-from trainer.runtime.device import choose_device
+from trainer.runtime.cores import allowed_cores
+from trainer.runtime.device import choose_device, occupy
 from trainer.spec.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec
 from trainer.spec.run import RunSpec
 
 
 def open_model(request: Request) -> AbstractContextManager[Opened]:
     if (parallel := _asked_layout(request)) is None:
-        return nullcontext(_open_whole(request.spec))
+        return nullcontext(_open_whole(request.spec, _threads(request, workers=1)))
     from trainer.launch.split_model import open_split
 
-    return open_split(request.spec.model_copy(update={"parallel": parallel}))
+    threads = _threads(request, parallel.workers)
+    return open_split(request.spec.model_copy(update={"parallel": parallel, "threads": threads}))
+
+
+def _threads(request: Request, workers: int) -> int:
+    """For each worker: the command's number, or else what the run had, within the cores here."""
+    threads, cores = request.spec.threads, allowed_cores()
+    if threads != "auto":
+        if request.composition.stack.origins.get(("threads",), SAVED) != SAVED:
+            return threads
+        cores = min(cores, threads * (request.saved or request.spec).parallel.workers)
+    return max(1, cores // workers)
 
 
 def _asked_layout(request: Request) -> ParallelSpec | None:
@@ -57,12 +69,13 @@ def _is_onnx(spec: RunSpec) -> bool:
     return str(spec.weights).lower().endswith(".onnx")
 
 
-def _open_whole(spec: RunSpec) -> Opened:
+def _open_whole(spec: RunSpec, threads: int) -> Opened:
     if isinstance(spec.weights, str) and _is_onnx(spec):
-        forward, fitted = open_onnx(spec.weights, spec.checkpoint.key_file)
+        torch.set_num_threads(1)  # it only scores
+        forward, fitted = open_onnx(spec.weights, spec.checkpoint.key_file, threads)
         task = task_for(spec, fitted)
         return Opened(forward, torch.device("cpu"), task, fitted, spec.weights)
-    device = choose_device(spec.device)
+    device = occupy(choose_device(spec.device).type, slot=0, threads=threads)
     trained = open_trained(spec)
     model = trained.model.to(device)
     return Opened(model, device, trained.task, trained.preprocessing, trained.description)

@@ -26,7 +26,6 @@ from trainer.launch.supervisor.host import LOOPBACK
 from trainer.parallel.partition import Partition
 from trainer.parallel.serving import Serving
 from trainer.rundir.paths import RunDir
-from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device, occupy
 from trainer.runtime.group import GroupBrokenError
 from trainer.runtime.peers import Peers
@@ -70,7 +69,7 @@ def open_split(spec: RunSpec) -> Iterator[Opened]:
 def _join(
     spec: RunSpec, partition: Partition, kind: str, store: Path, group: Peers
 ) -> tuple[Serving, torch.device, str]:
-    device = occupy(kind, group.rank, threads=max(1, allowed_cores() // group.size))
+    device = occupy(kind, group.rank, int(spec.threads))
     group.connect(FileStore(str(store)), LOOPBACK, device)
     slices, description = read_own_slices(spec, partition, group)
     return Serving(partition, slices, group, device), device, description

@@ -6,6 +6,7 @@ import io
 import pytest
 
 from trainer.engine.objective import Objective
+from trainer.launch.sweep.comparable import Criterion
 from trainer.launch.sweep.point import Point
 from trainer.launch.sweep.ranking import table_lines, winner
 from trainer.launch.sweep.results import Result, results_csv
@@ -26,7 +27,7 @@ def scored(key, **settings):
 @pytest.mark.parametrize("key", ["seed", "data.fold", "data.split_seed"])
 def test_settings_are_ranked_by_their_mean(key):
     results = scored(key, lucky=[0.9, 0.1], fragile=[1.0, None], steady=[0.6, 0.8])
-    assert table_lines(results, R2) == [
+    assert table_lines(results, Criterion(R2)) == [
         f"Ranked by valid/r2, highest first; mean and standard deviation over {key}.",
         "rank  model    valid/r2    runs",
         "1     steady   0.7 ± 0.14  2 finished",
@@ -41,7 +42,16 @@ def test_settings_are_ranked_by_their_mean(key):
 def test_no_winner_among_failures_or_without_a_validation_set():
     assert winner(scored("seed", a=[None]), R2) is None
     assert winner(scored("seed", a=[0.5]), None) is None
-    assert table_lines(scored("seed", a=[0.5]), None)[-1].split()[:2] == ["-", "a"]
+    assert table_lines(scored("seed", a=[0.5]), Criterion(None))[-1].split()[:2] == ["-", "a"]
+
+
+@pytest.mark.parametrize(
+    ("key", "chosen"), [("seed", "1"), ("data.fold", "10"), ("data.split_seed", "10")]
+)
+def test_a_seed_is_chosen_by_its_score_and_a_split_is_not(key, chosen):
+    results = scored(key, a=[0.5, 0.9, *[0.5] * 8, 0.1])
+    for order in (results, dict(reversed(results.items()))):
+        assert winner(order, R2).shown[key] == chosen
 
 
 def test_users_text_stays_text():

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from trainer.errors import (
     EXIT_BAD_INPUT,
@@ -22,6 +22,9 @@ from trainer.launch import streams
 from trainer.launch.importing import kept_for_good
 from trainer.spec.redaction import redacted
 from trainer.wording import counted, without_controls
+
+if TYPE_CHECKING:
+    from trainer.launch.config.library import Files
 
 MAX_PROBLEMS_SHOWN = 50
 SWEEP_FLAGS = ("-m", "--multirun")
@@ -45,10 +48,10 @@ def main() -> NoReturn:
     sys.exit(status)
 
 
-def run(words: Sequence[str]) -> int:
-    """Do what the arguments ask, and return the exit status."""
+def run(words: Sequence[str], files: "Files | None" = None) -> int:
+    """Do what the arguments ask, and return the exit status. `files` have been read already."""
     try:
-        return _dispatch(words)
+        return _dispatch(words, files)
     except InputError as error:
         return _refused(error.problems, "the config")
     except RunError as error:
@@ -56,7 +59,7 @@ def run(words: Sequence[str]) -> int:
         return EXIT_FAILED
 
 
-def _dispatch(words: Sequence[str]) -> int:
+def _dispatch(words: Sequence[str], files: "Files | None") -> int:
     # Imported here, so that a Ctrl-C during the imports is caught like any other.
     with kept_for_good():
         from trainer.launch.help import help_text
@@ -80,7 +83,7 @@ def _dispatch(words: Sequence[str]) -> int:
         except InputError as error:
             return _refused(error.problems, "the sweep")
 
-    request = load_request(words, _home())
+    request = load_request(words, _home(), files)
     if request.spec.mode in ("fit", "drill"):
         streams.stop_waiting()
     for notice in request.notices:

@@ -76,8 +76,16 @@ def parse_number(text: str) -> float | None:
         return None
 
 
-def goal_of(points: Sequence[Point], metrics: Sequence[str]) -> Goal | None:
-    """The objective is the first metric of the results. A config may turn its direction round."""
+def goal_of(
+    points: Sequence[Point], metrics: Sequence[str], criterion: Mapping[str, object]
+) -> Goal | None:
+    """By the `criterion` that the sweep recorded.
+
+    A sweep of 0.1.0 has none: its objective is the first metric, which a config may turn round.
+    """
+    if criterion:
+        metric = str(criterion.get("metric"))
+        return Goal.of(metric, criterion.get("direction")) if metric in metrics else None
     if not metrics or not metrics[0].startswith("valid/"):
         return None
     begun = (Record(point.run) for point in points if point.metrics)

@@ -25,6 +25,8 @@ from trainer.report.page import badge, banner, document, header, tiles
 from trainer.report.points import Point, Setting, goal_of, ranked, read_points
 from trainer.report.record import Goal, Record, is_score
 from trainer.report.values import ABSENT, number, shortened
+from trainer.rundir.files import read_json
+from trainer.rundir.paths import SWEEP_MARKER
 from trainer.spec.run import REPEATS
 from trainer.wording import counted
 
@@ -43,7 +45,9 @@ def sweep_page(results: Path) -> str:
             "warn", f"There are no points to show: {results.name} is absent or damaged."
         )
         return document(f"Sweep of {source}", source, header(source, "unfinished", []), missing)
-    goal = goal_of(points, metrics)
+    criterion = read_json(results.with_name(SWEEP_MARKER))
+    goal = goal_of(points, metrics, criterion)
+    unranked = shortened(str(criterion.get("unranked", "there is no validation set")), 200)
     settings = ranked(points, goal)
     keys = [key for key in points[0].values if key not in REPEATS]
     records = (Record(point.run) for setting in settings for point in setting.points)
@@ -54,7 +58,7 @@ def sweep_page(results: Path) -> str:
         source,
         header(title, _status(points), [counted(len(points), "point"), _tally(points)]),
         _winner(settings[0], keys, goal),
-        _ranking(settings, keys, metrics[:_MOST_METRICS], goal),
+        _ranking(settings, keys, metrics[:_MOST_METRICS], goal, unranked),
         _curves(settings, keys, goal),
         effects(points, goal) if goal else "",
         _failures(points),
@@ -88,7 +92,11 @@ def _winner(best: Setting, keys: Sequence[str], goal: Goal | None) -> Html:
 
 
 def _ranking(
-    settings: Sequence[Setting], keys: Sequence[str], metrics: Sequence[str], goal: Goal | None
+    settings: Sequence[Setting],
+    keys: Sequence[str],
+    metrics: Sequence[str],
+    goal: Goal | None,
+    unranked: str,
 ) -> Html:
     scores = [setting.score(goal) for setting in settings]
     whole = [score for score in scores if score is not None]
@@ -114,7 +122,7 @@ def _ranking(
     content = [table(columns, rows[:_OPEN_ROWS])]
     if rest := rows[_OPEN_ROWS:]:
         content.append(folded(f"The next {len(rest):,}", table(columns, rest)))
-    remark = "Not ranked, as there is no validation set"
+    remark = f"Not ranked, as {unranked}"
     if goal:
         remark = f"By {goal.metric}, {'highest' if goal.higher_is_better else 'lowest'} first"
     if averaged := [key for key in settings[0].points[0].values if key in REPEATS]:

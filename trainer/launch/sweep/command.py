@@ -16,11 +16,12 @@ from trainer.launch.sweep.space import parse_space
 def sweep(words: Sequence[str], home: Path) -> int:
     if cluster.is_surplus_task():
         return EXIT_DONE
-    space = parse_space(words, Library(home))
+    library = Library(home)
+    space = parse_space(words, library)
     settings = read_settings(space.hydra_words)
     searching = settings.sweeper == "optuna"
     points = space.corners() if searching else space.grid()
-    request = first_request(points, home)
+    request = first_request(points, library)
     if request.saved:
         raise refuse("run_dir", "It holds a single run. A sweep needs a directory of its own.")
     directory = Path(request.spec.run_dir) if request.spec.run_dir else None
@@ -28,10 +29,10 @@ def sweep(words: Sequence[str], home: Path) -> int:
         digest = settings_digest(request.spec, [p.name for p in points], space.hydra_words)
         choose = find_directory if request.spec.mode == "check" else claim_directory
         directory = choose(home / "runs" / request.name / job, digest)
-    composed = for_each(points, lambda point: compose_point(point, home, directory))
+    composed = for_each(points, lambda point: compose_point(point, library, directory))
     refuse_stored_passwords(composed, settings)
 
     from trainer.launch.sweep.sweep import Sweep
 
-    plan = Sweep(home, directory, space, settings, composed)
+    plan = Sweep(library, directory, space, settings, composed)
     return plan.check() if request.spec.mode == "check" else plan.fit(request.name)

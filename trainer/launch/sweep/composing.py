@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from trainer.errors import InputError, Problem, refuse
 from trainer.launch.config.layers import SAVED
+from trainer.launch.config.library import Library
 from trainer.launch.config.references import escaped
 from trainer.launch.request import Request, load_request
 from trainer.launch.sweep.grammar import quoted
@@ -49,21 +50,25 @@ def _placed(problem: Problem, points: list[Point], total: int) -> Problem:
     return Problem(problem.subject, f"{problem.reason}\nIn the point {values}{others}.")
 
 
-def first_request(points: Sequence[Point], home: Path) -> Request:
+def first_request(points: Sequence[Point], library: Library) -> Request:
     """That of any sound point, for the keys that all share: `mode` and the sweep's `run_dir`."""
+
+    def load(point: Point) -> Request:
+        return load_request(point.words, library.home, library.files)
+
     for point in points:
         try:
-            return load_request(point.words, home)
+            return load(point)
         except InputError:
             continue
-    return for_each(points, lambda point: load_request(point.words, home))[points[0]]
+    return for_each(points, load)[points[0]]
 
 
-def compose_point(point: Point, home: Path, directory: Path | None) -> Composed:
+def compose_point(point: Point, library: Library, directory: Path | None) -> Composed:
     """A new sweep has no `directory` yet."""
     words = point.words
     place = [run_dir_word(directory / point.name)] if directory else []
-    request = load_request([*words, *place], home)
+    request = load_request([*words, *place], library.home, library.files)
     spec, composition = request.spec, request.composition
     if spec.mode not in ("fit", "check"):
         raise refuse(f"mode={spec.mode}", "A sweep trains, or with mode=check lists its points.")
@@ -76,5 +81,5 @@ def compose_point(point: Point, home: Path, directory: Path | None) -> Composed:
     if request.saved and spec.threads == "auto":
         words += (f"threads={request.saved.threads}",)
     if words != point.words:
-        request = load_request([*words, *place], home)
+        request = load_request([*words, *place], library.home, library.files)
     return Composed(words, request)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.launch import cli
+from trainer.launch.config.library import Library
 from trainer.launch.config.references import escaped
 from trainer.launch.sweep.grammar import quoted
 from trainer.rundir.paths import RunDir
@@ -20,7 +21,8 @@ def run_dir_word(path: Path) -> str:
 @dataclass(frozen=True)
 class Order:
     words: tuple[str, ...]
-    home: Path
+    library: Library
+    """With the recipes and options as they were when the sweep was checked."""
     path: Path
     """The point's directory."""
 
@@ -30,11 +32,11 @@ class Order:
 
     def train(self) -> int:
         """Make this process, which is a fork, the point's `train` command."""
-        os.chdir(self.home)
+        os.chdir(self.library.home)
         self.path.mkdir(exist_ok=True)
         log = (self.path / LOG).open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
         sys.stdout = sys.stderr = log
-        return cli.run([*self.words, run_dir_word(self.path)])
+        return cli.run([*self.words, run_dir_word(self.path)], self.library.files)

@@ -7,7 +7,8 @@ from trainer.launch.config.flow import unquoted
 from trainer.launch.sweep.composing import Composed
 from trainer.launch.sweep.point import Point
 from trainer.launch.sweep.settings import OWN_LAUNCHER, Settings
-from trainer.spec.secrets import passwords
+from trainer.spec.secrets import HIDDEN, passwords
+from trainer.spec.shape import dotted
 
 _WAY_OUT = "Put the password in a variable, and write ${oc.env:NAME} in its place."
 
@@ -16,6 +17,10 @@ def refuse_stored_passwords(composed: Mapping[Point, Composed], settings: Settin
     reasons = {}
     for point, each in composed.items():
         if settings.launcher != OWN_LAUNCHER:
+            composition = each.request.composition
+            for tree in (composition.stack.tree, composition.launch.recipe_values):
+                for name in (dotted(at) for at, found in passwords(tree) if found != HIDDEN):
+                    reasons[name] = f"{settings.launcher} stores the recipes of each point."
             for key, _, text in (word.partition("=") for word in each.words):
                 if _has_password(key, text):
                     reasons[key] = f"{settings.launcher} stores the command of each point."

@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from rich.cells import cell_len
 
 from trainer.engine.objective import Objective
+from trainer.launch.config.values import as_number
+from trainer.launch.sweep.comparable import Criterion
 from trainer.launch.sweep.point import Point, Values
 from trainer.launch.sweep.results import Result, mean_objective, metric_names
 from trainer.spec.run import REPEATS
 
 _MOST_ROWS = 30
 _MOST_METRICS = 4
+_SPLITS = ("data.fold", "data.split_seed")
 
 Repeats = dict[Point, Result]
 
@@ -32,7 +35,8 @@ def ranked(results: Mapping[Point, Result], objective: Objective | None) -> list
     )
 
 
-def table_lines(results: Mapping[Point, Result], objective: Objective | None) -> list[str]:
+def table_lines(results: Mapping[Point, Result], criterion: Criterion) -> list[str]:
+    objective = criterion.objective
     settings, keys = ranked(results, objective), list(next(iter(results)).shown)
     varied = [key for key in keys if key not in REPEATS]
     names = metric_names(results.values(), objective)[:_MOST_METRICS]
@@ -47,18 +51,23 @@ def table_lines(results: Mapping[Point, Result], objective: Objective | None) ->
                 tally(list(repeats.values())),
             ]
         )
-    lines = [_heading(objective, [key for key in keys if key in REPEATS]), *aligned(rows)]
+    lines = [_heading(criterion, [key for key in keys if key in REPEATS]), *aligned(rows)]
     if len(settings) > _MOST_ROWS:
         lines.append(f"... and {len(settings) - _MOST_ROWS:,} more")
     return lines
 
 
 def winner(results: Mapping[Point, Result], objective: Objective | None) -> Point | None:
-    """The best run of the best setting."""
+    """Of the best setting, the best seed on the last split.
+
+    The split with the best score is only the easiest. In time, the last fold has the most data.
+    """
     if objective is None or not _is_whole(best := ranked(results, objective)[0], objective):
         return None
     choose = max if objective.higher_is_better else min
-    return choose(best, key=lambda point: best[point].objective(objective))
+    last = max(map(_split, best))
+    seeds = [point for point in best if _split(point) == last]
+    return choose(seeds, key=lambda point: best[point].objective(objective))
 
 
 def tally(results: Sequence[Result]) -> str:
@@ -80,9 +89,13 @@ def _is_whole(repeats: Repeats, objective: Objective) -> bool:
     return math.isfinite(mean_objective(repeats.values(), objective))
 
 
-def _heading(objective: Objective | None, averaged: list[str]) -> str:
-    heading = "Not ranked, as there is no validation set"
-    if objective:
+def _split(point: Point) -> list[tuple[float, str]]:
+    return [(as_number(text := point.shown.get(key, "")) or 0, text) for key in _SPLITS]
+
+
+def _heading(criterion: Criterion, averaged: list[str]) -> str:
+    heading = f"Not ranked, as {criterion.why}"
+    if objective := criterion.objective:
         best = "highest" if objective.higher_is_better else "lowest"
         heading = f"Ranked by {objective.metric}, {best} first"
     if averaged:

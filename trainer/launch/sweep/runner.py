@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from trainer.build.preprocessing_file import load_preprocessing
 from trainer.callbacks.observer import format_metrics
 from trainer.callbacks.screen import Screen
+from trainer.checkpoint.sources import KeyFile
 from trainer.engine.objective import Objective
-from trainer.errors import RunError
+from trainer.errors import InputError, RunError
+from trainer.launch.config.library import Library
 from trainer.launch.ending import as_typed
 from trainer.launch.supervisor.signals import STOP_SIGNALS, Signals
 from trainer.launch.sweep.order import LOG, Order
@@ -25,7 +28,7 @@ from trainer.rundir.paths import SWEEP_RESULTS, RunDir
 class Runner:
     def __init__(
         self,
-        home: Path,
+        library: Library,
         directory: Path,
         objective: Objective | None,
         settings: Settings,
@@ -34,7 +37,7 @@ class Runner:
         total: int,
     ) -> None:
         self.results: dict[Point, Result] = {}
-        self._home = home
+        self._library = library
         self._directory = directory
         self._objective = objective
         self._signals = signals
@@ -77,7 +80,7 @@ class Runner:
             lifeline.cut()
 
     def _job(self, points: Mapping[Point, Needs]) -> Job:
-        orders = [Order(n.words, self._home, self._run_dir(p).path) for p, n in points.items()]
+        orders = [Order(n.words, self._library, self._run_dir(p).path) for p, n in points.items()]
         needs = next(iter(points.values()))
 
         def on_start() -> None:
@@ -91,11 +94,23 @@ class Runner:
         def on_exit(status: int) -> None:
             for point in points:
                 result = read_result(self._run_dir(point)) or self._without_summary(status)
+                if result.status == "finished" and (why := self._other_data(point, points[point])):
+                    result = Result("failed", why)
                 self._note(point, result, result.status)
             self._write()
 
         work = partial(self._submitter.submit, orders) if self._submitter else orders[0].train
         return Job(work, needs.cores, needs.gpus, on_start, on_exit)
+
+    def _other_data(self, point: Point, needs: Needs) -> str | None:
+        """Why the point's scores cannot be taken for those of the data that the sweep checked."""
+        try:
+            used = load_preprocessing(self._run_dir(point), KeyFile(needs.spec.checkpoint.key_file))
+        except (InputError, RunError) as error:
+            return str(error)
+        if needs.spec.data.path is None or used.fingerprint == needs.fingerprint:
+            return None
+        return "Its data changed after the sweep began, so its scores do not compare."
 
     def _without_summary(self, status: int) -> Result:
         if number := self._signals.received or (-status if -status in STOP_SIGNALS else None):

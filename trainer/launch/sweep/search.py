@@ -15,10 +15,10 @@ from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from omegaconf import OmegaConf, open_dict
 
-from trainer.engine.objective import Objective
 from trainer.errors import refuse
 from trainer.launch.config.references import escaped
 from trainer.launch.sweep import MAX_POINTS
+from trainer.launch.sweep.comparable import Criterion
 from trainer.launch.sweep.grammar import Choices, Interval, quoted
 from trainer.launch.sweep.point import Point
 from trainer.launch.sweep.settings import Settings, explained
@@ -56,12 +56,11 @@ class Search:
         self.side_by_side: int = min(options.n_jobs, self.trials) * repeats
         self._dimensions = [_Dimension(axis, index) for index, axis in enumerate(axes)]
 
-    def aim(self, objective: Objective | None) -> None:
+    def aim(self, criterion: Criterion) -> None:
         """Make the sweeper. It is the last thing that can be refused."""
-        if objective is None:
-            raise refuse(
-                "data.valid", "A search goes by `objective`, which needs a validation set."
-            )
+        if (objective := criterion.objective) is None:
+            reason = f"A search compares its points' scores, and {criterion.why}."
+            raise refuse("hydra/sweeper=optuna", reason)
         config, options = self._config, self._config.hydra.sweeper
         direction = "maximize" if objective.higher_is_better else "minimize"
         if self._settings.states("hydra.sweeper.direction") and options.direction != direction:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from trainer.checkpoint.result import result_path
-from trainer.engine.objective import Objective
 from trainer.errors import InputError, refuse
 from trainer.launch.finished import refuse_unused_changes
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import Request, load_request
+from trainer.launch.sweep.comparable import Validation
 from trainer.launch.sweep.composing import Composed
 from trainer.launch.sweep.pool import Capacity
 from trainer.rundir.files import read_json
@@ -15,6 +15,8 @@ from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.spec.base import Role
 from trainer.spec.run import RunSpec
+
+_Prepared = tuple[RunSpec, Validation | None, str]
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,9 @@ class Needs:
     gpus: int
     spec: RunSpec
     """With its `auto`s settled."""
-    objective: Objective | None
-    """None without a validation set."""
+    validation: Validation | None
+    fingerprint: str
+    """Of its data."""
     begun: bool
     finished: bool
 
@@ -39,14 +42,14 @@ class Surveyor:
         """
         self._capacity = capacity
         self._side_by_side = side_by_side
-        self._new_runs: dict[str, tuple[RunSpec, Objective | None]] = {}
+        self._new_runs: dict[str, _Prepared] = {}
         self._claims: dict[tuple[str, str | int], list[str]] = {}
 
     def survey(self, composed: Composed) -> Needs:
         request, words = composed.request, composed.words
         try:
             self._claim(request.spec, [word for word in words if not word.startswith("run_dir=")])
-            spec, objective = self._prepared(request)
+            spec, validation, fingerprint = self._prepared(request)
             finished = _is_finished(request)
         except InputError as error:
             raise InputError(*request.located(error.problems)) from None
@@ -57,7 +60,7 @@ class Surveyor:
             threads = min(threads, max(1, self._share(self._capacity, gpus) // workers))
             words += (f"threads={threads}",)
         begun = request.saved is not None
-        return Needs(words, workers * threads, gpus, spec, objective, begun, finished)
+        return Needs(words, workers * threads, gpus, spec, validation, fingerprint, begun, finished)
 
     def _claim(self, spec: RunSpec, point: list[str]) -> None:
         """Ports and files outside a point's directory."""
@@ -66,7 +69,7 @@ class Surveyor:
                 way_out = "Use auto" if isinstance(value, int) else "Leave it out"
                 raise refuse(key, f"Two points cannot share {value}. {way_out}: each gets its own.")
 
-    def _prepared(self, request: Request) -> tuple[RunSpec, Objective | None]:
+    def _prepared(self, request: Request) -> _Prepared:
         if request.saved:
             return self._prepare(request)
         # No check goes by the seed, so new runs that differ only in that read the data once.
@@ -76,16 +79,17 @@ class Surveyor:
             self._new_runs[likeness] = self._prepare(request)
         return self._new_runs[likeness]
 
-    def _prepare(self, request: Request) -> tuple[RunSpec, Objective | None]:
+    def _prepare(self, request: Request) -> _Prepared:
         if self._capacity is None:
             # A login node may lack the jobs' GPUs.
-            request = load_request([*request.command.words, "device=cpu"], request.command.home)
+            command = request.command
+            request = load_request([*command.words, "device=cpu"], command.home, command.files)
         refuse_unused_changes(preparation := prepare_run(request))
         plan = preparation.plan
         if plan.spec.parallel.nodes > 1 or plan.spec.parallel.rendezvous:
             key = "parallel.nodes" if plan.spec.parallel.nodes > 1 else "parallel.rendezvous"
             raise refuse(key, "Each point of a sweep runs on one host, on ports of its own.")
-        return plan.spec, None if plan.dataset.valid is None else plan.objective
+        return plan.spec, Validation.of(plan), plan.dataset.preprocessing.fingerprint
 
     def _share(self, capacity: Capacity, gpus: int) -> int:
         """The cores that fall to one point."""

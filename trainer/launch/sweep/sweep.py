@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +10,13 @@ from trainer.callbacks.screen import Screen
 from trainer.checkpoint import mirror
 from trainer.engine.objective import Objective
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
+from trainer.launch.config.library import Library
 from trainer.launch.config.saved import read_saved
 from trainer.launch.ending import as_typed, closing_lines
 from trainer.launch.fit import new_directory
 from trainer.launch.report import leave_report
 from trainer.launch.supervisor.signals import Signals
+from trainer.launch.sweep.comparable import Criterion, criterion_for
 from trainer.launch.sweep.composing import Composed, compose_point, for_each
 from trainer.launch.sweep.point import Point
 from trainer.launch.sweep.pool import Capacity
@@ -25,13 +27,11 @@ from trainer.launch.sweep.search import Search, Trial
 from trainer.launch.sweep.settings import Settings
 from trainer.launch.sweep.space import Space
 from trainer.launch.sweep.survey import Needs, Surveyor
-from trainer.rundir.files import read_json
+from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.runtime.device import gpu_count
 from trainer.wording import counted
-
-_COMMON_OBJECTIVE = Objective("valid/loss", higher_is_better=False)
 
 
 class _SearchStoppedError(Exception):
@@ -41,14 +41,14 @@ class _SearchStoppedError(Exception):
 class Sweep:
     def __init__(
         self,
-        home: Path,
+        library: Library,
         directory: Path | None,
         space: Space,
         settings: Settings,
         composed: Mapping[Point, Composed],
     ) -> None:
         """`composed` holds the points of a grid, or the corners of a search."""
-        self._home = home
+        self._library = library
         self._directory = directory
         self._settings = settings
         self._composed = composed
@@ -83,17 +83,18 @@ class Sweep:
             if existing:
                 held.enter_context(locked(RunDir(existing)))
                 _refuse_foreign_results(existing)
-            points, objective = self._survey()
+            points, criterion = self._survey()
+            objective = criterion.objective
             requests = [each.request for each in self._composed.values()]
             mirror.claim_for_sweep(each.spec.checkpoint for each in requests if not each.saved)
             directory = self._directory or new_directory(name)
             if not existing:
                 held.enter_context(locked(RunDir(directory)))
-            (directory / SWEEP_MARKER).touch()
+            _record(criterion, directory / SWEEP_MARKER)
             self._screen.say(f"Its directory is {as_typed(directory)}.")
             signals = held.enter_context(Signals())
             runner = Runner(
-                self._home,
+                self._library,
                 directory,
                 objective,
                 self._settings,
@@ -107,37 +108,27 @@ class Sweep:
                     self._search.run(directory, evaluate)
             else:
                 runner.run(points)
-            return self._close(runner, objective, directory, signals.received)
+            return self._close(runner, criterion, directory, signals.received)
 
-    def _survey(self) -> tuple[dict[Point, Needs], Objective | None]:
+    def _survey(self) -> tuple[dict[Point, Needs], Criterion]:
         composed = self._composed
         points = for_each(list(composed), lambda point: self._surveyor.survey(composed[point]))
-        objective = self._objective(points.values())
+        criterion = criterion_for({point: needs.validation for point, needs in points.items()})
         for notice in dict.fromkeys(n for each in composed.values() for n in each.request.notices):
             self._screen.say(f"note: {notice}")
         headline = f"A sweep of {counted(self._total, 'point')}"
         if search := self._search:
-            search.aim(objective)
+            search.aim(criterion)
             headline += f": {search.trials:,} trials from Optuna's {search.sampler} sampler"
+        if criterion.objective is None:
+            self._screen.say(f"note: the sweep will not be ranked, as {criterion.why}.")
+        elif criterion.why:
+            self._screen.say(
+                f"note: the sweep is ranked by {criterion.objective.metric}, as {criterion.why}. "
+                "Set objective.metric to choose."
+            )
         self._screen.say(f"{headline}.")
-        return points, objective
-
-    def _objective(self, points: Collection[Needs]) -> Objective | None:
-        objectives = {needs.objective for needs in points if needs.objective}
-        if len(objectives) > 1:
-            metrics = ", ".join(sorted({objective.metric for objective in objectives}))
-            self._screen.say(
-                f"note: the points have different objectives ({metrics}), so they are ranked by "
-                f"{_COMMON_OBJECTIVE.metric}. Set objective.metric to choose."
-            )
-            objectives = {_COMMON_OBJECTIVE}
-        losses = {(needs.spec.task.type, needs.spec.task.loss) for needs in points}
-        if objectives == {_COMMON_OBJECTIVE} and len(losses) > 1:
-            self._screen.say(
-                "note: the points have different tasks or losses, so their losses do not compare. "
-                "Set objective.metric to a metric that they share."
-            )
-        return next(iter(objectives), None)
+        return points, criterion
 
     def _evaluate(
         self, runner: Runner, directory: Path, objective: Objective, trials: list[Trial]
@@ -146,7 +137,7 @@ class Sweep:
         sound = {}
         for point in [point for point in drawn if point not in runner.results]:
             try:
-                sound[point] = self._surveyor.survey(compose_point(point, self._home, directory))
+                sound[point] = self._surveyor.survey(compose_point(point, self._library, directory))
             except InputError as error:
                 runner.fail(point, str(error))
         runner.run(sound)
@@ -155,17 +146,17 @@ class Sweep:
         return [mean_objective(map(runner.results.__getitem__, t), objective) for t in trials]
 
     def _close(
-        self, runner: Runner, objective: Objective | None, directory: Path, signal: int | None
+        self, runner: Runner, criterion: Criterion, directory: Path, signal: int | None
     ) -> int:
         results = list(runner.results.values())
         statuses = {result.status for result in results}
-        lines = ["", *table_lines(runner.results, objective), ""]
+        lines = ["", *table_lines(runner.results, criterion), ""]
         lines.append(f"results    {as_typed(directory / SWEEP_RESULTS)}")
         run = RunDir(directory)
         leave_report(run, self._screen.say)
         if run.report.is_file():
             lines.append(f"report     {as_typed(run.report)}")
-        if best := winner(runner.results, objective):
+        if best := winner(runner.results, criterion.objective):
             lines += _predict_lines(RunDir(directory / best.name))
         if unfinished := statuses != {"finished"}:
             where = shlex.quote(f"run_dir={as_typed(directory)}")
@@ -176,6 +167,15 @@ class Sweep:
         if "failed" in statuses:
             raise RunError(f"Not every point finished: {tally(results)}.")
         return EXIT_STOPPED if unfinished else EXIT_DONE
+
+
+def _record(criterion: Criterion, marker: Path) -> None:
+    """For the report, which ranks the points from their files alone."""
+    if objective := criterion.objective:
+        direction = "maximize" if objective.higher_is_better else "minimize"
+        write_json(marker, {"metric": objective.metric, "direction": direction})
+    else:
+        write_json(marker, {"unranked": criterion.why})
 
 
 def _predict_lines(run: RunDir) -> list[str]:

@@ -237,3 +237,30 @@ def test_later_arrays_of_the_same_kind_pass(tmp_path, name, shape):
     for count in (1, 2, 6, 12, 50):
         new = save_arrays(tmp_path / "b.npz", ALIKE[name](draw, (count, *shape)))
         assert len(read_inputs(spec, new, "input", fitted, [])[0]) == count
+
+
+def test_later_labels_in_another_unit_are_refused(tmp_path):
+    x, y = scenes(60), np.random.default_rng(0).uniform(1.5, 2, 60)
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    np.savez(new := tmp_path / "b.npz", x=x, y=100 * y)
+    spec = ArraysSpec(path=str(tmp_path / "a.npz"))
+    with pytest.raises(InputError, match="The labels of"):
+        read_examples(spec, new, "input", prepare(spec, "auto").preprocessing, [])
+    with pytest.raises(InputError, match="The labels of"):
+        prepare(spec.model_copy(update={"test": str(new)}), "auto")
+
+
+@pytest.mark.parametrize(
+    ("shape", "far", "every"),
+    [((3,), -9999, 20), ((3,), -999, 2), ((3,), 9999, 5), ((), 1e12, 400), ((5, 3), -9999, 20)],
+)
+def test_far_values_do_not_flatten_the_rest_of_an_array(tmp_path, shape, far, every):
+    x = np.random.default_rng(0).normal(size=(400, *shape))
+    x[::every] = far
+    spec = ArraysSpec(path=str(save_arrays(tmp_path / "a.npz", x)), valid=0.0)
+    dataset = prepare(spec, "auto")
+    usual = dataset.train.inputs.reshape(x.shape)[x != far]
+    assert usual.std() > 0.2
+    assert np.corrcoef(usual, x[x != far])[0, 1] > 0.95
+    saved = Preprocessing.parse(dataset.preprocessing.model_dump_json(), "saved")
+    assert prepare(spec, "auto", saved).train.digest() == dataset.train.digest()

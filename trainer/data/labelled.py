@@ -21,6 +21,7 @@ from trainer.data.copies import (
     repeat_by_chance,
 )
 from trainer.data.dataset import Dataset, Split
+from trainer.data.drift import refuse_drift
 from trainer.data.images.features import ImagesFeatures
 from trainer.data.labels import ClassLabel, NumberLabel
 from trainer.data.parts import PART_NAMES, TEST, TRAIN, VALID, held_out_part
@@ -59,6 +60,12 @@ class Portion(Generic[Source]):
 
     def take(self, chosen: Indices) -> "Portion[Source]":
         return Portion(self.source, self.rows[chosen], self.labels[chosen], self.origins[chosen])
+
+    def check_labels(self, label: AnyLabel, allow_drift: bool, notices: list[str]) -> None:
+        """Refuses numbers that are unlike the training labels, unless that is allowed."""
+        if isinstance(label, NumberLabel) and label.profile:
+            mismatch = label.profile.mismatch(self.labels)
+            refuse_drift(f"The labels of {self.source.path}", mismatch, allow_drift, notices)
 
     def split(self, inputs: Stored, label: AnyLabel) -> Split:
         targets = self.labels if isinstance(label, MultiLabel) else label.targets(self.labels)
@@ -199,7 +206,11 @@ def divide(
     chosen = [key for key in portions if key != TRAIN]
     draw = Draw(whole, strata.astype(np.int64), (valid, test), spec.split_seed, chosen)
     portions |= draw.portions(None)
-    return Divided(portions, label if fitted else _scaled(label, portions[TRAIN]), reason, draw)
+    if fitted is None:
+        label = _scaled(label, portions[TRAIN])
+        for key in chosen:
+            portions[key].check_labels(label, spec.allow_drift, notices)
+    return Divided(portions, label, reason, draw)
 
 
 def _scaled(label: AnyLabel, training: Portion[Source]) -> AnyLabel:

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from trainer.data.drift import Profile
 from trainer.data.saved import Saved
+from trainer.data.table.encoders import NumberEncoder
 from trainer.signature import ArrayInputs
 
 
@@ -16,6 +17,8 @@ class ArraysFeatures(Saved):
     """One, or one for each index of the last axis. It also stands in for a NaN."""
     scale: list[Annotated[float, Field(gt=0)]] | None
     """None if the numbers are fed as they are."""
+    encoders: dict[int, NumberEncoder] = Field(default_factory=dict)
+    """By index of `mean`, in place of it and `scale`, where far values would flatten the rest."""
     inputs_name: str
     label_name: str
     peaks: Profile | None = None
@@ -27,6 +30,8 @@ class ArraysFeatures(Saved):
     def _fit_the_last_axis(self) -> Self:
         if {len(self.mean), len(self.scale or self.mean)} - {1, self.shape[-1]}:
             raise ValueError("the means and scales must be one, or as many as the last axis")
+        if not all(0 <= at < len(self.mean) for at in self.encoders):
+            raise ValueError("each encoder must be for one of the means")
         if len(self.columns) not in (0, self.shape[-1]):
             raise ValueError("the profiles must be as many as the last axis")
         return self

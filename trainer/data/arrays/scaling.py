@@ -9,13 +9,18 @@ from numpy.typing import NDArray
 
 from trainer.data import cache
 from trainer.data.arrays.features import ArraysFeatures
+from trainer.data.arrays.samples import MOST_COLUMNS, some_columns
+from trainer.data.outliers import fit_codes_below, without_codes
 from trainer.data.stored_array import StoredArray
 from trainer.data.table.cells import Floats, Indices
+from trainer.data.table.encoders import NumberEncoder
 from trainer.errors import refuse
-from trainer.wording import counted
+from trainer.wording import counted, listing
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MOST_SCALES = 2**16
+_FLATTENED = 4
+"""A scale this many times that of the usual values is set by the far ones."""
 
 
 def example_shape(array: StoredArray) -> list[int]:
@@ -53,6 +58,33 @@ def measure(
     return mean.tolist(), scale.tolist() if normalize else None
 
 
+def fit_encoders(
+    array: StoredArray, rows: Indices, scale: list[float] | None, notices: list[str]
+) -> dict[int, NumberEncoder]:
+    """Those of a table's columns, for the scales that a code or other far values have set."""
+    if scale is None or len(scale) > MOST_COLUMNS:
+        return {}
+    whole = len(scale) == 1 and math.prod(array.shape[1:]) > 1
+    encoders = {}
+    for at, written in enumerate(some_columns(array, rows, len(scale))):
+        if (below := fit_codes_below(written)) is None:
+            continue
+        values = without_codes(written, below)
+        coded = np.isnan(values).sum() > np.isnan(written).sum()
+        encoder = NumberEncoder.fit(str(at), values, normalize=True)
+        flattened = np.ptp(encoder.bounds or 0) > 0 and scale[at] > _FLATTENED * encoder.scale
+        # In a sound or a picture, the rare far values may be all that matters.
+        if coded or (not whole and (flattened or encoder.knots)):
+            encoders[at] = encoder.model_copy(update={"codes_below": below})
+    if encoders:
+        where = "" if len(scale) == 1 else f" at index {listing([*map(str, encoders)])}"
+        notices.append(
+            f"{array}: some values{where} are far from the others. Codes such as -9999 are read "
+            "as the median, and other far values are drawn in."
+        )
+    return encoders
+
+
 def store(array: StoredArray, rows: Indices, features: ArraysFeatures) -> cache.Stored:
     if (shape := example_shape(array)) != features.shape:
         lone = " A single example needs a first axis of 1." * (list(array.shape) == features.shape)
@@ -60,7 +92,8 @@ def store(array: StoredArray, rows: Indices, features: ArraysFeatures) -> cache.
         raise refuse(str(array), reason)
 
     def identity() -> object:
-        return array.digest, cache.rows_digest(rows), features.mean, features.scale
+        scaling = features.mean, features.scale, features.encoders
+        return array.digest, cache.rows_digest(rows), scaling
 
     return cache.store((len(rows), *shape), np.float32, _scaled(array, rows, features), identity)
 
@@ -70,9 +103,16 @@ def _scaled(
 ) -> Iterator[NDArray[np.float32]]:
     mean, scale = np.array(features.mean), np.array(features.scale or [1.0])
     for block, values in _blocks(array, rows):
+        columns = values.reshape(-1, len(mean))
+        apart = {
+            at: encoder.standardized(without_codes(columns[:, at], encoder.codes_below))
+            for at, encoder in features.encoders.items()
+        }
         np.copyto(values, mean, where=np.isnan(values))
         if features.scale:
             values = (values - mean) / scale
+            for at, column in apart.items():
+                values.reshape(-1, len(mean))[:, at] = column
             _check_range(array, block, values, "too far from the training values")
         yield values.astype(np.float32)
 

@@ -63,6 +63,7 @@ def read_examples(
 ) -> Split:
     pair, label = _pair_at(path, key, fitted, notices), label_of(fitted)
     portion = labelled(pair, pair.labels(), label, notices)
+    portion.check_labels(label, spec.allow_drift, notices)
     return portion.split(_store_later(spec, pair.inputs, portion.rows, fitted, notices), label)
 
 
@@ -126,6 +127,7 @@ def _fit(spec: ArraysSpec, train: Portion[Pair], notices: list[str]) -> ArraysFe
         shape=scaling.example_shape(pair.inputs),
         mean=mean,
         scale=scale,
+        encoders=scaling.fit_encoders(pair.inputs, train.rows, scale, notices),
         inputs_name=pair.inputs_name,
         label_name=pair.label_names[0],
     )

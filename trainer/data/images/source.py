@@ -67,6 +67,7 @@ def read_examples(
 ) -> Split:
     pictures = held_out_part(_find_for(spec, path, key, fitted, notices), key, notices)
     portion = labelled(pictures, pictures.labels(), label_of(fitted), notices)
+    portion.check_labels(label_of(fitted), spec.allow_drift, notices)
     return portion.split(
         _decode(spec, pictures, portion.rows, key, fitted, notices), label_of(fitted)
     )

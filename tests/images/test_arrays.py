@@ -177,8 +177,9 @@ def test_unfit_arrays_are_refused(tmp_path, x, y, reason):
 
 def test_a_shape_past_the_limits_is_refused_by_the_header(tmp_path):
     with npy(tmp_path, x=X, y=Y).open("wb") as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (10**12, 3)}
+        header = {"descr": "<f4", "fortran_order": False, "shape": (10**8 + 1, 1)}
         np.lib.format.write_array_header_1_0(file, header)
+        file.truncate(file.tell() + 4 * (10**8 + 1))
     assert "the limits are 100,000,000 examples" in refusal(tmp_path / "x.npy")
 
 

@@ -19,6 +19,7 @@ from trainer.data.arrays.names import (
     labels_paired,
     labels_plain,
 )
+from trainer.data.memory import check_examples
 from trainer.data.parts import TRAIN
 from trainer.data.stored_array import StoredArray
 from trainer.errors import InputError, did_you_mean, refuse
@@ -48,6 +49,7 @@ class Pair:
             limits = f"{MAX_EXAMPLES:,} examples of {MAX_VALUES:,} numbers"
             raise refuse(str(array), f"It has shape {shape}; the limits are {limits}.")
         cache.check_size(math.prod(shape) * max(4, array.dtype.itemsize), str(array))
+        check_examples(shape[0], array.path)
         return array
 
     @property

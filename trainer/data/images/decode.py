@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from trainer.data.images.deep import (
     widen_transparent_grey,
 )
 from trainer.data.images.features import WHOLE_RANGES, Levels
+from trainer.data.memory import room_for
 from trainer.data.outliers import Floats
 from trainer.data.peaks import distinct_values
 from trainer.wording import printable
@@ -34,6 +35,9 @@ _SIDEWAYS = (5, 6, 7, 8)
 # Neither a black nor a white drawing is lost against it.
 _BACKDROP = (128, 128, 128, 255)
 _OPAQUE = np.array(255, np.uint8)
+# Memory while decoding: for a pixel of 8 bits, and for each channel of a deeper one.
+_BYTES_EACH = 16
+_DEEP_BYTES_EACH = 24
 
 Pixels = NDArray[np.uint8]
 Shape = tuple[int, int, int]
@@ -66,31 +70,44 @@ def read_pixels(path: Path, shape: Shape, levels: Levels | None) -> Pixels:
     """`levels` is that of `ImagesFeatures`."""
     with _opened(path) as picture:
         depth = depth_of(picture)
-        if depth == "bytes" or not (levels or picture.mode.startswith(("I", "F"))):
+        # A JPEG can be decoded at a half to an eighth of its size, several times as fast.
+        picture.draft(None, (2 * max(shape[1:]),) * 2)
+        with _room_to_decode(picture):
+            if depth == "bytes" or not (levels or picture.mode.startswith(("I", "F"))):
+                if levels:
+                    widen_transparent_grey(picture)
+                return fitted_to(_upright(picture), shape)
             if levels:
-                widen_transparent_grey(picture)
-            # A JPEG can be decoded at a half to an eighth of its size, several times as fast.
-            picture.draft(None, (2 * max(shape[1:]),) * 2)
-            return fitted_to(_upright(picture), shape)
-        if levels:
-            return fitted_to(to_8_bits(*_deep_values(path, picture), *levels.of(depth)), shape)
-        values = np.atleast_3d(np.asarray(_upright(picture), np.float32))
-        return fitted_to(to_8_bits(values, _OPAQUE, *WHOLE_RANGES.of(depth)), shape)
+                values, alpha = _deep_values(path, picture)
+            else:
+                values, alpha = np.atleast_3d(np.asarray(_upright(picture), np.float32)), _OPAQUE
+            return fitted_to(to_8_bits(values, alpha, *(levels or WHOLE_RANGES).of(depth)), shape)
 
 
 def read_distinct_values(path: Path) -> Floats:
     """Of the visible pixels of a picture of more than 8 bits."""
-    with _opened(path) as picture:
+    with _opened(path) as picture, _room_to_decode(picture):
         values, alpha = _deep_values(path, picture)
         return distinct_values(values[np.broadcast_to(alpha > 0, values.shape[:2])])
 
 
 def count_colours(path: Path, most: int) -> tuple[tuple[int, int], int | None]:
     """The picture's size, and its number of colours unless there are more than `most`."""
-    with warnings.catch_warnings(action="ignore"), _opened(path) as picture:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        _opened(path) as picture,
+        _room_to_decode(picture),
+    ):
         grey = picture.mode.startswith(("I", "F"))
         colours = picture.convert("F" if grey else "RGB").getcolors(most)
         return picture.size, None if colours is None else len(colours)
+
+
+def _room_to_decode(picture: ImageFile.ImageFile) -> AbstractContextManager[None]:
+    each = (
+        _BYTES_EACH if depth_of(picture) == "bytes" else _DEEP_BYTES_EACH * len(picture.getbands())
+    )
+    return room_for(each * picture.width * picture.height)
 
 
 def _upright(picture: Image.Image) -> Image.Image:

@@ -51,7 +51,7 @@ def plainly_named_parts(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 def named_parts(folder: Path, subfolders: Subfolders) -> dict[str, str]:
     """By part, the folder that has its name among its words. Empty if the folders are classes."""
-    parsed = {name: found for name in subfolders if (found := _part_in(name))}
+    parsed = {name: told for name in subfolders if (told := _part_in(name))}
     inner = {name: by_subfolder(subfolders[name]).keys() for name in parsed}
     # `bullet_train` and `test_tube` are classes: neither their other words nor their folders agree.
     if not any(
@@ -70,14 +70,14 @@ def named_parts(folder: Path, subfolders: Subfolders) -> dict[str, str]:
             for part, names in found.items()
         },
     )
-    if name := parts.pop(_HELD_OUT, None):
-        parts.setdefault(TEST if VALID in parts else VALID, name)
+    if _HELD_OUT in parts:
+        parts.setdefault(TEST if VALID in parts else VALID, parts.pop(_HELD_OUT))
     return parts
 
 
 def parts_within_classes(subfolders: Subfolders) -> dict[str, list[Relative]]:
     """By part, the pictures of `cat/train`, `cat/test`, `dog/train`. Empty for another layout."""
-    parts = defaultdict(list)
+    parts: dict[str, list[Relative]] = defaultdict(list)
     for name, pictures in subfolders.items():
         inner = by_subfolder(pictures)
         names = named_parts(Path(name), inner) if len(subfolders) > 1 else {}

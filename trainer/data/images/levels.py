@@ -28,7 +28,8 @@ _MOST_CLIPPED = 0.1
 
 def fit_levels(pictures: PictureFiles, rows: Indices) -> Levels:
     """From the training pictures. Those of 8 bits are read as they are."""
-    depths, ranges = pictures.depths(rows), {}
+    depths = pictures.depths(rows)
+    ranges: dict[str, Range] = {}
     for depth in _DEEP:
         if len(own := evenly(rows[depths == depth], MOST_EXAMPLES)):
             values = np.unique(np.concatenate(pictures.distinct_values(own)))

@@ -3,10 +3,15 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from tests.data.tables import later_inputs, later_refusal, load, refusal, two_kinds, write
 from tests.support import train
+from trainer.data import read_inputs
+from trainer.errors import InputError
+from trainer.spec.data import TableSpec
 
 DRAW = np.random.default_rng(0)
 TABLE = {
@@ -69,7 +74,15 @@ def test_more_rows_of_the_same_source_pass(tmp_path, seed):
         assert len(later_inputs(tmp_path, dataset, later)) == rows.stop - rows.start
 
 
-def test_eval_and_predict_refuse_drift_and_take_the_key(tmp_path):
+def test_durations_do_not_pass_for_plain_numbers(tmp_path):
+    fitted = load(tmp_path, TABLE, ignore=["sex", "pixels"]).preprocessing
+    path = tmp_path / "later.parquet"
+    parquet.write_table(pa.table({"mass": pa.array([60, 70], pa.duration("s"))}), path)
+    with pytest.raises(InputError, match="in training they were plain numbers"):
+        read_inputs(TableSpec(), path, "input", fitted, [])
+
+
+def test_eval_predict_and_a_warm_start_refuse_drift(tmp_path):
     write(tmp_path, TABLE)
     write(tmp_path, GRAMS, "grams.csv")
     train("data.path=table.csv", "data.label=kind", "steps=2", "run_dir=run", cwd=tmp_path)
@@ -77,3 +90,5 @@ def test_eval_and_predict_refuse_drift_and_take_the_key(tmp_path):
         command = f"mode={mode}", "run_dir=run", "input=grams.csv"
         assert "another unit" in train(*command, cwd=tmp_path, status=2).stderr
         assert "another unit" in train(*command, "data.allow_drift=true", cwd=tmp_path).stderr
+    warm = "data.path=grams.csv", "data.label=kind", "model.init_from=run", "mode=check"
+    assert "another unit" in train(*warm, cwd=tmp_path, status=2).stderr

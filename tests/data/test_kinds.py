@@ -190,6 +190,7 @@ def test_a_large_table_is_cached_with_the_same_inputs_and_notices(tmp_path, monk
         ("shipDate", 45_000, {}, True),
         ("Order Date", 45_000, {"columns": {"Order Date": "number"}}, False),
         ("day", 45_000, {}, True),
+        ("when", 45_000, {}, True),
         ("day", 1, {}, False),
         ("steps_per_day", 45_000, {}, False),
         ("salary_update", 45_000, {}, False),
@@ -199,4 +200,5 @@ def test_serial_dates_are_told_by_name_and_range(tmp_path, name, first, options,
     table = {name: [first + at % 7 for at in range(40)], "kind": two_kinds(40)}
     dataset = load(tmp_path, table, **options)
     assert dataset.preprocessing.features.encoders[0].type == ("date" if dates else "number")
-    assert any("serial dates" in notice for notice in dataset.notices) == dates
+    told = any("serial dates" in notice for notice in dataset.notices)
+    assert told == (first > 1 and not options)

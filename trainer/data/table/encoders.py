@@ -105,6 +105,8 @@ class NumberEncoder(Saved):
         """How a later file's column is unlike the training rows', if it is."""
         if self.profile is None:
             return None
+        if column.ticks is not None and self.notation is None:
+            return "The values are durations, and in training they were plain numbers."
         values = self.read(column, numbers)
         if not self.flags_missing and len(values) >= _FEWEST_ROWS and np.isnan(values).all():
             return _EMPTIED

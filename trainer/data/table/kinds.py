@@ -39,12 +39,13 @@ _ROWS_COUNTED = 100_000
 _WORDS_IN_TEXT = 2.5
 _IDENTIFIER_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|row|unnamed: 0|column_1)|.*[a-z]I[dD]")
 _DATE_NAME = re.compile(
-    r"(?i:(?<![a-z])(dates?|datum|fecha|day|dt|datetime|timestamp|dob)(?![a-z])|_(at|on)$"
+    r"(?i:(?<![a-z])(dates?|datum|fecha|day|dt|datetime|timestamp|dob|when)(?![a-z])|_(at|on)$"
     r"|(birth|dte)day|(birth|start|end|due|order|ship|sale)date)|[a-z]Da(te|y)(?![a-z])"
 )
 _AMOUNT_NAME = re.compile(r"(?i)(per|to)[ _-]?da(te|y)|/ ?day|\d[ _-]?day")
 # A spreadsheet counts days from 1900. These are the years 1927 to 2064.
 _SERIAL_DAYS = (10_000, 60_000)
+_RECENT_DAYS = (36_526, 47_483)  # the years 2000 to 2029
 # Scripts that put no spaces between words, which are about two characters long.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{2}"
 
@@ -172,6 +173,11 @@ class _Fitter:
                     f"If they are plain numbers, {way_in}."
                 )
                 return self._fit_date(column)
+            if _RECENT_DAYS[0] <= np.nanmin(values) < np.nanmax(values) < _RECENT_DAYS[1]:
+                self.remarks.append(
+                    f"Column {quoted(column.name)} is read as numbers. If they are a "
+                    f"spreadsheet's serial dates, {declaring(column, 'date')}."
+                )
         if not declared and column is self.time:
             return _LeftOut(f"{_BEYOND_TRAINING}. To use it, {way_in}")
         if (coded := np.isnan(every) & ~np.isnan(written)).any():

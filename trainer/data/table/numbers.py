@@ -79,6 +79,8 @@ class NumberReader:
         """The values, with NaN for missing ones. `way_out` ends the message for a stray word."""
         if column.values is not None:
             return column.values
+        if column.ticks is not None:
+            return column.ticks
         values = _read_plain(column)
         if values is None or (
             not column.typed and self._file_mark != "point" and column.holds(".")

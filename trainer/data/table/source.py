@@ -90,13 +90,15 @@ def prepare(spec: TableSpec, task_type: str, fitted: Preprocessing | None) -> Da
     problems.raise_if_any()
 
     examples: dict[str, Examples] = {}
+    resumed = bool(fitted and fitted.digests)
     for key, (table, reader) in tables.items():
         before = len(problems.found)
         with problems.collect():
             examples[key] = encode_examples(table, reader, features, label, notices)
-            if key != TRAIN and not fitted:
+            # A warm start's training file is later data too, for the scales that it takes over.
+            if (fitted or key != TRAIN) and not resumed:
                 check_drift(spec, table, reader, features, label, notices)
-        if fitted and len(problems.found) > before:
+        if resumed and len(problems.found) > before:
             problems.add(key, f"{table.path} is not the data that the run began with.")
     problems.raise_if_any()
 

@@ -200,7 +200,8 @@ HOURS = [datetime(2024, 1, 1) + timedelta(hours=at) for at in range(480)]
 @pytest.mark.parametrize(
     ("times", "width"),
     [
-        (HOURS, 3),
+        (HOURS, 2),
+        ([datetime(2024, 1, 1) + timedelta(days=at) for at in range(0, 960, 2)], 3),
         (list(range(480)), 1),
         ([f"{1980 + at // 12}-{1 + at % 12:02}" for at in range(480)], 3),
     ],

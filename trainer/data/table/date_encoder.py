@@ -14,6 +14,7 @@ from trainer.spec.data.table import DateOrder
 
 Cycle = Literal["year", "month", "week", "day"]
 _CYCLE_DAYS: dict[Cycle, int] = {"year": 365, "month": 30, "week": 7, "day": 1}
+_FEWEST_ROUNDS = 2
 
 
 class DateEncoder(Saved):
@@ -32,11 +33,12 @@ class DateEncoder(Saved):
     @classmethod
     def fit(cls, column: str, seconds: Floats, order: DateOrder, zones: Zones, trend: bool) -> Self:
         known = seconds[~np.isnan(seconds)]
+        # Until a cycle has repeated, the place in it is the trend by another name.
+        longest = np.inf if trend else np.ptp(known) / DAY / _FEWEST_ROUNDS
         cycles = [
             (cycle, NumberEncoder.fit(column, places, normalize=True))
             for cycle, days in _CYCLE_DAYS.items()
-            # Until a cycle has come round, the place in it is the trend by another name.
-            if np.ptp(places := _place_in(cycle, known)) and (trend or np.ptp(known) >= days * DAY)
+            if days <= longest and np.ptp(places := _place_in(cycle, known))
         ]
         moment = NumberEncoder.fit(column, seconds / DAY, normalize=True)
         return cls(moment=moment, trend=trend, cycles=cycles, order=order, zones=zones)

@@ -128,7 +128,7 @@ class CategoryEncoder(Saved):
     def fit(cls, column: Column, counts: Counter[str], rows: Indices) -> Self:
         # New ones are to be expected where many are rare, or where they take turns, as months do.
         rare = sum(count == 1 for count in counts.values())
-        changes = np.count_nonzero(np.diff(column.take(rows).distinct()[1]))
+        changes = int(np.count_nonzero(np.diff(column.take(rows).distinct()[1])))
         complete = 20 * rare < counts.total() and changes > 2 * len(counts)
         return cls(
             column=column.name,

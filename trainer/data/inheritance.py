@@ -14,6 +14,7 @@ from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import name_key, value_key
 from trainer.data.table.encoders import MAX_CATEGORIES, CategoryEncoder
 from trainer.data.table.features import ColumnEncoder, TableFeatures
+from trainer.data.table.vectors import VectorEncoder
 from trainer.data.text.features import TextFeatures
 from trainer.data.text.label import NextToken
 from trainer.data.text.tokenizers import MAX_WORDS, Characters, Tokenizer, Words
@@ -112,7 +113,8 @@ def _table(old: TableFeatures, new: TableFeatures, spec: TableSpec) -> TableFeat
 
 def _is_raw(encoder: ColumnEncoder) -> bool:
     """Whether it was fitted under `data.normalize=false`."""
-    return getattr(encoder, "bounds", ()) is None
+    number = encoder.elements[0] if isinstance(encoder, VectorEncoder) else encoder
+    return getattr(number, "bounds", ()) is None
 
 
 def _with_new_categories(old: CategoryEncoder, new: CategoryEncoder) -> CategoryEncoder:
@@ -123,6 +125,7 @@ def _with_new_categories(old: CategoryEncoder, new: CategoryEncoder) -> Category
         "categories": old.categories + added[:room],
         "flags_other": old.flags_other or new.flags_other or len(added) > room,
         "flags_missing": old.flags_missing or new.flags_missing,
+        "complete": old.complete and new.complete and len(added) <= room,
     }
     return old.model_copy(update=update)
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.data.tables import load, refusal, write
 from tests.images.pictures import classes, prepared, save
-from tests.support import train
+from tests.support import summary, train
 from trainer.data import cache, prepare
 from trainer.data.split import split_rows
 from trainer.spec.data import ArraysSpec, TableSpec, TextSpec
@@ -168,6 +168,7 @@ def test_the_run_and_its_summary_count_the_copies_in_held_out_files(tmp_path):
     files = "data.path=a.csv", "data.valid=b.csv", "data.test=c.csv"
     done = train(*files, "data.label=kind", "steps=2", "run_dir=run", cwd=tmp_path)
     assert "7 of the 17 validation examples are also training examples" in done.stdout
+    assert summary(tmp_path / "run")["also_in_training"] == {"valid": 7, "test": 0}
 
 
 def test_a_held_out_file_is_compared_by_the_training_files_date_order(tmp_path):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.images.pictures import prepared, save
 from tests.support import summary, train
-from trainer.data import Preprocessing, prepare, read_examples, read_inputs
+from trainer.data import Preprocessing, prepare, prepare_like, read_examples, read_inputs
 from trainer.errors import InputError
 from trainer.spec.data import ArraysSpec, ImagesSpec
 
@@ -264,3 +264,19 @@ def test_far_values_do_not_flatten_the_rest_of_an_array(tmp_path, shape, far, ev
     assert np.corrcoef(usual, x[x != far])[0, 1] > 0.95
     saved = Preprocessing.parse(dataset.preprocessing.model_dump_json(), "saved")
     assert prepare(spec, "auto", saved).train.digest() == dataset.train.digest()
+
+
+def test_a_warm_start_on_photographs_still_scales_dim_pictures(tmp_path):
+    earlier = prepared(write_set(tmp_path / "old", 255 * scenes(10), as_type(np.uint8)))
+    spec = ImagesSpec(path=str(write_set(tmp_path / "dim", 120 * scenes(10))))
+    dataset = prepare(spec, "auto")
+    again = prepare_like(earlier.preprocessing, spec, dataset)
+    assert np.array_equal(again.train.inputs, dataset.train.inputs)
+
+
+def test_a_warm_start_refuses_arrays_in_another_range(tmp_path):
+    spec = ArraysSpec(path=str(save_arrays(tmp_path / "a.npz", 255 * scenes(30))))
+    earlier = prepare(spec, "auto").preprocessing
+    save_arrays(tmp_path / "a.npz", scenes(30))
+    with pytest.raises(InputError, match="another unit or range"):
+        prepare_like(earlier, spec, prepare(spec, "auto"))

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Hashable, Iterator
 
 from trainer.data.arrays.features import ArraysFeatures
-from trainer.data.images.features import ImagesFeatures
+from trainer.data.images.features import WHOLE_RANGES, ImagesFeatures
 from trainer.data.labels import ClassLabel, NumberLabel
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.spelling import name_key, value_key
@@ -82,13 +82,19 @@ def _features(old: Features, new: Features, spec: DataSpec) -> Features:
             assert isinstance(spec, ImagesSpec)
             if spec.channels not in ("auto", len(old.mean)):
                 return new
-            own = {"crop", "flip", "column", *(() if spec.size == "auto" else ("height", "width"))}
-            return old.model_copy(update=new.model_dump(include=own))
+            own = {"crop", "flip", "column", "peaks"}
+            own |= set() if spec.size == "auto" else {"height", "width"}
+            # Black and white carry over only from one set of dim or shifted pictures to another.
+            own |= {"levels"} if {old.levels, new.levels} & {None, WHOLE_RANGES} else set()
+            return old.model_copy(update={name: getattr(new, name) for name in own})
         case ArraysFeatures(), ArraysFeatures():
             if len(old.mean) != len(new.mean) or (old.scale is None) != (new.scale is None):
                 return new
             own = {"shape", "inputs_name", "label_name"}
-            return old.model_copy(update=new.model_dump(include=own))
+            # Otherwise the new arrays are checked against the old ones, whose scale they get.
+            if spec.allow_drift or old.shape != new.shape or not (old.peaks or old.columns):
+                own |= {"peaks", "columns"}
+            return old.model_copy(update={name: getattr(new, name) for name in own})
     return new
 
 

@@ -37,6 +37,7 @@ def summarize(
         "result_step": report.get("result_step"),
         "metrics": metrics,
         **comparison(plan.task, classes, {"valid": dataset.valid, "test": dataset.test}, metrics),
+        "also_in_training": {key.removeprefix("data."): n for key, n in dataset.seen.items()},
         **recorder.speed(),
         "faults": recorder.faults,
         "skipped_steps": progress.get("skipped", []),

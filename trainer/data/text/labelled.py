@@ -60,9 +60,7 @@ def prepare(spec: TextSpec, task_type: str, fitted: Preprocessing | None) -> Dat
         names = rows.texts.name, rows.answers.name
         return {TRAIN: rows}
 
-    parts = PartedDataSpec(
-        path=spec.path, valid=spec.valid, test=spec.test, split_seed=spec.split_seed
-    )
+    parts = PartedDataSpec(**{key: getattr(spec, key) for key in PartedDataSpec.model_fields})
     divided = divide(parts, find, task_type, fitted, notices)
     divided = divided.around_copies(_compared, fitted, notices)
     portions = divided.portions
@@ -80,7 +78,9 @@ def read_examples(
 ) -> Split:
     features, label = cast(TextFeatures, fitted.features), label_of(fitted)
     rows = _read(spec, path, key, *_fitted_names(fitted), notices)
-    return _split(labelled(rows, rows.labels(), label, notices), key, features, label, notices)
+    portion = labelled(rows, rows.labels(), label, notices)
+    portion.check_labels(label, spec.allow_drift, notices)
+    return _split(portion, key, features, label, notices)
 
 
 def read_inputs(

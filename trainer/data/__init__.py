@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from trainer.data.dataset import Dataset, Split
 from trainer.data.inheritance import inherited
+from trainer.data.memory import within_memory
 from trainer.data.preprocessing import Preprocessing
 from trainer.spec.data import DataSpec
 
@@ -41,7 +42,8 @@ def prepare(spec: DataSpec, task_type: str, fitted: Preprocessing | None = None)
 
     With `fitted`, as on resume, nothing is fitted again, and data that differs is refused.
     """
-    dataset: Dataset = _source(spec.type).prepare(spec, task_type, fitted)
+    with within_memory("data.path"):
+        dataset: Dataset = _source(spec.type).prepare(spec, task_type, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.
     pa.default_memory_pool().release_unused()
     return dataset if fitted else _with_class_counts(dataset)
@@ -80,7 +82,8 @@ def read_examples(
 
     For a model with no run, such as an ONNX file, `spec` may be of another type than `fitted`.
     """
-    split: Split = _source(fitted.features.type).read_examples(spec, path, key, fitted, notices)
+    with within_memory(key):
+        split: Split = _source(fitted.features.type).read_examples(spec, path, key, fitted, notices)
     return split
 
 
@@ -88,5 +91,7 @@ def read_inputs(
     spec: DataSpec, path: Path, key: str, fitted: Preprocessing, notices: list[str]
 ) -> tuple[NDArray[Any], dict[str, list[str]]]:
     """The inputs of every example at `path`, and columns of text to carry into predictions."""
-    inputs, carried = _source(fitted.features.type).read_inputs(spec, path, key, fitted, notices)
+    source = _source(fitted.features.type)
+    with within_memory(key):
+        inputs, carried = source.read_inputs(spec, path, key, fitted, notices)
     return inputs, carried

@@ -103,6 +103,7 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
     read = ["checkpoint.key_file"]
     if spec.mode in ("eval", "predict"):
         read += ["data.decimal", "data.date_order", "data.sheet", "data.encoding"]
+        read += ["data.header", "data.quotes"]
         read += ["data.missing", "data.time_zone", "data.allow_drift", "threads"]
         read += [f"parallel.{name}" for name in (*DEGREES, "columns", "rows", "layers")]
     if spec.mode == "eval":

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
+from pyarrow import csv, parquet
 
 from tests.data.tables import refusal, write
 from trainer.data import memory, prepare
@@ -127,3 +127,8 @@ def test_a_ulimit_counts(tmp_path, monkeypatch):
     limit = psutil.Process().memory_info().rss + 64 * MIB
     monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
     assert "the limit of ulimit" in refusal(tmp_path, TOO_MUCH["rows"]())["data.path"]
+
+
+def test_a_failed_allocation_is_a_refusal(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv, "read_csv", lambda *_: np.empty(2**60, np.uint8))
+    assert "needs more memory than" in refusal(tmp_path, "a,kind\n1,p\n")["data.path"]

@@ -243,3 +243,14 @@ def test_the_usual_encodings_are_recognized(tmp_path, seed):
     text = as_text([["town", "kind"], *([town, "p"] for town in towns)])
     for encoding in ("utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         assert cells(write(tmp_path, text.encode(encoding)))["town"] == towns, encoding
+
+
+def test_a_later_file_is_read_by_its_own_keys(tmp_path):
+    write(tmp_path, [[["東京", "大阪"][at % 2], "pq"[at % 2]] for at in range(20)])
+    write(tmp_path, 'column_1,note\n大阪,"a\n東京,b\n'.encode("shift_jis"), "new.csv")
+    start = ["data.path=table.csv", "data.header=false", "data.label=column_2", "steps=2"]
+    train(*start, "sink.compile=false", "run_dir=run", cwd=tmp_path)
+    keys = ["data.header=true", "data.quotes=false", "data.encoding=shift_jis"]
+    done = train("mode=predict", "run_dir=run", "input=new.csv", *keys, cwd=tmp_path)
+    assert len(done.stdout.splitlines()) == 3
+    assert "not seen in training" not in done.stderr

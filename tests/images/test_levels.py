@@ -280,3 +280,11 @@ def test_a_warm_start_refuses_arrays_in_another_range(tmp_path):
     save_arrays(tmp_path / "a.npz", scenes(30))
     with pytest.raises(InputError, match="another unit or range"):
         prepare_like(earlier, spec, prepare(spec, "auto"))
+
+
+def test_a_code_that_only_later_arrays_have_is_a_missing_value(tmp_path):
+    x = sensors(np.random.default_rng(0), 60)
+    spec = ArraysSpec(path=str(save_arrays(tmp_path / "a.npz", x)))
+    x[0, 1] = -9999
+    new = save_arrays(tmp_path / "b.npz", x)
+    assert read_inputs(spec, new, "input", prepare(spec, "auto").preprocessing, [])[0][0, 1] == 0

@@ -17,6 +17,8 @@ class ArraysFeatures(Saved):
     """One, or one for each index of the last axis. It also stands in for a NaN."""
     scale: list[Annotated[float, Field(gt=0)]] | None
     """None if the numbers are fed as they are."""
+    codes_below: list[float | None] = Field(default_factory=list)
+    """For each mean, or none: below this, a number of nines such as -9999 is a missing value."""
     encoders: dict[int, NumberEncoder] = Field(default_factory=dict)
     """By index of `mean`, in place of it and `scale`, where far values would flatten the rest."""
     inputs_name: str
@@ -32,6 +34,8 @@ class ArraysFeatures(Saved):
             raise ValueError("the means and scales must be one, or as many as the last axis")
         if not all(0 <= at < len(self.mean) for at in self.encoders):
             raise ValueError("each encoder must be for one of the means")
+        if len(self.codes_below) not in (0, len(self.mean)):
+            raise ValueError("the bounds of codes must be as many as the means")
         if len(self.columns) not in (0, self.shape[-1]):
             raise ValueError("the profiles must be as many as the last axis")
         return self

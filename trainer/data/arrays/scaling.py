@@ -58,16 +58,18 @@ def measure(
     return mean.tolist(), scale.tolist() if normalize else None
 
 
-def fit_encoders(
+def fit_far_values(
     array: StoredArray, rows: Indices, scale: list[float] | None, notices: list[str]
-) -> dict[int, NumberEncoder]:
-    """Those of a table's columns, for the scales that a code or other far values have set."""
+) -> tuple[list[float | None], dict[int, NumberEncoder]]:
+    """The `codes_below` and `encoders` of `ArraysFeatures`, by the rules of a table's columns."""
     if scale is None or len(scale) > MOST_COLUMNS:
-        return {}
+        return [], {}
     whole = len(scale) == 1 and math.prod(array.shape[1:]) > 1
     encoders = {}
-    for at, written in enumerate(some_columns(array, rows, len(scale))):
-        if (below := fit_codes_below(written)) is None:
+    columns = some_columns(array, rows, len(scale))
+    codes_below = list(map(fit_codes_below, columns))
+    for at, (written, below) in enumerate(zip(columns, codes_below, strict=True)):
+        if below is None:
             continue
         values = without_codes(written, below)
         coded = np.isnan(values).sum() > np.isnan(written).sum()
@@ -75,14 +77,14 @@ def fit_encoders(
         flattened = np.ptp(encoder.bounds or 0) > 0 and scale[at] > _FLATTENED * encoder.scale
         # In a sound or a picture, the rare far values may be all that matters.
         if coded or (not whole and (flattened or encoder.knots)):
-            encoders[at] = encoder.model_copy(update={"codes_below": below})
+            encoders[at] = encoder
     if encoders:
         where = "" if len(scale) == 1 else f" at index {listing([*map(str, encoders)])}"
         notices.append(
             f"{array}: some values{where} are far from the others. Codes such as -9999 are read "
             "as the median, and other far values are drawn in."
         )
-    return encoders
+    return codes_below, encoders
 
 
 def store(array: StoredArray, rows: Indices, features: ArraysFeatures) -> cache.Stored:
@@ -92,7 +94,7 @@ def store(array: StoredArray, rows: Indices, features: ArraysFeatures) -> cache.
         raise refuse(str(array), reason)
 
     def identity() -> object:
-        scaling = features.mean, features.scale, features.encoders
+        scaling = features.mean, features.scale, features.codes_below, features.encoders
         return array.digest, cache.rows_digest(rows), scaling
 
     return cache.store((len(rows), *shape), np.float32, _scaled(array, rows, features), identity)
@@ -104,10 +106,9 @@ def _scaled(
     mean, scale = np.array(features.mean), np.array(features.scale or [1.0])
     for block, values in _blocks(array, rows):
         columns = values.reshape(-1, len(mean))
-        apart = {
-            at: encoder.standardized(without_codes(columns[:, at], encoder.codes_below))
-            for at, encoder in features.encoders.items()
-        }
+        for at, below in enumerate(features.codes_below):
+            columns[:, at] = without_codes(columns[:, at], below)
+        apart = {at: each.standardized(columns[:, at]) for at, each in features.encoders.items()}
         np.copyto(values, mean, where=np.isnan(values))
         if features.scale:
             values = (values - mean) / scale

@@ -123,11 +123,13 @@ def _features(fitted: Preprocessing) -> ArraysFeatures:
 def _fit(spec: ArraysSpec, train: Portion[Pair], notices: list[str]) -> ArraysFeatures:
     pair = train.source
     mean, scale = scaling.measure(pair.inputs, train.rows, spec.normalize, notices)
+    codes_below, encoders = scaling.fit_far_values(pair.inputs, train.rows, scale, notices)
     features = ArraysFeatures(
         shape=scaling.example_shape(pair.inputs),
         mean=mean,
         scale=scale,
-        encoders=scaling.fit_encoders(pair.inputs, train.rows, scale, notices),
+        codes_below=codes_below,
+        encoders=encoders,
         inputs_name=pair.inputs_name,
         label_name=pair.label_names[0],
     )

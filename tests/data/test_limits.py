@@ -11,13 +11,14 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
+from PIL import Image
 from pyarrow import csv, parquet
 
 from tests.data.tables import refusal, write
 from trainer.data import memory, prepare
 from trainer.data.table import table_file
 from trainer.errors import InputError
-from trainer.spec.data import TableSpec, TextSpec
+from trainer.spec.data import ArraysSpec, ImagesSpec, TableSpec, TextSpec
 
 MIB = 2**20
 
@@ -95,6 +96,22 @@ def test_texts_must_fit_in_memory(tmp_path, free):
     ):
         with pytest.raises(InputError, match="free memory leaves 16 MiB"):
             prepare(spec, "auto")
+
+
+def test_what_is_known_of_an_arrays_examples_must_fit_in_memory(tmp_path, free):
+    free(64)
+    np.savez_compressed(tmp_path / "a.npz", **dict.fromkeys("xy", np.zeros(MIB, np.uint8)))
+    with pytest.raises(InputError, match=r"1,048,576 examples .* free memory leaves 64 MiB"):
+        prepare(ArraysSpec(path=str(tmp_path / "a.npz")), "auto")
+
+
+def test_a_picture_must_fit_in_memory(tmp_path, free):
+    free(64)
+    for shade, name in enumerate(("dark", "light")):
+        (tmp_path / name).mkdir()
+        Image.new("1", (3000, 3000), shade).save(tmp_path / name / "0.png")
+    with pytest.raises(InputError, match=r"0\.png: .* free memory leaves 64 MiB"):
+        prepare(ImagesSpec(path=str(tmp_path), valid=0.0), "auto")
 
 
 def test_a_text_is_not_copied_for_each_step_of_its_preparation(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 from trainer.engine import kernels
 from trainer.engine.compile import ARITHMETIC
 
-REVIEWED = (2, "47da14eb3e852eaa")
+REVIEWED = (2, "278b36dc492d4c4e")
 """The version, and the source that is known to give its bits."""
 
 _COMPUTE_NOTHING = {"__init__.py", "cache.py", "rehearsal.py", "toolchain.py"}

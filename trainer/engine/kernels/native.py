@@ -81,7 +81,7 @@ def _load(code: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
     descriptor = os.memfd_create("train-library")
     path = Path(f"/proc/self/fd/{descriptor}")
     path.write_bytes(code)
-    return ctypes.CDLL(path, mode)
+    return ctypes.CDLL(str(path), mode)
 
 
 def build_kernels(target: Sequence[str] = ()) -> bytes:

@@ -1,1 +1,17 @@
-"""A declarative trainer on PyTorch. `docs/architecture.md` is the map."""
+"""A declarative trainer. Importing it imports no torch: the public names load on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer.errors import InputError, RunError
+    from trainer.tasks.base import Task
+
+__all__ = ["InputError", "RunError", "Task"]
+_HOMES = {"InputError": "errors", "RunError": "errors", "Task": "tasks.base"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

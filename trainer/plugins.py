@@ -4,8 +4,9 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.spec.custom import TARGET, TargetSpec
@@ -31,18 +32,36 @@ class Plugin:
 
         Its first `positional` arguments are left to `create`.
         """
+        self.parameters: list[str] = []
+        """The names of all the target's arguments, in order."""
         self._key = key
         self._name = spec.target
         self._factory = _locate(f"{key}.{TARGET}", spec.target)
         given = {name: value for name, value in spec.args.items() if name not in _FOR_HYDRA}
         try:
-            parameters = list(inspect.signature(self._factory).parameters.values())[positional:]
+            signature = inspect.signature(self._factory).parameters
+            self.parameters, parameters = list(signature), list(signature.values())[positional:]
         except ValueError:  # written in C, with no signature to check against
             self._arguments = given
             return
         named = {p.name: p for p in parameters if p.kind in _BY_NAME}
         self._arguments = {n: value for n, value in offered.items() if n in named} | given
         self._check(named, any(p.kind is p.VAR_KEYWORD for p in parameters))
+
+    @classmethod
+    def for_function(
+        cls, key: str, spec: TargetSpec, offered: Mapping[str, Any], positional: int
+    ) -> Self:
+        """For a function of `positional` arguments, or a class whose instances are such."""
+        is_class = inspect.isclass(_locate(f"{key}.{TARGET}", spec.target))
+        return cls(key, spec, offered, 0 if is_class else positional)
+
+    def as_function(self) -> Callable[..., Any]:
+        """The function with its arguments bound, or an instance of the class."""
+        if inspect.isclass(self._factory):
+            instance: Callable[..., Any] = self.create()
+            return instance
+        return partial(self._factory, **self._arguments)
 
     def create(self, *positional: Any, **more: Any) -> Any:
         try:

@@ -1,8 +1,62 @@
 """What the data tells a model about itself. `data` and `models` know each other only by this."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+INPUTS, TARGET, WEIGHT = "inputs", "target", "weight"
+"""The fields of every built-in kind of data. A user's dataset of mappings names its own."""
+MEMBERS = "members"
+"""The output of an ensemble in training, `[examples, members, outputs]`: each has its own loss."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One named part of an example."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    padded: bool = False
+    """Its first axis ends in padding, and is cut to the length of each batch."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a task is told about the label."""
+
+    kind: str
+    """`classification`, `multilabel`, `regression` or `language_model`."""
+    field: str = TARGET
+    shape: tuple[int, ...] = ()
+    """Of one example's target."""
+    classes: Sequence[str] = ()
+    counts: Sequence[int] = ()
+    """How often each class or token comes in the training split. Empty if it is not known."""
+    vocabulary: int = 0
+    mean: float = 0.0
+    scale: float = 1.0
+    """A numeric target is `(label - mean) / scale`."""
+    centre: float = 0.0
+    """The mean of the training labels, whether or not they are scaled."""
+
+    @property
+    def width(self) -> int:
+        """The size of the last layer of a model that predicts it."""
+        return self.vocabulary or len(self.classes) or math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    """What a task is told about the data: the role of each field."""
+
+    inputs: Mapping[str, Field]
+    """Every field but the target and the weight."""
+    target: Target | None
+    weight: str | None = None
+    """The field with each example's weight, if there is one."""
+    examples: int = 0
+    """In the training split."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +123,13 @@ Inputs = ArrayInputs | TableInputs | ImageInputs | TokenInputs
 
 @dataclass(frozen=True)
 class Signature:
+    """What a model is told about the data."""
+
     inputs: Inputs
     task: str
+    """The kind of the target, or `none`."""
     outputs: int
-    """The size of the last axis of the model's output."""
+    """The size of the last axis of the model's output. 0 without a target."""
     examples: int
     """In the training split."""
 

@@ -36,6 +36,8 @@ class Progress:
     loss_sum: float = 0.0
     loss_count: float = 0.0
     """Training loss since `log_every` last fell due."""
+    term_sums: dict[str, float | None] = field(default_factory=dict)
+    """Likewise, the sum of each term that the task logs beside its loss. None if not finite."""
     recent_loss: list[float] = field(default_factory=lambda: [0.0, 0.0])
     """Its sum and count since callbacks last decided, whatever `log_every` is."""
     metrics: dict[str, Any] = field(default_factory=dict)

@@ -5,18 +5,23 @@ import io
 
 import numpy as np
 import pytest
+import torch
 
 from tests.data.tables import HEADER, load, sample_rows, two_kinds, write
 from trainer.data import read_inputs
 from trainer.data.predictions import format_predictions, formula_notices
 from trainer.errors import InputError
 from trainer.spec.data import TableSpec
+from trainer.spec.task import AutoTaskSpec
+from trainer.tasks import build_task
 
 TABLE = [HEADER, *sample_rows()]
 
 
 def table_of(outputs, carried, fitted):
-    text = b"".join(format_predictions(np.float32(outputs), carried, fitted)).decode()
+    task, logits = build_task(AutoTaskSpec(), fitted.info), torch.tensor(np.float32(outputs))
+    answers = task.answer(lambda given: given, {"inputs": logits})
+    text = b"".join(format_predictions(answers, carried)).decode()
     return list(csv.reader(io.StringIO(text)))
 
 

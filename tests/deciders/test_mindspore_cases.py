@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import shared
-from trainer.build.assembly import Assembly
+from trainer.build.assembly import ReplicatedAssembly
 from trainer.build.plan import build_plan
 from trainer.launch.request import load_request
 from trainer.runtime.group import Group
@@ -62,7 +62,7 @@ def train(tmp_path_factory):
         tree["optimizer"]["lr"] = case.get("initial_lr", 0.1)
         tree["callbacks"] |= {callback: options, "evaluate_at": {"epochs": listed}}
         plan = copy.deepcopy(plans[task]).under(type(plans[task].spec).model_validate(tree))
-        assembly, rates, weights = Assembly(plan, torch.device("cpu"), Pulse()), [], {}
+        assembly, rates, weights = ReplicatedAssembly(plan, torch.device("cpu"), Pulse()), [], {}
         learner = assembly.learner
 
         def report(rows, lap):

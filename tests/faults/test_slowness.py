@@ -26,7 +26,7 @@ def hide_the_compiler():
 
 def test_slow_compiling_evaluating_and_saving(folder):
     traps = [
-        Trap("trainer.engine.sink:compile_step", dawdle_in_native_code),
+        Trap("trainer.engine.replicated_sink:compile_step", dawdle_in_native_code),
         Trap(harness.EVALUATING, dawdle, rank=1),
         Trap(harness.SAVING, dawdle),
         Trap(harness.STORING_THE_RESULT, dawdle_in_native_code),

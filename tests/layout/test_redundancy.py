@@ -41,8 +41,8 @@ class Layer(nn.Module):
 
 def test_a_model_is_laid_out_as_in_mindspore(cases):
     example, seams = torch.zeros(2, 16), Seams(["*.column"], ["*.row"], ["Layer"])
-    sketch = Sketch(lambda: nn.Sequential(Layer(), Layer()), example)
-    anatomy = Anatomy(sketch, seams, example, vouched=False)
+    sketch = Sketch(lambda: nn.Sequential(Layer(), Layer()), lambda model: example)
+    anatomy = Anatomy(sketch, seams, vouched=False)
     named = [case for case in cases if "column.weight" in case["parameters"]]
     assert len(named) == 21
     for case in named:

@@ -13,7 +13,8 @@ from torch.distributed import FileStore
 
 from tests import support
 from tests.forked import CONTEXT
-from trainer.build.assembly import assemble
+from trainer.build.assembly import ReplicatedAssembly
+from trainer.build.split_assembly import SplitAssembly
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import load_request
 from trainer.parallel import piecewise
@@ -58,8 +59,10 @@ def plan_of(*arguments):
 class Rank:
     def __init__(self, plan, rank, directory):
         self.plan, self.rank, self._directory = plan, rank, directory
-        self.assembly = assemble(plan, torch.device("cpu"), Pulse())
-        self.assembly.take_rank(rank)
+        kind = SplitAssembly if plan.partition else ReplicatedAssembly
+        self.assembly = kind(plan, torch.device("cpu"), Pulse())
+        if plan.partition:
+            self.assembly.take_rank(rank)
         self.group, self._generation = Group(), 0
         self.regroup()
 

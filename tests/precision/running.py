@@ -3,7 +3,7 @@
 import torch
 
 from tests import support
-from trainer.build.assembly import Assembly
+from trainer.build.assembly import ReplicatedAssembly
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import load_request
 from trainer.runtime.group import Group
@@ -28,7 +28,7 @@ def plan_of(*words):
 class Run:
     def __init__(self, *words, compiled=False, schedule=lambda step: 1.0):
         self.plan = plan_of(*words)
-        assembly = Assembly(self.plan, torch.device("cpu"), Pulse())
+        assembly = ReplicatedAssembly(self.plan, torch.device("cpu"), Pulse())
         self.learner, self.sink = assembly.learner, assembly.sink(ranks=1)
         if compiled:
             self.sink.compile()

@@ -11,6 +11,7 @@ import pytest
 
 from tests import support
 from tests.report.pages import SPIKES, Page, made_up, reported, store
+from tests.tasks.making import directions, task_of
 from trainer.report import axes
 from trainer.report.config import differences
 from trainer.report.record import Goal
@@ -213,18 +214,15 @@ def test_secrets_stay_out(tmp_path, monkeypatch):
 
 
 def test_the_report_knows_which_way_every_metric_is_better():
-    from trainer.tasks import Classification, Multilabel, Regression
-    from trainer.tasks.language_model import LanguageModel
-    from trainer.tasks.weights import UNCOUNTED
-
-    tasks = [
-        Classification(3, Classification.menu(3).metrics, UNCOUNTED, None, None),
-        Multilabel(3, Multilabel.menu(False).metrics, UNCOUNTED, None),
-        Regression("mse", Regression.menu().metrics, 0, 1),
-        LanguageModel(3, ["perplexity", "accuracy"], UNCOUNTED),
-    ]
-    for task in tasks:
-        for name, higher in task.directions().items():
+    labels = {
+        "classification": {"classes": "abc"},
+        "multilabel": {"classes": "abc"},
+        "regression": {},
+        "language_model": {"target": {"vocabulary": 3}},
+    }
+    for kind, label in labels.items():
+        task = task_of(kind, **label, metrics=list(task_of(kind, **label).known_metrics()))
+        for name, higher in directions(task).items():
             assert Goal.of(f"valid/{name}").higher_is_better == higher, name
 
 

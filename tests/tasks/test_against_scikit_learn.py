@@ -5,9 +5,8 @@ import pytest
 import torch
 from sklearn import metrics as reference
 
+from tests.tasks.making import directions, measure, task_of
 from trainer.errors import InputError
-from trainer.spec.task import TaskSpec
-from trainer.tasks import ClassCounts, build_task
 
 SCORES = {
     "precision": reference.precision_score,
@@ -18,15 +17,10 @@ SCORES = {
 RANKINGS = {"auc": reference.roc_auc_score, "average_precision": reference.average_precision_score}
 
 
-def task_of(kind, classes, sizes=(), **options):
-    counts = ClassCounts(sum(sizes), sizes)
-    return build_task(TaskSpec(**options), kind, classes, 0.0, 1.0, counts=counts)
-
-
 def assert_measures(expected, kind, logits, true, **options):
     classes = [f"c{at}" for at in range(logits.shape[1])]
     task = task_of(kind, classes, metrics=list(expected), **options)
-    found = task.metrics(task.score(torch.tensor(logits), torch.tensor(true)))
+    found = measure(task, torch.tensor(logits), torch.tensor(true))
     for name, value in expected.items():
         assert found[name] == pytest.approx(value), name
 
@@ -113,7 +107,10 @@ def test_a_positive_class_that_is_nowhere_has_no_score():
     ],
 )
 def test_which_class_is_positive(classes, sizes, positive):
-    assert classes[task_of("classification", classes, sizes).positive_class] == positive
+    assert (
+        classes[task_of("classification", classes, sizes, metrics=["f1"]).positive_class]
+        == positive
+    )
 
 
 def test_a_positive_class_must_be_one_of_two():
@@ -135,4 +132,4 @@ def test_a_positive_class_must_be_one_of_two():
 )
 def test_a_rare_class_gets_metrics_that_show_it(kind, sizes, added):
     task = task_of(kind, list("abc")[: len(sizes)], sizes)
-    assert task.directions().keys() == {"loss", "accuracy", *added}
+    assert directions(task).keys() == {"loss", "accuracy", *added}

@@ -8,12 +8,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from tests import support
+from tests.tasks import making
+from tests.tasks.making import directions, losses, measure
 from trainer.errors import InputError
-from trainer.spec.task import TaskSpec
-from trainer.tasks import ClassCounts, build_task
 
 CLASSES = ["a", "b", "7"]
-COUNTS = ClassCounts(examples=10, by_class=[5, 4, 1])
 TARGETS = {
     "classification": torch.tensor([0] * 5 + [1] * 4 + [2]),
     "multilabel": (torch.arange(10)[:, None] < torch.tensor([5, 4, 1])).to(torch.uint8),
@@ -23,7 +22,7 @@ TARGETS = {
 
 def task_of(kind, classes=CLASSES, **options):
     classes = None if kind == "regression" else classes
-    return build_task(TaskSpec(**options), kind, classes, 0.0, 1.0, counts=COUNTS)
+    return making.task_of(kind, classes or (), [5, 4, 1], **options)
 
 
 def outputs_of(*shape):
@@ -33,8 +32,7 @@ def outputs_of(*shape):
 def test_multilabel_agrees_with_mindspore():
     (case,) = json.loads(support.shared("mindspore/metrics.json").read_text())["multilabel"]
     task = task_of("multilabel", list("abcd"), metrics=list(case["expected"]))
-    scores = task.score(torch.tensor(case["predictions"]) - 0.5, torch.tensor(case["labels"]))
-    metrics = task.metrics(scores)
+    metrics = measure(task, torch.tensor(case["predictions"]) - 0.5, torch.tensor(case["labels"]))
     assert {name: metrics[name] for name in case["expected"]} == pytest.approx(case["expected"])
 
 
@@ -54,11 +52,11 @@ def test_multilabel_metrics_are_what_one_would_count():
         "auc": (1 / 2 + 3 / 4) / 2,
     }
     task = task_of("multilabel", metrics=[*expected, "auc_per_class"])
-    metrics = task.metrics(task.score(logits, true))
+    metrics = measure(task, logits, true)
     assert metrics.pop("auc_per_class") == [0.5, 0.75, None]
     loss = functional.binary_cross_entropy_with_logits(logits, true.float()).item()
     assert metrics == pytest.approx(expected | {"loss": loss})
-    assert [name for name, up in task.directions().items() if not up] == ["loss", "hamming"]
+    assert [name for name, up in directions(task).items() if not up] == ["loss", "hamming"]
 
 
 @pytest.mark.parametrize(
@@ -78,11 +76,11 @@ def test_weighted_losses_are_those_of_torch(kind, wanted, weights):
         expected = functional.binary_cross_entropy_with_logits(
             outputs, targets.float(), pos_weight=torch.tensor(weights)
         )
-    traced = make_fx(lambda *pair: task.losses(*pair), tracing_mode="fake")(outputs, targets)
+    traced = make_fx(lambda *pair: losses(task, *pair), tracing_mode="fake")(outputs, targets)
     assert not traced.graph.find_nodes(op="get_attr"), "a constant keeps a step from compiling"
-    losses, counts = traced(outputs, targets)
-    torch.testing.assert_close(losses.sum() / counts.sum(), expected)
-    assert task.metrics(task.score(outputs, targets))["loss"] == pytest.approx(expected.item())
+    sums, counts = traced(outputs, targets)
+    torch.testing.assert_close(sums.sum() / counts.sum(), expected)
+    assert measure(task, outputs, targets)["loss"] == pytest.approx(expected.item())
 
 
 def test_weights_need_classes_that_exist():
@@ -95,8 +93,8 @@ def test_weights_need_classes_that_exist():
 @pytest.mark.parametrize("kind", TARGETS)
 def test_an_ensemble_has_the_mean_loss_of_its_members(kind):
     task = task_of(kind, class_weights=None if kind == "regression" else "balanced")
-    outputs = outputs_of(10, 4, task.output_width)
-    losses, counts = task.losses(outputs, TARGETS[kind])
-    each = [task.losses(member, TARGETS[kind])[0] for member in outputs.unbind(dim=1)]
+    outputs = outputs_of(10, 4, task.target.width)
+    sums, counts = losses(task, {"members": outputs}, TARGETS[kind])
+    each = [losses(task, member, TARGETS[kind])[0] for member in outputs.unbind(dim=1)]
     torch.testing.assert_close(losses, torch.stack(each).mean(dim=0))
     assert counts.tolist() == [1] * 10

@@ -7,26 +7,17 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests import support
+from tests.tasks.making import directions, losses, measure, task_of
 from trainer.errors import InputError
-from trainer.spec.task import TaskSpec
-from trainer.tasks import build_task
 
 
 def classification(count, metrics="auto", **options):
     classes = [str(at) for at in range(count)]
-    return build_task(TaskSpec(metrics=metrics, **options), "classification", classes, 0.0, 1.0)
+    return task_of("classification", classes, metrics=metrics, **options)
 
 
 def regression(metrics="auto", mean=0.0, scale=1.0, **options):
-    return build_task(TaskSpec(metrics=metrics, **options), "regression", None, mean, scale)
-
-
-def measure(task, outputs, targets, batch_sizes=None):
-    sizes = batch_sizes or [len(targets)]
-    batches = zip(outputs.split(sizes), targets.split(sizes), strict=True)
-    metrics = task.metrics(torch.cat([task.score(*batch) for batch in batches]))
-    assert json.loads(json.dumps(metrics, allow_nan=False)) == metrics
-    return metrics
+    return task_of("regression", target={"mean": mean, "scale": scale}, metrics=metrics, **options)
 
 
 def recorded(kind):
@@ -113,17 +104,17 @@ def test_the_traced_loss_is_the_scored_loss(loss):
         task, targets = regression(loss=loss), torch.tensor([0.0, 1.0])
         outputs = torch.tensor([[0.5], [-2.0]])
         expected = {"mse": [0.25, 9], "mae": [0.5, 3], "huber": [0.125, 2.5]}[loss]
-    traced = make_fx(lambda *batch: task.losses(*batch), tracing_mode="fake")(outputs, targets)
-    losses, counts = traced(outputs, targets)
-    assert losses.tolist() == pytest.approx(expected)
+    traced = make_fx(lambda *batch: losses(task, *batch), tracing_mode="fake")(outputs, targets)
+    sums, counts = traced(outputs, targets)
+    assert sums.tolist() == pytest.approx(expected)
     assert counts.tolist() == [1, 1]
     assert measure(task, outputs, targets)["loss"] == pytest.approx(sum(expected) / 2)
 
 
 def test_each_number_knows_its_direction():
     task = classification(3, ["top_2", "perplexity", "confusion_matrix", "loss"])
-    assert task.directions() == {"loss": False, "top_2": True, "perplexity": False}
-    assert regression().directions() == {"loss": False, "mae": False, "rmse": False, "r2": True}
+    assert directions(task) == {"loss": False, "top_2": True, "perplexity": False}
+    assert directions(regression()) == {"loss": False, "mae": False, "rmse": False, "r2": True}
 
 
 def test_unknown_and_unsuitable_names_are_refused_together():
@@ -133,5 +124,5 @@ def test_unknown_and_unsuitable_names_are_refused_together():
     assert (loss.subject, typo.subject) == ("task.loss", "task.metrics")
     assert "cross_entropy" in loss.reason
     assert 'Did you mean "accuracy"?' in typo.reason
-    assert "metric of regression" in unsuitable.reason
+    assert 'no metric "rmse" for classification' in unsuitable.reason
     assert "with 3 classes" in too_many.reason

@@ -60,5 +60,5 @@ def graphs(monkeypatch):
         _refuse_generator_use(graph)
         return lambda: graph(*tensors)
 
-    monkeypatch.setattr("trainer.engine.sink.compile_step", trace)
+    monkeypatch.setattr("trainer.engine.replicated_sink.compile_step", trace)
     return found

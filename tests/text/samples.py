@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from trainer.build.assembly import Assembly
+from trainer.build.assembly import ReplicatedAssembly
 from trainer.launch.preparation import prepare_run
 from trainer.launch.request import load_request
 from trainer.runtime.group import Group
@@ -75,7 +75,7 @@ def plan_of(*words):
 def trained(*words, steps, compiled=False, sink_size=None):
     """A learner after `steps` steps in this process, and each step's loss sum and count."""
     plan = plan_of(*words, f"steps={steps}")
-    assembly = Assembly(plan, torch.device("cpu"), Pulse())
+    assembly = ReplicatedAssembly(plan, torch.device("cpu"), Pulse())
     sink, losses = assembly.sink(ranks=1), []
     if compiled:
         sink.compile()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.text.samples import GPT, REVIEWS, plan_of, trained
-from trainer.build.assembly import Assembly
+from trainer.build.assembly import ReplicatedAssembly
 from trainer.engine import compile as compiler
 from trainer.engine.evaluate import evaluate
 from trainer.engine.order import batch_of
@@ -124,5 +124,5 @@ def test_a_model_that_uses_the_generator_repeats_itself_and_is_not_compiled(home
     pieces, _ = trained(*SMALL, "micro_batch_size=4", steps=9, sink_size=2)
     assert torch.equal(whole.weights, pieces.weights)
     with pytest.raises(compiler.CompileError, match="draws random numbers") as refusal:
-        Assembly(plan_of(*SMALL), torch.device("cpu"), None).sink(ranks=1).compile()
+        ReplicatedAssembly(plan_of(*SMALL), torch.device("cpu"), None).sink(ranks=1).compile()
     assert refusal.value.inherent  # so the eager run is exact

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 from torch.nn import functional
 
-from trainer.build.assembly import Assembly
+from trainer.build.assembly import ReplicatedAssembly
 from trainer.build.plan import build_plan
 from trainer.engine import feed
 from trainer.engine.order import batch_of
@@ -109,7 +109,7 @@ def plain_loop(plan, make_optimizer):
 
 
 def engine(plan, compiled=False):
-    assembly, rows = Assembly(plan, torch.device("cpu"), Pulse()), []
+    assembly, rows = ReplicatedAssembly(plan, torch.device("cpu"), Pulse()), []
     if compiled:
         assembly.sink(ranks=1).compile()
     assembly.loop(Group(), [], [], lambda: False, lambda new, lap: rows.extend(new)).run()

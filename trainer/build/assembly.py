@@ -1,5 +1,6 @@
 """A plan on a device: the objects that one worker trains with."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.logbook import Logbook
 from trainer.engine.loop import Loop
 from trainer.engine.loss_scale import scaler_for
-from trainer.engine.seal import Seal
+from trainer.engine.replicated_sink import ReplicatedSink
 from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
@@ -28,68 +29,29 @@ from trainer.rundir.logs import Row
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
 from trainer.state import Lap
-from trainer.tasks.diagnostics import Diagnosed
 
 
-def assemble(plan: Plan, device: torch.device, pulse: Pulse) -> "Assembly":
-    if plan.partition is None:
-        return Assembly(plan, device, pulse)
-    from trainer.build.split_assembly import SplitAssembly
+class Assembly(ABC):
+    """A learner with its sink, from which a loop is made for each group of workers."""
 
-    return SplitAssembly(plan, device, pulse)
+    learner: Learner
 
-
-class Assembly:
-    """For a worker that holds the whole model. `SplitAssembly` is for one that holds a part."""
-
-    def __init__(self, plan: Plan, device: torch.device, pulse: Pulse) -> None:
+    def __init__(self, plan: Plan, pulse: Pulse) -> None:
         self.plan = plan
         self.pulse = pulse
-        spec = plan.spec
-        self.learner = Learner(plan.model, plan.optimizer, device, scaler_for(spec), spec.ema)
-        wrapping = Wrapping(plan.model, spec.precision, spec.recompute)
-        self._step = Step(self.learner, plan.task, spec.fault_tolerance.spike_factor, wrapping)
-        self._sinks: dict[int, Sink] = {}
 
-    def take_rank(self, rank: int, initial: bool = True) -> None:
-        """Under a layout, a new rank gets a new learner: with the initial values, or zeros."""
+    @abstractmethod
+    def sink(self, ranks: int) -> Sink:
+        """The sink for a group of so many workers."""
 
-    def bind(self, group: Group) -> None:
-        """Collective. Under a layout, the model computes on the group that was bound last."""
-
-    @property
-    def seal(self) -> Seal | None:
-        """Under a layout, over this rank's weights and slots. Each step checks and renews it."""
-        return None
-
-    def step_totals(self) -> tuple[int, list[float]] | None:
-        """Under a layout: the newest step that was completed here, and what `finish_step` needs."""
-        return None
-
-    def finish_step(self, step: int, totals: list[float]) -> bool:
-        """Update the tensors as other ranks have, if the last collective of `step` broke here."""
-        return False
+    @abstractmethod
+    def bind(self, group: Group) -> Group:
+        """Compute with `group` from now on. Returns its ranks that take different examples."""
 
     @property
     def timeline(self) -> Timeline:
         progress = self.learner.state.progress
         return self.plan.timeline.from_here(progress.step, progress.position)
-
-    def sink(self, ranks: int) -> Sink:
-        """A worker's share of a batch, and so its graph, depends on the size of its group."""
-        if ranks not in self._sinks:
-            plan = self.plan
-            self._sinks = {
-                ranks: Sink(
-                    plan.spec,
-                    self._step,
-                    plan.dataset.train,
-                    plan.division(ranks),
-                    ranks,
-                    self.pulse,
-                )
-            }
-        return self._sinks[ranks]
 
     def loop(
         self,
@@ -139,7 +101,13 @@ class Assembly:
             group=group,
             pulse=self.pulse,
             timeline=timeline,
-            logbook=Logbook(spec.log_every, timeline, steering.schedule, spec.optimizer.lr),
+            logbook=Logbook(
+                spec.log_every,
+                timeline,
+                steering.schedule,
+                spec.optimizer.lr,
+                plan.task.logged_terms,
+            ),
             alarms=Alarms(intervals, stop_requested),
             callbacks=callbacks,
             validate=partial(self.validate, group) if evaluates else None,
@@ -168,17 +136,46 @@ class Assembly:
     ) -> dict[str, Any]:
         """The metrics of `weights` on the held-out splits that the run has."""
         splits = {VALID: self.plan.dataset.valid, TEST: self.plan.dataset.test}
-        task = Diagnosed(self.plan.task) if diagnosed else self.plan.task
-        forward, scorers = self.learner.forward_with(weights), self._scorers(group)
+        forward, scorers = self.learner.forward_with(weights), self.bind(group)
+        task, device = self.plan.task, self.learner.device
         lockstep = self.plan.partition is not None
         metrics: dict[str, Any] = {}
         with self.pulse.slowly("evaluating"):
             for prefix in prefixes:
                 if split := splits[prefix]:
-                    found = evaluate(forward, task, split, self.learner.device, scorers, lockstep)
+                    found = evaluate(
+                        forward,
+                        task,
+                        split,
+                        device,
+                        scorers,
+                        lockstep=lockstep,
+                        diagnosed=diagnosed,
+                    )
                     metrics |= {prefix + name: value for name, value in found.items()}
         return metrics
 
-    def _scorers(self, group: Group) -> Group:
-        """The ranks that take turns at a split's examples."""
+
+class ReplicatedAssembly(Assembly):
+    """For a worker that holds the whole model."""
+
+    def __init__(self, plan: Plan, device: torch.device, pulse: Pulse) -> None:
+        super().__init__(plan, pulse)
+        spec, fields = plan.spec, plan.dataset.train.fields
+        self.learner = Learner(plan.model, plan.optimizer, device, scaler_for(spec), spec.ema)
+        wrapping = Wrapping(plan.model, spec.precision, spec.recompute)
+        spike_factor = spec.fault_tolerance.spike_factor
+        self._step = Step(self.learner, plan.task, fields, spike_factor, wrapping)
+        self._sinks: dict[int, ReplicatedSink] = {}
+
+    def sink(self, ranks: int) -> ReplicatedSink:
+        """A worker's share of a batch, and so its graph, depends on the size of its group."""
+        if ranks not in self._sinks:
+            plan, division = self.plan, self.plan.division(ranks)
+            source = plan.dataset.train
+            sink = ReplicatedSink(plan.spec, self._step, source, division, ranks, self.pulse)
+            self._sinks = {ranks: sink}
+        return self._sinks[ranks]
+
+    def bind(self, group: Group) -> Group:
         return group

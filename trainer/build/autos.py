@@ -9,6 +9,7 @@ from trainer.engine.feed import MAX_BLOCK_STEPS
 from trainer.engine.learner import trainable_sizes
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device
+from trainer.tasks import task_type
 
 # Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
 _COMPILE_SECONDS = 15.0
@@ -34,7 +35,7 @@ def settle_autos(plan: Plan) -> dict[str, Any]:
     sizes = {f"model.{k}": blueprint[k] for k, v in spec.model if v == "auto" and k in blueprint}
     return sizes | {
         "device": choose_device(spec.device, processes).type,
-        "task.type": plan.dataset.task_type,
+        "task.type": task_type(spec.task, plan.task.data),
         "threads": _threads(plan) if spec.threads == "auto" else spec.threads,
         "sink.compile": _compiles(plan),
     }
@@ -79,7 +80,7 @@ def _compiles(plan: Plan) -> bool:
 
 
 def _repays_compiling(plan: Plan) -> bool:
-    if plan.spec.optimizer.type == "custom":
+    if plan.spec.optimizer.type == "custom" or plan.task.averages:
         return False  # it cannot be traced
     timeline = plan.timeline
     steps = timeline.last_step

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from trainer.build.trained import signature_of, task_for
 from trainer.build.warm_start import source_preprocessing
 from trainer.data import Dataset, Preprocessing, prepare, prepare_like
 from trainer.data.cache import confidential
@@ -12,19 +11,17 @@ from trainer.runtime import hub
 from trainer.spec.data import ImagesSpec, TextSpec
 from trainer.spec.model import HuggingFaceSpec
 from trainer.spec.run import RunSpec
-from trainer.spec.task import TaskSpec
 
 
 def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
     with confidential(spec.checkpoint.key_file is not None):
         if fitted:
-            return prepare(spec.data, spec.task.type, fitted)
+            return prepare(spec.data, spec.task.label_request.kind, fitted)
         dataset, earlier = _fit(spec), source_preprocessing(spec)
         if earlier:
             dataset = prepare_like(earlier, spec.data, dataset)
     fitted = dataset.preprocessing
-    task = task_for(spec.model_copy(update={"task": TaskSpec()}), fitted)
-    blueprint = design_model(spec.model, signature_of(fitted, task))
+    blueprint = design_model(spec.model, fitted.signature)
     if earlier and earlier.blueprint.keys() == blueprint.keys():
         # Sizes that follow from the data would not fit the source's weights.
         autos = (name for name in blueprint if getattr(spec.model, name, None) == "auto")
@@ -38,9 +35,11 @@ def _fit(spec: RunSpec) -> Dataset:
         data = data.model_copy(update={"size": _image_size(model) or "auto"})
     takes_models_tokenizer = isinstance(data, TextSpec) and data.tokenizer == "auto"
     if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
-        return prepare(data, spec.task.type)
+        return prepare(data, spec.task.label_request.kind)
     try:
-        return prepare(data.model_copy(update={"tokenizer": model.name}), spec.task.type)
+        return prepare(
+            data.model_copy(update={"tokenizer": model.name}), spec.task.label_request.kind
+        )
     except InputError as error:
         problems = (
             replace(problem, subject="model.name")

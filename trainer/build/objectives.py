@@ -1,8 +1,10 @@
 """The metrics that a run goes by, and which way is better."""
 
+from collections.abc import Iterator
+
 from trainer.data import Dataset
 from trainer.engine.objective import Objective
-from trainer.errors import Problems, did_you_mean
+from trainer.errors import Problem, Problems, did_you_mean
 from trainer.spec.callbacks.deciders import TRAIN_LOSS, MonitoringSpec
 from trainer.spec.run import RunSpec
 from trainer.tasks import Task
@@ -18,15 +20,21 @@ def objective_for(spec: RunSpec, task: Task, callback: MonitoringSpec | None = N
         metric, direction = str(callback.monitor), "auto"
     if callback and callback.direction != "auto":
         direction = callback.direction
-    natural = (_directions(task) | {TRAIN_LOSS: False})[metric]
+    natural = bool(task.higher_is_better(metric.partition("/")[2]))
     higher_is_better = natural if direction == "auto" else direction == "maximize"
     min_gain = abs(callback.min_delta) if callback else 0.0
     return Objective(metric, higher_is_better, min_gain, task.meaning(metric.partition("/")[2]))
 
 
+def numeric_metrics(task: Task) -> list[str]:
+    """The names of what an evaluation gives as one number each, with the loss first."""
+    lists = ("_per_class", "confusion_matrix")
+    return ["loss", *(name for name in task.metric_names if not name.endswith(lists))]
+
+
 def check_metrics(spec: RunSpec, task: Task, dataset: Dataset) -> None:
     """Refuse a metric that the run will never produce."""
-    evaluated = [*_directions(task)]
+    evaluated = [VALID + name for name in numeric_metrics(task)]
     named = {"objective.metric": (spec.objective.metric, evaluated)} | {
         f"callbacks.{name}.monitor": (callback.monitor, [*evaluated, TRAIN_LOSS])
         for name, callback in spec.callbacks.monitoring.items()
@@ -40,10 +48,21 @@ def check_metrics(spec: RunSpec, task: Task, dataset: Dataset) -> None:
                 f"No evaluation of this run gives that metric.{hint}\n"
                 f"It has {', '.join(known)}; task.metrics adds others.",
             )
+    problems.found += _unknown_directions(spec, task, evaluated)
     if dataset.valid is None and spec.checkpoint.best:
         problems.add("checkpoint.best", "It needs a validation set, and data.valid gives none.")
     problems.raise_if_any()
 
 
-def _directions(task: Task) -> dict[str, bool]:
-    return {VALID + name: higher for name, higher in task.directions().items()}
+def _unknown_directions(spec: RunSpec, task: Task, evaluated: list[str]) -> Iterator[Problem]:
+    own = spec.objective
+    watched = {"objective": (own.metric, own.direction)} | {
+        f"callbacks.{name}": (str(callback.monitor), callback.direction)
+        for name, callback in spec.callbacks.monitoring.items()
+        if callback.monitor not in (None, own.metric)
+    }
+    for node, (metric, direction) in watched.items():
+        unknown = task.higher_is_better(metric.removeprefix(VALID)) is None
+        if direction == "auto" and metric in evaluated and unknown:
+            reason = f"Nothing says which way {metric} is better. Set it to minimize or maximize."
+            yield Problem(f"{node}.direction", reason)

@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
-from trainer.build.cost import Cost, measure
 from trainer.build.custom_callbacks import Functions, custom_callbacks, named_functions
 from trainer.build.dataset import dataset_for
 from trainer.build.objectives import check_metrics, objective_for
-from trainer.build.trained import model_for, signature_of, task_for
+from trainer.build.trained import model_for
+from trainer.build.trial import Cost, try_model
 from trainer.callbacks.observer import Observer
 from trainer.checkpoint import checks
 from trainer.data import Dataset, Preprocessing
+from trainer.engine.batch import to_device
 from trainer.engine.callback import Callback
 from trainer.engine.objective import Objective
 from trainer.engine.order import Division
@@ -31,7 +32,8 @@ from trainer.spec.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.spec.interval import Interval
 from trainer.spec.run import RunSpec
 from trainer.spec.schedule import ExponentialSpec
-from trainer.tasks import Task
+from trainer.spec.task import AutoTaskSpec, SupervisedSpec
+from trainer.tasks import Task, build_task
 
 if TYPE_CHECKING:
     from trainer.parallel.partition import Partition
@@ -103,7 +105,7 @@ class Plan:
 
     @property
     def advice(self) -> Advice:
-        advice = advise(self.spec.model, signature_of(self.dataset.preprocessing, self.task))
+        advice = advise(self.spec.model, self.dataset.preprocessing.signature)
         # Early stopping ends a run that learns no more, so its length is only a limit.
         if self.spec.open_ended or self.spec.callbacks.early_stopping:
             return advice
@@ -164,11 +166,7 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
     with problems.collect():
         dataset = dataset_for(spec, fitted)
         fitted = dataset.preprocessing
-        # With a bad loss or metric name, the rest can still be checked on the default task.
-        task = task_for(spec.model_copy(update={"task": type(spec.task)()}), fitted)
-        with problems.collect():
-            task = task_for(spec, fitted)
-            check_metrics(spec, task, dataset)
+        task = _task_for(spec, dataset, problems)
         _check_batches(spec, dataset, problems)
         if spec.parallel.ranks_per_copy > 1:
             _check_layout_keys(spec, problems)
@@ -178,20 +176,45 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
             partition, model = None, model_for(spec, fitted, task)
             with problems.collect():
                 Wrapping(model, spec.precision, spec.recompute)  # for its check of the patterns
-            cost = measure(model, dataset.train, task.output_width)
+            cost = try_model(model, task, dataset, spec.model.type == "custom")
+        if not any(problem.subject.startswith("task") for problem in problems.found):
+            with problems.collect():
+                check_metrics(spec, task, dataset)
+        _check_averaged_loss(spec, task, problems)
         if partition is None or spec.optimizer.type != "custom":
             optimizer = build_optimizer(spec.optimizer, model)
     problems.raise_if_any()
     return Plan(spec, dataset, task, model, cost, optimizer, callbacks, functions, partition)
 
 
+def _task_for(spec: RunSpec, dataset: Dataset, problems: Problems) -> Task:
+    """With a bad loss or metric name, the rest can still be checked on the default task."""
+    data = dataset.preprocessing.info
+    if not isinstance(spec.task, SupervisedSpec):
+        return build_task(spec.task, data)
+    with problems.collect():
+        return build_task(spec.task, data)
+    return build_task(AutoTaskSpec(), data)
+
+
+def _check_averaged_loss(spec: RunSpec, task: Task, problems: Problems) -> None:
+    needs_padding = {
+        "sink.compile": spec.sink.compile is True,
+        "parallel.pipeline": spec.parallel.pipeline > 1,
+    }
+    for key in filter(needs_padding.get, needs_padding) if task.averages else ():
+        reason = "It needs one loss for each example, and the model returns a mean over its batch."
+        problems.add(key, f"{reason} Take no mean in the model, or leave this key out.")
+
+
 def _split_model(spec: RunSpec, dataset: Dataset, task: Task) -> tuple["Partition", Cost]:
     from trainer.build.splitting import partition_for, sketch_for
 
-    fitted, example = dataset.preprocessing, torch.tensor(dataset.train.inputs[[0, -1]])
-    sketch = sketch_for(spec, signature_of(fitted, task), fitted.blueprint, example)
-    cost = measure(sketch.stand_in(), dataset.train, task.output_width)
-    partition = partition_for(spec, sketch, example, min(spec.batch_size, len(dataset.train)))
+    source = dataset.train
+    batch = to_device(source.take(np.array([0, len(source) - 1])), source.fields, None, "cpu")
+    sketch = sketch_for(spec, dataset.preprocessing, task, batch)
+    cost = try_model(sketch.stand_in(), task, dataset, spec.model.type == "custom")
+    partition = partition_for(spec, sketch, min(spec.batch_size, len(source)))
     Wrapping(sketch.model, spec.precision, partition.recomputed(spec.recompute))
     return partition, cost
 

@@ -6,7 +6,6 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from trainer import extras
@@ -17,6 +16,7 @@ from trainer.callbacks.landscape.stops import Stops
 from trainer.callbacks.lineage import Lineage
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.summary import collector
+from trainer.engine.batch import load
 from trainer.engine.callback import Callback
 from trainer.errors import Problems
 from trainer.rundir.files import why_unwritable
@@ -111,7 +111,7 @@ def _collector(station: Station, spec: SummarySpec) -> Callback:
         weight=partial(_whole_weight, station),
         gradients=station.sink.gradients if wants_gradients else None,
         collective=is_split,
-        split=plan.dataset.train,
+        source=plan.dataset.train,
         seed=plan.spec.seed,
         group=station.group,
         pulse=station.pulse,
@@ -142,7 +142,7 @@ def _landscape(station: Station, spec: LandscapeSpec) -> Callback:
         learner=station.learner,
         result=station.result,
         task=plan.task,
-        split=plan.dataset.train,
+        source=plan.dataset.train,
         seed=plan.spec.seed,
         run=station.run,
         group=station.group,
@@ -199,7 +199,7 @@ def _graph(plan: Plan, complain: mishaps.Complain) -> bytes | None:
 
     model = plan.partition.anatomy.sketch.stand_in() if plan.partition else plan.model
     try:
-        graph = graph_of(model, torch.tensor(plan.dataset.train.inputs[:2]))
+        graph = graph_of(model, plan.task.feed(load(plan.dataset.train, slice(2), "cpu")))
     except Exception as error:  # a third party's model may not bear being watched
         complain(f"The graph is left out ({mishaps.reason_of(error)}).")
         return None

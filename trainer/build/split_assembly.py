@@ -4,7 +4,6 @@ import torch
 
 from trainer.build.assembly import Assembly
 from trainer.build.plan import Plan
-from trainer.engine.seal import Seal
 from trainer.parallel.learner import SplitLearner
 from trainer.parallel.partition import Partition
 from trainer.parallel.sink import SplitSink
@@ -27,14 +26,14 @@ class SplitAssembly(Assembly):
     learner: SplitLearner
 
     def __init__(self, plan: Plan, device: torch.device, pulse: Pulse) -> None:
-        self.plan = plan
-        self.pulse = pulse
+        super().__init__(plan, pulse)
         self._device = device
         self._rank: int | None = None
         if plan.partition and plan.partition.most_parameters >= _MANY_PARAMETERS:
             keep_no_freed_memory()
 
     def take_rank(self, rank: int, initial: bool = True) -> None:
+        """Get a new learner if the rank is new: with the initial values, or zeros."""
         if rank == self._rank:
             return
         plan, self._rank = self.plan, None
@@ -46,22 +45,9 @@ class SplitAssembly(Assembly):
         self._sink = SplitSink(plan.spec, self.learner, plan.task, split, division, self.pulse)
         self._rank = rank
 
-    def bind(self, group: Group) -> None:
+    def bind(self, group: Group) -> Group:
         self.learner.relay.bind(group)
+        return self.learner.relay.along("replicas", "shard")
 
     def sink(self, ranks: int) -> SplitSink:
         return self._sink
-
-    @property
-    def seal(self) -> Seal | None:
-        return self._sink.seal
-
-    def step_totals(self) -> tuple[int, list[float]] | None:
-        return self._sink.totals
-
-    def finish_step(self, step: int, totals: list[float]) -> bool:
-        return self._sink.finish_step(step, totals)
-
-    def _scorers(self, group: Group) -> Group:
-        self.bind(group)
-        return self.learner.relay.along("replicas", "shard")

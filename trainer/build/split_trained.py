@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from trainer.build.splitting import partition_for, sketch_for
-from trainer.build.trained import signature_of
 from trainer.checkpoint.regions import Slice
 from trainer.checkpoint.result import Which, read_weights
 from trainer.data import Preprocessing
@@ -15,6 +14,7 @@ from trainer.parallel.partition import Partition
 from trainer.rundir.paths import RunDir
 from trainer.runtime.group import Group
 from trainer.runtime.talk import poll
+from trainer.signature import Field
 from trainer.spec.run import RunSpec
 from trainer.tasks import Task
 
@@ -22,10 +22,11 @@ _ATTEMPTS = 5
 
 
 def partition_to_serve(spec: RunSpec, fitted: Preprocessing, task: Task) -> Partition:
-    inputs = fitted.features.inputs
-    example = torch.ones(2, *inputs.shape, dtype=getattr(torch, inputs.dtype))
-    sketch = sketch_for(spec, signature_of(fitted, task), fitted.blueprint, example)
-    return partition_for(spec, sketch, example, batch_size=spec.parallel.ranks)
+    fields = dict(task.data.inputs)
+    if target := task.data.target:
+        fields[target.field] = Field(target.shape, "int64" if target.classes else "float32")
+    batch = {n: torch.ones(2, *f.shape, dtype=getattr(torch, f.dtype)) for n, f in fields.items()}
+    return partition_for(spec, sketch_for(spec, fitted, task, batch), spec.parallel.ranks)
 
 
 def read_own_slices(

@@ -1,11 +1,10 @@
 """A run's model, opened for use."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.build.preprocessing_file import load_preprocessing
 from trainer.checkpoint.result import Which, read_weights
@@ -14,9 +13,10 @@ from trainer.data import Preprocessing
 from trainer.errors import RunError
 from trainer.models import build_model
 from trainer.rundir.paths import RunDir
-from trainer.signature import Signature
+from trainer.runtime.calling import Forward
 from trainer.spec.run import RunSpec
-from trainer.tasks import ClassCounts, Task, build_task
+from trainer.tasks import Task, build_task
+from trainer.tasks.wiring import connect
 
 
 @dataclass(frozen=True)
@@ -32,31 +32,18 @@ class Trained:
 class Opened:
     """A trained model as a function, whatever computes it."""
 
-    forward: Callable[[Tensor], Tensor]
+    forward: Forward
     device: torch.device
     task: Task
     preprocessing: Preprocessing
     description: str
 
 
-def task_for(spec: RunSpec, fitted: Preprocessing) -> Task:
-    return build_task(
-        spec.task,
-        fitted.task_type,
-        fitted.classes,
-        fitted.target_mean,
-        fitted.target_scale,
-        fitted.vocabulary,
-        ClassCounts(fitted.examples, fitted.class_counts),
-    )
-
-
-def signature_of(fitted: Preprocessing, task: Task) -> Signature:
-    return Signature(fitted.features.inputs, fitted.task_type, task.output_width, fitted.examples)
-
-
 def model_for(spec: RunSpec, fitted: Preprocessing, task: Task) -> nn.Module:
-    return build_model(spec.model, signature_of(fitted, task), fitted.blueprint, spec.seed)
+    """Build the model with its initial weights, and tell `task` what it takes."""
+    model = build_model(spec.model, fitted.signature, fitted.blueprint, spec.seed)
+    connect(task, model)
+    return model
 
 
 def open_trained(spec: RunSpec) -> Trained:
@@ -64,7 +51,7 @@ def open_trained(spec: RunSpec) -> Trained:
     assert spec.run_dir is not None
     run = RunDir(spec.run_dir)
     fitted = load_preprocessing(run, KeyFile(spec.checkpoint.key_file))
-    task = task_for(spec, fitted)
+    task = build_task(spec.task, fitted.info)
     model = model_for(spec, fitted, task)
     tensors, description = read_weights(
         run, spec.checkpoint, cast(Which, spec.weights), averaged=spec.ema.delivered

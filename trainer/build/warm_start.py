@@ -7,7 +7,6 @@ from typing import get_args
 from safetensors import safe_open
 
 from trainer.build.preprocessing_file import load_preprocessing
-from trainer.build.trained import signature_of, task_for
 from trainer.checkpoint import encryption
 from trainer.checkpoint.alignment import Alignment
 from trainer.checkpoint.encrypted_text import decrypt_text
@@ -19,7 +18,6 @@ from trainer.export.weights import PREPROCESSING
 from trainer.models.axes import Role, axes_of
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import RunSpec
-from trainer.spec.task import TaskSpec
 
 
 def source_preprocessing(spec: RunSpec) -> Preprocessing | None:
@@ -45,8 +43,7 @@ def alignment_for(spec: RunSpec, new: Preprocessing) -> Alignment:
     if (earlier := source_preprocessing(spec)) is None:
         return Alignment()
     alignment = Alignment(mismatches=list(mismatches(earlier, new)))
-    plain = spec.model_copy(update={"task": TaskSpec()})
-    signatures = [signature_of(fitted, task_for(plain, fitted)) for fitted in (earlier, new)]
+    signatures = earlier.signature, new.signature
     for role in get_args(Role):
         then, now = (getattr(names_of(fitted), role) for fitted in (earlier, new))
         if then == now or not (then and now):

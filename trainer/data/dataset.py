@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.preprocessing import Preprocessing
+from trainer.data.sources import Arrays, Rows, Source
+from trainer.signature import INPUTS, TARGET, Field
 
 
 @dataclass(frozen=True)
-class Split:
+class Split(Source):
     """Preprocessed examples, along the first axis of each array."""
 
     inputs: NDArray[Any]
@@ -22,18 +24,22 @@ class Split:
     lengths: NDArray[Any] | None = None
     """For padded tokens: what each example's second axis may be cut to. They take few values."""
 
-    def __len__(self) -> int:
-        return len(self.inputs)
-
     @cached_property
-    def buckets(self) -> list[int | None]:
-        """The lengths that a batch can have. None is the examples' own shape."""
-        return [None] if self.lengths is None else np.unique(self.lengths).tolist()
+    def fields(self) -> dict[str, Field]:
+        padded = {INPUTS: self.lengths is not None, TARGET: False}
+        return {
+            name: Field(array.shape[1:], array.dtype.name, padded[name])
+            for name, array in self.arrays.items()
+        }
 
-    def bucket_of(self, rows: NDArray[Any] | slice) -> int | None:
-        return None if self.lengths is None else int(self.lengths[rows].max())
+    @property
+    def arrays(self) -> Arrays:
+        return {INPUTS: self.inputs, TARGET: self.targets}
 
-    def take(self, rows: NDArray[Any]) -> "Split":
+    def take(self, rows: Rows, keys: NDArray[np.int64] | None = None) -> Arrays:
+        return {name: array[rows] for name, array in self.arrays.items()}
+
+    def select(self, rows: NDArray[Any]) -> "Split":
         lengths = None if self.lengths is None else self.lengths[rows]
         return Split(self.inputs[rows], self.targets[rows], self.origins[rows], lengths)
 

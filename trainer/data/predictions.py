@@ -1,16 +1,15 @@
-"""A model's outputs as a table, in the label's own terms."""
+"""Writes a task's answers as a table."""
 
 import csv
 import io
-import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from trainer.data.preprocessing import Preprocessing
 from trainer.wording import quoted
@@ -21,16 +20,17 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 # A sign followed by no operator, name or bracket computes nothing.
 _HARMLESS = re.compile(r"[-+][\d., ]*(?:[eE][-+]?\d+|%)?|[-+=@]+")
 
+Column = NDArray[Any] | list[Any]
+
 
 def format_predictions(
-    outputs: NDArray[Any],
+    answers: Mapping[str, Any],
     carried: Mapping[str, list[str]],
-    fitted: Preprocessing,
     separator: str = ",",
     show: Callable[[str], str] = str,
     header: bool = True,
 ) -> Iterator[bytes]:
-    """Blocks of UTF-8: the carried columns, `prediction`, and a probability for each class.
+    """Blocks of UTF-8: the carried columns, and then the columns of a task's answers.
 
     `show` is applied to all text from the user's files.
     """
@@ -38,22 +38,41 @@ def format_predictions(
     def cell(text: str) -> str:
         return not_a_formula(show(text))
 
-    own = ["prediction", *(f"probability_{name}" for name in fitted.classes or [])]
+    own = answer_columns(answers)
     if header:
-        yield _format_rows([list(map(cell, _apart_from(own, list(carried)) + own))], separator)
-    classes = [cell(name) for name in fitted.classes or []]
+        names = [*_apart_from(list(own), list(carried)), *own]
+        yield _format_rows([list(map(cell, names))], separator)
     step = max(1, _CELLS_AT_ONCE // (len(carried) + len(own)))
-    for start in range(0, len(outputs), step):
+    for start in range(0, len(next(iter(own.values()))), step):
         rows = slice(start, start + step)
-        block = outputs[rows].astype(np.float64)
-        columns = [[cell(text) for text in texts[rows]] for texts in carried.values()]
-        if fitted.task_type == "multilabel":
-            present = (compress(fitted.classes or [], row) for row in (block > 0).tolist())
-            columns.append([cell(_joined(list(names))) for names in present])
-            columns += _probability_columns(np.exp(-np.logaddexp(0, -block)))
-        else:
-            columns += _class_columns(block, classes) if classes else _number_columns(block, fitted)
+        columns = [_cells(column[rows], cell) for column in (*carried.values(), *own.values())]
         yield _format_rows([list(row) for row in zip(*columns, strict=True)], separator)
+
+
+def answer_columns(answers: Mapping[str, Any]) -> dict[str, Column]:
+    """An answer of several numbers for each example becomes `NAME_0`, `NAME_1` and so on."""
+    columns: dict[str, Column] = {}
+    for name, values in answers.items():
+        values = values.numpy(force=True) if isinstance(values, Tensor) else values
+        if isinstance(values, np.ndarray) and values.shape[1:] not in ((), (1,)):
+            flat = values.reshape(len(values), math.prod(values.shape[1:]))
+            columns |= {f"{name}_{at}": column for at, column in enumerate(flat.T)}
+        else:
+            columns[name] = values.ravel() if isinstance(values, np.ndarray) else list(values)
+    return columns
+
+
+def first_not_finite(answers: Mapping[str, Any]) -> int | None:
+    """The first example whose answer holds a NaN or an infinity."""
+    rows = []
+    for values in answers.values():
+        if isinstance(values, Tensor):
+            rows += (~values.isfinite()).nonzero()[:1, 0].tolist()
+        else:
+            rows += [
+                at for at, v in enumerate(values) if isinstance(v, float) and not math.isfinite(v)
+            ]
+    return min(rows, default=None)
 
 
 def formula_notices(carried: Mapping[str, list[str]], fitted: Preprocessing) -> list[str]:
@@ -68,29 +87,16 @@ def formula_notices(carried: Mapping[str, list[str]], fitted: Preprocessing) -> 
     ]
 
 
-def _class_columns(logits: NDArray[np.float64], classes: list[str]) -> list[list[str]]:
-    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    probabilities = weights / weights.sum(axis=1, keepdims=True)
-    predicted = [classes[at] for at in logits.argmax(axis=1).tolist()]
-    return [predicted, *_probability_columns(probabilities)]
+def _cells(column: Column, cell: Callable[[str], str]) -> list[str]:
+    if isinstance(column, np.ndarray):
+        if column.dtype.kind == "f":
+            return [f"{value:.{_DIGITS}g}" for value in column.tolist()]
+        column = column.tolist()
+    return [cell(value) if isinstance(value, str) else _written(value, cell) for value in column]
 
 
-def _probability_columns(probabilities: NDArray[np.float64]) -> list[list[str]]:
-    return [[f"{value:.{_DIGITS}g}" for value in column] for column in probabilities.T.tolist()]
-
-
-def _joined(names: list[str]) -> str:
-    """A row's classes, as a label column may hold them."""
-    if any(";" in name for name in names):
-        return json.dumps(names, ensure_ascii=False)
-    return ";".join(names)
-
-
-def _number_columns(outputs: NDArray[np.float64], fitted: Preprocessing) -> list[list[str]]:
-    values = outputs[:, 0] * fitted.target_scale + fitted.target_mean
-    # Digits are counted from the label's spread, which may be far smaller than its mean.
-    decimals = _DIGITS - math.floor(math.log10(fitted.target_scale))
-    return [[repr(round(value, decimals)) for value in values.tolist()]]
+def _written(value: Any, cell: Callable[[str], str]) -> str:
+    return repr(value) if type(value) in (int, float) else cell(str(value))
 
 
 def _apart_from(own: list[str], names: list[str]) -> list[str]:

@@ -17,6 +17,8 @@ from trainer.data.text.features import TextFeatures
 from trainer.data.text.label import NextToken
 from trainer.errors import refuse
 from trainer.rundir.files import write_json
+from trainer.signature import INPUTS, DataInfo, Signature, Target, TokenInputs
+from trainer.signature import Field as ExampleField
 
 FORMAT: Final = 2
 
@@ -47,6 +49,32 @@ class Preprocessing(Saved):
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.features.inputs.shape
+
+    @property
+    def info(self) -> DataInfo:
+        """The data as a task sees it."""
+        inputs, classes = self.features.inputs, self.classes or ()
+        padded = isinstance(inputs, TokenInputs) and inputs.padding is not None
+        shapes = {"multilabel": (len(classes),), "language_model": inputs.shape}
+        target = Target(
+            kind=self.task_type,
+            shape=shapes.get(self.task_type, ()),
+            classes=classes,
+            counts=self.class_counts,
+            vocabulary=self.vocabulary or 0,
+            mean=self.target_mean,
+            scale=self.target_scale,
+            centre=self.target_mean,
+        )
+        fields = {INPUTS: ExampleField(inputs.shape, inputs.dtype, padded)}
+        return DataInfo(fields, target, examples=self.examples)
+
+    @property
+    def signature(self) -> Signature:
+        """The data as a model sees it."""
+        target = self.info.target
+        kind, width = (target.kind, target.width) if target else ("none", 0)
+        return Signature(self.features.inputs, kind, width, self.examples)
 
     @property
     def task_type(self) -> str:

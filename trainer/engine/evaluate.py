@@ -1,79 +1,106 @@
 """Running a model over examples without training it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from trainer.data.dataset import Split
+from trainer.data.sources import Arrays, Rows, Source
+from trainer.engine.batch import load, to_device
+from trainer.engine.order import Integers
+from trainer.runtime.calling import Forward, call
+from trainer.runtime.device import seed_generator
 from trainer.runtime.group import Group
-from trainer.tasks.base import Task
-
-Forward = Callable[[Tensor], Tensor]
+from trainer.signature import DataInfo
+from trainer.tasks.base import Answers, Task
+from trainer.tasks.losses import ExampleLosses, example_losses
+from trainer.tasks.scoring import Scores, score_batch, summarize
 
 _MOST_EXAMPLES = 512
 _MOST_VALUES = 2**19
-_MOST_TOKENS = 2**10
-
+_VALUES_PER_TOKEN = 2**9
 _ALONE = Group()
 
 
-def chunk_size(inputs: NDArray[Any]) -> int:
+def chunk_size(data: DataInfo) -> int:
     """Examples in a forward pass. It follows from the data, so no metric depends on the workers."""
     # A token becomes far more numbers than a pixel or a cell does.
-    budget = _MOST_TOKENS if inputs.dtype.kind == "i" else _MOST_VALUES
-    return max(1, min(_MOST_EXAMPLES, budget // math.prod(inputs.shape[1:])))
+    values = sum(
+        math.prod(field.shape) * (_VALUES_PER_TOKEN if field.dtype.startswith("int") else 1)
+        for field in data.inputs.values()
+    )
+    return max(1, min(_MOST_EXAMPLES, _MOST_VALUES // max(values, 1)))
 
 
-def _chunks(inputs: NDArray[Any]) -> list[slice]:
-    size = chunk_size(inputs)
-    return [slice(start, start + size) for start in range(0, max(len(inputs), 1), size)]
+def _chunks(data: DataInfo, examples: int) -> list[slice]:
+    size = chunk_size(data)
+    return [slice(start, start + size) for start in range(0, max(examples, 1), size)]
 
 
 @torch.no_grad()
 def evaluate(
     forward: Forward,
     task: Task,
-    split: Split,
+    source: Source,
     device: torch.device,
     group: Group = _ALONE,
+    *,
     lockstep: bool = False,
+    diagnosed: bool = False,
+    rows: Integers | None = None,
 ) -> dict[str, Any]:
-    """The task's metrics over a split. The ranks take turns at chunks, and all get the result.
+    """The task's metrics over a source, or some `rows`. All ranks take turns, and get the result.
 
-    With `lockstep`, every rank calls `forward` equally often, as a split model needs.
+    With `lockstep`, every rank calls `forward` equally often, as a sharded model needs.
     """
 
-    def score(rows: slice) -> Tensor:
-        inputs = torch.tensor(split.inputs[rows], device=device)
-        targets = torch.tensor(split.targets[rows], device=device)
-        return task.score(forward(inputs[:, : split.bucket_of(rows)]), targets).cpu()
+    def score(chunk: slice) -> Scores:
+        batch = load(source, chunk if rows is None else rows[chunk], device)
+        seed_generator(device, chunk.start)  # for a model that samples in evaluation too
+        return score_batch(task, call(forward, task.feed(batch)), batch)
 
-    chunks = _chunks(split.inputs)
-    own = [(rows, score(rows)) for rows in chunks[group.rank :: group.size]]
+    count = len(source if rows is None else rows)
+    chunks = _chunks(task.data, count)
+    own = [(chunk, score(chunk)) for chunk in chunks[group.rank :: group.size]]
     idles = not own or (lockstep and len(own) * group.size < len(chunks))
-    width = (score(slice(1)) if idles else own[0][1]).shape[1]
-    scores = torch.zeros(len(split), width, dtype=torch.float64)
-    for rows, found in own:
-        scores[rows] = found
+    sample = score(slice(0, 1)) if idles else own[0][1]
+    scores = torch.zeros(count, sample.rows.shape[1], dtype=torch.float64)
+    for chunk, found in own:
+        scores[chunk] = found.rows.cpu()
     group.sum(scores)  # exact, as each row comes from one rank
-    return task.metrics(scores)
+    return summarize(task, Scores(scores, sample.sums), diagnosed)
 
 
 @torch.no_grad()
+def losses_of(
+    forward: Forward, task: Task, source: Source, rows: Integers, device: torch.device
+) -> ExampleLosses:
+    """The loss of each of some examples, on the CPU."""
+
+    def losses(chosen: Rows) -> ExampleLosses:
+        batch = load(source, chosen, device)
+        seed_generator(device, 0)
+        return example_losses(task, call(forward, task.feed(batch)), batch)
+
+    sums, counts, _ = zip(*(losses(rows[c]) for c in _chunks(task.data, len(rows))), strict=True)
+    return ExampleLosses(torch.cat(sums).cpu(), torch.cat(counts).cpu(), {})
+
+
 def predict(
     forward: Forward,
-    inputs: NDArray[Any],
+    task: Task,
+    inputs: Arrays,
     device: torch.device,
-    lengths: NDArray[Any] | None = None,
-) -> Tensor:
-    """The model's raw outputs, on the CPU. `lengths` are as in a `Split`."""
-
-    def outputs(rows: slice) -> Tensor:
-        length = None if lengths is None else lengths[rows].max()
-        return forward(torch.tensor(inputs[rows, :length], device=device)).cpu()
-
-    return torch.cat([outputs(rows) for rows in _chunks(inputs)])
+    lengths: NDArray[np.int64] | None = None,
+) -> Iterator[Answers]:
+    """The task's answers, a forward pass at a time. `lengths` are as in a `Source`."""
+    for chunk in _chunks(task.data, len(next(iter(inputs.values())))):
+        length = None if lengths is None else int(lengths[chunk].max(initial=1))
+        arrays = {name: array[chunk] for name, array in inputs.items()}
+        seed_generator(device, chunk.start)
+        with torch.no_grad():
+            answers = task.answer(forward, to_device(arrays, task.data.inputs, length, device))
+        yield answers

@@ -1,5 +1,6 @@
 """Getting examples to the step: a block of steps at a time, resident or prefetched."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.dataset import Split
+from trainer.data.sources import Source
 from trainer.engine.order import Division, Integers
 from trainer.runtime.device import free_bytes
 from trainer.spec.execution import SinkSpec
@@ -29,32 +30,39 @@ class Feed:
     """
 
     def __init__(
-        self, split: Split, division: Division, spec: SinkSpec, device: torch.device
+        self, source: Source, division: Division, spec: SinkSpec, device: torch.device
     ) -> None:
-        self._split = split
+        self._source = source
         self._device = device
-        size = split.inputs.nbytes + split.targets.nbytes
+        arrays, fields = source.arrays, source.fields
+        each = sum(math.prod(f.shape) * np.dtype(f.dtype).itemsize for f in fields.values())
         room = free_bytes(device)
         # A file that is mapped, or a view whose rows overlap, would have to be copied whole.
-        in_memory = split.inputs.flags.c_contiguous and not isinstance(split.inputs, np.memmap)
-        fits = in_memory and (room is None or size < room / 4)
-        self.resident = fits if spec.resident == "auto" else spec.resident
+        in_memory = all(
+            array.flags.c_contiguous and not isinstance(array, np.memmap)
+            for array in arrays.values()
+        )
+        fits = in_memory and (room is None or each * len(source) < room / 4)
+        whole = arrays.keys() == fields.keys()
+        self.resident = whole and (fits if spec.resident == "auto" else spec.resident)
         self._depth = 0 if self.resident else spec.prefetch
 
         per_step = division.passes * division.micro
-        limit = _MAX_BLOCK_EXAMPLES if self.resident else _MAX_STAGED_BYTES * len(split) // size
+        limit = _MAX_BLOCK_EXAMPLES if self.resident else _MAX_STAGED_BYTES // each
         self.capacity = max(1, min(MAX_BLOCK_STEPS, limit // per_step))
         shape = (self.capacity * division.passes, division.micro)
         self.rows = torch.arange(self.capacity * per_step, device=device).view(shape)
         self.keys = torch.zeros(shape, dtype=torch.int64, device=device)
         self.seeds: list[int] = []
         """The first key of each of the block's passes, where the host can read it for free."""
-        arrays = [split.inputs, split.targets]
         if not self.resident:
-            arrays = [np.zeros((self.rows.numel(), *a.shape[1:]), a.dtype) for a in arrays]
-        self.inputs, self.targets = (
-            torch.from_numpy(np.require(a, requirements=["C", "W"])).to(device) for a in arrays
-        )
+            arrays = {
+                n: np.zeros((self.rows.numel(), *f.shape), f.dtype) for n, f in fields.items()
+            }
+        self.tables = {
+            name: torch.from_numpy(np.require(arrays[name], requirements=["C", "W"])).to(device)
+            for name in fields
+        }
 
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._ahead: deque[tuple[range, Future[list[Tensor]]]] = deque()
@@ -77,7 +85,7 @@ class Feed:
         else:
             self._ahead.clear()
             prepared = self._prepare(block)
-        tables = [self.keys, self.rows] if self.resident else [self.keys, self.inputs, self.targets]
+        tables = [self.keys, *([self.rows] if self.resident else self.tables.values())]
         for table, content in zip(tables, prepared, strict=True):
             table[: len(content)].copy_(content, non_blocking=True)
         self._block, self.seeds = block, prepared[0][:, 0].tolist()
@@ -95,6 +103,6 @@ class Feed:
         rows, keys = self._planner(block)
         if self.resident:
             return [torch.from_numpy(keys), torch.from_numpy(rows)]
-        arrays = [keys, self._split.inputs[rows.ravel()], self._split.targets[rows.ravel()]]
-        tensors = [torch.from_numpy(array) for array in arrays]
+        taken = self._source.take(rows.ravel(), keys.ravel())
+        tensors = [torch.from_numpy(array) for array in (keys, *map(taken.get, self.tables))]
         return [t.pin_memory() for t in tensors] if self._device.type == "cuda" else tensors

@@ -1,6 +1,6 @@
 """A model and its optimizer's state, laid out for the step."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from trainer.engine.carried_state import CarriedState
 from trainer.engine.loss_scale import LossScaler
 from trainer.engine.update import new_carried, scaling_row
 from trainer.optim.optimizer import Optimizer, by_name
+from trainer.runtime.calling import Forward, Outputs
 from trainer.spec.precision import EmaSpec
 from trainer.state import BEST, MODEL, OPTIMIZER
 
@@ -82,17 +83,16 @@ class Learner:
             return {}
         return scaling_row(*map(float, self.scaler.logged(self.carried.scaling)))
 
-    def forward_with(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+    def forward_with(self, tensors: Mapping[str, Tensor]) -> Forward:
         """The model in evaluation mode, on `current`, `average` or `best`."""
         on_device = {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
-        def forward(inputs: Tensor) -> Tensor:
+        def forward(*args: Tensor, **kwargs: Tensor) -> Outputs:
             self.model.eval()
             try:
-                outputs: Tensor = functional_call(self.model, on_device, inputs, tie_weights=False)
+                return functional_call(self.model, on_device, args, kwargs, tie_weights=False)
             finally:
                 self.model.train()
-            return outputs
 
         return forward
 

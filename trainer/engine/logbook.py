@@ -5,6 +5,7 @@ from typing import Any
 
 from trainer.engine.timeline import Timeline
 from trainer.optim.schedules import Schedule
+from trainer.rundir.files import finite_or_none
 from trainer.rundir.logs import Row
 from trainer.spec.interval import Interval
 from trainer.state import Progress
@@ -13,21 +14,32 @@ from trainer.state import Progress
 class Logbook:
     """Losses are added up step by step, so no row depends on where sinks were cut."""
 
-    def __init__(self, every: Interval, timeline: Timeline, schedule: Schedule, lr: float) -> None:
+    def __init__(
+        self,
+        every: Interval,
+        timeline: Timeline,
+        schedule: Schedule,
+        lr: float,
+        terms: Sequence[str] = (),
+    ) -> None:
         self._every = every
         self._timeline = timeline
         self._schedule = schedule
         self._lr = lr
+        self._terms = terms
 
     def book(self, progress: Progress, losses: Sequence[Sequence[float]]) -> list[Row]:
-        """Advance by a step for each (sum, count). The last one's row is left to `settle`."""
+        """Advance a step for each (sum, count, terms). The last row is left to `settle`."""
         rows = []
         last = progress.step + len(losses)
         due = self._timeline.next_due(self._every, progress.step)
-        for total, count in losses:
+        for total, count, *terms in losses:
             progress.step += 1
             progress.loss_sum += total
             progress.loss_count += count
+            for name, term in zip(self._terms, terms, strict=False):  # a skipped step has none
+                before = progress.term_sums.get(name, 0.0)
+                progress.term_sums[name] = None if before is None else finite_or_none(before + term)
             if progress.step == due != last:
                 rows.append(self._row(progress.step) | self._take_loss(progress, reset=True))
                 due = self._timeline.next_due(self._every, progress.step)
@@ -53,9 +65,10 @@ class Logbook:
         return {"step": step, "epoch": self._timeline.epoch(step), "lr": lr}
 
     def _take_loss(self, progress: Progress, reset: bool) -> Row:
-        loss = (
-            {"train/loss": progress.loss_sum / progress.loss_count} if progress.loss_count else {}
-        )
+        sums, count = {"loss": progress.loss_sum, **progress.term_sums}, progress.loss_count
         if reset:
             progress.loss_sum = progress.loss_count = 0.0
-        return loss
+            progress.term_sums = {}
+        if not count:
+            return {}
+        return {f"train/{name}": total and total / count for name, total in sums.items()}

@@ -88,7 +88,7 @@ class Loop:
             row |= trip.scaling[row["step"] - first]
         if trip.losses:
             progress.add_recent(trip.losses)
-            total, count = (sum(column) for column in zip(*trip.losses, strict=True))
+            total, count, *_ = (sum(column) for column in zip(*trip.losses, strict=True))
             lap = Lap(
                 step=progress.step,
                 epoch=self.timeline.epoch(progress.step),

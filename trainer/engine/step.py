@@ -4,18 +4,20 @@ No number that changes from step to step is a Python value here: a cursor picks 
 examples and learning rate from tables, and its loss goes into another.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from trainer.engine.batch import MicroBatch, gather, sum_losses, unpadded
 from trainer.engine.learner import Learner
-from trainer.engine.order import PADDING
 from trainer.engine.update import Carried, Contribution, Ledger, Update, change_of, row_at
 from trainer.engine.wrapping import Wrapping
+from trainer.runtime.calling import call
 from trainer.runtime.eager import is_readable
+from trainer.signature import Field
 from trainer.tasks.base import Task
 
 
@@ -26,10 +28,10 @@ class Operands(NamedTuple):
     constants: dict[str, Tensor]
     ledger: Ledger
 
-    inputs: Tensor
-    targets: Tensor
+    tables: dict[str, Tensor]
+    """The examples, by field."""
     rows: Tensor
-    """Per pass, indices into `inputs` and `targets`."""
+    """Per pass, indices into `tables`."""
     keys: Tensor
     """Per pass, each example's key for noise, or `PADDING`."""
     pass_cursor: Tensor
@@ -47,24 +49,18 @@ class Operands(NamedTuple):
         return self.ledger.step_cursor
 
 
-class Batch(NamedTuple):
-    """The examples of one pass."""
-
-    inputs: Tensor
-    targets: Tensor
-    keys: Tensor
-
-
 class Step:
     def __init__(
         self,
         learner: Learner,
         task: Task,
+        fields: Mapping[str, Field],
         spike_factor: float | None,
         wrapping: Wrapping | None = None,
     ) -> None:
         self.learner = learner
         self.task = task
+        self._fields = fields
         self.update = Update(learner.optimizer, spike_factor, learner.scaler, learner.ema)
         self._wrapping = wrapping or Wrapping(learner.model)
         self._held: list[Contribution] = []
@@ -73,7 +69,7 @@ class Step:
             name: p for name, p in learner.model.named_parameters() if p.requires_grad
         }
         buffer_sizes = [buffer.numel() for buffer in learner.buffers.values()]
-        self._bucket_parts = [learner.weights.numel(), *buffer_sizes, 1, 1, 1]
+        self._bucket_parts = [learner.weights.numel(), *buffer_sizes, 2 + len(task.logged_terms), 1]
         self.bucket_size = sum(self._bucket_parts)
 
     def whole(self, on: Operands, length: int | None = None) -> None:
@@ -85,13 +81,14 @@ class Step:
         part, scaler = self._next_contribution(on, length), self.learner.scaler
         may_overflow = scaler and scaler.spec.drop_overflow_update
         probe = part.loss if may_overflow else part.gradient.sum() + part.loss
-        pieces = [part.gradient, *part.buffer_changes, part.loss, part.weight, probe]
+        pieces = [part.gradient, *part.buffer_changes, part.loss, part.weight, *part.terms, probe]
         on.bucket.copy_(torch.cat([piece.reshape(-1) for piece in pieces]))
 
     def apply(self, on: Operands) -> None:
         """Update from the bucket, once it holds the sum over passes and ranks."""
-        gradient, *changes, loss, count, _ = on.bucket.split(self._bucket_parts)
-        self._update(on, Contribution(gradient, changes, loss[0], count[0]))
+        gradient, *changes, sums, _ = on.bucket.split(self._bucket_parts)
+        loss, count, *terms = sums.unbind()
+        self._update(on, Contribution(gradient, changes, loss, count, terms))
 
     def hold(self, on: Operands, length: int | None = None) -> None:
         """The first half of `whole`, which changes no state. It cannot be traced."""
@@ -100,7 +97,7 @@ class Step:
     def apply_held(self, on: Operands) -> None:
         self._update(on, self._held.pop())
 
-    def trial(self, batch: Batch) -> Contribution:
+    def trial(self, batch: MicroBatch) -> Contribution:
         """An eager pass at the present weights, which changes no state. No loss scale is in it."""
         learner = self.learner
         one = torch.ones((), device=learner.device)
@@ -113,19 +110,17 @@ class Step:
 
     def _next_contribution(self, on: Operands, length: int | None) -> Contribution:
         rows, keys = row_at(on.rows, on.pass_cursor), row_at(on.keys, on.pass_cursor)
-        inputs = on.inputs.index_select(0, rows)
-        if length is not None:
-            inputs = inputs[:, :length]
-        batch = Batch(inputs, on.targets.index_select(0, rows), keys)
+        batch = MicroBatch(gather(on.tables, rows, self._fields, length), keys)
         part = self._contribution(on.state, on.constants, batch, on.injected_factor)
         cursor = on.pass_cursor.numpy() if is_readable(on.pass_cursor) else on.pass_cursor
         cursor += 1
         return part
 
     def _contribution(
-        self, state: Carried, constants: dict[str, Tensor], batch: Batch, factor: Tensor
+        self, state: Carried, constants: dict[str, Tensor], batch: MicroBatch, factor: Tensor
     ) -> Contribution:
-        scaler = self.learner.scaler
+        scaler, task = self.learner.scaler, self.task
+        batch = unpadded(batch) if task.averages else batch
         buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
         if state is self.learner.carried:  # its weights are in the model already
             leaves, swapped = self._parameters, buffers
@@ -136,21 +131,16 @@ class Step:
 
         def both_passes() -> Contribution:
             with self._wrapping.forward_pass(batch.keys):
-                outputs = self.learner.model(batch.inputs)
-            losses, counts = self.task.losses(outputs, batch.targets)
-            readable = is_readable(batch.keys)
-            if not readable or PADDING in batch.keys.numpy():
-                real = batch.keys != PADDING
-                losses, counts = torch.where(real, losses, 0), counts * real
-            loss, count = losses.sum(), counts.sum().float()
-            scaled = loss if readable and factor.item() == 1 else loss * factor
+                outputs = call(self.learner.model, task.feed(batch.fields))
+            loss, count, terms = sum_losses(task, outputs, batch)
+            scaled = loss if is_readable(factor) and factor.item() == 1 else loss * factor
             if scaler:
                 # An injected fault shows in the loss too, or it would pass for an overflow.
                 loss, scaled = scaled, scaled * scaler.factor(state.scaling)
             gradients = torch.autograd.grad(scaled, list(leaves.values()), materialize_grads=True)
             changes = [change_of(old, buffers[name]) * count for name, old in state.buffers.items()]
             gradient = torch.cat([gradient.flatten() for gradient in gradients])
-            return Contribution(gradient, changes, loss.detach(), count)
+            return Contribution(gradient, changes, loss.detach(), count, terms)
 
         tensors = {f"model.{name}": tensor for name, tensor in swapped.items()}
         with self._wrapping.installed():

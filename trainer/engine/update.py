@@ -4,7 +4,7 @@ It is elementwise but for the gradient's norm, so it serves a slice of the weigh
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trainer.engine.loss_scale import LOGGED, LossScaler
+from trainer.engine.scalars import Scalar, Scalars, scalars_for
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Schedule
 from trainer.runtime.eager import is_readable
@@ -41,6 +42,8 @@ class Contribution(NamedTuple):
     loss: Tensor
     weight: Tensor
     """The count of what the loss is summed over."""
+    terms: Sequence[Tensor] = ()
+    """Further sums, which are only logged."""
 
 
 class Carried(NamedTuple):
@@ -69,13 +72,14 @@ class Ledger(NamedTuple):
     verdict: Tensor
     """Once it is not `GOOD` it stays so, and further steps change no state."""
     results: Tensor
-    """Per step, `_RESULTS` and what the scaler logs."""
+    """Per step, `_RESULTS`, what the scaler logs, and the task's terms."""
 
 
 class Outcome(NamedTuple):
     """A sink's completed steps, and the verdict on the one after them."""
 
     losses: list[list[float]]
+    """For each: the loss's sum, its count, and the sum of each term."""
     norms: list[float | None]
     scaling: list[dict[str, float]]
     verdict: Verdict
@@ -115,15 +119,15 @@ class Update:
         self.spike_factor = spike_factor
         self.scaler = scaler
         self.ema = ema
+        self._first_term = len(_RESULTS) + (len(LOGGED) if scaler else 0)
 
-    def new_ledger(self, steps: int, device: torch.device) -> Ledger:
-        results = len(_RESULTS) + (len(LOGGED) if self.scaler else 0)
+    def new_ledger(self, steps: int, device: torch.device, terms: int = 0) -> Ledger:
         return Ledger(
             numbers=torch.zeros(steps, len(self.optimizer.numbers(1, 1.0)), device=device),
             step_cursor=torch.zeros(1, dtype=torch.int64, device=device),
             update_cursor=torch.zeros(1, dtype=torch.int64, device=device),
             verdict=torch.zeros((), device=device),
-            results=torch.zeros(steps, results, device=device),
+            results=torch.zeros(steps, self._first_term + terms, device=device),
         )
 
     def aim(
@@ -143,101 +147,74 @@ class Update:
         rows = ledger.results[:steps].tolist()  # a host sync
         if verdict := Verdict(int(ledger.verdict)):
             rows = [row for row in rows if row[2] == Verdict.GOOD]
+        logged = slice(len(_RESULTS), self._first_term)
         return Outcome(
-            losses=[row[:2] for row in rows],
+            losses=[row[:2] + row[self._first_term :] for row in rows],
             norms=[row[3] if math.isfinite(row[3]) else None for row in rows],
-            scaling=[scaling_row(*row[len(_RESULTS) :]) for row in rows] if self.scaler else [],
+            scaling=[scaling_row(*row[logged]) for row in rows] if self.scaler else [],
             verdict=verdict,
         )
 
+    @np.errstate(all="ignore")
     def apply(
         self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor | None = None
     ) -> None:
-        """It can be traced. For a slice of the gradient, `squares` is the whole's squared norm."""
-        if is_readable(total.loss) and not self.scaler:
-            self._apply_at_once(state, ledger, total, squares)
-        else:
-            self._apply_masked(state, ledger, total, squares)
+        """Judge a step and, if it is good, update the state. It can be traced.
 
-    def _apply_at_once(
-        self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor | None
-    ) -> None:
-        """The bits of `_apply_masked`, from fewer operators: the verdict comes first."""
-        squares = total.gradient.square().sum() if squares is None else squares
-        norm = squares.sqrt() / total.weight
-        cursor, typical = ledger.step_cursor.numpy(), state.typical_loss.numpy()
-        summed, count = np.float32(total.loss.item()), np.float32(total.weight.item())
-        verdict = Verdict(int(ledger.verdict))
-        with np.errstate(all="ignore"):
-            loss = summed / count
-            if not verdict and not np.isfinite(loss + norm.item()):
-                verdict = Verdict.NONFINITE
-            if not verdict and self.spike_factor is not None and typical > 0:
-                verdict = Verdict.SPIKE if loss > self.spike_factor * typical else verdict
-        if verdict:
-            ledger.verdict.fill_(verdict.value)
-        else:
-            gradient = total.gradient * (self.optimizer.clipping(norm) / total.weight)
-            numbers = ledger.numbers[int(cursor[0])].unbind()
-            self.optimizer.update(state.weights, gradient, state.slots, numbers)
-            buffers = _moved_buffers(state, total)
-            moved = zip(state.buffers.values(), buffers.values(), strict=True)
-            for tensor, new in [*moved, *self._averaged(state, state.weights, buffers)]:
-                tensor.copy_(new)
-            typical[()] = typical + (loss - typical) * _TYPICAL_LOSS_RATE if typical else loss
-        ledger.results.numpy()[cursor[0]] = summed, count, verdict.value, norm.item()
-        cursor += 1
-
-    def _apply_masked(
-        self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor | None
-    ) -> None:
-        loss = total.loss / total.weight
-        divisor = total.weight * self.scaler.factor(state.scaling) if self.scaler else total.weight
+        For a slice of the gradient, `squares` is the squared norm of the whole.
+        """
+        on, scaler = scalars_for(total.loss), self.scaler
+        divisor = total.weight * scaler.factor(state.scaling) if scaler else total.weight
         norm = (total.gradient.square().sum() if squares is None else squares).sqrt() / divisor
-        verdict = self._judge(state, ledger, loss, norm)
-        # Stacked so that the compiler works them out once, not for each weight.
-        scale = self.optimizer.clipping(norm) / divisor
-        scalars = torch.cat([torch.stack([verdict, scale]), self._numbers(ledger)])
-        verdict, scale, *numbers = scalars.unbind()
-        weights, slots = state.weights.clone(), [slot.clone() for slot in state.slots]
-        self.optimizer.update(weights, total.gradient * scale, slots, numbers)
+        summed, count, size = on.read(total.loss), on.read(total.weight), on.read(norm)
+        # A batch with no target has nothing to learn from, and is no fault.
+        empty = (count == 0) & (summed == 0)
+        loss = summed / on.where(empty, 1, count)
+        overflow = ~on.isfinite(size) & ~empty
+        verdict = self._judge(on, state, ledger, loss, overflow)
+        verdict, scale, numbers = on.once(
+            verdict, self.optimizer.clipping(norm) / divisor, self._numbers(ledger)
+        )
+        good = verdict == Verdict.GOOD.value
+        updates = good & ~empty
 
-        drift = (loss - state.typical_loss) * _TYPICAL_LOSS_RATE
-        typical_loss = torch.where(state.typical_loss == 0, loss, state.typical_loss + drift)
-        buffers = _moved_buffers(state, total)
-        changes = [
-            (state.weights, weights),
-            *zip(state.slots, slots, strict=True),
-            *zip(state.buffers.values(), buffers.values(), strict=True),
-            (state.typical_loss, typical_loss),
-            *self._averaged(state, weights, buffers),
-        ]
-        updates = good = verdict == Verdict.GOOD.value
-        result = [total.loss, total.weight, verdict, norm]
-        if self.scaler:
-            updates = good & norm.isfinite()
-            scaling = self.scaler.after(state.scaling, overflow=~norm.isfinite())
-            _commit(good, [(state.scaling[name], new) for name, new in scaling.items()])
-            result += self.scaler.logged(scaling)
-            ledger.update_cursor.add_(updates)
-        _commit(updates, changes)
-        ledger.results.index_put_((ledger.step_cursor,), torch.stack(result)[None])
-        ledger.verdict.copy_(verdict)
-        ledger.step_cursor.add_(1)
+        def move(state: Carried) -> None:
+            self.optimizer.update(state.weights, total.gradient * scale, state.slots, numbers)
+            for buffer, change in zip(state.buffers.values(), total.buffer_changes, strict=True):
+                buffer.copy_(_moved(buffer, change / total.weight))
+            self._average(state)
+            typical = on.read(state.typical_loss)
+            drift = (loss - typical) * _TYPICAL_LOSS_RATE
+            on.write(state.typical_loss, on.where(typical == 0, loss, typical + drift))
 
-    def _judge(self, state: Carried, ledger: Ledger, loss: Tensor, norm: Tensor) -> Tensor:
-        verdict = torch.zeros_like(loss)
+        logged: list[Tensor] = []
+        if scaler:
+            scaling = scaler.after(state.scaling, torch.as_tensor(overflow))
+            on.change_if(updates, state.scaling, lambda old: _assign(old, scaling))
+            logged = scaler.logged(state.scaling)
+            ledger.update_cursor.add_(torch.as_tensor(good & ~overflow))
+            updates = updates & ~overflow
+        on.change_if(updates, state._replace(scaling={}), move)
+        results = [summed, count, verdict, size, *map(on.read, (*logged, *total.terms))]
+        on.append(ledger.results, ledger.step_cursor, results)
+        on.write(ledger.verdict, verdict)
+
+    def _judge(
+        self, on: Scalars, state: Carried, ledger: Ledger, loss: Scalar, overflow: Scalar
+    ) -> Scalar:
+        earlier = verdict = on.read(ledger.verdict)
         if self.spike_factor is not None:
-            spiked = (state.typical_loss > 0) & (loss > self.spike_factor * state.typical_loss)
-            verdict = verdict.masked_fill(spiked, Verdict.SPIKE.value)
+            typical = on.read(state.typical_loss)
+            spiked = (typical > 0) & (loss > self.spike_factor * typical)
+            verdict = on.where(spiked, Verdict.SPIKE.value, verdict)
+        broken = ~on.isfinite(loss)  # a loss scale has no part in the loss, so cannot mend it
         if self.scaler and self.scaler.spec.drop_overflow_update:
-            too_many = ~norm.isfinite() & self.scaler.is_exhausted(state.scaling)
-            verdict = verdict.masked_fill(too_many, Verdict.OVERFLOWING.value)
-            finite = loss.isfinite()  # the scale has no part in the loss, so cannot mend it
+            too_many = overflow & on.read(self.scaler.is_exhausted(state.scaling))
+            verdict = on.where(too_many, Verdict.OVERFLOWING.value, verdict)
         else:
-            finite = (loss + norm).isfinite()
-        verdict = torch.where(finite, verdict, Verdict.NONFINITE.value)
-        return torch.where(ledger.verdict == Verdict.GOOD.value, verdict, ledger.verdict)
+            broken = broken | overflow
+        verdict = on.where(broken, Verdict.NONFINITE.value, verdict)
+        return on.where(earlier == Verdict.GOOD.value, verdict, earlier)
 
     def _numbers(self, ledger: Ledger) -> Tensor:
         by_step = row_at(ledger.numbers, ledger.step_cursor)
@@ -247,23 +224,17 @@ class Update:
         by_update, split = row_at(ledger.numbers, ledger.update_cursor), self.optimizer.scheduled
         return torch.cat([by_step[:split], by_update[split:]])
 
-    def _averaged(
-        self, state: Carried, weights: Tensor, buffers: Mapping[str, Tensor]
-    ) -> list[tuple[Tensor, Tensor]]:
+    def _average(self, state: Carried) -> None:
+        """Move the running average towards weights and buffers that have just been updated."""
         if self.ema.decay is None:
-            return []
-        average, updates = state.average["weights"], state.average["updates"] + 1
+            return
+        average, updates = state.average["weights"], state.average["updates"].add_(1)
         rate: Tensor | float = 1 - self.ema.decay
         if self.ema.warmup:
             rate = (9 / (10 + updates)).clamp(min=1 - self.ema.decay)
-        return [
-            (average, average + rate * (weights - average)),
-            (state.average["updates"], updates),
-            *(
-                (old, _moved(old, rate * change_of(old, buffers[name])))
-                for name, old in state.average_buffers.items()
-            ),
-        ]
+        average.add_(rate * (state.weights - average))
+        for name, old in state.average_buffers.items():
+            old.copy_(_moved(old, rate * change_of(old, state.buffers[name])))
 
 
 def scaling_row(scale: float, skipped: float) -> dict[str, float]:
@@ -279,18 +250,11 @@ def change_of(before: Tensor, after: Tensor) -> Tensor:
     return torch.where(after == before, 0, after.float() - before.float())
 
 
-def _moved_buffers(state: Carried, total: Contribution) -> dict[str, Tensor]:
-    return {
-        name: _moved(buffer, change / total.weight)
-        for (name, buffer), change in zip(state.buffers.items(), total.buffer_changes, strict=True)
-    }
-
-
 def _moved(buffer: Tensor, change: Tensor) -> Tensor:
     change = change if buffer.is_floating_point() else change.round()
     return buffer + change.view(buffer.shape).to(buffer.dtype)
 
 
-def _commit(condition: Tensor, changes: list[tuple[Tensor, Tensor]]) -> None:
-    for tensor, new in changes:
-        tensor.copy_(torch.where(condition, new, tensor))
+def _assign(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        tensors[name].copy_(value)

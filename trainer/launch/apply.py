@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.build.trained import Opened
@@ -18,10 +16,9 @@ from trainer.callbacks.screen import Screen
 from trainer.data import Preprocessing, Split, prepare, read_examples
 from trainer.data.cache import confidential
 from trainer.data.input_rows import InputRows, open_rows
-from trainer.data.predictions import format_predictions, formula_notices
+from trainer.data.predictions import first_not_finite, format_predictions, formula_notices
 from trainer.data.text.features import TextFeatures
 from trainer.engine import evaluate as engine
-from trainer.engine.evaluate import Forward
 from trainer.errors import EXIT_DONE, Problems, RunError, refuse
 from trainer.export.destination import creating
 from trainer.launch.comparison import comparison
@@ -31,6 +28,8 @@ from trainer.launch.output import announce, check_output
 from trainer.launch.request import Request
 from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.files import strict_json
+from trainer.runtime.calling import Forward, Outputs, tensors_in
+from trainer.signature import INPUTS
 from trainer.spec.checks import generation_keys
 from trainer.spec.run import RunSpec
 from trainer.wording import counted, printable
@@ -151,27 +150,21 @@ def _prediction_table(
     model: Opened, source: InputRows, separator: str, show: Callable[[str], str] = str
 ) -> Iterator[bytes]:
     """Encodes, predicts and formats a block of rows at a time."""
-    features, step = model.preprocessing.features, _block_size(source.take(slice(1)))
+    features, chunk = model.preprocessing.features, engine.chunk_size(model.task.data)
+    step, done = chunk * math.ceil(_BLOCK_ROWS / chunk), 0
     for start in range(0, max(source.count, 1), step):
-        rows = slice(start, start + step)
-        inputs = source.take(rows)
+        inputs = source.take(slice(start, start + step))
         lengths = features.buckets_of(inputs) if isinstance(features, TextFeatures) else None
-        outputs = engine.predict(model.forward, inputs, model.device, lengths).float().numpy()
-        if len(broken := np.flatnonzero(~np.isfinite(outputs).all(axis=1))):
-            raise RunError(
-                f"The model's output is not finite for data row {start + broken[0] + 1:,}, so the "
-                f"predictions were abandoned. It used {model.description}."
-            )
-        carried = {name: texts[rows] for name, texts in source.carried.items()}
-        yield from format_predictions(
-            outputs, carried, model.preprocessing, separator, show, header=start == 0
-        )
-
-
-def _block_size(sample: NDArray[Any]) -> int:
-    """Whole forward passes, so that the blocks change no bit."""
-    chunk = engine.chunk_size(sample)
-    return chunk * math.ceil(_BLOCK_ROWS / chunk)
+        arrays = {INPUTS: inputs}
+        for answers in engine.predict(model.forward, model.task, arrays, model.device, lengths):
+            if (broken := first_not_finite(answers)) is not None:
+                raise RunError(
+                    f"The model's output is not finite for data row {done + broken + 1:,}, so the "
+                    f"predictions were abandoned. It used {model.description}."
+                )
+            carried = {name: texts[done : done + chunk] for name, texts in source.carried.items()}
+            yield from format_predictions(answers, carried, separator, show, header=done == 0)
+            done += chunk
 
 
 @contextmanager
@@ -180,9 +173,9 @@ def _showing_progress(spec: RunSpec, forward: Forward, total: int) -> Iterator[F
     screen = Screen(sys.stderr)
     progress = RowProgress(screen, total)
 
-    def counting(inputs: Tensor) -> Tensor:
-        outputs = forward(inputs)
-        progress.advance(len(inputs))
+    def counting(*args: Tensor, **kwargs: Tensor) -> Outputs:
+        outputs = forward(*args, **kwargs)
+        progress.advance(len(tensors_in((args, kwargs))[0]))
         return outputs
 
     try:

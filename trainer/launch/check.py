@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from trainer.build.assembly import Assembly
+from trainer.build.assembly import ReplicatedAssembly
 from trainer.build.layout_report import LayoutReport
 from trainer.build.plan import Plan
 from trainer.callbacks.screen import Screen
@@ -61,12 +61,14 @@ def _check_output(output: Path, request: Request) -> None:
 
 
 def _try_one_batch(plan: Plan) -> float:
-    sink = Assembly(plan, occupy(plan.spec.device, slot=0, threads=1), Pulse()).sink(ranks=1)
+    sink = ReplicatedAssembly(plan, occupy(plan.spec.device, slot=0, threads=1), Pulse()).sink(
+        ranks=1
+    )
     sink.follow(Group(), plan.timeline, schedule=lambda step: 1.0)
     trip = sink.run(range(1, 2), skipped=0, wish=lambda: False)
     if isinstance(trip.error, BadStepError):
         raise RunError("The first batch has a non-finite loss or gradient.")
     if trip.error:
         raise RunError(f"The first batch failed: {trip.error}")
-    ((total, count),) = trip.losses
-    return total / count
+    ((total, count, *_),) = trip.losses
+    return total / (count or 1)

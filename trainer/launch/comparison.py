@@ -3,22 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.data import Split
+from trainer.data.sources import Source
 from trainer.tasks import Task
 from trainer.tasks.baseline import baseline
-from trainer.tasks.classification import OF_POSITIVE_CLASS
+from trainer.tasks.supervised import SupervisedTask
 
 
 def comparison(
     task: Task,
     classes: list[str] | None,
-    splits: Mapping[str, Split | None],
+    splits: Mapping[str, Source | None],
     metrics: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Fields of a summary. Without `classes`, they name none."""
-    targets = {name: split.targets for name, split in splits.items() if split}
-    fields: dict[str, Any] = {"baseline": baseline(task, targets, metrics)}
-    matters = any(name in OF_POSITIVE_CLASS for name in task.directions())
-    if classes and task.positive_class is not None and matters:
+    fields = baseline(task, {name: each.arrays for name, each in splits.items() if each}, metrics)
+    if classes and isinstance(task, SupervisedTask) and task.positive_class is not None:
         fields["positive_class"] = classes[task.positive_class]
     return fields

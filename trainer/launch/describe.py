@@ -11,6 +11,7 @@ from trainer.engine.learner import trainable_sizes
 from trainer.engine.timeline import Timeline
 from trainer.launch.preparation import Preparation
 from trainer.layout.mesh import AXES
+from trainer.spec.task import SupervisedSpec
 from trainer.wording import counted
 
 
@@ -18,6 +19,8 @@ def opening_lines(preparation: Preparation) -> list[str]:
     """What `fit` prints before it trains."""
     plan, dataset, timeline = preparation.plan, preparation.plan.dataset, _timeline(preparation)
     on_data, task = dataset.notices, f"{dataset.task_type} ({dataset.task_reason.rstrip('.')})"
+    if not isinstance(plan.spec.task, SupervisedSpec):
+        task = getattr(plan.spec.task, "target", plan.spec.task.type)
     warm_start = preparation.warm_start.lines() if preparation.warm_start else []
     # These may quote the data, and an output that is not a terminal is a log.
     if plan.spec.checkpoint.key_file and plan.spec.mode == "fit" and not sys.stdout.isatty():

@@ -51,7 +51,8 @@ def summarize(
 def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     steps, reason, saved = summary["steps"], summary["reason"], summary["saved_step"]
     where = shlex.quote(f"run_dir={as_typed(run.path)}")
-    nodes = (spec.data, spec.model, spec.optimizer, *spec.callbacks.custom.values())
+    nodes = (spec.data, spec.model, spec.task, getattr(spec.task, "loss", None), spec.optimizer)
+    nodes += (*getattr(spec.task, "metrics", ()), *spec.callbacks.custom.values())
     if spec.callbacks.functions or any(isinstance(node, TargetSpec) for node in nodes):
         where += " trust_code=true"
     speaks = spec.task.type == "language_model"

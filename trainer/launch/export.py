@@ -7,7 +7,7 @@ from torch import nn
 
 from trainer.build.dataset import dataset_for
 from trainer.build.preprocessing_file import load_preprocessing
-from trainer.build.trained import model_for, task_for
+from trainer.build.trained import model_for
 from trainer.checkpoint.encrypted_text import encrypt_text
 from trainer.checkpoint.sources import KeyFile, Source, open_source, stored_weights
 from trainer.checkpoint.warm_start import load_exactly
@@ -22,6 +22,7 @@ from trainer.launch.output import announce, check_output
 from trainer.launch.request import Request
 from trainer.rundir.paths import RunDir
 from trainer.spec.run import RunSpec
+from trainer.tasks import build_task
 
 _WEIGHTS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
 _GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
@@ -115,7 +116,7 @@ def _preprocessing(spec: RunSpec) -> Preprocessing:
 
 
 def _model(spec: RunSpec, fitted: Preprocessing, source: Source) -> nn.Module:
-    task = task_for(spec, fitted)
+    task = build_task(spec.task, fitted.info)
     model = model_for(spec, fitted, task)
     load_exactly(model, source, "run_dir" if spec.input is None else "input")
     return model

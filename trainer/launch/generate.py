@@ -9,8 +9,8 @@ from torch import Tensor
 
 from trainer.data.text.corpus import read_passage
 from trainer.data.text.features import TextFeatures
-from trainer.engine.evaluate import Forward
 from trainer.errors import RunError, refuse
+from trainer.runtime.calling import Forward
 from trainer.spec.generate import GenerateSpec
 from trainer.spec.run import RunSpec
 from trainer.wording import counted, printable

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from trainer.build import open_trained
-from trainer.build.trained import Opened, task_for
+from trainer.build.trained import Opened
 from trainer.errors import Problems
 from trainer.export.onnx_runtime import open_onnx
 from trainer.launch.config.layers import COMMAND_LINE, SAVED
@@ -16,6 +16,7 @@ from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device, occupy
 from trainer.spec.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec
 from trainer.spec.run import RunSpec
+from trainer.tasks import build_task
 
 
 def open_model(request: Request) -> AbstractContextManager[Opened]:
@@ -73,7 +74,7 @@ def _open_whole(spec: RunSpec, threads: int) -> Opened:
     if isinstance(spec.weights, str) and _is_onnx(spec):
         torch.set_num_threads(1)  # it only scores
         forward, fitted = open_onnx(spec.weights, spec.checkpoint.key_file, threads)
-        task = task_for(spec, fitted)
+        task = build_task(spec.task, fitted.info)
         return Opened(forward, torch.device("cpu"), task, fitted, spec.weights)
     device = occupy(choose_device(spec.device).type, slot=0, threads=threads)
     trained = open_trained(spec)

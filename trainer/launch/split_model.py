@@ -19,7 +19,7 @@ from torch._C._distributed_c10d import FileStore
 from trainer.build.preprocessing_file import load_preprocessing
 from trainer.build.split_assembly import warm_up
 from trainer.build.split_trained import partition_to_serve, read_own_slices
-from trainer.build.trained import Opened, task_for
+from trainer.build.trained import Opened
 from trainer.checkpoint.sources import KeyFile
 from trainer.errors import EXIT_FAILED, InputError, RunError
 from trainer.launch.supervisor.host import LOOPBACK
@@ -31,6 +31,7 @@ from trainer.runtime.group import GroupBrokenError
 from trainer.runtime.peers import Peers
 from trainer.runtime.pulse import Pulse
 from trainer.spec.run import RunSpec
+from trainer.tasks import build_task
 
 
 @contextlib.contextmanager
@@ -42,7 +43,7 @@ def open_split(spec: RunSpec) -> Iterator[Opened]:
     ranks = spec.parallel.ranks
     kind = choose_device(spec.device, ranks).type
     fitted = load_preprocessing(RunDir(spec.run_dir), KeyFile(spec.checkpoint.key_file))
-    task = task_for(spec, fitted)
+    task = build_task(spec.task, fitted.info)
     partition = partition_to_serve(spec, fitted, task)
     warm_up(partition)
     with contextlib.ExitStack() as stack:

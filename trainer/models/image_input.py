@@ -25,12 +25,12 @@ class _Intake:
     crop: int
     flip: bool
 
-    def __call__(self, model: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        (pixels,) = arguments
+    def __call__(self, model: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        pixels, *others = arguments
         if model.training and (self.crop or self.flip):
             pixels = self._augmented(pixels)
         mean, deviation = cast(Tensor, model.pixel_mean), cast(Tensor, model.pixel_deviation)
-        return (pixels.to(mean.dtype) / 255 - mean) / deviation
+        return (pixels.to(mean.dtype) / 255 - mean) / deviation, *others
 
     def _augmented(self, pixels: Tensor) -> Tensor:
         """Each picture shifted and mirrored by its position. Its edge fills what comes in."""

@@ -1,6 +1,6 @@
 """A learner that holds one rank's slices."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from trainer.parallel.outline import holder_of, plain_name
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay
 from trainer.parallel.slices import paired
+from trainer.runtime.calling import Forward, Outputs, inputs_of
 from trainer.spec.run import RunSpec
 from trainer.state import Progress
 
@@ -71,13 +72,13 @@ class SplitLearner(Learner):
             self.state.tensors[name].copy_(value)
         self.state.progress = Progress()
 
-    def forward_with(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+    def forward_with(self, tensors: Mapping[str, Tensor]) -> Forward:
         """Each call is collective. Ranks that share a part of the batch give the same inputs."""
         on_device = {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
-        def forward(inputs: Tensor) -> Tensor:
+        def forward(*args: Tensor, **kwargs: Tensor) -> Outputs:
             self.network.point_at(on_device)
-            return self.network.infer(inputs)
+            return self.network.infer(inputs_of(args, kwargs))
 
         return forward
 

@@ -19,9 +19,8 @@ from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay, sendable
 from trainer.parallel.sketch import ghost
 from trainer.parallel.stage import Stage
-
-_MOST_DIMENSIONS = 8
-_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+from trainer.runtime.calling import Inputs, Outputs, map_tensors
+from trainer.runtime.talk import broadcast_tensors, empty_from, form_of, hear, tell
 
 
 class Network:
@@ -68,37 +67,26 @@ class Network:
             self._units[-1].set_reshard_after_backward(not hold)
 
     @torch.no_grad()
-    def infer(self, inputs: Tensor) -> Tensor:
+    def infer(self, inputs: Inputs) -> Outputs:
         """The model's outputs in evaluation mode, on every rank that was given these inputs."""
         relay = self._relay
         stages, number = relay.along("pipeline"), relay.place.pipeline
         states = None
         if number:
-            header = torch.zeros(_MOST_DIMENSIONS + 2, dtype=torch.int64)
-            stages.receive(header, number - 1)
-            stages.receive(states := self._described_by(header), number - 1)
+            states = empty_from(hear(stages, number - 1), self._device)
+            stages.receive(states, number - 1)
         self.stage.eval()
         try:
-            outputs = sendable(self.stage(inputs, states))
+            outputs = map_tensors(sendable, self.stage(inputs, states))
         finally:
             self.stage.train()
             for unit in self._units:
                 unit.reshard()
         relay.check()
-        if stages.size == 1:
-            return outputs
-        header, last = _describe(outputs), stages.size - 1
-        if number < last:
-            stages.send(header, number + 1)
+        if number < stages.size - 1:
+            tell(stages, form_of(outputs), number + 1)
             stages.send(outputs, number + 1)
-        stages.broadcast(header, last)
-        outputs = outputs if number == last else self._described_by(header)
-        stages.broadcast(outputs, last)
-        return outputs
-
-    def _described_by(self, header: Tensor) -> Tensor:
-        kind, dimensions, *sizes = header.tolist()
-        return torch.empty(sizes[:dimensions], dtype=_FLOATS[kind], device=self._device)
+        return broadcast_tensors(stages, outputs, stages.size - 1, self._device)
 
     def _divide_layers(self) -> None:
         plan = self._partition.anatomy.tensor_plan
@@ -165,8 +153,3 @@ def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
 def local_of(tensor: Tensor) -> Tensor:
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def _describe(tensor: Tensor) -> Tensor:
-    padding = [0] * (_MOST_DIMENSIONS - tensor.ndim)
-    return torch.tensor([_FLOATS.index(tensor.dtype), tensor.ndim, *tensor.shape, *padding])

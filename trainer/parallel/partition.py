@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from itertools import accumulate
 
-import torch
 from torch import Tensor, nn
 
 from trainer.engine.layer_choice import matching_layers, outermost
@@ -20,6 +19,7 @@ from trainer.layout.seams import Seams
 from trainer.parallel.sketch import Sketch
 from trainer.parallel.tensor_plan import TensorPlan
 from trainer.parallel.trace import Trace, trace
+from trainer.runtime.calling import Shapes, map_tensors, shapes_in
 from trainer.wording import counted
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -34,11 +34,10 @@ def within(name: str, module: str) -> bool:
 class Anatomy:
     """What is known of a model before a mesh is chosen."""
 
-    def __init__(self, sketch: Sketch, seams: Seams, example: Tensor, vouched: bool) -> None:
-        """`example` is a batch of inputs. `vouched` says that the model named its own columns."""
+    def __init__(self, sketch: Sketch, seams: Seams, vouched: bool) -> None:
+        """`vouched` says that the model named its own columns."""
         self.sketch = sketch
         self.model = model = sketch.model
-        self.example = example
         self._counts = seams.counts
         self._vouched = vouched
         self.trace = cache(self._trace)
@@ -63,7 +62,7 @@ class Anatomy:
 
     @property
     def whole(self) -> Trace:
-        return self.trace(self.example.shape, 1)
+        return self.trace(shapes_in(self.sketch.example), 1)
 
     def partition(self, mesh: Mesh) -> "Partition":
         """Raises `InputError` if the model does not come apart so."""
@@ -75,12 +74,18 @@ class Anatomy:
         problems.raise_if_any()
         return Partition(self, mesh, starts)
 
-    def _trace(self, shape: torch.Size, tensor: int) -> Trace:
+    def _trace(self, shapes: Shapes, tensor: int) -> Trace:
         stand_in = self.sketch.stand_in()
         if tensor > 1:
             self.tensor_plan.shrink(stand_in, tensor)
-        inputs = self.example[:1, : shape[1]].to(self.sketch.device).expand(shape)
-        return trace(stand_in, inputs.contiguous(), self._layers)
+        wanted = iter(shapes)
+
+        def resized(example: Tensor) -> Tensor:
+            shape = next(wanted)
+            first = example[(slice(1), *map(slice, shape[1:]))]
+            return first.to(self.sketch.device).expand(shape).contiguous()
+
+        return trace(stand_in, map_tensors(resized, self.sketch.example), self._layers)
 
     def _check_dense_layers(self) -> None:
         plan, problems = self.tensor_plan, Problems()
@@ -132,7 +137,7 @@ class Anatomy:
         if not plan.rows:
             return
         try:
-            flaw = plan.flaw(self.whole, self.trace(self.example.shape, degree))
+            flaw = plan.flaw(self.whole, self.trace(shapes_in(self.sketch.example), degree))
         except (RuntimeError, ValueError, AssertionError, IndexError) as error:
             flaw = f"The model fails on a part of their outputs: {error}"
         if flaw:

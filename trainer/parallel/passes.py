@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from trainer.engine.order import PADDING
-from trainer.engine.step import Batch
+from trainer.engine.batch import LossSums, MicroBatch, sum_losses, unpadded
 from trainer.engine.wrapping import Wrapping
 from trainer.parallel.learner import SplitLearner
 from trainer.parallel.stage import StageNoise
 from trainer.parallel.tensor_plan import divided_dropouts
+from trainer.runtime.calling import Inputs, Shapes, shapes_in
 from trainer.runtime.device import seed_generator
 from trainer.runtime.noise import PositionalNoise
 from trainer.spec.run import RunSpec
@@ -22,10 +22,9 @@ from trainer.tasks.base import Task
 
 @dataclass
 class Passed:
-    """For each pass. Only the last stage has losses and counts."""
+    """For each pass. Only the last stage has sums."""
 
-    losses: list[Tensor] = field(default_factory=list)
-    counts: list[Tensor] = field(default_factory=list)
+    sums: list[LossSums] = field(default_factory=list)
     buffers: list[dict[str, Tensor]] = field(default_factory=list)
     """As the pass left them."""
 
@@ -51,11 +50,11 @@ class Passes(nn.Module):
         self._last = self._number == learner.relay.mesh.pipeline - 1
         recompute = learner.partition.recomputed(spec.recompute)
         self._wrapping = _Wrapping(self._network.model, spec.precision, recompute)
-        self._schedules: dict[torch.Size, Schedule1F1B | ScheduleGPipe] = {}
+        self._schedules: dict[Shapes, Schedule1F1B | ScheduleGPipe] = {}
         self._scheduled_on = learner.relay.group
-        self._noises: dict[torch.Size, tuple[int, dict[int, int]]] = {}
+        self._noises: dict[Shapes, tuple[int, dict[int, int]]] = {}
 
-    def run(self, batches: Sequence[Batch], loss_scale: Tensor | None) -> Passed:
+    def run(self, batches: Sequence[MicroBatch], loss_scale: Tensor | None) -> Passed:
         """Gradients add up in the network's parameters."""
         self._batches, self._loss_scale, self._passed = list(batches), loss_scale, Passed()
         self._network.hold_gradients(self._holds)
@@ -72,14 +71,16 @@ class Passes(nn.Module):
 
     def forward(self, states: Tensor | None = None) -> Tensor:
         learner, batch = self._learner, self._batches.pop(0)
+        batch = unpadded(batch) if self._task.averages else batch
         # For a model with random operations of its own.
         seed_generator(learner.device, int(batch.keys[0]) + (self._number << 32))
         buffers = {name: buffer.clone() for name, buffer in learner.buffers.items()}
         self._network.set_buffers(buffers)
         self._passed.buffers.append(buffers)
-        noise = self._noise(batch)
+        inputs = self._task.feed(batch.fields)
+        noise = self._noise(inputs, batch.keys)
         with self._wrapping.pass_with(noise, learner.device):
-            outputs: Tensor = self._network.stage(batch.inputs, states, noise)
+            outputs: Tensor = self._network.stage(inputs, states, noise)
         if self._last:
             outputs = self._loss(outputs, batch)
         if not outputs.requires_grad:  # all is frozen up to here
@@ -88,16 +89,13 @@ class Passes(nn.Module):
             outputs.register_hook(lambda _: self._network.hold_gradients(False))
         return outputs
 
-    def _loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        losses, counts = self._task.losses(outputs, batch.targets)
-        real = batch.keys != PADDING
-        loss = torch.where(real, losses, 0).sum()
-        self._passed.losses.append(loss.detach())
-        self._passed.counts.append((counts * real).sum().float())
-        return loss * (1 if self._loss_scale is None else self._loss_scale)
+    def _loss(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
+        sums = sum_losses(self._task, outputs, batch)
+        self._passed.sums.append(sums._replace(loss=sums.loss.detach()))
+        return sums.loss * (1 if self._loss_scale is None else self._loss_scale)
 
-    def _noise(self, batch: Batch) -> StageNoise:
-        partition, shape = self._learner.partition, batch.inputs.shape
+    def _noise(self, inputs: Inputs, keys: Tensor) -> StageNoise:
+        partition, shape = self._learner.partition, shapes_in(inputs)
         anatomy, mesh = partition.anatomy, partition.mesh
         if shape not in self._noises:
             drawn, divided = 0, {}
@@ -108,10 +106,10 @@ class Passes(nn.Module):
                 drawn = anatomy.trace(shape, 1).layers[partition.starts[self._number]].drawn
             self._noises[shape] = drawn, divided
         part = self._learner.relay.place.tensor, mesh.tensor
-        return StageNoise(batch.keys, *self._noises[shape], part)
+        return StageNoise(keys, *self._noises[shape], part)
 
-    def _schedule(self, batches: Sequence[Batch]) -> Schedule1F1B | ScheduleGPipe:
-        shape, learner = batches[0].inputs.shape, self._learner
+    def _schedule(self, batches: Sequence[MicroBatch]) -> Schedule1F1B | ScheduleGPipe:
+        shape, learner = shapes_in(self._task.feed(batches[0].fields)), self._learner
         if learner.relay.group is not self._scheduled_on:
             # A schedule begins with a handshake, which a replacement's peers must repeat.
             self._schedules, self._scheduled_on = {}, learner.relay.group

@@ -8,8 +8,11 @@ from torch import Tensor
 from trainer.parallel.network import Network
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay
+from trainer.runtime.calling import Inputs, Outputs, inputs_of, map_tensors, tensors_in
 from trainer.runtime.group import Group
-from trainer.runtime.talk import announce, raw
+from trainer.runtime.talk import broadcast_tensors
+
+_CPU = torch.device("cpu")
 
 
 class Serving:
@@ -17,28 +20,36 @@ class Serving:
         self, partition: Partition, slices: Mapping[str, Tensor], group: Group, device: torch.device
     ) -> None:
         """Collective. `slices` are this rank's, by the names of the `state_dict`."""
-        self._example = partition.anatomy.example
         self._device = device
         self._relay = Relay(partition.mesh, group.rank, device)
         self._relay.bind(group)
         self._network = Network(partition, self._relay, device, shard_weights=True)
         self._network.point_at({name: tensor.to(device) for name, tensor in slices.items()})
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not len(inputs):
-            return self.forward(self._example)[:0]
-        announce(self._relay.group, list(inputs.shape))
-        return self._compute(inputs.to(self._example).contiguous()).to(self._device)
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Outputs:
+        inputs = inputs_of(args, kwargs)
+        if not len(tensors_in(inputs)[0]):
+            one = map_tensors(lambda tensor: tensor.new_ones(1, *tensor.shape[1:]), inputs)
+            return map_tensors(lambda tensor: tensor[:0], self._compute(one))
+        return self._compute(inputs)
 
     def serve(self) -> None:
-        """Until the group breaks."""
+        """Take part in rank 0's calls until the group breaks."""
         while True:
-            self._compute(self._example.new_empty(announce(self._relay.group, None)))
+            self._compute(None)
 
-    def _compute(self, inputs: Tensor) -> Tensor:
-        relay, count = self._relay, len(inputs)
-        relay.group.broadcast(raw(inputs), 0)
+    def _compute(self, given: Inputs | None) -> Outputs:
+        relay, device = self._relay, self._device
+        inputs = broadcast_tensors(relay.group, map_tensors(Tensor.cpu, given), 0, _CPU)
+        count = len(tensors_in(inputs)[0])
         share = -(-count // relay.mesh.batch_parts)
         rows = (relay.mesh.batch_part(relay.rank) * share + torch.arange(share)) % count
-        outputs = self._network.infer(inputs[rows].to(self._device))
-        return relay.along("replicas", "shard").gather(outputs).flatten(0, 1)[:count]
+        outputs = self._network.infer(map_tensors(lambda tensor: tensor[rows].to(device), inputs))
+
+        def joined(part: Tensor) -> Tensor:
+            parts = relay.along("replicas", "shard").gather(
+                part if part.ndim else part.expand(share).contiguous()
+            )
+            return parts.flatten(0, 1)[:count].to(device)
+
+        return map_tensors(joined, outputs)

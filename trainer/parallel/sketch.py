@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.parallel.initial import Initial, with_parameters
+from trainer.runtime.calling import Inputs, call, map_tensors
 
 
 def ghost(like: Tensor, device: torch.device | str) -> Tensor:
@@ -16,18 +17,21 @@ def ghost(like: Tensor, device: torch.device | str) -> Tensor:
 
 
 class Sketch:
-    def __init__(self, build: Callable[[], nn.Module], example: Tensor) -> None:
-        """`example` is a batch of inputs."""
+    def __init__(
+        self, build: Callable[[], nn.Module], example_for: Callable[[nn.Module], Inputs]
+    ) -> None:
+        """`example_for` gives a batch of inputs, as the model takes them."""
         self._build = build
         self.device = "cpu"
         """Where a stand-in runs: on the meta device, unless the model looks at values."""
         with contextlib.suppress(Exception), torch.no_grad():
             with torch.device("meta"):
                 model = build()
-            model.eval()(example.to("meta"))
+            call(model.eval(), map_tensors(lambda tensor: tensor.to("meta"), example_for(model)))
             self.device = "meta"
         self.model = model.train() if self.device == "meta" else self.initial.model
         """For its names, shapes and ties."""
+        self.example = example_for(self.model)
 
     @cached_property
     def initial(self) -> Initial:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainer.parallel.partition import Partition
+from trainer.runtime.calling import Inputs, Outputs, call
 from trainer.runtime.noise import PositionalNoise
 
 _Bits = TypeVar("_Bits", Tensor, NDArray[np.uint32])
@@ -72,12 +73,12 @@ class Stage(nn.Module):
         first.register_forward_pre_hook(self._arrive, prepend=True)
 
     def forward(
-        self, inputs: Tensor, states: Tensor | None = None, noise: StageNoise | None = None
-    ) -> Tensor:
+        self, inputs: Inputs, states: Tensor | None = None, noise: StageNoise | None = None
+    ) -> Outputs:
         """`inputs` are the model's, and `states` what the stage before gave."""
         self._arrival[:] = states, noise
         try:
-            outputs: Tensor = self.model(inputs)
+            outputs = call(self.model, inputs)
         except _Reached as reached:
             outputs = reached.states.float()
         finally:

@@ -1,12 +1,13 @@
 """A step under a layout. Every collective comes before the update, which is local."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from trainer.engine.step import Batch, Operands, Step
+from trainer.engine.batch import MicroBatch
+from trainer.engine.step import Operands
 from trainer.engine.update import Contribution, change_of
 from trainer.parallel.learner import SplitLearner
 from trainer.parallel.network import local_of, placed_like
@@ -22,12 +23,19 @@ class Share(NamedTuple):
     loss: float
     counted: float
     squares: float
+    terms: Sequence[float] = ()
+
+    def flat(self) -> list[float]:
+        return [self.loss, self.counted, self.squares, *self.terms]
+
+    @classmethod
+    def of(cls, flat: Sequence[float]) -> Self:
+        return cls(flat[0], flat[1], flat[2], flat[3:])
 
 
-class SplitStep(Step):
+class SplitStep:
     def __init__(self, spec: RunSpec, learner: SplitLearner, task: Task) -> None:
-        super().__init__(learner, task, spec.fault_tolerance.spike_factor)
-        self.bucket_size = 1  # `Sink`'s own exchange is not used
+        self._task = task
         self.gradient = torch.zeros_like(learner.weights)
         self.gradients = {
             name: view
@@ -45,14 +53,17 @@ class SplitStep(Step):
             list(learner.model.named_parameters(remove_duplicate=False))
         )
 
-    def reduce(self, batches: Sequence[Batch], fault: Tensor) -> Share:
+    def reduce(self, batches: Sequence[MicroBatch], fault: Tensor) -> Share:
         """Collective. Leaves this rank's slice of the whole batch's gradient in `gradient`.
 
         `fault` is a factor on this rank's loss: 1, unless one is injected.
         """
         learner, relay = self._learner, self._learner.relay
         passed = self._run(batches)
-        loss, count = float(sum(passed.losses)), float(sum(passed.counts))
+        sums = passed.sums
+        loss, count = float(sum(s.loss for s in sums)), float(sum(s.counted for s in sums))
+        logged = range(len(self._task.logged_terms))
+        terms = [float(sum(s.terms[at] for s in sums)) / relay.mesh.tensor for at in logged]
         if float(fault) != 1:
             self.gradient.mul_(fault)
             loss *= float(fault)
@@ -65,14 +76,14 @@ class SplitStep(Step):
         if self._has_buffers:
             self._changes = self._buffer_changes(passed)
         # The ranks of a tensor group all have the same loss.
-        return Share(loss / relay.mesh.tensor, count / relay.mesh.tensor, float(squares))
+        return Share(loss / relay.mesh.tensor, count / relay.mesh.tensor, float(squares), terms)
 
     def finish(self, on: Operands, total: Share) -> None:
-        loss, count, squares = torch.tensor(total, device=self._learner.device)
-        whole = Contribution(self.gradient, self._changes, loss, count)
+        loss, count, squares, *terms = torch.tensor(total.flat(), device=self._learner.device)
+        whole = Contribution(self.gradient, self._changes, loss, count, terms)
         self._piecewise.apply(on.state, on.ledger, whole, squares)
 
-    def _run(self, batches: Sequence[Batch]) -> Passed:
+    def _run(self, batches: Sequence[MicroBatch]) -> Passed:
         learner, network = self._learner, self._learner.network
         network.point_at(learner.current)
         self.gradient.zero_()
@@ -83,7 +94,7 @@ class SplitStep(Step):
             passed = self._passes.run(batches, scale)
         except Exception:
             learner.rebuild_network()
-            self._passes = Passes(self._spec, learner, self.task)
+            self._passes = Passes(self._spec, learner, self._task)
             raise
         finally:
             learner.relay.check()
@@ -110,8 +121,8 @@ class SplitStep(Step):
     def _buffer_changes(self, passed: Passed) -> list[Tensor]:
         learner, relay = self._learner, self._learner.relay
         counts = torch.zeros(len(passed.buffers), device=learner.device)
-        if passed.counts:
-            counts = torch.stack(passed.counts)
+        if passed.sums:
+            counts = torch.stack([sums.counted for sums in passed.sums])
         relay.along("pipeline").sum(counts)
         if not learner.buffers:
             return []

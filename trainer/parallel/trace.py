@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from trainer.runtime.calling import Inputs, Shapes, call, shapes_in, tensors_in
 from trainer.runtime.noise import PositionalNoise
 
 _AXIS_KEYWORDS = ("dim", "dims", "axis")
@@ -63,17 +64,18 @@ class Trace:
     dropouts: list[tuple[int, torch.Size]] = field(default_factory=list)
     """The noise that was drawn before each, and its shape."""
     operations: list[Operation] = field(default_factory=list)
-    output: tuple[int, ...] = ()
+    output: Shapes = ()
 
 
 @torch.no_grad()
-def trace(stand_in: nn.Module, inputs: Tensor, layers: Collection[str]) -> Trace:
+def trace(stand_in: nn.Module, inputs: Inputs, layers: Collection[str]) -> Trace:
     """Of a training pass. The stand-in is used up."""
     found = Trace()
-    noise = _NotingNoise(torch.zeros(len(inputs), dtype=torch.int64, device=inputs.device), found)
+    first = tensors_in(inputs)[0]
+    noise = _NotingNoise(first.new_zeros(len(first), dtype=torch.int64), found)
     watcher = _Watcher(stand_in, layers, noise, found)
     with torch.random.fork_rng(devices=[]), noise, watcher:
-        found.output = tuple(stand_in.train()(inputs).shape)
+        found.output = shapes_in(call(stand_in.train(), inputs))
     found.overwritten = {name for name, t, version in watcher.outputs if t._version != version}
     return found
 
@@ -117,10 +119,10 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if outputs := _tensors(result):
+        if outputs := tensors_in(result):
             axes = [value for key, value in (kwargs or {}).items() if key in _AXIS_KEYWORDS]
             numbers = [leaf for leaf in tree_leaves((args, axes)) if type(leaf) is int]
-            self._note(getattr(func, "__name__", ""), _tensors((args, kwargs)), outputs, numbers)
+            self._note(getattr(func, "__name__", ""), tensors_in((args, kwargs)), outputs, numbers)
         return result
 
     def _note(
@@ -166,8 +168,4 @@ class _Watcher(TorchFunctionMode):
         self._found.calls[name].append((self._running.pop()[1], self._now))
         if isinstance(output, tuple):
             self._found.tuples[name] = len(output)
-        self.outputs += [(name, tensor, tensor._version) for tensor in _tensors(output)]
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+        self.outputs += [(name, tensor, tensor._version) for tensor in tensors_in(output)]

@@ -5,10 +5,11 @@ import math
 import numpy as np
 import torch
 
-from trainer.data.dataset import Split
-from trainer.engine.evaluate import Forward, predict
+from trainer.data.sources import Source
+from trainer.engine.evaluate import losses_of
 from trainer.engine.learner import Learner
 from trainer.engine.order import Integers
+from trainer.runtime.calling import Forward
 from trainer.tasks.base import Task
 from trainer.wording import first_few
 
@@ -21,21 +22,22 @@ def is_memory_error(error: BaseException) -> bool:
     return "uncorrectable ECC" in str(error)
 
 
-def middle_loss(learner: Learner, task: Task, split: Split) -> float:
+def middle_loss(learner: Learner, task: Task, source: Source) -> float:
     """The median loss of a few fixed examples: it shows broken weights, but no broken example."""
-    rows = np.linspace(0, len(split) - 1, min(_GAUGE_EXAMPLES, len(split)), dtype=np.int64)
-    outputs = predict(learner.forward_with(learner.current), split.inputs[rows], learner.device)
-    losses, counts = task.losses(outputs, torch.from_numpy(split.targets[rows]))
-    return float((losses / counts.clamp(min=1)).nan_to_num(math.inf, math.inf).median())
+    rows = np.linspace(0, len(source) - 1, min(_GAUGE_EXAMPLES, len(source)), dtype=np.int64)
+    forward = learner.forward_with(learner.current)
+    losses, counts, _ = losses_of(forward, task, source, rows, learner.device)
+    return float(
+        (losses / torch.where(counts > 0, counts, 1)).nan_to_num(math.inf, math.inf).median()
+    )
 
 
 def describe_batch(
-    forward: Forward, task: Task, split: Split, batch: Integers, device: torch.device
+    forward: Forward, task: Task, source: Source, batch: Integers, device: torch.device
 ) -> tuple[list[int], str]:
     """The batch's lines in the data file, and in words those that are most likely at fault."""
-    outputs = predict(forward, split.inputs[batch], device)
-    losses, _ = task.losses(outputs, torch.from_numpy(split.targets[batch]))
-    lines = torch.from_numpy(split.origins[batch])
+    losses = losses_of(forward, task, source, batch, device).sums
+    lines = torch.from_numpy(source.origins[batch])
     text = f"Its examples are on lines {_listed(lines)} of the data."
     nonfinite = ~losses.isfinite()
     if nonfinite.all():

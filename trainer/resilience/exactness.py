@@ -20,6 +20,7 @@ _RATE_CALLBACKS = (_PLATEAU, "lr_milestones", "lr_function")
 _OFF_UNLESS_NOTED: dict[str, Any] = {
     "ema.decay": None,
     "recompute": False,
+    "task.label_smoothing": 0.0,
     **{f"parallel.{degree}": 1 for degree in DEGREES},
     **{f"the {name} callback": None for name in _RATE_CALLBACKS},
 }
@@ -35,13 +36,14 @@ def shaping_keys(spec: RunSpec) -> dict[str, Any]:
     decides = spec.open_ended or spec.callbacks.monitoring
     # Each as one key, so that turning it on or off is a change too.
     rates = {f"the {name} callback": tree["callbacks"].pop(name) for name in _RATE_CALLBACKS}
+    loss = {"task.loss": tree["task"].pop("loss", None)}
     keys = {
         dotted(key): value
         for key, value in leaves(tree)
         if (shape_at(key, tree).role or Role.SHAPING) is Role.SHAPING
         or (decides and dotted(key).startswith(_DECIDED_BY))
     }
-    return keys | rates | {"device": spec.device}
+    return keys | rates | loss | {"device": spec.device}
 
 
 def machine_keys(machines: Sequence[Mapping[str, str]]) -> dict[str, str]:

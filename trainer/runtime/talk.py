@@ -1,6 +1,7 @@
 """Plain JSON between ranks. torch's own object collectives would unpickle."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -52,3 +53,32 @@ def _encode(value: Any) -> Tensor:
 
 def _decode(text: Tensor) -> Any:
     return json.loads(text.numpy().tobytes())
+
+
+def form_of(tensor: Tensor) -> list[Any]:
+    """A tensor's type and shape, as JSON."""
+    return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
+
+
+def empty_from(form: list[Any], device: torch.device) -> Tensor:
+    return torch.empty(form[1], dtype=getattr(torch, form[0]), device=device)
+
+
+def broadcast_tensors(group: Group, tensors: Any, source: int, device: torch.device) -> Any:
+    """Give every rank the tensor, or the tuple or mapping of tensors, that `source` has."""
+    if group.size == 1:
+        return tensors
+    named: dict[str, Tensor] = {}
+    kind = "mapping" if isinstance(tensors, Mapping) else type(tensors).__name__
+    if group.rank == source:
+        several = [tensors] if isinstance(tensors, Tensor) else tensors
+        items = tensors.items() if kind == "mapping" else enumerate(several)
+        named = {str(name): t.contiguous() for name, t in items if isinstance(t, Tensor)}
+    kind, forms = announce(group, [kind, [(n, form_of(t)) for n, t in named.items()]], source)
+    if group.rank != source:
+        named = {name: empty_from(form, device) for name, form in forms}
+    for tensor in named.values():
+        group.broadcast(raw(tensor), source)
+    if kind == "mapping":
+        return named
+    return named["0"] if kind == "Tensor" else tuple(named.values())

@@ -19,7 +19,7 @@ from trainer.spec.optimizer import AdamWSpec, OptimizerSpec
 from trainer.spec.parallel import ParallelSpec
 from trainer.spec.precision import EmaSpec, Fp32Spec, PrecisionSpec
 from trainer.spec.schedule import ConstantSpec, ScheduleSpec
-from trainer.spec.task import ObjectiveSpec, TaskSpec
+from trainer.spec.task import AutoTaskSpec, ObjectiveSpec, TaskSpec
 
 Mode = Literal["fit", "check", "eval", "predict", "export", "inspect", "report", "drill"]
 BatchSize = Annotated[Count, Field(le=2**24)]
@@ -105,7 +105,7 @@ class RunSpec(Spec):
     log_every: Annotated[Every, Role.NEUTRAL] = EVERY_EPOCH
     """Steps, epochs or time between rows with `train/loss`."""
 
-    task: TaskSpec = Field(default_factory=TaskSpec)
+    task: TaskSpec = Field(default_factory=AutoTaskSpec)
     data: Annotated[DataSpec, Role.FIXED] = Field(default_factory=TableSpec)
     model: Annotated[ModelSpec, Role.FIXED] = Field(default_factory=MlpSpec)
     optimizer: OptimizerSpec = Field(default_factory=AdamWSpec)

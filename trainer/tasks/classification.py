@@ -1,42 +1,49 @@
-"""One class out of several for each example."""
+"""One class out of several, for each example or for each place of its target."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from trainer.rundir.files import finite_or_none
-from trainer.tasks.choices import Menu
+from trainer.runtime.calling import Outputs
+from trainer.signature import DataInfo
+from trainer.spec.task import SupervisedSpec
+from trainer.tasks.base import Answers, Losses, Task
+from trainer.tasks.cross_entropy import cross_entropy
 from trainer.tasks.diagnostics import confusion
 from trainer.tasks.f_scores import MEANS, PER_CLASS, RECALL_WEIGHTS, Counts
+from trainer.tasks.positive import positive_class
 from trainer.tasks.ranking import RANKINGS, per_class
-from trainer.tasks.weights import ClassCounts, Weights, as_tensor, loss_meaning
+from trainer.tasks.scoring import mean
+from trainer.tasks.supervised import SupervisedTask
+from trainer.tasks.user_functions import UserMetric
+from trainer.tasks.weights import as_tensor, example_weights, weights_meaning
 
 
 class _Tally:
-    """The rows that `Classification.score` made, and the counts that metrics share."""
+    """The columns that `Classification` made, and the counts that metrics share."""
 
-    def __init__(self, scores: Tensor, class_count: int, weights: Weights | None) -> None:
-        self.class_count = class_count
-        self.true, self.predicted, self.rank = scores[:, 1:4].long().unbind(dim=1)
-        self.log_odds = scores[:, 4:]
-        self.surprise = scores[:, 0].mean()
-        self.loss = self.surprise
-        if weights is not None:
-            self.loss = (scores[:, 0] * scores.new_tensor(weights)[self.true]).mean()
+    def __init__(self, columns: Tensor, weights: Tensor | None, places: int, classes: int) -> None:
+        columns = columns.reshape(len(columns) * places, -1)
+        labelled = columns[:, 1] >= 0
+        columns = columns[labelled]
+        self.weights = None if weights is None else weights.repeat_interleave(places)[labelled]
+        self.class_count = classes
+        self.surprises = columns[:, 0]
+        self.true, self.predicted, self.rank = columns[:, 1:4].long().unbind(dim=1)
+        self.log_odds = columns[:, 4:]
 
     @cached_property
     def confusion(self) -> Tensor:
         """Counts, with a row for each true class."""
         size = self.class_count
-        return (self.true * size + self.predicted).bincount(minlength=size**2).view(size, size)
+        return (self.true * size + self.predicted).bincount(self.weights, size**2).view(size, size)
 
     def top(self, k: int) -> Tensor:
-        return (self.rank < k).double().mean()
+        return mean(self.rank < k, self.weights)
 
     @property
     def counts(self) -> Counts:
@@ -44,120 +51,143 @@ class _Tally:
         return Counts(cells.diagonal(), cells.sum(dim=1), cells.sum(dim=0))
 
     def ranked(self, name: str) -> Tensor:
-        """Each class against the rest."""
+        """A ranking metric of each class against the rest."""
         true = self.true[:, None] == torch.arange(self.class_count)
-        return per_class(RANKINGS[name], self.log_odds, true)
+        return per_class(RANKINGS[name], self.log_odds, true, self.weights)
 
 
 def _log_odds(log_probabilities: Tensor) -> Tensor:
-    """These order examples as probabilities do, but do not all round to 1 for a sure model."""
+    """Order examples as probabilities do, without all rounding to 1 for a sure model."""
     top = log_probabilities.argmax(dim=1, keepdim=True)
     all_but_top = log_probabilities.scatter(1, top, -torch.inf).logsumexp(dim=1, keepdim=True)
     return log_probabilities - (-log_probabilities.exp()).log1p().scatter(1, top, all_but_top)
 
 
 _NUMBERS: dict[str, Callable[[_Tally], Tensor]] = {
-    "loss": lambda tally: tally.loss,
     "accuracy": lambda tally: tally.top(1),
     "balanced_accuracy": lambda tally: (tally.counts.right.double() / tally.counts.true).nanmean(),
-    "perplexity": lambda tally: tally.surprise.exp(),
+    "perplexity": lambda tally: mean(tally.surprises, tally.weights).exp(),
 }
 _LISTS = [*PER_CLASS, *(f"{name}_per_class" for name in RANKINGS), "confusion_matrix"]
-_LOWER_IS_BETTER = {"loss", "perplexity"}
-OF_POSITIVE_CLASS = (*RECALL_WEIGHTS, *RANKINGS)
+_OF_POSITIVE_CLASS = (*RECALL_WEIGHTS, *RANKINGS)
 """With two classes these are about the positive one. With more they are means over the classes."""
 
 
-class Classification:
-    """Outputs are logits, and targets are class numbers."""
+class Classification(SupervisedTask):
+    """Outputs are logits, and targets are class numbers. A negative target is left out."""
 
-    def __init__(
-        self,
-        class_count: int,
-        metrics: Sequence[str],
-        counts: ClassCounts,
-        weights: Weights | None,
-        positive_class: int | None,
-    ) -> None:
-        self.output_width = class_count
-        self.positive_class = positive_class
+    name = "classification"
+    own_losses = ("cross_entropy", "focal")
+    lower_is_better = ("perplexity",)
+
+    def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
+        super().__init__(spec, data)
+        classes, counts = self.target.classes, self.counts
         self.trivial_predictor = "the commonest class" if counts.by_class else "the first class"
-        self._counts = counts
-        self._weights = weights
-        self._names = ["loss", *metrics]
-        self._needs_odds = any(name.startswith(tuple(RANKINGS)) for name in metrics)
+        wanted = spec.class_weights
+        self._weights = example_weights(wanted, classes, counts) if wanted else None
+        self._positive = None
+        if len(classes) == 2:
+            self._positive = positive_class(spec.positive_class, classes, counts)
+        if self._user_specs or any(name in _OF_POSITIVE_CLASS for name in self.own_metrics):
+            self.positive_class = self._positive
 
-    @staticmethod
-    def menu(class_count: int, has_rare_class: bool = False) -> Menu:
-        top = [f"top_{k}" for k in range(1, class_count + 1)]
-        defaults = ["accuracy"]
-        if has_rare_class:
-            shown = ["recall", "f1", "average_precision"] if class_count == 2 else ["f1_macro"]
-            defaults = ["balanced_accuracy", "accuracy", *shown]
-        names = [*_NUMBERS, *MEANS, *RANKINGS, *_LISTS, *top]
-        return Menu("classification", ["cross_entropy"], names, defaults)
+    def known_metrics(self) -> list[str]:
+        top = [f"top_{k}" for k in range(1, self.target.width + 1)]
+        return [*_NUMBERS, *MEANS, *RANKINGS, *_LISTS, *top]
 
-    def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if outputs.dim() == 3:
-            true = targets[:, None].expand(outputs.shape[:2])
-            logits = outputs.float().flatten(0, 1)
-            each = functional.cross_entropy(logits, true.flatten(), reduction="none")
-            losses = each.view(true.shape).mean(dim=1)
-        else:
-            losses = functional.cross_entropy(outputs.float(), targets, reduction="none")
-        if self._weights is not None:
-            losses = losses * as_tensor(self._weights, losses).index_select(0, targets)
-        return losses, torch.ones_like(losses)
+    def default_metrics(self) -> list[str]:
+        if not self.counts.has_rare_class:
+            return ["accuracy"]
+        shown = ["recall", "f1", "average_precision"] if self.target.width == 2 else ["f1_macro"]
+        return ["balanced_accuracy", "accuracy", *shown]
 
-    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        true = targets[:, None]
-        log_probabilities = outputs.double().log_softmax(dim=1)
-        own = outputs.gather(1, true)
+    def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
+        """With the classes last. They may also come before the target's axes, as in torch."""
+        shape = self.target.shape if targets is None else targets.shape[1:]
+        if outputs.shape[1:] == (self.target.width, *shape):
+            return outputs.movedim(1, -1) if shape else outputs
+        if outputs.shape[1:] == (*shape, self.target.width):
+            return outputs
+        raise self.wrong_shape(outputs)
+
+    def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
+        if targets.ndim == 1:
+            return self._weighted(cross_entropy(outputs, targets.long(), self.spec), targets)
+        labelled, classes = targets.flatten(1) >= 0, targets.clamp(min=0).long().flatten()
+        each = self._weighted(cross_entropy(outputs.flatten(0, -2), classes, self.spec), classes)
+        return torch.where(labelled, each.view(labelled.shape), 0).sum(dim=1), labelled.sum(dim=1)
+
+    def members_loss(self, members: Tensor, targets: Tensor) -> Losses:
+        true = targets[:, None].expand(members.shape[:2])
+        each = cross_entropy(members.flatten(0, 1), true.flatten(), self.spec)
+        return self._weighted(each.view(true.shape).mean(dim=1), targets)
+
+    def loss_arguments(self, outputs: Outputs, targets: Tensor) -> tuple[Outputs, Tensor]:
+        return outputs, targets.long()
+
+    def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        logits, labels = outputs.flatten(0, -2), targets.long().reshape(-1, 1)
+        true, log_probabilities = labels.clamp(min=0), logits.double().log_softmax(dim=1)
+        own = logits.gather(1, true)
         # A tie goes to the earlier class, as it does in `argmax`.
-        earlier = torch.arange(self.output_width, device=outputs.device) < true
-        rank = ((outputs > own) | ((outputs == own) & earlier)).sum(dim=1, keepdim=True)
-        parts = [-log_probabilities.gather(1, true), true, outputs.argmax(1, keepdim=True), rank]
+        earlier = torch.arange(self.target.width, device=logits.device) < true
+        rank = ((logits > own) | ((logits == own) & earlier)).sum(dim=1, keepdim=True)
+        parts = [-log_probabilities.gather(1, true), labels, logits.argmax(1, keepdim=True), rank]
         if self._needs_odds:
             # Rounded, so that the last bit of a softmax does not break ties.
             parts.append(_log_odds(log_probabilities).float())
         return torch.cat([part.double() for part in parts], dim=1)
 
-    def metrics(self, scores: Tensor) -> dict[str, Any]:
-        tally = _Tally(scores, self.output_width, self._weights)
-        if tally.loss.isnan():  # NaN outputs rank no class above another
-            return dict.fromkeys(self._names)
-        return {name: finite_or_none(self._measure(name, tally).tolist()) for name in self._names}
+    def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
+        tally = self._tally(columns, weights)
+        own = {name: self._own_metric(name, tally) for name in self.own_metrics}
+        return own | {metric.name: self._user_metric(metric, tally) for metric in self.user_metrics}
 
-    def diagnose(self, scores: Tensor) -> dict[str, Any]:
-        tally = _Tally(scores, self.output_width, self._weights)
-        return (
-            {} if tally.loss.isnan() else confusion(tally.true, tally.predicted, self.output_width)
-        )
+    def decode(self, outputs: Tensor) -> Answers:
+        classes, best = self.target.classes, outputs.argmax(dim=-1)
+        if best.ndim > 1:
+            return {"prediction": best, "probability": outputs.softmax(dim=-1).amax(dim=-1)}
+        probabilities = zip(classes, outputs.softmax(dim=1).unbind(dim=1), strict=True)
+        return {
+            "prediction": [classes[at] for at in best.tolist()],
+            **{f"probability_{name}": column for name, column in probabilities},
+        }
 
-    def directions(self) -> dict[str, bool]:
-        return {name: name not in _LOWER_IS_BETTER for name in self._names if name not in _LISTS}
+    def trivial_outputs(self, for_loss: bool) -> Tensor:
+        logits = self.counts.log_shares(self.target.width)
+        if for_loss and self._weights:  # the answer with the least loss leans to the heavy classes
+            logits = logits + logits.new_tensor(self._weights).log()
+        return logits.view(-1, *[1] * len(self.target.shape)).expand(-1, *self.target.shape)
+
+    def diagnose(self, rows: Tensor) -> dict[str, Any]:
+        if rows.isnan().any():
+            return {}
+        tally = self._tally(rows[:, 1:], None)
+        return confusion(tally.true, tally.predicted, self.target.width)
 
     def meaning(self, metric: str) -> str:
-        if metric == "loss":
-            return loss_meaning(self._weights)
-        if self.positive_class is None or metric not in OF_POSITIVE_CLASS:
-            return ""
-        return f"of class {self.positive_class}"
+        if self._positive is not None and metric in _OF_POSITIVE_CLASS:
+            return f"of class {self._positive}"
+        return super().meaning(metric) + (
+            weights_meaning(self._weights) if metric == "loss" else ""
+        )
 
-    def trivial_metrics(self, targets: NDArray[Any]) -> dict[str, Any]:
-        def answering(logits: Tensor) -> dict[str, Any]:
-            classes = torch.arange(self.output_width)
-            rows = self.score(logits.expand(len(classes), -1), classes)
-            return self.metrics(rows[torch.tensor(targets).long()])
+    @cached_property
+    def _needs_odds(self) -> bool:
+        ranks = any(name.startswith(tuple(RANKINGS)) for name in self.own_metrics)
+        return ranks or any(metric.takes_probabilities for metric in self.user_metrics)
 
-        logits = self._counts.log_shares(self.output_width)
-        found = answering(logits)
-        if self._weights is not None:  # the answer with the least loss leans to the heavy classes
-            found["loss"] = answering(logits + logits.new_tensor(self._weights).log())["loss"]
-        return found
+    def _tally(self, columns: Tensor, weights: Tensor | None) -> _Tally:
+        return _Tally(columns, weights, math.prod(self.target.shape), self.target.width)
 
-    def _measure(self, name: str, tally: _Tally) -> Tensor:
-        positive = self.positive_class
+    def _weighted(self, losses: Tensor, classes: Tensor) -> Tensor:
+        if self._weights is None:
+            return losses
+        return losses * as_tensor(self._weights, losses).index_select(0, classes)
+
+    def _own_metric(self, name: str, tally: _Tally) -> Tensor:
+        positive = self._positive
         if name in _NUMBERS:
             return _NUMBERS[name](tally)
         if name in RECALL_WEIGHTS and positive is not None:
@@ -172,3 +202,18 @@ class Classification:
         if name == "confusion_matrix":
             return tally.confusion
         return tally.ranked(name.removesuffix("_per_class"))
+
+    def _user_metric(self, metric: UserMetric, tally: _Tally) -> Any:
+        """Classes go by their numbers. Of two, the positive one is 1, as scikit-learn expects."""
+        true, predicted, positive = tally.true, tally.predicted, self._positive
+        if positive is not None:
+            true, predicted = (true == positive).long(), (predicted == positive).long()
+        if metric.takes_probabilities:
+            each = tally.log_odds.sigmoid()
+            predicted = each / each.sum(dim=1, keepdim=True)
+            predicted = predicted if positive is None else predicted[:, positive]
+        return metric(true, predicted, tally.weights)
+
+
+def build(spec: SupervisedSpec, data: DataInfo) -> Task:
+    return Classification(spec, data)

@@ -9,38 +9,18 @@ from torch import Tensor
 
 from trainer.rundir.files import strict_json, write_text
 from trainer.rundir.paths import RunDir
-from trainer.tasks.base import Task
+from trainer.tasks.scoring import DIAGNOSTICS
 
-_NAME = "diagnostics"
 _SAMPLE = 1000
 _WORST = 20
 _BINS = 41
-
-
-class Diagnosed:
-    """A task whose metrics carry its diagnosis, so that one pass over the data gives both."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self.output_width = task.output_width
-        self.losses = task.losses
-        self.score = task.score
-        self.diagnose = task.diagnose
-        self.directions = task.directions
-        self.meaning = task.meaning
-        self.positive_class = task.positive_class
-        self.trivial_predictor = task.trivial_predictor
-        self.trivial_metrics = task.trivial_metrics
-
-    def metrics(self, scores: Tensor) -> dict[str, Any]:
-        return self._task.metrics(scores) | {_NAME: self._task.diagnose(scores)}
 
 
 def set_aside(
     metrics: Mapping[str, Any], run: RunDir, step: int, confidential: bool
 ) -> dict[str, Any]:
     """The plain metrics. The diagnoses among them go to their file, if the disk takes them."""
-    names = [name for name in metrics if name.endswith(f"/{_NAME}")]
+    names = [name for name in metrics if name.endswith(f"/{DIAGNOSTICS}")]
     for name in names if confidential else ():
         metrics[name].get("residuals", {}).pop("points", None)  # they hold true labels
     if splits := {name.partition("/")[0]: metrics[name] for name in names if metrics[name]}:

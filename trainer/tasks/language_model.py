@@ -1,85 +1,91 @@
 """The next token, at every place of a text."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.errors import Problems, did_you_mean
-from trainer.rundir.files import finite_or_none
-from trainer.spec.task import TaskSpec
-from trainer.tasks.weights import ClassCounts
+from trainer.errors import refuse
+from trainer.signature import DataInfo
+from trainer.spec.task import LossSpec, SupervisedSpec
+from trainer.tasks.base import Answers, Batch, Losses, Task
+from trainer.tasks.cross_entropy import cross_entropy, focused
+from trainer.tasks.scoring import as_json
+from trainer.tasks.supervised import SupervisedTask
 
-_HIGHER_IS_BETTER = {"loss": False, "perplexity": False, "accuracy": True}
 _TEXTS_AT_ONCE = 1024
 
 
-class LanguageModel:
+class LanguageModel(SupervisedTask):
     """Outputs are logits by place. A negative target is padding; all others weigh the same."""
 
-    positive_class = None
+    name = "language_model"
+    own_losses = ("cross_entropy", "focal")
+    lower_is_better = ("perplexity",)
 
-    def __init__(self, vocabulary: int, metrics: Sequence[str], counts: ClassCounts) -> None:
-        self.output_width = vocabulary
-        self.trivial_predictor = (
-            "each token by its frequency" if counts.by_class else "all tokens alike"
+    def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
+        super().__init__(spec, data)
+        if isinstance(self.loss, LossSpec) or self._user_specs:
+            key = "task.metrics" if self._user_specs else "task.loss"
+            raise refuse(key, "For a language model, write a whole task: see task._target_.")
+        self.score_dtype = torch.float32  # logits are too many to double
+        known = bool(self.counts.by_class)
+        self.trivial_predictor = "each token by its frequency" if known else "all tokens alike"
+
+    def known_metrics(self) -> list[str]:
+        return ["perplexity", "accuracy"]
+
+    def default_metrics(self) -> list[str]:
+        return ["perplexity"]
+
+    def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
+        fits = outputs.ndim == 3 and (targets is None or outputs.shape[1] == targets.shape[1])
+        if not fits or outputs.shape[2] != self.target.width:
+            raise self.wrong_shape(outputs)
+        return outputs
+
+    def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
+        each = cross_entropy(
+            outputs.flatten(0, 1), targets.clamp(min=0).long().flatten(), self.spec
         )
-        self._counts = counts
-        self._names = list(dict.fromkeys(["loss", *metrics]))
+        return _over_real(each, targets), (targets >= 0).sum(dim=1).float()
 
-    def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        real = targets >= 0
-        losses = functional.cross_entropy(
-            outputs.float().flatten(0, 1), targets.clamp(min=0).long().flatten(), reduction="none"
-        )
-        return torch.where(real, losses.view(real.shape), 0).sum(dim=1), real.sum(dim=1).float()
-
-    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        true = targets.clamp(min=0).long().flatten()
+        surprises = functional.cross_entropy(outputs.flatten(0, 1), true, reduction="none")
         hits = (outputs.argmax(dim=2) == targets).sum(dim=1)
-        return torch.stack([part.double() for part in (*self.losses(outputs, targets), hits)], 1)
+        parts = _over_real(surprises, targets), hits, (targets >= 0).sum(dim=1)
+        return torch.stack([part.double() for part in parts], dim=1)
 
-    def metrics(self, scores: Tensor) -> dict[str, Any]:
-        total, tokens, hits = scores.sum(dim=0)
-        if total.isnan():
-            return dict.fromkeys(self._names)
-        loss = total / tokens
-        values = {"loss": loss, "perplexity": loss.exp(), "accuracy": hits / tokens}
-        return {name: finite_or_none(values[name].item()) for name in self._names}
+    def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
+        surprise, hits, tokens = columns.sum(dim=0) if weights is None else weights @ columns
+        values = {"perplexity": (surprise / tokens).exp(), "accuracy": hits / tokens}
+        return {name: values[name] for name in self.own_metrics}
 
-    def diagnose(self, scores: Tensor) -> dict[str, Any]:
-        return {}
+    def decode(self, outputs: Tensor) -> Answers:
+        return {"prediction": outputs[:, -1].argmax(dim=1)}
 
-    def directions(self) -> dict[str, bool]:
-        return {name: _HIGHER_IS_BETTER[name] for name in self._names}
+    def trivial_outputs(self, for_loss: bool) -> Tensor:
+        return self.counts.log_shares(self.target.width)
 
-    def meaning(self, metric: str) -> str:
-        return ""
-
-    def trivial_metrics(self, targets: NDArray[Any]) -> dict[str, Any]:
-        seen = torch.zeros(self.output_width, dtype=torch.float64)
-        for start in range(0, len(targets), _TEXTS_AT_ONCE):
-            tokens = torch.tensor(targets[start : start + _TEXTS_AT_ONCE])
-            seen += tokens[tokens >= 0].bincount(minlength=self.output_width)
-        shares = self._counts.log_shares(self.output_width)
-        return self.metrics(torch.stack([-seen @ shares, seen.sum(), seen[shares.argmax()]])[None])
+    def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
+        """From how often each token comes, so that no logits need to exist."""
+        seen = torch.zeros(self.target.width, dtype=torch.float64)
+        for tokens in labels[self.target.field].split(_TEXTS_AT_ONCE):
+            seen += tokens[tokens >= 0].bincount(minlength=self.target.width)
+        surprises, smoothing = -self.trivial_outputs(for_loss=False), self.spec.label_smoothing
+        losses = (1 - smoothing) * surprises + smoothing * surprises.mean()
+        losses = focused(losses, self.spec.focal_gamma) if self.loss == "focal" else losses
+        columns = torch.stack([seen @ surprises, seen[surprises.argmin()], seen.sum()])
+        found = {"loss": seen @ losses / seen.sum(), **self.measure(columns[None], None)}
+        return {name: as_json(value) for name, value in found.items()}
 
 
-def build_language_model(spec: TaskSpec, vocabulary: int, counts: ClassCounts) -> LanguageModel:
-    problems = Problems()
-    if spec.loss not in ("auto", "cross_entropy"):
-        problems.add("task.loss", f"{spec.loss} does not suit a language model. Use cross_entropy.")
-    if spec.class_weights is not None:
-        problems.add("task.class_weights", "A language model has no classes to weigh.")
-    metrics = ["perplexity"] if spec.metrics == "auto" else spec.metrics
-    for name in metrics:
-        if name not in _HIGHER_IS_BETTER:
-            problems.add(
-                "task.metrics",
-                f'A language model has no metric "{name}".{did_you_mean(name, _HIGHER_IS_BETTER)}'
-                f"\nIts metrics: {', '.join(_HIGHER_IS_BETTER)}",
-            )
-    problems.raise_if_any()
-    return LanguageModel(vocabulary, metrics, counts)
+def _over_real(each: Tensor, targets: Tensor) -> Tensor:
+    """For each text, the sum over its tokens that are not padding."""
+    return torch.where(targets >= 0, each.view(targets.shape), 0).sum(dim=1)
+
+
+def build(spec: SupervisedSpec, data: DataInfo) -> Task:
+    return LanguageModel(spec, data)

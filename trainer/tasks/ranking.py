@@ -1,32 +1,41 @@
-"""How well scores order examples."""
+"""Metrics of how well scores order examples."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-Ranking = Callable[[Tensor, Tensor], Tensor]
+Ranking = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes each example's score, whether it is positive, and its weight."""
 
 
-def auc(scores: Tensor, positive: Tensor) -> Tensor:
+def auc(scores: Tensor, positive: Tensor, weights: Tensor) -> Tensor:
     """The chance that a positive outscores a negative, with a tie counted as half."""
-    positives, negatives = scores[positive], scores[~positive].sort().values
-    below = torch.searchsorted(negatives, positives)
-    not_above = torch.searchsorted(negatives, positives, right=True)
-    return (below + not_above).sum().double() / (2 * len(positives) * len(negatives))
+    positives, negatives = _by_score(scores, positive, weights)
+    below = negatives.cumsum(0) - negatives / 2
+    return positives @ below / (positives.sum() * negatives.sum())
 
 
-def average_precision(scores: Tensor, positive: Tensor) -> Tensor:
+def average_precision(scores: Tensor, positive: Tensor, weights: Tensor) -> Tensor:
     """The mean over the positives of the precision among all that score at least as high."""
-    positives = scores[positive].sort().values
-    right = len(positives) - torch.searchsorted(positives, positives)
-    taken = len(scores) - torch.searchsorted(scores.contiguous().sort().values, positives)
-    return (right.double() / taken).mean()
+    positives, negatives = (each.flip(0) for each in _by_score(scores, positive, weights))
+    precision = (positives.cumsum(0) / (positives + negatives).cumsum(0)).nan_to_num(0.0)
+    return positives @ precision / positives.sum()
 
 
 RANKINGS: dict[str, Ranking] = {"auc": auc, "average_precision": average_precision}
 
 
-def per_class(ranking: Ranking, scores: Tensor, true: Tensor) -> Tensor:
-    """For each column of `scores` and of `true`. NaN where it is undefined."""
-    return torch.stack(list(map(ranking, scores.unbind(dim=1), true.unbind(dim=1))))
+def per_class(ranking: Ranking, scores: Tensor, true: Tensor, weights: Tensor | None) -> Tensor:
+    """The metric for each column of `scores` and of `true`. NaN where it is undefined."""
+    weights = scores.new_ones(len(scores)) if weights is None else weights
+    columns = zip(scores.unbind(dim=1), true.unbind(dim=1), strict=True)
+    return torch.stack([ranking(*column, weights) for column in columns])
+
+
+def _by_score(scores: Tensor, positive: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight of the positives and of the negatives at each distinct score, ascending."""
+    _, places = scores.unique(return_inverse=True)
+    return places.bincount(weights * positive).double(), places.bincount(
+        weights * ~positive
+    ).double()

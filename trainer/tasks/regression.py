@@ -1,23 +1,31 @@
-"""One number for each example."""
+"""A number, or an array of numbers, for each example."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.rundir.files import finite_or_none
-from trainer.tasks.base import by_member
-from trainer.tasks.choices import Menu
+from trainer.errors import refuse
+from trainer.runtime.calling import Outputs
+from trainer.signature import DataInfo
+from trainer.spec.task import LossSpec, SupervisedSpec
+from trainer.tasks.base import Answers, Losses, Task
 from trainer.tasks.diagnostics import residuals
+from trainer.tasks.scoring import mean
+from trainer.tasks.supervised import SupervisedTask
+from trainer.tasks.user_functions import takes_log_rates
+
+_DIGITS = 7  # what float32 holds
 
 
-def _r2(errors: Tensor, labels: Tensor) -> Tensor:
-    if (labels == labels[:1]).all():
-        return torch.tensor(torch.nan)
-    return 1 - errors.square().sum() / (labels - labels.mean()).square().sum()
+def _r2(errors: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    """The mean over the places of the target, leaving out those where it never varies."""
+    spread = mean((labels - mean(labels, weights)).square(), weights)
+    varies = (labels != labels[:1]).any(dim=0)
+    return (1 - mean(errors.square(), weights) / spread)[varies].mean()
 
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -25,60 +33,92 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
     "mae": functional.l1_loss,
     "huber": functional.huber_loss,
 }
-_METRICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mae": lambda errors, _: errors.abs().mean(),
-    "mse": lambda errors, _: errors.square().mean(),
-    "rmse": lambda errors, _: errors.square().mean().sqrt(),
+_METRICS: dict[str, Callable[[Tensor, Tensor, Tensor | None], Tensor]] = {
+    "mae": lambda errors, _, weights: mean(errors.abs(), weights).mean(),
+    "mse": lambda errors, _, weights: mean(errors.square(), weights).mean(),
+    "rmse": lambda errors, _, weights: mean(errors.square(), weights).mean().sqrt(),
     "r2": _r2,
 }
 
 
-class Regression:
-    """Outputs, targets and the loss are standardized; metrics are in the label's own units."""
+class Regression(SupervisedTask):
+    """Under a built-in loss, outputs and targets are standardized. Metrics never are."""
 
-    output_width = 1
-    positive_class = None
+    name = "regression"
+    own_losses = tuple(_LOSSES)
+    lower_is_better = ("mae", "mse", "rmse")
     trivial_predictor = "the mean"
 
-    def __init__(self, loss: str, metrics: Sequence[str], mean: float, scale: float) -> None:
-        self._loss_name = loss
-        self._loss = _LOSSES[loss]
-        self._names = list(metrics)
-        self._mean = mean
-        self._scale = scale
+    def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
+        super().__init__(spec, data)
+        if isinstance(self.loss, LossSpec) and (self.target.mean, self.target.scale) != (0, 1):
+            raise refuse(
+                "task.loss",
+                "Your own loss gets labels in their own units, and this run's model has learnt "
+                "standardized ones. Use a new run_dir.",
+            )
+        self._log_rates = takes_log_rates(self.loss)
 
-    @staticmethod
-    def menu() -> Menu:
-        return Menu("regression", list(_LOSSES), list(_METRICS), ["mae", "rmse", "r2"])
+    def known_metrics(self) -> list[str]:
+        return list(_METRICS)
 
-    def losses(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        predicted = by_member(outputs).squeeze(2)
-        true = targets[:, None].expand_as(predicted)
-        losses = self._loss(predicted, true, reduction="none").mean(dim=1)
-        return losses, torch.ones_like(losses)
+    def default_metrics(self) -> list[str]:
+        return ["mae", "rmse", "r2"]
 
-    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        predicted, true = outputs.double().squeeze(1), targets.double()
-        losses = self._loss(predicted, true, reduction="none")
-        errors, labels = (predicted - true) * self._scale, true * self._scale + self._mean
-        return torch.stack([losses, errors, labels], dim=1)
+    def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
+        """In the target's shape, which a flat output of as many numbers is given."""
+        shape = self.target.shape
+        if outputs.shape[1:] not in (shape, (math.prod(shape),)) or not outputs.ndim:
+            raise self.wrong_shape(outputs)
+        return outputs.reshape(len(outputs), *shape)
 
-    def metrics(self, scores: Tensor) -> dict[str, Any]:
-        losses, errors, labels = scores.unbind(dim=1)
-        values = {name: _METRICS[name](errors, labels) for name in self._names}
-        return {
-            name: finite_or_none(value.item())
-            for name, value in {"loss": losses.mean(), **values}.items()
-        }
+    def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
+        each = _LOSSES[str(self.loss)](outputs, targets.to(outputs.dtype), reduction="none")
+        return each.flatten(1).mean(dim=1) if each.ndim > 1 else each
 
-    def diagnose(self, scores: Tensor) -> dict[str, Any]:
-        return residuals(errors=scores[:, 1], labels=scores[:, 2])
+    def members_loss(self, members: Tensor, targets: Tensor) -> Losses:
+        predicted = members.squeeze(2)
+        return self.own_loss(predicted, targets[:, None].expand_as(predicted))
 
-    def directions(self) -> dict[str, bool]:
-        return {name: name == "r2" for name in ["loss", *self._names]}
+    def loss_arguments(self, outputs: Outputs, targets: Tensor) -> tuple[Outputs, Tensor]:
+        # Or `[examples, 1]` would broadcast against `[examples]`.
+        shaped = self.shaped(outputs, targets) if isinstance(outputs, Tensor) else outputs
+        return shaped, targets.float()
 
-    def meaning(self, metric: str) -> str:
-        return self._loss_name if metric == "loss" else ""
+    def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        predicted = outputs.double().exp() if self._log_rates else outputs.double()
+        true, scale = targets.double(), self.target.scale
+        return torch.stack([(predicted - true) * scale, true * scale + self.target.mean], dim=1)
 
-    def trivial_metrics(self, targets: NDArray[Any]) -> dict[str, Any]:
-        return self.metrics(self.score(torch.zeros(len(targets), 1), torch.tensor(targets)))
+    def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
+        errors, labels = columns.chunk(2, dim=1)
+        found: dict[str, Any] = {n: _METRICS[n](errors, labels, weights) for n in self.own_metrics}
+        for metric in self.user_metrics:
+            if metric.takes_probabilities:
+                raise refuse(
+                    metric.key, f"{metric.name} takes probabilities, and this is regression."
+                )
+            found[metric.name] = metric(labels.squeeze(1), (labels + errors).squeeze(1), weights)
+        return found
+
+    def decode(self, outputs: Tensor) -> Answers:
+        target = self.target
+        values = (outputs.exp() if self._log_rates else outputs) * target.scale + target.mean
+        if values.ndim > 1 or isinstance(self.loss, LossSpec):
+            return {"prediction": values}
+        # Digits are counted from the label's spread, which may be far smaller than its mean.
+        decimals = _DIGITS - math.floor(math.log10(target.scale))
+        return {"prediction": [round(value, decimals) for value in values.tolist()]}
+
+    def trivial_outputs(self, for_loss: bool) -> Tensor:
+        centre = (self.target.centre - self.target.mean) / self.target.scale
+        outputs = torch.full(self.target.shape, centre, dtype=torch.float64)
+        return outputs.log() if self._log_rates else outputs
+
+    def diagnose(self, rows: Tensor) -> dict[str, Any]:
+        errors, labels = rows[:, 1:].chunk(2, dim=1)
+        return residuals(errors.flatten(), labels.flatten())
+
+
+def build(spec: SupervisedSpec, data: DataInfo) -> Task:
+    return Regression(spec, data)

@@ -37,9 +37,6 @@ class ClassCounts:
         return sizes.clamp(min=1 / classes).log().log_softmax(dim=0)
 
 
-UNCOUNTED = ClassCounts(0, ())
-
-
 def example_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Weights:
     """For one class an example. The training examples average 1, so the loss keeps its scale."""
     sizes = torch.tensor(counts.by_class, dtype=torch.float64)
@@ -60,10 +57,10 @@ def as_tensor(weights: Weights, like: Tensor) -> Tensor:
     return torch.stack([like.new_full((), weight) for weight in weights])
 
 
-def loss_meaning(weights: Weights | None) -> str:
-    if weights is None:
-        return "cross_entropy"
-    return f"cross_entropy weighted {hashlib.sha256(repr(weights).encode()).hexdigest()[:8]}"
+def weights_meaning(weights: Weights | None) -> str:
+    """What the weights add to the meaning of a loss."""
+    digest = hashlib.sha256(repr(weights).encode()).hexdigest()[:8]
+    return "" if weights is None else f" weighted {digest}"
 
 
 def no_such_class(name: str, classes: Sequence[str]) -> str:

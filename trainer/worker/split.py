@@ -1,11 +1,10 @@
 """What a worker needs for saving and recovery when the model is split."""
 
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import torch
 
-from trainer.build.assembly import Assembly
 from trainer.build.plan import Plan
 from trainer.checkpoint.regions import whole
 from trainer.checkpoint.store import CheckpointStore
@@ -18,28 +17,27 @@ from trainer.runtime.talk import announce, raw
 from trainer.state import MODEL
 
 if TYPE_CHECKING:
-    from trainer.parallel.learner import SplitLearner
+    from trainer.build.split_assembly import SplitAssembly
 
 
-def slices_of(assembly: Assembly) -> Slices | None:
-    plan, learner = assembly.plan, assembly.learner
-    if plan.layout is None:
-        return None
+def slices_of(assembly: "SplitAssembly") -> Slices:
+    plan, learner, sink = assembly.plan, assembly.learner, assembly.sink(assembly.plan.ranks)
+    assert plan.layout is not None
     return Slices(
         lots=custody.sliced(plan.layout, plan.spec.parallel.workers),
-        seal=assembly.seal,
-        step_totals=assembly.step_totals,
-        finish_step=assembly.finish_step,
+        seal=sink.seal,
+        step_totals=lambda: sink.totals,
+        finish_step=sink.finish_step,
         keep_as_best=learner.keep_as_best,
         initialize=partial(_initialize, assembly),
     )
 
 
-def _initialize(assembly: Assembly, group: Group) -> None:
+def _initialize(assembly: "SplitAssembly", group: Group) -> None:
     """A collective. Weights that come from a file have been read on the first host alone."""
     plan, learner = assembly.plan, assembly.learner
     assert plan.partition is not None and plan.layout is not None
-    cast("SplitLearner", learner).initialize()
+    learner.initialize()
     model = plan.spec.model
     loaded = model.init_from is not None or model.type == "huggingface"
     if plan.spec.parallel.nodes == 1 or not announce(group, loaded):

@@ -3,13 +3,14 @@
 import contextlib
 from dataclasses import asdict
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from trainer.build.assembly import assemble
+from trainer.build.assembly import Assembly, ReplicatedAssembly
 from trainer.build.plan import Plan
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine.callback import Callback
 from trainer.engine.compile import CompileError
+from trainer.engine.replicated_sink import ReplicatedSink
 from trainer.engine.seal import SealBrokenError
 from trainer.engine.sink import BadStepError, ReplicasDifferError, TornStateError
 from trainer.errors import InputError, RunError
@@ -34,6 +35,9 @@ from trainer.worker.link import Link, LinkMail, LinkStore, Order
 from trainer.worker.result import closing_metrics, deliver
 from trainer.worker.split import form_team, slices_of
 
+if TYPE_CHECKING:
+    from trainer.build.split_assembly import SplitAssembly
+
 
 class Worker:
     def __init__(self, plan: Plan, link: Link, pulse: Pulse, slot: int, address: str) -> None:
@@ -44,7 +48,12 @@ class Worker:
         self._pulse = pulse
         self._address = address
         self._device = occupy(spec.device, slot, spec.threads)
-        self._assembly = assemble(plan, self._device, pulse)
+        self._sharded: SplitAssembly | None = None
+        if plan.partition:
+            from trainer.build import split_assembly  # it takes a second or two
+
+            self._sharded = split_assembly.SplitAssembly(plan, self._device, pulse)
+        self._assembly: Assembly = self._sharded or ReplicatedAssembly(plan, self._device, pulse)
         self._replica = Replica(TrainState({}), spec.fault_tolerance.repair)
         """Empty until the worker has a learner, which for a split model takes a rank."""
         self._injector = Injector(
@@ -105,6 +114,8 @@ class Worker:
     def _prepare_sink(self, ranks: int, compiled: bool) -> None:
         with self._pulse.slowly("loading"):
             sink = self._assembly.sink(ranks)
+        if not isinstance(sink, ReplicatedSink):
+            return
         if not compiled:
             sink.run_eagerly()
         elif not sink.compiled:
@@ -117,15 +128,15 @@ class Worker:
 
     def _adopt_state(self) -> None:
         if (state := self._assembly.learner.state) is not self._state:
-            self._replica = Replica(state, self._replica.verifies, slices_of(self._assembly))
+            slices = slices_of(self._sharded) if self._sharded else None
+            self._replica = Replica(state, self._replica.verifies, slices)
             if "_vault" in vars(self):
                 self._close_vault()  # it was another rank's
 
     def _follow(self, order: Order) -> None:
-        if self._plan.layout:
+        if self._sharded:
             with self._pulse.slowly("starting"):
-                self._assembly.take_rank(order.rank, initial=False)
-                self._assembly.sink(order.size)
+                self._sharded.take_rank(order.rank, initial=False)
                 self._adopt_state()
         if order.tainted:
             self._replica.taint()

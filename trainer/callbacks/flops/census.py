@@ -5,20 +5,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import nn
 
 from trainer.callbacks.flops.peak import known_peak, measured_peak
-from trainer.data import Split
+from trainer.data.sources import Source
+from trainer.engine.batch import to_device
 from trainer.engine.callback import Callback
 from trainer.engine.order import batch_of
 from trainer.engine.timeline import Timeline
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Layout
+from trainer.runtime.calling import map_tensors
 from trainer.runtime.pulse import Pulse
 from trainer.spec.callbacks.monitors import FlopsSpec
 from trainer.spec.run import RunSpec
 from trainer.state import MODEL
+from trainer.tasks.base import Task
 from trainer.wording import headline
 
 TOPIC = "flops"
@@ -37,7 +41,8 @@ class Census(Callback):
     run: RunSpec
     model: nn.Module
     layout: Layout | None
-    split: Split
+    task: Task
+    source: Source
     timeline: Timeline
     ranks: int
     device: torch.device
@@ -78,22 +83,23 @@ class Census(Callback):
 
         batch_size = self.timeline.batch_size
         micro = min(self.run.micro_batch_size or batch_size, batch_size)
-        example, stages = torch.tensor(self.split.inputs[:1]), self._stages()
+        source, stages = self.source, self._stages()
+        example = source.take(np.zeros(1, np.int64))
         flops = [0.0] * self._mesh.pipeline
         for length, share in self._lengths().items():
-            cut = example if length is None else example[:, :length]
-            inputs = cut.expand(micro, *cut.shape[1:])
+            one = self.task.feed(to_device(example, source.fields, length, "cpu"))
+            inputs = map_tensors(lambda tensor: tensor.expand(micro, *tensor.shape[1:]), one)
             for stage, counted in count(self.model, inputs, recompute, stages).items():
                 flops[stage] += share * counted * batch_size / micro
         return flops
 
     def _lengths(self) -> Mapping[int | None, float]:
         """For padded text, the share of steps that are cut to each length."""
-        if len(self.split.buckets) == 1:
-            return {self.split.buckets[0]: 1.0}
+        if len(self.source.buckets) == 1:
+            return {self.source.buckets[0]: 1.0}
         steps = range(1, min(self.timeline.last_step, _SAMPLED_STEPS) + 1)
         batches = (batch_of(self.run.seed, self.timeline, step) for step in steps)
-        found = Counter(map(self.split.bucket_of, batches))
+        found = Counter(map(self.source.bucket_of, batches))
         return {length: times / len(steps) for length, times in found.items()}
 
     def _stages(self) -> dict[str, int]:

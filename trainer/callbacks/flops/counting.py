@@ -8,33 +8,37 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.engine.wrapping import Wrapping
+from trainer.runtime.calling import Inputs, call, map_tensors, tensors_in
 
 _REAL_EXAMPLES = 2  # the fewest that batch normalization takes
 
 
 def count(
-    model: nn.Module, inputs: Tensor, recompute: bool | Sequence[str], stages: Mapping[str, int]
+    model: nn.Module, inputs: Inputs, recompute: bool | Sequence[str], stages: Mapping[str, int]
 ) -> Counter[int]:
     """The operations of a pass over `inputs`, by pipeline stage. `model` is left as it is.
 
     `stages` has the stage of each module that lies in just one.
     """
     try:
-        return _count(_twin(model, "meta"), inputs.to("meta"), recompute, stages)
+        return _count(
+            _twin(model, "meta"), map_tensors(lambda t: t.to("meta"), inputs), recompute, stages
+        )
     except Exception:
         device = next(model.parameters()).device
         if device.type == "meta":
             raise
     # The model looks at values, so it must really run.
-    few = inputs[:_REAL_EXAMPLES].to(device)
+    few = map_tensors(lambda tensor: tensor[:_REAL_EXAMPLES].to(device), inputs)
+    wanted, taken = (len(tensors_in(each)[0]) for each in (inputs, few))
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         counts = _count(_twin(model, device), few, recompute, stages)
-    return Counter({stage: flops * len(inputs) // len(few) for stage, flops in counts.items()})
+    return Counter({stage: flops * wanted // taken for stage, flops in counts.items()})
 
 
 def _twin(model: nn.Module, device: str | torch.device) -> nn.Module:
@@ -46,7 +50,7 @@ def _twin(model: nn.Module, device: str | torch.device) -> nn.Module:
 
 
 def _count(
-    model: nn.Module, inputs: Tensor, recompute: bool | Sequence[str], stages: Mapping[str, int]
+    model: nn.Module, inputs: Inputs, recompute: bool | Sequence[str], stages: Mapping[str, int]
 ) -> Counter[int]:
     wrapping = Wrapping(model, recompute=recompute)
     formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
@@ -57,10 +61,11 @@ def _count(
     # Attention is spelled out: the counter misses the CPU's kernel, and counts others otherwise.
     spelled_out = sdpa_kernel(SDPBackend.MATH)
     with warnings.catch_warnings(action="ignore"), spelled_out, counter, wrapping.installed():
-        with wrapping.forward_pass(torch.arange(len(inputs), device=inputs.device)):
-            outputs = model(inputs)
+        first = tensors_in(inputs)[0]
+        with wrapping.forward_pass(torch.arange(len(first), device=first.device)):
+            outputs = call(model, inputs)
         tally.forward = False
-        outputs.sum().backward()
+        torch.autograd.backward([t.sum() for t in tensors_in(outputs) if t.requires_grad])
     tally.turn_to(0)
     return tally.counts
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from trainer.callbacks.landscape.stops import Stops
 from trainer.callbacks.landscape.survey import Survey, Tensors, View
 from trainer.callbacks.landscape.trail import Trail
 from trainer.callbacks.mishaps import Complain, reason_of
-from trainer.data import Split
+from trainer.data.sources import Source
+from trainer.engine.batch import spread_rows
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.evaluate import evaluate
 from trainer.engine.learner import Learner, first_names
@@ -35,7 +34,7 @@ class Landscape(Callback):
     learner: Learner
     result: Callable[[], tuple[Tensors, int]]
     task: Task
-    split: Split
+    source: Source
     seed: int
     run: RunDir
     group: Group
@@ -117,18 +116,13 @@ class Landscape(Callback):
     def _loss_of(self, tensors: Tensors) -> float:
         named = {name: tensors[first] for name, first in self._names.items() if first in tensors}
         forward = self.learner.forward_with(named)
-        loss = evaluate(forward, self.task, self._examples, self.learner.device)["loss"]
+        rows = spread_rows(len(self.source), self.spec.samples)
+        loss = evaluate(forward, self.task, self.source, self.learner.device, rows=rows)["loss"]
         return float("nan") if loss is None else float(loss)
 
     @cached_property
     def _names(self) -> dict[str, str]:
         return first_names(self.learner.model)
-
-    @cached_property
-    def _examples(self) -> Split:
-        """Evenly spaced, so that a sorted file is covered too."""
-        count = min(self.spec.samples, len(self.split))
-        return self.split.take(np.arange(count) * len(self.split) // count)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

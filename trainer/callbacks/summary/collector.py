@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from trainer.callbacks import mishaps
-from trainer.data import Split
+from trainer.data.sources import Source
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.order import batch_of
 from trainer.engine.timeline import Calendar, Timeline
 from trainer.rundir.files import replacing
 from trainer.runtime.group import Group
 from trainer.runtime.pulse import Pulse
+from trainer.signature import TARGET
 from trainer.spec.callbacks.recorders import SummarySpec
 from trainer.spec.interval import EVERY_EPOCH, Interval
 
@@ -66,7 +67,7 @@ class Collector(Callback):
     gradients: Callable[[int], Mapping[str, Tensor]] | None
     collective: bool
     """Whether every rank must call those two, as when the model is split."""
-    split: Split
+    source: Source
     seed: int
     group: Group
     pulse: Pulse
@@ -100,7 +101,9 @@ class Collector(Callback):
             if self.spec.samples:
                 self.post(TOPIC, step=step, rows=rows[: self.spec.samples].tolist())
             if exports:
-                batch = {"inputs": self.split.inputs[rows], "targets": self.split.targets[rows]}
+                batch = {
+                    "targets" if n == TARGET else n: a for n, a in self.source.take(rows).items()
+                }
                 self._export(step, "batch", batch)
         if self.gradients and (measures or exports):
             with self.pulse.slowly("recording"):

@@ -1,7 +1,7 @@
 """The model's graph, from watching one forward pass. Any model that runs can be drawn so."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
+from trainer.runtime.calling import Inputs, arguments_of, map_tensors, tensors_in
 
-def graph_of(model: nn.Module, inputs: Tensor) -> GraphDef:
+
+def graph_of(model: nn.Module, inputs: Inputs) -> GraphDef:
     """A node for each operation in evaluation mode, inside the layers that ran it."""
     watcher = _Watcher()
-    inputs = inputs.to(next(model.parameters()).device)
+    inputs = map_tensors(lambda tensor: tensor.to(next(model.parameters()).device), inputs)
     # Copies, as the workers have yet to inherit the model, and a pass might change these.
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    watcher.add("input", "Input", [], [inputs])
+    watcher.add("input", "Input", [], tensors_in(inputs))
     for kind, tensors in (("Parameter", model.named_parameters()), ("Buffer", buffers.items())):
         for name, tensor in tensors:
             watcher.add(name.replace(".", "/"), kind, [], [tensor])
@@ -29,8 +31,8 @@ def graph_of(model: nn.Module, inputs: Tensor) -> GraphDef:
             stack.enter_context(layer.register_forward_hook(watcher.leave))
         stack.callback(model.train)
         with watcher:
-            outputs = functional_call(model.eval(), buffers, inputs)
-    watcher.add("output", "Output", [outputs], [outputs])
+            outputs = functional_call(model.eval(), buffers, *arguments_of(inputs))
+    watcher.add("output", "Output", tensors_in(outputs), tensors_in(outputs))
     return watcher.graph
 
 
@@ -58,10 +60,10 @@ class _Watcher(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if outputs := list(_tensors_in(result)):
+        if outputs := tensors_in(result):
             operation = getattr(func, "__name__", "call").strip("_")
             name = "/".join(filter(None, [*self._layers[-1].split("."), operation]))
-            self.add(name, operation, list(_tensors_in([args, kwargs])), outputs)
+            self.add(name, operation, tensors_in([args, kwargs]), outputs)
         return result
 
     def add(self, name: str, op: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -75,11 +77,3 @@ class _Watcher(TorchFunctionMode):
             shape = node.attr["_output_shapes"].list.shape.add()
             for size in tensor.shape:
                 shape.dim.add(size=size)
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item)

@@ -28,7 +28,7 @@ Array = NDArray[Any]
 
 def show(dataset: Dataset, rows: Sequence[int]) -> list[Summary.Value]:
     """A table with a row for each training example, and their pictures if they are pictures."""
-    split, fitted = dataset.train.take(np.array(rows)), dataset.preprocessing
+    split, fitted = dataset.train.select(np.array(rows)), dataset.preprocessing
     columns = {"origin": list(map(str, split.origins))}
     if fitted.vocabulary is None:
         columns["label"] = [_label(fitted, target) for target in split.targets]

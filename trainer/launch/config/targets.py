@@ -9,6 +9,7 @@ from trainer.spec.checks import TRAINING_MODES
 from trainer.spec.custom import CUSTOM, TARGET, TargetSpec
 from trainer.spec.run import RunSpec
 from trainer.spec.shape import Key, Shape, Tree, dotted, leaves, shape_at, value_at, within
+from trainer.spec.task import SupervisedSpec
 
 
 def spelled_out(update: Tree, node: Tree, shape: Shape) -> Tree:
@@ -104,6 +105,12 @@ def _imported(spec: RunSpec) -> Iterator[tuple[Key, str]]:
     nodes: dict[Key, object] = {} if spec.mode == "inspect" else {("model",): spec.model}
     if spec.mode in TRAINING_MODES or (spec.mode == "eval" and spec.input is None):
         nodes["data",] = spec.data
+
+    if spec.mode not in ("inspect", "report"):
+        nodes["task",] = spec.task
+    if spec.mode in (*TRAINING_MODES, "eval") and isinstance(spec.task, SupervisedSpec):
+        nodes["task", "loss"] = spec.task.loss
+        nodes |= {("task", "metrics", str(at)): each for at, each in enumerate(spec.task.metrics)}
     if spec.mode in TRAINING_MODES:
         nodes["optimizer",] = spec.optimizer
         nodes |= {("callbacks", name): node for name, node in spec.callbacks.custom.items()}

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from trainer.build.objectives import VALID
+from trainer.build.objectives import VALID, numeric_metrics
 from trainer.build.plan import Plan
 from trainer.data import parts
 from trainer.engine.objective import Objective
@@ -42,7 +42,8 @@ class Validation:
             VALID + name: Objective(
                 VALID + name, higher, meaning=plan.task.meaning(name) + unit.get(name, "")
             )
-            for name, higher in plan.task.directions().items()
+            for name in numeric_metrics(plan.task)
+            if (higher := _direction(plan, name)) is not None
         }
         own = plan.objective
         # A score per token depends on what the tokens are.
@@ -50,7 +51,8 @@ class Validation:
         keys = ("valid",) if isinstance(data.valid, str) else _SPLIT_KEYS
         coding = fitted.classes, fitted.target_mean, fitted.target_scale
         examples = hashlib.sha256(repr(coding).encode())
-        for array in (valid.origins, valid.targets):
+        target = plan.task.data.target
+        for array in (valid.origins, valid.arrays.get(target.field if target else "", ())):
             examples.update(np.ascontiguousarray(array).data)
         return cls(
             Objective(own.metric, own.higher_is_better, meaning=metrics[own.metric].meaning),
@@ -62,6 +64,12 @@ class Validation:
 
     def metric(self, name: str) -> Objective | None:
         return next((each for each in self.metrics if each.metric == name), None)
+
+
+def _direction(plan: Plan, name: str) -> bool | None:
+    """Whether higher is better, as the task says or else as the objective does."""
+    known, own = plan.task.higher_is_better(name), plan.objective
+    return own.higher_is_better if known is None and own.metric == VALID + name else known
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.signature import MEMBERS
+
 
 class Ensemble(nn.Module):
-    """In training, `[batch, members, outputs]`: each member has its own loss. Else their mean."""
+    """In training it returns every member's outputs, each for its own loss. Else their mean."""
 
     def __init__(
         self,
@@ -33,7 +35,7 @@ class Ensemble(nn.Module):
         self.heads = nn.Parameter(torch.empty(members, width, outputs).uniform_(-bound, bound))
         self.biases = nn.Parameter(torch.zeros(members, outputs))
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> Tensor | dict[str, Tensor]:
         values = inputs[:, None] * self.scales
         for layer in self.layers:
             values = layer(values).relu()
@@ -41,7 +43,7 @@ class Ensemble(nn.Module):
                 # One mask for all members: drawing one for each would cost as much as the layer.
                 values = values * self.dropout(torch.ones_like(values[:, :1]))
         outputs = torch.bmm(values.transpose(0, 1), self.heads).transpose(0, 1) + self.biases
-        return outputs if self.training else self._mean(outputs)
+        return {MEMBERS: outputs} if self.training else self._mean(outputs)
 
     def _mean(self, outputs: Tensor) -> Tensor:
         """For classes, logits of the mean probability, which one sure member cannot dominate."""

@@ -1,0 +1,54 @@
+"""What the engine needs from every kind of data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.signature import Field
+
+Arrays = dict[str, NDArray[Any]]
+"""Some examples, as an array for each field with an example along the first axis."""
+Rows = NDArray[np.int64] | slice
+
+
+class Source(ABC):
+    """The encoded examples of one split, by number."""
+
+    origins: NDArray[Any]
+    """Each example's line in its file, for messages."""
+    lengths: NDArray[Any] | None = None
+    """What each example's padded fields may be cut to. They take few distinct values."""
+
+    @property
+    @abstractmethod
+    def fields(self) -> Mapping[str, Field]:
+        """The name, shape and type of each part of an example."""
+
+    @property
+    @abstractmethod
+    def arrays(self) -> Arrays:
+        """The fields that exist as whole arrays, in memory or mapped. The rest need `take`."""
+
+    @abstractmethod
+    def take(self, rows: Rows, keys: NDArray[np.int64] | None = None) -> Arrays:
+        """Every field of the given examples.
+
+        In training, `keys` has a seed for each, which is new in each epoch. Without them, as in
+        evaluation, an example is the same every time.
+        """
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    @cached_property
+    def buckets(self) -> list[int | None]:
+        """The lengths that a batch can have. None is the examples' own shape."""
+        return [None] if self.lengths is None else np.unique(self.lengths).tolist()
+
+    def bucket_of(self, rows: Rows) -> int | None:
+        """The length that a batch of these examples is cut to."""
+        return None if self.lengths is None else int(self.lengths[rows].max())

@@ -1,0 +1,129 @@
+"""The sink of a worker that holds the whole model."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from trainer.data.sources import Source
+from trainer.engine.compile import compile_step
+from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder, InPair, Note, fingerprint
+from trainer.engine.kernels.native import Program
+from trainer.engine.order import Division
+from trainer.engine.sink import ReplicasDifferError, Sink, Wish
+from trainer.engine.step import Operands, Step
+from trainer.runtime.device import seed_generator
+from trainer.runtime.pulse import Pulse
+from trainer.spec.run import RunSpec
+
+Call = Callable[[], object]
+Part = Callable[..., None]
+
+_SECONDS_WITHOUT_PYTHON = 0.005
+"""How late a stop or a timed save may be noticed."""
+
+
+class ReplicatedSink(Sink):
+    """Runs a step eagerly or compiled, and adds its contributions up over passes and ranks."""
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        step: Step,
+        source: Source,
+        division: Division,
+        ranks: int,
+        pulse: Pulse,
+    ) -> None:
+        learner, device = step.learner, step.learner.device
+        batch_size, fixed = min(spec.batch_size, len(source)), spec.parallel.reproducible
+        passes, size = division.passes, step.bucket_size
+        self._exchange: Exchange
+        if fixed:
+            self._exchange = FixedOrder(size, passes, -(-batch_size // division.micro), device)
+        elif ranks == 2 and spec.parallel.nodes == 1 and device.type == "cpu":
+            self._exchange = InPair(size, passes, pulse)
+        else:
+            self._exchange = AnyOrder(size, passes, ranks, device)
+        bucket = self._exchange.bucket
+        super().__init__(spec, learner, step.update, step.task, source, division, pulse, bucket)
+        self._step = step
+        self._compares = ranks > 1 and spec.fault_tolerance.repair
+        self._notes: list[Note] = []
+        self._fusable = ranks == passes == 1 and not fixed
+        self._repeats = self._fusable and len(source.buckets) == 1
+        self._passes: dict[int | None, Call] = {}
+        self.run_eagerly()
+
+    def run_eagerly(self) -> None:
+        self.compiled = False
+        step = self._step
+        # In halves even on its own, so that an error in the model is known to have torn nothing.
+        halves = (step.hold, step.apply_held) if self._fusable else (step.contribute, step.apply)
+        self._bind(partial, *halves)
+        self._passes = {n: partial(self._seeded, call) for n, call in self._passes.items()}
+
+    def compile(self) -> None:
+        """Make one graph of the whole step, or two if contributions must be added up in between."""
+        step = self._step
+        parts = (step.whole, None) if self._fusable else (step.contribute, step.apply)
+        self._bind(compile_step, *parts)
+        self.compiled = True
+
+    def gradients(self, step: int) -> dict[str, Tensor]:
+        """This rank takes the whole batch, eagerly, and needs no other."""
+        learner = self._step.learner
+        alone = Division(self._timeline.batch_size, self.division.micro)
+        total, count = torch.zeros_like(learner.weights), 0.0
+        with torch.random.fork_rng([learner.device] if learner.device.type == "cuda" else []):
+            for batch in self._load_passes(step, alone, rank=0):
+                seed_generator(learner.device, int(batch.keys[0]))
+                part = self._step.trial(batch)
+                total += part.gradient
+                count += float(part.weight)
+                self._pulse.ticks += 1
+        return learner.by_name(total / (count or 1))
+
+    def _bind(
+        self, bind: Callable[[Part, Operands], Call], first: Part, second: Part | None
+    ) -> None:
+        passes = {n: bind(partial(first, length=n), self.operands) for n in self._source.buckets}
+        apply = bind(second, self.operands) if second else None
+        self._passes, self._apply = passes, apply
+
+    def _seeded(self, run_pass: Call) -> None:
+        """Seed torch's generator first, for a model with random operations of its own."""
+        seed_generator(self._step.learner.device, self.feed.seeds[self._next_pass])
+        self._next_pass += 1
+        run_pass()
+
+    def _advance(self, steps: range, wish: Wish) -> tuple[int, bool]:
+        run_pass = self._passes[self._length_of(steps.start)]
+        if self._apply:
+            return 1, self._step_in_halves(run_pass, self._apply, wish)
+        self._updating, done = True, 1
+        if self._repeats and isinstance(run_pass, Program):
+            done = run_pass.repeat(len(steps), _SECONDS_WITHOUT_PYTHON)
+        else:
+            run_pass()
+        self._updating = False
+        return done, wish()
+
+    def _step_in_halves(self, run_pass: Call, apply: Call, wish: Wish) -> bool:
+        own = fingerprint(self.operands.weights) if self._compares else 0
+        self._notes = self._exchange.total(run_pass, self._group, wish(), own)
+        # Caught now, a corrupt rank cannot leave its gradient in the others and then die unseen.
+        if any(note.fingerprint != own for note in self._notes):
+            raise ReplicasDifferError([int(note.fingerprint) for note in self._notes])
+        self._updating = True
+        apply()
+        self._updating = False
+        return any(note.wish for note in self._notes)
+
+    def _culprit(self) -> int | None:
+        if self._group.size == 1:
+            return 0
+        ranks = [rank for rank, note in enumerate(self._notes) if not math.isfinite(note.probe)]
+        return ranks[0] if len(ranks) == 1 else None

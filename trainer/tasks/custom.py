@@ -1,0 +1,11 @@
+"""`task._target_`: a task of the user's."""
+
+from trainer.plugins import Plugin
+from trainer.signature import DataInfo
+from trainer.spec.task import CustomTaskSpec
+from trainer.tasks.base import Task
+
+
+def build(spec: CustomTaskSpec, data: DataInfo) -> Task:
+    task: Task = Plugin("task", spec).create_a(Task)
+    return task

@@ -28,7 +28,7 @@ import torch.distributed.checkpoint as dcp
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import CheckpointStore
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 from trainer.state import Snapshot
 
 MAX_STALL, MAX_GROWTH = 1.5, 1.2

@@ -25,7 +25,7 @@ _PREPARE = """
 import sys, time
 import trainer.data.table.source
 from trainer.data import prepare
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 spec = TableSpec(path=sys.argv[1], label="label")
 start = time.process_time()
 prepare(spec, "auto")

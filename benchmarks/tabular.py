@@ -70,7 +70,7 @@ def boost(path: Path, seed: int) -> float:
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     from trainer.data import prepare
-    from trainer.spec.data import TableSpec
+    from trainer.schema.data import TableSpec
 
     spec = TableSpec(
         path=str(path), label="label", valid=0, test=TEST_FRACTION, split_seed=seed, normalize=False

@@ -50,7 +50,7 @@ def enter_network_namespace(name):
 
 
 def _be_train(arguments, cwd, environment, outputs, prepare):
-    from trainer.launch.cli import main
+    from trainer.cli.main import main
 
     os.setsid()
     os.chdir(cwd)

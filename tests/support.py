@@ -80,8 +80,8 @@ def wait_for(condition, timeout=120):
 
 def mlp(input_width, outputs, seed=0, **options):
     from trainer.models import build_model
+    from trainer.schema.model import MlpSpec
     from trainer.signature import ArrayInputs, Signature
-    from trainer.spec.model import MlpSpec
 
     signature = Signature(ArrayInputs((input_width,)), "classification", outputs, examples=100)
     return build_model(MlpSpec(**options), signature, {}, seed)

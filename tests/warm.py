@@ -6,9 +6,9 @@ import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 from pydantic import BaseModel
 
-import trainer.build.split_assembly
-import trainer.launch.apply
-import trainer.launch.fit  # noqa: F401
+import trainer.builder.sharded_assembly
+import trainer.modes.apply
+import trainer.modes.fit  # noqa: F401
 
 
 def _build_validators(model):

@@ -1,3 +1,3 @@
-from trainer.launch.cli import main
+from trainer.cli.main import main
 
 main()

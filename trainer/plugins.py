@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainer.errors import Problems, did_you_mean, refuse
-from trainer.spec.custom import TARGET, TargetSpec
+from trainer.schema.custom import TARGET, TargetSpec
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _FOR_HYDRA = ("_partial_", "_recursive_", "_convert_", "_args_")

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks.speed.race import unlike_losses
 from benchmarks.workloads import ADAMW, WORKLOADS
-from trainer.build.plan import build_plan
-from trainer.launch.request import load_request
+from trainer.builder.plan import build_plan
+from trainer.config.request import load_request
 
 
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)

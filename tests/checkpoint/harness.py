@@ -9,7 +9,7 @@ from trainer.checkpoint.manifest import seal
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import CheckpointStore
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 from trainer.state import Snapshot
 
 MODES = ["none", "thread", "process"]

@@ -15,10 +15,10 @@ import psutil
 import pytest
 
 from tests.checkpoint.harness import MODES, flip_bit, same_tensors, tree, write_key
-from tests.faults.harness import Run
+from tests.resilience.harness import Run
 from tests.support import TRAIN, events, rows, train, wait_for
+from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.encryption import load_key
-from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.tensors import read_safetensors
 
 KILLS = int(os.environ.get("CHECKPOINT_KILLS", "2"))
@@ -31,7 +31,7 @@ def losses(run_dir):
 
 
 def newest(run_dir):
-    return max(Shelf(run_dir / "checkpoints").steps(), default=0)
+    return max(CheckpointDirectory(run_dir / "checkpoints").steps(), default=0)
 
 
 @pytest.fixture(scope="module")
@@ -124,18 +124,18 @@ def test_kills_at_random_moments_change_no_bit(tmp_path, reference, background):
 def test_a_flipped_bit_a_cut_file_and_a_missing_file_change_no_bit(tmp_path, reference):
     run_dir, arguments = tmp_path / "run", [*RECIPE, "checkpoint.keep=4", "run_dir=run"]
     interrupt(run_dir, arguments, signal.SIGKILL)
-    shelf = Shelf(run_dir / "checkpoints")
-    good, *damaged = shelf.steps()[-4:]
+    checkpoint_dir = CheckpointDirectory(run_dir / "checkpoints")
+    good, *damaged = checkpoint_dir.steps()[-4:]
     harms = [os.unlink, lambda path: os.truncate(path, 100), flip_bit]
     for step, harm in zip(damaged, harms, strict=True):
-        harm(next(shelf.directory(step).glob("model.*")))
+        harm(next(checkpoint_dir.directory(step).glob("model.*")))
 
     done = train(*arguments, cwd=tmp_path)
     assert_same_run(run_dir, reference)
     assert [row["step"] for row in events(run_dir, "resumed")] == [good]
     for step in damaged:
         assert f"damaged-step-{step}" in done.stdout + done.stderr
-    assert len(shelf.damaged()) == 3
+    assert len(checkpoint_dir.damaged()) == 3
 
 
 def test_with_no_good_checkpoint_the_command_fails(tmp_path, reference):
@@ -173,7 +173,10 @@ def test_a_run_is_lost_and_resumed_over_sftp_and_its_password_is_stored_nowhere(
     assert events(run_dir, "resumed")[-1]["step"] == stopped_at
     assert events(run_dir, "mirror_failed") == []
     assert_same_run(run_dir, reference)
-    assert Shelf(served / "runs/a/checkpoints").steps() == Shelf(run_dir / "checkpoints").steps()
+    assert (
+        CheckpointDirectory(served / "runs/a/checkpoints").steps()
+        == CheckpointDirectory(run_dir / "checkpoints").steps()
+    )
     assert "swordfish" not in said + done.stdout + done.stderr
     assert [name for name, content in tree(tmp_path).items() if b"swordfish" in content] == []
 

@@ -17,7 +17,7 @@ from trainer.checkpoint.mirror import remote as remotes
 from trainer.checkpoint.mirror.remote import open_remote, shown
 from trainer.checkpoint.result import discard_result, write_result
 from trainer.errors import InputError, RunError
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 from trainer.state import Snapshot
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.checkpoint.harness import Bench, same, state
 from trainer.checkpoint import writer
-from trainer.checkpoint.shelf import Shelf
+from trainer.checkpoint.directory import CheckpointDirectory
 
 
 def test_the_last_n_stay_in_order_of_step_not_of_name(tmp_path):
@@ -49,8 +49,10 @@ def test_saving_an_earlier_step_prunes_neither_it_nor_a_later_one(tmp_path):
 @pytest.mark.parametrize("deduplicate", [False, True])
 def test_a_save_looks_at_no_more_checkpoints_when_more_are_kept(tmp_path, monkeypatch, deduplicate):
     monkeypatch.setattr(writer, "_KEPT_PER_SAVE", 4)
-    looks, directory = [], Shelf.directory
-    monkeypatch.setattr(Shelf, "directory", lambda *args: looks.append(1) or directory(*args))
+    looks, directory = [], CheckpointDirectory.directory
+    monkeypatch.setattr(
+        CheckpointDirectory, "directory", lambda *args: looks.append(1) or directory(*args)
+    )
     bench = Bench(tmp_path, keep=40, deduplicate=deduplicate).save(*range(1, 41))
     looks.clear()
     bench.save(*range(41, 84))

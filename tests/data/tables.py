@@ -9,7 +9,7 @@ import pytest
 
 from trainer.data import prepare, read_inputs
 from trainer.errors import InputError
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 HEADER = ["body_mass", "length", "town", "kind"]
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests import support
 from tests.data.tables import write
-from trainer.launch import cli
+from trainer.cli import main
 
 HEADER = ["ref", "size", "colour", "kind", "price"]
 
@@ -47,7 +47,7 @@ def train(trained, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*words, status=0):
-        returned, printed = cli.run(words), capsys.readouterr()
+        returned, printed = main.run(words), capsys.readouterr()
         assert returned == status, printed.err
         return printed
 

@@ -19,7 +19,7 @@ from tests.data.tables import (
 from tests.support import shared, train
 from trainer.data import Preprocessing, cache, prepare
 from trainer.data.table import categories, matrix
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 QUICK = "model=mlp", "schedule=constant", "threads=1", "sink.compile=false"
 DRAW = random.Random(0)

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from tests.data.images.pictures import classes, prepared, save
 from tests.data.tables import load, refusal, write
-from tests.images.pictures import classes, prepared, save
 from tests.support import summary, train
 from trainer.data import cache, prepare
 from trainer.data.split import split_rows
-from trainer.spec.data import ArraysSpec, TableSpec, TextSpec
+from trainer.schema.data import ArraysSpec, TableSpec, TextSpec
 
 WORDS = ["amber", "birch", "cedar", "dune", "elm", "fern", "gorse", "heath", "iris", "juniper"]
 

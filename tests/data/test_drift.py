@@ -11,7 +11,7 @@ from tests.data.tables import later_inputs, later_refusal, load, refusal, two_ki
 from tests.support import train
 from trainer.data import read_inputs
 from trainer.errors import InputError
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 DRAW = np.random.default_rng(0)
 TABLE = {

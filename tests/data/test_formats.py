@@ -17,7 +17,7 @@ from trainer.data import prepare
 from trainer.data.table import table_file
 from trainer.data.table.formats import json_lines, workbook
 from trainer.errors import InputError
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 HEADER = ["weight", "count", "town", "paid", "when", "note", "kind"]
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from tests.data.tables import assert_same_examples, load, refusal, two_kinds
 from trainer.data.split import Folds, split_groups, split_rows, split_times
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 
 def assert_partition(parts, total):

@@ -11,7 +11,7 @@ from trainer.data import Preprocessing, cache, read_inputs
 from trainer.data.table import cells, matrix
 from trainer.data.table.dates import CellReader
 from trainer.data.table.reading import read_table
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 DRAW = random.Random(0)
 MOMENTS = [datetime(1950, 1, 1) + timedelta(minutes=DRAW.randrange(10**8)) for _ in range(60)]

@@ -8,7 +8,7 @@ import pytest
 
 from tests.data.tables import assert_same_examples, load, refusal, write
 from trainer.data import read_examples
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 
 def labelled(labels):

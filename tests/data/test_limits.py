@@ -18,7 +18,7 @@ from tests.data.tables import refusal, write
 from trainer.data import memory, prepare
 from trainer.data.table import table_file
 from trainer.errors import InputError
-from trainer.spec.data import ArraysSpec, ImagesSpec, TableSpec, TextSpec
+from trainer.schema.data import ArraysSpec, ImagesSpec, TableSpec, TextSpec
 
 MIB = 2**20
 

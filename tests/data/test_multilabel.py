@@ -8,7 +8,7 @@ import pytest
 
 from tests import support
 from tests.data.tables import load, refusal, write
-from trainer.launch import cli
+from trainer.cli import main
 
 CLASSES = ["big", "red", "very old"]
 TARGETS = [[1, 0, 1], [0, 0, 0], [0, 1, 0], [1, 1, 1]]
@@ -80,7 +80,7 @@ def test_a_weighted_run_learns_resumes_exactly_and_predicts(tmp_path, monkeypatc
     assert support.summary(tmp_path / "whole")["metrics"]["valid/accuracy"] == 1
 
     monkeypatch.chdir(tmp_path)
-    assert cli.run(["mode=predict", "run_dir=whole", "input=table.csv", "output=out.csv"]) == 0
+    assert main.run(["mode=predict", "run_dir=whole", "input=table.csv", "output=out.csv"]) == 0
     header, *predicted = csv.reader((tmp_path / "out.csv").read_text().splitlines())
     assert header == ["shop", "prediction", "probability_late", "probability_Is Paid"]
     for (*_, late, paid), (_, names, *probabilities) in zip(rows[1:], predicted, strict=True):

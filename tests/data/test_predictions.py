@@ -9,10 +9,10 @@ import torch
 
 from tests.data.tables import HEADER, load, sample_rows, two_kinds, write
 from trainer.data import read_inputs
-from trainer.data.predictions import format_predictions, formula_notices
 from trainer.errors import InputError
-from trainer.spec.data import TableSpec
-from trainer.spec.task import AutoTaskSpec
+from trainer.inference.prediction_table import format_predictions, formula_notices
+from trainer.schema.data import TableSpec
+from trainer.schema.task import AutoTaskSpec
 from trainer.tasks import build_task
 
 TABLE = [HEADER, *sample_rows()]

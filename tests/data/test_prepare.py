@@ -25,7 +25,7 @@ from trainer.data.split import _random_keys, split_rows
 from trainer.data.table import matrix
 from trainer.data.table.encoders import MAX_CATEGORIES
 from trainer.errors import InputError
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 ROWS = sample_rows()
 TABLE = [HEADER, *ROWS]
@@ -297,7 +297,7 @@ def test_preparing_imports_no_torch_and_survives_a_fork():
     program = f"""
 import os, sys
 from trainer.data import prepare
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 spec = TableSpec(path={str(support.DIGITS)!r}, label="label")
 fitted = prepare(spec, "auto").preprocessing
 assert "torch" not in sys.modules and fitted.input_shape == (64,)

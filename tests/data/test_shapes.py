@@ -16,7 +16,7 @@ from tests.support import train
 from trainer.data.table.formats import json_values
 from trainer.data.table.reading import read_table
 from trainer.errors import InputError
-from trainer.spec.data import TableSpec
+from trainer.schema.data import TableSpec
 
 COLUMNS = {"x": ["0.5", "1.5", "2.5", "7.5"], "kind": ["p", "q", "p", "q"]}
 ROWS = [[float(x), kind] for x, kind in zip(*COLUMNS.values(), strict=True)]

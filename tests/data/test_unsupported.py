@@ -7,7 +7,7 @@ import pytest
 from tests.data.tables import write
 from trainer.data import prepare
 from trainer.errors import InputError
-from trainer.spec.data import TableSpec, TextSpec
+from trainer.schema.data import TableSpec, TextSpec
 
 
 def json_lines(record):

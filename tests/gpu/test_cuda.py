@@ -127,7 +127,7 @@ NCCL = """
 import pytest, torch
 from trainer.runtime.group import GroupBrokenError
 from trainer.runtime.peers import Peers
-from trainer.runtime.pulse import Pulse
+from trainer.runtime.heartbeat import Pulse
 
 for generation in range(2):
     group = Peers(0, 1, Pulse())

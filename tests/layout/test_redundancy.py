@@ -8,10 +8,10 @@ from torch import nn
 
 from tests import support
 from trainer.layout.mesh import AXES, Mesh
+from trainer.layout.parallel_plan import ParallelPlan
 from trainer.layout.placement import Cut, Placement
-from trainer.layout.seams import Seams
-from trainer.parallel.partition import Anatomy
-from trainer.parallel.sketch import Sketch
+from trainer.parallel.meta_model import MetaModel
+from trainer.parallel.partition import ModelStructure
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +40,13 @@ class Layer(nn.Module):
 
 
 def test_a_model_is_laid_out_as_in_mindspore(cases):
-    example, seams = torch.zeros(2, 16), Seams(["*.column"], ["*.row"], ["Layer"])
-    sketch = Sketch(lambda: nn.Sequential(Layer(), Layer()), lambda model: example)
-    anatomy = Anatomy(sketch, seams, vouched=False)
+    example, parallel_plan = torch.zeros(2, 16), ParallelPlan(["*.column"], ["*.row"], ["Layer"])
+    meta_model = MetaModel(lambda: nn.Sequential(Layer(), Layer()), lambda model: example)
+    structure = ModelStructure(meta_model, parallel_plan, vouched=False)
     named = [case for case in cases if "column.weight" in case["parameters"]]
     assert len(named) == 21
     for case in named:
-        placements = anatomy.partition(mesh := mesh_of(case)).placements
+        placements = structure.partition(mesh := mesh_of(case)).placements
         for name, expected in case["parameters"].items():
             found = placements[f"{case['mesh']['stage']}.{name}"].holders(mesh).values()
             assert as_sets(found) == as_sets(expected["groups"]), (case["name"], name)

@@ -13,14 +13,14 @@ from torch.distributed import FileStore
 
 from tests import support
 from tests.forked import CONTEXT
-from trainer.build.assembly import ReplicatedAssembly
-from trainer.build.split_assembly import SplitAssembly
+from trainer.builder.assembly import ReplicatedAssembly
+from trainer.builder.sharded_assembly import ShardedAssembly
+from trainer.config.request import load_request
 from trainer.launch.preparation import prepare_run
-from trainer.launch.request import load_request
 from trainer.parallel import piecewise
 from trainer.runtime.group import Group
+from trainer.runtime.heartbeat import Heartbeat
 from trainer.runtime.peers import Peers
-from trainer.runtime.pulse import Pulse
 
 _PATIENCE_SECONDS = 900
 
@@ -59,8 +59,8 @@ def plan_of(*arguments):
 class Rank:
     def __init__(self, plan, rank, directory):
         self.plan, self.rank, self._directory = plan, rank, directory
-        kind = SplitAssembly if plan.partition else ReplicatedAssembly
-        self.assembly = kind(plan, torch.device("cpu"), Pulse())
+        kind = ShardedAssembly if plan.partition else ReplicatedAssembly
+        self.assembly = kind(plan, torch.device("cpu"), Heartbeat())
         if plan.partition:
             self.assembly.take_rank(rank)
         self.group, self._generation = Group(), 0
@@ -70,7 +70,7 @@ class Rank:
         self.group.close()
         self._generation += 1
         if self.plan.ranks > 1:
-            self.group = Peers(self.rank, self.plan.ranks, self.assembly.pulse)
+            self.group = Peers(self.rank, self.plan.ranks, self.assembly.heartbeat)
             store = FileStore(f"{self._directory}-store-{self._generation}")
             self.group.connect(store, "127.0.0.1", torch.device("cpu"))
         self.assembly.bind(self.group)

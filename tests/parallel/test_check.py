@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.parallel.ranks import GPT, MLP, PIPELINE, RESIDUAL, SHARD, TABLE, TENSOR, on_ranks
-from trainer.launch import cli
+from trainer.cli import main
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def check(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*words, status=0):
-        returned, printed = cli.run(["mode=check", "device=cpu", *words]), capsys.readouterr()
+        returned, printed = main.run(["mode=check", "device=cpu", *words]), capsys.readouterr()
         assert returned == status, printed.err
         return printed.err if status else printed.out
 

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests import support
+from tests.engine.training.launcher import fit
 from tests.parallel.ranks import GPT, MLP, PIPELINE, SHARD, TENSOR
-from tests.training.launcher import fit
 
 QUICK = ("device=cpu", "steps=3", "fault_tolerance.spares=0")
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.data.text import samples
 from tests.parallel.ranks import (
     GPT,
     LAYOUTS,
@@ -17,7 +18,6 @@ from tests.parallel.ranks import (
     on_ranks,
     trained,
 )
-from tests.text import samples
 
 EACH = {"shard": (SHARD,), "tensor": (TENSOR,), "pipeline": (PIPELINE,)}
 OPTIMIZER_ALONE = (SHARD, "parallel.shard_weights=false")

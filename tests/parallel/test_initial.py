@@ -18,10 +18,10 @@ def forgetful(monkeypatch):
 @pytest.mark.parametrize("words", [(*GPT, "model.width=64"), (*MLP, "model.hidden=[96,96]")])
 def test_they_have_the_bits_of_a_whole_model(words):
     whole = plan_of(*words, "seed=3").model
-    sketch = plan_of(*words, "seed=3", SHARD).partition.anatomy.sketch
-    assert all(parameter.is_meta for parameter in sketch.initial.model.parameters())
+    meta_model = plan_of(*words, "seed=3", SHARD).partition.structure.meta_model
+    assert all(parameter.is_meta for parameter in meta_model.initial.model.parameters())
     for name, parameter in reversed(list(whole.named_parameters())):
-        assert torch.equal(sketch.initial.value(name), parameter), name
+        assert torch.equal(meta_model.initial.value(name), parameter), name
 
 
 @torch.no_grad()

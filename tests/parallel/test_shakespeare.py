@@ -3,8 +3,8 @@
 import pytest
 
 from tests import support
+from tests.engine.training.launcher import fit, logged
 from tests.parallel.ranks import LAYOUTS
-from tests.training.launcher import fit, logged
 
 pytestmark = pytest.mark.slow
 

@@ -78,9 +78,9 @@ RUNS = {
 
 def examples_of(name, home):
     """A run's digests, the rows of its splits and its first batches, as a resume finds them."""
+    from trainer.config.request import load_request
     from trainer.engine.order import batch_of
     from trainer.launch.preparation import prepare_run
-    from trainer.launch.request import load_request
 
     words = [f"run_dir=runs/{name}", "device=cpu", *RUNS[name].trust]
     with mock.patch.dict(os.environ):

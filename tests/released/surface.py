@@ -32,8 +32,8 @@ def surface(folder):
 
 
 def _keys(shape=None, prefix=""):
-    from trainer.spec.shape import ROOT as SCHEMA
-    from trainer.spec.wording import spelled
+    from trainer.schema.shape import ROOT as SCHEMA
+    from trainer.schema.wording import spelled
 
     shape = shape or SCHEMA
     for node in shape.nodes:
@@ -50,7 +50,7 @@ def _keys(shape=None, prefix=""):
 
 
 def _modes():
-    from trainer.launch.modes import MODES
+    from trainer.modes.table import MODES
 
     return (f"mode {name}" for name in MODES)
 

@@ -5,8 +5,8 @@ import math
 
 import pytest
 
+from tests.engine.training.launcher import SMALL, fit
 from tests.report.pages import SPIKES, made_up
-from tests.training.launcher import SMALL, fit
 from trainer.report import write_report
 from trainer.rundir.paths import RunDir
 

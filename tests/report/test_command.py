@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from tests import support
+from tests.engine.training.launcher import PACED, SMALL, contents, start
 from tests.report.pages import Page, made_up, reported
-from tests.training.launcher import PACED, SMALL, contents, start
-from trainer.launch import cli
-from trainer.launch.report import leave_report
+from trainer.cli import main
+from trainer.modes.report import leave_report
 from trainer.rundir.paths import RunDir
 
 
@@ -74,7 +74,7 @@ def test_the_mode_needs_no_torch_data_or_sound_config(classified, swept, tmp_pat
     shutil.copytree(swept[0].path, tmp_path / "sweep")
     (tmp_path / "moved/config.yaml").write_text("model: [")
     program = (
-        "import sys; from trainer.launch.cli import run\n"
+        "import sys; from trainer.cli.main import run\n"
         "for name in 'moved', 'sweep':\n"
         "    assert run(['mode=report', f'run_dir={name}', f'output=out/{name}.html']) == 0\n"
         "assert not {'torch', 'numpy'} & set(sys.modules)"
@@ -89,7 +89,7 @@ def test_a_live_run_is_reported_and_goes_on(tmp_path):
     with start(run.path, *SMALL, *PACED, "steps=400", "sink.compile=false") as launch:
         launch.reach(30)
         support.wait_for(lambda: support.rows(run.metrics))
-        assert cli.run(["mode=report", f"run_dir={run.path}"]) == 0
+        assert main.run(["mode=report", f"run_dir={run.path}"]) == 0
         assert "The run has not ended" in Page(run.report).text
         launch.finish()
     assert "Steps 400" in Page(run.report).text
@@ -109,7 +109,7 @@ def test_bad_requests_are_refused_and_change_nothing(tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     made_up(tmp_path / "run")
     before = contents(tmp_path)
-    assert cli.run(["mode=report", *words]) == 2
+    assert main.run(["mode=report", *words]) == 2
     assert reason in capsys.readouterr().err
     assert contents(tmp_path) == before
 
@@ -119,7 +119,7 @@ def test_a_report_that_cannot_be_written_fails_only_its_own_mode(tmp_path, capsy
     run.report.mkdir()
     leave_report(run, said.append)
     assert said == ["note: report.html could not be written: Is a directory."]
-    assert cli.run(["mode=report", f"run_dir={tmp_path}"]) == 1
+    assert main.run(["mode=report", f"run_dir={tmp_path}"]) == 1
     assert "cannot be written: Is a directory" in capsys.readouterr().err
 
 

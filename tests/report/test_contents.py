@@ -17,7 +17,7 @@ from trainer.report.config import differences
 from trainer.report.record import Goal
 from trainer.report.series import Series
 from trainer.rundir.paths import RunDir
-from trainer.spec.run import RunSpec
+from trainer.schema.run import RunSpec
 
 SECTIONS = ("Curves", "Events", "Where the time went", "Confusion", "Loss landscape", "Config")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainer.launch import cli
+from trainer.cli import main
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def sweep(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def sweep(*words, status=0):
-        found = cli.run(["-m", "+experiment=digits", "steps=4", *words])
+        found = main.run(["-m", "+experiment=digits", "steps=4", *words])
         printed = "".join(capsys.readouterr())
         assert found == status, printed
         return printed

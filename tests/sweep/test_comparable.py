@@ -8,8 +8,8 @@ import yaml
 
 from tests.report.pages import Page
 from tests.sweep.results import column, results
-from trainer.launch import cli
-from trainer.launch.sweep.runner import Runner
+from trainer.cli import main
+from trainer.sweep.runner import Runner
 
 RECIPE = "data: {path: t.csv, label: y}\nmodel: mlp\nsteps: 2\nsink: {compile: false}\n"
 CLASSES = "data.label=kind"
@@ -39,7 +39,7 @@ def sweep(tmp_path, monkeypatch, capsys):
     (tmp_path / "text.txt").write_text("the cat sat on a mat, and a dog lay by it.\n" * 60)
 
     def sweep(line, status=0, recipe=("+experiment=r.yaml",)):
-        found = cli.run(["-m", *recipe, "run_dir=s", *line.split()])
+        found = main.run(["-m", *recipe, "run_dir=s", *line.split()])
         printed = "".join(capsys.readouterr())
         assert found == status, printed
         return printed

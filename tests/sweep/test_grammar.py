@@ -7,12 +7,12 @@ import time
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from trainer.config.library import Library
+from trainer.config.request import load_request
 from trainer.errors import InputError
-from trainer.launch.config.library import Library
-from trainer.launch.request import load_request
-from trainer.launch.sweep.order import run_dir_word
-from trainer.launch.sweep.point import Point
-from trainer.launch.sweep.space import parse_space
+from trainer.sweep.order import run_dir_word
+from trainer.sweep.point import Point
+from trainer.sweep.space import parse_space
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import DIGITS, events, summary
 from tests.sweep.results import column, launches, results
-from trainer.launch import cli
-from trainer.launch.request import load_request
+from trainer.cli import main
+from trainer.config.request import load_request
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 
@@ -27,8 +27,8 @@ def test_a_failed_point_does_not_end_the_rest(sweep, tmp_path):
     (line,) = [line for line in printed.splitlines() if line.startswith("predict")]
     words = shlex.split(line.replace("FILE", shlex.quote(str(DIGITS))))[2:]
     assert load_request(words).spec.run_dir == str(winner)
-    assert cli.run(words) == 0
-    assert cli.run(["+experiment=digits", "steps=4", "run_dir=alone"]) == 0
+    assert main.run(words) == 0
+    assert main.run(["+experiment=digits", "steps=4", "run_dir=alone"]) == 0
     weights = [(run / "model.safetensors").read_bytes() for run in (winner, tmp_path / "alone")]
     assert weights[0] == weights[1]
 
@@ -111,5 +111,5 @@ def test_check_lists_the_points_and_writes_nothing(sweep, tmp_path):
 
 def test_several_values_need_the_flag(capsys):
     for word in ("seed=0,1", "optimizer=sgd,adam", "hydra/sweeper=optuna"):
-        assert cli.run(["+experiment=digits", word]) == 2
+        assert main.run(["+experiment=digits", word]) == 2
         assert "add -m" in capsys.readouterr().err.lower()

@@ -9,8 +9,8 @@ import threading
 import psutil
 import pytest
 
-from tests.faults.harness import STORING_THE_RESULT, precede
 from tests.forked import Forked
+from tests.resilience.harness import STORING_THE_RESULT, precede
 from tests.support import TRAIN, events, rows, summary, wait_for
 from tests.sweep.results import column, launches
 

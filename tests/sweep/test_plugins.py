@@ -59,7 +59,7 @@ def test_a_failed_trial_is_the_worst(search, tmp_path):
 
 
 def test_a_drawn_point_that_is_wrong_fails_alone(search, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.launch.sweep.space._MOST_CORNERS", 1)
+    monkeypatch.setattr("trainer.sweep.space._MOST_CORNERS", 1)
     words = ("batch_size=64,8", "micro_batch_size=4,32", "hydra/sweeper/sampler=random")
     search(*words, "hydra.sweeper.n_trials=20", status=1)
     rows = results(tmp_path / "s")
@@ -87,7 +87,7 @@ def test_a_bad_search_is_refused_before_any_training(search, tmp_path, line, rea
 
 
 def test_a_missing_plugin_names_its_extra(sweep, monkeypatch):
-    monkeypatch.setattr("trainer.launch.sweep.settings.find_spec", lambda name: None)
+    monkeypatch.setattr("trainer.sweep.settings.find_spec", lambda name: None)
     printed = sweep(*OPTUNA, "hydra/launcher=submitit_local", "seed=0,1", status=2)
     assert ".[optuna]" in printed and ".[submitit]" in printed
 

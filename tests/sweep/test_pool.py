@@ -6,11 +6,11 @@ from functools import partial
 
 import pytest
 
-from trainer.launch.supervisor.signals import Signals
-from trainer.launch.sweep.composing import compose_point
-from trainer.launch.sweep.point import Point
-from trainer.launch.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool
-from trainer.launch.sweep.survey import Surveyor
+from trainer.supervisor.signals import Signals
+from trainer.sweep.composing import compose_point
+from trainer.sweep.point import Point
+from trainer.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool
+from trainer.sweep.survey import Surveyor
 
 
 def most_at_once(capacity, jobs, work=lambda index: 0):
@@ -70,7 +70,7 @@ def test_a_crash_ends_only_its_own_job():
 def test_auto_threads_are_a_share_of_the_cores(
     tmp_path, monkeypatch, points, jobs, word, threads, cores
 ):
-    monkeypatch.setattr("trainer.build.autos._threads", lambda plan: 8)
+    monkeypatch.setattr("trainer.builder.autos._threads", lambda plan: 8)
     point = Point((), ("+experiment=digits", "device=cpu", word))
     needs = Surveyor(Capacity(8, jobs=jobs), points).survey(compose_point(point, tmp_path, None))
     assert (needs.words[-1], needs.cores) == (f"threads={threads}", cores)

@@ -6,10 +6,10 @@ import io
 import pytest
 
 from trainer.engine.objective import Objective
-from trainer.launch.sweep.comparable import Criterion
-from trainer.launch.sweep.point import Point
-from trainer.launch.sweep.ranking import table_lines, winner
-from trainer.launch.sweep.results import Result, results_csv
+from trainer.sweep.comparable import Criterion
+from trainer.sweep.point import Point
+from trainer.sweep.ranking import table_lines, winner
+from trainer.sweep.results import Result, results_csv
 
 R2 = Objective("valid/r2", higher_is_better=True)
 

@@ -4,9 +4,9 @@ import json
 
 import torch
 
-from trainer.build.objectives import numeric_metrics
+from trainer.builder.objectives import numeric_metrics
+from trainer.schema.task import AutoTaskSpec
 from trainer.signature import TARGET, WEIGHT, DataInfo, Target
-from trainer.spec.task import AutoTaskSpec
 from trainer.tasks import build_task
 from trainer.tasks.losses import example_losses
 from trainer.tasks.scoring import Scores, score_batch, summarize

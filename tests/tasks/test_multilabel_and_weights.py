@@ -96,5 +96,5 @@ def test_an_ensemble_has_the_mean_loss_of_its_members(kind):
     outputs = outputs_of(10, 4, task.target.width)
     sums, counts = losses(task, {"members": outputs}, TARGETS[kind])
     each = [losses(task, member, TARGETS[kind])[0] for member in outputs.unbind(dim=1)]
-    torch.testing.assert_close(losses, torch.stack(each).mean(dim=0))
+    torch.testing.assert_close(sums, torch.stack(each).mean(dim=0))
     assert counts.tolist() == [1] * 10

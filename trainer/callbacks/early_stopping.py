@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.engine.callback import Callback, Stop
 from trainer.engine.objective import Objective
-from trainer.spec.callbacks.deciders import EarlyStoppingSpec
+from trainer.schema.callbacks.deciders import EarlyStoppingSpec
 from trainer.wording import counted
 
 

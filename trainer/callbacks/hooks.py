@@ -10,9 +10,9 @@ from torch import nn
 from trainer.engine.callback import FAULT_STEP, Boundary, Callback, Stop
 from trainer.engine.timeline import Timeline
 from trainer.runtime.group import Group
-from trainer.runtime.pulse import Pulse
-from trainer.spec.callbacks.deciders import TRAIN_LOSS, HooksSpec
-from trainer.spec.interval import EVERY_EPOCH
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.callbacks.deciders import TRAIN_LOSS, HooksSpec
+from trainer.schema.interval import EVERY_EPOCH
 from trainer.state import TrainState
 
 
@@ -48,7 +48,7 @@ class Hooks(Callback):
     state: TrainState
     model: nn.Module
     group: Group
-    pulse: Pulse
+    heartbeat: Heartbeat
     run_dir: Path
     _asked: bool = False
     _ended: int = 0
@@ -107,7 +107,7 @@ class Hooks(Callback):
         for event in due if self.group.leads or self.spec.ranks == "all" else ():
             epoch, rank = self.timeline.epoch(step), self.group.rank
             moment = Moment(event, step, epoch, dict(metrics), self.model, rank, self.run_dir)
-            with self.pulse.slowly("hooks"):
+            with self.heartbeat.slowly("hooks"):
                 try:
                     self.functions[event](moment)
                 except Exception as error:
@@ -115,4 +115,4 @@ class Hooks(Callback):
                     vars(error)[FAULT_STEP] = step
                     raise
             asked |= moment.stop_requested
-        self._asked |= any(wish for (wish,) in self.group.share([int(asked)]))
+        self._asked |= any(wants_to_end for (wants_to_end,) in self.group.share([int(asked)]))

@@ -10,7 +10,7 @@ from trainer.engine.objective import Objective
 from trainer.engine.timeline import Timeline
 from trainer.optim.schedules import Schedule
 from trainer.plugins import describe
-from trainer.spec.callbacks.deciders import LrMilestonesSpec, ReduceLrOnPlateauSpec
+from trainer.schema.callbacks.deciders import LrMilestonesSpec, ReduceLrOnPlateauSpec
 from trainer.state import TrainState
 
 

@@ -12,7 +12,7 @@ import yaml
 
 from trainer.data import Dataset
 from trainer.rundir.paths import RunDir
-from trainer.spec.secrets import masked, without_credentials
+from trainer.schema.secrets import masked, without_credentials
 
 _GIT_SECONDS = 5
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.callbacks.observer import Observer, format_metrics
 from trainer.callbacks.screen import Screen
-from trainer.spec.callbacks.console import TimeMonitorSpec
+from trainer.schema.callbacks.console import TimeMonitorSpec
 from trainer.state import Lap
 
 

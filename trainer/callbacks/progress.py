@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.callbacks.observer import Observer, format_metrics
 from trainer.callbacks.screen import Screen
-from trainer.spec.callbacks.console import ProgressSpec
+from trainer.schema.callbacks.console import ProgressSpec
 from trainer.state import Lap
 
 _REDRAW_SECONDS = 0.25
@@ -19,7 +19,7 @@ _BAR_WIDTH = 12
 _GAP = "  "
 
 
-class Progress(Observer):
+class ProgressDisplay(Observer):
     def __init__(
         self, spec: ProgressSpec, screen: Screen, clock: Callable[[], float] = time.monotonic
     ) -> None:

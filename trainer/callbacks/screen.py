@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, TextIO
 
-from trainer.spec.redaction import redacted
+from trainer.schema.redaction import redacted
 from trainer.wording import without_controls
 
 if TYPE_CHECKING:

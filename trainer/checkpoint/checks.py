@@ -8,7 +8,7 @@ from trainer.checkpoint.mirror.remote import SUBJECT, check_driver, is_url, loca
 from trainer.errors import Problems, refuse
 from trainer.layout.placement import Layout
 from trainer.rundir.files import why_unwritable
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 
 _PIECE_BYTES = 85
 """In a manifest, beside its tensor's name."""

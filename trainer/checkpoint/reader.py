@@ -21,7 +21,14 @@ from trainer.checkpoint.manifest import (
     verify_file,
 )
 from trainer.checkpoint.regions import Slice, meet, parse_region, whole
-from trainer.checkpoint.streaming import Form, Header, Routes, Stream, Target, new_target
+from trainer.checkpoint.streaming import (
+    Form,
+    ReadTarget,
+    Routes,
+    SafetensorsHeader,
+    Stream,
+    new_target,
+)
 from trainer.checkpoint.tensors import DTYPES
 from trainer.layout.placement import Region, shape_of
 from trainer.state import Snapshot
@@ -53,7 +60,7 @@ def load(
         wanted = {name: Slice(shape, whole(shape)) for name, shape in shapes.items()}
     else:
         wanted = {prefix + name: part for name, part in slices.items()}
-    targets: dict[str, Target] = {}
+    targets: dict[str, ReadTarget] = {}
     for name, part in wanted.items():
         if (owner := manifest.owner(name)) not in targets:
             form = reader.form(name) if owner in manifest.tensors else None
@@ -74,7 +81,7 @@ class Reader:
         self._key = None
         if manifest.key_id:
             self._key = encryption.matching_key(key, manifest.key_id, directory)
-        self._headers: dict[str, Header] = {}
+        self._headers: dict[str, SafetensorsHeader] = {}
 
     def form(self, name: str) -> Form:
         stored = self._manifest.tensors[self._manifest.owner(name)]
@@ -104,9 +111,9 @@ class Reader:
                 raise _misfit(name)
         return found
 
-    def fill(self, targets: Mapping[str, Target]) -> None:
+    def fill(self, targets: Mapping[str, ReadTarget]) -> None:
         """If this raises, the targets hold garbage."""
-        routes: dict[str, dict[str, list[tuple[Region, Target]]]] = defaultdict(dict)
+        routes: dict[str, dict[str, list[tuple[Region, ReadTarget]]]] = defaultdict(dict)
         for name, target in targets.items():
             for piece, region in self.locate(self._manifest.owner(name), target.region).items():
                 if meet(region, target.region):

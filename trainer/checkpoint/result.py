@@ -10,22 +10,22 @@ from torch import Tensor
 
 from trainer.checkpoint import encryption, mirror, reader
 from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.encryption import Key, optional_key
 from trainer.checkpoint.regions import Slice
-from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.tensors import WholeWeights, read_safetensors
 from trainer.checkpoint.weights_file import read_slices
 from trainer.checkpoint.writer import Emit
 from trainer.errors import RunError, refuse
 from trainer.rundir.files import replacing, sync_directory
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 from trainer.state import AVERAGE, BEST, MODEL, Snapshot
 
 Which = Literal["last", "best"] | int | None
 Weights = tuple[dict[str, Tensor], str]
 """The tensors under their plain names, and in words which they are."""
-Slices = Mapping[str, Slice] | None
+ShardRecovery = Mapping[str, Slice] | None
 
 
 def _paths(run: RunDir) -> tuple[Path, Path]:
@@ -77,26 +77,30 @@ class _Wanted:
     key: Key | None
     prefixes: tuple[str, ...]
     """The first that a checkpoint has is read."""
-    slices: Slices
+    slices: ShardRecovery
 
 
 def read_weights(
-    run: RunDir, spec: CheckpointSpec, which: Which, slices: Slices = None, averaged: bool = False
+    run: RunDir,
+    spec: CheckpointSpec,
+    which: Which,
+    slices: ShardRecovery = None,
+    averaged: bool = False,
 ) -> Weights:
     """What `weights=` names, or `slices` of it. It only reads, and the run may be live.
 
     If `averaged`, a checkpoint's moving average stands in for its weights.
     """
-    key, shelf = optional_key(spec.key_file), Shelf(run.checkpoints)
-    if which is None and (result := _current_result(run, shelf, key, slices)):
+    key, checkpoint_dir = optional_key(spec.key_file), CheckpointDirectory(run.checkpoints)
+    if which is None and (result := _current_result(run, checkpoint_dir, key, slices)):
         return result
     prefixes = (BEST,) if which == "best" else (AVERAGE, MODEL) if averaged else (MODEL,)
     wanted = _Wanted(key, prefixes, slices)
     skipped: list[int] = []
     if isinstance(which, int):
-        snapshot = _at_step(shelf, wanted, which)
+        snapshot = _at_step(checkpoint_dir, wanted, which)
     else:
-        snapshot, skipped = _newest(shelf, wanted)
+        snapshot, skipped = _newest(checkpoint_dir, wanted)
     note = "".join(f"; step {step} is damaged" for step in skipped)
     if average := snapshot.under(AVERAGE):
         return average, f"the average weights of step {snapshot.step}{note}"
@@ -112,7 +116,9 @@ def read_weights(
     return snapshot.under(BEST), f"the best weights, of step {best_step}{note}"
 
 
-def _current_result(run: RunDir, shelf: Shelf, key: Key | None, slices: Slices) -> Weights | None:
+def _current_result(
+    run: RunDir, checkpoint_dir: CheckpointDirectory, key: Key | None, slices: ShardRecovery
+) -> Weights | None:
     if not (path := result_path(run)):
         return None
     try:
@@ -125,53 +131,55 @@ def _current_result(run: RunDir, shelf: Shelf, key: Key | None, slices: Slices) 
     if not step.isdecimal():
         return tensors, "the run's result"
     # The result may be of an earlier, better step than the final checkpoint, which is pinned.
-    newest = list(shelf.labels().values())[-1:]
+    newest = list(checkpoint_dir.labels().values())[-1:]
     if any(label.step > int(step) and not label.pinned for label in newest):
         return None
     return tensors, f"the run's result, of step {step}"
 
 
-def _at_step(shelf: Shelf, wanted: _Wanted, step: int) -> Snapshot:
+def _at_step(checkpoint_dir: CheckpointDirectory, wanted: _Wanted, step: int) -> Snapshot:
     try:
-        snapshot = _read_live(shelf, wanted, step)
+        snapshot = _read_live(checkpoint_dir, wanted, step)
     except Damaged as damage:
-        raise Damaged(f"{shelf.directory(step)} is damaged: {damage}.") from None
+        raise Damaged(f"{checkpoint_dir.directory(step)} is damaged: {damage}.") from None
     if snapshot is None:
-        steps = ", ".join(map(str, shelf.steps()))
+        steps = ", ".join(map(str, checkpoint_dir.steps()))
         others = f"It has these steps: {steps}." if steps else "It has none yet."
         raise refuse(f"weights={step}", f"The run has no checkpoint of this step. {others}")
     return snapshot
 
 
-def _newest(shelf: Shelf, wanted: _Wanted) -> tuple[Snapshot, list[int]]:
+def _newest(checkpoint_dir: CheckpointDirectory, wanted: _Wanted) -> tuple[Snapshot, list[int]]:
     """The newest good checkpoint, and the damaged steps after it."""
     damaged: dict[int, Damaged] = {}
-    while steps := [step for step in shelf.steps() if step not in damaged]:
+    while steps := [step for step in checkpoint_dir.steps() if step not in damaged]:
         try:
-            if snapshot := _read_live(shelf, wanted, steps[-1]):
+            if snapshot := _read_live(checkpoint_dir, wanted, steps[-1]):
                 return snapshot, list(damaged)
         except Damaged as damage:
             damaged[steps[-1]] = damage
     reasons = [f"step-{step}: {damage}" for step, damage in damaged.items()]
-    if reasons := reasons + [path.name for path in shelf.damaged()]:
-        raise Damaged(f"No checkpoint in {shelf.path} is good: {'; '.join(reasons)}.")
-    raise refuse("run_dir", f"{shelf.path.parent} has no checkpoint yet.")
+    if reasons := reasons + [path.name for path in checkpoint_dir.damaged()]:
+        raise Damaged(f"No checkpoint in {checkpoint_dir.path} is good: {'; '.join(reasons)}.")
+    raise refuse("run_dir", f"{checkpoint_dir.path.parent} has no checkpoint yet.")
 
 
-def _read_live(shelf: Shelf, wanted: _Wanted, step: int) -> Snapshot | None:
+def _read_live(checkpoint_dir: CheckpointDirectory, wanted: _Wanted, step: int) -> Snapshot | None:
     """None if there is no such step. What the writer prunes or replaces meanwhile is no damage."""
-    while step in shelf.steps():
+    while step in checkpoint_dir.steps():
         manifest = None
         try:
-            manifest = shelf.manifest(step)
+            manifest = checkpoint_dir.manifest(step)
             names = [*manifest.tensors, *manifest.tied]
             stored = (p for p in wanted.prefixes if any(name.startswith(p) for name in names))
             prefix = next(stored, wanted.prefixes[-1])
-            return reader.load(shelf.directory(step), manifest, wanted.key, prefix, wanted.slices)
+            return reader.load(
+                checkpoint_dir.directory(step), manifest, wanted.key, prefix, wanted.slices
+            )
         except Damaged:
             with suppress(Damaged):
-                if shelf.manifest(step) != manifest:
+                if checkpoint_dir.manifest(step) != manifest:
                     continue
-            if step in shelf.steps():
+            if step in checkpoint_dir.steps():
                 raise
     return None

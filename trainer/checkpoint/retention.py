@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from trainer.checkpoint.manifest import Label
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 
 
 def expired(labels: Mapping[int, Label], spec: CheckpointSpec, saved: int) -> list[int]:

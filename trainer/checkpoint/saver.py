@@ -24,8 +24,8 @@ from trainer.checkpoint.writer import Draft, Receipt, Share, Writer
 from trainer.checkpoint.writer_process import WriterProcess
 from trainer.errors import RunError
 from trainer.rundir.files import strict_json
+from trainer.runtime.collectives import announce
 from trainer.runtime.group import GroupBrokenError
-from trainer.runtime.talk import announce
 from trainer.state import AVERAGE, BEST, MODEL, Snapshot
 
 _SAVE_ERRORS = (OSError, RunError, MemoryError)
@@ -49,7 +49,7 @@ class Saver:
         self._spec = store.spec
         self._clock = clock
         self._objective = objective
-        self._writer = Writer(store.shelf, store.spec, store.key, store.emit)
+        self._writer = Writer(store.checkpoint_dir, store.spec, store.key, store.emit)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[Any] | None = None
         self._under_way: Label | None = None
@@ -75,7 +75,7 @@ class Saver:
             return False
         # Read first: by the time the shelf is listed, this save may have ended.
         under_way = self._under_way
-        scores = scores_by(self._objective, self._store.shelf.labels().values())
+        scores = scores_by(self._objective, self._store.checkpoint_dir.labels().values())
         if under_way and under_way.score is not None:
             scores[under_way.step] = under_way.score
         last = max(scores, default=0) + 1
@@ -151,7 +151,7 @@ class Saver:
             return True
         # Weights alone must not replace a state that could be resumed.
         with suppress(RunError):
-            return self._store.shelf.manifest(step).resumable
+            return self._store.checkpoint_dir.manifest(step).resumable
         return False
 
     def _view(self, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
@@ -232,7 +232,7 @@ class Saver:
 
     def _failed(self, label: Label, reason: str, required: bool) -> str:
         message = (
-            f"Step {label.step} could not be saved in {self._store.shelf.path}: {reason}. "
+            f"Step {label.step} could not be saved in {self._store.checkpoint_dir.path}: {reason}. "
             "The earlier checkpoints are kept."
         )
         warning = {}

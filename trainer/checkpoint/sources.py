@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.checkpoint import encryption, manifest
 from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.directory import STEP
 from trainer.checkpoint.mindspore.cipher import GCM, KeyMismatch, cipher_of, read_keys
 from trainer.checkpoint.mindspore.entries import Unsupported
 from trainer.checkpoint.mindspore.reader import is_ckpt, read_ckpt
@@ -18,11 +19,10 @@ from trainer.checkpoint.mindspore.safetensors_crc import crc_matches
 from trainer.checkpoint.mindspore.wire import Malformed
 from trainer.checkpoint.reader import load
 from trainer.checkpoint.result import Which, read_weights
-from trainer.checkpoint.shelf import STEP
 from trainer.checkpoint.tensors import SHA256, read_safetensors
 from trainer.errors import InputError, Problem, RunError, refuse
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 from trainer.state import MODEL
 from trainer.wording import excerpt
 
@@ -48,7 +48,7 @@ class KeyFile:
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSource:
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     description: str
@@ -103,7 +103,7 @@ def stored_weights(weights: str | int | None) -> Which:
 
 def open_source(
     path: Path, key_file: KeyFile, which: Which = None, averaged: bool = False
-) -> Source:
+) -> WeightSource:
     """Read and verify weights. `which` chooses among those of a run. Nothing is written."""
     kind = kind_of(path)
     if which is not None and kind is not Kind.RUN:
@@ -163,12 +163,12 @@ def _directory_kind(path: Path) -> Kind:
     raise refuse(str(path), f"The directory is not {_FORMATS}.{hint}")
 
 
-def _open_run(path: Path, key_file: KeyFile, which: Which, averaged: bool) -> Source:
+def _open_run(path: Path, key_file: KeyFile, which: Which, averaged: bool) -> WeightSource:
     run = RunDir(path)
     tensors, words = read_weights(
         run, CheckpointSpec(key_file=key_file.path), which, averaged=averaged
     )
-    return Source(tensors, {}, f"{path} ({words})", "the hashes match", _is_encrypted(run))
+    return WeightSource(tensors, {}, f"{path} ({words})", "the hashes match", _is_encrypted(run))
 
 
 def _is_encrypted(run: RunDir) -> bool:
@@ -176,10 +176,10 @@ def _is_encrypted(run: RunDir) -> bool:
     return any(any(run.path.glob(pattern)) for pattern in patterns)
 
 
-def _open_checkpoint(path: Path, key_file: KeyFile) -> Source:
+def _open_checkpoint(path: Path, key_file: KeyFile) -> WeightSource:
     stored = manifest.read_manifest(path)
     key = encryption.optional_key(key_file.path) if stored.key_id else None
-    return Source(
+    return WeightSource(
         load(path, stored, key, MODEL).under(MODEL),
         {name: str(value) for name, value in stored.metadata.items()},
         f"{path} (checkpoint of step {stored.step})",
@@ -188,30 +188,30 @@ def _open_checkpoint(path: Path, key_file: KeyFile) -> Source:
     )
 
 
-def _open_encrypted(path: Path, key_file: KeyFile) -> Source:
+def _open_encrypted(path: Path, key_file: KeyFile) -> WeightSource:
     tensors, metadata = read_safetensors(path, encryption.optional_key(key_file.path))
     metadata.pop("format", None)
     description = f"{path} (encrypted safetensors)"
-    return Source(tensors, metadata, description, "each AES-GCM tag matches", encrypted=True)
+    return WeightSource(tensors, metadata, description, "each AES-GCM tag matches", encrypted=True)
 
 
-def _open_safetensors(path: Path) -> Source:
+def _open_safetensors(path: Path) -> WeightSource:
     # This checks the header against the file's size, before the whole is read.
     with safe_open(path, "numpy") as file:
         hashed = SHA256 in (file.metadata() or {})
     tensors, metadata = read_safetensors(path)
     checked = "the hash matches" if hashed else "structure only: the file has no checksum"
     if metadata.pop("format", None) != "ms":
-        return Source(tensors, metadata, f"{path} (safetensors)", checked)
+        return WeightSource(tensors, metadata, f"{path} (safetensors)", checked)
     if (stored := metadata.pop("crc_num", None)) is not None:
         if not crc_matches(tensors, stored):
             raise Malformed("its crc_num does not match its tensors")
         checked = "the CRC matches"
     description = f"{path} (MindSpore safetensors)"
-    return Source(tensors, metadata, description, checked, from_mindspore=True)
+    return WeightSource(tensors, metadata, description, checked, from_mindspore=True)
 
 
-def _open_ckpt(path: Path, key_file: KeyFile) -> Source:
+def _open_ckpt(path: Path, key_file: KeyFile) -> WeightSource:
     cipher = cipher_of(_head(path))
     keys = read_keys(key_file.path, key_file.setting) if cipher and key_file.path else []
     try:
@@ -223,7 +223,7 @@ def _open_ckpt(path: Path, key_file: KeyFile) -> Source:
         wrong = f"{key_file.path} does not decrypt {path}: the key is wrong, or {part} is damaged."
         absent = f"{path} is encrypted. Name the file that holds its key."
         raise refuse(key_file.setting, wrong if keys else absent) from None
-    return Source(
+    return WeightSource(
         contents.tensors,
         contents.strings,
         f"{path} (MindSpore .ckpt{f', {cipher}' if cipher else ''})",

@@ -8,14 +8,14 @@ from typing import Any
 
 from trainer.checkpoint import mirror, reader
 from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.encryption import matching_key, optional_key
 from trainer.checkpoint.manifest import Manifest
-from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.writer import Emit, set_aside
 from trainer.errors import RunError
 from trainer.rundir.logs import read_rows
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 from trainer.state import Snapshot
 
 Read = Callable[[Path, Manifest], Snapshot]
@@ -29,17 +29,17 @@ class CheckpointStore:
         self.spec = spec
         self.emit = emit
         self.key = optional_key(spec.key_file)
-        self.shelf = Shelf(run.checkpoints)
+        self.checkpoint_dir = CheckpointDirectory(run.checkpoints)
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint with a sound manifest, ascending."""
-        return list(self.shelf.labels())
+        return list(self.checkpoint_dir.labels())
 
     def newest_progress(self) -> dict[str, Any] | None:
         """The progress that `restore` will give, unless it finds that checkpoint damaged."""
-        for step in reversed(self.shelf.steps()):
+        for step in reversed(self.checkpoint_dir.steps()):
             with suppress(Damaged):
-                if (manifest := self.shelf.manifest(step)).resumable:
+                if (manifest := self.checkpoint_dir.manifest(step)).resumable:
                     return manifest.progress
         return None
 
@@ -61,21 +61,21 @@ class CheckpointStore:
             )
         for step in undone:
             with suppress(OSError):
-                self.shelf.set_aside(step, "undone")
+                self.checkpoint_dir.set_aside(step, "undone")
         return snapshot
 
     def check(self) -> None:
         """Refuse a wrong key, or a run whose checkpoints are gone, before anything is written."""
         for step in self.steps()[-1:]:
-            if key_id := self.shelf.manifest(step).key_id:
-                matching_key(self.key, key_id, self.shelf.directory(step))
-        if not self.shelf.steps() and not self.spec.mirror:
+            if key_id := self.checkpoint_dir.manifest(step).key_id:
+                matching_key(self.key, key_id, self.checkpoint_dir.directory(step))
+        if not self.checkpoint_dir.steps() and not self.spec.mirror:
             self._refuse_to_start_over()
 
     def _refuse_to_start_over(self) -> None:
-        if damaged := self.shelf.damaged():
+        if damaged := self.checkpoint_dir.damaged():
             raise RunError(
-                f"No checkpoint in {self.shelf.path} is good, so the run cannot be resumed. "
+                f"No checkpoint in {self.checkpoint_dir.path} is good, so the run cannot resume. "
                 f"Set aside as damaged: {', '.join(path.name for path in damaged)}.\n"
                 "Put a good copy back as step-N, or start again in a new run_dir."
             )
@@ -84,7 +84,7 @@ class CheckpointStore:
         ]
         if saved:
             raise RunError(
-                f"The run saved step {saved[-1]:,}, but {self.shelf.path} no longer has a "
+                f"The run saved step {saved[-1]:,}, but {self.checkpoint_dir.path} no longer has a "
                 "checkpoint to resume from.\nPut it back, or go on from its weights in a new "
                 "run_dir, with model.init_from."
             )
@@ -92,19 +92,19 @@ class CheckpointStore:
     def _newest_good(self, read: Read) -> Snapshot | None:
         # Nothing is moved until the search has ended: it may yet end in a wrong key.
         found, damaged = None, {}
-        for step in reversed(self.shelf.steps()):
+        for step in reversed(self.checkpoint_dir.steps()):
             try:
-                if (manifest := self.shelf.manifest(step)).resumable:
-                    found = read(self.shelf.directory(step), manifest)
+                if (manifest := self.checkpoint_dir.manifest(step)).resumable:
+                    found = read(self.checkpoint_dir.directory(step), manifest)
                     break
             except Damaged as damage:
                 damaged[step] = damage
         for step, reason in damaged.items():
             try:
-                set_aside(self.shelf, step, reason, self.emit)
+                set_aside(self.checkpoint_dir, step, reason, self.emit)
             except OSError as error:
                 raise RunError(
-                    f"{self.shelf.directory(step)} is damaged ({reason}) "
+                    f"{self.checkpoint_dir.directory(step)} is damaged ({reason}) "
                     f"and cannot be set aside: {error.strerror}."
                 ) from None
         return found

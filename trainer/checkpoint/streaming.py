@@ -33,7 +33,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Header:
+class SafetensorsHeader:
     raw: bytes
     forms: dict[str, Form]
     """In the order of their bytes."""
@@ -41,7 +41,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Target:
+class ReadTarget:
     """Where a region of a tensor is to go."""
 
     region: Region
@@ -53,15 +53,15 @@ class Target:
             self.tensor[here].copy_(values[there])
 
 
-Routes = Mapping[str, Sequence[tuple[Region, Target]]]
+Routes = Mapping[str, Sequence[tuple[Region, ReadTarget]]]
 """By key in a file: the region that is stored there, with each target that wants of it."""
 
 
-def new_target(name: str, form: Form | None, wanted: Slice) -> Target:
+def new_target(name: str, form: Form | None, wanted: Slice) -> ReadTarget:
     if form is None or form.shape != wanted.shape:
         raise RunError(f"The stored weights have no {name} of shape {list(wanted.shape)}.")
     try:
-        return Target(wanted.region, torch.zeros(shape_of(wanted.region), dtype=form.dtype))
+        return ReadTarget(wanted.region, torch.zeros(shape_of(wanted.region), dtype=form.dtype))
     except RuntimeError:
         raise RunError(f"There is no room for {name[:100]!r}, as it is stored.") from None
 
@@ -72,7 +72,7 @@ class Stream:
         self._rest = memoryview(b"")
         self._name = name
 
-    def header(self) -> Header:
+    def header(self) -> SafetensorsHeader:
         start = self._read(8)
         length = int.from_bytes(start, "little")
         if length > _MAX_HEADER_BYTES:
@@ -81,11 +81,11 @@ class Stream:
         try:
             fields = json.loads(text.decode())
             metadata = dict(fields.pop("__metadata__", None) or {})
-            return Header(bytes(start + text), _forms(fields), metadata)
+            return SafetensorsHeader(bytes(start + text), _forms(fields), metadata)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._invalid("its header is malformed") from None
 
-    def deliver(self, header: Header, routes: Routes) -> None:
+    def deliver(self, header: SafetensorsHeader, routes: Routes) -> None:
         """Read to the end."""
         for key, form in header.forms.items():
             if not form.nbytes:

@@ -11,10 +11,10 @@ from trainer.checkpoint.encryption import Key
 from trainer.checkpoint.regions import Slice, rows_of, whole
 from trainer.errors import Problems, RunError
 from trainer.layout.placement import Layout
-from trainer.layout.writers import Holders, divide, lots
+from trainer.layout.writers import Holders, divide, tensor_groups
 from trainer.rundir.paths import RunDir
+from trainer.runtime.collectives import announce, poll
 from trainer.runtime.group import Group
-from trainer.runtime.talk import announce, poll
 from trainer.wording import first_few
 
 _MOST_NAMED = 8
@@ -42,7 +42,7 @@ class Team:
         self, tensors: Mapping[str, Tensor]
     ) -> Iterator[tuple[Holders, dict[int, dict[str, range]]]]:
         """For each lot that this rank holds, the rows of `tensors` that each holder sees to."""
-        for holders, names in lots(self.layout).items():
+        for holders, names in tensor_groups(self.layout).items():
             if self.group.rank in holders:
                 held = {name: tensors[name] for name in names if name in tensors}
                 sizes = {name: (len(t) if t.ndim else 1, t.nbytes) for name, t in held.items()}
@@ -81,7 +81,9 @@ def find_able(group: Group, layout: Layout, run: RunDir, key: Key | None) -> fro
         if group.leads:
             (run.path / name).unlink(missing_ok=True)
     able = frozenset(rank for rank, answer in enumerate(answers) if all(answer))
-    needed = sorted({rank for ranks in lots(layout) if able.isdisjoint(ranks) for rank in ranks})
+    needed = sorted(
+        {rank for ranks in tensor_groups(layout) if able.isdisjoint(ranks) for rank in ranks}
+    )
     problems, why = Problems(), "No other rank holds their slices, so they must write them."
     if blind := [rank for rank in needed if not answers[rank][0]]:
         problems.add(

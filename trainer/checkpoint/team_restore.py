@@ -10,11 +10,11 @@ from trainer.checkpoint.encryption import matching_key
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.reader import Reader
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.streaming import Form, Target
+from trainer.checkpoint.streaming import Form, ReadTarget
 from trainer.checkpoint.team import Team, rows_in
 from trainer.checkpoint.tensors import untie
 from trainer.errors import RunError
-from trainer.runtime.talk import announce, poll, raw
+from trainer.runtime.collectives import announce, poll, raw
 from trainer.state import Snapshot
 
 
@@ -65,14 +65,16 @@ def _read_share(
     views, slices = team.share(tensors)
     if not views:
         return
-    reader = Reader(store.shelf.directory(step), store.shelf.manifest(step), store.key)
+    reader = Reader(
+        store.checkpoint_dir.directory(step), store.checkpoint_dir.manifest(step), store.key
+    )
     for name, view in views.items():
         if reader.form(name) != Form(view.dtype, slices[name].shape):
             raise RunError(
                 f"The state of step {step} does not fit this run: it has no {name} "
                 f"of shape {list(slices[name].shape)} and type {view.dtype}."
             )
-    reader.fill({name: Target(slices[name].region, view) for name, view in views.items()})
+    reader.fill({name: ReadTarget(slices[name].region, view) for name, view in views.items()})
 
 
 def _pass_on(tensors: Mapping[str, Tensor], team: Team) -> None:

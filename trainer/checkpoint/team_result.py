@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.regions import whole
-from trainer.checkpoint.streaming import Target
+from trainer.checkpoint.streaming import ReadTarget
 from trainer.checkpoint.tensors import DTYPES, WholeWeights, dtype_name, untie
 from trainer.layout.placement import Layout, shape_of
+from trainer.runtime.collectives import announce, poll, raw
 from trainer.runtime.group import Group
-from trainer.runtime.talk import announce, poll, raw
 from trainer.state import MODEL
 
 
@@ -31,7 +31,7 @@ def with_whole_weights(
 
     def fetch(name: str) -> Tensor:
         placement, dtype = layout.placements[MODEL + announce(group, name)], DTYPES[dtypes[name]]
-        target = Target(whole(placement.shape), torch.empty(placement.shape, dtype=dtype))
+        target = ReadTarget(whole(placement.shape), torch.empty(placement.shape, dtype=dtype))
         for region, (source, *_) in placement.holders(layout.mesh).items():
             part = torch.empty(shape_of(region), dtype=dtype) if source else slices[name]
             if source:

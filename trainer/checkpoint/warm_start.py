@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from trainer.checkpoint.alignment import Alignment
 from trainer.checkpoint.mindspore.training_state import is_training_state
-from trainer.checkpoint.sources import KeyFile, Source, open_source
+from trainer.checkpoint.sources import KeyFile, WeightSource, open_source
 from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
-from trainer.spec.model import InitFromSpec
+from trainer.schema.model import InitFromSpec
 from trainer.wording import excerpt, first_few
 
 _MOST_NAMED = 8
@@ -115,7 +115,7 @@ def warm_start(
     return report
 
 
-def load_exactly(model: nn.Module, source: Source, subject: str) -> None:
+def load_exactly(model: nn.Module, source: WeightSource, subject: str) -> None:
     """Copy all of the model's weights from `source`, which must have them under the same names."""
     targets = model.state_dict(keep_vars=True)
     report, offered = _compare(source, {name: name for name in source.tensors}, targets)
@@ -136,7 +136,7 @@ def _refuse_unplaced(alignment: Alignment, loaded: Mapping[str, Tensor]) -> None
             )
 
 
-def _apply_rules(source: Source, spec: InitFromSpec) -> dict[str, str]:
+def _apply_rules(source: WeightSource, spec: InitFromSpec) -> dict[str, str]:
     """For each name after the rules, the name in the file."""
     problems = Problems()
 
@@ -181,7 +181,7 @@ def _apply_rules(source: Source, spec: InitFromSpec) -> dict[str, str]:
 
 
 def _compare(
-    source: Source, names: Mapping[str, str], targets: Mapping[str, Tensor]
+    source: WeightSource, names: Mapping[str, str], targets: Mapping[str, Tensor]
 ) -> tuple[Report, dict[str, Tensor]]:
     """The report, and the source's tensors under their new `names`."""
     offered = {

@@ -11,7 +11,7 @@ from trainer.checkpoint import encryption
 from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.encryption import Key
 from trainer.checkpoint.regions import Slice, whole
-from trainer.checkpoint.streaming import Stream, Target, new_target
+from trainer.checkpoint.streaming import ReadTarget, Stream, new_target
 from trainer.checkpoint.tensors import SHA256, UNHASHED, is_encrypted, pop_ties
 from trainer.errors import refuse
 
@@ -25,7 +25,7 @@ def read_slices(
         metadata = dict(header.metadata)
         recorded = metadata.pop(SHA256, None)
         tied = pop_ties(metadata, header.forms, path)
-        targets: dict[str, Target] = {}
+        targets: dict[str, ReadTarget] = {}
         for name, part in slices.items():
             if (owner := tied.get(name, name)) not in targets:
                 targets[owner] = new_target(name, header.forms.get(owner), part)

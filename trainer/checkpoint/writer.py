@@ -16,14 +16,14 @@ from trainer.checkpoint import encryption, retention
 from trainer.checkpoint import manifest as manifests
 from trainer.checkpoint.arrays import Array, encode
 from trainer.checkpoint.damage import Damaged, open_stored
+from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.encryption import Bytes, Key
 from trainer.checkpoint.manifest import Label, Manifest, Piece, StoredFile, StoredTensor
 from trainer.checkpoint.packing import Entry, pack
 from trainer.checkpoint.regions import Slice, format_region, rows_of
-from trainer.checkpoint.shelf import Shelf
 from trainer.errors import RunError
 from trainer.rundir.files import sync_directory
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 
 _KEPT_PER_SAVE = 50
 """Pruning looks at every checkpoint, so it waits one save for each so many that are kept."""
@@ -71,8 +71,10 @@ class Receipt(BaseModel):
 
 
 class Writer:
-    def __init__(self, shelf: Shelf, spec: CheckpointSpec, key: Key | None, emit: Emit) -> None:
-        self.shelf = shelf
+    def __init__(
+        self, checkpoint_dir: CheckpointDirectory, spec: CheckpointSpec, key: Key | None, emit: Emit
+    ) -> None:
+        self.checkpoint_dir = checkpoint_dir
         self.spec = spec
         self.key = key
         self.emit = emit
@@ -94,25 +96,25 @@ class Writer:
             return
         saved, self._unpruned = self._unpruned[-1], []
         try:
-            labels = self.shelf.labels()
+            labels = self.checkpoint_dir.labels()
             expired = retention.expired(labels, self.spec, saved)
             self._kept = len(labels) - len(expired)
             for step in expired:
-                self.shelf.remove(step)
+                self.checkpoint_dir.remove(step)
         except (OSError, RunError) as error:
             self.emit("prune_failed", message=f"An old checkpoint could not be removed: {error}")
 
     def _write(self, draft: Draft) -> Receipt:
         step, share = draft.label.step, draft.share
         if not self._unpruned and (share is None or share.rank == 0):
-            self.shelf.sweep(spared=share.token if share else None)
+            self.checkpoint_dir.sweep(spared=share.token if share else None)
         if share is None:
-            with self.shelf.staging(step) as staged:
+            with self.checkpoint_dir.staging(step) as staged:
                 receipt = self._write_tensors(draft, staged, secrets.token_hex(4))
                 return self._publish(draft, staged, receipt)
         if not draft.arrays:
             return Receipt()
-        staged = self.shelf.open_staging(step, share.token)
+        staged = self.checkpoint_dir.open_staging(step, share.token)
         suffix = f"{(int(share.token, 16) + share.rank) % 16**8:08x}"
         receipt = self._write_tensors(draft, staged, suffix)
         sync_directory(staged)
@@ -121,7 +123,7 @@ class Writer:
     def commit(self, draft: Draft, receipts: Callable[[], Sequence[Receipt]]) -> Receipt:
         """Make a checkpoint of all the ranks' shares. Unless that succeeds, they are removed."""
         assert draft.share is not None
-        with self.shelf.staging(draft.label.step, draft.share.token) as staged:
+        with self.checkpoint_dir.staging(draft.label.step, draft.share.token) as staged:
             total = _sum(receipts())
             if total.failure:
                 self.prune()
@@ -143,7 +145,7 @@ class Writer:
             tied=receipt.tied,
         )
         last = write_synced(staged / manifests.NAME, [manifest.encode()])
-        self.shelf.commit(staged, manifest)
+        self.checkpoint_dir.commit(staged, manifest)
         self._unpruned.append(manifest.step)
         if len(self._unpruned) * _KEPT_PER_SAVE >= self._kept:
             self.prune()
@@ -169,12 +171,12 @@ class Writer:
 
     def _merged(self, label: Label) -> Label:
         """A step that is saved again keeps its claims to be retained."""
-        if not self.shelf.directory(label.step).exists():
+        if not self.checkpoint_dir.directory(label.step).exists():
             return label
         try:
-            before = self.shelf.manifest(label.step)
+            before = self.checkpoint_dir.manifest(label.step)
         except Damaged as damage:
-            set_aside(self.shelf, label.step, damage, self.emit)
+            set_aside(self.checkpoint_dir, label.step, damage, self.emit)
             return label
         scored = before if label.score is None else label
         claims = {"score": scored.score, "objective": scored.objective}
@@ -182,13 +184,13 @@ class Writer:
 
     def _reusable(self) -> dict[str, tuple[Path, StoredFile]]:
         """By fingerprint, the files of the last checkpoint and of the last with a whole state."""
-        newest = self.shelf.newest_labels()
+        newest = self.checkpoint_dir.newest_labels()
         last = next(newest, None)
         whole = last if last and last.resumable else next((n for n in newest if n.resumable), None)
         return {
-            stored.fingerprint: (self.shelf.directory(step) / name, stored)
+            stored.fingerprint: (self.checkpoint_dir.directory(step) / name, stored)
             for step in sorted({label.step for label in (whole, last) if label})
-            for name, stored in self.shelf.manifest(step).files.items()
+            for name, stored in self.checkpoint_dir.manifest(step).files.items()
             if stored.fingerprint
         }
 
@@ -285,8 +287,8 @@ def write_synced(path: Path, parts: Iterable[Bytes]) -> StoredFile:
         return StoredFile(size=file.tell(), sha256=digest.hexdigest())
 
 
-def set_aside(shelf: Shelf, step: int, damage: Damaged, emit: Emit) -> None:
-    aside = shelf.set_aside(step)
+def set_aside(checkpoint_dir: CheckpointDirectory, step: int, damage: Damaged, emit: Emit) -> None:
+    aside = checkpoint_dir.set_aside(step)
     emit(
         "checkpoint_damaged",
         step=step,

@@ -7,13 +7,13 @@ from typing import Any
 
 from trainer.checkpoint.arrays import Array
 from trainer.checkpoint.child import Child, serve
+from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.encryption import Key
 from trainer.checkpoint.manifest import Label
 from trainer.checkpoint.regions import Slice, format_region, parse_region
-from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.writer import Draft, Emit, Receipt, Share, Writer
 from trainer.errors import RunError
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 
 
 class WriterProcess:
@@ -31,7 +31,7 @@ class WriterProcess:
             self.close()
             self._child = Child(__name__, [self._descriptor])
         request = {
-            "shelf": str(writer.shelf.path.absolute()),
+            "shelf": str(writer.checkpoint_dir.path.absolute()),
             "spec": writer.spec.model_dump(mode="json"),
             "key": writer.key.secret.hex() if writer.key else None,
             "descriptor": self._descriptor,
@@ -68,7 +68,7 @@ class _Server:
             key = Key(bytes.fromhex(request["key"])) if request["key"] else None
             spec = CheckpointSpec.model_validate(request["spec"])
             self._opened = (
-                Writer(Shelf(Path(request["shelf"])), spec, key, emit),
+                Writer(CheckpointDirectory(Path(request["shelf"])), spec, key, emit),
                 memoryview(mmap.mmap(request["descriptor"], 0, access=mmap.ACCESS_READ)),
             )
         writer, memory = self._opened

@@ -18,7 +18,7 @@ from trainer.data.dataset import Dataset, Split
 from trainer.data.inheritance import inherited
 from trainer.data.memory import within_memory
 from trainer.data.preprocessing import Preprocessing
-from trainer.spec.data import DataSpec
+from trainer.schema.data import DataSpec
 
 __all__ = [
     "Dataset",

@@ -18,8 +18,8 @@ from trainer.data.table.vectors import VectorEncoder
 from trainer.data.text.features import TextFeatures
 from trainer.data.text.label import NextToken
 from trainer.data.text.tokenizers import MAX_WORDS, Characters, Tokenizer, Words
+from trainer.schema.data import DataSpec, ImagesSpec, TableSpec
 from trainer.signature import Names
-from trainer.spec.data import DataSpec, ImagesSpec, TableSpec
 from trainer.wording import listing
 
 Features = TableFeatures | ImagesFeatures | TextFeatures | ArraysFeatures

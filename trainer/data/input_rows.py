@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from trainer.data import Preprocessing, read_inputs
 from trainer.data.table.examples import open_inputs
-from trainer.spec.data import DataSpec
+from trainer.schema.data import DataSpec
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from trainer.data.table.multilabel import MultiLabel
 from trainer.data.text.features import TextFeatures
 from trainer.data.unchanged import Explain, check_unchanged, other_examples
 from trainer.errors import Problems, refuse
-from trainer.spec.data.parted import PartedDataSpec
+from trainer.schema.data.parted import PartedDataSpec
 from trainer.wording import counted, listing
 
 _USUAL_VALID = 0.2

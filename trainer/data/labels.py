@@ -26,7 +26,7 @@ from trainer.data.table.durations import Duration
 from trainer.data.table.numbers import NumberReader
 from trainer.data.table.units import Notation, fit_notation, read_numbers
 from trainer.errors import InputError, refuse
-from trainer.spec.data.table import ColumnKind
+from trainer.schema.data.table import ColumnKind
 from trainer.wording import counted, listing, printable, quoted
 
 MAX_CLASSES = 1_000

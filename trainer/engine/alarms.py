@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 
 from trainer.runtime.group import Group
-from trainer.spec.interval import Interval
+from trainer.schema.interval import Interval
 
 
 class Alarm(Enum):

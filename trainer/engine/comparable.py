@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainer.engine.objective import Objective
-from trainer.spec.callbacks.deciders import TRAIN_LOSS
+from trainer.schema.callbacks.deciders import TRAIN_LOSS
 from trainer.state import Progress
 
 BEST_WEIGHTS, BEST_CHECKPOINTS = "best weights", "best checkpoints"

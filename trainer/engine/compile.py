@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from trainer.engine.cuda_graph import Replayed
 from trainer.engine.kernels.cache import cached_library
 from trainer.engine.kernels.native import Program
-from trainer.engine.kernels.rehearsal import rehearse
+from trainer.engine.kernels.operator_log import record_operators
 from trainer.engine.step import Operands
 from trainer.runtime.device import release_freed_memory
 from trainer.wording import headline
@@ -24,7 +24,7 @@ from trainer.wording import headline
 ARITHMETIC = 2
 """Raise it with any change to the bits that a compiled step gives on the CPU.
 
-`tests/kernels/test_arithmetic.py` asks for that decision whenever the kernels' source changes.
+`tests/engine/kernels/test_arithmetic.py` asks for that decision when their source changes.
 """
 
 _CUDA_OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
@@ -55,17 +55,19 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
                 graph = _trace(flat_function, tensors)
                 step = torch._inductor.compile(graph, list(tensors), _CUDA_OPTIONS)
                 return Replayed(partial(step, *tensors))
-            minutes = rehearse(flat_function, tree_leaves(_stand_ins(operands)))
+            operator_log = record_operators(flat_function, tree_leaves(_stand_ins(operands)))
             release_freed_memory()
-            return compile_for_cpu(flat_function, tensors, operands.ledger.verdict, minutes)
+            return compile_for_cpu(
+                flat_function, tensors, operands.step_tables.verdict, operator_log
+            )
     except Exception as error:
         raise CompileError(error) from error
 
 
 def compile_for_cpu(
-    function: Function, tensors: list[Tensor], halt: Tensor, minutes: str | None
+    function: Function, tensors: list[Tensor], halt: Tensor, operator_log: str | None
 ) -> Program:
-    """The cache knows `function` by the `minutes` of its rehearsal, or else by its trace."""
+    """The cache knows `function` by the `operator_log` of its rehearsal, or else by its trace."""
     graph = cache(partial(_trace, function, tensors))
 
     def build() -> bytes:
@@ -74,7 +76,7 @@ def compile_for_cpu(
 
         return build_library(traced, tensors)
 
-    facts = [minutes or _describe(graph(), tensors), torch.get_num_threads()]
+    facts = [operator_log or _describe(graph(), tensors), torch.get_num_threads()]
     return Program(cached_library("step", facts, build), tensors, halt)
 
 
@@ -82,7 +84,7 @@ def _stand_ins(operands: Operands) -> Operands:
     """With copies of all that a step writes."""
     return operands._replace(
         state=tree_map(torch.clone, operands.state),
-        ledger=tree_map(torch.zeros_like, operands.ledger),
+        step_tables=tree_map(torch.zeros_like, operands.step_tables),
         pass_cursor=torch.zeros_like(operands.pass_cursor),
         bucket=operands.bucket.clone(),
     )

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.group import Group
-from trainer.runtime.pair import Pair
-from trainer.runtime.pulse import Pulse
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.runtime.pair import SharedMemoryPair
 
 # A float32 holds any remainder of it exactly, and no power of two is a multiple of it.
 _PRIME = 2**23 - 15
@@ -21,7 +21,7 @@ _LARGEST_SHARED_BUCKET = 2**24
 class Note(NamedTuple):
     """What a rank tells the others along with its gradient."""
 
-    wish: float
+    wants_to_end: float
     """Not zero if it wants the sink to end. So all ranks end it at the same step."""
     fingerprint: float
     """Of the weights that the gradient was taken at."""
@@ -42,7 +42,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def total(
-        self, contribute: Callable[[], object], group: Group, wish: bool, fingerprint: int
+        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
     ) -> list[Note]:
         """Run this rank's passes and leave the total in the bucket. Returns each rank's note."""
 
@@ -58,7 +58,7 @@ class AnyOrder(Exchange):
         self._earlier = torch.zeros(size if passes > 1 else 0, device=device)
 
     def total(
-        self, contribute: Callable[[], object], group: Group, wish: bool, fingerprint: int
+        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
     ) -> list[Note]:
         contribute()
         for _ in range(self._passes - 1):
@@ -66,12 +66,12 @@ class AnyOrder(Exchange):
             contribute()
             self.bucket.add_(self._earlier)
         if group.size == 1:
-            return [Note(wish, fingerprint, 0)]
-        return self._sum(group, wish, fingerprint)
+            return [Note(wants_to_end, fingerprint, 0)]
+        return self._sum(group, wants_to_end, fingerprint)
 
-    def _sum(self, group: Group, wish: bool, fingerprint: int) -> list[Note]:
+    def _sum(self, group: Group, wants_to_end: bool, fingerprint: int) -> list[Note]:
         self._notes.zero_()
-        self._notes[group.rank] = torch.tensor(Note(wish, fingerprint, float(self._probe)))
+        self._notes[group.rank] = torch.tensor(Note(wants_to_end, fingerprint, float(self._probe)))
         group.sum(self._wire)
         return [Note(*numbers) for numbers in self._notes.tolist()]
 
@@ -79,23 +79,23 @@ class AnyOrder(Exchange):
 class InPair(AnyOrder):
     """For two ranks on the CPUs of one host. It gives the same bits, with no socket."""
 
-    def __init__(self, size: int, passes: int, pulse: Pulse) -> None:
+    def __init__(self, size: int, passes: int, heartbeat: Heartbeat) -> None:
         super().__init__(size, passes, 2, torch.device("cpu"))
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._numbers, self._note_numbers = self._wire.numpy(), self._notes.numpy()
         self._group: Group | None = None
-        self._pair: Pair | None = None
+        self._pair: SharedMemoryPair | None = None
 
-    def _sum(self, group: Group, wish: bool, fingerprint: int) -> list[Note]:
+    def _sum(self, group: Group, wants_to_end: bool, fingerprint: int) -> list[Note]:
         if group is not self._group:
             size, self._pair = len(self._wire), None
             if size <= _LARGEST_SHARED_BUCKET:
-                self._pair = Pair.form(group, self._pulse, size)
+                self._pair = SharedMemoryPair.form(group, self._heartbeat, size)
             self._group = group
         if self._pair is None:
-            return super()._sum(group, wish, fingerprint)
+            return super()._sum(group, wants_to_end, fingerprint)
         self._note_numbers[:] = 0
-        self._note_numbers[group.rank] = Note(wish, fingerprint, float(self._probe))
+        self._note_numbers[group.rank] = Note(wants_to_end, fingerprint, float(self._probe))
         self._pair.sum(self._numbers)
         return [Note(*numbers) for numbers in self._note_numbers.tolist()]
 
@@ -110,14 +110,14 @@ class FixedOrder(Exchange):
         self._own = torch.zeros(passes, size + len(Note._fields), device=device)
 
     def total(
-        self, contribute: Callable[[], object], group: Group, wish: bool, fingerprint: int
+        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
     ) -> list[Note]:
         size = self._size
         for row in self._own:
             contribute()
             row[:size] = self.bucket
         probe = float(self._own[:, size - 1].sum())
-        self._own[0, size:] = torch.tensor(Note(wish, fingerprint, probe))
+        self._own[0, size:] = torch.tensor(Note(wants_to_end, fingerprint, probe))
         everyone = group.gather(self._own)
         first, *rest = everyone.flatten(0, 1)[: self._micro_batches, :size]
         self.bucket.copy_(first)

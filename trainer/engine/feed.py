@@ -12,7 +12,7 @@ from torch import Tensor
 from trainer.data.sources import Source
 from trainer.engine.order import Division, Integers
 from trainer.runtime.device import free_bytes
-from trainer.spec.execution import SinkSpec
+from trainer.schema.execution import SinkSpec
 
 MAX_BLOCK_STEPS = 1024
 _MAX_BLOCK_EXAMPLES = 2**18

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from trainer.engine.carried_state import CarriedState
+from trainer.engine.learner_state import LearnerState
 from trainer.engine.loss_scale import LossScaler
-from trainer.engine.update import new_carried, scaling_row
+from trainer.engine.update import new_update_state, scaling_row
 from trainer.optim.optimizer import Optimizer, by_name
 from trainer.runtime.calling import Forward, Outputs
-from trainer.spec.precision import EmaSpec
+from trainer.schema.precision import EmaSpec
 from trainer.state import BEST, MODEL, OPTIMIZER
 
 
@@ -61,14 +61,16 @@ class Learner:
             for name, tensor in [*model.named_parameters(), *model.named_buffers()]
             if name not in trainable and name not in self.buffers
         }
-        self.carried = new_carried(self.weights, self.buffers, optimizer, scaler, self.ema)
-        self.slots = self.carried.slots
+        self.update_state = new_update_state(
+            self.weights, self.buffers, optimizer, scaler, self.ema
+        )
+        self.slots = self.update_state.slots
         self.average = self._average_by_name()
         """Like `current`, or empty if no average is kept."""
         self.delivered = self.average if self.ema.delivered else self.current
         """What is evaluated, and becomes the best weights and the result."""
         self.best = _copy_keeping_ties(self.current, shared=self.constants.values())
-        self.state = CarriedState(self._state_tensors(), self.carried, self.average)
+        self.state = LearnerState(self._state_tensors(), self.update_state, self.average)
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         return by_name(flat, self.optimizer.shapes)
@@ -81,7 +83,7 @@ class Learner:
         """What the log says of the loss scale now, if there is one."""
         if not self.scaler:
             return {}
-        return scaling_row(*map(float, self.scaler.logged(self.carried.scaling)))
+        return scaling_row(*map(float, self.scaler.logged(self.update_state.scaling)))
 
     def forward_with(self, tensors: Mapping[str, Tensor]) -> Forward:
         """The model in evaluation mode, on `current`, `average` or `best`."""
@@ -97,9 +99,11 @@ class Learner:
         return forward
 
     def _average_by_name(self) -> dict[str, Tensor]:
-        if not self.carried.average:
+        if not self.update_state.average:
             return {}
-        averages = self.by_name(self.carried.average["weights"]) | self.carried.average_buffers
+        averages = (
+            self.by_name(self.update_state.average["weights"]) | self.update_state.average_buffers
+        )
         # By place, since a tied tensor has several names. What is not averaged is the model's own.
         at = {_place(self.current[name]): average for name, average in averages.items()}
         return {name: at.get(_place(tensor), tensor) for name, tensor in self.current.items()}

@@ -8,14 +8,14 @@ from typing import Any
 from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.callback import Boundary, Callback, ClosingStoppedError
 from trainer.engine.learner import Learner
-from trainer.engine.logbook import Logbook
+from trainer.engine.metrics_log import MetricsLog
 from trainer.engine.objective import Objective
-from trainer.engine.sink import Sink, Trip
+from trainer.engine.sink import Sink, SinkResult
 from trainer.engine.timeline import Calendar, Timeline
 from trainer.rundir.logs import Row
 from trainer.runtime.group import Group
-from trainer.runtime.pulse import Pulse
-from trainer.spec.callbacks.deciders import TRAIN_LOSS
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.callbacks.deciders import TRAIN_LOSS
 from trainer.state import Lap, Progress
 
 
@@ -30,9 +30,9 @@ class Loop:
     sink: Sink
     sink_size: int
     group: Group
-    pulse: Pulse
+    heartbeat: Heartbeat
     timeline: Timeline
-    logbook: Logbook
+    metrics_log: MetricsLog
     alarms: Alarms
     callbacks: Sequence[Callback]
     validate: Callable[[], dict[str, Any]] | None
@@ -76,32 +76,32 @@ class Loop:
         first = progress.step + 1
         for callback in self.callbacks:
             callback.before_sink(first)
-        started, waited = time.perf_counter(), self.pulse.waited
+        started, waited = time.perf_counter(), self.heartbeat.waited
         if first in self.skip:
             progress.skipped.append(first)
-            trip = Trip(losses=[[0.0, 0.0]])
+            sink_result = SinkResult(losses=[[0.0, 0.0]])
         else:
             steps = range(first, self._next_cut(progress.step) + 1)
-            trip = self.sink.run(steps, len(progress.skipped), self.alarms.ringing)
-        rows = self.logbook.book(progress, trip.losses)
-        for row in rows if trip.scaling else ():
-            row |= trip.scaling[row["step"] - first]
-        if trip.losses:
-            progress.add_recent(trip.losses)
-            total, count, *_ = (sum(column) for column in zip(*trip.losses, strict=True))
+            sink_result = self.sink.run(steps, len(progress.skipped), self.alarms.ringing)
+        rows = self.metrics_log.book(progress, sink_result.losses)
+        for row in rows if sink_result.scaling else ():
+            row |= sink_result.scaling[row["step"] - first]
+        if sink_result.losses:
+            progress.add_recent(sink_result.losses)
+            total, count, *_ = (sum(column) for column in zip(*sink_result.losses, strict=True))
             lap = Lap(
                 step=progress.step,
                 epoch=self.timeline.epoch(progress.step),
-                steps=len(trip.losses),
+                steps=len(sink_result.losses),
                 loss=total / count if count else None,
                 seconds=time.perf_counter() - started,
-                data_seconds=trip.data_seconds,
-                wait_seconds=self.pulse.waited - waited,
+                data_seconds=sink_result.data_seconds,
+                wait_seconds=self.heartbeat.waited - waited,
             )
             self.report(rows, lap)
-        if trip.error is not None:
-            raise trip.error
-        return trip.interrupted
+        if sink_result.error is not None:
+            raise sink_result.error
+        return sink_result.interrupted
 
     def _next_cut(self, step: int) -> int:
         cuts = [
@@ -131,7 +131,7 @@ class Loop:
         if self.validate and due:
             self._decide(known)
             progress.recent_loss = [0.0, 0.0]
-        rows = self.logbook.settle(progress, metrics, Alarm.LOG in alarms, self._finished())
+        rows = self.metrics_log.settle(progress, metrics, Alarm.LOG in alarms, self._finished())
         progress.settled = True
         if rows:
             self.report([row | self.learner.scaling() for row in rows], None)

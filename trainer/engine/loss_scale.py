@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trainer.spec.data import TextSpec
-from trainer.spec.precision import Fp16Spec
-from trainer.spec.run import RunSpec
+from trainer.schema.data import TextSpec
+from trainer.schema.precision import Fp16Spec
+from trainer.schema.run import RunSpec
 
 MOST_OVERFLOWS_IN_A_ROW = 1000
 LOGGED = ("loss_scale", "skipped_updates")

@@ -12,11 +12,11 @@ from trainer.engine.compile import compile_step
 from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder, InPair, Note, fingerprint
 from trainer.engine.kernels.native import Program
 from trainer.engine.order import Division
-from trainer.engine.sink import ReplicasDifferError, Sink, Wish
+from trainer.engine.sink import InterruptCheck, ReplicasDifferError, Sink
 from trainer.engine.step import Operands, Step
 from trainer.runtime.device import seed_generator
-from trainer.runtime.pulse import Pulse
-from trainer.spec.run import RunSpec
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.run import RunSpec
 
 Call = Callable[[], object]
 Part = Callable[..., None]
@@ -35,7 +35,7 @@ class ReplicatedSink(Sink):
         source: Source,
         division: Division,
         ranks: int,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
     ) -> None:
         learner, device = step.learner, step.learner.device
         batch_size, fixed = min(spec.batch_size, len(source)), spec.parallel.reproducible
@@ -44,11 +44,11 @@ class ReplicatedSink(Sink):
         if fixed:
             self._exchange = FixedOrder(size, passes, -(-batch_size // division.micro), device)
         elif ranks == 2 and spec.parallel.nodes == 1 and device.type == "cpu":
-            self._exchange = InPair(size, passes, pulse)
+            self._exchange = InPair(size, passes, heartbeat)
         else:
             self._exchange = AnyOrder(size, passes, ranks, device)
         bucket = self._exchange.bucket
-        super().__init__(spec, learner, step.update, step.task, source, division, pulse, bucket)
+        super().__init__(spec, learner, step.update, step.task, source, division, heartbeat, bucket)
         self._step = step
         self._compares = ranks > 1 and spec.fault_tolerance.repair
         self._notes: list[Note] = []
@@ -83,7 +83,7 @@ class ReplicatedSink(Sink):
                 part = self._step.trial(batch)
                 total += part.gradient
                 count += float(part.weight)
-                self._pulse.ticks += 1
+                self._heartbeat.ticks += 1
         return learner.by_name(total / (count or 1))
 
     def _bind(
@@ -99,28 +99,28 @@ class ReplicatedSink(Sink):
         self._next_pass += 1
         run_pass()
 
-    def _advance(self, steps: range, wish: Wish) -> tuple[int, bool]:
+    def _advance(self, steps: range, wants_to_end: InterruptCheck) -> tuple[int, bool]:
         run_pass = self._passes[self._length_of(steps.start)]
         if self._apply:
-            return 1, self._step_in_halves(run_pass, self._apply, wish)
+            return 1, self._step_in_halves(run_pass, self._apply, wants_to_end)
         self._updating, done = True, 1
         if self._repeats and isinstance(run_pass, Program):
             done = run_pass.repeat(len(steps), _SECONDS_WITHOUT_PYTHON)
         else:
             run_pass()
         self._updating = False
-        return done, wish()
+        return done, wants_to_end()
 
-    def _step_in_halves(self, run_pass: Call, apply: Call, wish: Wish) -> bool:
+    def _step_in_halves(self, run_pass: Call, apply: Call, wants_to_end: InterruptCheck) -> bool:
         own = fingerprint(self.operands.weights) if self._compares else 0
-        self._notes = self._exchange.total(run_pass, self._group, wish(), own)
+        self._notes = self._exchange.total(run_pass, self._group, wants_to_end(), own)
         # Caught now, a corrupt rank cannot leave its gradient in the others and then die unseen.
         if any(note.fingerprint != own for note in self._notes):
             raise ReplicasDifferError([int(note.fingerprint) for note in self._notes])
         self._updating = True
         apply()
         self._updating = False
-        return any(note.wish for note in self._notes)
+        return any(note.wants_to_end for note in self._notes)
 
     def _culprit(self) -> int | None:
         if self._group.size == 1:

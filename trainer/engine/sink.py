@@ -24,11 +24,11 @@ from trainer.engine.update import Update, Verdict
 from trainer.errors import RunError
 from trainer.optim.schedules import Schedule
 from trainer.runtime.group import Group
-from trainer.runtime.pulse import Pulse
-from trainer.spec.run import RunSpec
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 
-Wish = Callable[[], bool]
+InterruptCheck = Callable[[], bool]
 """Whether this rank wants the sink to end."""
 
 
@@ -56,7 +56,7 @@ class TornStateError(Exception):
 
 
 @dataclass
-class Trip:
+class SinkResult:
     """What one sink did. Its completed steps count, even if an error ended it."""
 
     losses: list[list[float]] = field(default_factory=list)
@@ -81,20 +81,20 @@ class Sink(ABC):
         task: Task,
         source: Source,
         division: Division,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         bucket: Tensor,
     ) -> None:
         self.division = division
         self._seed = spec.seed
         self._update = update
         self._source = source
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         device = learner.device
         self.feed = feed = Feed(source, division, spec.sink, device)
         self.operands = Operands(
-            state=learner.carried,
+            state=learner.update_state,
             constants=learner.constants,
-            ledger=update.new_ledger(feed.capacity, device, len(task.logged_terms)),
+            step_tables=update.new_step_tables(feed.capacity, device, len(task.logged_terms)),
             tables=feed.tables,
             rows=feed.rows,
             keys=feed.keys,
@@ -103,7 +103,9 @@ class Sink(ABC):
             bucket=bucket,
         )
         # On the CPU a bad step can be seen for free; on a GPU that would stall the queue.
-        self._peek = self.operands.ledger.verdict.numpy() if device.type == "cpu" else np.zeros(())
+        self._peek = (
+            self.operands.step_tables.verdict.numpy() if device.type == "cpu" else np.zeros(())
+        )
         self._updating = False
         self._next_pass = 0
 
@@ -115,41 +117,47 @@ class Sink(ABC):
         planner = partial(plan_passes, self._seed, timeline, self.division, group.rank)
         self.feed.follow(planner, timeline.last_step)
 
-    def run(self, steps: range, skipped: int, wish: Wish) -> Trip:
-        """Run `steps`, or the first of them: fewer if any rank's `wish` turns true, or one fails.
+    def run(self, steps: range, skipped: int, wants_to_end: InterruptCheck) -> SinkResult:
+        """Run `steps`, or the first of them: fewer if any rank wants to end, or a step fails.
 
         `skipped` is the number of earlier steps whose batch was passed over.
         """
         started = time.perf_counter()
         block = self.feed.load(steps.start)
-        trip = Trip(data_seconds=time.perf_counter() - started)
+        sink_result = SinkResult(data_seconds=time.perf_counter() - started)
         steps = range(steps.start, min(steps.stop, block.stop))
         on, update, done = self.operands, self._update, 0
-        update.aim(on.state, on.ledger, steps, skipped, self._schedule)
+        update.prepare(on.state, on.step_tables, steps, skipped, self._schedule)
         self._next_pass = (steps.start - block.start) * self.division.passes
         on.pass_cursor.fill_(self._next_pass)
         try:
-            while done < len(steps) and not (trip.interrupted or self._peek):
-                taken, trip.interrupted = self._advance(steps[done:], wish)
+            while done < len(steps) and not (sink_result.interrupted or self._peek):
+                taken, sink_result.interrupted = self._advance(steps[done:], wants_to_end)
                 done += taken
-                self._pulse.ticks += 1
+                self._heartbeat.ticks += 1
         except Exception as error:
             if self._updating:
                 raise TornStateError(str(error)) from error
-            trip.error = error
-        trip.losses, trip.norms, trip.scaling, verdict = update.outcome(on.ledger, done)
+            sink_result.error = error
+        sink_result.losses, sink_result.norms, sink_result.scaling, verdict = update.outcome(
+            on.step_tables, done
+        )
         if verdict is Verdict.OVERFLOWING and update.scaler:
-            trip.error = RunError(update.scaler.explain_exhaustion(steps[len(trip.losses)]))
+            sink_result.error = RunError(
+                update.scaler.explain_exhaustion(steps[len(sink_result.losses)])
+            )
         elif verdict:
-            trip.error = BadStepError(steps[len(trip.losses)], verdict, self._culprit())
-        return trip
+            sink_result.error = BadStepError(
+                steps[len(sink_result.losses)], verdict, self._culprit()
+            )
+        return sink_result
 
     @abstractmethod
     def gradients(self, step: int) -> dict[str, Tensor]:
         """The mean loss's gradient for the batch of `step`, unclipped. It changes no state."""
 
     @abstractmethod
-    def _advance(self, steps: range, wish: Wish) -> tuple[int, bool]:
+    def _advance(self, steps: range, wants_to_end: InterruptCheck) -> tuple[int, bool]:
         """Take one or more of the steps. Returns how many, and whether any rank wants to end."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from torch.func import functional_call
 
 from trainer.engine.batch import MicroBatch, gather, sum_losses, unpadded
 from trainer.engine.learner import Learner
-from trainer.engine.update import Carried, Contribution, Ledger, Update, change_of, row_at
+from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of, row_at
 from trainer.engine.wrapping import Wrapping
 from trainer.runtime.calling import call
 from trainer.runtime.eager import is_readable
@@ -24,9 +24,9 @@ from trainer.tasks.base import Task
 class Operands(NamedTuple):
     """Every tensor that a step reads or writes."""
 
-    state: Carried
+    state: UpdateState
     constants: dict[str, Tensor]
-    ledger: Ledger
+    step_tables: StepTables
 
     tables: dict[str, Tensor]
     """The examples, by field."""
@@ -46,7 +46,7 @@ class Operands(NamedTuple):
 
     @property
     def step_cursor(self) -> Tensor:
-        return self.ledger.step_cursor
+        return self.step_tables.step_cursor
 
 
 class Step:
@@ -101,12 +101,12 @@ class Step:
         """An eager pass at the present weights, which changes no state. No loss scale is in it."""
         learner = self.learner
         one = torch.ones((), device=learner.device)
-        part = self._contribution(learner.carried, learner.constants, batch, one)
-        factor = learner.scaler.factor(learner.carried.scaling) if learner.scaler else one
+        part = self._contribution(learner.update_state, learner.constants, batch, one)
+        factor = learner.scaler.factor(learner.update_state.scaling) if learner.scaler else one
         return part._replace(gradient=part.gradient / factor)
 
     def _update(self, on: Operands, total: Contribution) -> None:
-        self.update.apply(on.state, on.ledger, total)
+        self.update.apply(on.state, on.step_tables, total)
 
     def _next_contribution(self, on: Operands, length: int | None) -> Contribution:
         rows, keys = row_at(on.rows, on.pass_cursor), row_at(on.keys, on.pass_cursor)
@@ -117,12 +117,12 @@ class Step:
         return part
 
     def _contribution(
-        self, state: Carried, constants: dict[str, Tensor], batch: MicroBatch, factor: Tensor
+        self, state: UpdateState, constants: dict[str, Tensor], batch: MicroBatch, factor: Tensor
     ) -> Contribution:
         scaler, task = self.learner.scaler, self.task
         batch = unpadded(batch) if task.averages else batch
         buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
-        if state is self.learner.carried:  # its weights are in the model already
+        if state is self.learner.update_state:  # its weights are in the model already
             leaves, swapped = self._parameters, buffers
         else:
             weights = self.learner.by_name(state.weights)

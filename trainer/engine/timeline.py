@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from trainer.spec.interval import Interval
+from trainer.schema.interval import Interval
 
 OPEN_ENDED_EPOCHS = 1000
 """Where a run with no set length ends, if it has not stopped early."""

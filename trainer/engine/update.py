@@ -17,7 +17,7 @@ from trainer.engine.scalars import Scalar, Scalars, scalars_for
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Schedule
 from trainer.runtime.eager import is_readable
-from trainer.spec.precision import EmaSpec
+from trainer.schema.precision import EmaSpec
 
 _TYPICAL_LOSS_RATE = 0.05
 _RESULTS = ("loss", "count", "verdict", "norm")
@@ -46,7 +46,7 @@ class Contribution(NamedTuple):
     """Further sums, which are only logged."""
 
 
-class Carried(NamedTuple):
+class UpdateState(NamedTuple):
     """The state that one update hands to the next."""
 
     weights: Tensor
@@ -61,7 +61,7 @@ class Carried(NamedTuple):
     average_buffers: dict[str, Tensor]
 
 
-class Ledger(NamedTuple):
+class StepTables(NamedTuple):
     """What the host and the updates of one sink tell each other."""
 
     numbers: Tensor
@@ -75,7 +75,7 @@ class Ledger(NamedTuple):
     """Per step, `_RESULTS`, what the scaler logs, and the task's terms."""
 
 
-class Outcome(NamedTuple):
+class UpdateResults(NamedTuple):
     """A sink's completed steps, and the verdict on the one after them."""
 
     losses: list[list[float]]
@@ -85,16 +85,16 @@ class Outcome(NamedTuple):
     verdict: Verdict
 
 
-def new_carried(
+def new_update_state(
     weights: Tensor,
     buffers: dict[str, Tensor],
     optimizer: Optimizer,
     scaler: LossScaler | None,
     ema: EmaSpec,
-) -> Carried:
+) -> UpdateState:
     device, averages = weights.device, ema.decay is not None
     updates = torch.tensor(0, device=device)
-    return Carried(
+    return UpdateState(
         weights=weights,
         slots=optimizer.new_slots(weights),
         buffers=buffers,
@@ -121,8 +121,8 @@ class Update:
         self.ema = ema
         self._first_term = len(_RESULTS) + (len(LOGGED) if scaler else 0)
 
-    def new_ledger(self, steps: int, device: torch.device, terms: int = 0) -> Ledger:
-        return Ledger(
+    def new_step_tables(self, steps: int, device: torch.device, terms: int = 0) -> StepTables:
+        return StepTables(
             numbers=torch.zeros(steps, len(self.optimizer.numbers(1, 1.0)), device=device),
             step_cursor=torch.zeros(1, dtype=torch.int64, device=device),
             update_cursor=torch.zeros(1, dtype=torch.int64, device=device),
@@ -130,25 +130,30 @@ class Update:
             results=torch.zeros(steps, self._first_term + terms, device=device),
         )
 
-    def aim(
-        self, state: Carried, ledger: Ledger, steps: range, skipped: int, schedule: Schedule
+    def prepare(
+        self,
+        state: UpdateState,
+        step_tables: StepTables,
+        steps: range,
+        skipped: int,
+        schedule: Schedule,
     ) -> None:
         """Before a sink. `skipped` is the number of earlier steps whose batch was passed over."""
         if self.scaler:
             skipped += int(state.scaling["skipped"])
-            ledger.update_cursor.zero_()
+            step_tables.update_cursor.zero_()
         table = np.array([self.optimizer.numbers(step - skipped, schedule(step)) for step in steps])
-        ledger.numbers[: len(steps)] = torch.from_numpy(table)
-        ledger.step_cursor.zero_()
-        ledger.verdict.zero_()
+        step_tables.numbers[: len(steps)] = torch.from_numpy(table)
+        step_tables.step_cursor.zero_()
+        step_tables.verdict.zero_()
 
-    def outcome(self, ledger: Ledger, steps: int) -> Outcome:
+    def outcome(self, step_tables: StepTables, steps: int) -> UpdateResults:
         """After a sink of so many calls of `apply`."""
-        rows = ledger.results[:steps].tolist()  # a host sync
-        if verdict := Verdict(int(ledger.verdict)):
+        rows = step_tables.results[:steps].tolist()  # a host sync
+        if verdict := Verdict(int(step_tables.verdict)):
             rows = [row for row in rows if row[2] == Verdict.GOOD]
         logged = slice(len(_RESULTS), self._first_term)
-        return Outcome(
+        return UpdateResults(
             losses=[row[:2] + row[self._first_term :] for row in rows],
             norms=[row[3] if math.isfinite(row[3]) else None for row in rows],
             scaling=[scaling_row(*row[logged]) for row in rows] if self.scaler else [],
@@ -157,7 +162,11 @@ class Update:
 
     @np.errstate(all="ignore")
     def apply(
-        self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor | None = None
+        self,
+        state: UpdateState,
+        step_tables: StepTables,
+        total: Contribution,
+        squares: Tensor | None = None,
     ) -> None:
         """Judge a step and, if it is good, update the state. It can be traced.
 
@@ -171,14 +180,14 @@ class Update:
         empty = (count == 0) & (summed == 0)
         loss = summed / on.where(empty, 1, count)
         overflow = ~on.isfinite(size) & ~empty
-        verdict = self._judge(on, state, ledger, loss, overflow)
+        verdict = self._judge(on, state, step_tables, loss, overflow)
         verdict, scale, numbers = on.once(
-            verdict, self.optimizer.clipping(norm) / divisor, self._numbers(ledger)
+            verdict, self.optimizer.clipping(norm) / divisor, self._numbers(step_tables)
         )
         good = verdict == Verdict.GOOD.value
         updates = good & ~empty
 
-        def move(state: Carried) -> None:
+        def move(state: UpdateState) -> None:
             self.optimizer.update(state.weights, total.gradient * scale, state.slots, numbers)
             for buffer, change in zip(state.buffers.values(), total.buffer_changes, strict=True):
                 buffer.copy_(_moved(buffer, change / total.weight))
@@ -192,17 +201,22 @@ class Update:
             scaling = scaler.after(state.scaling, torch.as_tensor(overflow))
             on.change_if(updates, state.scaling, lambda old: _assign(old, scaling))
             logged = scaler.logged(state.scaling)
-            ledger.update_cursor.add_(torch.as_tensor(good & ~overflow))
+            step_tables.update_cursor.add_(torch.as_tensor(good & ~overflow))
             updates = updates & ~overflow
         on.change_if(updates, state._replace(scaling={}), move)
         results = [summed, count, verdict, size, *map(on.read, (*logged, *total.terms))]
-        on.append(ledger.results, ledger.step_cursor, results)
-        on.write(ledger.verdict, verdict)
+        on.append(step_tables.results, step_tables.step_cursor, results)
+        on.write(step_tables.verdict, verdict)
 
     def _judge(
-        self, on: Scalars, state: Carried, ledger: Ledger, loss: Scalar, overflow: Scalar
+        self,
+        on: Scalars,
+        state: UpdateState,
+        step_tables: StepTables,
+        loss: Scalar,
+        overflow: Scalar,
     ) -> Scalar:
-        earlier = verdict = on.read(ledger.verdict)
+        earlier = verdict = on.read(step_tables.verdict)
         if self.spike_factor is not None:
             typical = on.read(state.typical_loss)
             spiked = (typical > 0) & (loss > self.spike_factor * typical)
@@ -216,15 +230,18 @@ class Update:
         verdict = on.where(broken, Verdict.NONFINITE.value, verdict)
         return on.where(earlier == Verdict.GOOD.value, verdict, earlier)
 
-    def _numbers(self, ledger: Ledger) -> Tensor:
-        by_step = row_at(ledger.numbers, ledger.step_cursor)
+    def _numbers(self, step_tables: StepTables) -> Tensor:
+        by_step = row_at(step_tables.numbers, step_tables.step_cursor)
         if not self.scaler:
             return by_step
         # An overflow moves the schedule on, but not the bias correction.
-        by_update, split = row_at(ledger.numbers, ledger.update_cursor), self.optimizer.scheduled
+        by_update, split = (
+            row_at(step_tables.numbers, step_tables.update_cursor),
+            self.optimizer.scheduled,
+        )
         return torch.cat([by_step[:split], by_update[split:]])
 
-    def _average(self, state: Carried) -> None:
+    def _average(self, state: UpdateState) -> None:
         """Move the running average towards weights and buffers that have just been updated."""
         if self.ema.decay is None:
             return

@@ -13,7 +13,7 @@ from trainer.engine.layer_choice import blocks_of, matching_layers, outermost
 from trainer.engine.recompute import recomputed, stretches_of
 from trainer.errors import Problems, refuse
 from trainer.runtime.noise import PositionalNoise
-from trainer.spec.precision import Bf16Spec, Fp16Spec, Fp32Spec, MixedSpec
+from trainer.schema.precision import Bf16Spec, Fp16Spec, Fp32Spec, MixedSpec
 
 _LOW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

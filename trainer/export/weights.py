@@ -3,7 +3,7 @@
 from typing import BinaryIO
 
 from trainer.checkpoint.mindspore.writer import write_ckpt
-from trainer.checkpoint.sources import Source
+from trainer.checkpoint.sources import WeightSource
 from trainer.checkpoint.tensors import encode_weights
 from trainer.errors import refuse
 
@@ -14,7 +14,7 @@ _METADATA = "__metadata__"
 _RESERVED = ("format", "train.sha256", "train.tied")
 
 
-def write_safetensors(file: BinaryIO, source: Source) -> None:
+def write_safetensors(file: BinaryIO, source: WeightSource) -> None:
     if _METADATA in source.tensors:
         raise refuse("output", f"A safetensors file cannot hold a tensor named {_METADATA}.")
     metadata = {
@@ -24,5 +24,5 @@ def write_safetensors(file: BinaryIO, source: Source) -> None:
     file.writelines(encode_weights(source.tensors, metadata))
 
 
-def write_mindspore(file: BinaryIO, source: Source) -> None:
+def write_mindspore(file: BinaryIO, source: WeightSource) -> None:
     write_ckpt(file, source.tensors, source.metadata)

@@ -1,1 +1,1 @@
-"""The command line, its modes and the supervisor. The only package that knows Hydra."""
+"""Starting a training run and ending it: its checks, plan, directory and summary."""

@@ -3,15 +3,15 @@
 import sys
 from collections.abc import Mapping
 
-from trainer.build.autos import sink_size, spares
-from trainer.build.deciders import notices, planned_schedule
-from trainer.build.plan import Plan
+from trainer.builder.autos import sink_size, spares
+from trainer.builder.deciders import notices, planned_schedule
+from trainer.builder.plan import Plan
 from trainer.callbacks.learning_rate import ReduceLrOnPlateau
 from trainer.engine.learner import trainable_sizes
 from trainer.engine.timeline import Timeline
 from trainer.launch.preparation import Preparation
 from trainer.layout.mesh import AXES
-from trainer.spec.task import SupervisedSpec
+from trainer.schema.task import SupervisedSpec
 from trainer.wording import counted
 
 

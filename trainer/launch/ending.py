@@ -6,16 +6,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from trainer.build.plan import Plan
+from trainer.builder.plan import Plan
 from trainer.callbacks.observer import format_metrics, format_score
 from trainer.launch.comparison import comparison
-from trainer.launch.supervisor.recorder import Recorder
-from trainer.launch.supervisor.supervisor import Outcome
 from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.paths import RunDir
-from trainer.spec.custom import TargetSpec
-from trainer.spec.redaction import redacted
-from trainer.spec.run import RunSpec
+from trainer.schema.custom import TargetSpec
+from trainer.schema.redaction import redacted
+from trainer.schema.run import RunSpec
+from trainer.supervisor.recorder import Recorder
+from trainer.supervisor.supervisor import Outcome
 
 Summary = dict[str, Any]
 

@@ -3,16 +3,16 @@
 import contextlib
 from typing import Any
 
-from trainer.build.plan import Plan
+from trainer.builder.plan import Plan
 from trainer.checkpoint.result import read_weights, result_path
+from trainer.config.request import Change, Request
 from trainer.errors import Problems, RunError
 from trainer.launch.preparation import Preparation
-from trainer.launch.request import Change, Request
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
-from trainer.spec.base import Role
-from trainer.spec.schedule import AnnealingSpec
-from trainer.spec.wording import spelled
+from trainer.schema.base import Role
+from trainer.schema.schedule import AnnealingSpec
+from trainer.schema.wording import spelled
 
 _LENGTHS = ("epochs", "steps")
 _CHOOSE_THE_BEST = ("objective.", "eval_every", "callbacks.evaluate_at")

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.config.request import Change
 from trainer.errors import refuse
-from trainer.launch.request import Change
 from trainer.rundir.files import read_json
 from trainer.rundir.logs import read_rows
 from trainer.rundir.paths import RunDir
-from trainer.spec.run import RunSpec
+from trainer.schema.run import RunSpec
 
 
 def refuse_foreign_files(run: RunDir, spec: RunSpec, changes: Sequence[Change]) -> None:

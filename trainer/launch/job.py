@@ -11,8 +11,8 @@ from pathlib import Path
 
 from trainer.errors import refuse
 from trainer.rundir.files import read_json
-from trainer.spec.run import RunSpec
-from trainer.spec.shape import dotted, leaves
+from trainer.schema.run import RunSpec
+from trainer.schema.shape import dotted, leaves
 
 JOB_MARKER = ".job"
 """Holds the digest of the settings that have the directory."""

@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from trainer.build.plan import Plan, build_plan
+from trainer.builder.plan import Plan, build_plan
 from trainer.callbacks.screen import Screen
+from trainer.config.layers import SAVED
+from trainer.config.request import Request
 from trainer.data import Preprocessing
 from trainer.data.cache import confidential
 from trainer.errors import Problems, refuse
-from trainer.launch import cluster
-from trainer.launch.config.layers import SAVED
-from trainer.launch.request import Request
-from trainer.launch.supervisor.agent import Agent
 from trainer.runtime.channel import Message
 from trainer.runtime.device import choose_device
-from trainer.spec.base import Role
-from trainer.spec.run import RunSpec
-from trainer.spec.secrets import concealed
-from trainer.spec.shape import Tree, dotted, leaves, shape_at, value_at
+from trainer.schema.base import Role
+from trainer.schema.run import RunSpec
+from trainer.schema.secrets import concealed
+from trainer.schema.shape import Tree, dotted, leaves, shape_at, value_at
+from trainer.supervisor import cluster
+from trainer.supervisor.agent import Agent
 
 _DATA_FILES = ("path", "valid", "test")
 _LEADERS_ONLY = {"checkpoint": {"key_file", "mirror", "metadata"}, "model": {"init_from"}}
@@ -89,7 +89,7 @@ def _plan_from(
     with confidential(briefing["encrypted"]):
         plan = build_plan(spec, Preprocessing.parse(briefing["preprocessing"], "the first host"))
     if plan.partition:
-        from trainer.build.split_assembly import warm_up
+        from trainer.builder.sharded_assembly import warm_up
 
         warm_up(plan.partition)
     return plan

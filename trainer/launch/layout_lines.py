@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 
-from trainer.build.layout_report import LayoutReport
+from trainer.builder.layout_report import LayoutReport
 from trainer.layout.placement import Placement
 from trainer.parallel.footprint import ON_HOST, Bytes
 from trainer.wording import counted, first_few, printable

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from trainer.callbacks.screen import Screen
 from trainer.checkpoint import manifest
+from trainer.config.library import SUFFIXES
+from trainer.config.paths import anchored, exists
+from trainer.config.request import Request
+from trainer.config.saved import SavedRun, read_saved
 from trainer.errors import InputError, refuse
 from trainer.export.destination import KEY, descriptor_of, writing
-from trainer.launch.config.library import SUFFIXES
-from trainer.launch.config.paths import anchored, exists
-from trainer.launch.config.saved import SavedRun, read_saved
-from trainer.launch.request import Request
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
-from trainer.spec.run import RunSpec
-from trainer.spec.shape import dotted, leaves, shape_at
+from trainer.schema.run import RunSpec
+from trainer.schema.shape import dotted, leaves, shape_at
 from trainer.wording import printable
 
 _DATA_KEYS = ("data.path", "data.valid", "data.test")

@@ -8,24 +8,25 @@ from typing import Any
 
 import torch
 
-from trainer.build import deciders, monitors, recorders
-from trainer.build.autos import settle_autos
-from trainer.build.plan import Plan, build_plan
-from trainer.build.preprocessing_file import load_preprocessing
-from trainer.build.warm_start import alignment_for
+from trainer.builder import deciders, monitors, recorders
+from trainer.builder.autos import settle_autos
+from trainer.builder.plan import Plan, build_plan
+from trainer.builder.preprocessing_file import load_preprocessing
+from trainer.builder.warm_start import alignment_for
 from trainer.checkpoint import checks
 from trainer.checkpoint.sources import KeyFile
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.warm_start import Report, warm_start
+from trainer.config.layers import COMMAND_LINE, SAVED
+from trainer.config.request import Request
 from trainer.errors import Problem, Problems, refuse
-from trainer.launch import cluster, exit_export
-from trainer.launch.config.layers import COMMAND_LINE, SAVED
-from trainer.launch.request import Request
 from trainer.models import load_pretrained
+from trainer.modes import exit_export
 from trainer.rundir.paths import RunDir
-from trainer.spec.parallel import ParallelSpec
-from trainer.spec.run import RunSpec
-from trainer.spec.shape import Key, Tree
+from trainer.schema.parallel import ParallelSpec
+from trainer.schema.run import RunSpec
+from trainer.schema.shape import Key, Tree
+from trainer.supervisor import cluster
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def prepare_run(request: Request) -> Preparation:
     problems.raise_if_any()
     if plan.partition and spec.mode != "check":
         # Once here, and not in each worker that is forked.
-        from trainer.build.split_assembly import warm_up
+        from trainer.builder.sharded_assembly import warm_up
 
         warm_up(plan.partition)
     return Preparation(request, plan.under(request.spec), progress, report)
@@ -106,7 +107,7 @@ def _eager_if_split(request: Request, plan: Plan) -> dict[str, Any]:
 def _load_first_weights(plan: Plan) -> Report | None:
     spec, model, source = plan.spec, plan.model, plan.spec.model.init_from
     alignment = alignment_for(spec, plan.dataset.preprocessing)
-    initial = plan.partition.anatomy.sketch.initial if plan.partition else None
+    initial = plan.partition.structure.meta_model.initial if plan.partition else None
     with contextlib.ExitStack() as stack:
         if initial and spec.mode != "check":
             model = initial.model

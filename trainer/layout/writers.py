@@ -11,7 +11,7 @@ from trainer.layout.placement import Layout, Placement
 Holders = tuple[int, ...]
 
 
-def lots(layout: Layout) -> dict[Holders, list[str]]:
+def tensor_groups(layout: Layout) -> dict[Holders, list[str]]:
     """For each set of ranks that hold equal slices, the tensors that those slices are of.
 
     A lot is what is compared, copied and stored as one. Every rank finds them in the same order.

@@ -6,7 +6,7 @@ The module named after a `model.type` has
 - `design(spec, signature) -> dict`: the blueprint, plain JSON. It is made once for a new run and
   saved with it, for what `auto` sizes came to, or a pretrained model's own config;
 - `advise(spec, signature) -> Advice`;
-- `seams(spec) -> Seams`: where tensor parallelism and a pipeline divide it;
+- `parallel_plan(spec) -> ParallelPlan`: where tensor parallelism and a pipeline divide it;
 - `column_axes(signature, blueprint, names) -> Axes`, if it reorders a table's inputs;
 - `load_pretrained(model, spec) -> None`, called only when a run starts from step 0.
 """
@@ -21,10 +21,10 @@ import torch
 from torch import nn
 
 from trainer.errors import Problems, did_you_mean, refuse
-from trainer.layout.seams import Seams
+from trainer.layout.parallel_plan import ParallelPlan
 from trainer.models.image_input import take_images
+from trainer.schema.model import ModelSpec
 from trainer.signature import Advice, ImageInputs, Signature
-from trainer.spec.model import ModelSpec
 
 MAX_PARAMETERS = 2**31
 
@@ -45,9 +45,9 @@ def advise(spec: ModelSpec, signature: Signature) -> Advice:
     return advice(spec, signature) if advice else Advice()
 
 
-def seams_of(spec: ModelSpec) -> Seams:
-    seams = getattr(maker_of(spec), "seams", None)
-    return seams(spec) if seams else Seams()
+def parallel_plan_of(spec: ModelSpec) -> ParallelPlan:
+    parallel_plan = getattr(maker_of(spec), "seams", None)
+    return parallel_plan(spec) if parallel_plan else ParallelPlan()
 
 
 def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:

@@ -8,8 +8,8 @@ import torch
 
 from trainer.errors import InputError
 from trainer.models import Blueprint, construct_model, design_model, maker_of
+from trainer.schema.model import ModelSpec
 from trainer.signature import Block, Signature, TableInputs, TokenInputs
-from trainer.spec.model import ModelSpec
 
 Role = Literal["columns", "tokens", "outputs"]
 Axes = dict[tuple[str, int], list[Hashable]]

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from trainer.models.planes import Planes, group_norm
+from trainer.schema.model.cnn import CnnSpec
 from trainer.signature import Signature
-from trainer.spec.model.cnn import CnnSpec
 
 _LAST_SIDE = 4
 _FEWEST_STAGES = 2

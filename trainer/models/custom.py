@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from trainer.plugins import Plugin
+from trainer.schema.model.custom import CustomModelSpec
 from trainer.signature import ImageInputs, Signature, TokenInputs
-from trainer.spec.model.custom import CustomModelSpec
 
 _INPUT_WIDTH = ("in_features", "input_size", "input_dim", "in_dim")
 _OUTPUT_WIDTH = ("out_features", "output_size", "output_dim", "out_dim", "num_classes")

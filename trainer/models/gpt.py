@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import refuse
-from trainer.layout.seams import Seams
+from trainer.layout.parallel_plan import ParallelPlan
+from trainer.schema.model.gpt import GptSpec
 from trainer.signature import Advice, Signature, TokenInputs
-from trainer.spec.model.gpt import GptSpec
 
 _INITIAL_DEVIATION = 0.02
 
@@ -33,7 +33,7 @@ class Attention(nn.Module):
         return output
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, spec: GptSpec) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(spec.width, bias=False)
@@ -55,7 +55,7 @@ class Gpt(nn.Module):
         self.tokens = nn.Embedding(inputs.vocabulary, spec.width)
         self.places = nn.Embedding(inputs.length, spec.width)
         self.dropout = nn.Dropout(spec.dropout)
-        self.blocks = nn.Sequential(*(Block(spec) for _ in range(spec.layers)))
+        self.blocks = nn.Sequential(*(TransformerBlock(spec) for _ in range(spec.layers)))
         self.norm = nn.LayerNorm(spec.width, bias=False)
         self.head = nn.Linear(spec.width, inputs.vocabulary, bias=False)
         self.head.weight = self.tokens.weight
@@ -81,8 +81,8 @@ def build(spec: GptSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.
     return Gpt(spec, signature.inputs)
 
 
-def seams(spec: GptSpec) -> Seams:
-    return Seams(
+def parallel_plan(spec: GptSpec) -> ParallelPlan:
+    return ParallelPlan(
         columns=["*.query_key_value", "*.fc1"],
         rows=["*.attention.output", "*.fc2"],
         layers=["blocks.*"],

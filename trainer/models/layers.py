@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from trainer.models.planes import GroupNorm
-from trainer.spec.model import layers as specs
+from trainer.schema.model import layers as specs
 
 Shape = tuple[int, ...]
 """Of one example."""
@@ -30,7 +30,7 @@ class ShapeError(Exception):
 def build_layer(spec: specs.AnyLayerSpec, shape: Shape, outputs: int) -> Built:
     """The layer, and the shape that it gives."""
     match spec:
-        case specs.LinearSpec():
+        case specs.LinearLayerSpec():
             if len(shape) != 1:
                 raise ShapeError("It needs a vector: put flatten before it.")
             width = spec.width or outputs

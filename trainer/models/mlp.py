@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from trainer.errors import refuse
-from trainer.layout.seams import Seams
+from trainer.layout.parallel_plan import ParallelPlan
+from trainer.schema.model import MlpSpec
 from trainer.signature import Signature, TokenInputs
-from trainer.spec.model import MlpSpec
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 _NORMS = {"layer": nn.LayerNorm, "batch": nn.BatchNorm1d}
@@ -34,8 +34,8 @@ def build(spec: MlpSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.
     return nn.Sequential(layers)
 
 
-def seams(spec: MlpSpec) -> Seams:
+def parallel_plan(spec: MlpSpec) -> ParallelPlan:
     layers = [f"fc{number}" for number in range(1, len(spec.hidden) + 2)]
     if spec.norm != "none":  # it needs all of a layer's outputs, so each layer gathers them
-        return Seams(columns=layers[:-1], layers=layers)
-    return Seams(columns=layers[:-1:2], rows=layers[1::2], layers=layers)
+        return ParallelPlan(columns=layers[:-1], layers=layers)
+    return ParallelPlan(columns=layers[:-1:2], rows=layers[1::2], layers=layers)

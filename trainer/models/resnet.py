@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.models.planes import Planes, group_norm
+from trainer.schema.model.resnet import ResnetSpec
 from trainer.signature import Signature
-from trainer.spec.model.resnet import ResnetSpec
 
 _LONGEST_SMALL_SIDE = 64
 
@@ -30,8 +30,8 @@ def build(spec: ResnetSpec, signature: Signature, blueprint: dict[str, Any]) -> 
     before = spec.width
     for stage, count in enumerate(blueprint["blocks"]):
         channels = spec.width * 2**stage
-        rest = (Block(channels, channels, 1) for _ in range(count - 1))
-        first = Block(before, channels, 2 if stage else 1)
+        rest = (ResidualBlock(channels, channels, 1) for _ in range(count - 1))
+        first = ResidualBlock(before, channels, 2 if stage else 1)
         model.add_module(f"layer{stage + 1}", nn.Sequential(first, *rest))
         before = channels
     model.add_module("average", nn.AdaptiveAvgPool2d(1))
@@ -41,7 +41,7 @@ def build(spec: ResnetSpec, signature: Signature, blueprint: dict[str, Any]) -> 
     return model
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, before: int, channels: int, stride: int) -> None:
         super().__init__()
         self.conv1 = _convolution(before, channels, 3, stride)

@@ -6,8 +6,8 @@ from torch import nn
 
 from trainer.errors import refuse
 from trainer.models.layers import Shape, ShapeError, build_layer
+from trainer.schema.model.sequential import SequentialSpec
 from trainer.signature import Signature, TokenInputs
-from trainer.spec.model.sequential import SequentialSpec
 
 _KEY = "model.layers"
 _LAYERS_TRACED = 6

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import refuse
+from trainer.schema.model.text_classifier import TextClassifierSpec
 from trainer.signature import Advice, Signature, TokenInputs
-from trainer.spec.model.text_classifier import TextClassifierSpec
 
 # Small, so that a token that training never saw says next to nothing.
 _INITIAL_DEVIATION = 0.02

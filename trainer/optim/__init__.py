@@ -4,7 +4,7 @@ from torch import nn
 
 from trainer.optim.custom import CustomOptimizer
 from trainer.optim.optimizer import Optimizer, RuleOptimizer
-from trainer.spec.optimizer import CustomOptimizerSpec, OptimizerSpec
+from trainer.schema.optimizer import CustomOptimizerSpec, OptimizerSpec
 
 __all__ = ["Optimizer", "build_optimizer"]
 

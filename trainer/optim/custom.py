@@ -16,7 +16,7 @@ from trainer.optim.optimizer import Optimizer, Shapes, by_name
 from trainer.optim.rules import Tensors
 from trainer.plugins import Plugin, describe
 from trainer.runtime.device import gpu_count
-from trainer.spec.optimizer import CustomOptimizerSpec
+from trainer.schema.optimizer import CustomOptimizerSpec
 
 Place = tuple[dict[str, Any], str]
 """Where an instance keeps one piece of its state."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from trainer.errors import Problems, did_you_mean
-from trainer.spec.optimizer import GroupSpec
+from trainer.schema.optimizer import GroupSpec
 
 
 def assign_groups(groups: Sequence[GroupSpec], names: list[str]) -> dict[str, int]:

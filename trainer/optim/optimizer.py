@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.optim.groups import assign_groups
 from trainer.optim.rules import Tensors, build_rule
-from trainer.spec.optimizer import RuleSpec
+from trainer.schema.optimizer import RuleSpec
 
 Shapes = Mapping[str, torch.Size]
 """The trainable parameters, in their order in the flat vector."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from trainer.spec.optimizer import (
+from trainer.schema.optimizer import (
     AdagradSpec,
     AdamSpec,
     AdamWSpec,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from trainer.spec.schedule import (
+from trainer.schema.schedule import (
     AnnealingSpec,
     ConstantSpec,
     CosineSpec,

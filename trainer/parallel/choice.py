@@ -7,15 +7,15 @@ from itertools import islice
 from trainer.errors import InputError, Problem, refuse
 from trainer.layout.mesh import Mesh
 from trainer.models import MAX_PARAMETERS
-from trainer.parallel.partition import Anatomy, Partition
-from trainer.spec.parallel import DEGREES, ParallelSpec
+from trainer.parallel.partition import ModelStructure, Partition
+from trainer.schema.parallel import DEGREES, ParallelSpec
 from trainer.wording import counted
 
 _SUGGESTIONS = 3
 _MOST_TRIED = 200
 
 
-def choose(anatomy: Anatomy, spec: ParallelSpec, batch_size: int) -> Partition:
+def choose(structure: ModelStructure, spec: ParallelSpec, batch_size: int) -> Partition:
     try:
         if spec.ranks % spec.ranks_per_copy:
             factors = [f"{n}={getattr(spec, n)}" for n in DEGREES if getattr(spec, n) > 1]
@@ -24,18 +24,18 @@ def choose(anatomy: Anatomy, spec: ParallelSpec, batch_size: int) -> Partition:
                 f"One copy of the model takes {spec.ranks_per_copy:,} workers "
                 f"({' × '.join(factors)}), and that does not divide the run's {spec.ranks:,}.",
             )
-        return _partition(anatomy, spec.mesh(), batch_size)
+        return _partition(structure, spec.mesh(), batch_size)
     except InputError as error:
         *others, last = error.problems
-        nearest = list(islice(_working(anatomy, spec, batch_size), _SUGGESTIONS))
+        nearest = list(islice(_working(structure, spec, batch_size), _SUGGESTIONS))
         hint = "\n  ".join(["\nThe nearest layouts that work:", *nearest]) if nearest else ""
         if nearest and (spec.columns or spec.layers):
             hint = "\nPatterns on the command line must go when their degree is 1." + hint
         raise InputError(*others, Problem(last.subject, last.reason + hint)) from None
 
 
-def _partition(anatomy: Anatomy, mesh: Mesh, batch_size: int) -> Partition:
-    partition = anatomy.partition(mesh)
+def _partition(structure: ModelStructure, mesh: Mesh, batch_size: int) -> Partition:
+    partition = structure.partition(mesh)
     if mesh.batch_parts > batch_size:
         parts = f"{mesh.batch_parts:,} parts (replicas × shard)"
         raise refuse("batch_size", f"A batch of {counted(batch_size, 'example')} makes no {parts}.")
@@ -47,7 +47,7 @@ def _partition(anatomy: Anatomy, mesh: Mesh, batch_size: int) -> Partition:
     return partition
 
 
-def _working(anatomy: Anatomy, spec: ParallelSpec, batch_size: int) -> Iterator[str]:
+def _working(structure: ModelStructure, spec: ParallelSpec, batch_size: int) -> Iterator[str]:
     """On the same workers, but for the asked degrees themselves on as many as they need."""
     asked = spec.mesh()
     step = math.lcm(spec.ranks_per_copy, spec.nodes)
@@ -56,7 +56,7 @@ def _working(anatomy: Anatomy, spec: ParallelSpec, batch_size: int) -> Iterator[
     meshes += sorted(_meshes_of(spec.ranks), key=lambda mesh: _distance(mesh, asked))
     for mesh in list(dict.fromkeys(meshes))[:_MOST_TRIED]:
         try:
-            _partition(anatomy, mesh, batch_size)
+            _partition(structure, mesh, batch_size)
         except InputError:
             continue
         keys = {name: getattr(mesh, name) for name in DEGREES}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Layout, Placement, shape_of
 from trainer.parallel.piecewise import PIECE
-from trainer.spec.run import RunSpec
+from trainer.schema.run import RunSpec
 from trainer.state import AVERAGE, BEST, MODEL, OPTIMIZER
 
 Bytes = dict[str, int]

@@ -15,11 +15,11 @@ from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay
 from trainer.parallel.slices import paired
 from trainer.runtime.calling import Forward, Outputs, inputs_of
-from trainer.spec.run import RunSpec
+from trainer.schema.run import RunSpec
 from trainer.state import Progress
 
 
-class SplitLearner(Learner):
+class ShardedLearner(Learner):
     """Its `model` is only a holder of the slices. `network` is what computes."""
 
     def __init__(
@@ -31,7 +31,7 @@ class SplitLearner(Learner):
         self._shard_weights = spec.parallel.shard_weights
         shapes = partition.local_shapes(rank)
         # Other stages' parameters are there, empty, for the optimizer's patterns to find.
-        holder = holder_of(partition.anatomy.model, lambda name: shapes.get(name, (0,)))
+        holder = holder_of(partition.structure.model, lambda name: shapes.get(name, (0,)))
         super().__init__(
             holder, build_optimizer(spec.optimizer, holder), device, scaler_for(spec), spec.ema
         )
@@ -55,10 +55,10 @@ class SplitLearner(Learner):
     @torch.no_grad()
     def initialize(self) -> None:
         """Make the state that of step 0: the same values as on one worker."""
-        anatomy = self.partition.anatomy
-        initial = anatomy.sketch.initial
+        structure = self.partition.structure
+        initial = structure.meta_model.initial
         buffers = dict(initial.model.named_buffers())
-        for name in dict.fromkeys(anatomy.first_names[name] for name in self.current):
+        for name in dict.fromkeys(structure.first_names[name] for name in self.current):
             whole = buffers[name] if name in buffers else initial.value(name)
             region = self.partition.placements[name].region(self.relay.mesh, self.relay.rank)
             for source, target in paired(whole, self.current[name], region or ()):

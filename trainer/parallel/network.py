@@ -15,12 +15,12 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from trainer.parallel.meta_model import ghost
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay, sendable
-from trainer.parallel.sketch import ghost
 from trainer.parallel.stage import Stage
 from trainer.runtime.calling import Inputs, Outputs, map_tensors
-from trainer.runtime.talk import broadcast_tensors, empty_from, form_of, hear, tell
+from trainer.runtime.collectives import broadcast_tensors, empty_from, form_of, hear, tell
 
 
 class Network:
@@ -30,7 +30,7 @@ class Network:
         self._partition = partition
         self._relay = relay
         self._device = device
-        self.model = model = copy.deepcopy(partition.anatomy.sketch.initial.model)
+        self.model = model = copy.deepcopy(partition.structure.meta_model.initial.model)
         self._held = partition.held(relay.place.pipeline)
         self._buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
         for name in self._buffers:
@@ -89,7 +89,7 @@ class Network:
         return broadcast_tensors(stages, outputs, stages.size - 1, self._device)
 
     def _divide_layers(self) -> None:
-        plan = self._partition.anatomy.tensor_plan
+        plan = self._partition.structure.tensor_plan
         gathered = None if plan.rows else Replicate()
         styles = {name: ColwiseParallel(output_layouts=gathered) for name in plan.columns} | {
             name: RowwiseParallel() for name in plan.rows
@@ -124,7 +124,7 @@ class Network:
         return units
 
     def _adopt(self, weights: dict[str, Tensor]) -> None:
-        first_names = self._partition.anatomy.first_names
+        first_names = self._partition.structure.first_names
         self.parameters = {}
         for name, tensor in weights.items():
             if (first := first_names[name]) not in self.parameters:

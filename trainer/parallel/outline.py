@@ -10,7 +10,7 @@ from trainer.engine.loss_scale import scaler_for
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Layout, Placement
 from trainer.optim import build_optimizer
-from trainer.spec.run import RunSpec
+from trainer.schema.run import RunSpec
 from trainer.state import OPTIMIZER
 
 

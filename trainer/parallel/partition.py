@@ -14,9 +14,9 @@ from trainer.engine.layer_choice import matching_layers, outermost
 from trainer.engine.learner import first_names
 from trainer.errors import Problems, refuse
 from trainer.layout.mesh import Mesh
+from trainer.layout.parallel_plan import ParallelPlan
 from trainer.layout.placement import Cut, Placement, shape_of
-from trainer.layout.seams import Seams
-from trainer.parallel.sketch import Sketch
+from trainer.parallel.meta_model import MetaModel
 from trainer.parallel.tensor_plan import TensorPlan
 from trainer.parallel.trace import Trace, trace
 from trainer.runtime.calling import Shapes, map_tensors, shapes_in
@@ -31,25 +31,27 @@ def within(name: str, module: str) -> bool:
     return not module or name == module or name.startswith(f"{module}.")
 
 
-class Anatomy:
+class ModelStructure:
     """What is known of a model before a mesh is chosen."""
 
-    def __init__(self, sketch: Sketch, seams: Seams, vouched: bool) -> None:
+    def __init__(self, meta_model: MetaModel, parallel_plan: ParallelPlan, vouched: bool) -> None:
         """`vouched` says that the model named its own columns."""
-        self.sketch = sketch
-        self.model = model = sketch.model
-        self._counts = seams.counts
+        self.meta_model = meta_model
+        self.model = model = meta_model.model
+        self._counts = parallel_plan.counts
         self._vouched = vouched
         self.trace = cache(self._trace)
         names = {module: name for name, module in model.named_modules()}
         problems, found = Problems(), {}
         for key in ("columns", "rows", "layers"):
             with problems.collect():
-                modules = matching_layers(model, getattr(seams, key), f"parallel.{key}")
+                modules = matching_layers(model, getattr(parallel_plan, key), f"parallel.{key}")
                 found[key] = [names[module] for module in outermost(modules)]
         problems.raise_if_any()
         fused = {
-            name: next((n for match, n in seams.fused.items() if fnmatchcase(name, match)), 1)
+            name: next(
+                (n for match, n in parallel_plan.fused.items() if fnmatchcase(name, match)), 1
+            )
             for name in found["columns"]
         }
         self.tensor_plan = TensorPlan(fused, tuple(found["rows"]))
@@ -62,7 +64,7 @@ class Anatomy:
 
     @property
     def whole(self) -> Trace:
-        return self.trace(shapes_in(self.sketch.example), 1)
+        return self.trace(shapes_in(self.meta_model.example), 1)
 
     def partition(self, mesh: Mesh) -> "Partition":
         """Raises `InputError` if the model does not come apart so."""
@@ -75,7 +77,7 @@ class Anatomy:
         return Partition(self, mesh, starts)
 
     def _trace(self, shapes: Shapes, tensor: int) -> Trace:
-        stand_in = self.sketch.stand_in()
+        stand_in = self.meta_model.stand_in()
         if tensor > 1:
             self.tensor_plan.shrink(stand_in, tensor)
         wanted = iter(shapes)
@@ -83,9 +85,9 @@ class Anatomy:
         def resized(example: Tensor) -> Tensor:
             shape = next(wanted)
             first = example[(slice(1), *map(slice, shape[1:]))]
-            return first.to(self.sketch.device).expand(shape).contiguous()
+            return first.to(self.meta_model.device).expand(shape).contiguous()
 
-        return trace(stand_in, map_tensors(resized, self.sketch.example), self._layers)
+        return trace(stand_in, map_tensors(resized, self.meta_model.example), self._layers)
 
     def _check_dense_layers(self) -> None:
         plan, problems = self.tensor_plan, Problems()
@@ -137,7 +139,7 @@ class Anatomy:
         if not plan.rows:
             return
         try:
-            flaw = plan.flaw(self.whole, self.trace(shapes_in(self.sketch.example), degree))
+            flaw = plan.flaw(self.whole, self.trace(shapes_in(self.meta_model.example), degree))
         except (RuntimeError, ValueError, AssertionError, IndexError) as error:
             flaw = f"The model fails on a part of their outputs: {error}"
         if flaw:
@@ -170,7 +172,7 @@ class Anatomy:
 
 @dataclass(frozen=True)
 class Partition:
-    anatomy: Anatomy
+    structure: ModelStructure
     mesh: Mesh
     starts: Sequence[int]
     """The first layer of each stage."""
@@ -178,19 +180,19 @@ class Partition:
     @cached_property
     def placements(self) -> dict[str, Placement]:
         """By the names of the model's `state_dict`."""
-        model = self.anatomy.model
+        model = self.structure.model
         return {n: self._place(n, t) for n, t in model.state_dict(keep_vars=True).items()}
 
     @cached_property
     def units(self) -> list[str]:
         """The modules whose parameters `shard` gathers on their own. The rest are gathered once."""
-        return list(self._units_in("", self.anatomy.model))
+        return list(self._units_in("", self.structure.model))
 
     def recomputed(self, choice: bool | Sequence[str]) -> bool | Sequence[str]:
         """`recompute`, in parts that no stage begins within."""
         if self.mesh.pipeline == 1 or not choice:
             return choice
-        model, layers = self.anatomy.model, [layer.name for layer in self.anatomy.whole.layers]
+        model, layers = self.structure.model, [layer.name for layer in self.structure.whole.layers]
         if isinstance(choice, bool):
             return layers
         firsts = {model.get_submodule(layers[start]): layers[start] for start in self.starts[1:]}
@@ -211,7 +213,7 @@ class Partition:
     @cached_property
     def most_parameters(self) -> int:
         """That any one rank holds."""
-        names = dict(self.anatomy.model.named_parameters())
+        names = dict(self.structure.model.named_parameters())
         firsts = range(0, self.mesh.size, self.mesh.size // self.mesh.pipeline)
         return max(
             sum(math.prod(shape) for name, shape in shapes.items() if name in names)
@@ -219,9 +221,9 @@ class Partition:
         )
 
     def _place(self, name: str, tensor: Tensor) -> Placement:
-        first, cuts = self.anatomy.first_names.get(name, name), []
+        first, cuts = self.structure.first_names.get(name, name), []
         if isinstance(tensor, nn.Parameter) and tensor.ndim:
-            if self.mesh.tensor > 1 and (cut := self.anatomy.tensor_plan.cut(first)):
+            if self.mesh.tensor > 1 and (cut := self.structure.tensor_plan.cut(first)):
                 cuts.append(cut)
             if self.mesh.shard > 1:
                 cuts.append(Cut("shard", 0))
@@ -231,14 +233,14 @@ class Partition:
         )
 
     def _stages(self, name: str) -> tuple[int, ...]:
-        whole = self.anatomy.whole
+        whole = self.structure.whole
         times = whole.uses.get(name) or [
             next((n for n, layer in enumerate(whole.layers) if within(name, layer.name)), 0)
         ]
         return tuple(sorted({sum(time >= start for start in self.starts[1:]) for time in times}))
 
     def _units_in(self, prefix: str, parent: nn.Module) -> Iterator[str]:
-        total = _size(self.anatomy.model)
+        total = _size(self.structure.model)
         for child, module in parent.named_children():
             name, size = prefix + child, _size(module)
             if size < min(_SMALLEST_UNIT, total / 100):
@@ -251,7 +253,7 @@ class Partition:
 
     def _is_closed(self, name: str, module: nn.Module) -> bool:
         """Whether its parameters are needed only while it runs, once, in one stage."""
-        whole, firsts = self.anatomy.whole, self.anatomy.first_names
+        whole, firsts = self.structure.whole, self.structure.first_names
         calls = whole.calls.get(name, [])
         if len(calls) != 1 or name in whole.overwritten:
             return False
@@ -266,7 +268,7 @@ class Partition:
     @cached_property
     def _aliases(self) -> Mapping[str, list[str]]:
         aliases: dict[str, list[str]] = {}
-        for name, first in self.anatomy.first_names.items():
+        for name, first in self.structure.first_names.items():
             aliases.setdefault(first, []).append(name)
         return aliases
 

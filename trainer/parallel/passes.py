@@ -10,13 +10,13 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from trainer.engine.batch import LossSums, MicroBatch, sum_losses, unpadded
 from trainer.engine.wrapping import Wrapping
-from trainer.parallel.learner import SplitLearner
+from trainer.parallel.learner import ShardedLearner
 from trainer.parallel.stage import StageNoise
 from trainer.parallel.tensor_plan import divided_dropouts
 from trainer.runtime.calling import Inputs, Shapes, shapes_in
 from trainer.runtime.device import seed_generator
 from trainer.runtime.noise import PositionalNoise
-from trainer.spec.run import RunSpec
+from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 
 
@@ -40,7 +40,7 @@ class _Wrapping(Wrapping):
 class Passes(nn.Module):
     """A call runs the step's next forward pass, which is how a pipeline schedule calls a stage."""
 
-    def __init__(self, spec: RunSpec, learner: SplitLearner, task: Task) -> None:
+    def __init__(self, spec: RunSpec, learner: ShardedLearner, task: Task) -> None:
         super().__init__()
         self._learner = learner
         self._network = learner.network
@@ -96,14 +96,14 @@ class Passes(nn.Module):
 
     def _noise(self, inputs: Inputs, keys: Tensor) -> StageNoise:
         partition, shape = self._learner.partition, shapes_in(inputs)
-        anatomy, mesh = partition.anatomy, partition.mesh
+        structure, mesh = partition.structure, partition.mesh
         if shape not in self._noises:
             drawn, divided = 0, {}
-            if anatomy.whole.dropouts and mesh.tensor > 1:
-                whole = anatomy.trace(shape, 1)
-                divided = divided_dropouts(whole, anatomy.trace(shape, mesh.tensor))
-            if anatomy.whole.dropouts and self._number:
-                drawn = anatomy.trace(shape, 1).layers[partition.starts[self._number]].drawn
+            if structure.whole.dropouts and mesh.tensor > 1:
+                whole = structure.trace(shape, 1)
+                divided = divided_dropouts(whole, structure.trace(shape, mesh.tensor))
+            if structure.whole.dropouts and self._number:
+                drawn = structure.trace(shape, 1).layers[partition.starts[self._number]].drawn
             self._noises[shape] = drawn, divided
         part = self._learner.relay.place.tensor, mesh.tensor
         return StageNoise(keys, *self._noises[shape], part)
@@ -115,7 +115,7 @@ class Passes(nn.Module):
             self._schedules, self._scheduled_on = {}, learner.relay.group
         if shape not in self._schedules:
             partition, stages = learner.partition, learner.relay.mesh.pipeline
-            layers = partition.anatomy.trace(shape, partition.mesh.tensor).layers
+            layers = partition.structure.trace(shape, partition.mesh.tensor).layers
             edges = [(1,), *(layers[start].shape for start in partition.starts[1:]), ()]
             taken, given = (
                 torch.empty(edges[edge], device="meta", requires_grad=edge > 0)

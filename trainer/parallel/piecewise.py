@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from trainer.engine.learner import Learner
-from trainer.engine.update import Carried, Contribution, Ledger, Update
+from trainer.engine.update import Contribution, StepTables, Update, UpdateState
 from trainer.optim.optimizer import RuleOptimizer, Shapes
-from trainer.spec.optimizer import RuleSpec
-from trainer.spec.run import RunSpec
+from trainer.schema.optimizer import RuleSpec
+from trainer.schema.run import RunSpec
 
 PIECE = 2**21
 """Weights."""
@@ -30,18 +30,20 @@ class PiecewiseUpdate:
             spike_factor = spec.fault_tolerance.spike_factor
             self._updates.append((piece, Update(optimizer, spike_factor, learner.scaler, spec.ema)))
 
-    def apply(self, state: Carried, ledger: Ledger, total: Contribution, squares: Tensor) -> None:
+    def apply(
+        self, state: UpdateState, step_tables: StepTables, total: Contribution, squares: Tensor
+    ) -> None:
         """As `Update.apply`. All pieces must meet the same scalars, so only the last moves them."""
         *early, (piece, update) = self._updates
         for its_piece, its_update in early:
             its_update.apply(
                 _cut(_with_copied_scalars(state), its_piece),
-                Ledger(*(tensor.clone() for tensor in ledger)),
+                StepTables(*(tensor.clone() for tensor in step_tables)),
                 total._replace(gradient=total.gradient[its_piece], buffer_changes=[]),
                 squares,
             )
         last = total._replace(gradient=total.gradient[piece])
-        update.apply(_cut(state, piece), ledger, last, squares)
+        update.apply(_cut(state, piece), step_tables, last, squares)
 
 
 def _within(shapes: Shapes, piece: slice) -> Shapes:
@@ -53,7 +55,7 @@ def _within(shapes: Shapes, piece: slice) -> Shapes:
     }
 
 
-def _cut(state: Carried, piece: slice) -> Carried:
+def _cut(state: UpdateState, piece: slice) -> UpdateState:
     return state._replace(
         weights=state.weights[piece],
         slots=[slot[piece] for slot in state.slots],
@@ -61,7 +63,7 @@ def _cut(state: Carried, piece: slice) -> Carried:
     )
 
 
-def _with_copied_scalars(state: Carried) -> Carried:
+def _with_copied_scalars(state: UpdateState) -> UpdateState:
     def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: t if t.ndim else t.clone() for name, t in tensors.items()}
 

@@ -9,8 +9,8 @@ from trainer.parallel.network import Network
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay
 from trainer.runtime.calling import Inputs, Outputs, inputs_of, map_tensors, tensors_in
+from trainer.runtime.collectives import broadcast_tensors
 from trainer.runtime.group import Group
-from trainer.runtime.talk import broadcast_tensors
 
 _CPU = torch.device("cpu")
 

@@ -9,46 +9,48 @@ from torch import Tensor
 from trainer.data.sources import Source
 from trainer.engine.batch import MicroBatch, gather
 from trainer.engine.order import Division
-from trainer.engine.seal import Seal, SealBrokenError
-from trainer.engine.sink import Sink, Wish
+from trainer.engine.shard_checksum import ShardChecksum, ShardCorruptedError
+from trainer.engine.sink import InterruptCheck, Sink
 from trainer.engine.timeline import Timeline
 from trainer.engine.update import Update
 from trainer.optim.schedules import Schedule
-from trainer.parallel.learner import SplitLearner
-from trainer.parallel.step import Share, SplitStep
+from trainer.parallel.learner import ShardedLearner
+from trainer.parallel.step import RankSums, ShardedStep
 from trainer.runtime.group import Group
-from trainer.runtime.pulse import Pulse
-from trainer.spec.run import RunSpec
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 
 
 class _Note(NamedTuple):
-    """What a rank tells all others in a step's last collective, before its `Share`."""
+    """What a rank tells all others in a step's last collective, before its `RankSums`."""
 
     loss_probe: float
     gradient_probe: float
-    wish: float
+    wants_to_end: float
     corrupt: float
 
 
-class SplitSink(Sink):
+class ShardedSink(Sink):
     """Runs each step eagerly: all its collectives first, and then an update that is local."""
 
     def __init__(
         self,
         spec: RunSpec,
-        learner: SplitLearner,
+        learner: ShardedLearner,
         task: Task,
         source: Source,
         division: Division,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
     ) -> None:
         tolerance = spec.fault_tolerance
         update = Update(learner.optimizer, tolerance.spike_factor, learner.scaler, spec.ema)
-        super().__init__(spec, learner, update, task, source, division, pulse, torch.empty(0))
+        super().__init__(spec, learner, update, task, source, division, heartbeat, torch.empty(0))
         self._learner = learner
-        self._step = SplitStep(spec, learner, task)
-        self.seal = Seal([learner.weights, *learner.slots]) if tolerance.repair else None
+        self._step = ShardedStep(spec, learner, task)
+        self.shard_checksum = (
+            ShardChecksum([learner.weights, *learner.slots]) if tolerance.repair else None
+        )
         self.totals: tuple[int, list[float]] | None = None
         """The newest step that was completed here, and the sums that it took from all ranks."""
         self._unfinished: int | None = None
@@ -62,7 +64,7 @@ class SplitSink(Sink):
         """Do the update of a step that others completed, and whose last collective broke here."""
         if step != self._unfinished:
             return False
-        self._apply(step, Share.of(totals))
+        self._apply(step, RankSums.of(totals))
         return True
 
     def gradients(self, step: int) -> dict[str, Tensor]:
@@ -73,13 +75,15 @@ class SplitSink(Sink):
         self._unfinished = None
         count = torch.tensor(self._step.reduce(batches, torch.ones(())).counted)
         learner.relay.group.sum(count)
-        scale = float(learner.scaler.factor(learner.carried.scaling)) if learner.scaler else 1.0
+        scale = (
+            float(learner.scaler.factor(learner.update_state.scaling)) if learner.scaler else 1.0
+        )
         return {
             name: learner.gathered(name, self._step.gradients.get(name)) / ((count or 1) * scale)
             for name in learner.optimizer.shapes
         }
 
-    def _advance(self, steps: range, wish: Wish) -> tuple[int, bool]:
+    def _advance(self, steps: range, wants_to_end: InterruptCheck) -> tuple[int, bool]:
         feed, first, length = self.feed, self._next_pass, self._length_of(steps.start)
         self._next_pass += self.division.passes
         self._unfinished = None
@@ -90,26 +94,26 @@ class SplitSink(Sink):
             for at in range(first, self._next_pass)
         ]
         share = self._step.reduce(batches, self.operands.injected_factor)
-        corrupt = self.seal is not None and not self.seal.intact()
-        note = _Note(*self._step.probes, wish(), corrupt)
+        corrupt = self.shard_checksum is not None and not self.shard_checksum.intact()
+        note = _Note(*self._step.probes, wants_to_end(), corrupt)
         self._unfinished = steps.start
         own = torch.tensor([*note, *share.flat()], dtype=torch.float64)
         heard = self._learner.relay.group.gather(own).tolist()
         self._heard = [_Note(*numbers[: len(note)]) for numbers in heard]
         if ranks := [rank for rank, theirs in enumerate(self._heard) if theirs.corrupt]:
             self._unfinished = None
-            raise SealBrokenError(ranks)
+            raise ShardCorruptedError(ranks)
         totals = [sum(column) for column in zip(*heard, strict=True)]
-        self._apply(steps.start, Share.of(totals[len(note) :]))
-        return 1, any(theirs.wish for theirs in self._heard)
+        self._apply(steps.start, RankSums.of(totals[len(note) :]))
+        return 1, any(theirs.wants_to_end for theirs in self._heard)
 
-    def _apply(self, step: int, total: Share) -> None:
+    def _apply(self, step: int, total: RankSums) -> None:
         self._unfinished, self._updating = None, True
         self._step.finish(self.operands, total)
-        if self.seal:
-            self.seal.renew()
+        if self.shard_checksum:
+            self.shard_checksum.renew()
         self._updating = False
-        if not self.operands.ledger.verdict:
+        if not self.operands.step_tables.verdict:
             self.totals = step, total.flat()
 
     def _culprit(self) -> int | None:

@@ -59,7 +59,7 @@ class Stage(nn.Module):
         super().__init__()
         self.model = model
         self._arrival: list[Any] = []
-        whole, (start, *later) = partition.anatomy.whole, partition.starts[number:]
+        whole, (start, *later) = partition.structure.whole, partition.starts[number:]
         if later:
             model.get_submodule(whole.layers[later[0]].name).register_forward_pre_hook(_leave)
         if number == 0:

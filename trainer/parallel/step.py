@@ -9,15 +9,15 @@ from torch import Tensor
 from trainer.engine.batch import MicroBatch
 from trainer.engine.step import Operands
 from trainer.engine.update import Contribution, change_of
-from trainer.parallel.learner import SplitLearner
+from trainer.parallel.learner import ShardedLearner
 from trainer.parallel.network import local_of, placed_like
 from trainer.parallel.passes import Passed, Passes
 from trainer.parallel.piecewise import PiecewiseUpdate
-from trainer.spec.run import RunSpec
+from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 
 
-class Share(NamedTuple):
+class RankSums(NamedTuple):
     """One rank's addends to the numbers that all ranks need for the update."""
 
     loss: float
@@ -33,8 +33,8 @@ class Share(NamedTuple):
         return cls(flat[0], flat[1], flat[2], flat[3:])
 
 
-class SplitStep:
-    def __init__(self, spec: RunSpec, learner: SplitLearner, task: Task) -> None:
+class ShardedStep:
+    def __init__(self, spec: RunSpec, learner: ShardedLearner, task: Task) -> None:
         self._task = task
         self.gradient = torch.zeros_like(learner.weights)
         self.gradients = {
@@ -53,7 +53,7 @@ class SplitStep:
             list(learner.model.named_parameters(remove_duplicate=False))
         )
 
-    def reduce(self, batches: Sequence[MicroBatch], fault: Tensor) -> Share:
+    def reduce(self, batches: Sequence[MicroBatch], fault: Tensor) -> RankSums:
         """Collective. Leaves this rank's slice of the whole batch's gradient in `gradient`.
 
         `fault` is a factor on this rank's loss: 1, unless one is injected.
@@ -76,12 +76,12 @@ class SplitStep:
         if self._has_buffers:
             self._changes = self._buffer_changes(passed)
         # The ranks of a tensor group all have the same loss.
-        return Share(loss / relay.mesh.tensor, count / relay.mesh.tensor, float(squares), terms)
+        return RankSums(loss / relay.mesh.tensor, count / relay.mesh.tensor, float(squares), terms)
 
-    def finish(self, on: Operands, total: Share) -> None:
+    def finish(self, on: Operands, total: RankSums) -> None:
         loss, count, squares, *terms = torch.tensor(total.flat(), device=self._learner.device)
         whole = Contribution(self.gradient, self._changes, loss, count, terms)
-        self._piecewise.apply(on.state, on.ledger, whole, squares)
+        self._piecewise.apply(on.state, on.step_tables, whole, squares)
 
     def _run(self, batches: Sequence[MicroBatch]) -> Passed:
         learner, network = self._learner, self._learner.network
@@ -89,7 +89,7 @@ class SplitStep:
         self.gradient.zero_()
         for name, view in self.gradients.items():
             network.parameters[name].grad = placed_like(network.parameters[name], view)
-        scale = learner.scaler.factor(learner.carried.scaling) if learner.scaler else None
+        scale = learner.scaler.factor(learner.update_state.scaling) if learner.scaler else None
         try:
             passed = self._passes.run(batches, scale)
         except Exception:

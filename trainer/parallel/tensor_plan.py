@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Size, nn
 
 from trainer.layout.placement import Cut
-from trainer.parallel.sketch import ghost
+from trainer.parallel.meta_model import ghost
 from trainer.parallel.trace import Operation, Trace
 
 _RESHAPING = {"view", "reshape", "unflatten", "flatten"}

@@ -31,7 +31,7 @@ class Operation(NamedTuple):
     """The whole numbers among its arguments that may name an axis."""
 
 
-class Entry(NamedTuple):
+class LayerStart(NamedTuple):
     """The start of a layer."""
 
     name: str
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Trace:
-    layers: list[Entry] = field(default_factory=list)
+    layers: list[LayerStart] = field(default_factory=list)
     uncuttable: set[int] = field(default_factory=set)
     """The layers that get more from earlier ones than one tensor of floats."""
     uses: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
@@ -152,10 +152,10 @@ class _Watcher(TorchFunctionMode):
             if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
                 with torch._C.DisableTorchFunction():
                     args = (args[0].clone(), *args[1:])
-                found.layers.append(Entry(name, args[0].shape, self._noise.drawn))
+                found.layers.append(LayerStart(name, args[0].shape, self._noise.drawn))
                 self._born[args[0]] = self._now
             else:
-                found.layers.append(Entry(name, torch.Size(), self._noise.drawn))
+                found.layers.append(LayerStart(name, torch.Size(), self._noise.drawn))
                 found.uncuttable.add(self._now)
         elif name in self._layers:
             found.uncuttable.update(range(found.calls[name][0][0], self._now + 1))

@@ -12,7 +12,7 @@ _ABRIDGED_BELOW = 1e9
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     low: float
     high: float
     ticks: Sequence[tuple[float, str]]
@@ -23,7 +23,7 @@ class Axis:
         return ((math.log10(value) if self.log else value) - self.low) / (self.high - self.low)
 
 
-def linear(low: float, high: float, margin: float = 0.0, whole: bool = False) -> Axis:
+def linear(low: float, high: float, margin: float = 0.0, whole: bool = False) -> ChartAxis:
     if high - low <= max(abs(low), abs(high)) * 1e-12 + 1e-300:
         reach = abs(low) / 10 if abs(low) > 1e-290 else 1.0
         low, high = low - reach * bool(low), high + reach
@@ -37,10 +37,10 @@ def linear(low: float, high: float, margin: float = 0.0, whole: bool = False) ->
     largest = max(abs(low), abs(high))
     digits = max(math.ceil(math.log10(largest / gap)) + 1, 4)
     spell = number if largest < 1e4 else abridged if largest < _ABRIDGED_BELOW else scientific
-    return Axis(low, high, [(value, spell(value, digits)) for value in values])
+    return ChartAxis(low, high, [(value, spell(value, digits)) for value in values])
 
 
-def logarithmic(low: float, high: float, margin: float = 0.04) -> Axis:
+def logarithmic(low: float, high: float, margin: float = 0.04) -> ChartAxis:
     start, end = math.log10(low), math.log10(high)
     pad = (end - start) * margin or 0.5
     start, end = start - pad, min(end + pad, 301)
@@ -50,10 +50,10 @@ def logarithmic(low: float, high: float, margin: float = 0.04) -> Axis:
     values = [factor * 10.0**power for power in powers for factor in factors]
     spell = abridged if high < _ABRIDGED_BELOW else scientific
     ticks = [(value, spell(value)) for value in values if start <= math.log10(value) <= end]
-    return Axis(start, end, ticks, log=True)
+    return ChartAxis(start, end, ticks, log=True)
 
 
-def fitted(values: Sequence[float], may_be_log: bool = True) -> Axis:
+def fitted(values: Sequence[float], may_be_log: bool = True) -> ChartAxis:
     """Logarithmic where a linear axis would flatten most of the values."""
     low, high = min(values, default=0), max(values, default=1)
     if may_be_log and low > 0 and high > _LOG_BEYOND_RATIO * low:
@@ -61,6 +61,6 @@ def fitted(values: Sequence[float], may_be_log: bool = True) -> Axis:
     return linear(low, high, margin=0.05)
 
 
-def categorical(names: Sequence[str], most_ticks: int) -> Axis:
+def categorical(names: Sequence[str], most_ticks: int) -> ChartAxis:
     ticks = list(enumerate(names))[:: math.ceil(len(names) / most_ticks)]
-    return Axis(-0.5, len(names) - 0.5, ticks)
+    return ChartAxis(-0.5, len(names) - 0.5, ticks)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from trainer.report.axes import Axis
+from trainer.report.axes import ChartAxis
 from trainer.report.markup import Html, join, percent, tag
 from trainer.report.series import Point
 
@@ -21,8 +21,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
 
     def across(self, x: float) -> str:
         return percent(self.x.place(x))

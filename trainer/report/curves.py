@@ -82,7 +82,7 @@ def _marks(record: Record) -> list[_Mark]:
     ]
 
 
-def _thinned(marks: Iterable[_Mark], x: axes.Axis) -> list[_Mark]:
+def _thinned(marks: Iterable[_Mark], x: axes.ChartAxis) -> list[_Mark]:
     """Marks of a kind that would cover each other become one."""
     slots: dict[tuple[str, int], list[_Mark]] = defaultdict(list)
     for mark in marks:
@@ -96,7 +96,7 @@ def _thinned(marks: Iterable[_Mark], x: axes.Axis) -> list[_Mark]:
 def _figure(
     title: str,
     columns: Mapping[str, Series],
-    x: axes.Axis,
+    x: axes.ChartAxis,
     marks: Sequence[_Mark],
     best: float | None,
     leading: bool,

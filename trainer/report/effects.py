@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from trainer.report import axes
 from trainer.report.chart import Chart
 from trainer.report.markup import Html, figure, note, section, tag
-from trainer.report.points import Point, parse_number
+from trainer.report.points import ReportedPoint, parse_number
 from trainer.report.record import Goal, is_score
 from trainer.report.values import number, shortened
 
@@ -18,7 +18,7 @@ _LABEL_ROOM = 42
 """Characters that fit along a narrow chart's axis."""
 
 
-def effects(points: Sequence[Point], goal: Goal) -> Html:
+def effects(points: Sequence[ReportedPoint], goal: Goal) -> Html:
     scores = [point.metrics[goal.metric] for point in points if goal.metric in point.metrics]
     keys = [key for key in points[0].values if len({point.values[key] for point in points}) > 1]
     if not scores or not keys:
@@ -32,7 +32,7 @@ def effects(points: Sequence[Point], goal: Goal) -> Html:
     return section("Effect of each parameter", tag("div.grid", *figures), note(remark))
 
 
-def _effect(key: str, points: Sequence[Point], goal: Goal, y: axes.Axis) -> Html:
+def _effect(key: str, points: Sequence[ReportedPoint], goal: Goal, y: axes.ChartAxis) -> Html:
     labels = {point.values[key]: point.shown(key) for point in points}
     amounts = {text: n for text, label in labels.items() if (n := parse_number(label)) is not None}
     ordered = len(amounts) == len(labels)

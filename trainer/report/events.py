@@ -6,7 +6,7 @@ from trainer.report.markup import Html, explained, folded, note, section, table,
 from trainer.report.record import Record
 from trainer.report.values import ABSENT, as_number, duration, number, shortened, spelled
 from trainer.rundir.logs import Row
-from trainer.spec.secrets import masked
+from trainer.schema.secrets import masked
 from trainer.wording import counted
 
 _ROUTINE = {"worker_ready", "worker_started", "checkpoint_saved", "checkpoint_mirrored", "injected"}

@@ -123,7 +123,7 @@ def _filter(name: str) -> Html:
     return tag("filter", transfer, id=name, color_interpolation_filters="sRGB")
 
 
-def _colour_scale(scale: axes.Axis) -> Html:
+def _colour_scale(scale: axes.ChartAxis) -> Html:
     parts = [
         tag(
             "rect",
@@ -138,7 +138,7 @@ def _colour_scale(scale: axes.Axis) -> Html:
     return tag("div.scale", tag("svg", tag("text.y.title", "loss", x=-8, y=8), *parts))
 
 
-def _png(losses: Sequence[Sequence[float | None]], scale: axes.Axis) -> bytes:
+def _png(losses: Sequence[Sequence[float | None]], scale: axes.ChartAxis) -> bytes:
     """Grey with alpha. Where the loss is not finite, there is a hole."""
     pixels = bytearray()
     for row in losses:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from trainer.report.values import shortened
-from trainer.spec.secrets import without_credentials
+from trainer.schema.secrets import without_credentials
 from trainer.wording import without_controls
 
 # Half a surrogate pair cannot be encoded, and a direction override would reorder its neighbours.

@@ -13,14 +13,14 @@ from pathlib import Path
 from trainer.report.record import Goal, Record
 from trainer.report.values import as_number, spelled
 from trainer.rundir.paths import RunDir
-from trainer.spec.run import REPEATS
-from trainer.spec.secrets import masked
+from trainer.schema.run import REPEATS
+from trainer.schema.secrets import masked
 
 _FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
 
 
 @dataclass(frozen=True)
-class Point:
+class ReportedPoint:
     values: Mapping[str, str]
     status: str
     metrics: Mapping[str, float]
@@ -35,7 +35,7 @@ class Point:
 class Setting:
     """The points that differ only in their seed or fold."""
 
-    points: Sequence[Point]
+    points: Sequence[ReportedPoint]
 
     def values(self, metric: str) -> list[float]:
         return [point.metrics[metric] for point in self.points if metric in point.metrics]
@@ -46,7 +46,7 @@ class Setting:
         return statistics.fmean(values) if len(values) == len(self.points) else None
 
 
-def read_points(results: Path) -> tuple[list[Point], list[str]]:
+def read_points(results: Path) -> tuple[list[ReportedPoint], list[str]]:
     """The points and the names of their metrics. Neither, if the file is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, csv.Error):
         header, *rows = csv.reader(io.StringIO(results.read_text("utf-8-sig")))
@@ -61,12 +61,14 @@ def read_points(results: Path) -> tuple[list[Point], list[str]]:
     return [], []
 
 
-def _point(row: Mapping[str, str], keys: list[str], metrics: list[str], directory: Path) -> Point:
+def _point(
+    row: Mapping[str, str], keys: list[str], metrics: list[str], directory: Path
+) -> ReportedPoint:
     run, status = RunDir(directory / Path(row.get("directory", "")).name), row["status"]
     if status == "pending" and Record(run).status == "running":
         status = "running"
     found = {name: value for name in metrics if (value := parse_number(row[name])) is not None}
-    return Point({key: row[key] for key in keys}, status, found, row.get("reason", ""), run)
+    return ReportedPoint({key: row[key] for key in keys}, status, found, row.get("reason", ""), run)
 
 
 def parse_number(text: str) -> float | None:
@@ -77,7 +79,7 @@ def parse_number(text: str) -> float | None:
 
 
 def goal_of(
-    points: Sequence[Point], metrics: Sequence[str], criterion: Mapping[str, object]
+    points: Sequence[ReportedPoint], metrics: Sequence[str], criterion: Mapping[str, object]
 ) -> Goal | None:
     """By the `criterion` that the sweep recorded.
 
@@ -96,9 +98,9 @@ def goal_of(
     return Goal.of(metrics[0])
 
 
-def ranked(points: Sequence[Point], goal: Goal | None) -> list[Setting]:
+def ranked(points: Sequence[ReportedPoint], goal: Goal | None) -> list[Setting]:
     """Best first, as the command prints them."""
-    groups: dict[tuple[str, ...], list[Point]] = defaultdict(list)
+    groups: dict[tuple[str, ...], list[ReportedPoint]] = defaultdict(list)
     for point in points:
         groups[tuple(text for key, text in point.values.items() if key not in REPEATS)].append(
             point

@@ -14,7 +14,7 @@ from trainer.report.series import Series, read_series
 from trainer.report.values import as_list, as_mapping, as_number
 from trainer.rundir.logs import Row, read_rows
 from trainer.rundir.paths import RunDir
-from trainer.spec.shape import value_at
+from trainer.schema.shape import value_at
 
 _ENDINGS = ("finished", "stopped", "failed")
 _LONGEST_SILENCE_SECONDS = 60

@@ -22,12 +22,12 @@ from trainer.report.markup import (
     tag,
 )
 from trainer.report.page import badge, banner, document, header, tiles
-from trainer.report.points import Point, Setting, goal_of, ranked, read_points
+from trainer.report.points import ReportedPoint, Setting, goal_of, ranked, read_points
 from trainer.report.record import Goal, Record, is_score
 from trainer.report.values import ABSENT, number, shortened
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import SWEEP_MARKER
-from trainer.spec.run import REPEATS
+from trainer.schema.run import REPEATS
 from trainer.wording import counted
 
 _MOST_METRICS = 4
@@ -66,7 +66,7 @@ def sweep_page(results: Path) -> str:
     )
 
 
-def _status(points: Sequence[Point]) -> str:
+def _status(points: Sequence[ReportedPoint]) -> str:
     statuses = {point.status for point in points}
     if "running" in statuses:
         return "running"
@@ -75,12 +75,12 @@ def _status(points: Sequence[Point]) -> str:
     return "finished" if "finished" in statuses else "failed"
 
 
-def _tally(points: Iterable[Point]) -> str:
+def _tally(points: Iterable[ReportedPoint]) -> str:
     counts = Counter(point.status for point in points)
     return ", ".join(f"{count:,} {shortened(status, 20)}" for status, count in counts.items())
 
 
-def _named(point: Point, keys: Iterable[str]) -> str:
+def _named(point: ReportedPoint, keys: Iterable[str]) -> str:
     return ", ".join(f"{key.rpartition('.')[2]}={point.shown(key, 24)}" for key in keys)
 
 
@@ -185,7 +185,7 @@ def _overlay(name: str, lines: Sequence[Line]) -> Html:
     return figure(name, drawn)
 
 
-def _failures(points: Sequence[Point]) -> Html:
+def _failures(points: Sequence[ReportedPoint]) -> Html:
     if not (failed := [point for point in points if point.status == "failed"]):
         return Html()
     rows = [
@@ -193,7 +193,9 @@ def _failures(points: Sequence[Point]) -> Html:
     ]
     more = len(failed) - len(rows)
     remark = note(f"results.csv has {more:,} more." if more else "")
-    return section("Failed points", table([("Point", "code"), ("Why", "text")], rows), remark)
+    return section(
+        "Failed points", table([("ReportedPoint", "code"), ("Why", "text")], rows), remark
+    )
 
 
 def _config(leader: Record, swept: Iterable[str]) -> Html:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.engine.compile import ARITHMETIC
-from trainer.spec.base import Role
-from trainer.spec.parallel import DEGREES
-from trainer.spec.redaction import comparable
-from trainer.spec.run import RunSpec
-from trainer.spec.schedule import AnnealingSpec
-from trainer.spec.shape import dotted, leaves, shape_at
+from trainer.schema.base import Role
+from trainer.schema.parallel import DEGREES
+from trainer.schema.redaction import comparable
+from trainer.schema.run import RunSpec
+from trainer.schema.schedule import AnnealingSpec
+from trainer.schema.shape import dotted, leaves, shape_at
 from trainer.state import Progress
 
 _DECIDING = ("callbacks.", "objective.", "eval_every")

@@ -14,7 +14,7 @@ import torch
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.step import Operands
 from trainer.runtime.group import Group
-from trainer.spec.fault_tolerance import FaultKind, InjectionSpec
+from trainer.schema.fault_tolerance import FaultKind, InjectionSpec
 
 
 class Injector(Callback):
@@ -28,7 +28,7 @@ class Injector(Callback):
         self._poisoned_step: int | None = None
         """Stays until that step is judged, as another fault may end it first."""
 
-    def aim(self, group: Group, operands: Operands) -> None:
+    def prepare(self, group: Group, operands: Operands) -> None:
         self._group = group
         self._operands = operands
         operands.injected_factor.fill_(1)

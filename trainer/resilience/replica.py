@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from trainer.resilience.capsule import checksum, digest, tensor_sums
-from trainer.resilience.custody import Lot, replicated
-from trainer.resilience.slices import Slices, Totals
+from trainer.resilience.ownership import TensorGroup, replicated
+from trainer.resilience.shard_recovery import ShardRecovery, Totals
+from trainer.resilience.snapshot_buffer import checksum, digest, tensor_sums
 from trainer.resilience.snapshots import Snapshots, hand_over, mark_of
+from trainer.runtime.collectives import announce, poll
 from trainer.runtime.group import Group
-from trainer.runtime.talk import announce, poll
 from trainer.state import Snapshot, TrainState
 
 _NOTHING = -1
@@ -55,7 +55,7 @@ class _Offer(NamedTuple):
     """By the number of each lot that it holds."""
     progress_sum: int
     """Apart from the tensors': a rank notes new conditions as it joins, and others may not have."""
-    unsealed: bool
+    corrupted: bool
     kept: list[tuple[int, int]]
     """The lot and the mark of each snapshot."""
     tainted: bool
@@ -63,7 +63,9 @@ class _Offer(NamedTuple):
 
 
 class Replica:
-    def __init__(self, state: TrainState, verifies: bool, slices: Slices | None = None) -> None:
+    def __init__(
+        self, state: TrainState, verifies: bool, slices: ShardRecovery | None = None
+    ) -> None:
         self.state = state
         self.trust = Trust.UNUSED
         self.verifies = verifies
@@ -79,12 +81,15 @@ class Replica:
         """Compare checksums and, if they agree, remember this state as the one to return to."""
         if group.size == 1 or not self.verifies:
             return
-        live, lots = self.state.snapshot(), self._lots(group)
-        sums = {number: checksum(lot.of(live)) for number, lot in self._held(group).items()}
-        answers = poll(group, [self._is_unsealed(), list(sums.items())])
-        self.accuse([rank for rank, (unsealed, _) in enumerate(answers) if unsealed], live.step)
+        live, tensor_groups = self.state.snapshot(), self._tensor_groups(group)
+        sums = {
+            number: checksum(tensor_group.of(live))
+            for number, tensor_group in self._held(group).items()
+        }
+        answers = poll(group, [self._is_corrupted(), list(sums.items())])
+        self.accuse([rank for rank, (corrupted, _) in enumerate(answers) if corrupted], live.step)
         self._compare({rank: theirs for rank, (_, theirs) in enumerate(answers)}, live.step)
-        self._snapshots.take(group, lots, live, sums)
+        self._snapshots.take(group, tensor_groups, live, sums)
 
     def lend(self, group: Group) -> Snapshot | None:
         """The state that has just been verified, in memory that later steps leave alone."""
@@ -109,7 +114,7 @@ class Replica:
 
         live = _places([(n, offer.live_mark) for n, _ in offer.live_sums] for offer in offers)
         kept = _places(offer.kept for offer in offers)
-        count = len(self._lots(group))
+        count = len(self._tensor_groups(group))
         # A snapshot that a death cut short is made whole by the live states that it was taken of.
         newest, newest_live = _newest([*live, *kept], count), _newest(live, count)
         is_live = newest is not None and newest == newest_live
@@ -125,8 +130,8 @@ class Replica:
         else:
             self._go_back(group, newest)
             origin = Origin.SNAPSHOT
-        if self.slices and self.slices.seal:
-            self.slices.seal.renew()
+        if self.slices and self.slices.shard_checksum:
+            self.slices.shard_checksum.renew()
         self.trust = Trust.GOOD
         if base is None:
             self.verify(group)
@@ -144,23 +149,31 @@ class Replica:
             self.trust = Trust.TAINTED
             raise CorruptionError(step, ranks[0] if len(ranks) == 1 else None)
 
-    def _lots(self, group: Group) -> list[Lot]:
-        return self.slices.lots if self.slices else replicated(self.state.tensors, group.size)
+    def _tensor_groups(self, group: Group) -> list[TensorGroup]:
+        return (
+            self.slices.tensor_groups if self.slices else replicated(self.state.tensors, group.size)
+        )
 
-    def _held(self, group: Group) -> dict[int, Lot]:
-        return {n: lot for n, lot in enumerate(self._lots(group)) if group.rank in lot.holders}
+    def _held(self, group: Group) -> dict[int, TensorGroup]:
+        return {
+            n: tensor_group
+            for n, tensor_group in enumerate(self._tensor_groups(group))
+            if group.rank in tensor_group.holders
+        }
 
-    def _is_unsealed(self) -> bool:
-        return bool(self.slices and self.slices.seal and not self.slices.seal.intact())
+    def _is_corrupted(self) -> bool:
+        return bool(
+            self.slices and self.slices.shard_checksum and not self.slices.shard_checksum.intact()
+        )
 
     def _compare(self, sums: Mapping[int, Iterable[Sequence[int]]], step: int) -> None:
         """`sums` has, by rank, the number and the sum of each of its lots."""
-        by_lot: dict[int, dict[int, int]] = defaultdict(dict)
+        by_tensor_group: dict[int, dict[int, int]] = defaultdict(dict)
         for rank, theirs in sums.items():
             for number, found in theirs:
-                by_lot[number][rank] = found
+                by_tensor_group[number][rank] = found
         # The most holders first, as they are the likeliest to name the rank.
-        for ballot in sorted(by_lot.values(), key=len, reverse=True):
+        for ballot in sorted(by_tensor_group.values(), key=len, reverse=True):
             self.vote(ballot, step)
 
     def _hear_offers(self, group: Group) -> list[_Offer]:
@@ -171,7 +184,7 @@ class Replica:
             return [offer._replace(live_mark=_NOTHING, live_sums=[]) for offer in offers]
         for mark in sorted({offer.live_mark for offer in offers if self.verifies} - {_NOTHING}):
             alike = {rank: offer for rank, offer in enumerate(offers) if offer.live_mark == mark}
-            self.accuse([rank for rank, offer in alike.items() if offer.unsealed], mark // 2)
+            self.accuse([rank for rank, offer in alike.items() if offer.corrupted], mark // 2)
             self._compare({rank: offer.live_sums for rank, offer in alike.items()}, mark // 2)
         return offers
 
@@ -180,41 +193,46 @@ class Replica:
         if self.trust is not Trust.GOOD:
             return _Offer(_NOTHING, [], 0, False, kept, self.trust is Trust.TAINTED)
         live = self.state.snapshot()
-        sums = [(n, digest(tensor_sums(lot.of(live)))) for n, lot in self._held(group).items()]
+        sums = [
+            (n, digest(tensor_sums(tensor_group.of(live))))
+            for n, tensor_group in self._held(group).items()
+        ]
         totals = self.slices.step_totals() if self.slices else None
         return _Offer(
-            mark_of(live), sums, digest(live.progress), self._is_unsealed(), kept, False, totals
+            mark_of(live), sums, digest(live.progress), self._is_corrupted(), kept, False, totals
         )
 
     def _replenish(self, group: Group, mark: int, kept: Places, live: Places) -> None:
         """Give the snapshot of `mark` to all who should keep it."""
-        capsules, own = self._snapshots.capsules, self.state.snapshot()
-        for number, lot in enumerate(self._lots(group)):
+        buffers, own = self._snapshots.buffers, self.state.snapshot()
+        for number, tensor_group in enumerate(self._tensor_groups(group)):
             key = number, mark
             source = (kept.get(key) or live[key])[0]
             part = None
             if group.rank == source:
-                part = capsules[key].snapshot() if key in capsules else lot.of(own)
+                part = buffers[key].snapshot() if key in buffers else tensor_group.of(own)
                 self._snapshots.adopt(key, part)
-            needy = [rank for rank in lot.keepers if rank not in (source, *kept.get(key, ()))]
-            if capsule := hand_over(group, lot, source, needy, part, own):
-                capsules[key] = capsule
+            needy = [
+                rank for rank in tensor_group.keepers if rank not in (source, *kept.get(key, ()))
+            ]
+            if buffer := hand_over(group, tensor_group, source, needy, part, own):
+                buffers[key] = buffer
 
     def _follow_live(self, group: Group, mark: int, live: Places, offers: list[_Offer]) -> None:
         if len({(offer.live_mark, offer.progress_sum) for offer in offers}) == 1:
             return
         own, received = self.state.snapshot(), []
         progress = announce(group, own.progress, live[0, mark][0])
-        for number, lot in enumerate(self._lots(group)):
+        for number, tensor_group in enumerate(self._tensor_groups(group)):
             source = live[number, mark][0]
-            needy = [rank for rank in lot.holders if rank not in live[number, mark]]
-            part = lot.of(own) if group.rank == source else None
-            if capsule := hand_over(group, lot, source, needy, part, own):
-                received.append(capsule.snapshot())
+            needy = [rank for rank in tensor_group.holders if rank not in live[number, mark]]
+            part = tensor_group.of(own) if group.rank == source else None
+            if buffer := hand_over(group, tensor_group, source, needy, part, own):
+                received.append(buffer.snapshot())
         self.state.restore(_joined(own, received, progress))
 
     def _go_back(self, group: Group, mark: int) -> None:
-        parts = [self._snapshots.capsules[n, mark].snapshot() for n in self._held(group)]
+        parts = [self._snapshots.buffers[n, mark].snapshot() for n in self._held(group)]
         progress = announce(group, parts[0].progress)
         self.state.restore(_joined(self.state.snapshot(), parts, progress))
 
@@ -236,9 +254,9 @@ class Replica:
                 self.trust = Trust.GOOD
             elif self.trust is not Trust.UNUSED:
                 raise RuntimeError("no state is left, and this worker's weights are not the first")
-        own, (lot,) = self.state.snapshot(), self._lots(group)
-        if capsule := hand_over(group, lot, 0, lot.holders[1:], own, own):
-            self.state.restore(capsule.snapshot())
+        own, (tensor_group,) = self.state.snapshot(), self._tensor_groups(group)
+        if buffer := hand_over(group, tensor_group, 0, tensor_group.holders[1:], own, own):
+            self.state.restore(buffer.snapshot())
 
 
 def _places(by_rank: Iterable[Iterable[Sequence[int]]]) -> Places:
@@ -249,10 +267,10 @@ def _places(by_rank: Iterable[Iterable[Sequence[int]]]) -> Places:
     return dict(places)
 
 
-def _newest(keys: Iterable[tuple[int, int]], lots: int) -> int | None:
+def _newest(keys: Iterable[tuple[int, int]], tensor_groups: int) -> int | None:
     """The highest mark of which every lot is to be had."""
     counts = Counter(mark for _, mark in set(keys))
-    return max((mark for mark, count in counts.items() if count == lots), default=None)
+    return max((mark for mark, count in counts.items() if count == tensor_groups), default=None)
 
 
 def _joined(base: Snapshot, parts: Iterable[Snapshot], progress: Mapping[str, Any]) -> Snapshot:

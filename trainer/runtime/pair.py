@@ -13,31 +13,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.runtime.group import Group, GroupBrokenError
-from trainer.runtime.pulse import Pulse
+from trainer.runtime.heartbeat import Heartbeat
 
 Floats = NDArray[np.float32]
 
 _WAIT_SLICE_MILLISECONDS = 20
 
 
-class Pair:
+class SharedMemoryPair:
     """Each writes its term to memory that the other reads, and says so through a pipe.
 
     It takes turns at two slots: by the time that it comes back to one, the other has read it.
     Nothing has a name in the file system, so nothing outlives the workers.
     """
 
-    def __init__(self, group: Group, pulse: Pulse) -> None:
+    def __init__(self, group: Group, heartbeat: Heartbeat) -> None:
         self._group = group
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._turn = 0
         self._descriptors: list[int] = []
         weakref.finalize(self, _close, self._descriptors)
 
     @classmethod
-    def form(cls, group: Group, pulse: Pulse, size: int) -> Self | None:
+    def form(cls, group: Group, heartbeat: Heartbeat, size: int) -> Self | None:
         """Collective. None on both ranks if the system does not let either of them."""
-        pair = cls(group, pulse)
+        pair = cls(group, heartbeat)
         try:
             offer = pair._offer(size)
         except (OSError, AttributeError):  # only Linux has the calls
@@ -55,7 +55,7 @@ class Pair:
         self._turn = 1 - self._turn
         self._own[self._turn] = values
         os.write(self._telling, b".")
-        with self._pulse:
+        with self._heartbeat:
             self._await_other()
         with np.errstate(all="ignore"):
             values += self._others[self._turn]

@@ -23,7 +23,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from trainer.runtime.group import Group, GroupBrokenError, Wait
-from trainer.runtime.pulse import Pulse
+from trainer.runtime.heartbeat import Heartbeat
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # The supervisor decides when a wait has been too long, and interrupts it.
@@ -35,10 +35,10 @@ _wedged: list[Any] = []
 
 
 class Peers(Group):
-    def __init__(self, rank: int, size: int, pulse: Pulse) -> None:
+    def __init__(self, rank: int, size: int, heartbeat: Heartbeat) -> None:
         self.rank = rank
         self.size = size
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._gloo: Any = None
         self._nccl: Any = None
         self._nccl_lanes: list[Any] = []
@@ -61,7 +61,7 @@ class Peers(Group):
 
         # Nothing can abort Gloo while it connects to a dead peer, so it is left behind in a thread.
         threading.Thread(target=attempt, name="connect", daemon=True).start()
-        with self._pulse:
+        with self._heartbeat:
             self._connect_ended.wait()
         if self.interrupted or failures:
             raise GroupBrokenError(failures[0] if failures else "interrupted")
@@ -81,7 +81,7 @@ class Peers(Group):
         if members == (self.rank,):
             return Group()
         if members not in self._subgroups:
-            part = Peers(members.index(self.rank), len(members), self._pulse)
+            part = Peers(members.index(self.rank), len(members), self._heartbeat)
             self._subgroups[members] = part
             if self.interrupted:
                 part.interrupt()
@@ -154,7 +154,7 @@ class Peers(Group):
         raise GroupBrokenError(failure)
 
     def _await_transfer(self, transfer: "_Transfer") -> None:
-        with self._pulse:
+        with self._heartbeat:
             while not transfer.ended.wait(_WAIT_SLICE.total_seconds()):
                 if self.interrupted:
                     raise GroupBrokenError("interrupted")
@@ -167,7 +167,7 @@ class Peers(Group):
         if tensor.is_cuda and synchronize:
             # Outside the `try`: a fault of this GPU is this worker's, not the group's.
             torch.cuda.synchronize()
-        with self._pulse:
+        with self._heartbeat:
             failure = self._try(start, on_gpu=tensor.is_cuda)
         # Raised from here, as a traceback that held the work would keep its connections open.
         if failure is not None:

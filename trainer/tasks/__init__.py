@@ -5,8 +5,8 @@ The module named after a `task.type` has `build(spec, data) -> Task`.
 
 from importlib import import_module
 
+from trainer.schema.task import TaskSpec
 from trainer.signature import DataInfo
-from trainer.spec.task import TaskSpec
 from trainer.tasks.base import Task
 
 __all__ = ["Task", "build_task", "task_type"]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.calling import Outputs
+from trainer.schema.task import SupervisedSpec
 from trainer.signature import DataInfo
-from trainer.spec.task import SupervisedSpec
 from trainer.tasks.base import Answers, Losses, Task
 from trainer.tasks.cross_entropy import cross_entropy
 from trainer.tasks.diagnostics import confusion

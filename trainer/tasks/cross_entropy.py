@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.spec.task import SupervisedSpec
+from trainer.schema.task import SupervisedSpec
 
 
 def cross_entropy(logits: Tensor, classes: Tensor, spec: SupervisedSpec) -> Tensor:

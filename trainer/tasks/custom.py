@@ -1,8 +1,8 @@
 """`task._target_`: a task of the user's."""
 
 from trainer.plugins import Plugin
+from trainer.schema.task import CustomTaskSpec
 from trainer.signature import DataInfo
-from trainer.spec.task import CustomTaskSpec
 from trainer.tasks.base import Task
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from trainer.runtime.calling import Outputs
+from trainer.schema.task import FromModelSpec
 from trainer.signature import DataInfo
-from trainer.spec.task import FromModelSpec
 from trainer.tasks.base import Batch, Losses, Task
 from trainer.tasks.losses import LOSS
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.errors import refuse
+from trainer.schema.task import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
-from trainer.spec.task import LossSpec, SupervisedSpec
 from trainer.tasks.base import Answers, Batch, Losses, Task
 from trainer.tasks.cross_entropy import cross_entropy, focused
 from trainer.tasks.scoring import as_json

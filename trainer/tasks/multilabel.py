@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.runtime.calling import Outputs
+from trainer.schema.task import SupervisedSpec
 from trainer.signature import DataInfo
-from trainer.spec.task import SupervisedSpec
 from trainer.tasks.base import Answers, Losses, Task
 from trainer.tasks.cross_entropy import focused
 from trainer.tasks.diagnostics import hits

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from trainer.errors import refuse
 from trainer.runtime.calling import Outputs
+from trainer.schema.task import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
-from trainer.spec.task import LossSpec, SupervisedSpec
 from trainer.tasks.base import Answers, Losses, Task
 from trainer.tasks.diagnostics import residuals
 from trainer.tasks.scoring import mean

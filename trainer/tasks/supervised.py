@@ -12,8 +12,8 @@ from torch import Tensor
 
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.runtime.calling import Forward, Outputs, call
+from trainer.schema.task import LossSpec, MetricSpec, SupervisedSpec
 from trainer.signature import MEMBERS, DataInfo
-from trainer.spec.task import LossSpec, MetricSpec, SupervisedSpec
 from trainer.tasks.base import Answers, Batch, Losses, Task
 from trainer.tasks.losses import LOSS, OutputShapeError
 from trainer.tasks.scoring import score_batch, summarize

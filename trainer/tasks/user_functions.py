@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainer.errors import refuse
 from trainer.plugins import Plugin
 from trainer.runtime.calling import Outputs
-from trainer.spec.task import LossSpec, MetricSpec
+from trainer.schema.task import LossSpec, MetricSpec
 from trainer.tasks.losses import one_each
 
 _KEY = "task.loss"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import Problems, did_you_mean
-from trainer.spec.task import ClassWeights
+from trainer.schema.task import ClassWeights
 
 Weights = list[float]
 """By class."""

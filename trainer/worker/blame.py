@@ -3,7 +3,7 @@
 import traceback
 from typing import Any
 
-from trainer.build.assembly import Assembly
+from trainer.builder.assembly import Assembly
 from trainer.engine.callback import FAULT_STEP
 from trainer.engine.order import batch_of
 from trainer.engine.sink import TornStateError
@@ -23,7 +23,7 @@ def blame_examples(assembly: Assembly, step: int) -> dict[str, Any]:
     """Of a bad step. It is a collective if the model is split."""
     plan, learner = assembly.plan, assembly.learner
     batch = batch_of(plan.spec.seed, assembly.timeline, step)
-    with assembly.pulse.slowly("evaluating"):
+    with assembly.heartbeat.slowly("evaluating"):
         forward = learner.forward_with(learner.current)
         lines, text = describe_batch(forward, plan.task, plan.dataset.train, batch, learner.device)
     return {"lines": lines, "reason": text}

@@ -5,9 +5,9 @@ import os
 import signal
 from typing import NoReturn
 
-from trainer.build.plan import Plan
+from trainer.builder.plan import Plan
 from trainer.runtime.channel import Channel
-from trainer.runtime.pulse import Pulse
+from trainer.runtime.heartbeat import Heartbeat
 from trainer.worker.blame import account_of
 from trainer.worker.link import Link
 from trainer.worker.worker import Worker
@@ -19,15 +19,15 @@ def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoRetur
         # On shared cores, waking peers would preempt each other in the middle of a collective.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    pulse = Pulse()
-    link = Link(channel, pulse)
+    heartbeat = Heartbeat()
+    link = Link(channel, heartbeat)
     signal.signal(signal.SIGTERM, lambda number, _: setattr(link, "signal_received", number))
     try:
-        with pulse.slowly("starting"):
-            worker = Worker(plan, link, pulse, slot, address)
+        with heartbeat.slowly("starting"):
+            worker = Worker(plan, link, heartbeat, slot, address)
     except Exception as error:
         link.send("raised", kind="exception", **account_of(error))
-        with pulse:
+        with heartbeat:
             while True:
                 signal.pause()
     worker.serve()

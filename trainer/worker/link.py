@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import Store
 from trainer.errors import EXIT_FAILED
 from trainer.runtime.channel import Channel, Message
 from trainer.runtime.group import Group, GroupBrokenError
-from trainer.runtime.pulse import Pulse
+from trainer.runtime.heartbeat import Heartbeat
 
 HEARTBEAT_SECONDS = 0.2
 
@@ -37,12 +37,12 @@ class Order:
 
 
 class Link:
-    def __init__(self, channel: Channel, pulse: Pulse) -> None:
+    def __init__(self, channel: Channel, heartbeat: Heartbeat) -> None:
         self.stop_requested = False
         self.signal_received: int | None = None
         """Set by a signal handler, and passed on with the next heartbeat."""
         self._channel = channel
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._changed = threading.Condition()
         self._order: Order | None = None
         self._followed: Order | None = None
@@ -52,13 +52,13 @@ class Link:
         self._replies: dict[int, Any] = {}
         self._questions = itertools.count()
         self.send = channel.send
-        pulse.announce = self._beat
-        pulse.account = lambda name, seconds: self.send("spent", activity=name, seconds=seconds)
+        heartbeat.announce = self._beat
+        heartbeat.account = lambda name, seconds: self.send("spent", activity=name, seconds=seconds)
         for task in (self._listen, self._keep_beating):
             threading.Thread(target=task, name=task.__name__, daemon=True).start()
 
     def next_order(self) -> Order:
-        with self._pulse, self._changed:
+        with self._heartbeat, self._changed:
             self._changed.wait_for(lambda: self._order is not self._followed)
             assert self._order is not None
             self._followed = self._order
@@ -74,7 +74,7 @@ class Link:
     def ask(self, question: str, **fields: Any) -> Any:
         number = next(self._questions)
         self.send(question, number=number, **fields)
-        with self._pulse, self._changed:
+        with self._heartbeat, self._changed:
             self._changed.wait_for(lambda: number in self._replies)
             return self._replies.pop(number)
 
@@ -132,13 +132,13 @@ class Link:
             time.sleep(HEARTBEAT_SECONDS)
 
     def _beat(self) -> None:
-        pulse = self._pulse
+        heartbeat = self._heartbeat
         self.send(
             "beat",
-            ticks=pulse.ticks,
+            ticks=heartbeat.ticks,
             # A new order ends every wait, so one that goes on all the same is a hang.
-            waiting=pulse.waiting and self._order is self._followed,
-            activity=pulse.activity,
+            waiting=heartbeat.waiting and self._order is self._followed,
+            activity=heartbeat.activity,
             signal=self.signal_received,
         )
 

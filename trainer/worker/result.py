@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from trainer.build.assembly import Assembly
+from trainer.builder.assembly import Assembly
 from trainer.checkpoint.result import write_result
 from trainer.checkpoint.team_result import with_whole_weights
 from trainer.checkpoint.writer import Emit
@@ -33,7 +33,7 @@ def deliver(
     """
     plan, (weights, step) = assembly.plan, assembly.result()
     write = partial(write_result, run, plan.spec.checkpoint, step=step, emit=emit)
-    with assembly.pulse.slowly("saving"):
+    with assembly.heartbeat.slowly("saving"):
         if plan.layout:
             with_whole_weights(weights, plan.layout, group, write)
         else:

@@ -5,55 +5,59 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from trainer.build.assembly import Assembly, ReplicatedAssembly
-from trainer.build.plan import Plan
+from trainer.builder.assembly import Assembly, ReplicatedAssembly
+from trainer.builder.plan import Plan
 from trainer.checkpoint.store import CheckpointStore
 from trainer.engine.callback import Callback
 from trainer.engine.compile import CompileError
 from trainer.engine.replicated_sink import ReplicatedSink
-from trainer.engine.seal import SealBrokenError
+from trainer.engine.shard_checksum import ShardCorruptedError
 from trainer.engine.sink import BadStepError, ReplicasDifferError, TornStateError
 from trainer.errors import InputError, RunError
 from trainer.resilience import exactness
+from trainer.resilience.checkpointer import Checkpointer
 from trainer.resilience.diagnosis import is_memory_error, middle_loss
 from trainer.resilience.inject import Injector
-from trainer.resilience.keeper import Keeper
 from trainer.resilience.replica import CorruptionError, Replica, Trust
-from trainer.resilience.vault import Vault
+from trainer.resilience.save_callback import SaveCallback
 from trainer.rundir.hold import held
 from trainer.rundir.logs import Row
 from trainer.rundir.paths import RunDir
+from trainer.runtime.collectives import poll
 from trainer.runtime.device import occupy
 from trainer.runtime.group import Group, GroupBrokenError
+from trainer.runtime.heartbeat import Heartbeat
 from trainer.runtime.machine import describe_machine
 from trainer.runtime.peers import Peers
-from trainer.runtime.pulse import Pulse
-from trainer.runtime.talk import poll
 from trainer.state import Lap, TrainState
 from trainer.worker.blame import account_of, blame_examples
 from trainer.worker.link import Link, LinkMail, LinkStore, Order
 from trainer.worker.result import closing_metrics, deliver
-from trainer.worker.split import form_team, slices_of
+from trainer.worker.sharding import form_team, slices_of
 
 if TYPE_CHECKING:
-    from trainer.build.split_assembly import SplitAssembly
+    from trainer.builder.sharded_assembly import ShardedAssembly
 
 
 class Worker:
-    def __init__(self, plan: Plan, link: Link, pulse: Pulse, slot: int, address: str) -> None:
+    def __init__(
+        self, plan: Plan, link: Link, heartbeat: Heartbeat, slot: int, address: str
+    ) -> None:
         spec = plan.spec
         assert isinstance(spec.threads, int)
         self._plan = plan
         self._link = link
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._address = address
         self._device = occupy(spec.device, slot, spec.threads)
-        self._sharded: SplitAssembly | None = None
+        self._sharded: ShardedAssembly | None = None
         if plan.partition:
-            from trainer.build import split_assembly  # it takes a second or two
+            from trainer.builder import sharded_assembly  # it takes a second or two
 
-            self._sharded = split_assembly.SplitAssembly(plan, self._device, pulse)
-        self._assembly: Assembly = self._sharded or ReplicatedAssembly(plan, self._device, pulse)
+            self._sharded = sharded_assembly.ShardedAssembly(plan, self._device, heartbeat)
+        self._assembly: Assembly = self._sharded or ReplicatedAssembly(
+            plan, self._device, heartbeat
+        )
         self._replica = Replica(TrainState({}), spec.fault_tolerance.repair)
         """Empty until the worker has a learner, which for a split model takes a rank."""
         self._injector = Injector(
@@ -99,27 +103,29 @@ class Worker:
         return held(RunDir(self._plan.spec.run_dir))
 
     @cached_property
-    def _vault(self) -> Vault:
+    def _checkpointer(self) -> Checkpointer:
         spec = self._plan.spec.checkpoint
         spec = spec if self._group.leads else spec.model_copy(update={"mirror": None})
         store = CheckpointStore(self._run, spec, self._emit)
         learner, plan = self._assembly.learner, self._plan
         gauge = partial(middle_loss, learner, plan.task, plan.dataset.train)
-        return Vault(store, plan.objective, gauge, self._pulse, lambda: self._link.ask("flush"))
+        return Checkpointer(
+            store, plan.objective, gauge, self._heartbeat, lambda: self._link.ask("flush")
+        )
 
     def _emit(self, event: str, /, **fields: Any) -> None:
         self._injector.on_event(event)
         self._link.send("event", event=event, fields=fields)
 
     def _prepare_sink(self, ranks: int, compiled: bool) -> None:
-        with self._pulse.slowly("loading"):
+        with self._heartbeat.slowly("loading"):
             sink = self._assembly.sink(ranks)
         if not isinstance(sink, ReplicatedSink):
             return
         if not compiled:
             sink.run_eagerly()
         elif not sink.compiled:
-            with self._pulse.slowly("compiling"):
+            with self._heartbeat.slowly("compiling"):
                 sink.compile()
 
     def _report_uncompiled(self, error: CompileError, generation: int | None) -> None:
@@ -130,12 +136,12 @@ class Worker:
         if (state := self._assembly.learner.state) is not self._state:
             slices = slices_of(self._sharded) if self._sharded else None
             self._replica = Replica(state, self._replica.verifies, slices)
-            if "_vault" in vars(self):
-                self._close_vault()  # it was another rank's
+            if "_checkpointer" in vars(self):
+                self._close_checkpointer()  # it was another rank's
 
     def _follow(self, order: Order) -> None:
         if self._sharded:
-            with self._pulse.slowly("starting"):
+            with self._heartbeat.slowly("starting"):
                 self._sharded.take_rank(order.rank, initial=False)
                 self._adopt_state()
         if order.tainted:
@@ -143,8 +149,8 @@ class Worker:
         if order.goal == "train":
             self._prepare_sink(order.size, order.compiled)
         group = self._join(order)
-        with self._pulse.slowly("loading"):
-            origin = self._replica.converge(group, lambda: self._vault.load(self._state))
+        with self._heartbeat.slowly("loading"):
+            origin = self._replica.converge(group, lambda: self._checkpointer.load(self._state))
         progress = self._state.progress
         self._link.send(
             "joined",
@@ -160,12 +166,12 @@ class Worker:
             finished = False
             self._replica.verify(group)
             if self._saves:
-                self._vault.save(self._state, required=True)
+                self._checkpointer.save(self._state, required=True)
         self._conclude(order, group, finished)
 
     def _join(self, order: Order) -> Group:
         self._group.close()
-        self._group = Peers(order.rank, order.size, self._pulse) if order.size > 1 else Group()
+        self._group = Peers(order.rank, order.size, self._heartbeat) if order.size > 1 else Group()
         self._link.attach(self._group, order)
         if isinstance(self._group, Peers):
             self._store = LinkStore(self._link, order)  # torch holds no reference of its own
@@ -173,8 +179,8 @@ class Worker:
         if self._plan.layout:
             self._assembly.bind(self._group)
             mail = LinkMail(self._link, order)
-            team = form_team(self._plan, self._group, self._vault.store, mail)
-            self._vault.join(team, self._replica.verifies)
+            team = form_team(self._plan, self._group, self._checkpointer.store, mail)
+            self._checkpointer.join(team, self._replica.verifies)
         return self._group
 
     def _train(self, order: Order, group: Group) -> bool:
@@ -190,13 +196,15 @@ class Worker:
             for reason in reasons:
                 self._emit("inexact", reason=reason, message=f"The run is not exact: {reason}.")
         if self._saves:
-            self._vault.reserve(self._state)
+            self._checkpointer.reserve(self._state)
 
         def report(rows: list[Row], lap: Lap | None) -> None:
             link.send("steps", generation=order.generation, rows=rows, lap=lap and vars(lap))
 
-        self._injector.aim(group, self._assembly.sink(order.size).operands)
-        keeper = Keeper(spec, timeline, self._replica, group, self._vault if self._saves else None)
+        self._injector.prepare(group, self._assembly.sink(order.size).operands)
+        keeper = SaveCallback(
+            spec, timeline, self._replica, group, self._checkpointer if self._saves else None
+        )
         loop = self._assembly.loop(
             group,
             callbacks=[self._injector, _FirstStep(progress.step), keeper],
@@ -212,7 +220,7 @@ class Worker:
         except ReplicasDifferError as error:
             self._replica.vote(dict(enumerate(error.fingerprints)), self._state.progress.step + 1)
             raise
-        except SealBrokenError as error:
+        except ShardCorruptedError as error:
             self._replica.accuse(error.ranks, self._state.progress.step + 1)
             raise
 
@@ -220,7 +228,7 @@ class Worker:
         metrics = closing_metrics(self._assembly, group, finished, order.goal == "train")
         if not self._saves:
             return
-        self._close_vault()
+        self._close_checkpointer()
         result_step = None
         if finished:
             metrics, result_step = deliver(self._assembly, group, self._run, metrics, self._emit)
@@ -234,9 +242,9 @@ class Worker:
                 progress=asdict(self._state.progress),
             )
 
-    def _close_vault(self) -> None:
-        self._vault.close()
-        del self._vault
+    def _close_checkpointer(self) -> None:
+        self._checkpointer.close()
+        del self._checkpointer
 
     def _report(self, order: Order, error: Exception) -> None:
         """Tell the supervisor of a fault. It decides what happens next."""
@@ -251,7 +259,7 @@ class Worker:
                     self._link.send("broken", generation=order.generation, reason=str(broken))
                     return
                 if self._group.leads:
-                    self._vault.wait()  # the run may end here
+                    self._checkpointer.wait()  # the run may end here
             self._link.send("verdict", generation=order.generation, fault=fault)
             return
         # A memory error that strikes again before the repair is done needs a new process.
@@ -266,8 +274,8 @@ class Worker:
         if whole and self._link.ask("last_holder"):
             # The exception that brought us here is the one to report.
             with contextlib.suppress(Exception):
-                self._vault.save(self._state, required=True)
-                self._close_vault()
+                self._checkpointer.save(self._state, required=True)
+                self._close_checkpointer()
 
 
 class _FirstStep(Callback):

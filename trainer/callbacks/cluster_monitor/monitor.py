@@ -9,7 +9,7 @@ from trainer.callbacks.cluster_monitor.probe import TOPIC
 from trainer.callbacks.cluster_monitor.suspicion import Suspicion, Times
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.screen import Screen
-from trainer.spec.callbacks.monitors import ClusterMonitorSpec
+from trainer.schema.callbacks.monitors import ClusterMonitorSpec
 from trainer.state import Lap
 
 

@@ -3,10 +3,10 @@
 import time
 from collections import defaultdict
 
-from trainer.callbacks.outlet import Outlet
+from trainer.callbacks.output_folder import OutputFolder
 from trainer.layout.mesh import Mesh
-from trainer.spec.callbacks.monitors import ClusterMonitorSpec
-from trainer.spec.parallel import ParallelSpec
+from trainer.schema.callbacks.monitors import ClusterMonitorSpec
+from trainer.schema.parallel import ParallelSpec
 from trainer.state import Lap
 
 _SECONDS_BETWEEN_WRITES = 0.5
@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_WRITES = 0.5
 
 class PerfLogs:
     def __init__(
-        self, spec: ClusterMonitorSpec, parallel: ParallelSpec, job: str, files: Outlet
+        self, spec: ClusterMonitorSpec, parallel: ParallelSpec, job: str, files: OutputFolder
     ) -> None:
         self._spec = spec
         self._parallel = parallel

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from trainer.engine.callback import Boundary, Callback
-from trainer.runtime.pulse import Pulse
+from trainer.runtime.heartbeat import Heartbeat
 
 TOPIC = "cluster_monitor"
 
@@ -17,10 +17,10 @@ _LEAST_PAUSE_SECONDS = 0.02
 class Probe(Callback):
     name = "cluster_monitor"
 
-    def __init__(self, ranks: int, pulse: Pulse, post: Callable[..., None]) -> None:
+    def __init__(self, ranks: int, heartbeat: Heartbeat, post: Callable[..., None]) -> None:
         self._ranks = ranks
         self._post = post
-        self._pauses = _pauses_of(pulse) if ranks > 1 else None
+        self._pauses = _pauses_of(heartbeat) if ranks > 1 else None
         self._told = self._paused()
         self._began: float | None = None
 
@@ -46,20 +46,20 @@ class _Pauses:
     they wait for it. A thread that only sleeps tells the two apart, by waking late.
     """
 
-    def __init__(self, pulse: Pulse) -> None:
+    def __init__(self, heartbeat: Heartbeat) -> None:
         self.seconds = 0.0
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         threading.Thread(target=self._watch, name="pauses", daemon=True).start()
 
     def _watch(self) -> None:
-        pulse, woke = self._pulse, time.perf_counter()
+        heartbeat, woke = self._heartbeat, time.perf_counter()
         while True:
-            slept, waited, was_waiting = woke, pulse.waited, pulse.waiting
+            slept, waited, was_waiting = woke, heartbeat.waited, heartbeat.waiting
             time.sleep(_NAP_SECONDS)
             woke = time.perf_counter()
             late = woke - slept - _NAP_SECONDS
             # The wait may have ended first, once the process could run again.
-            in_a_wait = (was_waiting and pulse.waiting) or pulse.waited - waited >= late
+            in_a_wait = (was_waiting and heartbeat.waiting) or heartbeat.waited - waited >= late
             if late >= _LEAST_PAUSE_SECONDS and in_a_wait:
                 self.seconds += late
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.callbacks.flops.census import TOPIC
+from trainer.callbacks.flops.counter import TOPIC
 from trainer.callbacks.observer import Observer
-from trainer.callbacks.outlet import Outlet
+from trainer.callbacks.output_folder import OutputFolder
 from trainer.callbacks.screen import Screen
-from trainer.spec.callbacks.monitors import FlopsSpec
+from trainer.schema.callbacks.monitors import FlopsSpec
 from trainer.state import Lap
 
 _SECONDS_BETWEEN_WRITES = 0.5
@@ -17,7 +17,7 @@ _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 
 @dataclass(frozen=True)
-class Counts:
+class FlopCounts:
     model: list[float]
     hardware: list[float]
     """Of one step, by rank."""
@@ -63,7 +63,7 @@ class FlopsMeter(Observer):
         spec: FlopsSpec,
         steps_per_epoch: int,
         screen: Screen,
-        files: Outlet | None,
+        files: OutputFolder | None,
         emit: Callable[..., None],
     ) -> None:
         self._spec = spec
@@ -71,7 +71,7 @@ class FlopsMeter(Observer):
         self._screen = screen
         self._files = files
         self._emit = emit
-        self._counts: Counts | None = None
+        self._counts: FlopCounts | None = None
         self._failed = False
         self._launch, self._recent = _Pace(), _Pace()
         self._warm: set[int] = set()
@@ -91,7 +91,7 @@ class FlopsMeter(Observer):
                 self._emit("callback_failed", callback="flops", reason=reason, message=message)
             self._failed = True
         elif self._counts is None or len(self._counts.model) != len(fields["model"]):
-            self._counts = Counts(**fields)
+            self._counts = FlopCounts(**fields)
             self._launch, self._recent = _Pace(), _Pace()
             self._write_counts(self._counts)
 
@@ -130,7 +130,7 @@ class FlopsMeter(Observer):
         if self._counts and self._launch.step_seconds:
             self._print("overall", self._counts, self._launch.step_seconds)
 
-    def _print(self, when: str, counts: Counts, seconds: float) -> None:
+    def _print(self, when: str, counts: FlopCounts, seconds: float) -> None:
         for rank in [None] if self._spec.whole_model else range(len(counts.model)):
             used = counts.usage(seconds, rank)
             self._screen.say(
@@ -141,7 +141,7 @@ class FlopsMeter(Observer):
                 f"of a {counts.source} peak of {_scaled(counts.peak)}FLOP/s a worker"
             )
 
-    def _write_counts(self, counts: Counts) -> None:
+    def _write_counts(self, counts: FlopCounts) -> None:
         if self._files is None:
             return
         # An earlier group may have had more ranks.

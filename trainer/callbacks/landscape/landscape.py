@@ -19,8 +19,8 @@ from trainer.errors import InputError
 from trainer.rundir.files import read_json, write_json
 from trainer.rundir.paths import RunDir
 from trainer.runtime.group import Group
-from trainer.runtime.pulse import Pulse
-from trainer.spec.callbacks.recorders import LandscapeSpec
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.callbacks.recorders import LandscapeSpec
 from trainer.tasks import Task
 
 FORMAT = 1
@@ -38,7 +38,7 @@ class Landscape(Callback):
     seed: int
     run: RunDir
     group: Group
-    pulse: Pulse
+    heartbeat: Heartbeat
     stop_requested: Callable[[], bool]
     complain: Complain
     _begun: bool = False
@@ -52,7 +52,7 @@ class Landscape(Callback):
         step, first, self._begun = boundary.step, not self._begun, True
         due = self.stops.next_after(step - 1) == step
         if self.group.leads and (first or due):
-            with self.pulse.slowly("recording"), self._writing():
+            with self.heartbeat.slowly("recording"), self._writing():
                 if first and not boundary.finished:
                     self.run.landscape.unlink(missing_ok=True)
                     self.trail.grids.unlink(missing_ok=True)
@@ -60,7 +60,7 @@ class Landscape(Callback):
                 if due:
                     self.trail.keep(step, self._changing(self.learner.delivered))
         if boundary.finished:
-            with self.pulse.slowly("recording"):
+            with self.heartbeat.slowly("recording"):
                 self._draw(step)
 
     def _draw(self, step: int) -> None:
@@ -78,7 +78,7 @@ class Landscape(Callback):
                 self.seed,
                 self.trail,
                 self.group,
-                self.pulse,
+                self.heartbeat,
                 self.stop_requested,
                 self.complain,
             )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainer.engine.timeline import Timeline
-from trainer.spec.callbacks.recorders import LandscapeSpec
+from trainer.schema.callbacks.recorders import LandscapeSpec
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from trainer.callbacks.mishaps import Complain, reason_of
 from trainer.engine.callback import ClosingStoppedError
 from trainer.rundir.files import read_json, strict_json, write_json
 from trainer.runtime.group import Group
-from trainer.runtime.pulse import Pulse
-from trainer.spec.callbacks.recorders import FEWEST_POINTS, LandscapeSpec
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.callbacks.recorders import FEWEST_POINTS, LandscapeSpec
 
 _SAVE_SECONDS = 5.0
 
@@ -48,7 +48,7 @@ class Survey:
     seed: int
     trail: Trail
     group: Group
-    pulse: Pulse
+    heartbeat: Heartbeat
     stop_requested: Callable[[], bool]
     complain: Complain
     _rows: dict[str, list[list[float | None]]] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class Survey:
             tensors = self.result if own else self.trail.read(step)
             if tensors and self._fits(tensors) and (flat := self._flat(tensors)).isfinite().all():
                 points[step], losses[step], last = flat, self.loss_of(tensors), tensors
-            self.pulse.ticks += 1
+            self.heartbeat.ticks += 1
         for name, tensor in (self.result if view.on_result else last).items():
             origin[name].copy_(tensor)
         flats, centre, size = list(points.values()), self._flat(origin), self.spec.size
@@ -131,11 +131,11 @@ class Survey:
                     for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
                 }
                 losses[at] = self.loss_of({**origin, **moved})
-                self.pulse.ticks += 1
+                self.heartbeat.ticks += 1
             group.sum(losses)  # exact, as each comes from one rank
             rows.append(losses.tolist())
             # Asked after a row, so that even the shortest time limit gets somewhere.
-            stops = any(wish for (wish,) in group.share([self.stop_requested()]))
+            stops = any(wants_to_end for (wants_to_end,) in group.share([self.stop_requested()]))
             if group.leads and (stops or time.monotonic() - saved_at > _SAVE_SECONDS):
                 saved_at = time.monotonic()
                 with suppress(OSError):  # they can be worked out again

@@ -14,8 +14,8 @@ from trainer.callbacks.observer import Observer
 from trainer.checkpoint.child import Child
 from trainer.rundir.files import write_json
 from trainer.rundir.paths import RunDir
-from trainer.spec.callbacks.recorders import MlflowSpec
-from trainer.spec.secrets import without_credentials
+from trainer.schema.callbacks.recorders import MlflowSpec
+from trainer.schema.secrets import without_credentials
 from trainer.wording import excerpt
 
 _UPDATE_SECONDS = 2.0

@@ -13,8 +13,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from trainer.engine.callback import Boundary, Callback
 from trainer.runtime.group import Group
-from trainer.runtime.pulse import Pulse
-from trainer.spec.callbacks.monitors import ProfilerSpec
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.callbacks.monitors import ProfilerSpec
 
 TOPIC = "profiler"
 _PIECE_CHARACTERS = 2**20
@@ -33,14 +33,14 @@ class Profiler(Callback):
         spec: ProfilerSpec,
         group: Group,
         device: torch.device,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         post: Callable[..., None],
     ) -> None:
         self._spec = spec
         self._steps = range(spec.start, spec.start + spec.steps)
         self._group = group
         self._device = device
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._post = post
         self._first: int | None = None
         self._profile: profile | None = None
@@ -104,7 +104,7 @@ class Profiler(Callback):
     @contextlib.contextmanager
     def _carefully(self) -> Iterator[None]:
         try:
-            with self._pulse.slowly("profiling"), warnings.catch_warnings(action="ignore"):
+            with self._heartbeat.slowly("profiling"), warnings.catch_warnings(action="ignore"):
                 yield
         except (OSError, RuntimeError) as error:
             self._post(TOPIC, failure=f"Rank {self._group.rank} has no trace ({error})")

@@ -9,11 +9,11 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from trainer.callbacks.observer import Observer
-from trainer.callbacks.outlet import Outlet
+from trainer.callbacks.output_folder import OutputFolder
 from trainer.callbacks.prometheus.endpoint import Endpoint
 from trainer.rundir.logs import read_rows
 from trainer.rundir.paths import RunDir
-from trainer.spec.callbacks.monitors import PrometheusSpec
+from trainer.schema.callbacks.monitors import PrometheusSpec
 from trainer.state import Lap
 
 _ENDPOINT_SECONDS = 0.25
@@ -44,7 +44,7 @@ class Exporter(Observer, Collector):
         spec: PrometheusSpec,
         run: RunDir,
         others: Sequence[Observer],
-        file: tuple[Outlet, str] | None,
+        file: tuple[OutputFolder, str] | None,
         endpoint: Endpoint | None,
     ) -> None:
         """`others` are the monitors whose findings it passes on."""
@@ -141,8 +141,8 @@ class Exporter(Observer, Collector):
 
     def _write(self) -> None:
         if self._file:
-            outlet, name = self._file
-            outlet.replace(name, self._page())
+            output_folder, name = self._file
+            output_folder.replace(name, self._page())
 
 
 def _encodable(text: str) -> str:

@@ -20,10 +20,10 @@ from trainer.engine.order import batch_of
 from trainer.engine.timeline import Calendar, Timeline
 from trainer.rundir.files import replacing
 from trainer.runtime.group import Group
-from trainer.runtime.pulse import Pulse
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.schema.callbacks.recorders import SummarySpec
+from trainer.schema.interval import EVERY_EPOCH, Interval
 from trainer.signature import TARGET
-from trainer.spec.callbacks.recorders import SummarySpec
-from trainer.spec.interval import EVERY_EPOCH, Interval
 
 TOPIC = "summary"
 
@@ -70,7 +70,7 @@ class Collector(Callback):
     source: Source
     seed: int
     group: Group
-    pulse: Pulse
+    heartbeat: Heartbeat
     post: Callable[..., None]
     exports: Path
     _begun: bool = False
@@ -106,7 +106,7 @@ class Collector(Callback):
                 }
                 self._export(step, "batch", batch)
         if self.gradients and (measures or exports):
-            with self.pulse.slowly("recording"):
+            with self.heartbeat.slowly("recording"):
                 gradients = self.gradients(step)
                 chosen = {name: gradients[name] for name in self.names if name in gradients}
                 if measures and self.group.leads:
@@ -127,7 +127,7 @@ class Collector(Callback):
         exports = self.spec.export is not None and (at_an_end or self.dumps.is_due(step))
         if not self.names or not (measures or exports):
             return
-        with self.pulse.slowly("recording"):
+        with self.heartbeat.slowly("recording"):
             histograms: dict[str, Any] = {}
             for name in self.names:
                 one = {name: self.weight(name)}

@@ -22,7 +22,7 @@ _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
 
 
-class Kind(IntEnum):
+class EventKind(IntEnum):
     """A step has at most one record of each."""
 
     OPENING = 0
@@ -35,13 +35,15 @@ class Kind(IntEnum):
     GRAPH = 7
 
 
-def kind_of(event: Event) -> Kind:
+def kind_of(event: Event) -> EventKind:
     """A summary's is the section of its first tag, so that it can be read from the file again."""
     if event.HasField("graph_def"):
-        return Kind.GRAPH
+        return EventKind.GRAPH
     if not event.summary.value:
-        return Kind.OPENING
-    return Kind.__members__.get(event.summary.value[0].tag.partition("/")[0].upper(), Kind.ROW)
+        return EventKind.OPENING
+    return EventKind.__members__.get(
+        event.summary.value[0].tag.partition("/")[0].upper(), EventKind.ROW
+    )
 
 
 @dataclass
@@ -60,10 +62,10 @@ class _File:
         self.steps.append(step)
         self.kinds.append(kind)
 
-    def cut(self, step: int, redone: Collection[Kind]) -> bool:
+    def cut(self, step: int, redone: Collection[EventKind]) -> bool:
         steps, kinds = np.array(self.steps), np.array(self.kinds)
         stale = (steps > step) | (steps == step) & np.isin(kinds, list(redone))
-        stale &= kinds != Kind.OPENING
+        stale &= kinds != EventKind.OPENING
         if not stale.any():
             return False
         first, ends = int(stale.argmax()), self.ends[:]
@@ -97,14 +99,14 @@ class EventLog:
     def size(self) -> int:
         return sum(file.size for file in self._files)
 
-    def latest(self, kind: Kind) -> int:
+    def latest(self, kind: EventKind) -> int:
         """The step of the last record of this kind, or -1."""
         for file in reversed(self._files):
             if (at := file.kinds.rfind(kind)) >= 0:
                 return file.steps[at]
         return -1
 
-    def go_on_from(self, step: int, redone: Collection[Kind] = ()) -> None:
+    def go_on_from(self, step: int, redone: Collection[EventKind] = ()) -> None:
         """Drop all that comes after `step`, and the `redone` kinds of `step` itself."""
         self.flush()
         changed = [file.cut(step, redone) for file in self._files]

@@ -12,11 +12,11 @@ from trainer.callbacks.lineage import Lineage
 from trainer.callbacks.mishaps import Complain, reason_of
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.summary import collector, samples, values
-from trainer.callbacks.summary.event_log import EventLog, Kind, kind_of
+from trainer.callbacks.summary.event_log import EventKind, EventLog, kind_of
 from trainer.data import Dataset
 from trainer.rundir.logs import read_rows
 from trainer.rundir.paths import RunDir
-from trainer.spec.callbacks.recorders import SummarySpec
+from trainer.schema.callbacks.recorders import SummarySpec
 
 _FLUSH_SECONDS = 0.5
 _FRAME_BYTES = 25
@@ -53,15 +53,15 @@ class SummaryWriter(Observer):
             return
         first, self._started = not self._started, True
         # A run that starts over may do so under another config, and so keeps nothing.
-        redone = [Kind.LINEAGE, Kind.RESULT] if step else list(Kind)
+        redone = [EventKind.LINEAGE, EventKind.RESULT] if step else list(EventKind)
         with self._writing():
             log.go_on_from(step, redone if first else ())
-        if self._graph and log.latest(Kind.GRAPH) < 0:
+        if self._graph and log.latest(EventKind.GRAPH) < 0:
             self._add(Event(graph_def=self._graph))
-        if first or log.latest(Kind.LINEAGE) < 0:
+        if first or log.latest(EventKind.LINEAGE) < 0:
             self._record(step, self._origins)
         if first and self._spec.scalars:
-            written = log.latest(Kind.ROW)
+            written = log.latest(EventKind.ROW)
             for row in read_rows(self._run.metrics):
                 if row.get("step", 0) > written:
                     self.on_row(row)

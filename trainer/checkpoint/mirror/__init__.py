@@ -11,7 +11,7 @@ from trainer.checkpoint.mirror.operations import perform
 from trainer.checkpoint.writer import Emit
 from trainer.errors import InputError, RunError
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 
 __all__ = [
     "Follower",

@@ -6,9 +6,9 @@ from pathlib import Path
 from trainer.checkpoint import encryption
 from trainer.checkpoint import manifest as manifests
 from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.directory import STEP
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.mirror.remote import Remote
-from trainer.checkpoint.shelf import STEP
 from trainer.rundir.paths import RunDir
 
 _CHECKPOINTS = "checkpoints"

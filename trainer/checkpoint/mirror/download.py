@@ -2,10 +2,10 @@
 
 from trainer.checkpoint import manifest as manifests
 from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.mirror import catalog, ownership
 from trainer.checkpoint.mirror.remote import Remote
-from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.writer import Emit, write_synced
 from trainer.errors import RunError
 from trainer.rundir.files import replacing
@@ -43,15 +43,15 @@ def fetch_newest(run: RunDir, remote: Remote, emit: Emit) -> bool:
 
 def _fetch(run: RunDir, remote: Remote, emit: Emit, only_newest: bool) -> list[Manifest]:
     """All good checkpoints, newest first, or only the newest that can be resumed."""
-    shelf = Shelf(run.checkpoints)
-    shelf.sweep()
+    checkpoint_dir = CheckpointDirectory(run.checkpoints)
+    checkpoint_dir.sweep()
     fetched, damaged = [], False
     for step in reversed(catalog.steps(remote)):
         try:
             manifest = catalog.read_manifest(remote, step)
             if manifest is None or (only_newest and not manifest.resumable):
                 continue
-            _download(shelf, remote, manifest)
+            _download(checkpoint_dir, remote, manifest)
         except Damaged as damage:
             damaged = True
             message = f"Step {step} in the mirror {remote} is damaged: {damage}."
@@ -68,14 +68,14 @@ def _fetch(run: RunDir, remote: Remote, emit: Emit, only_newest: bool) -> list[M
     return fetched
 
 
-def _download(shelf: Shelf, remote: Remote, manifest: Manifest) -> None:
+def _download(checkpoint_dir: CheckpointDirectory, remote: Remote, manifest: Manifest) -> None:
     folder = catalog.folder(manifest.step)
     present = remote.names(folder)
-    with shelf.staging(manifest.step) as staged:
+    with checkpoint_dir.staging(manifest.step) as staged:
         for name, stored in manifest.files.items():
             if name not in present:
                 raise Damaged(f"{name} is missing")
             chunks = catalog.at_most(stored.size, remote.chunks(f"{folder}/{name}"))
             manifests.check_hash(name, write_synced(staged / name, chunks).sha256, stored)
         write_synced(staged / manifests.NAME, [manifest.encode()])
-        shelf.commit(staged, manifest)
+        checkpoint_dir.commit(staged, manifest)

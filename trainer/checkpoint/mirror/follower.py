@@ -8,7 +8,7 @@ from trainer.checkpoint.mirror.upload import Uploader
 from trainer.checkpoint.writer import Emit
 from trainer.errors import InputError, RunError
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 
 
 class Follower:

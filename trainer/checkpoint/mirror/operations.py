@@ -14,7 +14,7 @@ from trainer.checkpoint.mirror.upload import Uploader
 from trainer.checkpoint.writer import Emit
 from trainer.errors import RunError
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 
 Operation = Literal["check", "claim_for_sweep", "upload", "recover", "fetch_newest"]
 T = TypeVar("T")

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from trainer.checkpoint import retention
 from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.manifest import TENSOR_FILE, Manifest, verify_file
 from trainer.checkpoint.mirror import catalog, ownership
 from trainer.checkpoint.mirror.remote import Remote
-from trainer.checkpoint.shelf import Shelf
 from trainer.checkpoint.writer import Emit
 from trainer.rundir.paths import RunDir
-from trainer.spec.checkpoint import CheckpointSpec
+from trainer.schema.checkpoint import CheckpointSpec
 
 _HELD = ".mirroring"
 
@@ -26,7 +26,7 @@ class Uploader:
         self.remote = remote
         self.spec = spec
         self.emit = emit
-        self.shelf = Shelf(run.checkpoints)
+        self.checkpoint_dir = CheckpointDirectory(run.checkpoints)
         self._sent: dict[Path, tuple[int, ...]] = {}
         self._mirrored: dict[int, Manifest] = {}
         self._damaged: list[Manifest] = []
@@ -35,7 +35,7 @@ class Uploader:
         """Bring the mirror up to date. After an `OSError` it can be tried again."""
         ownership.claim(self.remote, self.run)
         self._refresh()
-        labels = self.shelf.labels()
+        labels = self.checkpoint_dir.labels()
         present = self.remote.names("")
         for path in catalog.outcomes(self.run):
             if path.name in present and not path.exists():
@@ -92,7 +92,7 @@ class Uploader:
 
     def _local_manifest(self, step: int) -> Manifest | None:
         try:
-            return self.shelf.manifest(step)
+            return self.checkpoint_dir.manifest(step)
         except Damaged:
             return None
 
@@ -115,7 +115,10 @@ class Uploader:
     @contextmanager
     def _held(self, manifest: Manifest) -> Iterator[Path]:
         """Links to the files. Else a mirror that is slower than pruning would never get one."""
-        directory, held = self.shelf.directory(manifest.step), self.shelf.path / _HELD
+        directory, held = (
+            self.checkpoint_dir.directory(manifest.step),
+            self.checkpoint_dir.path / _HELD,
+        )
         shutil.rmtree(held, ignore_errors=True)
         with suppress(OSError):
             held.mkdir()

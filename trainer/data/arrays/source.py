@@ -23,7 +23,7 @@ from trainer.data.preprocessing import Preprocessing
 from trainer.data.stored_array import StoredArray
 from trainer.data.table.cells import Floats, Indices, evenly
 from trainer.errors import Problems, refuse
-from trainer.spec.data import ArraysSpec, DataSpec
+from trainer.schema.data import ArraysSpec, DataSpec
 
 _FIRST_COLUMNS = 32
 _VALUES_SAMPLED = 2**22

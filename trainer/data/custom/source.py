@@ -15,8 +15,8 @@ from trainer.data.dataset import Dataset
 from trainer.data.preprocessing import Preprocessing
 from trainer.errors import InputError, refuse
 from trainer.plugins import Plugin, describe
-from trainer.spec.data import ArraysSpec
-from trainer.spec.data.custom import CustomDataSpec
+from trainer.schema.data import ArraysSpec
+from trainer.schema.data.custom import CustomDataSpec
 
 
 def prepare(spec: CustomDataSpec, task_type: str, fitted: Preprocessing | None) -> Dataset:

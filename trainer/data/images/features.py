@@ -6,8 +6,8 @@ from pydantic import Field, model_validator
 
 from trainer.data.drift import Profile
 from trainer.data.saved import Saved
+from trainer.schema.data.images import MAX_SIDE
 from trainer.signature import ImageInputs
-from trainer.spec.data.images import MAX_SIDE
 
 Range = tuple[float, float]
 

@@ -6,7 +6,7 @@ from trainer.data import cache
 from trainer.data.images.decode import Pixels, Shape
 from trainer.data.table.cells import Indices
 from trainer.errors import refuse
-from trainer.spec.data.images import ImagesSpec
+from trainer.schema.data.images import ImagesSpec
 
 _LONGEST_AUTO_SIDE = 128
 _LEVELS = np.arange(256) / 255

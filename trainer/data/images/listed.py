@@ -12,7 +12,7 @@ from trainer.data.table.cells import Column, Table
 from trainer.data.table.numbers import NumberReader
 from trainer.data.table.reading import read_table
 from trainer.errors import refuse
-from trainer.spec.data import DataSpec
+from trainer.schema.data import DataSpec
 from trainer.wording import listing, quoted
 
 _PICTURE_NAME = rf"(?i).*\.({'|'.join(sorted(suffix[1:] for suffix in SUFFIXES))})"

@@ -26,7 +26,7 @@ from trainer.data.parts import TRAIN, held_out_part
 from trainer.data.preprocessing import Preprocessing
 from trainer.data.table.cells import Indices
 from trainer.errors import Problems, refuse
-from trainer.spec.data import DataSpec, ImagesSpec
+from trainer.schema.data import DataSpec, ImagesSpec
 
 Pictures = PictureFiles | IdxPictures
 _Decoded = Mapping[str, tuple[Portion[Pictures], cache.Stored]]

@@ -10,7 +10,7 @@ from trainer.data.table.cells import Column, Floats
 from trainer.data.table.dates import DAY, CellReader
 from trainer.data.table.encoders import Inputs, NumberEncoder
 from trainer.data.table.zones import Zones, on_training_clock
-from trainer.spec.data.table import DateOrder
+from trainer.schema.data.table import DateOrder
 
 Cycle = Literal["year", "month", "week", "day"]
 _CYCLE_DAYS: dict[Cycle, int] = {"year": 365, "month": 30, "week": 7, "day": 1}

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from trainer.data.table.cells import Column, Floats, Mask, Table, as_mask
 from trainer.data.table.numbers import NumberReader, has_value
-from trainer.spec.data.table import DateOrder, DecimalMark
+from trainer.schema.data.table import DateOrder, DecimalMark
 
 DAY = 86_400
 

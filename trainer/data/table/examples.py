@@ -26,7 +26,7 @@ from trainer.data.table.reading import read_table
 from trainer.data.table.remarks import raise_the_first, the_first
 from trainer.data.table.vectors import VectorEncoder
 from trainer.errors import Problems, did_you_mean, refuse
-from trainer.spec.data import DataSpec, TableSpec
+from trainer.schema.data import DataSpec, TableSpec
 from trainer.wording import counted, listing, quoted
 
 TableLabel = ClassLabel | NumberLabel | MultiLabel

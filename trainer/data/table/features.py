@@ -13,8 +13,8 @@ from trainer.data.table.truth import BooleanEncoder
 from trainer.data.table.vectors import VectorEncoder
 from trainer.data.table.words import WordsEncoder
 from trainer.errors import did_you_mean, refuse
+from trainer.schema.data.table import DecimalMark
 from trainer.signature import Block, TableInputs
-from trainer.spec.data.table import DecimalMark
 from trainer.wording import counted, listing
 
 ColumnEncoder = Annotated[

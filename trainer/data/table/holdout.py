@@ -12,7 +12,7 @@ from trainer.data.table.dates import CellReader
 from trainer.data.table.durations import is_duration
 from trainer.data.table.units import fit_notation, read_numbers
 from trainer.data.table.zones import on_training_clock, stated_zones
-from trainer.spec.data.table import TableSpec
+from trainer.schema.data.table import TableSpec
 
 
 def splits_at_random(spec: TableSpec) -> bool:

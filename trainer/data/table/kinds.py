@@ -31,7 +31,7 @@ from trainer.data.table.vectors import VectorEncoder, is_vector
 from trainer.data.table.words import WordsEncoder
 from trainer.data.table.zones import on_training_clock, stated_zones
 from trainer.errors import Problems, refuse
-from trainer.spec.data.table import ColumnKind
+from trainer.schema.data.table import ColumnKind
 from trainer.wording import quoted
 
 _FEW_VALUES = 20

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.data.table.cells import MISSING, Column, Floats, Mask, Table, as_mask
-from trainer.spec.data.table import DecimalMark
+from trainer.schema.data.table import DecimalMark
 
 LARGEST = float(np.finfo(np.float32).max)
 

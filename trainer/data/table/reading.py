@@ -16,8 +16,8 @@ from trainer.data.table.parts import find_parts, join, with_partitions
 from trainer.data.table.remarks import the_first
 from trainer.data.table.table_file import TableFile
 from trainer.data.unsupported import refuse_tagged_words
-from trainer.spec.data import DataSpec
-from trainer.spec.data.reading import ReadingSpec
+from trainer.schema.data import DataSpec
+from trainer.schema.data.reading import ReadingSpec
 
 
 def read_table(

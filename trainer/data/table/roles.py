@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trainer.data.table.cells import Column, Table
 from trainer.errors import Problems
-from trainer.spec.data.table import ColumnKind, TableSpec
+from trainer.schema.data.table import ColumnKind, TableSpec
 from trainer.wording import listing, quoted
 
 

@@ -51,7 +51,7 @@ from trainer.data.table.roles import Roles, assign_roles, wanted_labels
 from trainer.data.unchanged import check_unchanged, other_rows
 from trainer.data.unsupported import refuse_generation
 from trainer.errors import InputError, Problems, refuse
-from trainer.spec.data.table import TableSpec
+from trainer.schema.data.table import TableSpec
 from trainer.wording import listing, quoted
 
 __all__ = ["prepare", "read_examples", "read_inputs"]

@@ -10,7 +10,7 @@ from trainer.data.memory import check_memory
 from trainer.data.spelling import name_key
 from trainer.data.table.decode import check_bytes
 from trainer.errors import InputError, refuse
-from trainer.spec.data.reading import ReadingSpec
+from trainer.schema.data.reading import ReadingSpec
 
 MAX_BYTES = 2**30
 MAX_ROW_BYTES = 2**26

@@ -7,7 +7,7 @@ from typing import Any
 from trainer.data.text.tokenizers import Characters, Pretrained, Tokenizer, Words
 from trainer.errors import nearest, refuse
 from trainer.runtime.hub import reading
-from trainer.spec.data import TextSpec
+from trainer.schema.data import TextSpec
 
 _KEY = "data.tokenizer"
 _OWN: dict[str, type[Characters | Words]] = {"characters": Characters, "words": Words}

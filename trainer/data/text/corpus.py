@@ -15,7 +15,7 @@ from trainer.data.text.windows import cut_windows
 from trainer.data.unchanged import check_unchanged, other_text
 from trainer.data.unsupported import refuse_structured
 from trainer.errors import Problems, refuse
-from trainer.spec.data import DataSpec, TextSpec
+from trainer.schema.data import DataSpec, TextSpec
 
 MAX_BYTES = 2**28
 

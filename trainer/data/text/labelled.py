@@ -24,8 +24,8 @@ from trainer.data.text.tokenizers import Tokens
 from trainer.data.unchanged import other_text
 from trainer.data.unsupported import refuse_generation
 from trainer.errors import Problems, did_you_mean, refuse
-from trainer.spec.data import DataSpec, TextSpec
-from trainer.spec.data.parted import PartedDataSpec
+from trainer.schema.data import DataSpec, TextSpec
+from trainer.schema.data.parted import PartedDataSpec
 from trainer.wording import counted, listing, quoted
 
 MAX_TOKENS = 2**29

@@ -8,7 +8,7 @@ from trainer.data.text import corpus, labelled
 from trainer.data.text.label import NextToken
 from trainer.data.text.labelled import read_inputs
 from trainer.errors import refuse
-from trainer.spec.data import DataSpec, TextSpec
+from trainer.schema.data import DataSpec, TextSpec
 
 __all__ = ["prepare", "read_examples", "read_inputs"]
 

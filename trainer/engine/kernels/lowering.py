@@ -8,7 +8,7 @@ from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.utils import convert_shape_to_inductor
 
-from trainer.engine.kernels.product import PRODUCT, Layout, plan
+from trainer.engine.kernels.product import PRODUCT, ProductLayout, plan
 
 
 class _Product(ir.ExternKernelOut):
@@ -36,8 +36,8 @@ def _stored(tensor: Any) -> Any:
     return stored
 
 
-def _layout(stored: Any) -> Layout:
-    return Layout([*map(int, stored.get_size())], [*map(int, stored.get_stride())])
+def _layout(stored: Any) -> ProductLayout:
+    return ProductLayout([*map(int, stored.get_size())], [*map(int, stored.get_stride())])
 
 
 def _lower(equation: str, a: Any, b: Any, shape: list[int]) -> Any:

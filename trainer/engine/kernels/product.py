@@ -21,7 +21,7 @@ PRODUCT = torch.ops.train.product.default
 """Exists only in graphs. Its result is flat, so that it can be written into the flat gradient."""
 
 
-class Layout(NamedTuple):
+class ProductLayout(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
 
@@ -33,10 +33,15 @@ def product(equation: str, a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor
 
 
 def plan(
-    equation: str, a: Layout, b: Layout, shape: Sequence[int], dtype: torch.dtype, threads: int
+    equation: str,
+    a: ProductLayout,
+    b: ProductLayout,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    threads: int,
 ) -> list[int]:
     """The first argument of `train_product`."""
-    out = Layout(shape, [math.prod(shape[at + 1 :]) for at in range(len(shape))])
+    out = ProductLayout(shape, [math.prod(shape[at + 1 :]) for at in range(len(shape))])
     sizes: dict[str, int] = {}
     strides: list[dict[str, int]] = []
     for terms, layout in zip(re.split(",|->", equation), (a, b, out), strict=True):

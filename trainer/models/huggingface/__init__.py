@@ -11,8 +11,8 @@ from trainer.models.huggingface.architecture import construct, design
 from trainer.models.huggingface.calling import make_plain
 from trainer.models.huggingface.lora import add_lora
 from trainer.models.huggingface.weights import load_pretrained
+from trainer.schema.model import HuggingFaceSpec
 from trainer.signature import Advice, Signature
-from trainer.spec.model import HuggingFaceSpec
 
 __all__ = ["advise", "build", "design", "load_pretrained"]
 

@@ -9,8 +9,8 @@ import torch
 from trainer.errors import refuse
 from trainer.extras import require
 from trainer.runtime.hub import model_config, reading
+from trainer.schema.model import HuggingFaceSpec
 from trainer.signature import ImageInputs, Signature, TokenInputs
-from trainer.spec.model import HuggingFaceSpec
 
 KEY = "model.name"
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from trainer.errors import Problems, did_you_mean
 from trainer.extras import require
-from trainer.spec.model.huggingface import LoraSpec
+from trainer.schema.model.huggingface import LoraSpec
 
 
 def add_lora(model: Any, spec: LoraSpec, train_head: bool) -> None:

@@ -10,7 +10,7 @@ import torch
 from trainer.errors import refuse
 from trainer.models.huggingface.architecture import KEY
 from trainer.runtime.hub import reading
-from trainer.spec.model import HuggingFaceSpec
+from trainer.schema.model import HuggingFaceSpec
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

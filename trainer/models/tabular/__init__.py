@@ -10,8 +10,8 @@ from trainer.models.axes import Axes
 from trainer.models.tabular.columns import EMBEDDING, Columns, kinds_of
 from trainer.models.tabular.defaults import advise, design, table_of
 from trainer.models.tabular.ensemble import Ensemble
+from trainer.schema.model.tabular import TabularSpec
 from trainer.signature import Signature
-from trainer.spec.model.tabular import TabularSpec
 
 __all__ = ["advise", "build", "column_axes", "design"]
 

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from trainer.errors import refuse
+from trainer.schema.model.tabular import TabularSpec
 from trainer.signature import Advice, ArrayInputs, Block, Signature, TableInputs
-from trainer.spec.model.tabular import TabularSpec
 
 _MANY_ROWS = 10_000
 _MOST_EMBEDDED = 256

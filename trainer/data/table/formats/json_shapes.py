@@ -20,7 +20,7 @@ def rows_of(document: dict[str, Any], file: TableFile) -> Iterable[Any]:
     values = list(document.values())
     if any(_is_scalar(value) and _expects(file, [name]) for name, value in document.items()):
         return [document]
-    names, data = document.get("columns"), document.get("data", document.get("rows", []))
+    names, data = document.get("columns"), document.get("data", document.get("rows")) or []
     if _is_list_of(names, str) and _is_list_of(data, list):
         return _objects(names, data, file)
     if isinstance(schema := document.get("schema"), dict) and _is_list_of(data, dict):

@@ -1,0 +1,67 @@
+import csv
+import random
+
+import numpy as np
+import pytest
+
+from tests.engine.training.launcher import fit, weights
+from tests.support import shared, summary
+from trainer.cli import main
+
+SMALL = ("model.width=16", "model.members=4", "threads=1", "sink.compile=false")
+
+
+@pytest.fixture(scope="module")
+def orders(tmp_path_factory):
+    """An order is late if its weight is in a band, or its note says so. Some weights are wild."""
+    rng, path = random.Random(0), tmp_path_factory.mktemp("orders") / "orders.csv"
+    filler = ["box", "parcel", "door", "please", "leave", "neighbour", "ring", "twice", "gate"]
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["weight", "depot", "note", "late"])
+        for row in range(600):
+            weight, abroad = rng.uniform(0, 10), rng.random() < 0.3
+            note = " ".join([*rng.sample(filler, 4), "customs" if abroad else "local"])
+            late = "yes" if abroad or 4 < weight < 7 else "no"
+            writer.writerow([1e12 if row % 300 == 7 else weight, rng.choice("abc"), note, late])
+    return f"data.path={path}", "data.label=late", *SMALL
+
+
+@pytest.fixture(scope="module")
+def run(orders, tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "whole"
+    fit(run, *orders, "steps=250")
+    return run
+
+
+def test_it_learns_from_numbers_and_words_despite_outliers(run):
+    # Either column alone gives about 0.8.
+    assert summary(run)["metrics"]["valid/accuracy"] > 0.93
+
+
+def test_a_resumed_run_has_the_same_bits(orders, run, tmp_path):
+    fit(tmp_path / "parts", *orders, "steps=101")
+    fit(tmp_path / "parts", "steps=250")
+    assert weights(tmp_path / "parts") == weights(run)
+
+
+def test_onnx_predicts_the_same(run, tmp_path):
+    pytest.importorskip("onnxruntime")
+    new, graph = tmp_path / "new.csv", tmp_path / "model.onnx"
+    new.write_text("note,weight,depot\nlocal box,5.5,a\nlocal door,1,b\ncustoms gate,1,c\n")
+
+    def predict(output, *words):
+        words = ["mode=predict", f"run_dir={run}", f"input={new}", f"output={output}", *words]
+        assert main.run(words) == 0
+        with output.open(newline="") as file:
+            return np.array([float(row["probability_yes"]) for row in csv.DictReader(file)])
+
+    assert main.run(["mode=export", f"run_dir={run}", f"output={graph}"]) == 0
+    own = predict(tmp_path / "own.csv")
+    assert (own > 0.5).tolist() == [True, False, True]
+    assert predict(tmp_path / "onnx.csv", f"weights={graph}") == pytest.approx(own, abs=1e-4)
+
+
+def test_penguins_need_no_settings(tmp_path):
+    fit(tmp_path / "run", f"data.path={shared('data/penguins.csv')}", "data.label=species")
+    assert summary(tmp_path / "run")["metrics"]["valid/accuracy"] >= 0.97

@@ -1,0 +1,3 @@
+from tests.resilience.conftest import folder, undisturbed
+
+__all__ = ["folder", "undisturbed"]

@@ -1,3 +1,0 @@
-from tests.faults.conftest import folder, undisturbed
-
-__all__ = ["folder", "undisturbed"]

@@ -1,0 +1,181 @@
+"""A plan on a device: the objects that one worker trains with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.builder import deciders, monitors, recorders
+from trainer.builder.autos import sink_size
+from trainer.builder.contexts import WorkerContext
+from trainer.builder.objectives import TEST, VALID
+from trainer.builder.plan import Plan
+from trainer.engine.alarms import Alarm, Alarms
+from trainer.engine.callback import Callback
+from trainer.engine.evaluate import evaluate
+from trainer.engine.learner import Learner
+from trainer.engine.loop import Loop
+from trainer.engine.loss_scale import scaler_for
+from trainer.engine.metrics_log import MetricsLog
+from trainer.engine.replicated_sink import ReplicatedSink
+from trainer.engine.sink import Sink
+from trainer.engine.step import Step
+from trainer.engine.timeline import Timeline
+from trainer.engine.wrapping import Wrapping
+from trainer.rundir.logs import Row
+from trainer.runtime.group import Group
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.state import Lap
+
+
+class Assembly(ABC):
+    """A learner with its sink, from which a loop is made for each group of workers."""
+
+    learner: Learner
+
+    def __init__(self, plan: Plan, heartbeat: Heartbeat) -> None:
+        self.plan = plan
+        self.heartbeat = heartbeat
+
+    @abstractmethod
+    def sink(self, ranks: int) -> Sink:
+        """The sink for a group of so many workers."""
+
+    @abstractmethod
+    def bind(self, group: Group) -> Group:
+        """Compute with `group` from now on. Returns its ranks that take different examples."""
+
+    @property
+    def timeline(self) -> Timeline:
+        progress = self.learner.state.progress
+        return self.plan.timeline.from_here(progress.step, progress.position)
+
+    def loop(
+        self,
+        group: Group,
+        callbacks: Sequence[Callback],
+        skip: Collection[int],
+        stop_requested: Callable[[], bool],
+        report: Callable[[list[Row], Lap | None], None],
+        post: Callable[..., None] = lambda topic, /, **fields: None,
+        emit: Callable[..., None] = lambda event, /, **fields: None,
+    ) -> Loop:
+        plan, spec, timeline = self.plan, self.plan.spec, self.timeline
+        sink = self.sink(group.size)
+        self.bind(group)
+        context = WorkerContext(
+            plan,
+            self.learner,
+            sink,
+            group,
+            timeline,
+            self.heartbeat,
+            post,
+            emit,
+            stop_requested,
+            self.result,
+        )
+        steering = deciders.Steering.at(context)
+        sink.follow(group, timeline, steering.schedule)
+        intervals = {
+            Alarm.EVALUATE: steering.evaluations.every,
+            Alarm.LOG: spec.log_every,
+            Alarm.SAVE: spec.checkpoint.every,
+        }
+        callbacks = [
+            *steering.callbacks,
+            *(custom for custom in plan.custom_callbacks if isinstance(custom, Callback)),
+            *callbacks,
+            *(made for kind in (monitors, recorders, deciders) for made in kind.in_worker(context)),
+        ]
+
+        steering.adopt(context, partial(self.score, self.learner.best, group, [VALID]))
+        evaluates = plan.dataset.valid or spec.callbacks.monitoring
+        return Loop(
+            learner=self.learner,
+            sink=sink,
+            sink_size=sink_size(plan),
+            group=group,
+            heartbeat=self.heartbeat,
+            timeline=timeline,
+            metrics_log=MetricsLog(
+                spec.log_every,
+                timeline,
+                steering.schedule,
+                spec.optimizer.lr,
+                plan.task.logged_terms,
+            ),
+            alarms=Alarms(intervals, stop_requested),
+            callbacks=callbacks,
+            validate=partial(self.validate, group) if evaluates else None,
+            evaluations=steering.evaluations,
+            objective=plan.best_objective,
+            skip=skip,
+            report=report,
+        )
+
+    def validate(self, group: Group) -> dict[str, Any]:
+        return self.score(self.learner.delivered, group, [VALID])
+
+    def result(self) -> tuple[Mapping[str, Tensor], int]:
+        """The weights that a finished run delivers, and their step."""
+        learner, progress = self.learner, self.learner.state.progress
+        if self.plan.delivers_best and progress.best_step is not None:
+            return learner.best, progress.best_step
+        return learner.delivered, progress.step
+
+    def score(
+        self,
+        weights: Mapping[str, Tensor],
+        group: Group,
+        prefixes: Sequence[str] = (VALID, TEST),
+        diagnosed: bool = False,
+    ) -> dict[str, Any]:
+        """The metrics of `weights` on the held-out splits that the run has."""
+        splits = {VALID: self.plan.dataset.valid, TEST: self.plan.dataset.test}
+        forward, scorers = self.learner.forward_with(weights), self.bind(group)
+        task, device = self.plan.task, self.learner.device
+        lockstep = self.plan.partition is not None
+        metrics: dict[str, Any] = {}
+        with self.heartbeat.slowly("evaluating"):
+            for prefix in prefixes:
+                if split := splits[prefix]:
+                    found = evaluate(
+                        forward,
+                        task,
+                        split,
+                        device,
+                        scorers,
+                        lockstep=lockstep,
+                        diagnosed=diagnosed,
+                    )
+                    metrics |= {prefix + name: value for name, value in found.items()}
+        return metrics
+
+
+class ReplicatedAssembly(Assembly):
+    """For a worker that holds the whole model."""
+
+    def __init__(self, plan: Plan, device: torch.device, heartbeat: Heartbeat) -> None:
+        super().__init__(plan, heartbeat)
+        spec, fields = plan.spec, plan.dataset.train.fields
+        self.learner = Learner(plan.model, plan.optimizer, device, scaler_for(spec), spec.ema)
+        wrapping = Wrapping(plan.model, spec.precision, spec.recompute)
+        spike_factor = spec.fault_tolerance.spike_factor
+        self._step = Step(self.learner, plan.task, fields, spike_factor, wrapping)
+        self._sinks: dict[int, ReplicatedSink] = {}
+
+    def sink(self, ranks: int) -> ReplicatedSink:
+        """A worker's share of a batch, and so its graph, depends on the size of its group."""
+        if ranks not in self._sinks:
+            plan, division = self.plan, self.plan.division(ranks)
+            source = plan.dataset.train
+            sink = ReplicatedSink(plan.spec, self._step, source, division, ranks, self.heartbeat)
+            self._sinks = {ranks: sink}
+        return self._sinks[ranks]
+
+    def bind(self, group: Group) -> Group:
+        return group

@@ -1,0 +1,94 @@
+"""What each `auto` comes to: a function of the config and the machine, never of a timing."""
+
+from typing import Any
+
+import psutil
+
+from trainer.builder.plan import Plan
+from trainer.engine.feed import MAX_BLOCK_STEPS
+from trainer.engine.learner import trainable_sizes
+from trainer.runtime.cores import allowed_cores
+from trainer.runtime.device import choose_device
+from trainer.tasks import task_type
+
+# Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
+_COMPILE_SECONDS = 15.0
+_COMPILE_SECONDS_PER_LAYER = 0.8
+# What an eager step takes beyond a compiled one.
+_EAGER_SECONDS_PER_PASS = 1.5e-3
+_EAGER_SECONDS_PER_LAYER = 2.5e-4
+_EAGER_SECONDS_PER_PARAMETER = 1.2e-8
+_FLOPS_PER_THREAD = 5e7
+# An eager step's threads meet at every operator, which on a busy machine takes as long as this.
+_EAGER_FLOPS_PER_THREAD_AND_LAYER = 2.5e7
+_FLOPS_PER_SINK = 5e9
+_LARGEST_EAGER_SINK = 256
+_LIKELY_EPOCHS_IF_OPEN_ENDED = 30
+
+
+def settle_autos(plan: Plan) -> dict[str, Any]:
+    """The values for the `auto` keys that are saved with the run."""
+    spec = plan.spec
+    spares = spec.fault_tolerance.spares
+    processes = spec.parallel.workers + (0 if spares == "auto" else spares)
+    blueprint = plan.dataset.preprocessing.blueprint
+    sizes = {f"model.{k}": blueprint[k] for k, v in spec.model if v == "auto" and k in blueprint}
+    return sizes | {
+        "device": choose_device(spec.device, processes).type,
+        "task.type": task_type(spec.task, plan.task.data),
+        "threads": _threads(plan) if spec.threads == "auto" else spec.threads,
+        "sink.compile": _compiles(plan),
+    }
+
+
+def sink_size(plan: Plan) -> int:
+    """`auto` keeps a sink to about a tenth of a second, so that the logs stay fresh."""
+    size = plan.spec.sink.size
+    if size == "auto":
+        largest = MAX_BLOCK_STEPS if plan.spec.sink.compile is True else _LARGEST_EAGER_SINK
+        return max(1, min(largest, int(_FLOPS_PER_SINK / _flops_per_step(plan))))
+    return plan.timeline.steps_per_epoch if size == -1 else size
+
+
+def spares(plan: Plan) -> int:
+    spec, wanted = plan.spec, plan.spec.fault_tolerance.spares
+    if not spec.fault_tolerance.replace_workers:
+        return 0
+    return int(plan.ranks > 1 and spec.device == "cpu") if wanted == "auto" else wanted
+
+
+def _flops_per_step(plan: Plan) -> float:
+    return max(plan.cost.flops, 6.0 * plan.parameters) * plan.timeline.batch_size
+
+
+def _threads(plan: Plan) -> int:
+    parallel = plan.spec.parallel
+    if parallel.reproducible:
+        return 1  # threads change bits, so here they must not follow the number of workers
+    allowed = allowed_cores()
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    least = _FLOPS_PER_THREAD
+    if not _compiles(plan):
+        least = max(least, _EAGER_FLOPS_PER_THREAD_AND_LAYER * plan.cost.layers)
+    useful = int(_flops_per_step(plan) / plan.ranks / least)
+    return max(1, min(cores // parallel.workers, useful))
+
+
+def _compiles(plan: Plan) -> bool:
+    wanted = plan.spec.sink.compile
+    return _repays_compiling(plan) if wanted == "auto" else wanted
+
+
+def _repays_compiling(plan: Plan) -> bool:
+    if plan.spec.optimizer.type == "custom" or plan.task.averages:
+        return False  # it cannot be traced
+    timeline = plan.timeline
+    steps = timeline.last_step
+    if plan.spec.open_ended:
+        steps = _LIKELY_EPOCHS_IF_OPEN_ENDED * timeline.steps_per_epoch
+    # As for one worker: compiling changes bits, so it must not follow their number either.
+    per_pass = _EAGER_SECONDS_PER_PASS + _EAGER_SECONDS_PER_LAYER * plan.cost.layers
+    trainable = sum(trainable_sizes(plan.model).values())
+    per_step = per_pass * plan.division(1).passes + _EAGER_SECONDS_PER_PARAMETER * trainable
+    per_graph = _COMPILE_SECONDS + _COMPILE_SECONDS_PER_LAYER * plan.cost.layers
+    return steps * per_step > per_graph * len(plan.dataset.train.buckets)

@@ -1,0 +1,52 @@
+"""What a built-in callback is made from, in a worker and in the supervisor."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from trainer.builder.plan import Plan
+from trainer.callbacks.screen import Screen
+from trainer.engine.learner import Learner
+from trainer.engine.sink import Sink
+from trainer.engine.timeline import Timeline
+from trainer.rundir.hold import held
+from trainer.rundir.paths import RunDir
+from trainer.runtime.group import Group
+from trainer.runtime.heartbeat import Heartbeat
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """A worker's place in one group. Its callbacks are made anew for every group."""
+
+    plan: Plan
+    learner: Learner
+    sink: Sink
+    group: Group
+    timeline: Timeline
+    heartbeat: Heartbeat
+    post: Callable[..., None]
+    """`post(topic, **fields)` sends plain JSON to every `Observer.on_note`."""
+    emit: Callable[..., None]
+    """`emit(event, **fields)` adds a row to `events.jsonl` if this rank leads."""
+    stop_requested: Callable[[], bool]
+    """This rank's own view: agree on it before acting."""
+    result: Callable[[], tuple[Mapping[str, Tensor], int]]
+    """The weights that the run would deliver now, and their step."""
+
+    @property
+    def run(self) -> RunDir:
+        """Only the leader's host is sure to see it."""
+        return held(RunDir(self.plan.spec.run_dir or "."))
+
+
+@dataclass(frozen=True)
+class SupervisorContext:
+    """The supervisor's side. Its observers last for the whole launch."""
+
+    plan: Plan
+    run: RunDir
+    screen: Screen
+    emit: Callable[..., None]
+    """`emit(event, **fields)` adds a row to `events.jsonl`, and prints its `message`."""

@@ -1,0 +1,36 @@
+"""The user's own code among the callbacks: classes, and plain functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainer.callbacks.observer import Observer
+from trainer.engine.callback import Callback
+from trainer.errors import Problems
+from trainer.plugins import Plugin, function_at
+from trainer.schema.callbacks import CallbacksSpec
+
+
+def custom_callbacks(spec: CallbacksSpec) -> list[Callback | Observer]:
+    problems, made = Problems(), []
+    for name, target in spec.custom.items():
+        if target is not None:
+            with problems.collect():
+                callback = Plugin(f"callbacks.{name}", target).create_a(Callback, Observer)
+                if isinstance(callback, Callback):
+                    callback.name = name
+                made.append(callback)
+    problems.raise_if_any()
+    return made
+
+
+Functions = dict[tuple[str, str], Callable[..., Any]]
+
+
+def named_functions(spec: CallbacksSpec) -> Functions:
+    problems, found = Problems(), {}
+    for key, path in spec.functions.items():
+        arguments = ("moment",) if key[0] == "hooks" else ("lr", "step")
+        with problems.collect():
+            found[key] = function_at(".".join(("callbacks", *key)), path, *arguments)
+    problems.raise_if_any()
+    return found

@@ -1,0 +1,250 @@
+"""Everything that a run needs before it has a device: the second round of checks."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from trainer.builder.custom_callbacks import Functions, custom_callbacks, named_functions
+from trainer.builder.dataset import dataset_for
+from trainer.builder.objectives import check_metrics, objective_for
+from trainer.builder.trained import model_for
+from trainer.builder.trial import Cost, try_model
+from trainer.callbacks.observer import Observer
+from trainer.checkpoint import checks
+from trainer.data import Dataset, Preprocessing
+from trainer.engine.batch import to_device
+from trainer.engine.callback import Callback
+from trainer.engine.objective import Objective
+from trainer.engine.order import Division
+from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
+from trainer.engine.wrapping import Wrapping
+from trainer.errors import Problems
+from trainer.layout.placement import Layout
+from trainer.models import advise
+from trainer.optim import Optimizer, build_optimizer
+from trainer.parallel.outline import layout_of, whole_state
+from trainer.schema.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
+from trainer.schema.interval import Interval
+from trainer.schema.run import RunSpec
+from trainer.schema.schedule import ExponentialSpec
+from trainer.schema.task import AutoTaskSpec, SupervisedSpec
+from trainer.signature import Advice
+from trainer.tasks import Task, build_task
+
+if TYPE_CHECKING:
+    from trainer.parallel.partition import Partition
+
+# Separable data improves its loss by ever smaller amounts, for as long as it is allowed to.
+_IMPLICIT_EARLY_STOPPING = EarlyStoppingSpec(min_delta=1e-4)
+_PASSES_PER_STAGE = 2
+_MOST_DECAYS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Built once by the supervisor; its workers inherit it."""
+
+    spec: RunSpec
+    dataset: Dataset
+    task: Task
+    model: nn.Module
+    """Under a layout, its parameters are on the meta device."""
+    cost: Cost
+    optimizer: Optimizer
+    custom_callbacks: list[Callback | Observer]
+    functions: Functions
+    partition: "Partition | None" = None
+    """None unless the mesh splits the model."""
+
+    def under(self, spec: RunSpec) -> Self:
+        """The same data and model, for a spec with its `auto`s settled or its advice taken."""
+        if spec.optimizer == self.spec.optimizer:
+            return replace(self, spec=spec)
+        return replace(self, spec=spec, optimizer=build_optimizer(spec.optimizer, self.model))
+
+    @cached_property
+    def whole_state(self) -> dict[str, Tensor]:
+        """The state of a one-worker run, on the meta device, with its ties."""
+        return whole_state(self.spec, self.model)
+
+    @cached_property
+    def layout(self) -> Layout | None:
+        """None unless the mesh splits the model."""
+        if self.partition is None:
+            return None
+        return layout_of(self.partition.mesh, self.partition.placements, self.whole_state)
+
+    @cached_property
+    def objective(self) -> Objective:
+        return objective_for(self.spec, self.task)
+
+    def watched(self, callback: MonitoringSpec) -> Objective:
+        return objective_for(self.spec, self.task, callback)
+
+    @property
+    def stopping_objective(self) -> Objective:
+        return self.watched(self.early_stopping) if self.early_stopping else self.objective
+
+    @property
+    def restores_best(self) -> bool:
+        return self.early_stopping is not None and self.early_stopping.restore_best
+
+    @property
+    def delivers_best(self) -> bool:
+        """Whether the result is the best weights, and not the last."""
+        return self.spec.open_ended or self.restores_best
+
+    @property
+    def best_objective(self) -> Objective:
+        """What the `best/` weights go by."""
+        return self.stopping_objective if self.restores_best else self.objective
+
+    @property
+    def advice(self) -> Advice:
+        advice = advise(self.spec.model, self.dataset.preprocessing.signature)
+        # Early stopping ends a run that learns no more, so its length is only a limit.
+        if self.spec.open_ended or self.spec.callbacks.early_stopping:
+            return advice
+        return _stretched(advice, self.timeline)
+
+    @property
+    def ranks(self) -> int:
+        return self.spec.parallel.workers * self.spec.parallel.nodes
+
+    @property
+    def timeline(self) -> Timeline:
+        spec, examples = self.spec, len(self.dataset.train)
+        length = (
+            Interval(spec.steps, "steps")
+            if spec.steps
+            else Interval(spec.epochs or OPEN_ENDED_EPOCHS, "epochs")
+        )
+        return Timeline(examples, min(spec.batch_size, examples), length)
+
+    def division(self, ranks: int) -> Division:
+        return _division(self.spec, len(self.dataset.train), ranks)
+
+    @property
+    def early_stopping(self) -> EarlyStoppingSpec | None:
+        if self.spec.callbacks.early_stopping or not self.spec.open_ended:
+            return self.spec.callbacks.early_stopping
+        patience = self.advice.patience or _IMPLICIT_EARLY_STOPPING.patience
+        return _IMPLICIT_EARLY_STOPPING.model_copy(update={"patience": patience})
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+
+def _stretched(advice: Advice, timeline: Timeline) -> Advice:
+    """Slow an advised decay that would leave most of this run with too small a rate to learn."""
+    schedule = advice.config.get("schedule", {})
+    if schedule.get("type") != "exponential":
+        return advice
+    every = ExponentialSpec.model_validate(schedule).every.steps(timeline.steps_per_epoch) or 0
+    least = math.ceil(timeline.last_step / _MOST_DECAYS)
+    if every >= least:
+        return advice
+    return replace(advice, config=advice.config | {"schedule": schedule | {"every": least}})
+
+
+def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
+    """Raises an `InputError` with every problem that can be seen from here."""
+    problems = Problems()
+    with problems.collect():
+        checks.check(spec.checkpoint)
+    with problems.collect():
+        callbacks = custom_callbacks(spec.callbacks)
+    with problems.collect():
+        functions = named_functions(spec.callbacks)
+    if spec.optimizer.type == "custom" and spec.sink.compile is True:
+        problems.add("sink.compile", "A third-party optimizer cannot be compiled. Leave it out.")
+    with problems.collect():
+        dataset = dataset_for(spec, fitted)
+        fitted = dataset.preprocessing
+        task = _task_for(spec, dataset, problems)
+        _check_batches(spec, dataset, problems)
+        if spec.parallel.ranks_per_copy > 1:
+            _check_layout_keys(spec, problems)
+            partition, cost = _split_model(spec, dataset, task)
+            model = partition.structure.model
+        else:
+            partition, model = None, model_for(spec, fitted, task)
+            with problems.collect():
+                Wrapping(model, spec.precision, spec.recompute)  # for its check of the patterns
+            cost = try_model(model, task, dataset, spec.model.type == "custom")
+        if not any(problem.subject.startswith("task") for problem in problems.found):
+            with problems.collect():
+                check_metrics(spec, task, dataset)
+        _check_averaged_loss(spec, task, problems)
+        if partition is None or spec.optimizer.type != "custom":
+            optimizer = build_optimizer(spec.optimizer, model)
+    problems.raise_if_any()
+    return Plan(spec, dataset, task, model, cost, optimizer, callbacks, functions, partition)
+
+
+def _task_for(spec: RunSpec, dataset: Dataset, problems: Problems) -> Task:
+    """With a bad loss or metric name, the rest can still be checked on the default task."""
+    data = dataset.preprocessing.info
+    if not isinstance(spec.task, SupervisedSpec):
+        return build_task(spec.task, data)
+    with problems.collect():
+        return build_task(spec.task, data)
+    return build_task(AutoTaskSpec(), data)
+
+
+def _check_averaged_loss(spec: RunSpec, task: Task, problems: Problems) -> None:
+    needs_padding = {
+        "sink.compile": spec.sink.compile is True,
+        "parallel.pipeline": spec.parallel.pipeline > 1,
+    }
+    for key in filter(needs_padding.get, needs_padding) if task.averages else ():
+        reason = "It needs one loss for each example, and the model returns a mean over its batch."
+        problems.add(key, f"{reason} Take no mean in the model, or leave this key out.")
+
+
+def _split_model(spec: RunSpec, dataset: Dataset, task: Task) -> tuple["Partition", Cost]:
+    from trainer.builder.sharding import meta_model_for, partition_for
+
+    source = dataset.train
+    batch = to_device(source.take(np.array([0, len(source) - 1])), source.fields, None, "cpu")
+    meta_model = meta_model_for(spec, dataset.preprocessing, task, batch)
+    cost = try_model(meta_model.stand_in(), task, dataset, spec.model.type == "custom")
+    partition = partition_for(spec, meta_model, min(spec.batch_size, len(source)))
+    Wrapping(meta_model.model, spec.precision, partition.recomputed(spec.recompute))
+    return partition, cost
+
+
+def _check_layout_keys(spec: RunSpec, problems: Problems) -> None:
+    if spec.parallel.reproducible:
+        reason = "It gathers whole gradients, so it cannot go with shard, tensor or pipeline."
+        problems.add("parallel.reproducible", reason)
+    if spec.fault_tolerance.shrink:
+        reason = "A layout needs every one of its workers. Give it fault_tolerance.spares instead."
+        problems.add("fault_tolerance.shrink", reason)
+    if spec.optimizer.type == "custom":
+        reason = "A third-party optimizer may need whole tensors, and a layout gives it slices."
+        problems.add("optimizer", f"{reason} Use a built-in one, or replicas only.")
+
+
+def _division(spec: RunSpec, examples: int, ranks: int) -> Division:
+    parallel, batch_size = spec.parallel, min(spec.batch_size, examples)
+    parts, micro = max(1, ranks // (parallel.tensor * parallel.pipeline)), spec.micro_batch_size
+    if micro is None and parallel.pipeline > 1:
+        # With one pass to a step, all stages but one would be waiting.
+        micro = -(-batch_size // (parts * parallel.pipeline * _PASSES_PER_STAGE))
+    return Division.of(batch_size, micro, parts, parallel.reproducible)
+
+
+def _check_batches(spec: RunSpec, dataset: Dataset, problems: Problems) -> None:
+    division = _division(spec, len(dataset.train), spec.parallel.ranks)
+    if getattr(spec.model, "norm", None) == "batch" and division.micro < 2:
+        problems.add(
+            "model.norm",
+            "Batch normalization needs 2 or more examples in each forward pass. "
+            "Use model.norm=layer, or larger batches.",
+        )

@@ -1,0 +1,39 @@
+"""From a spec to a model laid over its mesh. Importing this module takes a second or two."""
+
+from functools import partial
+
+from torch import nn
+
+from trainer.data import Preprocessing
+from trainer.layout.parallel_plan import ParallelPlan
+from trainer.models import construct_model, parallel_plan_of
+from trainer.parallel.choice import choose
+from trainer.parallel.meta_model import MetaModel
+from trainer.parallel.partition import ModelStructure, Partition
+from trainer.runtime.calling import Inputs
+from trainer.schema.run import RunSpec
+from trainer.tasks.base import Batch, Task
+from trainer.tasks.wiring import connect
+
+
+def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batch) -> MetaModel:
+    def example_for(model: nn.Module) -> Inputs:
+        connect(task, model)
+        return task.feed(batch)
+
+    build = partial(construct_model, spec.model, fitted.signature, fitted.blueprint, spec.seed)
+    return MetaModel(build, example_for)
+
+
+def partition_for(spec: RunSpec, meta_model: MetaModel, batch_size: int) -> Partition:
+    """Patterns in the config take the place of the model's own."""
+    parallel, own = spec.parallel, parallel_plan_of(spec.model)
+    vouched = not (parallel.columns or parallel.rows)
+    parallel_plan = ParallelPlan(
+        columns=own.columns if vouched else parallel.columns,
+        rows=own.rows if vouched else parallel.rows,
+        layers=parallel.layers or own.layers,
+        fused=own.fused if vouched or parallel.rows else {},
+        counts=own.counts if vouched else {},
+    )
+    return choose(ModelStructure(meta_model, parallel_plan, vouched), parallel, batch_size)

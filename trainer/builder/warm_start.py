@@ -1,0 +1,65 @@
+"""Matches the inputs and outputs of a warm start's source to those of the new run."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import get_args
+
+from safetensors import safe_open
+
+from trainer.builder.preprocessing_file import load_preprocessing
+from trainer.checkpoint import encryption
+from trainer.checkpoint.alignment import Alignment
+from trainer.checkpoint.encrypted_text import decrypt_text
+from trainer.checkpoint.sources import Kind, kind_of, reading
+from trainer.checkpoint.warm_start import key_file_of
+from trainer.data import Preprocessing
+from trainer.data.inheritance import mismatches, names_of
+from trainer.export.weights import PREPROCESSING
+from trainer.models.axes import Role, axes_of
+from trainer.rundir.paths import RunDir
+from trainer.schema.run import RunSpec
+
+
+def source_preprocessing(spec: RunSpec) -> Preprocessing | None:
+    """That of the run that `model.init_from` is, is a part of, or was exported from."""
+    source = spec.model.init_from
+    if source is None or not source.align:
+        return None
+    path, key_file = Path(source.path).resolve(), key_file_of(source, spec.checkpoint.key_file)
+    for run in map(RunDir, (path, *path.parents[:3])):
+        named = path in (run.path, run.model, Path(f"{run.model}{encryption.SUFFIX}"))
+        if (named or path.is_relative_to(run.checkpoints)) and run.holds_run():
+            return load_preprocessing(run, key_file)
+    if kind_of(Path(source.path)) is Kind.SAFETENSORS:
+        with reading(Path(source.path)), safe_open(path, "numpy") as file:
+            stored = (file.metadata() or {}).get(PREPROCESSING)
+        if stored:
+            return Preprocessing.parse(decrypt_text(stored.encode(), path, key_file), source.path)
+    return None
+
+
+def alignment_for(spec: RunSpec, new: Preprocessing) -> Alignment:
+    """Where each index of the new model's tensors is found in the source's."""
+    if (earlier := source_preprocessing(spec)) is None:
+        return Alignment()
+    alignment = Alignment(mismatches=list(mismatches(earlier, new)))
+    signatures = earlier.signature, new.signature
+    for role in get_args(Role):
+        then, now = (getattr(names_of(fitted), role) for fitted in (earlier, new))
+        if then == now or not (then and now):
+            continue
+        old_axes, new_axes = (
+            axes_of(spec.model, signature, new.blueprint, role, names)
+            for signature, names in zip(signatures, (then, now), strict=True)
+        )
+        if not new_axes:
+            alignment.unplaced[role] = len(now)
+        for (name, dimension), names in new_axes.items():
+            old_names = old_axes.get((name, dimension), [])
+            alignment.add(name, dimension, len(old_names), _places(old_names, names))
+    return alignment
+
+
+def _places(old: list[Hashable], new: list[Hashable]) -> list[int | None]:
+    places = {name: place for place, name in enumerate(old)}
+    return [places.get(name) for name in new]

@@ -1,0 +1,61 @@
+"""How a launch differs from the saved run."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.saved import SavedRun, environment_digests, written
+from trainer.schema.base import Role
+from trainer.schema.run import RunSpec
+from trainer.schema.secrets import concealed
+from trainer.schema.shape import Key, dotted, shape_at, value_at
+
+
+@dataclass(frozen=True)
+class Change:
+    """`old` and `new` are plain JSON, and hold no value from the environment."""
+
+    key: str
+    old: Any
+    new: Any
+    role: Role
+
+
+def find_changes(saved: SavedRun, spec: RunSpec, unresolved: Mapping[Key, str]) -> list[Change]:
+    before, now = saved.spec.model_dump(mode="json"), spec.model_dump(mode="json")
+    keys = list(_differing(concealed(before), concealed(now), ()))
+    for name, digest in environment_digests(now, unresolved).items():
+        key = tuple(name.split("."))
+        if name in saved.launch.digests and saved.launch.digests[name] != digest:
+            keys.append(key)
+    changes = []
+    for key in dict.fromkeys(keys):
+        shape = shape_at(key, now)
+        role = shape.role or Role.SHAPING
+        old, new = value_at(before, key), value_at(now, key)
+        if role is Role.INVOCATION or (role is Role.PLACEMENT and new == "auto"):
+            continue
+        if role is Role.FIXED and shape.path and _moved_along(old, new, saved, spec):
+            continue
+        spellings = written(old, saved.unresolved, key), written(new, unresolved, key)
+        changes.append(Change(dotted(key), *spellings, role))
+    return changes
+
+
+def _moved_along(old: Any, new: Any, saved: SavedRun, spec: RunSpec) -> bool:
+    """Whether two paths name the same place, each as seen from its run directory."""
+    if not all(isinstance(path, str) for path in (old, new, saved.launch.run_dir, spec.run_dir)):
+        return False
+    return os.path.relpath(old, saved.launch.run_dir) == os.path.relpath(new, spec.run_dir)
+
+
+def _differing(old: Any, new: Any, key: Key) -> Iterator[Key]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        if old != new:
+            yield key
+        return
+    for name in old | new:
+        # Keys that only one type has come and go with the type.
+        if (name in old and name in new) or shape_at(key).entry:
+            yield from _differing(old.get(name), new.get(name), (*key, name))

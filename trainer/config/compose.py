@@ -1,0 +1,242 @@
+"""From arguments to a validated spec.
+
+A new run stacks its recipes, the chosen group options and the command line's values. A run that
+exists stacks its saved config and its recipes' edits in place of the recipes. The model's advice
+fills what is left. Then references are resolved, paths anchored, and every check that needs no
+torch is made.
+"""
+
+import copy
+import math
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainer.config import inputs
+from trainer.config.arguments import parse_arguments
+from trainer.config.changes import find_changes
+from trainer.config.choices import Typed, load_typed
+from trainer.config.inference import name_types
+from trainer.config.layers import SAVED, Layer, Stack, nested
+from trainer.config.library import PRIMARY, Files, Library
+from trainer.config.origins import located
+from trainer.config.passwords import missing_passwords, register_secrets
+from trainer.config.paths import anchored, exists, followed, map_paths
+from trainer.config.recipes import Recipes, load_recipes, remembered_recipes
+from trainer.config.references import escaped, resolve
+from trainer.config.saved import Launch, SavedRun, read_saved, without
+from trainer.config.targets import check_arguments, untrusted
+from trainer.config.values import Edit, Reference
+from trainer.errors import InputError, Problems
+from trainer.rundir.paths import RunDir
+from trainer.schema.base import Role
+from trainer.schema.checks import TRAINING_MODES, cross_check
+from trainer.schema.parallel import DEGREES
+from trainer.schema.run import RunSpec
+from trainer.schema.shape import Key, Tree, dotted, leaves, shape_at, value_at
+from trainer.schema.validation import validate
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]
+    home: Path
+    """Where it is typed."""
+    run_dir: str | None = None
+    """Chosen by the launcher, for a command that names none."""
+    advice: Tree = field(default_factory=dict)
+    """The model's own defaults, for the keys that no layer sets."""
+    files: Files = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Composition:
+    spec: RunSpec
+    saved: SavedRun | None
+    launch: Launch
+    stack: Stack
+    unresolved: dict[Key, str]
+
+
+def compose(command: Command) -> Composition:
+    """Raises `InputError` with every problem found, each with its value and origin."""
+    library, problems = Library(command.home, command.files), Problems()
+    arguments = parse_arguments(command.words, library, problems)
+    typed = load_typed(arguments, library, problems)
+    given = typed.layers
+    if command.run_dir is not None:
+        given.append(Layer({"run_dir": command.run_dir}, "chosen for this run"))
+
+    recipes, saved = Recipes(command.home), None
+    with problems.collect():
+        # These two modes read a file, and have no use for the defaults of training.
+        wanted = arguments.values.get("mode") not in ("inspect", "report")
+        names = _with_primary(arguments.recipes, wanted and library.holds(command.home / PRIMARY))
+        recipes = load_recipes(library, names, arguments.options)
+    # A recipe that only the run remembers is no word of the user's.
+    named = [*given, *(recipes.layers if arguments.recipes else ())]
+    stack, advice = Stack().push(*recipes.layers, *given), command.advice
+    mode, run_dir = _invocation(stack, command.home)
+    if run_dir is not None and mode != "report" and exists(RunDir(run_dir).config):
+        with problems.collect():
+            saved = read_saved(RunDir(run_dir))
+            launch, layers = saved.launch, recipes.only(Role.INVOCATION)
+            if mode in TRAINING_MODES:
+                recipes = _recipes_of_run(arguments.recipes, typed, launch, library, run_dir)
+                layers += recipes.edits(launch, launch.stated | typed.recorded(launch).stated)
+                layers += typed.undoing(launch, recipes)
+            stated = {dotted(key) for key, _ in leaves(recipes.values)} | launch.stated
+            stack = Stack(chosen=stated)
+            stack.push(_base(saved, run_dir), *recipes.only(Role.PLACEMENT), *layers, *given)
+            advice = _still_advised(advice, stack, saved)
+            _follow_length(advice, stack, saved)
+
+    if saved is None:
+        name_types(stack, command.home)
+    stack.fill(Layer(advice, "the model's default"))
+    if saved is not None:
+        _keep_settled(stack, saved)
+        if mode in TRAINING_MODES:
+            _make_room_for_layout(stack, saved)
+    spec, unresolved = _validated(stack, saved, command.home, problems)
+    if saved is not None:
+        problems.found += untrusted(spec, [layer.values for layer in named])
+    if problems.found:
+        raise InputError(*located(problems.found, stack, command.home))
+    return Composition(spec, saved, _launch(spec, saved, recipes, typed), stack, unresolved)
+
+
+def _with_primary(names: list[str], primary: bool) -> list[str]:
+    return [PRIMARY, *names] if primary and PRIMARY not in names else names
+
+
+def _recipes_of_run(
+    names: list[str], typed: Typed, launch: Launch, library: Library, run_dir: str
+) -> Recipes:
+    """The named recipes, or else the run's. A primary config counts if the run began with one."""
+    if not names:
+        return remembered_recipes(launch, library, run_dir, typed.replaced(launch))
+    primary = PRIMARY in launch.recipes and library.holds(library.home / PRIMARY)
+    return load_recipes(library, _with_primary(names, primary), typed.replaced(launch))
+
+
+def _invocation(stack: Stack, home: Path) -> tuple[Any, str | None]:
+    """The mode and the run directory, which decide what else is stacked."""
+    if isinstance(stack.tree.get("run_dir"), Reference):
+        stack = copy.deepcopy(stack)
+        name_types(stack, home)  # for `runs/${model.type}`
+    tree = resolve(stack.tree).tree
+    run_dir = tree.get("run_dir")
+    is_path = run_dir and isinstance(run_dir, str)
+    return tree.get("mode", "fit"), anchored(str(run_dir), home) if is_path else None
+
+
+def _still_advised(advice: Tree, stack: Stack, saved: SavedRun) -> Tree:
+    """Without the keys that the run's types did not have when it was saved: they stay unset."""
+    kept = Stack()
+    for key, value in leaves(advice):
+        its_type = (key[0], "type")
+        if value_at(saved.tree, key) is not None or stack.origins.get(its_type) != SAVED:
+            kept.push(Layer(nested(key, value), SAVED))
+    return kept.tree
+
+
+def _follow_length(advice: Tree, stack: Stack, saved: SavedRun) -> None:
+    """A model's default rate of decay depends on the run's length, so a new length resets it."""
+    key = ("schedule", "every")
+    advised = value_at(advice, key) is not None and dotted(key) not in stack.chosen
+    changed = any(stack.tree.get(name) != saved.tree.get(name) for name in ("epochs", "steps"))
+    if advised and changed and stack.origins.get(key) == SAVED:
+        stack.push(Layer(nested(key, Edit.RESET), SAVED))
+
+
+def _base(saved: SavedRun, run_dir: str) -> Layer:
+    tree = without(saved.tree, Role.PLACEMENT)
+    if saved.launch.run_dir:
+        follow = partial(followed, old_run_dir=saved.launch.run_dir, new_run_dir=run_dir)
+        tree = map_paths(tree, follow)
+    return Layer(tree, SAVED)
+
+
+def _keep_settled(stack: Stack, saved: SavedRun) -> None:
+    """An `auto` is settled once, however often the command or the recipe says it again."""
+    for key, value in leaves(saved.tree):
+        shape = shape_at(key, stack.tree)
+        if "auto" not in shape.choices or value_at(stack.tree, key, shape.default) != "auto":
+            continue
+        if shape.role is Role.FIXED:
+            stack.push(Layer(nested(key, value), SAVED))
+        elif shape.role is not Role.PLACEMENT and dotted(key) in saved.launch.settled:
+            stack.push(Layer(nested(key, saved.launch.settled[dotted(key)]), SAVED))
+
+
+def _make_room_for_layout(stack: Stack, saved: SavedRun) -> None:
+    """A run on one host gives up its number of workers for a new layout that does not divide it."""
+    degrees = [value_at(stack.tree, ("parallel", name), 1) for name in DEGREES]
+    before = saved.spec.parallel
+    if (
+        stack.origins.get(("parallel", "workers")) == SAVED
+        and before.nodes == 1
+        and all(type(degree) is int and degree > 0 for degree in degrees)
+        and before.workers % math.prod(degrees)
+    ):
+        stack.push(Layer({"parallel": {"workers": Edit.RESET}}, SAVED))
+
+
+def _validated(
+    stack: Stack, saved: SavedRun | None, home: Path, problems: Problems
+) -> tuple[RunSpec, dict[Key, str]]:
+    # With a layer missing, a check across keys could complain of what that layer would set.
+    whole = not problems.found
+    resolved = resolve(stack.tree)
+    register_secrets(resolved)
+    validated = validate(map_paths(resolved.tree, partial(anchored, home=home)))
+    spec, doubtful = validated.spec, [*validated.doubtful, *resolved.failures]
+    unresolved = {key: _anchored(key, text, home) for key, text in resolved.unresolved.items()}
+    training = spec.mode in TRAINING_MODES
+    unresolvable = set(map(dotted, resolved.failures))
+    problems.found += [*stack.problems, *missing_passwords(spec)]
+    problems.found += check_arguments(resolved.tree, stack.origins, SAVED)
+    problems.found += [found for found in validated.problems if found.subject not in unresolvable]
+    problems.found += [
+        failure
+        for key, failure in resolved.failures.items()
+        if training or stack.origins.get(key) != SAVED
+    ]
+    if whole:
+        stated = [key for key, origin in stack.origins.items() if origin != SAVED]
+        problems.found += cross_check(spec, stated, doubtful, os.environ)
+        if saved is not None:
+            changes = find_changes(saved, spec, unresolved)
+            problems.found += inputs.refused_changes(spec, changes, stack.origins, doubtful)
+        elif not training:
+            problems.found += inputs.without_a_run(spec, stack.origins, doubtful)
+        problems.found += inputs.missing_data(spec, doubtful, label=bool(problems.found))
+    # Otherwise the mode reports a missing file, along with what else only it can check.
+    if problems.found:
+        problems.found += inputs.missing_files(spec, stack.origins)
+    return spec, unresolved
+
+
+def _anchored(key: Key, text: str, home: Path) -> str:
+    """A path such as `data/${oc.env:SET}.csv` is saved unresolved, but still absolute."""
+    start, opening, rest = text.partition("${")
+    if not shape_at(key).path or not start or "://" in start or start.startswith(("/", "~")):
+        return text
+    return f"{escaped(str(home))}/{start}{opening}{rest}"
+
+
+def _launch(spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: Typed) -> Launch:
+    before = typed.recorded(saved.launch if saved else Launch(options={}))
+    own = [name for name in recipes.files if name != PRIMARY]
+    source = own[-1] if own else spec.data.path or "run"
+    update: dict[str, Any] = {"name": before.name or Path(source).stem or "run"}
+    if recipes.files:
+        update |= {
+            "home": str(recipes.home),
+            "recipes": recipes.files,
+            "recipe_values": recipes.values,
+        }
+    return before.model_copy(update=update)

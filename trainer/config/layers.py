@@ -1,0 +1,122 @@
+"""Layers of config, and how a later one wins over an earlier one."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.config.targets import spelled_out
+from trainer.config.values import MISSING, Edit, ItemEdits
+from trainer.errors import Problem
+from trainer.schema.checks import RIVALS
+from trainer.schema.shape import ROOT, Key, Shape, Tree, dotted, leaves, value_at, within
+
+COMMAND_LINE = "command line"
+SAVED = "saved config"
+
+
+@dataclass(frozen=True)
+class Layer:
+    values: Tree
+    origin: str
+
+
+@dataclass
+class Stack:
+    """The layers so far, merged, with the origin of each key."""
+
+    tree: Tree = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    chosen: set[str] = field(default_factory=set)
+    """The keys of a saved config that the user stated. The rest are defaults, spelled out."""
+
+    def push(self, *layers: Layer) -> "Stack":
+        for layer in layers:
+            for name, rival in RIVALS.items():
+                if layer.values.get(name) not in (None, Edit.RESET):
+                    self._forget(self.tree, (rival,))
+            self._merge(self.tree, layer.values, ROOT, (), layer.origin)
+        return self
+
+    def fill(self, layer: Layer) -> None:
+        """Set the keys that no layer has set, or that one has reset."""
+        for key, value in leaves(layer.values):
+            parents = (value_at(self.tree, key[:length], {}) for length in range(len(key)))
+            if key not in self.origins and all(isinstance(node, dict) for node in parents):
+                self.push(Layer(nested(key, value), layer.origin))
+
+    def _merge(self, node: Tree, update: Tree, shape: Shape, at: Key, origin: str) -> None:
+        update = spelled_out(update, node, shape)
+        if isinstance(update.get("type"), str):
+            self._drop_foreign_keys(node, update["type"], shape, at)
+        elif update.get("type") is Edit.RESET and self.origins.get((*at, "type")) == SAVED:
+            self._forget_defaults(node, at)
+            self._drop_foreign_keys(node, shape.default_type or "", shape, at)
+        for name, value in update.items():
+            key, child = (*at, name), shape.child(name)
+            if value is Edit.RESET:
+                self._forget(node, key)
+            # As in Hydra, a file's `???` asks for a value, and leaves one that is there.
+            elif value != MISSING or node.get(name) is None or origin == COMMAND_LINE:
+                node[name] = self._merged(node.get(name), value, child, key, origin)
+
+    def _merged(self, old: Any, new: Any, shape: Shape, key: Key, origin: str) -> Any:
+        self.origins[key] = origin
+        if isinstance(new, ItemEdits):
+            return self._edit_items(old, new, shape, key, origin)
+        if isinstance(new, dict):
+            node = old if isinstance(old, dict) else {}
+            self._merge(node, new, shape, key, origin)
+            return node
+        if isinstance(new, list):
+            return [
+                self._merged(None, item, shape.child(str(index)), (*key, str(index)), origin)
+                for index, item in enumerate(new)
+            ]
+        return new
+
+    def _edit_items(self, old: Any, edits: Tree, shape: Shape, key: Key, origin: str) -> Any:
+        items = copy.deepcopy(shape.default) if old is None else old
+        items = items if isinstance(items, list) else []
+        for index, value in edits.items():
+            at = (*key, index)
+            if len(index) < 10 and int(index) < len(items):
+                item = self._merged(items[int(index)], value, shape.child(index), at, origin)
+                items[int(index)] = item
+            else:
+                reason = f"There is no such item: the list has {len(items)}, counted from 0."
+                self.problems.append(Problem(f"{dotted(at)} ({origin})", reason))
+        return items
+
+    def _drop_foreign_keys(self, node: Tree, new_type: str, shape: Shape, at: Key) -> None:
+        old_type, from_run = node.get("type"), self.origins.get((*at, "type")) == SAVED
+        if new_type not in shape.types or (new_type == old_type and not from_run):
+            return
+        if from_run and new_type != old_type:
+            self._forget_defaults(node, at)
+        kept = shape.types[new_type].model_fields
+        # A key that no type has is a typo, and stays to be refused.
+        dropped = [(*at, name) for name in node if name in shape.names and name not in kept]
+        if dropped:
+            listed = ", ".join(f"{dotted(key)} ({self.origins[key]})" for key in dropped)
+            self.notices.append(f"{dotted(at)}={new_type} drops {listed}")
+        for key in dropped:
+            self._forget(node, key)
+
+    def _forget_defaults(self, node: Tree, at: Key) -> None:
+        """A saved config holds the defaults of its type, which nobody chose for another."""
+        for key in [(*at, name) for name in node]:
+            stated = any(f"{name}.".startswith(f"{dotted(key)}.") for name in self.chosen)
+            if self.origins[key] == SAVED and not stated:
+                self._forget(node, key)
+
+    def _forget(self, node: Tree, key: Key) -> None:
+        if node.pop(key[-1], Edit.RESET) is not Edit.RESET:
+            self.origins = {k: origin for k, origin in self.origins.items() if not within(k, key)}
+
+
+def nested(key: Key, value: Any) -> Any:
+    for name in reversed(key):
+        value = {name: value}
+    return value

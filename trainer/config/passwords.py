@@ -1,0 +1,64 @@
+"""The secrets of a config: a run stores none, so a later command may have to give them again."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from trainer.config.references import Resolved
+from trainer.errors import Problem
+from trainer.schema import redaction
+from trainer.schema.base import Role
+from trainer.schema.checks import TRAINING_MODES
+from trainer.schema.run import RunSpec
+from trainer.schema.secrets import HIDDEN, concealed, passwords
+from trainer.schema.shape import Key, dotted, leaves, shape_at, value_at, within
+
+_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
+_ONLY_RECORDED = (
+    ("checkpoint", "metadata"),
+    ("callbacks", "mlflow", "run_name"),
+    ("callbacks", "mlflow", "tags"),
+    ("callbacks", "prometheus", "labels"),
+    ("callbacks", "summary", "fields"),
+)
+
+
+def register_secrets(resolved: Resolved) -> None:
+    """Keep them out of messages. Paths and a class's arguments are the values that may hold one."""
+    spellings = [
+        text
+        for key, text in resolved.unresolved.items()
+        if ("args" in key or shape_at(key).path) and shape_at(key).role is not Role.INVOCATION
+    ]
+    redaction.register(resolved.tree, _VARIABLE.findall("".join(spellings)))
+
+
+def missing_passwords(spec: RunSpec) -> Iterator[Problem]:
+    """Those that were hidden when the config was saved, and that this command needs."""
+    for key, text in passwords(spec.model_dump(mode="json")):
+        if text == HIDDEN and _is_needed(spec, key):
+            yield Problem(
+                dotted(key),
+                "A run does not store passwords. Give this key again, with its password.\n"
+                "If you write the password as ${oc.env:NAME}, a resume reads it from there.",
+            )
+
+
+def for_recording(spec: RunSpec, unresolved: Mapping[Key, str]) -> RunSpec:
+    """With the values that are only recorded as they were spelled, and without passwords."""
+    tree = spec.model_dump(mode="json")
+    for key, value in list(leaves(tree)):
+        if _is_only_recorded(key):
+            value_at(tree, key[:-1])[key[-1]] = concealed(unresolved.get(key, value), key)
+    return RunSpec.model_validate(tree)
+
+
+def _is_only_recorded(key: Key) -> bool:
+    return any(within(key, recorded) for recorded in _ONLY_RECORDED)
+
+
+def _is_needed(spec: RunSpec, key: Key) -> bool:
+    if spec.mode in TRAINING_MODES:
+        return not _is_only_recorded(key)
+    if key[0] == "data":
+        return spec.mode == "eval" and spec.input is None
+    return key[:2] == ("model", "args") and spec.mode in ("eval", "predict", "export")

@@ -1,0 +1,166 @@
+"""`${...}`: another key's value, `${oc.env:NAME}` or `${shipped:FILE}`."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.config.library import SHIPPED
+from trainer.config.values import MISSING, MISSING_OR_ESCAPED, Bare, Reference, interpret
+from trainer.errors import Problem, did_you_mean
+from trainer.schema.shape import Key, Tree, all_keys, dotted, shape_at, value_at
+from trainer.schema.wording import spelled
+
+MAX_LENGTH = 10_000
+MAX_CHAIN = 16
+RESOLVERS = ("oc.env", "oc.decode", "shipped")
+
+_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
+_KEY = re.compile(r"(?<!\\)((?:\\\\)*)\$\{\s*(\.*)([\w.]+)\s*\}")
+_RESOLVER = re.compile(r"\s*([\w.]+):")
+_ABSENT = object()
+_AS_TEXT = "\nFor plain text, write \\${."
+
+
+def escaped(text: str) -> str:
+    """`text`, spelled so that no `${` in it is resolved."""
+    return _OPENING.sub(lambda match: match[1] * 2 + r"\${", text)
+
+
+def unescaped(text: str) -> str:
+    if MISSING_OR_ESCAPED.fullmatch(text):
+        return text.removeprefix("\\")
+    return _OPENING.sub(lambda match: "\\" * (len(match[1]) // 2) + "${", text)
+
+
+def resolvers_in(text: str) -> list[str]:
+    """The resolver of each `${` that is not escaped; empty text where it names none."""
+    starts = [match.end() for match in _OPENING.finditer(text) if len(match[1]) % 2 == 0]
+    return [match[1] if (match := _RESOLVER.match(text, start)) else "" for start in starts]
+
+
+@dataclass
+class Resolved:
+    tree: Tree = field(default_factory=dict)
+    unresolved: dict[Key, str] = field(default_factory=dict)
+    """The spelling of each value that depends on the machine, and so is saved as it was given."""
+    failures: dict[Key, Problem] = field(default_factory=dict)
+    """These keys are left out of `tree`."""
+
+
+def resolve(tree: Tree) -> Resolved:
+    resolved = Resolved()
+    inliner = _Inliner(tree)
+
+    def visit(value: Any, key: Key) -> Any:
+        try:
+            if isinstance(value, Reference):
+                value = inliner.inlined(value, key)
+            if isinstance(value, Reference):
+                resolved.unresolved[key] = str(value)
+                return _evaluate(value, key)
+        except ValueError as error:
+            resolved.failures[key] = Problem(dotted(key), str(error))
+            return _ABSENT
+        if isinstance(value, dict):
+            node = {name: visit(item, (*key, name)) for name, item in value.items()}
+            return {name: item for name, item in node.items() if item is not _ABSENT}
+        if isinstance(value, list):
+            items = [visit(item, (*key, str(index))) for index, item in enumerate(value)]
+            return _ABSENT if _ABSENT in items else items
+        return value
+
+    resolved.tree = visit(tree, ())
+    return resolved
+
+
+class _Inliner:
+    """Replaces references to keys, which may be at their defaults, and leaves the resolvers."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.chain: list[Key] = []
+        self.known: dict[Key, Any] = {}
+
+    def inlined(self, text: str, key: Key) -> Any:
+        if text == MISSING:
+            raise _missing(key)
+        whole = _KEY.fullmatch(text)
+        if whole and not whole[1]:
+            value = self._target(whole, key)
+            as_text = shape_at(key).takes(str) and not shape_at(key).takes(int, float)
+            return spelled(value) if as_text and isinstance(value, int | float) else value
+
+        def substitute(match: re.Match[str]) -> str:
+            value = self._target(match, key)
+            return match[1] + (value if isinstance(value, Reference) else escaped(spelled(value)))
+
+        text = _KEY.sub(substitute, text)
+        if len(text) > MAX_LENGTH:
+            raise ValueError(f"It expands to more than {MAX_LENGTH:,} characters.")
+        return Reference(text) if resolvers_in(text) else _plain(unescaped(text), key)
+
+    def _target(self, match: re.Match[str], key: Key) -> Any:
+        base = key[: -len(match[2])] if match[2] else ()
+        target = (*base, *match[3].split("."))
+        if target not in self.known:
+            if target in self.chain or len(self.chain) >= MAX_CHAIN:
+                raise ValueError("Its references go round in a circle, or too deep.")
+            self.chain.append(target)
+            try:
+                self.known[target] = self._value(target)
+            finally:
+                self.chain.pop()
+        return self.known[target]
+
+    def _value(self, key: Key) -> Any:
+        value, shape = value_at(self.tree, key, _ABSENT), shape_at(key, self.tree)
+        if value is _ABSENT and shape.field is None:
+            hint = did_you_mean(dotted(key), map(dotted, all_keys()))
+            raise ValueError(f"It refers to {dotted(key)}, which is not a key.{hint}{_AS_TEXT}")
+        value = shape.dumped_default if value is _ABSENT else value
+        items = value if isinstance(value, list) else []
+        if shape.nodes or any(isinstance(v, dict | list) for v in items) or isinstance(value, dict):
+            raise ValueError(f"It refers to {dotted(key)}, which is not a single value.")
+        if items:
+            if any(isinstance(item, Reference) for item in items):
+                raise ValueError(f"It refers to {dotted(key)}, a list that holds references.")
+            return items
+        return self.inlined(value, key) if isinstance(value, Reference) else value
+
+
+def _evaluate(text: str, key: Key) -> Any:
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    if not set(resolvers_in(text)) <= set(RESOLVERS):
+        raise ValueError("A reference is ${KEY}, ${oc.env:NAME} or ${shipped:FILE}." + _AS_TEXT)
+    OmegaConf.register_new_resolver("shipped", _shipped, replace=True)
+    try:
+        node: Any = OmegaConf.to_container(OmegaConf.create({"value": str(text)}), resolve=True)
+    except (OmegaConfBaseException, RecursionError) as error:
+        detail = str(error).splitlines()[0].rpartition("resolving interpolation: ")[2].strip('".')
+        raise ValueError(f"It cannot be resolved: {detail}.") from None
+    value = node["value"]
+    if not isinstance(value, str):
+        return value
+    if value == MISSING:
+        raise _missing(key)
+    # A variable holds text, which is read as if it had been typed, but never resolved again.
+    return value if "${" in value else interpret(Bare(value), shape_at(key))
+
+
+def _plain(text: str, key: Key) -> Any:
+    """One text stands for a list of one, where the key takes only lists."""
+    shape = shape_at(key)
+    return [text] if shape.item and not shape.scalars and text not in shape.choices else text
+
+
+def _missing(key: Key) -> ValueError:
+    return ValueError(f"{MISSING} stands for a value that must be given: {dotted(key)}=VALUE.")
+
+
+def _shipped(name: str) -> str:
+    files = {file.name: file for file in (SHIPPED / "recipes" / "data").iterdir()}
+    if name not in files:
+        raise ValueError(f"no file {name} is shipped; there are {', '.join(sorted(files))}")
+    return str(files[name])

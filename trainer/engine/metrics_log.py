@@ -1,0 +1,74 @@
+"""The rows of `metrics.jsonl`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer.engine.timeline import Timeline
+from trainer.optim.schedules import Schedule
+from trainer.rundir.files import finite_or_none
+from trainer.rundir.logs import Row
+from trainer.schema.interval import Interval
+from trainer.state import Progress
+
+
+class MetricsLog:
+    """Losses are added up step by step, so no row depends on where sinks were cut."""
+
+    def __init__(
+        self,
+        every: Interval,
+        timeline: Timeline,
+        schedule: Schedule,
+        lr: float,
+        terms: Sequence[str] = (),
+    ) -> None:
+        self._every = every
+        self._timeline = timeline
+        self._schedule = schedule
+        self._lr = lr
+        self._terms = terms
+
+    def book(self, progress: Progress, losses: Sequence[Sequence[float]]) -> list[Row]:
+        """Advance a step for each (sum, count, terms). The last row is left to `settle`."""
+        rows = []
+        last = progress.step + len(losses)
+        due = self._timeline.next_due(self._every, progress.step)
+        for total, count, *terms in losses:
+            progress.step += 1
+            progress.loss_sum += total
+            progress.loss_count += count
+            for name, term in zip(self._terms, terms, strict=False):  # a skipped step has none
+                before = progress.term_sums.get(name, 0.0)
+                progress.term_sums[name] = None if before is None else finite_or_none(before + term)
+            if progress.step == due != last:
+                rows.append(self._row(progress.step) | self._take_loss(progress, reset=True))
+                due = self._timeline.next_due(self._every, progress.step)
+        if losses:
+            progress.position = self._timeline.position(last)
+            progress.settled = False
+        return rows
+
+    def settle(
+        self, progress: Progress, metrics: Mapping[str, Any], asked: bool, closing: bool
+    ) -> list[Row]:
+        """The row of the present step, if it has anything to say."""
+        due = asked or self._timeline.is_due(self._every, progress.step)
+        # A closing row leaves the sums alone: trained further, the run logs what a long one would.
+        loss = self._take_loss(progress, reset=due) if due or closing else {}
+        numbers = {
+            name: value for name, value in metrics.items() if not isinstance(value, list | dict)
+        }
+        return [self._row(progress.step) | loss | numbers] if loss or numbers else []
+
+    def _row(self, step: int) -> Row:
+        lr = self._lr * self._schedule(step)
+        return {"step": step, "epoch": self._timeline.epoch(step), "lr": lr}
+
+    def _take_loss(self, progress: Progress, reset: bool) -> Row:
+        sums, count = {"loss": progress.loss_sum, **progress.term_sums}, progress.loss_count
+        if reset:
+            progress.loss_sum = progress.loss_count = 0.0
+            progress.term_sums = {}
+        if not count:
+            return {}
+        return {f"train/{name}": total and total / count for name, total in sums.items()}

@@ -1,0 +1,1 @@
+"""Using a trained model: from records to answers and generated text."""

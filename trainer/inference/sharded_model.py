@@ -1,0 +1,111 @@
+"""`mode=eval` and `mode=predict` under a layout: this process is rank 0, and forks the others."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
+
+from trainer.builder.preprocessing_file import load_preprocessing
+from trainer.builder.sharded_assembly import warm_up
+from trainer.builder.trained import Opened
+from trainer.checkpoint.sources import KeyFile
+from trainer.errors import EXIT_FAILED, InputError, RunError
+from trainer.inference.sharded_weights import partition_to_serve, read_own_slices
+from trainer.parallel.partition import Partition
+from trainer.parallel.serving import Serving
+from trainer.rundir.paths import RunDir
+from trainer.runtime.device import choose_device, occupy
+from trainer.runtime.group import GroupBrokenError
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.runtime.peers import Peers
+from trainer.schema.run import RunSpec
+from trainer.supervisor.host import LOOPBACK
+from trainer.tasks import build_task
+
+
+@contextlib.contextmanager
+def open_sharded(spec: RunSpec) -> Iterator[Opened]:
+    """The model of `run_dir`, on the workers of `spec.parallel`."""
+    assert spec.run_dir is not None
+    torch.set_num_threads(1)  # a thread pool would not survive a fork
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # nor would CUDA
+    ranks = spec.parallel.ranks
+    kind = choose_device(spec.device, ranks).type
+    fitted = load_preprocessing(RunDir(spec.run_dir), KeyFile(spec.checkpoint.key_file))
+    task = build_task(spec.task, fitted.info)
+    partition = partition_to_serve(spec, fitted, task)
+    warm_up(partition)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        meeting = spec, partition, kind, Path(folder, "store")
+        context = multiprocessing.get_context("fork")
+        others = [context.Process(target=_serve, args=(*meeting, n)) for n in range(1, ranks)]
+        for process in others:
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        group = Peers(0, ranks, Heartbeat())
+        watcher = threading.Thread(target=_watch, args=(others, group), daemon=True)
+        watcher.start()
+        stack.callback(_leave, group)
+        try:
+            serving, device, description = _join(*meeting, group)
+            description += f", split among {ranks} workers"
+            yield Opened(serving.forward, device, task, fitted, description)
+        except GroupBrokenError:
+            raise RunError("A worker that held a part of the model has ended.") from None
+
+
+def _join(
+    spec: RunSpec, partition: Partition, kind: str, store: Path, group: Peers
+) -> tuple[Serving, torch.device, str]:
+    device = occupy(kind, group.rank, int(spec.threads))
+    group.connect(FileStore(str(store)), LOOPBACK, device)
+    slices, description = read_own_slices(spec, partition, group)
+    return Serving(partition, slices, group, device), device, description
+
+
+def _serve(spec: RunSpec, partition: Partition, kind: str, store: Path, rank: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        _join(spec, partition, kind, store, Peers(rank, spec.parallel.ranks, Heartbeat()))[
+            0
+        ].serve()
+    except (InputError, RunError):
+        signal.pause()  # rank 0 has the same error, and would take an exit for a lost worker
+    except GroupBrokenError:
+        pass
+    except Exception as error:
+        print(f"Worker {rank}: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    os._exit(EXIT_FAILED)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(EXIT_FAILED)
+
+
+def _watch(others: list[BaseProcess], group: Peers) -> None:
+    """Gloo tells only a dead rank's neighbours."""
+    wait([process.sentinel for process in others])
+    if not group.interrupted:
+        group.interrupt()
+
+
+def _leave(group: Peers) -> None:
+    group.close()
+    if dist.is_initialized():
+        dist.destroy_process_group()

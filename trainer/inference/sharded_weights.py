@@ -1,0 +1,63 @@
+"""A run's model, opened for use under a layout. No rank holds more than its slices."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from trainer.builder.sharding import meta_model_for, partition_for
+from trainer.checkpoint.regions import Slice
+from trainer.checkpoint.result import Which, read_weights
+from trainer.data import Preprocessing
+from trainer.errors import InputError, Problem, RunError
+from trainer.parallel.partition import Partition
+from trainer.rundir.paths import RunDir
+from trainer.runtime.collectives import poll
+from trainer.runtime.group import Group
+from trainer.schema.run import RunSpec
+from trainer.signature import Field
+from trainer.tasks import Task
+
+_ATTEMPTS = 5
+
+
+def partition_to_serve(spec: RunSpec, fitted: Preprocessing, task: Task) -> Partition:
+    fields = dict(task.data.inputs)
+    if target := task.data.target:
+        fields[target.field] = Field(target.shape, "int64" if target.classes else "float32")
+    batch = {n: torch.ones(2, *f.shape, dtype=getattr(torch, f.dtype)) for n, f in fields.items()}
+    return partition_for(spec, meta_model_for(spec, fitted, task, batch), spec.parallel.ranks)
+
+
+def read_own_slices(
+    spec: RunSpec, partition: Partition, group: Group
+) -> tuple[dict[str, Tensor], str]:
+    """Collective: this rank's part of `weights`, and in words which they are. All fail alike."""
+    assert spec.run_dir is not None
+    run, which = RunDir(spec.run_dir), cast(Which, spec.weights)
+    slices = {
+        name: Slice(placement.shape, region)
+        for name, placement in partition.placements.items()
+        if (region := placement.region(partition.mesh, group.rank)) is not None
+    }
+    for _ in range(_ATTEMPTS):
+        tensors, outcome = dict[str, Tensor](), dict[str, object]()
+        try:
+            tensors, words = read_weights(run, spec.checkpoint, which, slices, spec.ema.delivered)
+            outcome["read"] = words
+        except InputError as error:
+            outcome["problems"] = [vars(problem) for problem in error.problems]
+        except RunError as error:
+            outcome["failure"] = str(error)
+        outcomes = poll(group, outcome)
+        for found in outcomes:
+            if "problems" in found:
+                raise InputError(*(Problem(**problem) for problem in found["problems"]))
+            if "failure" in found:
+                raise RunError(found["failure"])
+        # A live run may have saved in between, or a file that only some ranks open is damaged.
+        if len(read := sorted({found["read"] for found in outcomes})) == 1:
+            return tensors, read[0]
+    raise RunError(
+        f"The workers found different weights: {' and '.join(read)}. Choose with weights=STEP."
+    )

@@ -1,0 +1,17 @@
+"""Where a model comes apart."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ParallelPlan:
+    """Patterns of module names, as in `parallel.columns`, `parallel.rows` and `parallel.layers`."""
+
+    columns: Sequence[str] = ()
+    rows: Sequence[str] = ()
+    layers: Sequence[str] = ()
+    fused: Mapping[str, int] = field(default_factory=dict)
+    """The column layers that hold several projections end to end, with their number."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """By config key, what the tensor degree must divide besides the layers' widths."""

@@ -1,0 +1,129 @@
+"""A copy of some of the state in one buffer, to keep in memory or to send to other ranks."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.tensors import untie
+from trainer.engine.shard_checksum import word_sum
+from trainer.runtime.collectives import announce, hear, raw, tell
+from trainer.runtime.group import Group
+from trainer.state import Snapshot
+
+_ALIGNMENT = 8
+_PARCEL_BYTES = 4 * 2**20
+
+Outline = Mapping[str, Any]
+"""By name, a tensor's type and shape, or the name that it is tied to. It is plain JSON."""
+
+
+def checksum(snapshot: Snapshot) -> int:
+    """Differs whenever a single bit does."""
+    return digest([tensor_sums(snapshot), snapshot.progress])
+
+
+def tensor_sums(snapshot: Snapshot) -> list[int]:
+    return [int(word_sum(tensor)) for tensor in snapshot.tensors.values()]
+
+
+def digest(value: object) -> int:
+    """Of any JSON value, and small enough for an int64 tensor."""
+    text = json.dumps(value, sort_keys=True)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+
+
+def outline(snapshot: Snapshot) -> Outline:
+    tied = untie(snapshot.tensors)[1]
+    return {
+        name: tied.get(name) or (str(tensor.dtype).removeprefix("torch."), tensor.shape)
+        for name, tensor in snapshot.tensors.items()
+    }
+
+
+class SnapshotBuffer:
+    """It lives in host memory, so it outlasts a fault of the device's."""
+
+    def __init__(self, contents: Outline) -> None:
+        like = {
+            name: torch.empty(form[1], dtype=getattr(torch, form[0]), device="meta")
+            for name, form in contents.items()
+            if not isinstance(form, str)
+        }
+        sizes = [_room_for(tensor) for tensor in like.values()]
+        self._bytes = torch.empty(sum(sizes), dtype=torch.uint8)
+        self._distinct = {
+            name: piece[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for (name, tensor), piece in zip(like.items(), self._bytes.split(sizes), strict=True)
+        }
+        self._tensors = {
+            name: self._distinct[form if isinstance(form, str) else name]
+            for name, form in contents.items()
+        }
+        self._progress = ""
+        self._checksum = 0
+
+    @property
+    def intact(self) -> bool:
+        return checksum(self.snapshot()) == self._checksum
+
+    def fill(self, snapshot: Snapshot, its_checksum: int) -> None:
+        for name, tensor in self._distinct.items():
+            tensor.copy_(snapshot.tensors[name])
+        self._progress, self._checksum = json.dumps(snapshot.progress), its_checksum
+
+    def snapshot(self) -> Snapshot:
+        progress = json.loads(self._progress)
+        return Snapshot(progress["step"], self._tensors, progress)
+
+    def broadcast(self, group: Group, source: int) -> None:
+        """Every rank's capsule becomes that of `source`. If this fails, the others are garbage."""
+        self._progress, self._checksum = announce(group, [self._progress, self._checksum], source)
+        group.broadcast(self._bytes, source)
+
+    @staticmethod
+    def send(snapshot: Snapshot, its_checksum: int, group: Group, rank: int) -> None:
+        """A parcel at a time, so that the sender needs no copy of the whole."""
+        contents = outline(snapshot)
+        tell(group, [contents, json.dumps(snapshot.progress), its_checksum], rank)
+        distinct = [
+            t for name, t in snapshot.tensors.items() if not isinstance(contents[name], str)
+        ]
+        for parcel in _parcels(distinct):
+            pieces = []
+            for tensor in parcel:
+                padding = torch.zeros(_room_for(tensor) - tensor.nbytes, dtype=torch.uint8)
+                pieces += [raw(tensor.cpu().contiguous()), padding]
+            group.send(torch.cat(pieces[:-1]) if len(parcel) > 1 else pieces[0], rank)
+
+    @staticmethod
+    def receive(group: Group, rank: int) -> "SnapshotBuffer":
+        contents, *rest = hear(group, rank)
+        buffer = SnapshotBuffer(contents)
+        buffer._progress, buffer._checksum = rest
+        start = 0
+        for *others, last in _parcels(buffer._distinct.values()):
+            last_start = start + sum(map(_room_for, others))
+            group.receive(buffer._bytes[start : last_start + last.nbytes], rank)
+            start = last_start + _room_for(last)
+        return buffer
+
+
+def _room_for(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+
+
+def _parcels(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Small tensors travel together, as each transfer waits for both ranks."""
+    parcels: list[list[Tensor]] = []
+    room = 0
+    for tensor in filter(Tensor.numel, tensors):
+        if tensor.nbytes > room:
+            parcels.append([])
+            room = _PARCEL_BYTES
+        parcels[-1].append(tensor)
+        room -= tensor.nbytes
+    return parcels

@@ -1,0 +1,24 @@
+"""`data=arrays`."""
+
+from typing import Literal
+
+from trainer.schema.base import Text
+from trainer.schema.data.parted import PartedDataSpec
+
+
+class ArraysSpec(PartedDataSpec):
+    """Arrays in npy, npz or safetensors files, with an example along the first axis."""
+
+    type: Literal["arrays"] = "arrays"
+
+    inputs: Text | None = None
+    """The name of the array of inputs, if it is not a usual one such as `x` or `X_train`."""
+
+    label: Text | None = None
+    """The name of the array of labels, likewise. An npy file lies beside that of the inputs."""
+
+    normalize: bool | Literal["last_axis"] = True
+    """Standardize by the training split: each number of a vector apart, larger examples whole.
+
+    `last_axis` goes by each index of the last axis, as suits time × sensors.
+    """

@@ -1,0 +1,40 @@
+"""`data=images`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainer.schema.base import Auto, Count, Natural, Role, Text
+from trainer.schema.data.parted import PartedDataSpec
+from trainer.schema.data.reading import ReadingSpec
+
+MAX_SIDE = 2048
+
+Side = Annotated[Count, Field(le=MAX_SIDE)]
+
+
+class ImagesSpec(ReadingSpec, PartedDataSpec):
+    """Pictures: a folder per class, a table of paths, or IDX files."""
+
+    type: Literal["images"] = "images"
+
+    label: Text | None = None
+    """For a table of paths: the column to predict."""
+
+    image: Text | None = None
+    """For a table of paths: their column. By default, the one that holds names of pictures."""
+
+    layout: Annotated[Literal["auto", "classes"], Role.NEUTRAL] = "auto"
+    """`classes`: each subfolder is a class, even one that looks like masks, or like `train`."""
+
+    size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | Auto = "auto"
+    """A side, or `[height, width]`. `auto`: the model's own, or the median, at most 128."""
+
+    channels: Literal["auto", 1, 3] = "auto"
+    """1 is grey and 3 is colour. `auto` is grey if every picture is stored so."""
+
+    crop: Annotated[Natural, Field(lt=MAX_SIDE)] = 0
+    """In training, each picture is cropped at a random shift of up to this many pixels."""
+
+    flip: bool = False
+    """In training, half of the pictures are mirrored left to right."""

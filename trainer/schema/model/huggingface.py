@@ -1,0 +1,35 @@
+"""`model=huggingface`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainer.schema.base import Count, Spec, Text
+from trainer.schema.model.base import BaseModelSpec
+
+
+class LoraSpec(Spec):
+    """Train low-rank additions to some layers, and a classifier's head. The rest is frozen."""
+
+    rank: Annotated[Count, Field(le=4096)] = 8
+    """The inner width of each addition."""
+
+    alpha: Count = 16
+    """An addition is scaled by `alpha / rank`."""
+
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The share of an addition's inputs that is zeroed in training."""
+
+    targets: list[Text] = Field(default_factory=list)
+    """Endings of layer names, such as `c_attn`. By default, every dense layer below the head."""
+
+
+class HuggingFaceSpec(BaseModelSpec):
+    """A pretrained model, with a head for the task. Needs the extra `huggingface`."""
+
+    type: Literal["huggingface"] = "huggingface"
+
+    name: Text | None = None
+    """A model on the Hugging Face Hub, or a folder. A resume does not read it."""
+
+    lora: LoraSpec | None = None

@@ -1,0 +1,17 @@
+"""`model=sequential`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from trainer.schema.model.base import BaseModelSpec
+from trainer.schema.model.layers import LayerSpec
+
+
+class SequentialSpec(BaseModelSpec):
+    """Layers of your choice, one after another. What each takes in is inferred."""
+
+    type: Literal["sequential"] = "sequential"
+
+    layers: list[LayerSpec] = Field(default_factory=list, max_length=1000)
+    """In order. `relu` is short for `{type: relu}`."""

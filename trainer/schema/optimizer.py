@@ -1,0 +1,128 @@
+"""`optimizer`: the update rule. The rules and their defaults are PyTorch's, unless noted."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trainer.schema.base import Role, Spec, Text
+from trainer.schema.custom import CustomSpec
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class GroupSpec(Spec):
+    """Other settings for some parameters."""
+
+    match: Text
+    """A pattern of parameter names, such as `*.bias`. It must match at least one."""
+
+    lr: float | None = Field(default=None, ge=0)
+    """In place of `optimizer.lr`. The schedule scales it too."""
+
+    weight_decay: float | None = Field(default=None, ge=0)
+    """In place of `optimizer.weight_decay`."""
+
+
+class BaseOptimizerSpec(Spec):
+    lr: float = Field(default=1e-3, gt=0)
+    """The learning rate at the schedule's peak. A model may bring its own default."""
+
+    weight_decay: float = Field(default=0.0, ge=0)
+    """Added to the gradient, as an L2 penalty."""
+
+    clip_norm: float | None = Field(default=None, gt=0)
+    """Scale the whole gradient down to this norm when it is longer."""
+
+    groups: list[GroupSpec] = Field(default_factory=list)
+    """Settings by parameter name. A parameter belongs to the first group that matches it."""
+
+
+class BaseAdamSpec(BaseOptimizerSpec):
+    betas: list[Decay] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
+    """Decay rates of the gradient's running mean and of its square's."""
+
+    eps: float = Field(default=1e-8, gt=0)
+    """Added to the denominator."""
+
+
+class AdamWSpec(BaseAdamSpec):
+    """Adam with decoupled weight decay."""
+
+    type: Annotated[Literal["adamw"], Role.FIXED] = "adamw"
+
+    weight_decay: float = Field(default=0.01, ge=0)
+    """Each step shrinks the weights by `lr * weight_decay`."""
+
+
+class AdamSpec(BaseAdamSpec):
+    """Adam."""
+
+    type: Annotated[Literal["adam"], Role.FIXED] = "adam"
+
+
+class SgdSpec(BaseOptimizerSpec):
+    """Stochastic gradient descent."""
+
+    type: Annotated[Literal["sgd"], Role.FIXED] = "sgd"
+
+    lr: float = Field(default=0.01, gt=0)
+    """The learning rate at the schedule's peak. PyTorch's default is 0.001."""
+
+    momentum: Decay = 0.0
+    """The share of the last update that carries over."""
+
+    nesterov: bool = False
+    """Use Nesterov's form of momentum."""
+
+    @model_validator(mode="after")
+    def _nesterov_needs_momentum(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs momentum. Set optimizer.momentum=0.9, for example.")
+        return self
+
+
+class RmspropSpec(BaseOptimizerSpec):
+    """RMSprop."""
+
+    type: Annotated[Literal["rmsprop"], Role.FIXED] = "rmsprop"
+
+    lr: float = Field(default=1e-3, gt=0)
+    """The learning rate at the schedule's peak. PyTorch's default is 0.01."""
+
+    alpha: Decay = 0.99
+    """Decay rate of the squared gradient's running mean."""
+
+    momentum: Decay = 0.0
+    """The share of the last update that carries over."""
+
+    eps: float = Field(default=1e-8, gt=0)
+    """Added to the denominator."""
+
+
+class AdagradSpec(BaseOptimizerSpec):
+    """Adagrad."""
+
+    type: Annotated[Literal["adagrad"], Role.FIXED] = "adagrad"
+
+    lr: float = Field(default=0.01, gt=0)
+    """The learning rate at the schedule's peak."""
+
+    eps: float = Field(default=1e-10, gt=0)
+    """Added to the denominator."""
+
+
+class CustomOptimizerSpec(CustomSpec):
+    """A third-party `torch.optim.Optimizer`, named by `optimizer._target_`. It runs eagerly."""
+
+    lr: float = Field(default=1e-3, gt=0)
+    """The learning rate at the schedule's peak."""
+
+    clip_norm: float | None = Field(default=None, gt=0)
+    """Scale the whole gradient down to this norm when it is longer."""
+
+    groups: Annotated[list[GroupSpec], Role.FIXED] = Field(default_factory=list)
+    """Settings by parameter name. A parameter belongs to the first group that matches it."""
+
+
+RuleSpec = AdamWSpec | AdamSpec | SgdSpec | RmspropSpec | AdagradSpec
+OptimizerSpec = Annotated[RuleSpec | CustomOptimizerSpec, Field(discriminator="type")]

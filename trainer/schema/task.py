@@ -1,0 +1,145 @@
+"""`task` and `objective`: what is learnt, and how it is judged.
+
+Each type of task is built by the module of its name in `trainer.tasks`.
+"""
+
+from typing import Annotated, ClassVar, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from trainer.schema.base import Auto, Role, Spec, Text
+from trainer.schema.custom import CustomSpec, TargetSpec
+
+# YAML reads the class `1` as a number.
+_ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+ClassWeights = Literal["balanced"] | dict[_ClassName, Annotated[float, Field(ge=1e-6, le=1e6)]]
+
+
+class LabelRequest(NamedTuple):
+    """What a task asks of the data's label."""
+
+    kind: str = "auto"
+    """`classification`, `multilabel`, `regression`, `language_model`, or `auto` to infer it."""
+    required: bool = True
+    scaled: bool = True
+    """Whether a numeric label is standardized. Code of the user's gets it in its own units."""
+
+
+class LossSpec(TargetSpec):
+    """A `torch.nn` loss, or a function `(outputs, targets)` that gives each example a number."""
+
+
+class MetricSpec(TargetSpec):
+    """A function `(y_true, y_pred)`, or `(y_true, y_score)` for probabilities."""
+
+    name: Annotated[str, Field(pattern=r"^[\w.@-]+$")] | None = None
+    """What it is logged as. By default, the function's name."""
+
+    probabilities: Auto | bool = "auto"
+    """Whether it takes probabilities. `auto` goes by the name of its second argument."""
+
+
+class BaseTaskSpec(Spec):
+    label: ClassVar[LabelRequest] = LabelRequest()
+
+    @property
+    def label_request(self) -> LabelRequest:
+        return self.label
+
+
+class SupervisedSpec(BaseTaskSpec):
+    """What every task has that compares a model's outputs with a label."""
+
+    loss: Literal["auto", "cross_entropy", "focal", "mse", "mae", "huber"] | LossSpec = "auto"
+    """`auto` is `cross_entropy` for classes and `mse` for numbers. `_target_` names your own."""
+
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """For `cross_entropy`: the share of each label that is spread evenly over all classes."""
+
+    focal_gamma: Annotated[float, Field(ge=0, le=100)] = 2.0
+    """For `focal`: an example's cross-entropy is multiplied by `(1 - p)` to this power."""
+
+    class_weights: ClassWeights | None = None
+    """Weights in the loss: `balanced`, or by class, as in `{fraud: 10}`, with 1 for the rest."""
+
+    metrics: Annotated[list[Text | MetricSpec] | Auto, Role.NEUTRAL] = "auto"
+    """What each evaluation reports besides the loss. `auto` adds some that show a rare class."""
+
+    positive_class: Annotated[_ClassName | None, Role.NEUTRAL] = None
+    """Of two classes, the one that `precision`, `recall`, `f1` and `average_precision` are about.
+
+    By default the larger number, the one that is not a "no", or a clearly rarer one.
+    """
+
+    @property
+    def label_request(self) -> LabelRequest:
+        return self.label._replace(scaled=not isinstance(self.loss, LossSpec))
+
+
+class AutoTaskSpec(SupervisedSpec):
+    """Goes by the label, and prints its choice and the reason."""
+
+    type: Annotated[Literal["auto"], Role.FIXED] = "auto"
+
+
+class ClassificationSpec(SupervisedSpec):
+    """One class out of several, for each example or for each place of its target."""
+
+    type: Annotated[Literal["classification"], Role.FIXED] = "classification"
+    label = LabelRequest("classification")
+
+
+class MultilabelSpec(SupervisedSpec):
+    """Any number of classes for each example."""
+
+    type: Annotated[Literal["multilabel"], Role.FIXED] = "multilabel"
+    label = LabelRequest("multilabel")
+
+
+class RegressionSpec(SupervisedSpec):
+    """A number, or an array of numbers, for each example."""
+
+    type: Annotated[Literal["regression"], Role.FIXED] = "regression"
+    label = LabelRequest("regression")
+
+
+class LanguageModelSpec(SupervisedSpec):
+    """The next token, at every place of a text."""
+
+    type: Annotated[Literal["language_model"], Role.FIXED] = "language_model"
+    label = LabelRequest("language_model")
+
+
+class FromModelSpec(BaseTaskSpec):
+    """The model returns its own loss: a tensor, or a mapping with `loss`. No label is needed."""
+
+    type: Annotated[Literal["from_model"], Role.FIXED] = "from_model"
+    label = LabelRequest(required=False, scaled=False)
+
+
+class CustomTaskSpec(BaseTaskSpec, CustomSpec):
+    """A subclass of `trainer.Task`, named by `task._target_`."""
+
+    label = LabelRequest(required=False, scaled=False)
+
+
+TaskSpec = Annotated[
+    AutoTaskSpec
+    | ClassificationSpec
+    | MultilabelSpec
+    | RegressionSpec
+    | LanguageModelSpec
+    | FromModelSpec
+    | CustomTaskSpec,
+    Field(discriminator="type"),
+]
+
+
+class ObjectiveSpec(Spec):
+    """What `best` and early stopping go by."""
+
+    metric: Text = "valid/loss"
+    """A validation metric, as named in `metrics.jsonl`."""
+
+    direction: Literal["auto", "minimize", "maximize"] = "auto"
+    """`auto` asks the metric."""

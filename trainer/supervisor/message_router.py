@@ -1,0 +1,59 @@
+"""What workers need passed on or looked up. Nothing here changes the course of a run."""
+
+from trainer.runtime.channel import Message
+from trainer.schema.fault_tolerance import FaultToleranceSpec
+from trainer.supervisor.group_manager import GroupManager
+from trainer.supervisor.recorder import Recorder
+from trainer.supervisor.worker_pool import Member, WorkerPool
+
+
+class MessageRouter:
+    def __init__(
+        self, spec: FaultToleranceSpec, pool: WorkerPool, groups: GroupManager, recorder: Recorder
+    ) -> None:
+        self._spec = spec
+        self._pool = pool
+        self._groups = groups
+        self._recorder = recorder
+        self.handlers = {
+            "publish": self._publish,
+            "mail": self._mail,
+            "note": self._note,
+            "flush": self._flush,
+            "claim": self._claim,
+            "last_holder": self._last_holder,
+        }
+
+    def _publish(self, member: Member, message: Message) -> None:
+        if self._groups.is_current(message):
+            for peer in self._pool.ranked:
+                peer.send("published", key=message["key"], value=message["value"])
+
+    def _mail(self, member: Member, message: Message) -> None:
+        if self._groups.is_current(message):
+            for peer in self._pool.ranked:
+                if peer.rank == 0:
+                    peer.send("mail", topic=message["topic"], value=message["value"])
+
+    def _note(self, member: Member, message: Message) -> None:
+        if member.rank is not None:
+            self._recorder.note(member.rank, message["topic"], message["fields"])
+
+    def _flush(self, member: Member, message: Message) -> None:
+        self._recorder.check_directory()  # a save follows
+        member.send("reply", number=message["number"], answer=None)
+        self._recorder.sync()
+
+    def _claim(self, member: Member, message: Message) -> None:
+        entries = self._spec.inject
+        entry = entries[message["index"]]
+        repeat = entries[: message["index"]].count(entry)
+        answer = self._recorder.claim(entry.model_dump() | {"repeat": repeat})
+        member.send("reply", number=message["number"], answer=answer)
+
+    def _last_holder(self, member: Member, message: Message) -> None:
+        """A worker that raised asks whether it should save before it is replaced."""
+        member.holds_state = False
+        alone = not any(other.holds_state for other in self._pool)
+        answer = alone and self._spec.save_on_failure and self._pool.is_local(member)
+        member.send("reply", number=message["number"], answer=answer)

@@ -1,0 +1,111 @@
+"""What a sweep ranks by: a metric that means the same at all of its points."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from trainer.builder.objectives import VALID, numeric_metrics
+from trainer.builder.plan import Plan
+from trainer.data import parts
+from trainer.engine.objective import Objective
+from trainer.sweep.point import Point, Values
+
+_SPLIT_KEYS = ("path", "target", "valid", "test", "split_seed", "folds", "fold", "group", "time")
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What a point's validation scores measure."""
+
+    objective: Objective
+    metrics: tuple[Objective, ...]
+    """All that are one number, with the loss first."""
+    label: str
+    split: str
+    """The settings that choose the examples."""
+    examples: str
+    """A hash of their places and targets, which two files may share."""
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self | None:
+        """None without a validation set."""
+        if (valid := plan.dataset.valid) is None:
+            return None
+        data, fitted = plan.spec.data, plan.dataset.preprocessing
+        # The loss of a regression is in deviations of the training labels.
+        unit = {"loss": f" in units of {fitted.target_scale}"}
+        metrics = {
+            VALID + name: Objective(
+                VALID + name, higher, meaning=plan.task.meaning(name) + unit.get(name, "")
+            )
+            for name in numeric_metrics(plan.task)
+            if (higher := _direction(plan, name)) is not None
+        }
+        own = plan.objective
+        # A score per token depends on what the tokens are.
+        label = fitted.digests[parts.VALID] if fitted.vocabulary else getattr(data, "label", None)
+        keys = ("valid",) if isinstance(data.valid, str) else _SPLIT_KEYS
+        coding = fitted.classes, fitted.target_mean, fitted.target_scale
+        examples = hashlib.sha256(repr(coding).encode())
+        target = plan.task.data.target
+        for array in (valid.origins, valid.arrays.get(target.field if target else "", ())):
+            examples.update(np.ascontiguousarray(array).data)
+        return cls(
+            Objective(own.metric, own.higher_is_better, meaning=metrics[own.metric].meaning),
+            tuple(metrics.values()),
+            repr((fitted.task_type, label)),
+            repr([getattr(data, key, None) for key in keys]),
+            examples.hexdigest(),
+        )
+
+    def metric(self, name: str) -> Objective | None:
+        return next((each for each in self.metrics if each.metric == name), None)
+
+
+def _direction(plan: Plan, name: str) -> bool | None:
+    """Whether higher is better, as the task says or else as the objective does."""
+    known, own = plan.task.higher_is_better(name), plan.objective
+    return own.higher_is_better if known is None and own.metric == VALID + name else known
+
+
+@dataclass(frozen=True)
+class Criterion:
+    objective: Objective | None
+    why: str = ""
+    """Why there is none, or why it is not the points' own."""
+
+
+def criterion_for(points: Mapping[Point, Validation | None]) -> Criterion:
+    """The points' objective if it compares, or else the first of their metrics that does."""
+    # Each fold has its own examples and class weights, so it is compared with the same fold.
+    repeats: dict[Values, list[Validation]] = defaultdict(list)
+    for point, validation in points.items():
+        if validation:
+            repeats[point.repeat].append(validation)
+    if not repeats:
+        return Criterion(None, "there is no validation set")
+
+    def agree(on: Callable[[Validation], Hashable]) -> bool:
+        return all(len(set(map(on, group))) == 1 for group in repeats.values())
+
+    if not agree(lambda each: each.label):
+        return Criterion(None, "the points predict different labels or tokens")
+    if not (agree(lambda each: each.split) or agree(lambda each: each.examples)):
+        return Criterion(None, "the points are scored on different examples")
+    everyone = [validation for group in repeats.values() for validation in group]
+    own = everyone[0].objective
+    why = "the points have different objectives"
+    if len({(each.objective.metric, each.objective.higher_is_better) for each in everyone}) == 1:
+        if agree(lambda each: each.objective):
+            return Criterion(own)
+        why = f"{own.metric} does not mean the same at every point"
+
+    def is_shared(name: str) -> bool:
+        return all(each.metric(name) for each in everyone) and agree(lambda each: each.metric(name))
+
+    shared = next((each for each in everyone[0].metrics if is_shared(each.metric)), None)
+    return Criterion(shared, why if shared else f"{why}, and they share no other metric")

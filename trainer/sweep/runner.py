@@ -1,0 +1,140 @@
+"""Running checked points, and keeping the score."""
+
+import signal
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from trainer.builder.preprocessing_file import load_preprocessing
+from trainer.callbacks.observer import format_metrics
+from trainer.callbacks.screen import Screen
+from trainer.checkpoint.sources import KeyFile
+from trainer.config.library import Library
+from trainer.engine.objective import Objective
+from trainer.errors import InputError, RunError
+from trainer.launch.ending import as_typed
+from trainer.rundir.files import write_text
+from trainer.rundir.paths import SWEEP_RESULTS, RunDir
+from trainer.supervisor.signals import STOP_SIGNALS, Signals
+from trainer.sweep.order import LOG, PointCommand
+from trainer.sweep.point import Point
+from trainer.sweep.pool import Capacity, Job, Pool
+from trainer.sweep.results import Result, read_result, results_csv
+from trainer.sweep.settings import OWN_LAUNCHER, Settings
+from trainer.sweep.submission import Lifeline, Submitter
+from trainer.sweep.survey import Needs
+
+
+class Runner:
+    def __init__(
+        self,
+        library: Library,
+        directory: Path,
+        objective: Objective | None,
+        settings: Settings,
+        capacity: Capacity,
+        signals: Signals,
+        total: int,
+    ) -> None:
+        self.results: dict[Point, Result] = {}
+        self._library = library
+        self._directory = directory
+        self._objective = objective
+        self._signals = signals
+        self._total = total
+        self._pool = Pool(capacity, signals)
+        self._screen = Screen()
+        self._submitter = None
+        if settings.launcher != OWN_LAUNCHER:
+            lifeline = Lifeline(directory / ".lifeline")
+            self._submitter = Submitter(settings, directory, objective, lifeline)
+
+    def run(self, points: Mapping[Point, Needs]) -> None:
+        """Skip the points that are finished, and see the others to their end."""
+        self.results |= dict.fromkeys(points, Result("pending"))
+        for point, needs in points.items():
+            if needs.finished and (result := read_result(self._run_dir(point))):
+                self._note(point, result, "finished earlier")
+        left = {p: needs for p, needs in points.items() if self.results[p].status == "pending"}
+        self._write()
+        if self._submitter is None:
+            self._pool.run(self._job({point: needs}) for point, needs in left.items())
+        elif left:
+            self._submit(self._submitter, left)
+
+    def fail(self, point: Point, reason: str) -> None:
+        """For a drawn point that the checks refuse."""
+        self._note(point, Result("failed", reason), "was refused")
+        self._write()
+
+    def _submit(self, submitter: Submitter, points: Mapping[Point, Needs]) -> None:
+        # submitit's local executor has no queue, and would start every point at once.
+        here, lifeline = submitter.settings.on_this_host, submitter.lifeline
+        batches = [{point: needs} for point, needs in points.items()] if here else [points]
+        lifeline.tie()
+        try:
+            self._pool.run(
+                map(self._job, batches), lambda: lifeline.cut() if self._signals.received else None
+            )
+        finally:
+            lifeline.cut()
+
+    def _job(self, points: Mapping[Point, Needs]) -> Job:
+        orders = [
+            PointCommand(n.words, self._library, self._run_dir(p).path) for p, n in points.items()
+        ]
+        needs = next(iter(points.values()))
+
+        def on_start() -> None:
+            for order, point in zip(orders, points, strict=True):
+                # From here on, a summary is this launch's.
+                order.run.summary.unlink(missing_ok=True)
+                self._screen.say(
+                    f"{'Resuming' if points[point].begun else 'Starting'} {point.name}"
+                )
+
+        def on_exit(status: int) -> None:
+            for point in points:
+                result = read_result(self._run_dir(point)) or self._without_summary(status)
+                if result.status == "finished" and (why := self._other_data(point, points[point])):
+                    result = Result("failed", why)
+                self._note(point, result, result.status)
+            self._write()
+
+        work = partial(self._submitter.submit, orders) if self._submitter else orders[0].train
+        return Job(work, needs.cores, needs.gpus, on_start, on_exit)
+
+    def _other_data(self, point: Point, needs: Needs) -> str | None:
+        """Why the point's scores cannot be taken for those of the data that the sweep checked."""
+        try:
+            used = load_preprocessing(self._run_dir(point), KeyFile(needs.spec.checkpoint.key_file))
+        except (InputError, RunError) as error:
+            return str(error)
+        if needs.spec.data.path is None or used.fingerprint == needs.fingerprint:
+            return None
+        return "Its data changed after the sweep began, so its scores do not compare."
+
+    def _without_summary(self, status: int) -> Result:
+        if number := self._signals.received or (-status if -status in STOP_SIGNALS else None):
+            return Result("stopped", signal.Signals(number).name)
+        if status < 0:
+            return Result("failed", f"Its process was ended by signal {-status}.")
+        return Result("failed", "It ended without a summary.")
+
+    def _note(self, point: Point, result: Result, verdict: str) -> None:
+        self.results[point] = result
+        done = sum(result.status != "pending" for result in self.results.values())
+        detail = format_metrics(result.metrics) or result.reason.partition("\n")[0]
+        if result.status == "failed" and (log := self._run_dir(point).path / LOG).exists():
+            detail += f" See {as_typed(log)}"
+        self._screen.say(f"[{done}/{self._total}] {point.name} {verdict}: {detail}")
+
+    def _run_dir(self, point: Point) -> RunDir:
+        return RunDir(self._directory / point.name)
+
+    def _write(self) -> None:
+        path = self._directory / SWEEP_RESULTS
+        try:
+            write_text(path, results_csv(self.results, self._objective))
+        except OSError as error:
+            raise RunError(f"{path} cannot be written: {error.strerror}.") from None

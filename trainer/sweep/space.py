@@ -1,0 +1,132 @@
+"""A sweep's arguments, sorted into those that vary, those that do not, and Hydra's own."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from trainer.config.arguments import assignment, is_for_hydra
+from trainer.config.library import EXPERIMENT, GROUPS, Library
+from trainer.errors import Problems, refuse
+from trainer.schema.base import Role
+from trainer.schema.run import REPEATS
+from trainer.schema.shape import Key, dotted, shape_at
+from trainer.sweep import MAX_POINTS
+from trainer.sweep.grammar import Choices, SearchInterval, parse_values
+from trainer.sweep.point import Point
+
+_MOST_CORNERS = 128
+
+
+@dataclass(frozen=True)
+class SweepAxis:
+    key: str
+    values: Choices | SearchInterval
+    word: str
+    """The argument that it comes from."""
+
+    @property
+    def extremes(self) -> tuple[str, ...]:
+        """Every choice, but of an interval or a range only the bounds."""
+        values = self.values
+        if isinstance(values, Choices) and values.stride and len(values.texts) > 2:
+            return min(values.texts, key=float), max(values.texts, key=float)
+        return values.texts
+
+
+@dataclass(frozen=True)
+class Space:
+    arguments: tuple[str | SweepAxis, ...]
+    hydra_words: tuple[str, ...]
+
+    @property
+    def axes(self) -> list[SweepAxis]:
+        return [argument for argument in self.arguments if isinstance(argument, SweepAxis)]
+
+    def point(self, texts: Mapping[str, str]) -> Point:
+        words = (
+            a if isinstance(a, str) else _with_value(a.word, texts[a.key]) for a in self.arguments
+        )
+        return Point(tuple((axis.key, texts[axis.key]) for axis in self.axes), tuple(words))
+
+    def grid(self, fixed: Mapping[str, str] | None = None) -> list[Point]:
+        """Every combination of the axes that are not `fixed`; the last varies fastest."""
+        fixed = fixed or {}
+        free = [axis for axis in self.axes if axis.key not in fixed]
+        for axis in free:
+            if isinstance(axis.values, SearchInterval):
+                reason = "A grid cannot list an interval. Use range, or add hydra/sweeper=optuna."
+                if axis.key in REPEATS:
+                    reason = "Results are averaged over this key. List its values, or use range."
+                raise refuse(axis.word, reason)
+        if (count := math.prod(len(axis.values.texts) for axis in free)) > MAX_POINTS:
+            reason = f"This sweep has {count:,} points, and the limit is {MAX_POINTS:,}."
+            raise refuse("-m", f"{reason} Divide it, or sample it with hydra/sweeper=optuna.")
+        return self._product({axis.key: axis.values.texts for axis in free}, fixed)
+
+    def corners(self) -> list[Point]:
+        """What stands in for a search's points before they are drawn."""
+        extremes = {
+            axis.key: axis.values.texts if axis.key in REPEATS else axis.extremes
+            for axis in self.axes
+        }
+        if math.prod(map(len, extremes.values())) <= _MOST_CORNERS:
+            return self._product(extremes, {})
+        first = {key: texts[0] for key, texts in extremes.items()}
+        one_by_one = (self._product({key: texts}, first) for key, texts in extremes.items())
+        return list(dict.fromkeys(itertools.chain(*one_by_one)))
+
+    def _product(self, free: Mapping[str, Sequence[str]], fixed: Mapping[str, str]) -> list[Point]:
+        return [
+            self.point({**fixed, **dict(zip(free, texts, strict=True))})
+            for texts in itertools.product(*free.values())
+        ]
+
+
+def parse_space(words: Sequence[str], library: Library) -> Space:
+    problems = Problems()
+    arguments: list[str | SweepAxis] = []
+    for word in itertools.filterfalse(is_for_hydra, words):
+        try:
+            arguments.append(_argument(word, library))
+        except ValueError as error:
+            problems.add(word, str(error))
+    space = Space(tuple(arguments), tuple(filter(is_for_hydra, words)))
+    settings = (f"{word[1:]}=" if word.startswith("~") else word for word in words)
+    given = [dotted(found[0]) for found in map(assignment, settings) if found]
+    swept = [axis.key for axis in space.axes]
+    for axis in space.axes:
+        # Recipes and callbacks add up. Any other key would silently take its last value.
+        adds_up = axis.key in (EXPERIMENT, "callbacks")
+        if (swept if adds_up else given).count(axis.key) > 1:
+            problems.add(axis.word, f"{axis.key} is given twice. Give all its values at once.")
+    problems.raise_if_any()
+    return space
+
+
+def _argument(word: str, library: Library) -> str | SweepAxis:
+    if (found := assignment(word)) is None:
+        return word  # Composing will accept it, or say what is wrong with it.
+    key, text = found
+    shape = shape_at(key)
+    values = parse_values(text, shape, _names(key, library) if "glob(" in text else [])
+    if isinstance(values, str):
+        return _with_value(word, values)
+    if shape.role is Role.INVOCATION:
+        raise ValueError(
+            f"A sweep has one {dotted(key)}. If the comma is a part of it, write \\, or put the "
+            "value in inner quotes."
+        )
+    return SweepAxis(dotted(key), values, word)
+
+
+def _with_value(word: str, text: str) -> str:
+    """It keeps a leading `+`, with which a callback is added and replaces none."""
+    return f"{word.partition('=')[0]}={text}"
+
+
+def _names(key: Key, library: Library) -> list[str]:
+    shape = shape_at(key)
+    if dotted(key) in (EXPERIMENT, *GROUPS):
+        return sorted({*library.options(dotted(key)), *shape.types})
+    return sorted(map(str, shape.choices))

@@ -1,0 +1,113 @@
+"""Points that Hydra's submitit launcher runs, on this host or on a SLURM cluster."""
+
+import os
+import signal
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from hydra.core.plugins import Plugins
+from omegaconf import DictConfig
+
+from trainer.config.references import escaped
+from trainer.engine.objective import Objective
+from trainer.errors import EXIT_DONE, EXIT_FAILED
+from trainer.rundir.files import write_text
+from trainer.supervisor.signals import STOP_SIGNALS, Signals
+from trainer.sweep.grammar import quoted
+from trainer.sweep.order import PointCommand
+from trainer.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool
+from trainer.sweep.results import Result, read_result
+from trainer.sweep.settings import Settings, explained
+
+_LOOK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Lifeline:
+    """A file that tells submitted jobs that they are still wanted: Hydra cannot cancel them."""
+
+    path: Path
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+
+    def tie(self) -> None:
+        write_text(self.path, self.token)
+
+    def cut(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+    def holds(self) -> bool:
+        """On other hosts, jobs outlive a sweep that was killed, until it is run again."""
+        try:
+            here = self.host == socket.gethostname()
+            dead = here and psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+            return not dead and self.path.read_text() == self.token
+        except (FileNotFoundError, psutil.NoSuchProcess):
+            return False
+
+
+@dataclass(frozen=True)
+class JobFunction:
+    """The task function that Hydra calls in each job."""
+
+    orders: Sequence[PointCommand]
+    objective: Objective | None
+    lifeline: Lifeline
+    gpus: str | None
+
+    def __call__(self, config: DictConfig) -> float | None:
+        """Train the point, and return its objective: the worst value, unless it finished."""
+        order, looked_at = self.orders[config.point], time.monotonic()
+        if self.gpus:
+            os.environ[VISIBLE_GPUS] = self.gpus
+
+        def look() -> None:
+            nonlocal looked_at
+            if time.monotonic() - looked_at > _LOOK_SECONDS:
+                looked_at = time.monotonic()
+                if not self.lifeline.holds():
+                    signal.raise_signal(signal.SIGTERM)
+
+        if self.lifeline.holds():
+            with Signals() as signals:
+                Pool(Capacity(cores=1), signals).run([Job(order.train)], look)
+        result = read_result(order.run) or Result("failed")
+        return result.objective(self.objective) if self.objective else None
+
+
+@dataclass(frozen=True)
+class Submitter:
+    settings: Settings
+    directory: Path
+    objective: Objective | None
+    lifeline: Lifeline
+
+    def submit(self, orders: Sequence[PointCommand]) -> int:
+        """In a fork: hand the points to the launcher, and wait for them."""
+        # A user's own trainer.py must not shadow the package under submitit's `python -m`.
+        os.environ["PYTHONSAFEPATH"] = "1"
+        gpus = None
+        if self.settings.on_this_host:
+            # submitit would answer a Ctrl-C by killing its job within a second, saved or not.
+            os.setsid()
+            for number in STOP_SIGNALS:
+                signal.signal(number, lambda *_: None)
+            gpus = os.environ.get(VISIBLE_GPUS)
+        directory = quoted(escaped(str(self.directory)))
+        config, context = self.settings.composed(f"hydra.sweep.dir={directory}")
+        task = JobFunction(orders, self.objective, self.lifeline, gpus)
+        try:
+            launcher = Plugins.instance().instantiate_launcher(context, task, config)
+            launcher.launch([[f"+point={index}"] for index in range(len(orders))], 0)
+        except Exception as error:
+            message = f"error: {self.settings.launcher}: {explained(error)}"
+            print(message, file=sys.stderr, flush=True)
+            return EXIT_FAILED
+        return EXIT_DONE

@@ -1,0 +1,111 @@
+"""The second round of checks, on the data and the model, and what each point needs to run."""
+
+from dataclasses import dataclass
+
+from trainer.checkpoint.result import result_path
+from trainer.config.request import Request, load_request
+from trainer.errors import InputError, refuse
+from trainer.launch.finished import refuse_unused_changes
+from trainer.launch.preparation import prepare_run
+from trainer.rundir.files import read_json
+from trainer.rundir.lock import locked
+from trainer.rundir.paths import RunDir
+from trainer.schema.base import Role
+from trainer.schema.run import RunSpec
+from trainer.sweep.comparable import Validation
+from trainer.sweep.composing import Composed
+from trainer.sweep.pool import Capacity
+
+_Prepared = tuple[RunSpec, Validation | None, str]
+
+
+@dataclass(frozen=True)
+class Needs:
+    words: tuple[str, ...]
+    cores: int
+    gpus: int
+    spec: RunSpec
+    """With its `auto`s settled."""
+    validation: Validation | None
+    fingerprint: str
+    """Of its data."""
+    begun: bool
+    finished: bool
+
+
+class Surveyor:
+    def __init__(self, capacity: Capacity | None, side_by_side: int) -> None:
+        """`capacity` is None if the points will run on other machines.
+
+        `side_by_side` counts the finished points too: threads change bits, so they must not follow
+        how far a sweep has come.
+        """
+        self._capacity = capacity
+        self._side_by_side = side_by_side
+        self._new_runs: dict[str, _Prepared] = {}
+        self._claims: dict[tuple[str, str | int], list[str]] = {}
+
+    def survey(self, composed: Composed) -> Needs:
+        request, words = composed.request, composed.words
+        try:
+            self._claim(request.spec, [word for word in words if not word.startswith("run_dir=")])
+            spec, validation, fingerprint = self._prepared(request)
+            finished = _is_finished(request)
+        except InputError as error:
+            raise InputError(*request.located(error.problems)) from None
+        workers, spares = spec.parallel.workers, spec.fault_tolerance.spares
+        gpus = workers + (0 if spares == "auto" else spares) if spec.device == "cuda" else 0
+        threads = int(spec.threads)
+        if self._capacity and request.spec.threads == "auto":
+            threads = min(threads, max(1, self._share(self._capacity, gpus) // workers))
+            words += (f"threads={threads}",)
+        begun = request.saved is not None
+        return Needs(words, workers * threads, gpus, spec, validation, fingerprint, begun, finished)
+
+    def _claim(self, spec: RunSpec, point: list[str]) -> None:
+        """Ports and files outside a point's directory."""
+        for key, value in spec.callbacks.exclusive.items():
+            if self._claims.setdefault((key, value), point) != point:
+                way_out = "Use auto" if isinstance(value, int) else "Leave it out"
+                raise refuse(key, f"Two points cannot share {value}. {way_out}: each gets its own.")
+
+    def _prepared(self, request: Request) -> _Prepared:
+        if request.saved:
+            return self._prepare(request)
+        # No check goes by the seed, so new runs that differ only in that read the data once.
+        stated = list(request.composition.stack.origins)  # A model's advice fills in the rest.
+        likeness = f"{request.spec.model_dump_json(exclude={'seed', 'run_dir'})}{stated}"
+        if likeness not in self._new_runs:
+            self._new_runs[likeness] = self._prepare(request)
+        return self._new_runs[likeness]
+
+    def _prepare(self, request: Request) -> _Prepared:
+        if self._capacity is None:
+            # A login node may lack the jobs' GPUs.
+            command = request.command
+            request = load_request([*command.words, "device=cpu"], command.home, command.files)
+        refuse_unused_changes(preparation := prepare_run(request))
+        plan = preparation.plan
+        if plan.spec.parallel.nodes > 1 or plan.spec.parallel.rendezvous:
+            key = "parallel.nodes" if plan.spec.parallel.nodes > 1 else "parallel.rendezvous"
+            raise refuse(key, "Each point of a sweep runs on one host, on ports of its own.")
+        return plan.spec, Validation.of(plan), plan.dataset.preprocessing.fingerprint
+
+    def _share(self, capacity: Capacity, gpus: int) -> int:
+        """The cores that fall to one point."""
+        at_once = min(self._side_by_side, capacity.jobs or self._side_by_side)
+        if gpus:
+            at_once = min(at_once, len(capacity.gpus) // gpus)
+        return capacity.cores // at_once
+
+
+def _is_finished(request: Request) -> bool:
+    if request.saved is None or request.spec.run_dir is None:
+        return False
+    run = RunDir(request.spec.run_dir)
+    if request.spec.mode == "fit":
+        with locked(run):
+            pass  # Refuses a point that some other command is training.
+    unchanged = all(change.role is Role.PLACEMENT for change in request.changes)
+    finished = read_json(run.summary).get("status") == "finished"
+    return finished and unchanged and result_path(run) is not None

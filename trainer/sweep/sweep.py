@@ -1,0 +1,192 @@
+"""A sweep whose points have composed: check them against their data, run them, rank them."""
+
+import contextlib
+import shlex
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from trainer.callbacks.screen import Screen
+from trainer.checkpoint import mirror
+from trainer.config.library import Library
+from trainer.config.saved import read_saved
+from trainer.engine.objective import Objective
+from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
+from trainer.launch.ending import as_typed, closing_lines
+from trainer.modes.fit import new_directory
+from trainer.modes.report import leave_report
+from trainer.rundir.files import read_json, write_json
+from trainer.rundir.lock import locked
+from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
+from trainer.runtime.device import gpu_count
+from trainer.supervisor.signals import Signals
+from trainer.sweep.comparable import Criterion, criterion_for
+from trainer.sweep.composing import Composed, compose_point, for_each
+from trainer.sweep.point import Point
+from trainer.sweep.pool import Capacity
+from trainer.sweep.ranking import aligned, table_lines, tally, winner
+from trainer.sweep.results import mean_objective
+from trainer.sweep.runner import Runner
+from trainer.sweep.search import Search, Trial
+from trainer.sweep.settings import Settings
+from trainer.sweep.space import Space
+from trainer.sweep.survey import Needs, Surveyor
+from trainer.wording import counted
+
+
+class _SearchStoppedError(Exception):
+    """The sampler must not learn from a trial that was only stopped."""
+
+
+class Sweep:
+    def __init__(
+        self,
+        library: Library,
+        directory: Path | None,
+        space: Space,
+        settings: Settings,
+        composed: Mapping[Point, Composed],
+    ) -> None:
+        """`composed` holds the points of a grid, or the corners of a search."""
+        self._library = library
+        self._directory = directory
+        self._settings = settings
+        self._composed = composed
+        self._screen = Screen()
+        self._search = Search(settings, space) if settings.sweeper == "optuna" else None
+        self._total = self._search.points if self._search else len(composed)
+        self._capacity = Capacity.here(gpu_count(), settings.jobs)
+        self._surveyor = Surveyor(
+            self._capacity if settings.on_this_host else None,
+            self._search.side_by_side if self._search else self._total,
+        )
+
+    def check(self) -> int:
+        points, _ = self._survey()
+        keys = list(next(iter(points)).shown)
+        rows = [[*keys, "cores", "GPUs", "state", "directory"]]
+        for point, needs in points.items():
+            state = "finished" if needs.finished else "begun" if needs.begun else "new"
+            rows.append(
+                [*point.shown.values(), str(needs.cores), str(needs.gpus), state, point.name]
+            )
+        if self._search:
+            rows = [row[:-2] for row in rows]
+        what = "The bounds of the search are" if self._search else "Every point is"
+        self._screen.say("\n".join([*aligned(rows), f"{what} sound. Nothing was trained."]))
+        return EXIT_DONE
+
+    def fit(self, name: str) -> int:
+        with contextlib.ExitStack() as held:
+            # A new sweep gets no directory until it has passed every check.
+            existing = self._directory if self._directory and self._directory.exists() else None
+            if existing:
+                held.enter_context(locked(RunDir(existing)))
+                _refuse_foreign_results(existing)
+            points, criterion = self._survey()
+            objective = criterion.objective
+            requests = [each.request for each in self._composed.values()]
+            mirror.claim_for_sweep(each.spec.checkpoint for each in requests if not each.saved)
+            directory = self._directory or new_directory(name)
+            if not existing:
+                held.enter_context(locked(RunDir(directory)))
+            _record(criterion, directory / SWEEP_MARKER)
+            self._screen.say(f"Its directory is {as_typed(directory)}.")
+            signals = held.enter_context(Signals())
+            runner = Runner(
+                self._library,
+                directory,
+                objective,
+                self._settings,
+                self._capacity,
+                signals,
+                self._total,
+            )
+            if self._search and objective:
+                evaluate = partial(self._evaluate, runner, directory, objective)
+                with contextlib.suppress(_SearchStoppedError):
+                    self._search.run(directory, evaluate)
+            else:
+                runner.run(points)
+            return self._close(runner, criterion, directory, signals.received)
+
+    def _survey(self) -> tuple[dict[Point, Needs], Criterion]:
+        composed = self._composed
+        points = for_each(list(composed), lambda point: self._surveyor.survey(composed[point]))
+        criterion = criterion_for({point: needs.validation for point, needs in points.items()})
+        for notice in dict.fromkeys(n for each in composed.values() for n in each.request.notices):
+            self._screen.say(f"note: {notice}")
+        headline = f"A sweep of {counted(self._total, 'point')}"
+        if search := self._search:
+            search.prepare(criterion)
+            headline += f": {search.trials:,} trials from Optuna's {search.sampler} sampler"
+        if criterion.objective is None:
+            self._screen.say(f"note: the sweep will not be ranked, as {criterion.why}.")
+        elif criterion.why:
+            self._screen.say(
+                f"note: the sweep is ranked by {criterion.objective.metric}, as {criterion.why}. "
+                "Set objective.metric to choose."
+            )
+        self._screen.say(f"{headline}.")
+        return points, criterion
+
+    def _evaluate(
+        self, runner: Runner, directory: Path, objective: Objective, trials: list[Trial]
+    ) -> list[float]:
+        drawn = dict.fromkeys(point for trial in trials for point in trial)
+        sound = {}
+        for point in [point for point in drawn if point not in runner.results]:
+            try:
+                sound[point] = self._surveyor.survey(compose_point(point, self._library, directory))
+            except InputError as error:
+                runner.fail(point, str(error))
+        runner.run(sound)
+        if any(runner.results[point].status in ("stopped", "pending") for point in drawn):
+            raise _SearchStoppedError
+        return [mean_objective(map(runner.results.__getitem__, t), objective) for t in trials]
+
+    def _close(
+        self, runner: Runner, criterion: Criterion, directory: Path, signal: int | None
+    ) -> int:
+        results = list(runner.results.values())
+        statuses = {result.status for result in results}
+        lines = ["", *table_lines(runner.results, criterion), ""]
+        lines.append(f"results    {as_typed(directory / SWEEP_RESULTS)}")
+        run = RunDir(directory)
+        leave_report(run, self._screen.say)
+        if run.report.is_file():
+            lines.append(f"report     {as_typed(run.report)}")
+        if best := winner(runner.results, criterion.objective):
+            lines += _predict_lines(RunDir(directory / best.name))
+        if unfinished := statuses != {"finished"}:
+            where = shlex.quote(f"run_dir={as_typed(directory)}")
+            lines.append(f"resume     the same command, with {where}")
+        self._screen.say("\n".join(lines))
+        if signal and statuses & {"stopped", "pending"}:
+            return EXIT_SIGNAL_BASE + signal
+        if "failed" in statuses:
+            raise RunError(f"Not every point finished: {tally(results)}.")
+        return EXIT_STOPPED if unfinished else EXIT_DONE
+
+
+def _record(criterion: Criterion, marker: Path) -> None:
+    """For the report, which ranks the points from their files alone."""
+    if objective := criterion.objective:
+        direction = "maximize" if objective.higher_is_better else "minimize"
+        write_json(marker, {"metric": objective.metric, "direction": direction})
+    else:
+        write_json(marker, {"unranked": criterion.why})
+
+
+def _predict_lines(run: RunDir) -> list[str]:
+    """In the run's own words, which know what its model takes."""
+    summary = read_json(run.summary)
+    lines = closing_lines(summary, read_saved(run).spec, run) if summary else []
+    return [line for line in lines if line.startswith("predict ")]
+
+
+def _refuse_foreign_results(directory: Path) -> None:
+    for path in (directory / SWEEP_RESULTS, RunDir(directory).report):
+        if path.exists() and not (directory / SWEEP_MARKER).exists():
+            reason = f"It has a {path.name} that no sweep wrote, and this one would overwrite it."
+            raise refuse("run_dir", f"{reason} Move the file, or choose another directory.")

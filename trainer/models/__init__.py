@@ -46,7 +46,7 @@ def advise(spec: ModelSpec, signature: Signature) -> Advice:
 
 
 def parallel_plan_of(spec: ModelSpec) -> ParallelPlan:
-    parallel_plan = getattr(maker_of(spec), "seams", None)
+    parallel_plan = getattr(maker_of(spec), "parallel_plan", None)
     return parallel_plan(spec) if parallel_plan else ParallelPlan()
 
 

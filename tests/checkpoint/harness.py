@@ -5,7 +5,7 @@ from contextlib import closing
 
 import torch
 
-from trainer.checkpoint.manifest import seal
+from trainer.checkpoint.format.manifest import seal
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import CheckpointStore
 from trainer.rundir.paths import RunDir

@@ -18,8 +18,8 @@ from tests.checkpoint.harness import MODES, flip_bit, same_tensors, tree, write_
 from tests.resilience.harness import Run
 from tests.support import TRAIN, events, rows, train, wait_for
 from trainer.checkpoint.directory import CheckpointDirectory
-from trainer.checkpoint.encryption import load_key
-from trainer.checkpoint.tensors import read_safetensors
+from trainer.checkpoint.format.encryption import load_key
+from trainer.checkpoint.format.weights_file import read_safetensors
 
 KILLS = int(os.environ.get("CHECKPOINT_KILLS", "2"))
 # Saves come so often that most kills land inside one.

@@ -7,9 +7,9 @@ import random
 import pytest
 
 from tests.checkpoint.harness import Bench, raw, same, state, tree, write_key
-from trainer.checkpoint import encryption
-from trainer.checkpoint.damage import Damaged
-from trainer.checkpoint.encryption import Key, decrypt, encrypt, load_key
+from trainer.checkpoint.format import encryption
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.encryption import Key, decrypt, encrypt, load_key
 from trainer.checkpoint.result import write_result
 from trainer.errors import InputError
 

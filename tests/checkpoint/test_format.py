@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from tests.checkpoint.harness import Bench, same, same_tensors
 from tests.support import events, train
-from trainer.checkpoint.encryption import Key
+from trainer.checkpoint.format.encryption import Key
+from trainer.checkpoint.format.weights_file import read_safetensors
 from trainer.checkpoint.reader import read_checkpoint
-from trainer.checkpoint.tensors import read_safetensors
 from trainer.state import Snapshot
 
 STORED = Path(__file__).parent / "version-1"

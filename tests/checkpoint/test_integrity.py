@@ -11,8 +11,8 @@ import tracemalloc
 import pytest
 
 from tests.checkpoint.harness import Bench, flip_bit, reseal, same, state, tree, write_key
-from trainer.checkpoint.damage import Damaged
-from trainer.checkpoint.manifest import NewerFormat, parse_manifest, seal
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.manifest import NewerFormat, parse_manifest, seal
 from trainer.checkpoint.reader import read_checkpoint
 from trainer.errors import InputError, RunError
 

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.harness import Bench, flip_bit, same_tensors, state, tree, write_key
 from trainer.checkpoint import reader
-from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.format.damage import Damaged
 from trainer.checkpoint.result import discard_result, read_weights, write_result
 from trainer.errors import InputError
 from trainer.state import Snapshot

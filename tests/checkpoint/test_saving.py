@@ -18,9 +18,9 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.harness import MODES, Bench, same, same_tensors, state, tree, write_key
 from tests.support import ROOT, wait_for
-from trainer.checkpoint import packing
+from trainer.checkpoint.format import packing
+from trainer.checkpoint.format.tensors import DTYPES
 from trainer.checkpoint.reader import read_checkpoint
-from trainer.checkpoint.tensors import DTYPES
 from trainer.checkpoint.writer import Writer
 from trainer.errors import RunError
 from trainer.state import Snapshot

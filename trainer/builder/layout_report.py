@@ -5,12 +5,12 @@ from functools import cache
 from typing import Any, Self
 
 from trainer.builder.plan import Plan
-from trainer.checkpoint.regions import format_region
-from trainer.checkpoint.tensors import dtype_name
+from trainer.checkpoint.format.regions import format_region
+from trainer.checkpoint.format.tensors import dtype_name
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Placement
 from trainer.parallel.footprint import Footprint, footprints
-from trainer.parallel.outline import layout_of
+from trainer.parallel.state_layout import layout_of
 from trainer.state import MODEL
 
 

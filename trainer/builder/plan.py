@@ -26,7 +26,7 @@ from trainer.errors import Problems
 from trainer.layout.placement import Layout
 from trainer.models import advise
 from trainer.optim import Optimizer, build_optimizer
-from trainer.parallel.outline import layout_of, whole_state
+from trainer.parallel.state_layout import layout_of, whole_state
 from trainer.schema.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.schema.interval import Interval
 from trainer.schema.run import RunSpec

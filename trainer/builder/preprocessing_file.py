@@ -1,7 +1,7 @@
 """A run's `preprocessing.json`. It holds categories, class names and words, so a key covers it."""
 
 from trainer.checkpoint.encrypted_text import decrypt_text, encrypt_text, is_encrypted
-from trainer.checkpoint.sources import KeyFile, reading
+from trainer.checkpoint.inputs import KeyFile, reading
 from trainer.data import Preprocessing
 from trainer.rundir.files import write_text
 from trainer.rundir.paths import RunDir

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from trainer.builder.preprocessing_file import load_preprocessing
+from trainer.checkpoint.inputs import KeyFile
 from trainer.checkpoint.result import Which, read_weights
-from trainer.checkpoint.sources import KeyFile
 from trainer.data import Preprocessing
 from trainer.errors import RunError
 from trainer.models import build_model

@@ -7,14 +7,15 @@ from typing import get_args
 from safetensors import safe_open
 
 from trainer.builder.preprocessing_file import load_preprocessing
-from trainer.checkpoint import encryption
-from trainer.checkpoint.alignment import Alignment
 from trainer.checkpoint.encrypted_text import decrypt_text
-from trainer.checkpoint.sources import Kind, kind_of, reading
-from trainer.checkpoint.warm_start import key_file_of
+from trainer.checkpoint.format import encryption
+from trainer.checkpoint.inputs import reading
 from trainer.data import Preprocessing
 from trainer.data.inheritance import mismatches, names_of
 from trainer.export.weights import PREPROCESSING
+from trainer.interchange.alignment import Alignment
+from trainer.interchange.sources import Kind, kind_of
+from trainer.interchange.warm_start import key_file_of
 from trainer.models.axes import Role, axes_of
 from trainer.rundir.paths import RunDir
 from trainer.schema.run import RunSpec

@@ -2,8 +2,8 @@
 
 import math
 
-from trainer.checkpoint.encryption import optional_key
-from trainer.checkpoint.manifest import MAX_BYTES
+from trainer.checkpoint.format.encryption import optional_key
+from trainer.checkpoint.format.manifest import MAX_BYTES
 from trainer.checkpoint.mirror.remote import SUBJECT, check_driver, is_url, local_path
 from trainer.errors import Problems, refuse
 from trainer.layout.placement import Layout

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trainer.checkpoint import manifest as manifests
-from trainer.checkpoint.damage import Damaged
-from trainer.checkpoint.manifest import TENSOR_FILE, Label, Manifest, read_manifest
+from trainer.checkpoint.format import manifest as manifests
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.manifest import TENSOR_FILE, Label, Manifest, read_manifest
 from trainer.errors import RunError
 from trainer.rundir.files import sync_directory
 

@@ -6,8 +6,8 @@ import json
 import re
 from pathlib import Path
 
-from trainer.checkpoint.encryption import decrypt, encrypt, load_key, optional_key
-from trainer.checkpoint.sources import KeyFile, reading
+from trainer.checkpoint.format.encryption import decrypt, encrypt, load_key, optional_key
+from trainer.checkpoint.inputs import KeyFile, reading
 
 _ENCRYPTED = re.compile(rb'\{"encrypted": "([A-Za-z0-9+/]*={0,2})"\}\n')
 

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from trainer.checkpoint import encryption
-from trainer.checkpoint.damage import Damaged, open_stored
-from trainer.checkpoint.encryption import Key
-from trainer.checkpoint.manifest import (
+from trainer.checkpoint.format import encryption
+from trainer.checkpoint.format.damage import Damaged, open_stored
+from trainer.checkpoint.format.encryption import Key
+from trainer.checkpoint.format.manifest import (
     Manifest,
     Piece,
     check_hash,
@@ -20,8 +20,8 @@ from trainer.checkpoint.manifest import (
     read_manifest,
     verify_file,
 )
-from trainer.checkpoint.regions import Slice, meet, parse_region, whole
-from trainer.checkpoint.streaming import (
+from trainer.checkpoint.format.regions import Slice, meet, parse_region, whole
+from trainer.checkpoint.format.streaming import (
     Form,
     ReadTarget,
     Routes,
@@ -29,7 +29,7 @@ from trainer.checkpoint.streaming import (
     Stream,
     new_target,
 )
-from trainer.checkpoint.tensors import DTYPES
+from trainer.checkpoint.format.tensors import DTYPES
 from trainer.layout.placement import Region, shape_of
 from trainer.state import Snapshot
 

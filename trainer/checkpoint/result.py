@@ -8,13 +8,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from trainer.checkpoint import encryption, mirror, reader
-from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint import mirror, reader
 from trainer.checkpoint.directory import CheckpointDirectory
-from trainer.checkpoint.encryption import Key, optional_key
-from trainer.checkpoint.regions import Slice
-from trainer.checkpoint.tensors import WholeWeights, read_safetensors
-from trainer.checkpoint.weights_file import read_slices
+from trainer.checkpoint.format import encryption
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.encryption import Key, optional_key
+from trainer.checkpoint.format.regions import Slice
+from trainer.checkpoint.format.weights_file import WholeWeights, read_safetensors, read_slices
 from trainer.checkpoint.writer import Emit
 from trainer.errors import RunError, refuse
 from trainer.rundir.files import replacing, sync_directory

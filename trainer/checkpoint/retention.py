@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from trainer.checkpoint.manifest import Label
+from trainer.checkpoint.format.manifest import Label
 from trainer.schema.checkpoint import CheckpointSpec
 
 

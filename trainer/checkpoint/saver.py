@@ -12,14 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.checkpoint.arrays import Array
-from trainer.checkpoint.manifest import Label
+from trainer.checkpoint.format.arrays import Array
+from trainer.checkpoint.format.manifest import Label
+from trainer.checkpoint.format.tensors import to_array, untie
 from trainer.checkpoint.mirror import Follower
 from trainer.checkpoint.retention import best_steps, scores_by
+from trainer.checkpoint.sharded import Team
 from trainer.checkpoint.staging import Staging
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.team import Team
-from trainer.checkpoint.tensors import to_array, untie
 from trainer.checkpoint.writer import Draft, Receipt, Share, Writer
 from trainer.checkpoint.writer_process import WriterProcess
 from trainer.errors import RunError

@@ -9,8 +9,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.arrays import Array
-from trainer.checkpoint.tensors import dtype_name
+from trainer.checkpoint.format.arrays import Array
+from trainer.checkpoint.format.tensors import dtype_name
 
 _ALIGNMENT = 64
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint import mirror, reader
-from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.directory import CheckpointDirectory
-from trainer.checkpoint.encryption import matching_key, optional_key
-from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.encryption import matching_key, optional_key
+from trainer.checkpoint.format.manifest import Manifest
 from trainer.checkpoint.writer import Emit, set_aside
 from trainer.errors import RunError
 from trainer.rundir.logs import read_rows

@@ -12,15 +12,16 @@ from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict
 
-from trainer.checkpoint import encryption, retention
-from trainer.checkpoint import manifest as manifests
-from trainer.checkpoint.arrays import Array, encode
-from trainer.checkpoint.damage import Damaged, open_stored
+from trainer.checkpoint import retention
 from trainer.checkpoint.directory import CheckpointDirectory
-from trainer.checkpoint.encryption import Bytes, Key
-from trainer.checkpoint.manifest import Label, Manifest, Piece, StoredFile, StoredTensor
-from trainer.checkpoint.packing import Entry, pack
-from trainer.checkpoint.regions import Slice, format_region, rows_of
+from trainer.checkpoint.format import encryption
+from trainer.checkpoint.format import manifest as manifests
+from trainer.checkpoint.format.arrays import Array, encode
+from trainer.checkpoint.format.damage import Damaged, open_stored
+from trainer.checkpoint.format.encryption import Bytes, Key
+from trainer.checkpoint.format.manifest import Label, Manifest, Piece, StoredFile, StoredTensor
+from trainer.checkpoint.format.packing import Entry, pack
+from trainer.checkpoint.format.regions import Slice, format_region, rows_of
 from trainer.errors import RunError
 from trainer.rundir.files import sync_directory
 from trainer.schema.checkpoint import CheckpointSpec

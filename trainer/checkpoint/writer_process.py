@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.arrays import Array
 from trainer.checkpoint.child import Child, serve
 from trainer.checkpoint.directory import CheckpointDirectory
-from trainer.checkpoint.encryption import Key
-from trainer.checkpoint.manifest import Label
-from trainer.checkpoint.regions import Slice, format_region, parse_region
+from trainer.checkpoint.format.arrays import Array
+from trainer.checkpoint.format.encryption import Key
+from trainer.checkpoint.format.manifest import Label
+from trainer.checkpoint.format.regions import Slice, format_region, parse_region
 from trainer.checkpoint.writer import Draft, Emit, Receipt, Share, Writer
 from trainer.errors import RunError
 from trainer.schema.checkpoint import CheckpointSpec

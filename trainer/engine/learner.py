@@ -1,18 +1,45 @@
 """A model and its optimizer's state, laid out for the step."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from trainer.engine.learner_state import LearnerState
 from trainer.engine.loss_scale import LossScaler
-from trainer.engine.update import new_update_state, scaling_row
+from trainer.engine.update import UpdateState, new_update_state, scaling_row
 from trainer.optim.optimizer import Optimizer, by_name
 from trainer.runtime.calling import Forward, Outputs
 from trainer.schema.precision import EmaSpec
-from trainer.state import BEST, MODEL, OPTIMIZER
+from trainer.state import AVERAGE, BEST, MODEL, OPTIMIZER, Snapshot, TrainState
+
+
+class LearnerState(TrainState):
+    """Where a snapshot has none, a loss scale starts afresh, and an average from its weights."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        update_state: UpdateState,
+        average: Mapping[str, Tensor],
+    ) -> None:
+        """`tensors` are the model's, the best and the optimizer's. `average` is by plain name."""
+        optional = {f"guard/loss_scale.{name}": t for name, t in update_state.scaling.items()}
+        if update_state.average:
+            optional["guard/average_updates"] = update_state.average["updates"]
+        self._initial = {name: tensor.to("cpu", copy=True) for name, tensor in optional.items()}
+        self._averaged = list(average)
+        super().__init__(
+            {**tensors, "guard/typical_loss": update_state.typical_loss}
+            | optional
+            | {AVERAGE + name: tensor for name, tensor in average.items()}
+        )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        weights = snapshot.under(MODEL)
+        average = {AVERAGE + name: weights[name] for name in self._averaged if name in weights}
+        super().restore(replace(snapshot, tensors={**self._initial, **average, **snapshot.tensors}))
 
 
 def trainable_sizes(model: nn.Module) -> dict[str, int]:

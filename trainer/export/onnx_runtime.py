@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.checkpoint.encrypted_text import decrypt_text
-from trainer.checkpoint.sources import KeyFile
+from trainer.checkpoint.inputs import KeyFile
 from trainer.data import Preprocessing
 from trainer.errors import refuse
 from trainer.export.onnx_graph import INPUT, OUTPUT, PREPROCESSING_PROPERTY

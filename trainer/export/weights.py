@@ -2,10 +2,10 @@
 
 from typing import BinaryIO
 
-from trainer.checkpoint.mindspore.writer import write_ckpt
-from trainer.checkpoint.sources import WeightSource
-from trainer.checkpoint.tensors import encode_weights
+from trainer.checkpoint.format.weights_file import encode_weights
 from trainer.errors import refuse
+from trainer.interchange.mindspore.writer import write_ckpt
+from trainer.interchange.sources import WeightSource
 
 PREPROCESSING = "train.preprocessing"
 """The entry that tells a warm start what the inputs and outputs of exported weights mean."""

@@ -19,7 +19,7 @@ from torch._C._distributed_c10d import FileStore
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.sharded_assembly import warm_up
 from trainer.builder.trained import Opened
-from trainer.checkpoint.sources import KeyFile
+from trainer.checkpoint.inputs import KeyFile
 from trainer.errors import EXIT_FAILED, InputError, RunError
 from trainer.inference.sharded_weights import partition_to_serve, read_own_slices
 from trainer.parallel.partition import Partition

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainer.builder.sharding import meta_model_for, partition_for
-from trainer.checkpoint.regions import Slice
+from trainer.checkpoint.format.regions import Slice
 from trainer.checkpoint.result import Which, read_weights
 from trainer.data import Preprocessing
 from trainer.errors import InputError, Problem, RunError

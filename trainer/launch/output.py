@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.callbacks.screen import Screen
-from trainer.checkpoint import manifest
+from trainer.checkpoint.format import manifest
 from trainer.config.library import SUFFIXES
 from trainer.config.paths import anchored, exists
 from trainer.config.request import Request

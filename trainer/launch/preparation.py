@@ -14,12 +14,12 @@ from trainer.builder.plan import Plan, build_plan
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.warm_start import alignment_for
 from trainer.checkpoint import checks
-from trainer.checkpoint.sources import KeyFile
+from trainer.checkpoint.inputs import KeyFile
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.warm_start import Report, warm_start
 from trainer.config.layers import COMMAND_LINE, SAVED
 from trainer.config.request import Request
 from trainer.errors import Problem, Problems, refuse
+from trainer.interchange.warm_start import Report, warm_start
 from trainer.models import load_pretrained
 from trainer.modes import exit_export
 from trainer.rundir.paths import RunDir

@@ -9,8 +9,7 @@ from trainer.builder.dataset import dataset_for
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.trained import model_for
 from trainer.checkpoint.encrypted_text import encrypt_text
-from trainer.checkpoint.sources import KeyFile, WeightSource, open_source, stored_weights
-from trainer.checkpoint.warm_start import load_exactly
+from trainer.checkpoint.inputs import KeyFile
 from trainer.config.request import Request
 from trainer.data import Preprocessing
 from trainer.errors import EXIT_DONE, Problems, did_you_mean, refuse
@@ -19,6 +18,8 @@ from trainer.export.onnx_graph import write_onnx
 from trainer.export.program import write_program
 from trainer.export.weights import PREPROCESSING, write_mindspore, write_safetensors
 from trainer.extras import require
+from trainer.interchange.sources import WeightSource, open_source, stored_weights
+from trainer.interchange.warm_start import load_exactly
 from trainer.launch.output import announce, check_output
 from trainer.rundir.paths import RunDir
 from trainer.schema.run import RunSpec

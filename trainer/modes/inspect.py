@@ -5,23 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainer.checkpoint.directory import CheckpointDirectory
-from trainer.checkpoint.encryption import optional_key
-from trainer.checkpoint.manifest import Manifest, read_manifest, verify_file
+from trainer.checkpoint.format.encryption import optional_key
+from trainer.checkpoint.format.manifest import Manifest, read_manifest, verify_file
+from trainer.checkpoint.format.tensors import dtype_name
+from trainer.checkpoint.inputs import DamagedSource, KeyFile, reading
 from trainer.checkpoint.reader import Reader
 from trainer.checkpoint.result import Which, result_path
-from trainer.checkpoint.sources import (
-    DamagedSource,
-    KeyFile,
-    Kind,
-    WeightSource,
-    kind_of,
-    open_source,
-    reading,
-    stored_weights,
-)
-from trainer.checkpoint.tensors import dtype_name
 from trainer.config.request import Request
 from trainer.errors import EXIT_DONE, InputError, Problems, RunError
+from trainer.interchange.sources import Kind, WeightSource, kind_of, open_source, stored_weights
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
 from trainer.wording import excerpt, printable

@@ -10,10 +10,10 @@ from trainer.engine.loss_scale import scaler_for
 from trainer.layout.placement import shape_of
 from trainer.optim import build_optimizer
 from trainer.parallel.network import Network
-from trainer.parallel.outline import holder_of, plain_name
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay
 from trainer.parallel.slices import paired
+from trainer.parallel.state_layout import holder_of, plain_name
 from trainer.runtime.calling import Forward, Outputs, inputs_of
 from trainer.schema.run import RunSpec
 from trainer.state import Progress

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from trainer.checkpoint.result import discard_result, result_path
 from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.sharded import Team, restore_into
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.team import Team
-from trainer.checkpoint.team_restore import restore_into
 from trainer.engine.objective import Objective
 from trainer.errors import RunError
 from trainer.runtime.collectives import announce, poll

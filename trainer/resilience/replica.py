@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from trainer.resilience.ownership import TensorGroup, replicated
+from trainer.resilience.redundancy import TensorGroup, replicated
 from trainer.resilience.shard_recovery import ShardRecovery, Totals
 from trainer.resilience.snapshot_buffer import checksum, digest, tensor_sums
 from trainer.resilience.snapshots import Snapshots, hand_over, mark_of

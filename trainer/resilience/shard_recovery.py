@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.engine.shard_checksum import ShardChecksum
-from trainer.resilience.ownership import TensorGroup
+from trainer.resilience.redundancy import TensorGroup
 from trainer.runtime.group import Group
 from trainer.state import Snapshot, TrainState
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.tensors import untie
+from trainer.checkpoint.format.tensors import untie
 from trainer.engine.shard_checksum import word_sum
 from trainer.runtime.collectives import announce, hear, raw, tell
 from trainer.runtime.group import Group

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from trainer.resilience.ownership import TensorGroup
+from trainer.resilience.redundancy import TensorGroup
 from trainer.resilience.snapshot_buffer import SnapshotBuffer, checksum, outline
 from trainer.runtime.group import Group
 from trainer.state import Snapshot

@@ -8,7 +8,7 @@ from pathlib import Path
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.callbacks.observer import format_metrics
 from trainer.callbacks.screen import Screen
-from trainer.checkpoint.sources import KeyFile
+from trainer.checkpoint.inputs import KeyFile
 from trainer.config.library import Library
 from trainer.engine.objective import Objective
 from trainer.errors import InputError, RunError

@@ -8,7 +8,7 @@ from typing import NoReturn
 from trainer.builder.plan import Plan
 from trainer.runtime.channel import Channel
 from trainer.runtime.heartbeat import Heartbeat
-from trainer.worker.blame import account_of
+from trainer.worker.fault_report import account_of
 from trainer.worker.link import Link
 from trainer.worker.worker import Worker
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.builder.assembly import Assembly
 from trainer.checkpoint.result import write_result
-from trainer.checkpoint.team_result import with_whole_weights
+from trainer.checkpoint.sharded import with_whole_weights
 from trainer.checkpoint.writer import Emit
 from trainer.rundir.paths import RunDir
 from trainer.runtime.group import Group

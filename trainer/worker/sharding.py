@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from trainer.builder.plan import Plan
-from trainer.checkpoint.regions import whole
+from trainer.checkpoint.format.regions import whole
+from trainer.checkpoint.format.streaming import ReadTarget
+from trainer.checkpoint.sharded import Mail, Team, find_able
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.streaming import ReadTarget
-from trainer.checkpoint.team import Mail, Team, find_able
-from trainer.resilience import ownership
+from trainer.resilience import redundancy
 from trainer.resilience.shard_recovery import ShardRecovery
 from trainer.runtime.collectives import announce, raw
 from trainer.runtime.group import Group
@@ -24,7 +24,7 @@ def slices_of(assembly: "ShardedAssembly") -> ShardRecovery:
     plan, learner, sink = assembly.plan, assembly.learner, assembly.sink(assembly.plan.ranks)
     assert plan.layout is not None
     return ShardRecovery(
-        tensor_groups=ownership.sliced(plan.layout, plan.spec.parallel.workers),
+        tensor_groups=redundancy.sliced(plan.layout, plan.spec.parallel.workers),
         shard_checksum=sink.shard_checksum,
         step_totals=lambda: sink.totals,
         finish_step=sink.finish_step,

@@ -30,7 +30,7 @@ from trainer.runtime.heartbeat import Heartbeat
 from trainer.runtime.machine import describe_machine
 from trainer.runtime.peers import Peers
 from trainer.state import Lap, TrainState
-from trainer.worker.blame import account_of, blame_examples
+from trainer.worker.fault_report import account_of, blame_examples
 from trainer.worker.link import Link, LinkMail, LinkStore, Order
 from trainer.worker.result import closing_metrics, deliver
 from trainer.worker.sharding import form_team, slices_of

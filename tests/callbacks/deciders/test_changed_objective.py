@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine.training.launcher import SMALL, fit, logged, saved_steps
 from tests.support import summary
-from trainer.checkpoint.manifest import read_manifest
+from trainer.checkpoint.format.manifest import read_manifest
 
 QUICK = ("sink.compile=false", "threads=1", "eval_every=10")
 WATCHING = "callbacks.early_stopping={patience:3,restore_best:true}"

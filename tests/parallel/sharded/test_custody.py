@@ -9,7 +9,7 @@ from tests.checkpoint.harness import same_tensors
 from tests.parallel.sharded.threads import Died, layout_on, slices_of, together, whole_state
 from trainer.engine.shard_checksum import ShardChecksum
 from trainer.layout.mesh import Mesh
-from trainer.resilience import ownership
+from trainer.resilience import redundancy
 from trainer.resilience.replica import CorruptionError, Origin, Replica
 from trainer.resilience.shard_recovery import ShardRecovery
 from trainer.state import TrainState
@@ -23,7 +23,7 @@ class Ranks:
 
     def __init__(self, mesh, per_host=8):
         self.layout, self.size = layout_on(mesh), mesh.size
-        self.tensor_groups = ownership.sliced(self.layout, per_host)
+        self.tensor_groups = redundancy.sliced(self.layout, per_host)
         self.replicas = [None] * mesh.size
         self.loads = 0
         self.replace(*range(mesh.size))

@@ -6,8 +6,8 @@ from tests.checkpoint.harness import same_tensors, write_key
 from tests.supervisor.machines import Machines
 from tests.supervisor.recipe import RECIPE
 from tests.support import events, rows, train
-from trainer.checkpoint.encryption import load_key
-from trainer.checkpoint.tensors import read_safetensors
+from trainer.checkpoint.format.encryption import load_key
+from trainer.checkpoint.format.weights_file import read_safetensors
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from tests.engine.training.launcher import Launch
 from tests.parallel.sharded.layouts import ALONE, LAYOUTS, kill_in_turn, last_checkpoint, save_again
 from tests.resilience import harness
 from tests.resilience.harness import Run, Trap, assert_identical, fit, inject
-from trainer.checkpoint.tensors import read_safetensors
+from trainer.checkpoint.format.weights_file import read_safetensors
 
 SMALL = (
     "model.hidden=[16,11]",

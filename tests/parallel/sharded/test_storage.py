@@ -11,12 +11,11 @@ from tests.checkpoint.harness import Bench, flip_bit, same, same_tensors, tree, 
 from tests.parallel.sharded.threads import Died, layout_on, slices_of, together, whole_state
 from trainer.checkpoint import mirror
 from trainer.checkpoint.checks import check_layout
+from trainer.checkpoint.format.tensors import untie
+from trainer.checkpoint.format.weights_file import read_safetensors
 from trainer.checkpoint.reader import Reader, read_checkpoint
 from trainer.checkpoint.result import write_result
-from trainer.checkpoint.team import Team
-from trainer.checkpoint.team_restore import restore_into
-from trainer.checkpoint.team_result import with_whole_weights
-from trainer.checkpoint.tensors import read_safetensors, untie
+from trainer.checkpoint.sharded import Team, restore_into, with_whole_weights
 from trainer.checkpoint.writer import Writer
 from trainer.errors import InputError, RunError
 from trainer.layout.mesh import Mesh

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from trainer.checkpoint.regions import whole
-from trainer.checkpoint.streaming import ReadTarget
+from trainer.checkpoint.format.regions import whole
+from trainer.checkpoint.format.streaming import ReadTarget
 from trainer.layout.placement import Cut, Layout, Placement, shape_of
 from trainer.runtime.group import Group, GroupBrokenError
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trainer.checkpoint import encryption
-from trainer.checkpoint.damage import Damaged
-from trainer.checkpoint.tensors import encode_weights, read_safetensors
+from trainer.checkpoint.format import encryption
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.weights_file import encode_weights, read_safetensors
 from trainer.errors import InputError
 from trainer.rundir.files import replacing
 

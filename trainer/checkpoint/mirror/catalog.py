@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainer.checkpoint import encryption
-from trainer.checkpoint import manifest as manifests
-from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.directory import STEP
-from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.format import encryption
+from trainer.checkpoint.format import manifest as manifests
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.manifest import Manifest
 from trainer.checkpoint.mirror.remote import Remote
 from trainer.rundir.paths import RunDir
 

@@ -1,9 +1,9 @@
 """From a mirror back to a run. It needs no key: the hashes are of the stored bytes."""
 
-from trainer.checkpoint import manifest as manifests
-from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.directory import CheckpointDirectory
-from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.format import manifest as manifests
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.manifest import Manifest
 from trainer.checkpoint.mirror import catalog, ownership
 from trainer.checkpoint.mirror.remote import Remote
 from trainer.checkpoint.writer import Emit, write_synced

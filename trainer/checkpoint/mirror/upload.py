@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainer.checkpoint import retention
-from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.directory import CheckpointDirectory
-from trainer.checkpoint.manifest import TENSOR_FILE, Manifest, verify_file
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.manifest import TENSOR_FILE, Manifest, verify_file
 from trainer.checkpoint.mirror import catalog, ownership
 from trainer.checkpoint.mirror.remote import Remote
 from trainer.checkpoint.writer import Emit

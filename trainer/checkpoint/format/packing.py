@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from trainer.checkpoint.arrays import Array
+from trainer.checkpoint.format.arrays import Array
 
 FILE_BYTES = 256 * 2**20
 """Reading a file takes twice its size in memory, so a new one is begun past this."""

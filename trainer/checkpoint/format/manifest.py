@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from trainer.checkpoint.damage import Damaged, open_stored
-from trainer.checkpoint.regions import parse_region, size_of
+from trainer.checkpoint.format.damage import Damaged, open_stored
+from trainer.checkpoint.format.regions import parse_region, size_of
 from trainer.errors import RunError
 
 NAME = "manifest.json"

@@ -11,8 +11,9 @@ from itertools import groupby, islice
 
 import torch
 
-from trainer.checkpoint.mindspore import format
-from trainer.checkpoint.mindspore.wire import Malformed, read_fields, read_packed
+from trainer.errors import RunError
+from trainer.interchange.mindspore import format
+from trainer.interchange.mindspore.wire import Malformed, read_fields, read_packed
 from trainer.wording import excerpt
 
 MAX_ENTRIES = 200_000
@@ -21,7 +22,7 @@ MAX_NAME_BYTES = 4096
 _MAX_ELEMENTS = 2**56
 
 
-class Unsupported(Exception):
+class Unsupported(RunError):
     """The file may be sound, but holds what we do not read. The message is a whole sentence."""
 
 

@@ -10,9 +10,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import padding
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from trainer.checkpoint.mindspore.format import CRC_BYTES, CRC_MARK
-from trainer.checkpoint.mindspore.wire import Malformed
 from trainer.errors import refuse
+from trainer.interchange.mindspore.format import CRC_BYTES, CRC_MARK
+from trainer.interchange.mindspore.wire import Malformed
 
 GCM, CBC, SM4 = "AES-GCM", "AES-CBC", "SM4-CBC"
 _MAGICS = {b"\xd8\x5e\x3a\x7f": GCM, b"\xd9\x5e\x3a\x7f": CBC, b"\xda\x5e\x3a\x7f": SM4}

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from trainer.checkpoint.damage import Damaged
+from trainer.checkpoint.format.damage import Damaged
 from trainer.errors import refuse
 
 Bytes = bytes | memoryview

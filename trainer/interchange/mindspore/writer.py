@@ -6,10 +6,10 @@ from typing import BinaryIO
 
 from torch import Tensor
 
-from trainer.checkpoint.mindspore import format
-from trainer.checkpoint.mindspore.wire import bytes_field, field_header, integer_field
-from trainer.checkpoint.tensors import to_array
+from trainer.checkpoint.format.tensors import to_array
 from trainer.errors import Problems
+from trainer.interchange.mindspore import format
+from trainer.interchange.mindspore.wire import bytes_field, field_header, integer_field
 from trainer.wording import excerpt
 
 _DTYPE_NAMES = {dtype: name for name, dtype in format.DTYPES.items()}

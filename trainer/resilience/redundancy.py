@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from trainer.layout.holders import Holders, tensor_groups
 from trainer.layout.placement import Layout
-from trainer.layout.writers import Holders, tensor_groups
 from trainer.state import Snapshot
 
 

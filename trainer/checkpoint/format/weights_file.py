@@ -1,10 +1,11 @@
-"""Between torch's tensors and stored bytes."""
+"""A file of weights that stands alone, read slice by slice."""
 
 import hashlib
 import json
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,62 +13,18 @@ import safetensors
 import torch
 from torch import Tensor
 
-from trainer.checkpoint import encryption
-from trainer.checkpoint.arrays import Array, Outline, encode_header, in_order
-from trainer.checkpoint.damage import Damaged
-from trainer.checkpoint.encryption import Bytes, Key
-from trainer.errors import RunError, refuse
+from trainer.checkpoint.format import encryption
+from trainer.checkpoint.format.arrays import Outline, encode_header, in_order
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.encryption import Bytes, Key
+from trainer.checkpoint.format.regions import Slice, whole
+from trainer.checkpoint.format.streaming import ReadTarget, Stream, new_target
+from trainer.checkpoint.format.tensors import DTYPES, dtype_name, to_array, untie
+from trainer.errors import refuse
 
-DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _TIED = "train.tied"
 SHA256 = "train.sha256"
 UNHASHED = "0" * 64
-
-
-def untie(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The distinct tensors, and for each other name of one, the name it is stored under."""
-    distinct: dict[str, Tensor] = {}
-    tied: dict[str, str] = {}
-    owners: dict[object, str] = {}
-    for name in sorted(tensors):
-        tensor = tensors[name]
-        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        owner = owners.setdefault(view, name) if tensor.numel() else name
-        if owner == name:
-            distinct[name] = tensor
-        else:
-            tied[name] = owner
-    return distinct, tied
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    if dtype not in _NAMES:
-        raise RunError(f"A tensor of type {dtype} cannot be stored as safetensors.")
-    return _NAMES[dtype]
-
-
-def to_array(tensor: Tensor) -> Array:
-    """The tensor's own memory if it is on the CPU and contiguous, else a copy."""
-    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
-    return Array(dtype_name(tensor.dtype), tuple(tensor.shape), flat.view(torch.uint8).numpy().data)
 
 
 def decode(content: bytes, name: str) -> dict[str, Tensor]:
@@ -162,3 +119,45 @@ def read_safetensors(
             raise Damaged(f"{path} does not match its hash")
     tied = pop_ties(metadata, tensors, path)
     return tensors | {name: tensors[owner] for name, owner in tied.items()}, metadata
+
+
+def read_slices(
+    path: Path, key: Key | None, slices: Mapping[str, Slice]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """As `read_safetensors`, but only these parts are ever in memory."""
+    try:
+        header = Stream(_plain(path, key), str(path)).header()
+        metadata = dict(header.metadata)
+        recorded = metadata.pop(SHA256, None)
+        tied = pop_ties(metadata, header.forms, path)
+        targets: dict[str, ReadTarget] = {}
+        for name, part in slices.items():
+            if (owner := tied.get(name, name)) not in targets:
+                targets[owner] = new_target(name, header.forms.get(owner), part)
+
+        digest = hashlib.sha256(header.raw.replace((recorded or "").encode(), UNHASHED.encode(), 1))
+
+        def hashed() -> Iterator[bytes]:
+            unseen = len(header.raw)
+            for chunk in _plain(path, key):
+                digest.update(chunk[unseen:])
+                unseen = max(unseen - len(chunk), 0)
+                yield chunk
+
+        stream = Stream(hashed(), str(path))
+        if stream.header() != header:
+            raise Damaged(f"{path} changed while it was read")
+        stream.deliver(header, {n: [(whole(header.forms[n].shape), t)] for n, t in targets.items()})
+    except OSError as error:
+        raise refuse(str(path), f"It cannot be read: {error.strerror}.") from None
+    if recorded and digest.hexdigest() != recorded:
+        raise Damaged(f"{path} does not match its hash")
+    return {name: targets[tied.get(name, name)].tensor for name in slices}, metadata
+
+
+def _plain(path: Path, key: Key | None) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        if is_encrypted(file):
+            yield from encryption.decrypt(file, key, str(path))
+        else:
+            yield from iter(partial(file.read, 2**18), b"")

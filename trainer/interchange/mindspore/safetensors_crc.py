@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.mindspore.entries import Unsupported
-from trainer.checkpoint.tensors import to_array
+from trainer.checkpoint.format.tensors import to_array
+from trainer.interchange.mindspore.entries import Unsupported
 
 _MAX_ZEROS = 2**32
 _BLOCK = 2**20

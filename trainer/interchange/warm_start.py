@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.alignment import Alignment
-from trainer.checkpoint.mindspore.training_state import is_training_state
-from trainer.checkpoint.sources import KeyFile, WeightSource, open_source
+from trainer.checkpoint.inputs import KeyFile
 from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
+from trainer.interchange.alignment import Alignment
+from trainer.interchange.mindspore.training_state import is_training_state
+from trainer.interchange.sources import WeightSource, open_source
 from trainer.schema.model import InitFromSpec
 from trainer.wording import excerpt, first_few
 

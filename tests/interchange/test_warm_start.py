@@ -9,9 +9,9 @@ from torch import nn
 
 from tests import support
 from tests.support import shared, train
-from trainer.checkpoint.warm_start import warm_start
 from trainer.config.request import load_request
 from trainer.errors import InputError
+from trainer.interchange.warm_start import warm_start
 from trainer.schema.model import InitFromSpec
 
 

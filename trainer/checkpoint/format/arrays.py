@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trainer.checkpoint.encryption import Bytes
+from trainer.checkpoint.format.encryption import Bytes
 
 
 @dataclass(frozen=True)

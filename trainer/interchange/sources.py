@@ -1,30 +1,26 @@
 """One way to open stored weights, whoever wrote them. Formats are told apart by content."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from trainer.checkpoint import encryption, manifest
-from trainer.checkpoint.damage import Damaged
 from trainer.checkpoint.directory import STEP
-from trainer.checkpoint.mindspore.cipher import GCM, KeyMismatch, cipher_of, read_keys
-from trainer.checkpoint.mindspore.entries import Unsupported
-from trainer.checkpoint.mindspore.reader import is_ckpt, read_ckpt
-from trainer.checkpoint.mindspore.safetensors_crc import crc_matches
-from trainer.checkpoint.mindspore.wire import Malformed
+from trainer.checkpoint.format import encryption, manifest
+from trainer.checkpoint.format.weights_file import SHA256, read_safetensors
+from trainer.checkpoint.inputs import KeyFile, reading
 from trainer.checkpoint.reader import load
 from trainer.checkpoint.result import Which, read_weights
-from trainer.checkpoint.tensors import SHA256, read_safetensors
-from trainer.errors import InputError, Problem, RunError, refuse
+from trainer.errors import refuse
+from trainer.interchange.mindspore.cipher import GCM, KeyMismatch, cipher_of, read_keys
+from trainer.interchange.mindspore.reader import is_ckpt, read_ckpt
+from trainer.interchange.mindspore.safetensors_crc import crc_matches
+from trainer.interchange.mindspore.wire import Malformed
 from trainer.rundir.paths import RunDir
 from trainer.schema.checkpoint import CheckpointSpec
 from trainer.state import MODEL
-from trainer.wording import excerpt
 
 _HEAD_BYTES = 512
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -41,13 +37,6 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class KeyFile:
-    path: str | None
-    setting: str = "checkpoint.key_file"
-    """The config key that names the file, or would."""
-
-
-@dataclass(frozen=True)
 class WeightSource:
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
@@ -57,14 +46,6 @@ class WeightSource:
     """What vouches for the bytes, in words."""
     encrypted: bool = False
     from_mindspore: bool = False
-
-
-class DamagedSource(InputError):
-    """The format is known, and the bytes are not what was written."""
-
-    def __init__(self, path: Path, clause: str) -> None:
-        self.clause = excerpt(clause, limit=1000).removesuffix(".")
-        super().__init__(Problem(str(path), f"It is damaged: {self.clause}."))
 
 
 def kind_of(path: Path) -> Kind:
@@ -121,29 +102,6 @@ def open_source(
                 return _open_encrypted(path, key_file)
             case Kind.CKPT:
                 return _open_ckpt(path, key_file)
-
-
-@contextmanager
-def reading(path: Path, key_file: KeyFile | None = None) -> Iterator[None]:
-    """Turn what any reader raises into an `InputError` that names `path` or the key's setting."""
-    try:
-        yield
-    except (Damaged, Malformed, SafetensorError) as error:
-        raise DamagedSource(path, str(error)) from None
-    except (Unsupported, RunError) as error:
-        raise refuse(str(path), str(error)) from None
-    except OSError as error:
-        raise refuse(str(path), f"It cannot be read: {error.strerror or error}.") from None
-    except InputError as error:
-        # Our own readers speak of the settings of the run that they belong to.
-        names = {"run_dir": str(path)}
-        if key_file:
-            names["checkpoint.key_file"] = key_file.setting
-        if not any(problem.subject in names for problem in error.problems):
-            raise
-        raise InputError(
-            *(Problem(names.get(p.subject, p.subject), p.reason) for p in error.problems)
-        ) from None
 
 
 def _head(path: Path) -> bytes:

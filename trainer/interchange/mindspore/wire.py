@@ -6,11 +6,13 @@ field is a view of the file, and the caller sees all of them.
 
 from collections.abc import Iterator
 
+from trainer.checkpoint.format.damage import Damaged
+
 _VARINT, _SIZED = 0, 2
 _MAX_VARINT_BYTES = 10
 
 
-class Malformed(Exception):
+class Malformed(Damaged):
     """The bytes break the format. The message is a clause: "a field runs past the end"."""
 
 

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoint.interchange.ckpt_bytes import (
+from tests.interchange.ckpt_bytes import (
     encrypted,
     entry,
     floats,
@@ -22,11 +22,12 @@ from tests.checkpoint.interchange.ckpt_bytes import (
     with_crc,
 )
 from tests.support import shared
-from trainer.checkpoint.mindspore import format
-from trainer.checkpoint.mindspore.entries import MAX_ENTRIES
-from trainer.checkpoint.mindspore.writer import write_ckpt
-from trainer.checkpoint.sources import DamagedSource, KeyFile, open_source
+from trainer.checkpoint.inputs import DamagedSource, KeyFile
 from trainer.errors import InputError
+from trainer.interchange.mindspore import format
+from trainer.interchange.mindspore.entries import MAX_ENTRIES
+from trainer.interchange.mindspore.writer import write_ckpt
+from trainer.interchange.sources import open_source
 
 W = entry("w", [3], "Float32", floats(0, 1, 2))
 SAMPLE = (

@@ -5,9 +5,9 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from trainer.checkpoint.mindspore import cipher, format
-from trainer.checkpoint.mindspore.entries import Contents, Unsupported, parse
-from trainer.checkpoint.mindspore.wire import Malformed
+from trainer.interchange.mindspore import cipher, format
+from trainer.interchange.mindspore.entries import Contents, Unsupported, parse
+from trainer.interchange.mindspore.wire import Malformed
 
 
 def is_ckpt(head: bytes) -> bool:

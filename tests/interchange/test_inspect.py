@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.checkpoint.interchange.ckpt_bytes import entry, floats, with_crc
+from tests.interchange.ckpt_bytes import entry, floats, with_crc
 
 
 def contents(folder):

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.damage import Damaged
-from trainer.checkpoint.regions import Slice, overlaps, rows_of
-from trainer.checkpoint.tensors import DTYPES
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.regions import Slice, overlaps, rows_of
+from trainer.checkpoint.format.tensors import DTYPES
 from trainer.errors import RunError
 from trainer.layout.placement import Region, shape_of
 

@@ -1,0 +1,1 @@
+"""The stored bytes: manifests, safetensors files and their encryption. It knows no run."""

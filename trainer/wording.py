@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -58,3 +58,15 @@ def first_few(items: Sequence[Item], most: int, show: Callable[[Item], str] = st
 def listing(texts: Sequence[str], most: int = 12) -> str:
     """The first few names or values from data."""
     return first_few(texts, most, _unquoted)
+
+
+def format_score(value: float) -> str:
+    return f"{value:.4g}" if abs(value) < 1e4 else f"{value:,.0f}"
+
+
+def format_metrics(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{name} {format_score(value)}"
+        for name, value in metrics.items()
+        if "/" in name and isinstance(value, int | float)
+    )

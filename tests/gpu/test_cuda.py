@@ -125,12 +125,12 @@ def test_each_call_is_one_step_whether_or_not_it_can_be_captured():
 
 NCCL = """
 import pytest, torch
-from trainer.runtime.group import GroupBrokenError
-from trainer.runtime.peers import Peers
-from trainer.runtime.heartbeat import Pulse
+from trainer.distributed.group import GroupBrokenError
+from trainer.distributed.torch_group import TorchGroup
+from trainer.process.heartbeat import Heartbeat
 
 for generation in range(2):
-    group = Peers(0, 1, Pulse())
+    group = TorchGroup(0, 1, Heartbeat())
     group.connect(torch.distributed.HashStore(), "127.0.0.1", torch.device("cuda", 0))
     values = torch.arange(3.0, device="cuda")
     group.sum(values)

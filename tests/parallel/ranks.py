@@ -16,11 +16,11 @@ from tests.forked import CONTEXT
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.builder.sharded_assembly import ShardedAssembly
 from trainer.config.request import load_request
+from trainer.distributed.group import Group
+from trainer.distributed.torch_group import TorchGroup
 from trainer.launch.preparation import prepare_run
 from trainer.parallel import piecewise
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.peers import Peers
+from trainer.process.heartbeat import Heartbeat
 
 _PATIENCE_SECONDS = 900
 
@@ -70,7 +70,7 @@ class Rank:
         self.group.close()
         self._generation += 1
         if self.plan.ranks > 1:
-            self.group = Peers(self.rank, self.plan.ranks, self.assembly.heartbeat)
+            self.group = TorchGroup(self.rank, self.plan.ranks, self.assembly.heartbeat)
             store = FileStore(f"{self._directory}-store-{self._generation}")
             self.group.connect(store, "127.0.0.1", torch.device("cpu"))
         self.assembly.bind(self.group)

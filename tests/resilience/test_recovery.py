@@ -11,7 +11,7 @@ import pytest
 from tests import support
 from tests.resilience import harness
 from tests.resilience.harness import Run, Trap, assert_identical, fit, freeze, inject
-from trainer.runtime import peers
+from trainer.distributed import torch_group
 
 LAST_STEP = 600
 THREE = ("parallel.workers=3", "sink.compile=true", f"steps={LAST_STEP}")
@@ -124,7 +124,7 @@ def test_kills_during_recoveries(folder, reference):
 
 
 def give_up_connecting_soon():
-    peers._CONNECT_TIMEOUT = timedelta(seconds=2)  # Gloo waits five times as long
+    torch_group._CONNECT_TIMEOUT = timedelta(seconds=2)  # Gloo waits five times as long
 
 
 def test_a_connect_that_was_left_behind_ends_in_silence(folder):

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from trainer.distributed.group import Group
 from trainer.resilience.replica import CorruptionError, Origin, Replica, Trust
 from trainer.resilience.snapshot_buffer import checksum
-from trainer.runtime.group import Group
 from trainer.state import TrainState
 
 

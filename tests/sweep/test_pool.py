@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from trainer.supervisor.signals import Signals
+from trainer.process.signals import Signals
 from trainer.sweep.composing import compose_point
 from trainer.sweep.point import Point
 from trainer.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool

@@ -13,6 +13,7 @@ from trainer.builder.autos import sink_size
 from trainer.builder.contexts import WorkerContext
 from trainer.builder.objectives import TEST, VALID
 from trainer.builder.plan import Plan
+from trainer.distributed.group import Group
 from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.callback import Callback
 from trainer.engine.evaluate import evaluate
@@ -25,9 +26,8 @@ from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
 from trainer.engine.wrapping import Wrapping
+from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.logs import Row
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
 from trainer.state import Lap
 
 

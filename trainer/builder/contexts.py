@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from trainer.builder.plan import Plan
-from trainer.callbacks.screen import Screen
+from trainer.console.screen import Screen
+from trainer.distributed.group import Group
 from trainer.engine.learner import Learner
 from trainer.engine.sink import Sink
 from trainer.engine.timeline import Timeline
-from trainer.rundir.hold import held
+from trainer.process.heartbeat import Heartbeat
+from trainer.rundir.lock import held
 from trainer.rundir.paths import RunDir
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from trainer import hub
 from trainer.builder.warm_start import source_preprocessing
 from trainer.data import Dataset, Preprocessing, prepare, prepare_like
 from trainer.data.cache import confidential
 from trainer.errors import InputError
 from trainer.models import design_model
-from trainer.runtime import hub
 from trainer.schema.data import ImagesSpec, TextSpec
 from trainer.schema.model import HuggingFaceSpec
 from trainer.schema.run import RunSpec

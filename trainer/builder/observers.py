@@ -3,9 +3,8 @@
 from trainer.builder import monitors, recorders
 from trainer.builder.contexts import SupervisorContext
 from trainer.callbacks.history import History
-from trainer.callbacks.monitors import LossMonitor, TimeMonitor
 from trainer.callbacks.observer import Observer
-from trainer.callbacks.progress import ProgressDisplay
+from trainer.callbacks.progress import LossMonitor, ProgressDisplay, TimeMonitor
 
 
 def build_observers(context: SupervisorContext) -> list[Observer]:

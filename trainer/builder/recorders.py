@@ -11,8 +11,8 @@ from torch import Tensor
 from trainer import extras
 from trainer.builder.contexts import SupervisorContext, WorkerContext
 from trainer.builder.plan import Plan
-from trainer.callbacks import mishaps
-from trainer.callbacks.landscape.stops import Stops
+from trainer.callbacks import failures
+from trainer.callbacks.landscape.trajectory import TrajectorySteps
 from trainer.callbacks.lineage import Lineage
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.summary import collector
@@ -83,8 +83,8 @@ def _check_landscape(plan: Plan, spec: LandscapeSpec, problems: Problems) -> Non
         problems.add("callbacks.landscape.pca", reason)
 
 
-def _stops(plan: Plan, spec: LandscapeSpec) -> Stops:
-    return Stops(spec, plan.timeline, may_end_early=plan.early_stopping is not None)
+def _stops(plan: Plan, spec: LandscapeSpec) -> TrajectorySteps:
+    return TrajectorySteps(spec, plan.timeline, may_end_early=plan.early_stopping is not None)
 
 
 def in_worker(context: WorkerContext) -> list[Callback]:
@@ -131,14 +131,14 @@ def _whole_weight(context: WorkerContext, name: str) -> Tensor:
 
 
 def _landscape(context: WorkerContext, spec: LandscapeSpec) -> Callback:
-    from trainer.callbacks.landscape.landscape import Landscape
-    from trainer.callbacks.landscape.trail import Trail
+    from trainer.callbacks.landscape.callback import Landscape
+    from trainer.callbacks.landscape.trajectory import TrajectoryStore
 
     plan = context.plan
     return Landscape(
         spec=spec,
         stops=_stops(plan, spec),
-        trail=Trail(context.run.landscape_weights, plan.spec.checkpoint.key_file),
+        trail=TrajectoryStore(context.run.landscape_weights, plan.spec.checkpoint.key_file),
         learner=context.learner,
         result=context.result,
         task=plan.task,
@@ -148,7 +148,7 @@ def _landscape(context: WorkerContext, spec: LandscapeSpec) -> Callback:
         group=context.group,
         heartbeat=context.heartbeat,
         stop_requested=context.stop_requested,
-        complain=mishaps.from_worker(context.post, "landscape"),
+        complain=failures.from_worker(context.post, "landscape"),
     )
 
 
@@ -156,7 +156,7 @@ def in_supervisor(context: SupervisorContext) -> list[Observer]:
     wanted = context.plan.spec.callbacks
     if not (wanted.summary or wanted.mlflow or wanted.landscape):
         return []
-    told = mishaps.Mishaps(context.emit)
+    told = failures.FailureLog(context.emit)
     observers: list[Observer] = [told]
     if wanted.summary:
         observers.append(_summary_writer(context, wanted.summary, partial(told.tell, "summary")))
@@ -173,7 +173,7 @@ def _lineage(context: SupervisorContext) -> Lineage:
 
 
 def _summary_writer(
-    context: SupervisorContext, spec: SummarySpec, complain: mishaps.Complain
+    context: SupervisorContext, spec: SummarySpec, complain: failures.Complain
 ) -> Observer:
     from trainer.callbacks.summary.writer import SummaryWriter, describe_origins
 
@@ -196,13 +196,13 @@ def _pipeline(plan: Plan) -> list[str]:
     ]
 
 
-def _graph(plan: Plan, complain: mishaps.Complain) -> bytes | None:
+def _graph(plan: Plan, complain: failures.Complain) -> bytes | None:
     from trainer.callbacks.summary.graph import graph_of
 
     model = plan.partition.structure.meta_model.stand_in() if plan.partition else plan.model
     try:
         graph = graph_of(model, plan.task.feed(load(plan.dataset.train, slice(2), "cpu")))
     except Exception as error:  # a third party's model may not bear being watched
-        complain(f"The graph is left out ({mishaps.reason_of(error)}).")
+        complain(f"The graph is left out ({failures.reason_of(error)}).")
         return None
     return bytes(graph.SerializeToString())

@@ -4,12 +4,12 @@ import torch
 
 from trainer.builder.assembly import Assembly
 from trainer.builder.plan import Plan
+from trainer.distributed.group import Group
 from trainer.parallel.learner import ShardedLearner
 from trainer.parallel.partition import Partition
 from trainer.parallel.sink import ShardedSink
+from trainer.process.heartbeat import Heartbeat
 from trainer.runtime.device import keep_no_freed_memory
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
 
 _MANY_PARAMETERS = 2**22
 """On one rank. From here on, memory counts for more than the time to fault pages in again."""

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from trainer.distributed.group import Group
 from trainer.engine.callback import FAULT_STEP, Boundary, Callback, Stop
 from trainer.engine.timeline import Timeline
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 from trainer.schema.callbacks.deciders import TRAIN_LOSS, HooksSpec
 from trainer.schema.interval import EVERY_EPOCH
 from trainer.state import TrainState

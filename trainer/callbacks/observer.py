@@ -37,15 +37,3 @@ class Observer:
 
     def close(self) -> None:
         """The run has ended, in whatever way."""
-
-
-def format_score(value: float) -> str:
-    return f"{value:.4g}" if abs(value) < 1e4 else f"{value:,.0f}"
-
-
-def format_metrics(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(
-        f"{name} {format_score(value)}"
-        for name, value in metrics.items()
-        if "/" in name and isinstance(value, int | float)
-    )

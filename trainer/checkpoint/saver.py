@@ -22,10 +22,10 @@ from trainer.checkpoint.staging import Staging
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.writer import Draft, Receipt, Share, Writer
 from trainer.checkpoint.writer_process import WriterProcess
+from trainer.distributed.collectives import announce
+from trainer.distributed.group import GroupBrokenError
 from trainer.errors import RunError
 from trainer.rundir.files import strict_json
-from trainer.runtime.collectives import announce
-from trainer.runtime.group import GroupBrokenError
 from trainer.state import AVERAGE, BEST, MODEL, Snapshot
 
 _SAVE_ERRORS = (OSError, RunError, MemoryError)

@@ -19,12 +19,12 @@ from trainer.checkpoint.format.tensors import DTYPES, dtype_name, untie
 from trainer.checkpoint.format.weights_file import WholeWeights
 from trainer.checkpoint.reader import Reader
 from trainer.checkpoint.store import CheckpointStore
+from trainer.distributed.collectives import announce, poll, raw
+from trainer.distributed.group import Group
 from trainer.errors import Problems, RunError
 from trainer.layout.holders import Holders, divide, tensor_groups
 from trainer.layout.placement import Layout, shape_of
 from trainer.rundir.paths import RunDir
-from trainer.runtime.collectives import announce, poll, raw
-from trainer.runtime.group import Group
 from trainer.state import MODEL, Snapshot
 from trainer.wording import first_few
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.child import Child, serve
 from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.format.arrays import Array
 from trainer.checkpoint.format.encryption import Key
@@ -13,6 +12,7 @@ from trainer.checkpoint.format.manifest import Label
 from trainer.checkpoint.format.regions import Slice, format_region, parse_region
 from trainer.checkpoint.writer import Draft, Emit, Receipt, Share, Writer
 from trainer.errors import RunError
+from trainer.process.children import HelperProcess, serve
 from trainer.schema.checkpoint import CheckpointSpec
 
 
@@ -23,13 +23,13 @@ class WriterProcess:
         self._writer = writer
         self._descriptor = descriptor
         self._offsets = offsets
-        self._child: Child | None = None
+        self._child: HelperProcess | None = None
 
     def write(self, draft: Draft) -> Receipt:
         writer = self._writer
         if self._child is None or not self._child.alive:
             self.close()
-            self._child = Child(__name__, [self._descriptor])
+            self._child = HelperProcess(__name__, [self._descriptor])
         request = {
             "shelf": str(writer.checkpoint_dir.path.absolute()),
             "spec": writer.spec.model_dump(mode="json"),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from trainer.console import streams
 from trainer.errors import (
     EXIT_BAD_INPUT,
     EXIT_DONE,
@@ -19,7 +20,6 @@ from trainer.errors import (
     refuse,
 )
 from trainer.modes.importing import kept_for_good
-from trainer.runtime import streams
 from trainer.schema.redaction import redacted
 from trainer.wording import counted, without_controls
 

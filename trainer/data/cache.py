@@ -17,7 +17,7 @@ from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 
 from trainer.errors import refuse
-from trainer.rundir.cache import cache_directory
+from trainer.rundir.paths import cache_directory
 
 IN_MEMORY_BYTES = 2**28
 MAX_BYTES = 2**40

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from enum import Enum
 
-from trainer.runtime.group import Group
+from trainer.distributed.group import Group
 from trainer.schema.interval import Interval
 
 

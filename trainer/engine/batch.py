@@ -10,7 +10,7 @@ from torch import Tensor
 from trainer.data.sources import Arrays, Rows, Source
 from trainer.engine.order import PADDING, Integers
 from trainer.runtime.calling import Outputs
-from trainer.runtime.eager import is_readable
+from trainer.runtime.device import is_readable
 from trainer.signature import Field
 from trainer.tasks.base import Batch, Task
 from trainer.tasks.losses import example_losses

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from trainer.data.sources import Arrays, Rows, Source
+from trainer.distributed.group import Group
 from trainer.engine.batch import load, to_device
 from trainer.engine.order import Integers
 from trainer.runtime.calling import Forward, call
 from trainer.runtime.device import seed_generator
-from trainer.runtime.group import Group
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Task
 from trainer.tasks.losses import ExampleLosses, example_losses

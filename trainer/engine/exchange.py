@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.pair import SharedMemoryPair
+from trainer.distributed.group import Group
+from trainer.distributed.shared_memory import SharedMemoryPair
+from trainer.process.heartbeat import Heartbeat
 
 # A float32 holds any remainder of it exactly, and no power of two is a multiple of it.
 _PRIME = 2**23 - 15

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.distributed.group import Group
 from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.callback import Boundary, Callback, ClosingStoppedError
 from trainer.engine.learner import Learner
@@ -12,9 +13,8 @@ from trainer.engine.metrics_log import MetricsLog
 from trainer.engine.objective import Objective
 from trainer.engine.sink import Sink, SinkResult
 from trainer.engine.timeline import Calendar, Timeline
+from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.logs import Row
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
 from trainer.schema.callbacks.deciders import TRAIN_LOSS
 from trainer.state import Lap, Progress
 

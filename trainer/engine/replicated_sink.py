@@ -14,8 +14,8 @@ from trainer.engine.kernels.native import Program
 from trainer.engine.order import Division
 from trainer.engine.sink import InterruptCheck, ReplicasDifferError, Sink
 from trainer.engine.step import Operands, Step
+from trainer.process.heartbeat import Heartbeat
 from trainer.runtime.device import seed_generator
-from trainer.runtime.heartbeat import Heartbeat
 from trainer.schema.run import RunSpec
 
 Call = Callable[[], object]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.calling import map_tensors, tensors_in
-from trainer.runtime.eager import is_readable
+from trainer.runtime.device import is_readable
 
 Scalar = Any
 """A tensor of no dimensions, or a numpy scalar. Both have the arithmetic and bitwise operators."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.sources import Source
+from trainer.distributed.group import Group
 from trainer.engine.batch import MicroBatch, load_pass
 from trainer.engine.feed import Feed
 from trainer.engine.learner import Learner
@@ -23,8 +24,7 @@ from trainer.engine.timeline import Timeline
 from trainer.engine.update import Update, Verdict
 from trainer.errors import RunError
 from trainer.optim.schedules import Schedule
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 

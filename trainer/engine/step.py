@@ -16,7 +16,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of, row_at
 from trainer.engine.wrapping import Wrapping
 from trainer.runtime.calling import call
-from trainer.runtime.eager import is_readable
+from trainer.runtime.device import is_readable
 from trainer.signature import Field
 from trainer.tasks.base import Task
 

@@ -16,7 +16,7 @@ from trainer.engine.loss_scale import LOGGED, LossScaler
 from trainer.engine.scalars import Scalar, Scalars, scalars_for
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Schedule
-from trainer.runtime.eager import is_readable
+from trainer.runtime.device import is_readable
 from trainer.schema.precision import EmaSpec
 
 _TYPICAL_LOSS_RATE = 0.05

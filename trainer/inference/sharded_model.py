@@ -20,17 +20,17 @@ from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.sharded_assembly import warm_up
 from trainer.builder.trained import Opened
 from trainer.checkpoint.inputs import KeyFile
+from trainer.distributed.group import GroupBrokenError
+from trainer.distributed.torch_group import TorchGroup
 from trainer.errors import EXIT_FAILED, InputError, RunError
 from trainer.inference.sharded_weights import partition_to_serve, read_own_slices
 from trainer.parallel.partition import Partition
 from trainer.parallel.serving import Serving
+from trainer.process.channel import LOOPBACK
+from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import choose_device, occupy
-from trainer.runtime.group import GroupBrokenError
-from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.peers import Peers
 from trainer.schema.run import RunSpec
-from trainer.supervisor.host import LOOPBACK
 from trainer.tasks import build_task
 
 
@@ -55,7 +55,7 @@ def open_sharded(spec: RunSpec) -> Iterator[Opened]:
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
-        group = Peers(0, ranks, Heartbeat())
+        group = TorchGroup(0, ranks, Heartbeat())
         watcher = threading.Thread(target=_watch, args=(others, group), daemon=True)
         watcher.start()
         stack.callback(_leave, group)
@@ -68,7 +68,7 @@ def open_sharded(spec: RunSpec) -> Iterator[Opened]:
 
 
 def _join(
-    spec: RunSpec, partition: Partition, kind: str, store: Path, group: Peers
+    spec: RunSpec, partition: Partition, kind: str, store: Path, group: TorchGroup
 ) -> tuple[Serving, torch.device, str]:
     device = occupy(kind, group.rank, int(spec.threads))
     group.connect(FileStore(str(store)), LOOPBACK, device)
@@ -80,7 +80,7 @@ def _serve(spec: RunSpec, partition: Partition, kind: str, store: Path, rank: in
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        _join(spec, partition, kind, store, Peers(rank, spec.parallel.ranks, Heartbeat()))[
+        _join(spec, partition, kind, store, TorchGroup(rank, spec.parallel.ranks, Heartbeat()))[
             0
         ].serve()
     except (InputError, RunError):
@@ -98,14 +98,14 @@ def _end_with_parent() -> None:
         os._exit(EXIT_FAILED)
 
 
-def _watch(others: list[BaseProcess], group: Peers) -> None:
+def _watch(others: list[BaseProcess], group: TorchGroup) -> None:
     """Gloo tells only a dead rank's neighbours."""
     wait([process.sentinel for process in others])
     if not group.interrupted:
         group.interrupt()
 
 
-def _leave(group: Peers) -> None:
+def _leave(group: TorchGroup) -> None:
     group.close()
     if dist.is_initialized():
         dist.destroy_process_group()

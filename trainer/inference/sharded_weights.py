@@ -9,11 +9,11 @@ from trainer.builder.sharding import meta_model_for, partition_for
 from trainer.checkpoint.format.regions import Slice
 from trainer.checkpoint.result import Which, read_weights
 from trainer.data import Preprocessing
+from trainer.distributed.collectives import poll
+from trainer.distributed.group import Group
 from trainer.errors import InputError, Problem, RunError
 from trainer.parallel.partition import Partition
 from trainer.rundir.paths import RunDir
-from trainer.runtime.collectives import poll
-from trainer.runtime.group import Group
 from trainer.schema.run import RunSpec
 from trainer.signature import Field
 from trainer.tasks import Task

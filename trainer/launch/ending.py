@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from trainer.builder.plan import Plan
-from trainer.callbacks.observer import format_metrics, format_score
 from trainer.launch.comparison import comparison
 from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.paths import RunDir
@@ -16,6 +15,7 @@ from trainer.schema.redaction import redacted
 from trainer.schema.run import RunSpec
 from trainer.supervisor.recorder import Recorder
 from trainer.supervisor.supervisor import Outcome
+from trainer.wording import format_metrics, format_score
 
 Summary = dict[str, Any]
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from trainer.builder.plan import Plan, build_plan
-from trainer.callbacks.screen import Screen
 from trainer.config.layers import SAVED
 from trainer.config.request import Request
+from trainer.console.screen import Screen
 from trainer.data import Preprocessing
 from trainer.data.cache import confidential
 from trainer.errors import Problems, refuse
-from trainer.runtime.channel import Message
+from trainer.process.channel import Message
 from trainer.runtime.device import choose_device
 from trainer.schema.base import Role
 from trainer.schema.run import RunSpec

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.callbacks.screen import Screen
 from trainer.checkpoint.format import manifest
 from trainer.config.library import SUFFIXES
 from trainer.config.paths import anchored, exists
 from trainer.config.request import Request
 from trainer.config.saved import SavedRun, read_saved
+from trainer.console.screen import Screen
 from trainer.errors import InputError, refuse
 from trainer.export.destination import KEY, descriptor_of, writing
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from trainer.builder.trained import Opened
 from trainer.callbacks.progress import RowProgress
-from trainer.callbacks.screen import Screen
 from trainer.config.request import Request
+from trainer.console.screen import Screen
 from trainer.data import Preprocessing, Split, prepare, read_examples
 from trainer.data.cache import confidential
 from trainer.data.input_rows import InputRows, open_rows

@@ -6,9 +6,10 @@ from pathlib import Path
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.builder.layout_report import LayoutReport
 from trainer.builder.plan import Plan
-from trainer.callbacks.screen import Screen
 from trainer.config.library import SUFFIXES
 from trainer.config.request import Request
+from trainer.console.screen import Screen
+from trainer.distributed.group import Group
 from trainer.engine.sink import BadStepError
 from trainer.errors import EXIT_DONE, RunError, refuse
 from trainer.export.destination import creating
@@ -17,9 +18,8 @@ from trainer.launch.finished import refuse_unused_changes
 from trainer.launch.layout_lines import layout_entries
 from trainer.launch.output import check_output
 from trainer.launch.preparation import prepare_run
+from trainer.process.heartbeat import Heartbeat
 from trainer.runtime.device import occupy
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
 from trainer.supervisor import cluster
 
 _JSON = ".json"

@@ -14,11 +14,11 @@ from trainer.builder.contexts import SupervisorContext
 from trainer.builder.observers import build_observers
 from trainer.builder.plan import Plan
 from trainer.builder.preprocessing_file import save_preprocessing
-from trainer.callbacks.screen import Screen
 from trainer.checkpoint import checks, mirror
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.paths import exists
 from trainer.config.request import Request
+from trainer.console.screen import Screen
 from trainer.engine import recompute
 from trainer.errors import EXIT_DONE, InputError, RunError, refuse
 from trainer.launch import joining
@@ -30,16 +30,15 @@ from trainer.launch.job import JOB_MARKER, claim_directory, settings_digest
 from trainer.launch.preparation import Preparation, prepare_run
 from trainer.modes import exit_export
 from trainer.modes.report import leave_report
+from trainer.process.channel import LOOPBACK
+from trainer.process.signals import Signals
 from trainer.rundir.files import read_json, write_json
-from trainer.rundir.hold import check_in_place, held, holding
-from trainer.rundir.lock import locked
+from trainer.rundir.lock import check_in_place, held, holding, locked
 from trainer.rundir.paths import RunDir
 from trainer.schema.run import RunSpec
 from trainer.supervisor import cluster
-from trainer.supervisor.host import LOOPBACK
 from trainer.supervisor.recorder import Recorder
 from trainer.supervisor.rendezvous import Rendezvous
-from trainer.supervisor.signals import Signals
 from trainer.supervisor.stop_files import StopFiles
 from trainer.supervisor.supervisor import Outcome, Supervisor
 

@@ -15,12 +15,12 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from trainer.distributed.collectives import broadcast_tensors, empty_from, form_of, hear, tell
 from trainer.parallel.meta_model import ghost
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay, sendable
 from trainer.parallel.stage import Stage
 from trainer.runtime.calling import Inputs, Outputs, map_tensors
-from trainer.runtime.collectives import broadcast_tensors, empty_from, form_of, hear, tell
 
 
 class Network:

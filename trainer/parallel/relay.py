@@ -18,8 +18,8 @@ from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
 )
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from trainer.distributed.group import Group, GroupBrokenError, Wait
 from trainer.layout.mesh import AXES, Axis, Mesh
-from trainer.runtime.group import Group, GroupBrokenError, Wait
 
 _BACKEND = "relay"
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from trainer.distributed.collectives import broadcast_tensors
+from trainer.distributed.group import Group
 from trainer.parallel.network import Network
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay
 from trainer.runtime.calling import Inputs, Outputs, inputs_of, map_tensors, tensors_in
-from trainer.runtime.collectives import broadcast_tensors
-from trainer.runtime.group import Group
 
 _CPU = torch.device("cpu")
 

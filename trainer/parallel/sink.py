@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.sources import Source
+from trainer.distributed.group import Group
 from trainer.engine.batch import MicroBatch, gather
 from trainer.engine.order import Division
 from trainer.engine.shard_checksum import ShardChecksum, ShardCorruptedError
@@ -16,8 +17,7 @@ from trainer.engine.update import Update
 from trainer.optim.schedules import Schedule
 from trainer.parallel.learner import ShardedLearner
 from trainer.parallel.step import RankSums, ShardedStep
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 

@@ -10,11 +10,11 @@ from trainer.checkpoint.result import discard_result, result_path
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.sharded import Team, restore_into
 from trainer.checkpoint.store import CheckpointStore
+from trainer.distributed.collectives import announce, poll
+from trainer.distributed.group import Group
 from trainer.engine.objective import Objective
 from trainer.errors import RunError
-from trainer.runtime.collectives import announce, poll
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 from trainer.state import MODEL, Snapshot, TrainState
 
 _DIVERGED_FACTOR = 100

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 import psutil
 import torch
 
+from trainer.distributed.group import Group
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.step import Operands
-from trainer.runtime.group import Group
 from trainer.schema.fault_tolerance import FaultKind, InjectionSpec
 
 

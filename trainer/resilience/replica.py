@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
+from trainer.distributed.collectives import announce, poll
+from trainer.distributed.group import Group
 from trainer.resilience.redundancy import TensorGroup, replicated
 from trainer.resilience.shard_recovery import ShardRecovery, Totals
 from trainer.resilience.snapshot_buffer import checksum, digest, tensor_sums
 from trainer.resilience.snapshots import Snapshots, hand_over, mark_of
-from trainer.runtime.collectives import announce, poll
-from trainer.runtime.group import Group
 from trainer.state import Snapshot, TrainState
 
 _NOTHING = -1

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from trainer.distributed.group import Group
 from trainer.engine.alarms import Alarm
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.timeline import Timeline
 from trainer.resilience.checkpointer import Checkpointer
 from trainer.resilience.replica import Replica
-from trainer.runtime.group import Group
 from trainer.schema.run import RunSpec
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.distributed.group import Group
 from trainer.engine.shard_checksum import ShardChecksum
 from trainer.resilience.redundancy import TensorGroup
-from trainer.runtime.group import Group
 from trainer.state import Snapshot, TrainState
 
 Totals = tuple[int, list[float]]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.format.tensors import untie
+from trainer.distributed.collectives import announce, hear, raw, tell
+from trainer.distributed.group import Group
 from trainer.engine.shard_checksum import word_sum
-from trainer.runtime.collectives import announce, hear, raw, tell
-from trainer.runtime.group import Group
 from trainer.state import Snapshot
 
 _ALIGNMENT = 8

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from trainer.distributed.group import Group
 from trainer.resilience.redundancy import TensorGroup
 from trainer.resilience.snapshot_buffer import SnapshotBuffer, checksum, outline
-from trainer.runtime.group import Group
 from trainer.state import Snapshot
 
 

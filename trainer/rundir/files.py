@@ -1,14 +1,15 @@
 """Writes that leave a file whole or as it was, and reading what they wrote."""
 
+import fcntl
 import json
 import math
 import os
+import re
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
-
-from trainer.rundir.partial import Partial
 
 _ACL = "system.posix_acl_access"
 
@@ -33,7 +34,7 @@ def sync_directory(path: Path) -> None:
 def replacing(path: Path, durably: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, and its permissions, if the block ends well."""
     earlier = path.is_file()
-    with closing(Partial(path, 0o600 if earlier else 0o666)) as partial:
+    with closing(_PartialFile(path, 0o600 if earlier else 0o666)) as partial:
         if earlier:
             _copy_permissions(path, partial.descriptor)
         with os.fdopen(os.dup(partial.descriptor), "wb") as file:
@@ -85,3 +86,53 @@ def finite_or_none(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [finite_or_none(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+_LEFTOVER = re.compile(r"\..+\.[0-9]+\.partial")
+_LONGEST_STEM = 56  # at 4 bytes a character, the name stays within 255
+
+
+class _PartialFile:
+    def __init__(self, path: Path, mode: int) -> None:
+        _remove_leftovers(path.parent)
+        self._path = path
+        self._name = path.with_name(f".{path.name[:_LONGEST_STEM]}.{secrets.randbits(48)}.partial")
+        try:
+            self.descriptor = _locked(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, mode))
+        except OSError:  # NFS, for one, has no unnamed files
+            self.descriptor = self._create_named(mode)
+
+    def commit(self) -> None:
+        """Put it in the place of `path`."""
+        if not self._name.exists():
+            # Python follows the link only if it is given a directory, though this path needs none.
+            os.link(f"/proc/self/fd/{self.descriptor}", self._name, src_dir_fd=self.descriptor)
+        self._name.replace(self._path)
+
+    def close(self) -> None:
+        try:
+            self._name.unlink(missing_ok=True)
+        finally:
+            os.close(self.descriptor)
+
+    def _create_named(self, mode: int) -> int:
+        while True:
+            descriptor = _locked(os.open(self._name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
+            if self._name.exists():
+                return descriptor
+            os.close(descriptor)  # taken for a leftover, in the moment before it was locked
+
+
+def _locked(descriptor: int) -> int:
+    with suppress(OSError):  # where there are no locks, nothing is removed either
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor
+
+
+def _remove_leftovers(folder: Path) -> None:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if _LEFTOVER.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                with suppress(OSError), (leftover := Path(entry)).open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    leftover.unlink()

@@ -1,6 +1,9 @@
 """Where a run keeps what."""
 
+import os
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 SWEEP_MARKER = ".sweep"
 SWEEP_RESULTS = "results.csv"
@@ -37,3 +40,7 @@ class RunDir:
 
     def holds_sweep(self) -> bool:
         return (self.path / SWEEP_MARKER).exists() and not self.holds_run()
+
+
+def cache_directory(kind: str) -> Path:
+    return Path(os.environ.get("TRAIN_CACHE") or user_cache_path("train")) / kind

@@ -1,9 +1,12 @@
 """Choosing a device, and setting a process up to compute on it reproducibly."""
 
 import ctypes
+import hashlib
 import os
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from trainer.errors import refuse
 from trainer.runtime import contention
@@ -82,3 +85,30 @@ def _keep_freed_memory() -> None:
     if mallopt is not None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+_LIBRARY_SETTINGS = ("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA")
+"""They make torch's libraries compute as on another processor."""
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    """Equal on two machines that round alike. The keys are words for a message."""
+    found = {"the version of torch": str(torch.__version__)}
+    if device.type == "cuda":
+        return found | {"the kind of GPU": torch.cuda.get_device_name(device)}
+    return found | {"the kind of processor": _processor()}
+
+
+def _processor() -> str:
+    """Kernels are chosen by the maker and the instruction sets, not by the clock or the cores."""
+    capabilities = torch.cpu.get_capabilities()
+    maker = str(capabilities.get("cpu_name", "")).partition(" ")[0]
+    traits = sorted(name for name, present in capabilities.items() if present is True)
+    traits += [f"{name}={os.environ[name]}" for name in _LIBRARY_SETTINGS if name in os.environ]
+    features = hashlib.sha256(" ".join(traits).encode()).hexdigest()[:8]
+    return f"{maker} {torch.backends.cpu.get_cpu_capability()}, features {features}".strip()
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Its values are at hand, with no wait for a GPU, and no trace would take them as constant."""
+    return type(tensor) is Tensor and tensor.is_cpu and not is_in_torch_dispatch_mode()

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trainer.runtime.eager import is_readable
+from trainer.runtime.device import is_readable
 
 _STRIDE = 0x61C88647
 _FACTORS = (0x21F0AAAD, 0x735A2D97)

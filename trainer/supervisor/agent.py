@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from trainer.builder.plan import Plan
 from trainer.errors import EXIT_SIGNAL_BASE, InputError, RunError, refuse
-from trainer.runtime.channel import Channel, Message
+from trainer.process.channel import Channel, Message
+from trainer.process.signals import Signals
 from trainer.schema.parallel import split_address
 from trainer.schema.run import RunSpec
+from trainer.supervisor.event_loop import EventLoop
 from trainer.supervisor.host import LocalHost
-from trainer.supervisor.reactor import Reactor
 from trainer.supervisor.rendezvous import PING_SECONDS, open_channel, proof, proves
-from trainer.supervisor.signals import Signals
 
 _RETRY_SECONDS = 0.3
 _CONNECT_SECONDS = 2.0
@@ -105,7 +105,7 @@ class Agent:
         return self._briefed[1]
 
     def _serve(self, channel: Channel, plan: Plan, signals: Signals) -> None:
-        reactor = Reactor()
+        reactor = EventLoop()
 
         def relay(worker: int, message: Message) -> None:
             channel.send("relay", worker=worker, message=message)

@@ -2,8 +2,8 @@
 
 import time
 
-from trainer.callbacks.screen import Screen
-from trainer.runtime.channel import Message
+from trainer.console.screen import Screen
+from trainer.process.channel import Message
 from trainer.schema.logging import LoggingSpec
 from trainer.supervisor.worker_pool import Member
 

@@ -8,7 +8,7 @@ import time
 
 from trainer.builder.autos import spares
 from trainer.builder.plan import Plan
-from trainer.runtime.channel import Message
+from trainer.process.channel import Message
 from trainer.supervisor.host import Host
 from trainer.supervisor.policy import Policy
 from trainer.supervisor.recorder import Recorder

@@ -24,14 +24,12 @@ import psutil
 
 from trainer.builder.plan import Plan
 from trainer.errors import EXIT_FAILED
-from trainer.rundir.hold import held_descriptors
-from trainer.runtime.channel import Channel, Message
-from trainer.supervisor.reactor import Reactor
-from trainer.supervisor.signals import STOP_SIGNALS
+from trainer.process.channel import Channel, Message
+from trainer.process.signals import STOP_SIGNALS
+from trainer.rundir.lock import held_descriptors
+from trainer.supervisor.event_loop import EventLoop
 from trainer.worker.entry import run_worker
 from trainer.worker.link import HEARTBEAT_SECONDS
-
-LOOPBACK = "127.0.0.1"
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -65,7 +63,7 @@ class _Process:
 
 
 class LocalHost:
-    def __init__(self, plan: Plan, reactor: Reactor, inbox: Inbox, address: str) -> None:
+    def __init__(self, plan: Plan, reactor: EventLoop, inbox: Inbox, address: str) -> None:
         self.name = socket.gethostname()
         self._plan = plan
         self._reactor = reactor

@@ -1,6 +1,6 @@
 """What workers need passed on or looked up. Nothing here changes the course of a run."""
 
-from trainer.runtime.channel import Message
+from trainer.process.channel import Message
 from trainer.schema.fault_tolerance import FaultToleranceSpec
 from trainer.supervisor.group_manager import GroupManager
 from trainer.supervisor.recorder import Recorder

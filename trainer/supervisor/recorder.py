@@ -1,20 +1,22 @@
 """The one writer of a run's logs, and the bookkeeper of its time."""
 
+import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.callbacks.observer import Observer
-from trainer.callbacks.screen import Screen
+from trainer.console.screen import Screen
 from trainer.errors import RunError
-from trainer.rundir.hold import check_in_place, with_known_paths
+from trainer.rundir.files import read_json, write_json
+from trainer.rundir.lock import check_in_place, with_known_paths
 from trainer.rundir.logs import JsonLog, Row, read_rows
 from trainer.rundir.paths import RunDir
 from trainer.schema.redaction import redacted
 from trainer.state import Lap
 from trainer.supervisor.policy import Fault
-from trainer.supervisor.time_log import TimeLog
 
 _FULL_DISK_SIGNS = ("No space left", "quota exceeded", "File too large")
 _ROUTINE_EVENTS = {"resumed", "config_changed", "host_joined", "lr_reduced"}
@@ -189,3 +191,38 @@ class Recorder:
             self.faults += 1
             full = any(sign in fields["reason"] for sign in _FULL_DISK_SIGNS)
             self.event("fault", kind="disk_full" if full else "write_error", rank=0, step=step)
+
+
+_SECONDS_BETWEEN_WRITES = 10.0
+
+
+class TimeLog:
+    """It follows the leader, as the other ranks do the same at the same time."""
+
+    def __init__(self, run: RunDir) -> None:
+        self._path = run.timing
+        self._seconds: dict[str, float] = defaultdict(float)
+        with contextlib.suppress(ValueError, TypeError):
+            stored = read_json(self._path)
+            self._seconds |= {name: float(seconds) for name, seconds in stored.items()}
+        self._earlier = sum(self._seconds.values())
+        self._written_at = time.monotonic()
+
+    def add(self, activity: str, seconds: float) -> None:
+        self._seconds[activity] += max(seconds, 0.0)
+
+    def add_lap(self, lap: Lap) -> None:
+        self.add("training", lap.seconds - lap.data_seconds - lap.wait_seconds)
+        self.add("data", lap.data_seconds)
+        self.add("waiting", lap.wait_seconds)
+        if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+            self.write()
+
+    def add_start(self, seconds: float) -> None:
+        """`seconds` from the command to the first group include what has been added so far."""
+        self.add("starting", seconds - (sum(self._seconds.values()) - self._earlier))
+
+    def write(self) -> None:
+        self._written_at = time.monotonic()
+        with contextlib.suppress(OSError):
+            write_json(self._path, {name: round(s, 6) for name, s in self._seconds.items()})

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trainer.runtime.channel import Channel, Message
+from trainer.process.channel import Channel, Message
 from trainer.supervisor.supervisor import Supervisor
 
 PING_SECONDS = 0.2

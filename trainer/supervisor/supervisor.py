@@ -14,17 +14,17 @@ from trainer.errors import (
     EXIT_STOPPED,
     Problem,
 )
-from trainer.rundir.hold import with_known_paths
-from trainer.runtime.channel import Message
+from trainer.process.channel import Message
+from trainer.process.signals import Signals
+from trainer.rundir.lock import with_known_paths
 from trainer.state import Lap
 from trainer.supervisor.debug_log import DebugLog
+from trainer.supervisor.event_loop import EventLoop
 from trainer.supervisor.group_manager import GroupManager, NoTeamError
 from trainer.supervisor.host import Host, LocalHost
 from trainer.supervisor.message_router import MessageRouter
 from trainer.supervisor.policy import Action, Fault, Policy
-from trainer.supervisor.reactor import Reactor
 from trainer.supervisor.recorder import Recorder
-from trainer.supervisor.signals import Signals
 from trainer.supervisor.stop_files import StopFiles
 from trainer.supervisor.watchdog import Watchdog
 from trainer.supervisor.worker_pool import Member, WorkerPool
@@ -57,7 +57,7 @@ class Supervisor:
         launched_at: float,
         stop_files: StopFiles | None = None,
     ) -> None:
-        self.reactor = Reactor()
+        self.reactor = EventLoop()
         self._plan = plan
         self._spec = plan.spec.fault_tolerance
         self._recorder = recorder

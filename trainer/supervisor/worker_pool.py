@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from trainer.runtime.channel import Message
+from trainer.process.channel import Message
 from trainer.supervisor.host import Host
 
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
+from trainer.console import streams
 from trainer.errors import EXIT_FAILED
-from trainer.runtime import streams
+from trainer.process.signals import STOP_SIGNALS, Signals
 from trainer.runtime.cores import allowed_cores
-from trainer.supervisor.signals import STOP_SIGNALS, Signals
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 

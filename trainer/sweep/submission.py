@@ -17,8 +17,8 @@ from omegaconf import DictConfig
 from trainer.config.references import escaped
 from trainer.engine.objective import Objective
 from trainer.errors import EXIT_DONE, EXIT_FAILED
+from trainer.process.signals import STOP_SIGNALS, Signals
 from trainer.rundir.files import write_text
-from trainer.supervisor.signals import STOP_SIGNALS, Signals
 from trainer.sweep.grammar import quoted
 from trainer.sweep.order import PointCommand
 from trainer.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool

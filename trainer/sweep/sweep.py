@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from trainer.callbacks.screen import Screen
 from trainer.checkpoint import mirror
 from trainer.config.library import Library
 from trainer.config.saved import read_saved
+from trainer.console.screen import Screen
 from trainer.engine.objective import Objective
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
 from trainer.launch.ending import as_typed, closing_lines
 from trainer.modes.fit import new_directory
 from trainer.modes.report import leave_report
+from trainer.process.signals import Signals
 from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.runtime.device import gpu_count
-from trainer.supervisor.signals import Signals
 from trainer.sweep.comparable import Criterion, criterion_for
 from trainer.sweep.composing import Composed, compose_point, for_each
 from trainer.sweep.point import Point

@@ -6,8 +6,8 @@ import signal
 from typing import NoReturn
 
 from trainer.builder.plan import Plan
-from trainer.runtime.channel import Channel
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.channel import Channel
+from trainer.process.heartbeat import Heartbeat
 from trainer.worker.fault_report import account_of
 from trainer.worker.link import Link
 from trainer.worker.worker import Worker

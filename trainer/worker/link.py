@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from torch._C._distributed_c10d import Store
 
+from trainer.distributed.group import Group, GroupBrokenError
 from trainer.errors import EXIT_FAILED
-from trainer.runtime.channel import Channel, Message
-from trainer.runtime.group import Group, GroupBrokenError
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.channel import Channel, Message
+from trainer.process.heartbeat import Heartbeat
 
 HEARTBEAT_SECONDS = 0.2
 

@@ -7,8 +7,8 @@ from trainer.builder.assembly import Assembly
 from trainer.checkpoint.result import write_result
 from trainer.checkpoint.sharded import with_whole_weights
 from trainer.checkpoint.writer import Emit
+from trainer.distributed.group import Group
 from trainer.rundir.paths import RunDir
-from trainer.runtime.group import Group
 from trainer.tasks.diagnostics import set_aside
 
 

@@ -10,10 +10,10 @@ from trainer.checkpoint.format.regions import whole
 from trainer.checkpoint.format.streaming import ReadTarget
 from trainer.checkpoint.sharded import Mail, Team, find_able
 from trainer.checkpoint.store import CheckpointStore
+from trainer.distributed.collectives import announce, raw
+from trainer.distributed.group import Group
 from trainer.resilience import redundancy
 from trainer.resilience.shard_recovery import ShardRecovery
-from trainer.runtime.collectives import announce, raw
-from trainer.runtime.group import Group
 from trainer.state import MODEL
 
 if TYPE_CHECKING:

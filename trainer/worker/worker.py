@@ -8,27 +8,26 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from trainer.builder.assembly import Assembly, ReplicatedAssembly
 from trainer.builder.plan import Plan
 from trainer.checkpoint.store import CheckpointStore
+from trainer.distributed.collectives import poll
+from trainer.distributed.group import Group, GroupBrokenError
+from trainer.distributed.torch_group import TorchGroup
 from trainer.engine.callback import Callback
 from trainer.engine.compile import CompileError
 from trainer.engine.replicated_sink import ReplicatedSink
 from trainer.engine.shard_checksum import ShardCorruptedError
 from trainer.engine.sink import BadStepError, ReplicasDifferError, TornStateError
 from trainer.errors import InputError, RunError
+from trainer.process.heartbeat import Heartbeat
 from trainer.resilience import exactness
 from trainer.resilience.checkpointer import Checkpointer
 from trainer.resilience.diagnosis import is_memory_error, middle_loss
 from trainer.resilience.inject import Injector
 from trainer.resilience.replica import CorruptionError, Replica, Trust
 from trainer.resilience.save_callback import SaveCallback
-from trainer.rundir.hold import held
+from trainer.rundir.lock import held
 from trainer.rundir.logs import Row
 from trainer.rundir.paths import RunDir
-from trainer.runtime.collectives import poll
-from trainer.runtime.device import occupy
-from trainer.runtime.group import Group, GroupBrokenError
-from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.machine import describe_machine
-from trainer.runtime.peers import Peers
+from trainer.runtime.device import describe_machine, occupy
 from trainer.state import Lap, TrainState
 from trainer.worker.fault_report import account_of, blame_examples
 from trainer.worker.link import Link, LinkMail, LinkStore, Order
@@ -171,9 +170,11 @@ class Worker:
 
     def _join(self, order: Order) -> Group:
         self._group.close()
-        self._group = Peers(order.rank, order.size, self._heartbeat) if order.size > 1 else Group()
+        self._group = (
+            TorchGroup(order.rank, order.size, self._heartbeat) if order.size > 1 else Group()
+        )
         self._link.attach(self._group, order)
-        if isinstance(self._group, Peers):
+        if isinstance(self._group, TorchGroup):
             self._store = LinkStore(self._link, order)  # torch holds no reference of its own
             self._group.connect(self._store, self._address, self._device)
         if self._plan.layout:

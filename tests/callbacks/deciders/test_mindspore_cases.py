@@ -10,8 +10,8 @@ from tests.support import shared
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.builder.plan import build_plan
 from trainer.config.request import load_request
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.distributed.group import Group
+from trainer.process.heartbeat import Heartbeat
 
 NAMES = {"eval_loss": "loss", "val_loss": "loss", "perplexity": "loss"}
 DIRECTIONS = {"min": "minimize", "max": "maximize"}

@@ -10,7 +10,7 @@ import pytest
 from tests import support
 from tests.resilience.harness import Run, Trap, freeze
 from trainer.callbacks.cluster_monitor.monitor import ClusterMonitor
-from trainer.callbacks.screen import Screen
+from trainer.console.screen import Screen
 from trainer.schema.callbacks.monitors import ClusterMonitorSpec
 from trainer.state import Lap
 
@@ -46,7 +46,13 @@ def test_a_rank_that_is_throttled_from_outside_is_named(tmp_path):
 
 
 def test_a_rank_that_is_only_ever_stopped_while_it_waits_is_named(tmp_path):
-    trap = Trap("trainer.runtime.pair:Pair._await_other", freeze, rank=1, step=2, times=200)
+    trap = Trap(
+        "trainer.distributed.shared_memory:SharedMemoryPair._await_other",
+        freeze,
+        rank=1,
+        step=2,
+        times=200,
+    )
     words = *ENDLESS, *QUICK, "steps=200", "parallel.workers=2", "sink.size=1"
     with Run(tmp_path / "run", *words, traps=[trap]) as run:
         victim = psutil.Process(pid_of(run, 1))

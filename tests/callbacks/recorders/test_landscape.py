@@ -11,7 +11,7 @@ import torch
 from tests import support
 from tests.resilience.harness import fit, precede
 from trainer.callbacks.landscape import plane
-from trainer.callbacks.landscape.stops import Stops
+from trainer.callbacks.landscape.trajectory import TrajectorySteps
 from trainer.engine.timeline import Timeline
 from trainer.schema.callbacks.recorders import LandscapeSpec
 from trainer.schema.interval import Interval
@@ -51,7 +51,7 @@ def test_a_run_that_may_end_anywhere_has_kept_what_it_then_wants(seed):
     chance = random.Random(seed)
     spec = LandscapeSpec(points=chance.randint(4, 30))
     timeline = Timeline(chance.randint(10, 300), 10, Interval(1000, "epochs"))
-    stops, kept = Stops(spec, timeline, may_end_early=True), {0}
+    stops, kept = TrajectorySteps(spec, timeline, may_end_early=True), {0}
     for step in range(1, 500):
         if stops.next_after(step - 1) == step:
             kept.add(step)
@@ -65,7 +65,7 @@ def ask_to_stop_while_drawing():
         os.kill(os.getpid(), signal.SIGTERM)
         support.wait_for(survey.stop_requested)
 
-    precede("trainer.callbacks.landscape.survey:Survey._fill", ask)
+    precede("trainer.callbacks.landscape.surfaces:SurfaceBuilder._fill", ask)
 
 
 def test_a_stopped_drawing_goes_on_and_ends_the_same(tmp_path):

@@ -6,9 +6,9 @@ import torch
 
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.config.request import load_request
+from trainer.distributed.group import Group
 from trainer.launch.preparation import prepare_run
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 
 STORY = "the café is open.\nwe drink tea,\n" * 60
 FILLERS = ["the", "tea", "is", "we", "drink", "open"]

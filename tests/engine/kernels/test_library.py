@@ -11,7 +11,7 @@ from torch.nn import functional
 from tests.engine.kernels.products import scattered
 from trainer.engine.compile import ARITHMETIC, compile_for_cpu
 from trainer.runtime import contention
-from trainer.runtime.machine import describe_machine
+from trainer.runtime.device import describe_machine
 
 TABLE = torch.arange(12.0).view(4, 3).t()
 SHAPES = [(3, 2, 7, 8), (8, 2, 3, 3), (8,), (24, 8), (5, 8)]

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from trainer.runtime.group import Group, GroupBrokenError
-from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.pair import SharedMemoryPair
+from trainer.distributed.group import Group, GroupBrokenError
+from trainer.distributed.shared_memory import SharedMemoryPair
+from trainer.process.heartbeat import Heartbeat
 
 SIZE = 1001
 

@@ -5,9 +5,9 @@ import torch
 from tests import support
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.config.request import load_request
+from trainer.distributed.group import Group
 from trainer.launch.preparation import prepare_run
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 
 MLP = (
     f"data.path={support.DIGITS}",

@@ -11,9 +11,8 @@ import pytest
 
 from tests.engine.training.launcher import PACED, SMALL, fit, interrupt, logged, start
 from tests.support import summary
-from trainer.callbacks.monitors import TimeMonitor
-from trainer.callbacks.progress import _REDRAW_SECONDS, ProgressDisplay
-from trainer.callbacks.screen import Screen
+from trainer.callbacks.progress import _REDRAW_SECONDS, ProgressDisplay, TimeMonitor
+from trainer.console.screen import Screen
 from trainer.schema.callbacks.console import ProgressSpec, TimeMonitorSpec
 from trainer.state import Lap
 

@@ -11,10 +11,10 @@ from torch.nn import functional
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.builder.plan import build_plan
 from trainer.config.request import load_request
+from trainer.distributed.group import Group
 from trainer.engine import feed
 from trainer.engine.order import batch_of
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 
 ROWS, BATCH, EPOCHS = 75, 16, 5
 STEPS = EPOCHS * math.ceil(ROWS / BATCH)

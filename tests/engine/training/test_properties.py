@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch.nn import functional
 
+from trainer.distributed.group import Group
 from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.metrics_log import MetricsLog
 from trainer.engine.order import PADDING, Division, batch_of, plan_passes
 from trainer.engine.timeline import Timeline
 from trainer.rundir.logs import JsonLog, read_rows
-from trainer.runtime.group import Group
 from trainer.runtime.noise import PositionalNoise
 from trainer.schema.interval import Interval
 from trainer.state import Progress

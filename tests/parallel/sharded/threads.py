@@ -9,8 +9,8 @@ import torch
 
 from trainer.checkpoint.format.regions import whole
 from trainer.checkpoint.format.streaming import ReadTarget
+from trainer.distributed.group import Group, GroupBrokenError
 from trainer.layout.placement import Cut, Layout, Placement, shape_of
-from trainer.runtime.group import Group, GroupBrokenError
 
 
 class Died(BaseException):

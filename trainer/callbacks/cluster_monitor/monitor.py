@@ -6,9 +6,9 @@ from typing import Any
 
 from trainer.callbacks.cluster_monitor.perf_logs import PerfLogs
 from trainer.callbacks.cluster_monitor.probe import TOPIC
-from trainer.callbacks.cluster_monitor.suspicion import Suspicion, Times
+from trainer.callbacks.cluster_monitor.stragglers import StragglerDetector, Times
 from trainer.callbacks.observer import Observer
-from trainer.callbacks.screen import Screen
+from trainer.console.screen import Screen
 from trainer.schema.callbacks.monitors import ClusterMonitorSpec
 from trainer.state import Lap
 
@@ -29,7 +29,7 @@ class ClusterMonitor(Observer):
         self._emit = emit
         self._hosts: dict[int, str] = {}
         self._totals: defaultdict[int, Times] = defaultdict(Times)
-        self._suspicions: dict[int, Suspicion] = {}
+        self._suspicions: dict[int, StragglerDetector] = {}
         self._named: set[int] = set()
         self._laps: dict[int, Lap] = {}
         self._sinks: defaultdict[int, dict[int, Times]] = defaultdict(dict)
@@ -39,7 +39,9 @@ class ClusterMonitor(Observer):
         if event["event"] == "worker_started":
             rank = event["rank"]
             self._hosts[rank] = event["host"]
-            self._suspicions[rank] = Suspicion(self._spec.threshold, self._spec.patience.amount)
+            self._suspicions[rank] = StragglerDetector(
+                self._spec.threshold, self._spec.patience.amount
+            )
             if self._logs:
                 self._logs.open(rank, event["pid"])
 

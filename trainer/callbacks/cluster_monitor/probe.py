@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from trainer.engine.callback import Boundary, Callback
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 
 TOPIC = "cluster_monitor"
 

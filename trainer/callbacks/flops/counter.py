@@ -17,8 +17,8 @@ from trainer.engine.order import batch_of
 from trainer.engine.timeline import Timeline
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Layout
+from trainer.process.heartbeat import Heartbeat
 from trainer.runtime.calling import map_tensors
-from trainer.runtime.heartbeat import Heartbeat
 from trainer.schema.callbacks.monitors import FlopsSpec
 from trainer.schema.run import RunSpec
 from trainer.state import MODEL

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.callbacks.flops.counter import TOPIC
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.output_folder import OutputFolder
-from trainer.callbacks.screen import Screen
+from trainer.console.screen import Screen
 from trainer.schema.callbacks.monitors import FlopsSpec
 from trainer.state import Lap
 

@@ -2,7 +2,7 @@
 
 import os
 
-from trainer.checkpoint.child import serve
+from trainer.process.children import serve
 
 if __name__ == "__main__":
     # MLflow's client prints the server's address, password and all.

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from trainer.callbacks.failures import Complain, reason_of
 from trainer.callbacks.lineage import Lineage
-from trainer.callbacks.mishaps import Complain, reason_of
 from trainer.callbacks.observer import Observer
-from trainer.checkpoint.child import Child
+from trainer.process.children import HelperProcess
 from trainer.rundir.files import write_json
 from trainer.rundir.paths import RunDir
 from trainer.schema.callbacks.recorders import MlflowSpec
@@ -43,7 +43,7 @@ class Tracker(Observer):
             "tags": lineage.facts | lineage.keys(under="callbacks.mlflow.tags."),
             "artifacts": spec.artifacts,
         }
-        self._child = Child(_SENDER)
+        self._child = HelperProcess(_SENDER)
         self._asked = False
         self._error: str | None = None
         """That of the latest answer."""
@@ -73,7 +73,7 @@ class Tracker(Observer):
                     self._answered(deadline)
             if not self._child.alive:
                 self._child.close()
-                self._child, self._asked = Child(_SENDER), False
+                self._child, self._asked = HelperProcess(_SENDER), False
             if reason := self._send_last(summary, deadline):
                 self._fail(reason)
         except OSError as error:

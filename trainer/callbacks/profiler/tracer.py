@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from trainer.distributed.group import Group
 from trainer.engine.callback import Boundary, Callback
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.process.heartbeat import Heartbeat
 from trainer.schema.callbacks.monitors import ProfilerSpec
 
 TOPIC = "profiler"

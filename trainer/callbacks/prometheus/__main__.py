@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from trainer.callbacks.prometheus.endpoint import HOST, opening
-from trainer.checkpoint.child import serve
+from trainer.process.children import serve
 
 
 class _Server(Collector):

@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from trainer.checkpoint.child import Child
 from trainer.errors import refuse
+from trainer.process.children import HelperProcess
 
 HOST = "127.0.0.1"
 
@@ -33,7 +33,7 @@ def check_port(port: int) -> None:
 class Endpoint:
     def __init__(self, port: int) -> None:
         """On a free port, for 0."""
-        self._child = Child("trainer.callbacks.prometheus")
+        self._child = HelperProcess("trainer.callbacks.prometheus")
         port = self._child.ask({"port": port}, lambda event, /, **fields: None)
         self.url = f"http://{HOST}:{port}/metrics"
         process = self._child.process

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.callbacks import mishaps
+from trainer.callbacks import failures
 from trainer.data.sources import Source
+from trainer.distributed.group import Group
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.order import batch_of
 from trainer.engine.timeline import Calendar, Timeline
+from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.files import replacing
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
 from trainer.schema.callbacks.recorders import SummarySpec
 from trainer.schema.interval import EVERY_EPOCH, Interval
 from trainer.signature import TARGET
@@ -147,8 +147,8 @@ class Collector(Callback):
                 with replacing(directory / f"{quote(name, safe='')}.npy") as file:
                     np.save(file, array, allow_pickle=False)
         except OSError as error:
-            complain = mishaps.from_worker(self.post, self.name)
-            complain(f"{self.exports} cannot be written to ({mishaps.reason_of(error)}).")
+            complain = failures.from_worker(self.post, self.name)
+            complain(f"{self.exports} cannot be written to ({failures.reason_of(error)}).")
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:

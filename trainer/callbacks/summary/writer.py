@@ -8,8 +8,8 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
+from trainer.callbacks.failures import Complain, reason_of
 from trainer.callbacks.lineage import Lineage
-from trainer.callbacks.mishaps import Complain, reason_of
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.summary import collector, samples, values
 from trainer.callbacks.summary.event_log import EventKind, EventLog, kind_of

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-from trainer.checkpoint.child import Child
 from trainer.checkpoint.mirror import download, ownership
 from trainer.checkpoint.mirror.remote import is_url, open_remote, shown
 from trainer.checkpoint.mirror.upload import Uploader
 from trainer.checkpoint.writer import Emit
 from trainer.errors import RunError
+from trainer.process.children import HelperProcess
 from trainer.rundir.paths import RunDir
 from trainer.schema.checkpoint import CheckpointSpec
 
@@ -41,7 +41,7 @@ def perform(operation: Operation, run: RunDir, spec: CheckpointSpec, emit: Emit)
     request = {"operation": operation, "run": str(run.path), "spec": spec.model_dump(mode="json")}
     if not is_url(spec.mirror):
         return answer(request, emit)
-    child = Child(__package__)
+    child = HelperProcess(__package__)
     try:
         return bool(child.ask(request, emit))
     finally:

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.data.text.tokenizers import Characters, Pretrained, Tokenizer, Words
 from trainer.errors import nearest, refuse
-from trainer.runtime.hub import reading
+from trainer.hub import reading
 from trainer.schema.data import TextSpec
 
 _KEY = "data.tokenizer"

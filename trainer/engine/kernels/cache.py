@@ -13,8 +13,8 @@ import torch
 from filelock import FileLock
 
 from trainer.engine.kernels.toolchain import build_with_retries, compiler
-from trainer.rundir.cache import cache_directory
 from trainer.rundir.files import replacing
+from trainer.rundir.paths import cache_directory
 
 _CACHED_LIBRARIES = 200
 

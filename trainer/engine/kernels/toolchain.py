@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from trainer.rundir.cache import cache_directory
+from trainer.rundir.paths import cache_directory
 
 
 def compiler() -> str:

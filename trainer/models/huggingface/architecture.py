@@ -8,7 +8,7 @@ import torch
 
 from trainer.errors import refuse
 from trainer.extras import require
-from trainer.runtime.hub import model_config, reading
+from trainer.hub import model_config, reading
 from trainer.schema.model import HuggingFaceSpec
 from trainer.signature import ImageInputs, Signature, TokenInputs
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from trainer.errors import refuse
+from trainer.hub import reading
 from trainer.models.huggingface.architecture import KEY
-from trainer.runtime.hub import reading
 from trainer.schema.model import HuggingFaceSpec
 
 _WHOLE = "model.safetensors"

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainer.builder.plan import Plan
-from trainer.callbacks.screen import Screen
 from trainer.config.request import Request
+from trainer.console.screen import Screen
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, RunError
 from trainer.launch.describe import opening_lines
 from trainer.launch.preparation import prepare_run
 from trainer.modes.drill import findings, script
 from trainer.modes.drill.trial import StoppedError, run_trial
+from trainer.process.signals import Signals
 from trainer.supervisor import cluster
-from trainer.supervisor.signals import Signals
 
 
 def drill(request: Request) -> int:

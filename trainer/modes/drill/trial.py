@@ -10,15 +10,15 @@ from typing import Any
 
 from trainer.builder.plan import Plan
 from trainer.callbacks.observer import Observer
-from trainer.callbacks.screen import Screen
 from trainer.checkpoint.result import result_path
-from trainer.rundir.hold import held, holding
+from trainer.console.screen import Screen
+from trainer.process.channel import LOOPBACK
+from trainer.process.signals import Signals
+from trainer.rundir.lock import held, holding
 from trainer.rundir.logs import Row, read_rows
 from trainer.rundir.paths import RunDir
 from trainer.state import Lap
-from trainer.supervisor.host import LOOPBACK
 from trainer.supervisor.recorder import Recorder
-from trainer.supervisor.signals import Signals
 from trainer.supervisor.supervisor import Outcome, Supervisor
 
 

@@ -22,8 +22,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from trainer.runtime.group import Group, GroupBrokenError, Wait
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.distributed.group import Group, GroupBrokenError, Wait
+from trainer.process.heartbeat import Heartbeat
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # The supervisor decides when a wait has been too long, and interrupts it.
@@ -34,7 +34,7 @@ _wedged: list[Any] = []
 """Backends with an operation that will never end. Freeing one would wait for it."""
 
 
-class Peers(Group):
+class TorchGroup(Group):
     def __init__(self, rank: int, size: int, heartbeat: Heartbeat) -> None:
         self.rank = rank
         self.size = size
@@ -42,7 +42,7 @@ class Peers(Group):
         self._gloo: Any = None
         self._nccl: Any = None
         self._nccl_lanes: list[Any] = []
-        self._subgroups: dict[tuple[int, ...], Peers] = {}
+        self._subgroups: dict[tuple[int, ...], TorchGroup] = {}
         self._connect_ended = threading.Event()
         self._foreign_sockets = _connections()
         self._own_sockets: set[int] | None = None
@@ -81,7 +81,7 @@ class Peers(Group):
         if members == (self.rank,):
             return Group()
         if members not in self._subgroups:
-            part = Peers(members.index(self.rank), len(members), self._heartbeat)
+            part = TorchGroup(members.index(self.rank), len(members), self._heartbeat)
             self._subgroups[members] = part
             if self.interrupted:
                 part.interrupt()

@@ -9,6 +9,8 @@ from typing import Any
 
 Message = dict[str, Any]
 
+LOOPBACK = "127.0.0.1"
+
 _MAX_MESSAGE_BYTES = 256 * 2**20
 _HANG_UP_SECONDS = 2.0
 

@@ -19,7 +19,7 @@ def from_worker(post: Callable[..., None], callback: str) -> Complain:
     return lambda reason: post(TOPIC, callback=callback, reason=reason)
 
 
-class Mishaps(Observer):
+class FailureLog(Observer):
     """In the supervisor, because a worker's callbacks forget with every group."""
 
     def __init__(self, emit: Callable[..., None]) -> None:

@@ -11,13 +11,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from trainer.callbacks.failures import Complain, reason_of
 from trainer.callbacks.landscape import plane
-from trainer.callbacks.landscape.trail import Trail
-from trainer.callbacks.mishaps import Complain, reason_of
+from trainer.callbacks.landscape.trajectory import TrajectoryStore
+from trainer.distributed.group import Group
 from trainer.engine.callback import ClosingStoppedError
+from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.files import read_json, strict_json, write_json
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
 from trainer.schema.callbacks.recorders import FEWEST_POINTS, LandscapeSpec
 
 _SAVE_SECONDS = 5.0
@@ -38,7 +38,7 @@ class View:
 
 
 @dataclass
-class Survey:
+class SurfaceBuilder:
     spec: LandscapeSpec
     shapes: Mapping[str, Sequence[int]]
     """Of the trainable parameters. All other tensors are held as they are at the origin."""
@@ -46,7 +46,7 @@ class Survey:
     result_step: int
     loss_of: Callable[[Tensors], float]
     seed: int
-    trail: Trail
+    trail: TrajectoryStore
     group: Group
     heartbeat: Heartbeat
     stop_requested: Callable[[], bool]

@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.runtime.group import Group, GroupBrokenError
-from trainer.runtime.heartbeat import Heartbeat
+from trainer.distributed.group import Group, GroupBrokenError
+from trainer.process.heartbeat import Heartbeat
 
 Floats = NDArray[np.float32]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.runtime.group import Group
+from trainer.distributed.group import Group
 
 
 def announce(group: Group, value: Any, source: int = 0) -> Any:

@@ -39,7 +39,7 @@ class Times:
         return self.compute + self.data + self.wait
 
 
-class Suspicion:
+class StragglerDetector:
     """A cumulative sum of one rank's time beyond the threshold, which its good sinks pay back."""
 
     def __init__(self, threshold: float, patience: float) -> None:

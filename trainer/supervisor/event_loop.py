@@ -4,13 +4,13 @@ import selectors
 import socket
 from collections.abc import Callable
 
-from trainer.runtime import streams
-from trainer.runtime.channel import Channel, Message
+from trainer.console import streams
+from trainer.process.channel import Channel, Message
 
 TICK_SECONDS = 0.05
 
 
-class Reactor:
+class EventLoop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 

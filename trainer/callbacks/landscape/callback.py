@@ -6,20 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trainer.callbacks.landscape.stops import Stops
-from trainer.callbacks.landscape.survey import Survey, Tensors, View
-from trainer.callbacks.landscape.trail import Trail
-from trainer.callbacks.mishaps import Complain, reason_of
+from trainer.callbacks.failures import Complain, reason_of
+from trainer.callbacks.landscape.surfaces import SurfaceBuilder, Tensors, View
+from trainer.callbacks.landscape.trajectory import TrajectorySteps, TrajectoryStore
 from trainer.data.sources import Source
+from trainer.distributed.group import Group
 from trainer.engine.batch import spread_rows
 from trainer.engine.callback import Boundary, Callback
 from trainer.engine.evaluate import evaluate
 from trainer.engine.learner import Learner, first_names
 from trainer.errors import InputError
+from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.files import read_json, write_json
 from trainer.rundir.paths import RunDir
-from trainer.runtime.group import Group
-from trainer.runtime.heartbeat import Heartbeat
 from trainer.schema.callbacks.recorders import LandscapeSpec
 from trainer.tasks import Task
 
@@ -29,8 +28,8 @@ FORMAT = 1
 @dataclass
 class Landscape(Callback):
     spec: LandscapeSpec
-    stops: Stops
-    trail: Trail
+    stops: TrajectorySteps
+    trail: TrajectoryStore
     learner: Learner
     result: Callable[[], tuple[Tensors, int]]
     task: Task
@@ -69,7 +68,7 @@ class Landscape(Callback):
         about = {"format": FORMAT, "step": step, "result_step": result_step, "settings": settings}
         # Drawn again, it might lack the weights that were removed after the first time.
         if not self.group.share([self.group.leads and self._is_drawn(about)])[0][0]:
-            survey = Survey(
+            survey = SurfaceBuilder(
                 self.spec,
                 self.learner.optimizer.shapes,
                 self._changing(result),

@@ -13,15 +13,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from trainer.checkpoint.writer import Emit
 from trainer.errors import InputError, Problem, RunError
-from trainer.rundir.hold import held_descriptors
+from trainer.rundir.lock import held_descriptors
+
+Emit = Callable[..., None]
 
 _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
-class Child:
+class HelperProcess:
     """Runs `module`, which calls `serve`. It is killed when the *thread* that made it ends."""
 
     def __init__(self, module: str, descriptors: Sequence[int] = ()) -> None:

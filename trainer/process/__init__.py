@@ -1,0 +1,1 @@
+"""Child processes: starting them, exchanging messages with them, signals and heartbeats."""

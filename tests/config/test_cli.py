@@ -10,7 +10,7 @@ import pytest
 from tests.support import TRAIN, train
 from trainer.cli import main
 from trainer.errors import RunError, refuse
-from trainer.modes.table import MODES, Mode
+from trainer.modes.dispatch import MODES, Mode
 from trainer.schema.run import Mode as ModeName
 
 

@@ -50,12 +50,16 @@ def _keys(shape=None, prefix=""):
 
 
 def _modes():
-    from trainer.modes.table import MODES
+    from trainer.modes.dispatch import MODES
 
     return (f"mode {name}" for name in MODES)
 
 
 def _options():
+    from trainer.config.library import GROUPS, SHIPPED, Library
+
+    for group in GROUPS:  # An option that only names a type has no file.
+        yield from (f"conf {group}/{name}.yaml" for name in Library(SHIPPED).options(group))
     package = files("trainer")
     for kind in ("conf", "recipes"):
         folder = package / kind if (package / kind).is_dir() else ROOT / kind

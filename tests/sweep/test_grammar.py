@@ -10,8 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from trainer.config.library import Library
 from trainer.config.request import load_request
 from trainer.errors import InputError
-from trainer.sweep.order import run_dir_word
 from trainer.sweep.point import Point
+from trainer.sweep.point_command import run_dir_word
 from trainer.sweep.space import parse_space
 
 

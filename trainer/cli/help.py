@@ -5,7 +5,7 @@ from pathlib import Path
 from trainer.config.library import EXPERIMENT, GROUPS, Library
 from trainer.config.yaml_file import read_text
 from trainer.errors import InputError
-from trainer.modes.table import MODES
+from trainer.modes.dispatch import MODES
 
 _USAGE = """\
 train turns YAML into a training run that cannot be lost.

@@ -10,7 +10,7 @@ from trainer.config.paths import exists, is_url, neighbour_hint
 from trainer.errors import Problem
 from trainer.schema.base import Role
 from trainer.schema.checks import TRAINING_MODES
-from trainer.schema.parallel import DEGREES
+from trainer.schema.parallel import DEGREES, ParallelSpec
 from trainer.schema.run import RunSpec
 from trainer.schema.shape import Key, dotted, leaves, shape_at, within
 from trainer.schema.wording import spelled
@@ -116,3 +116,12 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
     if of_the_run and spec.weights not in (None, "best"):
         read += ["ema.evaluate"]  # A checkpoint holds both the weights and their average.
     return not any(within(key, tuple(name.split("."))) for name in read)
+
+
+def idle_parallel_keys(parallel: ParallelSpec, origins: Mapping[Key, str]) -> list[Problem]:
+    """Only typed ones: a recipe or a run may describe its model for every layout."""
+    return [
+        Problem(f"parallel.{key}", f"It has no use without parallel.{degree}. Set that too.")
+        for key, degree in parallel.idle_keys().items()
+        if origins.get(("parallel", key)) == COMMAND_LINE
+    ]

@@ -66,3 +66,9 @@ def neighbour_hint(text: str) -> str:
         return did_you_mean(path.name, (entry.name for entry in path.parent.iterdir()))
     except OSError:
         return ""
+
+
+def as_typed(path: Path) -> str:
+    inside = path.is_relative_to(Path.cwd())
+    relative = os.path.relpath(path)
+    return relative if inside and not relative.startswith("~") else str(path)

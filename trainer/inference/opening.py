@@ -7,11 +7,11 @@ import torch
 
 from trainer.builder import open_trained
 from trainer.builder.trained import Opened
+from trainer.config.inputs import idle_parallel_keys
 from trainer.config.layers import COMMAND_LINE, SAVED
 from trainer.config.request import Request
 from trainer.errors import Problems
 from trainer.export.onnx_runtime import open_onnx
-from trainer.launch.preparation import idle_parallel_keys
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device, occupy
 from trainer.schema.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec

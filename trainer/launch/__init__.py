@@ -1,1 +1,1 @@
-"""Starting a training run and ending it: its checks, plan, directory and summary."""
+"""Getting a training run ready to start. `preparation.prepare_run` is the place to begin."""

@@ -16,7 +16,7 @@ from trainer.data import Preprocessing
 from trainer.data.cache import confidential
 from trainer.errors import Problems, refuse
 from trainer.process.channel import Message
-from trainer.runtime.device import choose_device
+from trainer.runtime.device import choose_device, stay_forkable
 from trainer.schema.base import Role
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import concealed
@@ -45,8 +45,7 @@ def briefing(plan: Plan) -> Message:
 
 
 def join(request: Request, token: bytes) -> int:
-    # A thread pool would not survive a fork.
-    torch.set_num_threads(1)
+    stay_forkable()
     placement = cluster.placement(request.spec.parallel)
     origins = request.composition.stack.origins
     stated = {dotted(key) for key, origin in origins.items() if origin != SAVED} | set(placement)

@@ -1,8 +1,6 @@
 """From a request to a plan with nothing left to settle: what `fit`, `check` and `drill` share."""
 
 import contextlib
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +14,17 @@ from trainer.builder.warm_start import alignment_for
 from trainer.checkpoint import checks
 from trainer.checkpoint.inputs import KeyFile
 from trainer.checkpoint.store import CheckpointStore
-from trainer.config.layers import COMMAND_LINE, SAVED
+from trainer.config.inputs import idle_parallel_keys
+from trainer.config.layers import SAVED
+from trainer.config.output import check_export_on_exit
 from trainer.config.request import Request
-from trainer.errors import Problem, Problems, refuse
+from trainer.errors import Problems, refuse
 from trainer.interchange.warm_start import Report, warm_start
 from trainer.models import load_pretrained
-from trainer.modes import exit_export
 from trainer.rundir.paths import RunDir
-from trainer.schema.parallel import ParallelSpec
+from trainer.runtime.device import stay_forkable
 from trainer.schema.run import RunSpec
-from trainer.schema.shape import Key, Tree
+from trainer.schema.shape import Tree
 from trainer.supervisor import cluster
 
 
@@ -40,10 +39,7 @@ class Preparation:
 
 def prepare_run(request: Request) -> Preparation:
     """Read the data and build the model, writing nothing."""
-    # A thread pool would not survive a fork.
-    torch.set_num_threads(1)
-    # Nor would CUDA, which `is_available` otherwise starts, in any library that asks.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    stay_forkable()
     request = request.settle(cluster.placement(request.spec.parallel))
     spec = request.spec
     run = RunDir(spec.run_dir) if spec.run_dir and request.saved else None
@@ -67,7 +63,7 @@ def prepare_run(request: Request) -> Preparation:
         for callbacks in (deciders, monitors, recorders):
             callbacks.check(plan.under(request.spec), problems)
     with problems.collect():
-        exit_export.check(request)
+        check_export_on_exit(request)
     if progress:
         _check_length(spec, plan, progress, problems)
     else:
@@ -83,15 +79,6 @@ def prepare_run(request: Request) -> Preparation:
 
         warm_up(plan.partition)
     return Preparation(request, plan.under(request.spec), progress, report)
-
-
-def idle_parallel_keys(parallel: ParallelSpec, origins: Mapping[Key, str]) -> list[Problem]:
-    """Only typed ones: a recipe or a run may describe its model for every layout."""
-    return [
-        Problem(f"parallel.{key}", f"It has no use without parallel.{degree}. Set that too.")
-        for key, degree in parallel.idle_keys().items()
-        if origins.get(("parallel", key)) == COMMAND_LINE
-    ]
 
 
 def _eager_if_split(request: Request, plan: Plan) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What each `mode` of the command does, a module each."""
+"""What each `mode` of the command does, a module each. `dispatch` chooses among them."""

@@ -10,8 +10,10 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from trainer.builder.comparison import comparison
 from trainer.builder.trained import Opened
 from trainer.callbacks.progress import RowProgress
+from trainer.config.output import announce, check_output
 from trainer.config.request import Request
 from trainer.console.screen import Screen
 from trainer.data import Preprocessing, Split, prepare, read_examples
@@ -24,8 +26,6 @@ from trainer.export.destination import creating
 from trainer.inference.generate import continue_prompt, for_terminal, read_prompt
 from trainer.inference.opening import open_model
 from trainer.inference.prediction_table import first_not_finite, format_predictions, formula_notices
-from trainer.launch.comparison import comparison
-from trainer.launch.output import announce, check_output
 from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.files import strict_json
 from trainer.runtime.calling import Forward, Outputs, tensors_in

@@ -10,24 +10,18 @@ from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.trained import model_for
 from trainer.checkpoint.encrypted_text import encrypt_text
 from trainer.checkpoint.inputs import KeyFile
+from trainer.config.output import announce, check_export
 from trainer.config.request import Request
 from trainer.data import Preprocessing
-from trainer.errors import EXIT_DONE, Problems, did_you_mean, refuse
+from trainer.errors import EXIT_DONE, refuse
 from trainer.export.destination import creating
-from trainer.export.onnx_graph import write_onnx
-from trainer.export.program import write_program
-from trainer.export.weights import PREPROCESSING, write_mindspore, write_safetensors
-from trainer.extras import require
+from trainer.export.formats import GRAPH_FORMATS, JSON, WEIGHT_FORMATS
+from trainer.export.weights import PREPROCESSING
 from trainer.interchange.sources import WeightSource, open_source, stored_weights
 from trainer.interchange.warm_start import load_exactly
-from trainer.launch.output import announce, check_output
 from trainer.rundir.paths import RunDir
 from trainer.schema.run import RunSpec
 from trainer.tasks import build_task
-
-_WEIGHTS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
-_GRAPHS = {".onnx": write_onnx, ".pt2": write_program}
-_JSON = ".json"
 
 
 def export(request: Request) -> int:
@@ -36,7 +30,7 @@ def export(request: Request) -> int:
     output = Path(spec.output)
     suffix = output.suffix.lower()
     check_export(request, output)
-    if suffix == _JSON:
+    if suffix == JSON:
         text = _preprocessing(spec).model_dump_json(indent=2)
         with creating(output) as file:
             file.write(f"{text}\n".encode())
@@ -46,52 +40,23 @@ def export(request: Request) -> int:
     if suffix == ".safetensors" and spec.input is None:
         stored = encrypt_text(_preprocessing(spec).model_dump_json(), spec.checkpoint.key_file)
         source = replace(source, metadata=source.metadata | {PREPROCESSING: stored})
-    if suffix in _WEIGHTS:
+    if suffix in WEIGHT_FORMATS:
         with creating(output) as file:
-            _WEIGHTS[suffix](file, source)
+            WEIGHT_FORMATS[suffix](file, source)
     else:
         preprocessing = _preprocessing(spec)
         model = _model(spec, preprocessing, source)
         with creating(output) as file:
-            _GRAPHS[suffix](file, model, preprocessing, spec.checkpoint.key_file)
+            GRAPH_FORMATS[suffix](file, model, preprocessing, spec.checkpoint.key_file)
     announce(output, f"Exported {source.description} to {output}")
     if source.encrypted:
         announce(output, f"note: the source is encrypted, but {output.name} is not.")
-    if suffix in _GRAPHS and spec.checkpoint.key_file:
+    if suffix in GRAPH_FORMATS and spec.checkpoint.key_file:
         announce(
             output,
             "note: its preprocessing stays encrypted. output=NAME.json writes that in the clear.",
         )
     return EXIT_DONE
-
-
-def check_export(request: Request, output: Path) -> None:
-    problems = Problems()
-    with problems.collect():
-        check_format(request.spec, output)
-    with problems.collect():
-        check_output(request, output)
-    problems.raise_if_any()
-
-
-def check_format(spec: RunSpec, output: Path) -> None:
-    problems, suffix = Problems(), output.suffix.lower()
-    if suffix not in (suffixes := [*_WEIGHTS, *_GRAPHS, _JSON]):
-        hint = did_you_mean(suffix, suffixes)
-        problems.add("output", f"Its ending chooses the format: {', '.join(suffixes)}.{hint}")
-    if suffix in _GRAPHS and spec.run_dir is None and spec.data.path is None:
-        problems.add(
-            "input",
-            f"A {suffix} file holds the network and its preprocessing too, not only weights.\n"
-            "Name them with run_dir=, or with a recipe: +experiment=NAME.",
-        )
-    if suffix == _JSON and (spec.run_dir is None or spec.input or spec.weights):
-        reason = "A .json file takes a run's preprocessing. Give run_dir=, and no input or weights."
-        problems.add("output", reason)
-    if suffix == ".onnx":
-        with problems.collect():
-            require("output", "onnx", "onnx", "onnxscript")
-    problems.raise_if_any()
 
 
 def _open(spec: RunSpec) -> WeightSource:

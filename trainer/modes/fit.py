@@ -1,46 +1,57 @@
-"""`mode=fit`: start or resume a run, and see it to its end."""
+"""`mode=fit`: start or resume a run, supervise it to its end, and write its summary."""
 
 import contextlib
-import itertools
+import shlex
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from trainer.builder.comparison import comparison
 from trainer.builder.contexts import SupervisorContext
 from trainer.builder.observers import build_observers
 from trainer.builder.plan import Plan
 from trainer.builder.preprocessing_file import save_preprocessing
 from trainer.checkpoint import checks, mirror
 from trainer.checkpoint.store import CheckpointStore
-from trainer.config.paths import exists
+from trainer.config.paths import as_typed, exists
 from trainer.config.request import Request
 from trainer.console.screen import Screen
 from trainer.engine import recompute
-from trainer.errors import EXIT_DONE, InputError, RunError, refuse
+from trainer.errors import EXIT_DONE, InputError, RunError
 from trainer.launch import joining
 from trainer.launch.describe import opening_lines
-from trainer.launch.ending import closing_lines, summarize
+from trainer.launch.directory import (
+    claim_directory,
+    new_directory,
+    refuse_foreign_files,
+    removed_if_unused,
+    settings_digest,
+)
 from trainer.launch.finished import is_complete, refuse_unused_changes
-from trainer.launch.foreign_files import refuse_foreign_files
-from trainer.launch.job import JOB_MARKER, claim_directory, settings_digest
 from trainer.launch.preparation import Preparation, prepare_run
-from trainer.modes import exit_export
 from trainer.modes.report import leave_report
 from trainer.process.channel import LOOPBACK
 from trainer.process.signals import Signals
+from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import check_in_place, held, holding, locked
 from trainer.rundir.paths import RunDir
+from trainer.schema.custom import TargetSpec
+from trainer.schema.redaction import redacted
 from trainer.schema.run import RunSpec
 from trainer.supervisor import cluster
 from trainer.supervisor.recorder import Recorder
 from trainer.supervisor.rendezvous import Rendezvous
 from trainer.supervisor.stop_files import StopFiles
 from trainer.supervisor.supervisor import Outcome, Supervisor
+from trainer.wording import format_metrics, format_score
+
+Summary = dict[str, Any]
 
 
 def fit(request: Request) -> int:
@@ -72,7 +83,7 @@ class _Launch:
         if request.spec.run_dir is None:
             mirror.check_free(Path("runs", request.name), request.spec.checkpoint, self._tell)
         run = RunDir(request.spec.run_dir or new_directory(request.name))
-        with locked(run), holding(run), _removed_if_unused(run, is_ours):
+        with locked(run), holding(run), removed_if_unused(run, is_ours):
             if preparation is None or run.holds_run():
                 request = self._reopen(request, run)
                 preparation = prepare_run(request)
@@ -133,7 +144,7 @@ class _Launch:
             recorder.close_observers(summary)
             recorder.time_log.write()
             if outcome.status == "stopped":
-                exit_export.export(request, summary["saved_step"], recorder.event)
+                _export_on_exit(request, summary["saved_step"], recorder.event)
             recorder.event(outcome.status, step=summary["steps"], reason=outcome.reason)
             # The summary comes last: once it is there, no kill can lose a file of the run.
             leave_report(run, self._screen.say, summary)
@@ -184,35 +195,6 @@ def _job_directory(preparation: Preparation, job: str) -> Path:
     return claim_directory(Path("runs", request.name, job), digest)
 
 
-@contextlib.contextmanager
-def _removed_if_unused(run: RunDir, is_ours: bool) -> Iterator[None]:
-    """A launch that fails before it has made a run takes away the directory that it made."""
-    try:
-        yield
-    except (InputError, RunError):
-        with contextlib.suppress(OSError):
-            own = {run.lock, run.path / JOB_MARKER}
-            if is_ours and set(run.path.iterdir()) <= own:
-                for file in own:
-                    file.unlink(missing_ok=True)
-                run.path.rmdir()
-        raise
-
-
-def new_directory(name: str) -> Path:
-    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
-    for attempt in itertools.count(1):
-        path = Path.cwd() / "runs" / name / (stamp if attempt == 1 else f"{stamp}-{attempt}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                path.mkdir()
-                break
-        except OSError as error:
-            raise refuse("run_dir", f"{path} cannot be created: {error.strerror}.") from None
-    return path
-
-
 def _record_start(recorder: Recorder, preparation: Preparation) -> None:
     for change in preparation.request.changes:
         text = f"Changed {change.key} from {change.old} to {change.new}."
@@ -223,3 +205,89 @@ def _record_start(recorder: Recorder, preparation: Preparation) -> None:
         )
     if preparation.warm_start:
         recorder.event("warm_started", **preparation.warm_start.fields())
+
+
+def _export_on_exit(request: Request, step: int | None, emit: Callable[..., None]) -> None:
+    """Export a stopped run if it asks for that. It is saved, so a failure is only reported."""
+    on_exit = request.spec.callbacks.on_request_exit
+    if on_exit and (output := on_exit.export) and step:
+        from trainer.modes.export import export
+
+        try:
+            export(request.settle({"mode": "export", "output": output, "weights": step}))
+        except (InputError, RunError) as error:
+            emit("export_failed", message=f"{output} could not be exported. {error}")
+        else:
+            emit("exported", step=step, path=output)
+
+
+def summarize(
+    plan: Plan, outcome: Outcome, recorder: Recorder, stored: dict[str, Any] | None
+) -> Summary:
+    """`stored` is the progress of the newest checkpoint, for when no worker had a last word."""
+    report = outcome.report or {}
+    progress = report.get("progress") or stored or {}
+    metrics, dataset = report.get("metrics", progress.get("metrics", {})), plan.dataset
+    # A run with a key keeps the text of its data out of its plain files.
+    classes = None if plan.spec.checkpoint.key_file else dataset.preprocessing.classes
+    return {
+        "status": outcome.status,
+        "reason": redacted(outcome.reason),
+        "steps": max(progress.get("step", 0), 0 if report else recorder.step),
+        "saved_step": stored and stored["step"],
+        "result_step": report.get("result_step"),
+        "metrics": metrics,
+        **comparison(plan.task, classes, {"valid": dataset.valid, "test": dataset.test}, metrics),
+        "also_in_training": {key.removeprefix("data."): n for key, n in dataset.seen.items()},
+        **recorder.speed(),
+        "faults": recorder.faults,
+        "skipped_steps": progress.get("skipped", []),
+        "exact": not progress.get("inexact"),
+        "inexact_reasons": progress.get("inexact", []),
+        "version": version("train"),
+        **{k: v for observer in recorder.observers for k, v in observer.additions().items()},
+    }
+
+
+def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
+    steps, reason, saved = summary["steps"], summary["reason"], summary["saved_step"]
+    where = shlex.quote(f"run_dir={as_typed(run.path)}")
+    nodes = (spec.data, spec.model, spec.task, getattr(spec.task, "loss", None), spec.optimizer)
+    nodes += (*getattr(spec.task, "metrics", ()), *spec.callbacks.custom.values())
+    if spec.callbacks.functions or any(isinstance(node, TargetSpec) for node in nodes):
+        where += " trust_code=true"
+    speaks = spec.task.type == "language_model"
+    source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"
+    commands = {"predict": f"train mode=predict {where} {source}"}
+    if summary["status"] == "finished":
+        headline = f"Finished after {steps:,} steps" + (f": {reason}." if reason else ".")
+        if summary["result_step"] != steps:
+            headline += f" The result is the best weights, of step {summary['result_step']:,}."
+        longer = (
+            f"epochs={2 * spec.epochs}" if spec.epochs else f"steps={2 * (spec.steps or steps)}"
+        )
+        commands["resume"] = f"train {where} {longer}"
+    else:
+        headline = f"Stopped by {reason}" if summary["status"] == "stopped" else "Failed"
+        kept = f"The newest checkpoint is of step {saved:,}" if saved else "Nothing is saved yet"
+        headline += f" after {steps:,} steps. {kept}."
+        commands = (commands if saved else {}) | {"resume": f"train {where}"}
+    if run.report.is_file():
+        commands = {"report": as_typed(run.report)} | commands
+    return [
+        headline,
+        *_score_lines(summary),
+        *filter(None, [*legend(summary), verdict(summary)]),
+        *(f"Not exact: {reason}." for reason in summary["inexact_reasons"]),
+        *(f"{name:<10} {command}" for name, command in commands.items()),
+    ]
+
+
+def _score_lines(summary: Summary) -> list[str]:
+    shown = {name: format_metrics({name: value}) for name, value in summary["metrics"].items()}
+    width, trivial = max(map(len, shown.values()), default=0), baseline_scores(summary)
+    return [
+        f"{text:<{width}}   baseline {format_score(trivial[name])}" if name in trivial else text
+        for name, text in shown.items()
+        if text
+    ]

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trainer.config.output import announce, check_output
 from trainer.config.paths import exists, neighbour_hint
 from trainer.config.request import Request
 from trainer.errors import EXIT_DONE, RunError, refuse
 from trainer.export.destination import creating, is_stream, writing
-from trainer.launch.output import announce, check_output
 from trainer.report import report_page, write_report
 from trainer.rundir.files import finite_or_none
 from trainer.rundir.paths import RunDir

@@ -16,6 +16,13 @@ _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
+def stay_forkable() -> None:
+    """Keep torch from starting a thread pool or CUDA here, as neither survives a fork."""
+    torch.set_num_threads(1)
+    # `is_available` otherwise starts CUDA, in any library that asks.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+
 def gpu_count() -> int:
     # Unlike `is_available`, this leaves CUDA uninitialized, so the caller can still fork.
     return torch.cuda.device_count()

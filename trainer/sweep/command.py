@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.config.library import Library
 from trainer.errors import EXIT_DONE, refuse
-from trainer.launch.job import claim_directory, find_directory, settings_digest
+from trainer.launch.directory import claim_directory, find_directory, settings_digest
 from trainer.supervisor import cluster
 from trainer.sweep.composing import compose_point, first_request, for_each
 from trainer.sweep.passwords import refuse_stored_passwords

@@ -12,8 +12,8 @@ from trainer.config.references import escaped
 from trainer.config.request import Request, load_request
 from trainer.errors import InputError, Problem, refuse
 from trainer.sweep.grammar import quoted
-from trainer.sweep.order import run_dir_word
 from trainer.sweep.point import Point
+from trainer.sweep.point_command import run_dir_word
 
 T = TypeVar("T")
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.checkpoint.inputs import KeyFile
 from trainer.config.library import Library
+from trainer.config.paths import as_typed
 from trainer.console.screen import Screen
 from trainer.engine.objective import Objective
 from trainer.errors import InputError, RunError
-from trainer.launch.ending import as_typed
 from trainer.process.signals import STOP_SIGNALS, Signals
 from trainer.rundir.files import write_text
 from trainer.rundir.paths import SWEEP_RESULTS, RunDir
-from trainer.sweep.order import LOG, PointCommand
 from trainer.sweep.point import Point
+from trainer.sweep.point_command import LOG, PointCommand
 from trainer.sweep.pool import Capacity, Job, Pool
 from trainer.sweep.results import Result, read_result, results_csv
 from trainer.sweep.settings import OWN_LAUNCHER, Settings

@@ -20,7 +20,7 @@ from trainer.errors import EXIT_DONE, EXIT_FAILED
 from trainer.process.signals import STOP_SIGNALS, Signals
 from trainer.rundir.files import write_text
 from trainer.sweep.grammar import quoted
-from trainer.sweep.order import PointCommand
+from trainer.sweep.point_command import PointCommand
 from trainer.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool
 from trainer.sweep.results import Result, read_result
 from trainer.sweep.settings import Settings, explained

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from trainer.checkpoint import mirror
 from trainer.config.library import Library
+from trainer.config.paths import as_typed
 from trainer.config.saved import read_saved
 from trainer.console.screen import Screen
 from trainer.engine.objective import Objective
 from trainer.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_STOPPED, InputError, RunError, refuse
-from trainer.launch.ending import as_typed, closing_lines
-from trainer.modes.fit import new_directory
+from trainer.launch.directory import new_directory
+from trainer.modes.fit import closing_lines
 from trainer.modes.report import leave_report
 from trainer.process.signals import Signals
 from trainer.rundir.files import read_json, write_json

@@ -12,7 +12,7 @@ from tests.resilience.harness import meet_before_injections
 from tests.support import DIGITS, TRAIN, train, wait_for
 from trainer.config.request import load_request
 from trainer.launch.preparation import prepare_run
-from trainer.modes.drill import script
+from trainer.modes.drill import shortened
 from trainer.schema.fault_tolerance import FaultKind
 
 KINDS = get_args(FaultKind)
@@ -93,7 +93,7 @@ def test_the_drill_takes_the_path_of_the_full_run(tmp_path):
         prepare_run(load_request([*DATA, length], tmp_path)).plan
         for length in ("steps=1000000", "steps=30")
     )
-    drilled = script.shortened(full).spec
+    drilled = shortened(full).spec
     assert (drilled.steps, drilled.threads) == (30, full.spec.threads)
     assert drilled.sink.compile is True
     assert short.spec.sink.compile is False

@@ -5,9 +5,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.cli import main
 from trainer.config.library import Library
 from trainer.config.references import escaped
+from trainer.modes.dispatch import run_command
 from trainer.rundir.paths import RunDir
 from trainer.sweep.grammar import quoted
 
@@ -39,4 +39,6 @@ class PointCommand:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
         sys.stdout = sys.stderr = log
-        return main.run([*self.words, run_dir_word(self.path)], self.library.files)
+        return run_command(
+            [*self.words, run_dir_word(self.path)], self.library.home, self.library.files
+        )

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from trainer.checkpoint.format import manifest
@@ -13,7 +14,7 @@ from trainer.config.paths import anchored, exists
 from trainer.config.request import Request
 from trainer.config.saved import SavedRun, read_saved
 from trainer.console.screen import Screen
-from trainer.errors import InputError, refuse
+from trainer.errors import InputError, Problems, refuse
 from trainer.export.destination import KEY, descriptor_of, writing
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.schema.run import RunSpec
@@ -21,7 +22,8 @@ from trainer.schema.shape import dotted, leaves, shape_at
 from trainer.wording import printable
 
 _DATA_KEYS = ("data.path", "data.valid", "data.test")
-_OUTPUT_KEYS = ("output", "callbacks.on_request_exit.export")
+_EXPORT_ON_EXIT = "callbacks.on_request_exit.export"
+_OUTPUT_KEYS = ("output", _EXPORT_ON_EXIT)
 _MODEL_KEYS = ("input", "model.init_from.path", "model.name", "data.tokenizer")
 """They may name the folder of a model or a tokenizer."""
 # These are read without being named, as labels are beside their inputs, and no mode writes one.
@@ -165,3 +167,27 @@ def _is_picture(path: Path) -> bool:
     with contextlib.suppress(PictureError):
         return bool(read_header(path))
     return False
+
+
+def check_export(request: Request, output: Path) -> None:
+    """Refuse an export whose format is unknown or unusable, or whose writing would do harm."""
+    from trainer.export.formats import check_format  # it imports torch
+
+    problems = Problems()
+    with problems.collect():
+        check_format(request.spec, output)
+    with problems.collect():
+        check_output(request, output)
+    problems.raise_if_any()
+
+
+def check_export_on_exit(request: Request) -> None:
+    """Check `callbacks.on_request_exit.export` now, and not when the run is stopped."""
+    on_exit = request.spec.callbacks.on_request_exit
+    if on_exit and on_exit.export:
+        try:
+            check_export(request, Path(on_exit.export))
+        except InputError as error:
+            raise InputError(
+                *(replace(p, subject=_EXPORT_ON_EXIT) for p in error.problems)
+            ) from None

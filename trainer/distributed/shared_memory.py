@@ -54,7 +54,7 @@ class SharedMemoryPair:
         """Like `Group.sum`."""
         self._turn = 1 - self._turn
         self._own[self._turn] = values
-        os.write(self._telling, b".")
+        os.write(self._notify, b".")
         with self._heartbeat:
             self._await_other()
         with np.errstate(all="ignore"):
@@ -63,7 +63,7 @@ class SharedMemoryPair:
     def _await_other(self) -> None:
         while not self._group.interrupted:
             if self._poll.poll(_WAIT_SLICE_MILLISECONDS):
-                if os.read(self._hearing, 1):
+                if os.read(self._notified, 1):
                     return
                 raise GroupBrokenError("the other worker is gone")
         raise GroupBrokenError("interrupted")
@@ -71,19 +71,19 @@ class SharedMemoryPair:
     def _offer(self, size: int) -> list[int]:
         self._descriptors.append(memory := os.memfd_create("train-pair"))
         self._descriptors += os.pipe()
-        heard, self._telling = self._descriptors[-2:]
+        read_end, self._notify = self._descriptors[-2:]
         os.posix_fallocate(memory, 0, _bytes(size))
         self._own = _slots(memory, size, mmap.ACCESS_WRITE)
-        return [os.getpid(), memory, heard]
+        return [os.getpid(), memory, read_end]
 
     def _accept(self, size: int, process: int, *descriptors: int) -> None:
         for number in descriptors:
             path = f"/proc/{process}/fd/{number}"
             self._descriptors.append(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-        memory, self._hearing = self._descriptors[-2:]
+        memory, self._notified = self._descriptors[-2:]
         self._others = _slots(memory, size, mmap.ACCESS_READ)
         self._poll = select.poll()
-        self._poll.register(self._hearing, select.POLLIN)
+        self._poll.register(self._notified, select.POLLIN)
 
 
 def _bytes(size: int) -> int:

@@ -30,7 +30,7 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 _NO_TIMEOUT = timedelta(days=7)
 _WAIT_SLICE = timedelta(seconds=0.2)
 
-_wedged: list[Any] = []
+_stuck_backends: list[Any] = []
 """Backends with an operation that will never end. Freeing one would wait for it."""
 
 
@@ -49,7 +49,7 @@ class TorchGroup(Group):
 
     def connect(self, store: Store, address: str, device: torch.device) -> None:
         """Meet the other ranks through `store`, listening on `address` only."""
-        self._meeting = store, address, device
+        self._connection = store, address, device
         failures: list[str] = []  # not the errors, whose tracebacks would keep the sockets open
 
         def attempt() -> None:
@@ -85,7 +85,7 @@ class TorchGroup(Group):
             self._subgroups[members] = part
             if self.interrupted:
                 part.interrupt()
-            store, address, device = self._meeting
+            store, address, device = self._connection
             name = hashlib.sha256(repr(members).encode()).hexdigest()[:16]
             part.connect(PrefixStore(name, store), address, device)
         return self._subgroups[members]
@@ -198,7 +198,7 @@ class TorchGroup(Group):
             with contextlib.suppress(RuntimeError):
                 work.wait(_WAIT_SLICE)
             if last_chance and not work.is_completed():
-                _wedged.append(self._gloo)
+                _stuck_backends.append(self._gloo)
                 return False
         return True
 

@@ -1,15 +1,13 @@
 """`mode=eval` and `mode=predict` under a layout: this process is rank 0, and forks the others."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,6 +25,7 @@ from trainer.inference.sharded_weights import partition_to_serve, read_own_slice
 from trainer.parallel.partition import Partition
 from trainer.parallel.serving import Serving
 from trainer.process.channel import LOOPBACK
+from trainer.process.children import ForkedProcess
 from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import choose_device, occupy
@@ -49,15 +48,13 @@ def open_sharded(spec: RunSpec) -> Iterator[Opened]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         meeting = spec, partition, kind, Path(folder, "store")
-        context = multiprocessing.get_context("fork")
-        others = [context.Process(target=_serve, args=(*meeting, n)) for n in range(1, ranks)]
-        for process in others:
-            process.start()
-            stack.callback(process.join)
-            stack.callback(process.kill)
+        others = []
+        for rank in range(1, ranks):
+            others.append(ForkedProcess(partial(_serve, *meeting, rank)))
+            stack.callback(others[-1].kill)
         group = TorchGroup(0, ranks, Heartbeat())
-        watcher = threading.Thread(target=_watch, args=(others, group), daemon=True)
-        watcher.start()
+        for other in others:
+            threading.Thread(target=_watch, args=(other, group), daemon=True).start()
         stack.callback(_leave, group)
         try:
             serving, device, description = _join(*meeting, group)
@@ -76,9 +73,7 @@ def _join(
     return Serving(partition, slices, group, device), device, description
 
 
-def _serve(spec: RunSpec, partition: Partition, kind: str, store: Path, rank: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def _serve(spec: RunSpec, partition: Partition, kind: str, store: Path, rank: int) -> int:
     try:
         _join(spec, partition, kind, store, TorchGroup(rank, spec.parallel.ranks, Heartbeat()))[
             0
@@ -89,18 +84,12 @@ def _serve(spec: RunSpec, partition: Partition, kind: str, store: Path, rank: in
         pass
     except Exception as error:
         print(f"Worker {rank}: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
-    os._exit(EXIT_FAILED)
+    return EXIT_FAILED
 
 
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(EXIT_FAILED)
-
-
-def _watch(others: list[BaseProcess], group: TorchGroup) -> None:
-    """Gloo tells only a dead rank's neighbours."""
-    wait([process.sentinel for process in others])
+def _watch(other: ForkedProcess, group: TorchGroup) -> None:
+    """Interrupt the group when a rank ends. Gloo tells only a dead rank's neighbours."""
+    other.watch()
     if not group.interrupted:
         group.interrupt()
 

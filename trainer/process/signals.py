@@ -3,8 +3,10 @@
 import signal
 import time
 from types import FrameType
+from typing import TYPE_CHECKING
 
-from trainer.schema.callbacks.deciders import OnRequestExitSpec
+if TYPE_CHECKING:  # a helper process starts faster without the schema
+    from trainer.schema.callbacks.deciders import OnRequestExitSpec
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
@@ -13,7 +15,7 @@ _ECHO_SECONDS = 1.0
 
 
 class Signals:
-    def __init__(self, on_exit: OnRequestExitSpec | None = None) -> None:
+    def __init__(self, on_exit: "OnRequestExitSpec | None" = None) -> None:
         self._numbers = {*STOP_SIGNALS, *([signal.Signals[on_exit.signal]] if on_exit else [])}
         self.received: int | None = None
         self.insisted = False

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from trainer.report import axes
 from trainer.report.chart import Chart, Line, legend
-from trainer.report.events import told
+from trainer.report.events import describe_event
 from trainer.report.markup import Html, figure, join, note, section, tag
-from trainer.report.record import Record, is_score
+from trainer.report.record import RunFiles, is_score
 from trainer.report.series import Series
 from trainer.report.values import as_number, number, shortened
 from trainer.wording import listing
@@ -42,22 +42,22 @@ class _Mark:
     steps_lost: float = 0
 
 
-def curves(record: Record) -> Html:
+def curves(files: RunFiles) -> Html:
     groups: dict[str, dict[str, Series]] = defaultdict(dict)
-    for name, series in record.series.items():
+    for name, series in files.series.items():
         split, _, metric = name.partition("/")
         if name != "epoch":
             groups[metric if metric and split in _SPLIT_COLOURS else name][name] = series
     if not groups:
         return section("Curves", note("No step has been logged."))
     titles = sorted(groups, key=lambda title: (title != "loss", title in groups[title], title))
-    ends = [s.steps[-1] for s in record.series.values() if s.steps]
-    marks = _marks(record)
-    x = axes.linear(0, max(record.steps, 1, *ends, *(mark.step for mark in marks)), whole=True)
+    ends = [s.steps[-1] for s in files.series.values() if s.steps]
+    marks = _marks(files)
+    x = axes.linear(0, max(files.steps, 1, *ends, *(mark.step for mark in marks)), whole=True)
     marks = _thinned(marks, x)
     faults = [mark for mark in marks if mark.kind == "fault"]
-    result_step = as_number(record.summary.get("result_step"))
-    best = None if result_step == record.steps else result_step
+    result_step = as_number(files.summary.get("result_step"))
+    best = None if result_step == files.steps else result_step
     first = _figure(titles[0], groups[titles[0]], x, marks, best, leading=True)
     rest = [_figure(t, groups[t], x, faults, best, leading=False) for t in titles[1:_MOST_CHARTS]]
     left_out = titles[_MOST_CHARTS:]
@@ -67,15 +67,15 @@ def curves(record: Record) -> Html:
     return section("Curves", first, tag("div.grid", *rest), note(" ".join(remarks)))
 
 
-def _marks(record: Record) -> list[_Mark]:
+def _marks(files: RunFiles) -> list[_Mark]:
     return [
         _Mark(
             _KINDS.get(event["event"], "other"),
             step,
-            shortened(told(event), 200),
+            shortened(describe_event(event), 200),
             as_number(event.get("steps_lost")) or 0,
         )
-        for event in record.events
+        for event in files.events
         if event["event"] not in _ROUTINE
         and (step := as_number(event.get("step"))) is not None
         and step >= 0

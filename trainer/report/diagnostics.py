@@ -7,32 +7,32 @@ from trainer.report import axes
 from trainer.report.chart import Chart
 from trainer.report.classes import class_scores, confusion
 from trainer.report.markup import Html, figure, note, percent, section, tag
-from trainer.report.record import Record
+from trainer.report.record import RunFiles
 from trainer.report.values import as_list, as_mapping, number, shortened
 
 _SPLITS = {"test": "test set", "valid": "validation set"}
 
 
-def diagnostics(record: Record) -> Html:
+def diagnostics(files: RunFiles) -> Html:
     for split, name in _SPLITS.items():
-        found, title = _diagnosis(record, split), f"Errors on the {name}"
+        found, title = _diagnosis(files, split), f"Errors on the {name}"
         if cells := found.get("confusion"):
             counts = {(int(true), int(predicted)): int(n) for true, predicted, n in cells}
-            return section(title, confusion(counts, record.classes))
+            return section(title, confusion(counts, files.classes))
         if hits := found.get("hits"):
-            return section(title, class_scores(hits, record.classes))
+            return section(title, class_scores(hits, files.classes))
         if residuals := found.get("residuals"):
-            label = shortened(str(record.label.get("column") or "value"), 30)
+            label = shortened(str(files.label.get("column") or "value"), 30)
             return section(title, tag("div.grid", *_residuals(residuals, label)))
     return Html()
 
 
-def _diagnosis(record: Record, split: str) -> dict[str, Any]:
-    stored = record.json(record.run.diagnostics)
+def _diagnosis(files: RunFiles, split: str) -> dict[str, Any]:
+    stored = files.json(files.run.diagnostics)
     # A run that is being trained further still has the file of its earlier result.
-    if stored and stored["step"] == record.summary.get("result_step"):
+    if stored and stored["step"] == files.summary.get("result_step"):
         return as_mapping(stored["splits"].get(split))
-    matrix = as_list(as_mapping(record.summary.get("metrics")).get(f"{split}/confusion_matrix"))
+    matrix = as_list(as_mapping(files.summary.get("metrics")).get(f"{split}/confusion_matrix"))
     return {
         "confusion": [[a, b, n] for a, row in enumerate(matrix) for b, n in enumerate(row) if n]
     }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.report.markup import Html, explained, folded, note, section, table, tag
-from trainer.report.record import Record
+from trainer.report.record import RunFiles
 from trainer.report.values import ABSENT, as_number, duration, number, shortened, spelled
 from trainer.rundir.logs import Row
 from trainer.schema.secrets import masked
@@ -19,7 +19,7 @@ _COLUMNS = [("After", "number"), ("Step", "number"), ("Event", "word"), ("What h
 _OPEN_ROWS, _MOST_ROWS = 12, 200
 
 
-def told(event: Row) -> str:
+def describe_event(event: Row) -> str:
     """One event in a sentence or two. Any event will do, known or not."""
     name, step = event["event"], number(event.get("step"))
     if name == "config_changed":
@@ -47,11 +47,11 @@ def told(event: Row) -> str:
     )
 
 
-def events(record: Record) -> Html:
-    notable = [event for event in record.events if event["event"] not in _ROUTINE]
+def events(files: RunFiles) -> Html:
+    notable = [event for event in files.events if event["event"] not in _ROUTINE]
     if all(event["event"] == "finished" for event in notable):
         return Html()
-    began = as_number(record.events[0].get("time"))
+    began = as_number(files.events[0].get("time"))
     kept = notable
     if len(notable) > _MOST_ROWS:
         kept = notable[: _MOST_ROWS // 2] + notable[-_MOST_ROWS // 2 :]
@@ -61,7 +61,7 @@ def events(record: Record) -> Html:
     remarks = []
     if left_out := len(notable) - len(kept):
         remarks.append(f"events.jsonl has {left_out:,} more between the first and the last.")
-    if injected := sum(event["event"] == "injected" for event in record.events):
+    if injected := sum(event["event"] == "injected" for event in files.events):
         remarks.append(
             f"Injected on purpose, by fault_tolerance.inject: {counted(injected, 'fault')}."
         )
@@ -74,7 +74,7 @@ def _table(rows: Sequence[Row], began: float | None) -> Html:
 
 def _cells(event: Row, began: float | None) -> list[str]:
     name, at = event["event"], as_number(event.get("time"))
-    text = told(event)
+    text = describe_event(event)
     for key in ("reason", "stack") if name == "fault" else ():
         if (detail := str(event.get(key) or "")).rstrip(".") not in text:
             text += f"\n{detail}"

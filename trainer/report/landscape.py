@@ -15,7 +15,7 @@ from PIL import Image
 from trainer.report import axes
 from trainer.report.chart import GRID, Chart, legend
 from trainer.report.markup import Html, figure, join, note, percent, section, tag
-from trainer.report.record import Record
+from trainer.report.record import RunFiles
 from trainer.report.values import as_list, as_number, number, share, shortened
 
 _MOST_SURFACES = 9
@@ -26,8 +26,8 @@ _WIDEST_RATIO = 1e5
 _LOW_TO_HIGH = [(24, 42, 98), (33, 102, 160), (62, 164, 176), (164, 214, 184), (248, 246, 214)]
 
 
-def landscape(record: Record) -> Html:
-    drawn = record.json(record.run.landscape)
+def landscape(files: RunFiles) -> Html:
+    drawn = files.json(files.run.landscape)
     surfaces = as_list(drawn.get("surfaces"))[:_MOST_SURFACES]
     if not surfaces:
         return Html()
@@ -37,7 +37,7 @@ def landscape(record: Record) -> Html:
         "the plane, so the loss at one of its dots can differ from the colour under it."
     )
     step, title = as_number(drawn.get("step")), "Loss landscape"
-    if step is not None and step < record.steps:
+    if step is not None and step < files.steps:
         title += f", as of step {number(step)}"
         remark += " The run was trained further after this was drawn."
     return section(title, tag("div.pair.even", *figures), note(remark))

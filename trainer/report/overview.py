@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.report.markup import Html, explained, join, note, tag
 from trainer.report.page import banner, header, tiles
-from trainer.report.record import Record
+from trainer.report.record import RunFiles
 from trainer.report.timing import seconds_by_phase
 from trainer.report.values import (
     abridged,
@@ -27,62 +27,62 @@ _UNENDED = {
 }
 
 
-def overview(record: Record) -> Html:
-    status, reason = record.status, str(record.summary.get("reason") or "")
-    parts = [header(record.name, status, _description(record))]
+def overview(files: RunFiles) -> Html:
+    status, reason = files.status, str(files.summary.get("reason") or "")
+    parts = [header(files.name, status, _description(files))]
     if status == "failed":
         parts.append(banner("bad", explained(reason or "The run failed.", unfolded=True)))
     elif status == "stopped":
         parts.append(banner("calm", f"Stopped by {reason or 'request'}. {_RESUMING}"))
     elif status in _UNENDED:
         parts.append(banner("calm", _UNENDED[status]))
-    inexact = as_list(record.summary.get("inexact_reasons"))
+    inexact = as_list(files.summary.get("inexact_reasons"))
     parts += [banner("warn", f"Not exact: {why}.") for why in inexact[:10]]
-    if shortfall := verdict(record.summary):
+    if shortfall := verdict(files.summary):
         parts.append(banner("warn", shortfall))
 
-    goal = record.goal.metric
-    names = sorted(record.metrics, key=lambda name: (name.endswith("/loss"), name != goal))
+    goal = files.goal.metric
+    names = sorted(files.metrics, key=lambda name: (name.endswith("/loss"), name != goal))
     age = "" if status == "finished" else "latest "
-    scores = [(age + name, number(record.metrics[name])) for name in names[:24]]
-    trivial = baseline_scores(record.summary).items()
+    scores = [(age + name, number(files.metrics[name])) for name in names[:24]]
+    trivial = baseline_scores(files.summary).items()
     parts.append(
         tiles(scores, {age + name: f"baseline {number(value)}" for name, value in trivial})
     )
-    facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(record))
+    facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(files))
     parts.append(tag("dl.facts", *facts))
     remarks = [f"It ended early: {reason}."] if status == "finished" and reason else []
-    if as_number(step := record.summary.get("result_step")) not in (None, record.steps):
+    if as_number(step := files.summary.get("result_step")) not in (None, files.steps):
         remarks.append(f"The result is the best weights, of step {number(step)}.")
-    return join([*parts, note(" ".join([*remarks, *legend(record.summary)]))])
+    return join([*parts, note(" ".join([*remarks, *legend(files.summary)]))])
 
 
-def _description(record: Record) -> list[str]:
-    parts = [str(record.setting("task.type") or "").replace("_", " ")]
-    by_folders = record.setting("data.type") == "images" and not record.setting("data.label")
-    if (column := record.label.get("column")) and not by_folders:
+def _description(files: RunFiles) -> list[str]:
+    parts = [str(files.setting("task.type") or "").replace("_", " ")]
+    by_folders = files.setting("data.type") == "images" and not files.setting("data.label")
+    if (column := files.label.get("column")) and not by_folders:
         parts[0] += f" of “{shortened(str(column), 60)}”"
-    if model := record.setting("model.name") or record.setting("model.type"):
+    if model := files.setting("model.name") or files.setting("model.type"):
         parts.append(shortened(str(model), 60))
-    if (precision := record.setting("precision.type")) in ("bf16", "fp16"):
+    if (precision := files.setting("precision.type")) in ("bf16", "fp16"):
         parts.append(precision)
-    if examples := as_number(record.preprocessing.get("examples")):
+    if examples := as_number(files.preprocessing.get("examples")):
         parts.append(counted(int(examples), "training example"))
-    if classes := len(record.classes):
+    if classes := len(files.classes):
         parts.append(f"{classes:,} classes")
-    workers, nodes = (as_number(record.setting(f"parallel.{key}")) for key in ("workers", "nodes"))
+    workers, nodes = (as_number(files.setting(f"parallel.{key}")) for key in ("workers", "nodes"))
     if workers:
-        device = str(record.setting("device")).upper()
+        device = str(files.setting("device")).upper()
         parts.append(f"{counted(int(workers * (nodes or 1)), 'worker')} on {device}")
     return parts
 
 
-def _facts(record: Record) -> Iterator[tuple[str, str]]:
-    summary, names = record.summary, [event["event"] for event in record.events]
-    yield "Steps", number(record.steps)
-    if (epochs := record.series.get("epoch")) and epochs.values:
+def _facts(files: RunFiles) -> Iterator[tuple[str, str]]:
+    summary, names = files.summary, [event["event"] for event in files.events]
+    yield "Steps", number(files.steps)
+    if (epochs := files.series.get("epoch")) and epochs.values:
         yield "Epochs", number(epochs.values[-1])
-    if seconds := sum(seconds_by_phase(record).values()):
+    if seconds := sum(seconds_by_phase(files).values()):
         yield "Time", duration(seconds)
     if speed := as_number(summary.get("steps_per_second")):
         yield "Steps a second", number(speed, 3)

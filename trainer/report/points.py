@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.report.record import Goal, Record
+from trainer.report.record import Goal, RunFiles
 from trainer.report.values import as_number, spelled
 from trainer.rundir.paths import RunDir
 from trainer.schema.run import REPEATS
@@ -65,7 +65,7 @@ def _point(
     row: Mapping[str, str], keys: list[str], metrics: list[str], directory: Path
 ) -> ReportedPoint:
     run, status = RunDir(directory / Path(row.get("directory", "")).name), row["status"]
-    if status == "pending" and Record(run).status == "running":
+    if status == "pending" and RunFiles(run).status == "running":
         status = "running"
     found = {name: value for name in metrics if (value := parse_number(row[name])) is not None}
     return ReportedPoint({key: row[key] for key in keys}, status, found, row.get("reason", ""), run)
@@ -90,8 +90,8 @@ def goal_of(
         return Goal.of(metric, criterion.get("direction")) if metric in metrics else None
     if not metrics or not metrics[0].startswith("valid/"):
         return None
-    begun = (Record(point.run) for point in points if point.metrics)
-    stated = next((record.goal for record in begun if record.config), None)
+    begun = (RunFiles(point.run) for point in points if point.metrics)
+    stated = next((files.goal for files in begun if files.config), None)
     objective_swept = any(key.startswith("objective") for key in points[0].values)
     if stated and stated.metric == metrics[0] and not objective_swept:
         return stated

@@ -38,7 +38,7 @@ def is_score(name: str) -> bool:
     return name.startswith(("valid/", "test/")) and Goal.of(name).higher_is_better
 
 
-class Record:
+class RunFiles:
     """Each file is read once, when it is first needed."""
 
     def __init__(self, run: RunDir) -> None:

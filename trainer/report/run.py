@@ -11,7 +11,7 @@ from trainer.report.landscape import landscape
 from trainer.report.markup import Html, tag
 from trainer.report.overview import overview
 from trainer.report.page import banner, document
-from trainer.report.record import Record
+from trainer.report.record import RunFiles
 from trainer.report.timing import timing
 from trainer.rundir.paths import RunDir
 
@@ -19,16 +19,16 @@ _MISSHAPEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 
 
 def run_page(run: RunDir, summary: dict[str, Any] | None = None) -> str:
-    record = Record(run)
+    files = RunFiles(run)
     if summary is not None:
-        record.summary = summary
+        files.summary = summary
 
-    def drawn(part: Callable[[Record], Html], file: str) -> Html:
+    def drawn(part: Callable[[RunFiles], Html], file: str) -> Html:
         """A file that is JSON, but not of the right shape, costs only its own part."""
         try:
-            return part(record)
+            return part(files)
         except _MISSHAPEN:
-            record.damaged.add(file)
+            files.damaged.add(file)
             return Html()
 
     top = drawn(overview, run.summary.name)
@@ -39,13 +39,11 @@ def run_page(run: RunDir, summary: dict[str, Any] | None = None) -> str:
         drawn(landscape, run.landscape.name),
         drawn(_config, run.config.name),
     ]
-    damage = f"Damaged, and so left out: {', '.join(sorted(record.damaged))}."
-    warning = banner("warn", damage) if record.damaged else ""
-    return document(
-        f"{record.name}: {record.status}", run.path.resolve().name, top, warning, *parts
-    )
+    damage = f"Damaged, and so left out: {', '.join(sorted(files.damaged))}."
+    warning = banner("warn", damage) if files.damaged else ""
+    return document(f"{files.name}: {files.status}", run.path.resolve().name, top, warning, *parts)
 
 
-def _config(record: Record) -> Html:
+def _config(files: RunFiles) -> Html:
     remark = "Only what differs from the defaults. The run's config.yaml has every key."
-    return config_section(list(differences(record.config)), remark)
+    return config_section(list(differences(files.config)), remark)

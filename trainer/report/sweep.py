@@ -23,7 +23,7 @@ from trainer.report.markup import (
 )
 from trainer.report.page import badge, banner, document, header, tiles
 from trainer.report.points import ReportedPoint, Setting, goal_of, ranked, read_points
-from trainer.report.record import Goal, Record, is_score
+from trainer.report.record import Goal, RunFiles, is_score
 from trainer.report.values import ABSENT, number, shortened
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import SWEEP_MARKER
@@ -50,8 +50,8 @@ def sweep_page(results: Path) -> str:
     unranked = shortened(str(criterion.get("unranked", "there is no validation set")), 200)
     settings = ranked(points, goal)
     keys = [key for key in points[0].values if key not in REPEATS]
-    records = (Record(point.run) for setting in settings for point in setting.points)
-    leader = next((record for record in records if record.config), None)
+    records = (RunFiles(point.run) for setting in settings for point in setting.points)
+    leader = next((files for files in records if files.config), None)
     title = f"Sweep of {leader.name if leader else source}"
     return document(
         title,
@@ -150,7 +150,7 @@ def _curves(settings: Sequence[Setting], keys: Sequence[str], goal: Goal | None)
     lines: dict[str, list[Line]] = {name: [] for name in names}
     entries, remark = {}, ""
     for at, point in runs[:_MOST_CURVES]:
-        columns = Record(point.run).series
+        columns = RunFiles(point.run).series
         for name in names:
             if (series := columns.get(name)) and series.steps:
                 shown = series.extremes(_BUCKETS)
@@ -198,7 +198,7 @@ def _failures(points: Sequence[ReportedPoint]) -> Html:
     )
 
 
-def _config(leader: Record, swept: Iterable[str]) -> Html:
+def _config(leader: RunFiles, swept: Iterable[str]) -> Html:
     own = [f"{key}." for key in swept]
     rows = [row for row in differences(leader.config) if not f"{row[0]}.".startswith(tuple(own))]
     return config_section(rows, "The leading point's, without the swept keys and the defaults.")

@@ -1,7 +1,7 @@
 """Where the time went."""
 
 from trainer.report.markup import Html, bar, note, section, table
-from trainer.report.record import Record
+from trainer.report.record import RunFiles
 from trainer.report.values import as_number, duration, share, shortened
 
 _PHASES = {
@@ -20,8 +20,8 @@ _COLOURS = {"training": "c0", "recovering": "fault"}
 _COLUMNS = [("Phase", "word"), ("Time", "number"), ("Share", "number"), ("", "gauge")]
 
 
-def seconds_by_phase(record: Record) -> dict[str, float]:
-    found = record.json(record.run.timing)
+def seconds_by_phase(files: RunFiles) -> dict[str, float]:
+    found = files.json(files.run.timing)
     return {
         name: seconds
         for name in dict.fromkeys([*_PHASES, *found])
@@ -29,8 +29,8 @@ def seconds_by_phase(record: Record) -> dict[str, float]:
     }
 
 
-def timing(record: Record) -> Html:
-    if not (phases := seconds_by_phase(record)):
+def timing(files: RunFiles) -> Html:
+    if not (phases := seconds_by_phase(files)):
         return Html()
     total, longest = sum(phases.values()), max(phases.values())
     rows = [

@@ -14,7 +14,7 @@ from trainer.schema.parallel import split_address
 from trainer.schema.run import RunSpec
 from trainer.supervisor.event_loop import EventLoop
 from trainer.supervisor.host import LocalHost
-from trainer.supervisor.rendezvous import PING_SECONDS, open_channel, proof, proves
+from trainer.supervisor.rendezvous import PING_SECONDS, is_valid_proof, open_channel, proof
 
 _RETRY_SECONDS = 0.3
 _CONNECT_SECONDS = 2.0
@@ -37,7 +37,7 @@ class Agent:
         self._say = say
         self._briefed: tuple[Message, Plan] | None = None
         self._heard_at = time.monotonic()
-        self._obstacle = ""
+        self._last_error = ""
         """What the last attempt to join ran into."""
         self._exit_status: int | None = None
 
@@ -51,7 +51,7 @@ class Agent:
                 if time.monotonic() - self._heard_at > self._join_timeout.amount:
                     raise RunError(
                         f"No run at {self._rendezvous} has taken this host for "
-                        f"{self._join_timeout} (fault_tolerance.join_timeout): {self._obstacle}."
+                        f"{self._join_timeout} (fault_tolerance.join_timeout): {self._last_error}."
                     )
                 self._attempt(signals)
         self._say(f"The run has ended, with exit status {self._exit_status}.")
@@ -62,13 +62,13 @@ class Agent:
             address = split_address(self._rendezvous)
             with socket.create_connection(address, _CONNECT_SECONDS) as connection:
                 channel = open_channel(connection)
-                self._serve(channel, self._introduce(channel), signals)
+                self._serve(channel, self._handshake(channel), signals)
         except OSError as error:
-            self._obstacle = error.strerror or str(error)
+            self._last_error = error.strerror or str(error)
         if self._exit_status is None:
             time.sleep(_RETRY_SECONDS)
 
-    def _introduce(self, channel: Channel) -> Plan:
+    def _handshake(self, channel: Channel) -> Plan:
         inbox: deque[Message] = deque()
 
         def expect(kind: str) -> Message:
@@ -90,7 +90,7 @@ class Agent:
         challenge = secrets.token_hex(16)
         theirs = str(expect("challenge").get("challenge"))
         channel.send("proof", proof=proof(self._token, "host", theirs), challenge=challenge)
-        if not proves(expect("proof"), self._token, "first", challenge):
+        if not is_valid_proof(expect("proof"), self._token, "first", challenge):
             raise refuse("parallel.rendezvous", "Whatever listens there does not have the token.")
         channel.trust()
         channel.send("brief")
@@ -105,18 +105,18 @@ class Agent:
         return self._briefed[1]
 
     def _serve(self, channel: Channel, plan: Plan, signals: Signals) -> None:
-        reactor = EventLoop()
+        event_loop = EventLoop()
 
         def relay(worker: int, message: Message) -> None:
             channel.send("relay", worker=worker, message=message)
 
-        def obey(order: Message) -> None:
+        def handle(order: Message) -> None:
             if order["type"] == "full":
-                self._obstacle = "the run has all its parallel.nodes"
+                self._last_error = "the run has all its parallel.nodes"
                 return
             if self._heard_at < joined_at:
                 self._say("Joined. The first host shows the progress.")
-            self._heard_at, self._obstacle = time.monotonic(), "the connection was lost"
+            self._heard_at, self._last_error = time.monotonic(), "the connection was lost"
             match order["type"]:
                 case "start":
                     host.start(order["worker"])
@@ -126,16 +126,16 @@ class Agent:
                     host.end(order["worker"], order["with_stack"])
                 case "over":
                     self._exit_status = order["exit_status"]
-                    reactor.drop(channel)
+                    event_loop.drop(channel)
 
-        host = LocalHost(plan, reactor, relay, address=channel.connection.getsockname()[0])
-        reactor.listen(channel, obey, on_end=lambda: None)
+        host = LocalHost(plan, event_loop, relay, address=channel.connection.getsockname()[0])
+        event_loop.listen(channel, handle, on_end=lambda: None)
         channel.send("join")
         joined_at = pinged_at = time.monotonic()
         silence = plan.spec.fault_tolerance.hang_timeout.amount
         try:
             while channel.fileno() >= 0 and not signals.insisted:
-                reactor.turn()
+                event_loop.turn()
                 host.tick()
                 if time.monotonic() - pinged_at > PING_SECONDS:
                     if pinged_at - max(self._heard_at, joined_at) > silence:
@@ -143,7 +143,7 @@ class Agent:
                     pinged_at = time.monotonic()
                     channel.send("signal" if signals.received else "ping", number=signals.received)
         finally:
-            reactor.drop(channel)
+            event_loop.drop(channel)
             host.close()
         if self._exit_status is None and self._heard_at > joined_at:
             self._say("Lost the first host. Trying to join again.")

@@ -5,7 +5,7 @@ import time
 from trainer.console.screen import Screen
 from trainer.process.channel import Message
 from trainer.schema.logging import LoggingSpec
-from trainer.supervisor.worker_pool import Member
+from trainer.supervisor.worker_pool import WorkerHandle
 
 
 class DebugLog:
@@ -13,15 +13,15 @@ class DebugLog:
         self._spec = spec
         self._screen = screen
 
-    def hear(self, member: Member, message: Message) -> None:
+    def log(self, worker: WorkerHandle, message: Message) -> None:
         spec = self._spec
         if spec.level not in ("debug", "trace"):
             return
-        if (spec.ranks == "all" or member.rank in spec.ranks) and (text := self._tell(message)):
-            who = f"pid {member.pid}" if member.rank is None else f"rank {member.rank}"
+        if (spec.ranks == "all" or worker.rank in spec.ranks) and (text := self._describe(message)):
+            who = f"pid {worker.pid}" if worker.rank is None else f"rank {worker.rank}"
             self._screen.say(f"{time.strftime('%H:%M:%S')} [{who}] {text}")
 
-    def _tell(self, message: Message) -> str | None:
+    def _describe(self, message: Message) -> str | None:
         match message:
             case {"type": "spent", "activity": activity, "seconds": seconds}:
                 return f"{activity} took {seconds:.3f} s"

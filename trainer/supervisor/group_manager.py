@@ -10,21 +10,23 @@ from trainer.builder.autos import spares
 from trainer.builder.plan import Plan
 from trainer.process.channel import Message
 from trainer.supervisor.host import Host
-from trainer.supervisor.policy import Policy
+from trainer.supervisor.policy import FaultPolicy
 from trainer.supervisor.recorder import Recorder
-from trainer.supervisor.worker_pool import Member, WorkerPool
+from trainer.supervisor.worker_pool import WorkerHandle, WorkerPool
 
 _FAILED_STARTS = 3
-_HIRING_PAUSE_SECONDS = 60.0
+_RESTART_PAUSE_SECONDS = 60.0
 _SAVE_ATTEMPTS = 5
 
 
-class NoTeamError(Exception):
+class NotEnoughWorkersError(Exception):
     """The run cannot go on, for lack of workers."""
 
 
 class GroupManager:
-    def __init__(self, plan: Plan, pool: WorkerPool, policy: Policy, recorder: Recorder) -> None:
+    def __init__(
+        self, plan: Plan, pool: WorkerPool, policy: FaultPolicy, recorder: Recorder
+    ) -> None:
         self.generation = 0
         """The number of the latest group."""
         self.compiled = plan.spec.sink.compile is True
@@ -39,105 +41,107 @@ class GroupManager:
         self._policy = policy
         self._recorder = recorder
         self._size = 0
-        self._vacant_since: float | None = time.monotonic()
+        self._disbanded_at: float | None = time.monotonic()
         self._failed_starts = 0
-        self._hiring_paused_until = 0.0
+        self._starts_paused_until = 0.0
 
     @property
-    def vacant(self) -> bool:
+    def needs_group(self) -> bool:
         """Whether a new group is needed."""
-        return self._vacant_since is not None
+        return self._disbanded_at is not None
 
     def is_current(self, message: Message) -> bool:
         """Whether it comes from the latest group."""
         return bool(message["generation"] == self.generation)
 
-    def vacate(self) -> None:
-        self._vacant_since = self._vacant_since or time.monotonic()
+    def disband(self) -> None:
+        self._disbanded_at = self._disbanded_at or time.monotonic()
 
-    def hire(self, host: Host, with_spares: bool) -> None:
+    def start_workers(self, host: Host, with_spares: bool) -> None:
         extra = spares(self._plan) if with_spares else 0
-        self._pool.hire(host, self._plan.spec.parallel.workers + extra, time.monotonic())
+        self._pool.start_workers(host, self._plan.spec.parallel.workers + extra, time.monotonic())
 
     def note_start(self, succeeded: bool) -> None:
         self._failed_starts = 0 if succeeded else self._failed_starts + 1
         hopeless = self._failed_starts >= _FAILED_STARTS
-        self._hiring_paused_until = time.monotonic() + _HIRING_PAUSE_SECONDS if hopeless else 0.0
+        self._starts_paused_until = time.monotonic() + _RESTART_PAUSE_SECONDS if hopeless else 0.0
 
     def keep_training(self, now: float) -> None:
         """Order a group if one is needed or a larger one can be had, and keep spares ready."""
-        if self._awaits_a_death():
+        if self._rank_is_dying():
             return
         # A run that cannot do with fewer workers keeps trying, until `max_recoveries` ends it.
-        hiring = self._spec.replace_workers and (
-            now >= self._hiring_paused_until or (self.vacant and not self._may_shrink())
+        replacing = self._spec.replace_workers and (
+            now >= self._starts_paused_until or (self.needs_group and not self._may_shrink())
         )
-        if (self.vacant or self._size < self._plan.ranks) and self._regroup(now, hiring):
+        if (self.needs_group or self._size < self._plan.ranks) and self._regroup(now, replacing):
             return
-        for host in self._pool.hosts if hiring else ():
+        for host in self._pool.hosts if replacing else ():
             # A new spare can wait: starting it would slow the recovery down.
-            self.hire(host, with_spares=not (self.vacant or self._recorder.recovering))
+            self.start_workers(
+                host, with_spares=not (self.needs_group or self._recorder.recovering)
+            )
 
-    def gather_to_save(self) -> bool:
+    def form_group_to_save(self) -> bool:
         """Order those who hold the state to save it, and nothing else. False if that is futile."""
         pool = self._pool
-        team = [member for member in pool if member.holds_state]
-        if not team or self.save_attempts >= _SAVE_ATTEMPTS:
+        chosen = [worker for worker in pool if worker.holds_state]
+        if not chosen or self.save_attempts >= _SAVE_ATTEMPTS:
             return False
-        if self._awaits_a_death():
+        if self._rank_is_dying():
             return True
         if self._plan.partition:
-            team = self._fill_every_rank()
-            if len(team) < self._plan.ranks:
+            chosen = self._fill_every_rank()
+            if len(chosen) < self._plan.ranks:
                 return self._failed_starts < _FAILED_STARTS
-        elif not any(map(pool.is_local, team)):
+        elif not any(map(pool.is_local, chosen)):
             if self._failed_starts >= _FAILED_STARTS:
                 return False
-            self.hire(pool.hosts[0], with_spares=False)
-            scribe = next((m for m in pool if pool.is_local(m) and m.ready), None)
-            if scribe is None:
+            self.start_workers(pool.hosts[0], with_spares=False)
+            saver = next((w for w in pool if pool.is_local(w) and w.ready), None)
+            if saver is None:
                 return True
-            team.append(scribe)
+            chosen.append(saver)
         self.save_attempts += 1
-        self._order(team, "save")
+        self._form_group(chosen, "save")
         return True
 
-    def _fill_every_rank(self) -> list[Member]:
+    def _fill_every_rank(self) -> list[WorkerHandle]:
         """It takes every rank to save a split model. This host stands in for a lost one."""
         pool, parallel = self._pool, self._plan.spec.parallel
-        stand_ins = parallel.workers * (parallel.nodes - len(pool.hosts))
+        substitutes = parallel.workers * (parallel.nodes - len(pool.hosts))
         for host in pool.hosts:
-            wanted = parallel.workers + (stand_ins if host is pool.hosts[0] else 0)
-            pool.hire(host, wanted, time.monotonic())
-        team = pool.available()
-        others = [m for m in pool if pool.is_local(m) and m.ready and m not in team]
-        return team + sorted(others, key=lambda member: member.rank is None)[:stand_ins]
+            wanted = parallel.workers + (substitutes if host is pool.hosts[0] else 0)
+            pool.start_workers(host, wanted, time.monotonic())
+        chosen = pool.available()
+        others = [w for w in pool if pool.is_local(w) and w.ready and w not in chosen]
+        return chosen + sorted(others, key=lambda worker: worker.rank is None)[:substitutes]
 
-    def _awaits_a_death(self) -> bool:
+    def _rank_is_dying(self) -> bool:
         """Until a dismissed rank is dead, it may still write a checkpoint or hold a GPU."""
-        return any(m.dismissed and m.rank is not None for m in self._pool.members.values())
+        return any(w.dying and w.rank is not None for w in self._pool.workers.values())
 
     def _may_shrink(self) -> bool:
         allowed = self._spec.shrink or self._plan.spec.parallel.reproducible
         leader_at_hand = any(map(self._pool.is_local, self._pool.available()))
         return allowed and self.generation > 0 and leader_at_hand
 
-    def _regroup(self, now: float, hiring: bool) -> bool:
+    def _regroup(self, now: float, replacing: bool) -> bool:
         """Order the best group that can be had, unless a better one is worth waiting for."""
-        pool, team = self._pool, self._pool.available()
-        if len(team) < self._plan.ranks:
-            complete = len(team) == len(pool.hosts) * self._plan.spec.parallel.workers
-            if pool.expects_more() or (hiring and not complete):
+        pool, chosen = self._pool, self._pool.available()
+        if len(chosen) < self._plan.ranks:
+            complete = len(chosen) == len(pool.hosts) * self._plan.spec.parallel.workers
+            if pool.expects_more() or (replacing and not complete):
                 return False
             if not self._may_shrink():
                 self._wait_for_hosts(now)
                 return False
-        if not self.vacant and len(team) <= self._size:
+        if not self.needs_group and len(chosen) <= self._size:
             return False
-        if self._size and len(team) != self._size:
-            text = f"Going on with {len(team)} of {self._plan.ranks} workers."
-            self._recorder.event("resized", workers=len(team), message=text)
-        self._order(team, "train")
+        if self._size and len(chosen) != self._size:
+            text = f"Going on with {len(chosen)} of {self._plan.ranks} workers."
+            self._recorder.event("resized", workers=len(chosen), message=text)
+        self._form_group(chosen, "train")
         return True
 
     def _wait_for_hosts(self, now: float) -> None:
@@ -145,31 +149,33 @@ class GroupManager:
         first = self._policy.first_fault
         if first and not self._spec.replace_workers:
             lines = [str(first), first.stack.rstrip(), "fault_tolerance.replace_workers is off."]
-            raise NoTeamError("\n".join(filter(None, lines)))
-        if self._vacant_since is not None and now - self._vacant_since > timeout.amount:
-            raise NoTeamError(
+            raise NotEnoughWorkersError("\n".join(filter(None, lines)))
+        if self._disbanded_at is not None and now - self._disbanded_at > timeout.amount:
+            raise NotEnoughWorkersError(
                 f"Only {len(self._pool.hosts)} of {nodes} hosts are here after {timeout} "
                 "(fault_tolerance.join_timeout)."
             )
 
-    def _order(self, team: list[Member], goal: str) -> None:
+    def _form_group(self, chosen: list[WorkerHandle], goal: str) -> None:
         self.generation += 1
-        self._size, self._vacant_since = len(team), None
-        for member in self._pool:
-            if member not in team:
-                member.rank = None
-        arrange = self._pool.seat if self._plan.partition else self._pool.line_up
-        for rank, member in enumerate(arrange(team)):
-            if rank != member.rank and goal == "train":
+        self._size, self._disbanded_at = len(chosen), None
+        for worker in self._pool:
+            if worker not in chosen:
+                worker.rank = None
+        arrange = (
+            self._pool.assign_sharded_ranks if self._plan.partition else self._pool.assign_ranks
+        )
+        for rank, worker in enumerate(arrange(chosen)):
+            if rank != worker.rank and goal == "train":
                 self._recorder.event(
-                    "worker_started", rank=rank, pid=member.pid, host=member.host.name
+                    "worker_started", rank=rank, pid=worker.pid, host=worker.host.name
                 )
-            member.rank, member.moved_at = rank, time.monotonic()
-            member.send(
+            worker.rank, worker.progressed_at = rank, time.monotonic()
+            worker.send(
                 "order",
                 generation=self.generation,
                 rank=rank,
-                size=len(team),
+                size=len(chosen),
                 goal=goal,
                 compiled=self.compiled,
                 compile_mishap=self.compile_mishap,

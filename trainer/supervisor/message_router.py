@@ -4,7 +4,7 @@ from trainer.process.channel import Message
 from trainer.schema.fault_tolerance import FaultToleranceSpec
 from trainer.supervisor.group_manager import GroupManager
 from trainer.supervisor.recorder import Recorder
-from trainer.supervisor.worker_pool import Member, WorkerPool
+from trainer.supervisor.worker_pool import WorkerHandle, WorkerPool
 
 
 class MessageRouter:
@@ -24,36 +24,36 @@ class MessageRouter:
             "last_holder": self._last_holder,
         }
 
-    def _publish(self, member: Member, message: Message) -> None:
+    def _publish(self, worker: WorkerHandle, message: Message) -> None:
         if self._groups.is_current(message):
             for peer in self._pool.ranked:
                 peer.send("published", key=message["key"], value=message["value"])
 
-    def _mail(self, member: Member, message: Message) -> None:
+    def _mail(self, worker: WorkerHandle, message: Message) -> None:
         if self._groups.is_current(message):
             for peer in self._pool.ranked:
                 if peer.rank == 0:
                     peer.send("mail", topic=message["topic"], value=message["value"])
 
-    def _note(self, member: Member, message: Message) -> None:
-        if member.rank is not None:
-            self._recorder.note(member.rank, message["topic"], message["fields"])
+    def _note(self, worker: WorkerHandle, message: Message) -> None:
+        if worker.rank is not None:
+            self._recorder.note(worker.rank, message["topic"], message["fields"])
 
-    def _flush(self, member: Member, message: Message) -> None:
+    def _flush(self, worker: WorkerHandle, message: Message) -> None:
         self._recorder.check_directory()  # a save follows
-        member.send("reply", number=message["number"], answer=None)
+        worker.send("reply", number=message["number"], answer=None)
         self._recorder.sync()
 
-    def _claim(self, member: Member, message: Message) -> None:
+    def _claim(self, worker: WorkerHandle, message: Message) -> None:
         entries = self._spec.inject
         entry = entries[message["index"]]
         repeat = entries[: message["index"]].count(entry)
         answer = self._recorder.claim(entry.model_dump() | {"repeat": repeat})
-        member.send("reply", number=message["number"], answer=answer)
+        worker.send("reply", number=message["number"], answer=answer)
 
-    def _last_holder(self, member: Member, message: Message) -> None:
+    def _last_holder(self, worker: WorkerHandle, message: Message) -> None:
         """A worker that raised asks whether it should save before it is replaced."""
-        member.holds_state = False
+        worker.holds_state = False
         alone = not any(other.holds_state for other in self._pool)
-        answer = alone and self._spec.save_on_failure and self._pool.is_local(member)
-        member.send("reply", number=message["number"], answer=answer)
+        answer = alone and self._spec.save_on_failure and self._pool.is_local(worker)
+        worker.send("reply", number=message["number"], answer=answer)

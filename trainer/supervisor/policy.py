@@ -49,12 +49,12 @@ class Action(Enum):
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Decision:
     action: Action
     explanation: str = ""
 
 
-class Policy:
+class FaultPolicy:
     def __init__(self, spec: FaultToleranceSpec) -> None:
         self.skip: list[int] = []
         self._spec = spec
@@ -71,11 +71,11 @@ class Policy:
             self._furthest[kind] = step
             self._streak.clear()
 
-    def rule(self, fault: Fault, generation: int | None) -> Ruling:
+    def decide(self, fault: Fault, generation: int | None) -> Decision:
         """Faults that strike one group together make one recovery."""
         if fault.kind in _BAD_STEP_KINDS:
             if fault.step in self._bad_steps or not self._spec.rollback:
-                return self._rule_on_bad_batch(fault)
+                return self._decide_on_bad_batch(fault)
             self._bad_steps.add(fault.step)
         self.first_fault = self.first_fault or fault
         if generation is None or generation != self._last_generation:
@@ -88,7 +88,7 @@ class Policy:
         elif limit != "auto" and self._recoveries > limit:
             first, count = self.first_fault, str(limit)
         else:
-            return Ruling(Action.REGROUP)
+            return Decision(Action.REGROUP)
         explanation = "\n".join(
             [
                 f"{first} That was the first fault.",
@@ -98,23 +98,23 @@ class Policy:
             ]
         )
         bad_step = fault.kind in _BAD_STEP_KINDS
-        return Ruling(Action.FAIL if bad_step else Action.SAVE_AND_FAIL, explanation)
+        return Decision(Action.FAIL if bad_step else Action.SAVE_AND_FAIL, explanation)
 
-    def _rule_on_bad_batch(self, fault: Fault) -> Ruling:
+    def _decide_on_bad_batch(self, fault: Fault) -> Decision:
         again = " It failed again when replayed." if self._spec.rollback else ""
         found = f"{fault}{again} {fault.reason}"
         if not self._spec.skip_bad_batches:
-            return Ruling(
+            return Decision(
                 Action.FAIL,
                 f"{found}\nThat step made no update, and every checkpoint is from before it. Lower "
                 "optimizer.lr, set optimizer.clip_norm, mend the data, or set "
                 "fault_tolerance.skip_bad_batches=true.",
             )
         if all(fault.step - back in self.skip for back in range(1, _SKIPS_IN_A_ROW + 1)):
-            return Ruling(
+            return Decision(
                 Action.FAIL,
                 f"{found}\nThe {_SKIPS_IN_A_ROW} batches before it were skipped too, so the data "
                 "is not the cause. Lower optimizer.lr, or set optimizer.clip_norm.",
             )
         self.skip.append(fault.step)
-        return Ruling(Action.SKIP, f"Skipping the batch of step {fault.step:,}. {fault.reason}")
+        return Decision(Action.SKIP, f"Skipping the batch of step {fault.step:,}. {fault.reason}")

@@ -34,7 +34,7 @@ class Recorder:
     def __init__(self, run: RunDir, screen: Screen, quiet: bool = False) -> None:
         self.screen = screen
         self.time_log = TimeLog(run)
-        self._unspoken = _ROUTINE_EVENTS if quiet else set()
+        self._silent_events = _ROUTINE_EVENTS if quiet else set()
         self.observers: Sequence[Observer] = ()
         self.step = 0
         """The latest completed step that any rank has told of."""
@@ -62,7 +62,7 @@ class Recorder:
         }
         row = {"time": time.time(), "event": event, **fields}
         self._events.append([row])
-        if "message" in fields and event not in self._unspoken:
+        if "message" in fields and event not in self._silent_events:
             self.screen.say(fields["message"])
         for observer in self.observers:
             observer.on_event(row)

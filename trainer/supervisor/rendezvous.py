@@ -12,9 +12,9 @@ from trainer.supervisor.supervisor import Supervisor
 
 PING_SECONDS = 0.2
 
-_STRANGER_BYTES = 4096
-_STRANGER_SECONDS = 10.0
-_MOST_STRANGERS = 256
+_UNTRUSTED_BYTES = 4096
+_UNTRUSTED_SECONDS = 10.0
+_MOST_UNTRUSTED = 256
 _SEND_SECONDS = 5.0
 _HEAD_START_SECONDS = 1.0
 
@@ -23,7 +23,7 @@ def proof(token: bytes, role: str, challenge: str) -> str:
     return hmac.new(token, f"{role}:{challenge}".encode(errors="replace"), "sha256").hexdigest()
 
 
-def proves(message: Message, token: bytes, role: str, challenge: str) -> bool:
+def is_valid_proof(message: Message, token: bytes, role: str, challenge: str) -> bool:
     offered = message.get("proof")
     return (
         isinstance(offered, str)
@@ -36,7 +36,7 @@ def open_channel(connection: socket.socket) -> Channel:
     """A channel that takes only short messages, until its other end has proved itself."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.settimeout(_SEND_SECONDS)
-    return Channel(connection, limit=_STRANGER_BYTES)
+    return Channel(connection, limit=_UNTRUSTED_BYTES)
 
 
 class RemoteHost:
@@ -82,7 +82,7 @@ class Rendezvous:
         self._refused: set[str] = set()
         self._pinged_at = time.monotonic()
         listener.setblocking(False)
-        supervisor.reactor.watch(listener, self._accept)
+        supervisor.event_loop.watch(listener, self._accept)
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -96,7 +96,7 @@ class Rendezvous:
                 self._drop(host, f"has been silent for {silence:.0f} s")
             elif host.joined:
                 host.channel.send("ping")
-            elif not host.trusted and silence > _STRANGER_SECONDS:
+            elif not host.trusted and silence > _UNTRUSTED_SECONDS:
                 self._drop(host, "")
 
     def close(self, exit_status: int | None) -> None:
@@ -105,8 +105,8 @@ class Rendezvous:
             if host.trusted and exit_status is not None:
                 host.channel.send("over", exit_status=exit_status)
                 host.channel.hang_up()
-            self._supervisor.reactor.drop(host.channel)
-        self._supervisor.reactor.drop(self._listener)
+            self._supervisor.event_loop.drop(host.channel)
+        self._supervisor.event_loop.drop(self._listener)
 
     def _accept(self) -> None:
         try:
@@ -114,11 +114,11 @@ class Rendezvous:
             host = RemoteHost(open_channel(connection), address[0])
         except OSError:
             return
-        strangers = [other for other in self._hosts if not other.trusted]
-        if len(strangers) >= _MOST_STRANGERS:
-            self._drop(strangers[0], "")
+        untrusted = [other for other in self._hosts if not other.trusted]
+        if len(untrusted) >= _MOST_UNTRUSTED:
+            self._drop(untrusted[0], "")
         self._hosts.append(host)
-        self._supervisor.reactor.listen(
+        self._supervisor.event_loop.listen(
             host.channel,
             lambda message: self._receive(host, message),
             lambda: self._drop(host, "closed its connection"),
@@ -130,7 +130,7 @@ class Rendezvous:
             return
         host.heard_at = time.monotonic()
         if not host.trusted:
-            self._examine(host, message)
+            self._authenticate(host, message)
         elif message["type"] == "brief":
             host.channel.send("briefing", **self._briefing)
         elif message["type"] == "join":
@@ -147,15 +147,15 @@ class Rendezvous:
         elif message["type"] == "signal":
             self._supervisor.request_stop(message["number"])
 
-    def _examine(self, host: RemoteHost, message: Message) -> None:
+    def _authenticate(self, host: RemoteHost, message: Message) -> None:
         theirs = message.get("challenge")
-        if isinstance(theirs, str) and proves(message, self._token, "host", host.challenge):
+        if isinstance(theirs, str) and is_valid_proof(message, self._token, "host", host.challenge):
             host.trusted = True
             host.channel.trust()
             host.channel.send("proof", proof=proof(self._token, "first", theirs))
             return
         # Once for each address, so that strangers cannot fill the log.
-        if host.name not in self._refused and len(self._refused) < _MOST_STRANGERS:
+        if host.name not in self._refused and len(self._refused) < _MOST_UNTRUSTED:
             self._refused.add(host.name)
             text = f"Refused {host.name}: it does not have the token."
             self._emit("host_refused", host=host.name, message=text)
@@ -164,6 +164,6 @@ class Rendezvous:
 
     def _drop(self, host: RemoteHost, reason: str) -> None:
         self._hosts.remove(host)
-        self._supervisor.reactor.drop(host.channel)
+        self._supervisor.event_loop.drop(host.channel)
         if host.joined:
             self._supervisor.lose_host(host, reason)

@@ -20,14 +20,14 @@ from trainer.rundir.lock import with_known_paths
 from trainer.state import Lap
 from trainer.supervisor.debug_log import DebugLog
 from trainer.supervisor.event_loop import EventLoop
-from trainer.supervisor.group_manager import GroupManager, NoTeamError
+from trainer.supervisor.group_manager import GroupManager, NotEnoughWorkersError
 from trainer.supervisor.host import Host, LocalHost
 from trainer.supervisor.message_router import MessageRouter
-from trainer.supervisor.policy import Action, Fault, Policy
+from trainer.supervisor.policy import Action, Fault, FaultPolicy
 from trainer.supervisor.recorder import Recorder
 from trainer.supervisor.stop_files import StopFiles
 from trainer.supervisor.watchdog import Watchdog
-from trainer.supervisor.worker_pool import Member, WorkerPool
+from trainer.supervisor.worker_pool import WorkerHandle, WorkerPool
 
 _DUMP_MARK = "(most recent call first)"
 _FRAMES_SHOWN = 5
@@ -57,7 +57,7 @@ class Supervisor:
         launched_at: float,
         stop_files: StopFiles | None = None,
     ) -> None:
-        self.reactor = EventLoop()
+        self.event_loop = EventLoop()
         self._plan = plan
         self._spec = plan.spec.fault_tolerance
         self._recorder = recorder
@@ -65,9 +65,9 @@ class Supervisor:
         self._stop_files = stop_files
         self._launched_at = launched_at
         self._debug_log = DebugLog(plan.spec.logging, recorder.screen)
-        self._local = LocalHost(plan, self.reactor, self.receive, address)
+        self._local = LocalHost(plan, self.event_loop, self.receive, address)
         self._pool = WorkerPool(self._local, plan.spec.parallel.workers)
-        self._policy = Policy(self._spec)
+        self._policy = FaultPolicy(self._spec)
         self._groups = GroupManager(plan, self._pool, self._policy, recorder)
         self._router = MessageRouter(self._spec, self._pool, self._groups, recorder)
         self._watchdog = Watchdog(self._spec, self._pool, time.monotonic())
@@ -76,23 +76,23 @@ class Supervisor:
 
         self._joined = 0
         """The latest group that has agreed on its state."""
-        self._judged = 0
+        self._faulted = 0
         """The latest group that has found a bad step or a corruption."""
         self._ending: Outcome | None = None
         """How the run will end, once its state is saved."""
         self._outcome: Outcome | None = None
 
     def start(self) -> None:
-        self._groups.hire(self._local, with_spares=True)
+        self._groups.start_workers(self._local, with_spares=True)
 
     def turn(self) -> Outcome | None:
         """Handle what has happened. Returns the outcome once there is one."""
-        self.reactor.turn()
+        self.event_loop.turn()
         self._local.tick()
         self._recorder.tick()
-        for duty in (self._heed_requests, self._find_hangs, self._staff):
+        for check in (self._check_stop_requests, self._find_hangs, self._manage_workers):
             if self._outcome is None:
-                duty(time.monotonic())
+                check(time.monotonic())
         return self._outcome
 
     def close(self) -> None:
@@ -106,114 +106,116 @@ class Supervisor:
             return False
         self._pool.hosts.append(host)
         self._recorder.event("host_joined", host=host.name, message=f"Host {host.name} joined.")
-        self._groups.hire(host, with_spares=True)
+        self._groups.start_workers(host, with_spares=True)
         return True
 
     def lose_host(self, host: Host, reason: str) -> None:
         self._pool.hosts.remove(host)
-        gone = [member for member in self._pool.members.values() if member.host is host]
-        for member in gone:
-            del self._pool.members[member.id]
-        if any(member.rank is not None for member in gone):
-            self._suffer(self._fault("host", reason=f"Host {host.name} {reason}"))
+        gone = [worker for worker in self._pool.workers.values() if worker.host is host]
+        for worker in gone:
+            del self._pool.workers[worker.id]
+        if any(worker.rank is not None for worker in gone):
+            self._handle_fault(self._fault("host", reason=f"Host {host.name} {reason}"))
 
     def request_stop(self, number: int) -> None:
         self._stop(EXIT_SIGNAL_BASE + number, signal.Signals(number).name)
 
     # Messages from workers, and from their hosts about them
 
-    def receive(self, worker: int, message: Message) -> None:
-        member = self._pool.members.get(worker)
-        if member is None or self._outcome:
+    def receive(self, worker_id: int, message: Message) -> None:
+        worker = self._pool.workers.get(worker_id)
+        if worker is None or self._outcome:
             return
-        self._debug_log.hear(member, message)
+        self._debug_log.log(worker, message)
         kind = message["type"]
-        if kind != "running" or member.activity:
-            member.heard_at = time.monotonic()
-        if kind in ("exited", "event") or (kind != "running" and not member.dismissed):
+        if kind != "running" or worker.activity:
+            worker.heard_at = time.monotonic()
+        if kind in ("exited", "event") or (kind != "running" and not worker.dying):
             handle = self._router.handlers.get(kind) or getattr(self, f"_on_{kind}")
-            handle(member, message)
+            handle(worker, message)
 
-    def _on_started(self, member: Member, message: Message) -> None:
-        member.pid = message["pid"]
+    def _on_started(self, worker: WorkerHandle, message: Message) -> None:
+        worker.pid = message["pid"]
 
-    def _on_beat(self, member: Member, message: Message) -> None:
-        member.note_beat(message, time.monotonic())
+    def _on_beat(self, worker: WorkerHandle, message: Message) -> None:
+        worker.note_heartbeat(message, time.monotonic())
         if message["signal"]:
             self.request_stop(message["signal"])
 
-    def _on_ready(self, member: Member, message: Message) -> None:
-        member.ready = True
+    def _on_ready(self, worker: WorkerHandle, message: Message) -> None:
+        worker.ready = True
         self._groups.note_start(succeeded=True)
-        self._recorder.event("worker_ready", pid=member.pid, host=member.host.name)
+        self._recorder.event("worker_ready", pid=worker.pid, host=worker.host.name)
 
-    def _on_uncompiled(self, member: Member, message: Message) -> None:
+    def _on_uncompiled(self, worker: WorkerHandle, message: Message) -> None:
         if self._groups.compiled:
             self._groups.compiled = False
             self._groups.compile_mishap = not message["inherent"]
             text = f"The step cannot be compiled, so it runs eagerly ({message['reason']})."
             self._recorder.event("compile_failed", reason=message["reason"], message=text)
         if self._groups.is_current(message):
-            self._groups.vacate()
+            self._groups.disband()
 
-    def _on_joined(self, member: Member, message: Message) -> None:
-        member.holds_state = True
+    def _on_joined(self, worker: WorkerHandle, message: Message) -> None:
+        worker.holds_state = True
         # Each rank published its address after its old rows, so all of those have arrived.
         if message["generation"] > self._joined:
             if not self._joined:
                 self._recorder.time_log.add_start(time.monotonic() - self._launched_at)
             self._joined = message["generation"]
-            self._groups.tainted &= self._joined <= self._judged
+            self._groups.tainted &= self._joined <= self._faulted
             last_step = None if self._plan.spec.open_ended else message["last_step"]
             self._recorder.joined(message["step"], message["settled"], message["origin"], last_step)
 
-    def _on_steps(self, member: Member, message: Message) -> None:
+    def _on_steps(self, worker: WorkerHandle, message: Message) -> None:
         if message["generation"] == self._joined:
             lap = Lap(**message["lap"]) if message["lap"] else None
-            at_work = self._groups.is_current(message) and not self._groups.vacant
+            at_work = self._groups.is_current(message) and not self._groups.needs_group
             self._recorder.steps(message["rows"], lap, regrouped=at_work)
-            if lap and member.rank is not None:
-                self._recorder.rank_lap(member.rank, lap)
+            if lap and worker.rank is not None:
+                self._recorder.rank_lap(worker.rank, lap)
             self._policy.note_progress("step", self._recorder.step)
 
-    def _on_spent(self, member: Member, message: Message) -> None:
-        leads = member.rank == 0 if self._joined else member.id == 0
+    def _on_spent(self, worker: WorkerHandle, message: Message) -> None:
+        leads = worker.rank == 0 if self._joined else worker.id == 0
         if leads and not self._recorder.recovering:
             self._recorder.time_log.add(message["activity"], message["seconds"])
 
-    def _on_event(self, member: Member, message: Message) -> None:
+    def _on_event(self, worker: WorkerHandle, message: Message) -> None:
         self._recorder.event(message["event"], **message["fields"])
         if message["event"] == "checkpoint_saved":
             self._policy.note_progress("checkpoint", message["fields"]["step"])
 
-    def _on_broken(self, member: Member, message: Message) -> None:
+    def _on_broken(self, worker: WorkerHandle, message: Message) -> None:
         self._watchdog.note_break(message["generation"], message["reason"], time.monotonic())
 
-    def _on_verdict(self, member: Member, message: Message) -> None:
+    def _on_verdict(self, worker: WorkerHandle, message: Message) -> None:
         """Every rank sees a bad step or a corruption, and says so."""
-        if self._groups.is_current(message) and message["generation"] > self._judged:
-            self._judged = message["generation"]
+        if self._groups.is_current(message) and message["generation"] > self._faulted:
+            self._faulted = message["generation"]
             self._groups.tainted |= message["fault"]["kind"] == "corrupt"
-            self._suffer(Fault(**message["fault"]))
+            self._handle_fault(Fault(**message["fault"]))
 
-    def _on_raised(self, member: Member, message: Message) -> None:
-        member.holds_state = False
+    def _on_raised(self, worker: WorkerHandle, message: Message) -> None:
+        worker.holds_state = False
         repairable = self._spec.repair and any(other.holds_state for other in self._pool)
         if message["kind"] == "exception" or not repairable:
-            self._pool.dismiss(member)
+            self._pool.kill(worker)
         reason = f"raised {message['reason']}"
-        self._lose(member, message["kind"], reason, message["stack"], message.get("step"))
+        self._lose_worker(worker, message["kind"], reason, message["stack"], message.get("step"))
 
-    def _on_exited(self, member: Member, message: Message) -> None:
-        del self._pool.members[member.id]
+    def _on_exited(self, worker: WorkerHandle, message: Message) -> None:
+        del self._pool.workers[worker.id]
         status, stack = message["status"], message["stack"]
-        if not member.dismissed:
-            self._lose(member, "kill", message.get("reason") or _describe_exit(status), stack)
+        if not worker.dying:
+            self._lose_worker(
+                worker, "kill", message.get("reason") or _describe_exit(status), stack
+            )
         elif _DUMP_MARK in stack:
             text = f"It was at:\n{_main_frames(stack)}"
-            self._recorder.event("stack", rank=member.rank, stack=stack, message=text)
+            self._recorder.event("stack", rank=worker.rank, stack=stack, message=text)
 
-    def _on_fatal(self, member: Member, message: Message) -> None:
+    def _on_fatal(self, worker: WorkerHandle, message: Message) -> None:
         problems = [Problem(**problem) for problem in message["problems"]]
         earlier = self._ending.reason if self._ending and self._ending.status == "failed" else None
         reason = "\n".join(filter(None, [earlier, message["reason"]]))
@@ -221,7 +223,7 @@ class Supervisor:
             "failed", EXIT_BAD_INPUT if problems else EXIT_FAILED, reason, problems
         )
 
-    def _on_done(self, member: Member, message: Message) -> None:
+    def _on_done(self, worker: WorkerHandle, message: Message) -> None:
         if self._ending is None or message["finished"]:
             self._ending = Outcome("finished", EXIT_DONE, message["progress"]["stop_reason"])
         if not self._groups.save_attempts:
@@ -237,31 +239,31 @@ class Supervisor:
         """Of the step under way, unless the worker names another."""
         return Fault(kind, step or self._recorder.step + 1, rank, **details)
 
-    def _lose(
-        self, member: Member, kind: str, reason: str, stack: str = "", step: int | None = None
+    def _lose_worker(
+        self, worker: WorkerHandle, kind: str, reason: str, stack: str = "", step: int | None = None
     ) -> None:
-        if not member.ready:
+        if not worker.ready:
             self._groups.note_start(succeeded=False)
-        if member.rank is not None:
-            self._suffer(self._fault(kind, member.rank, step, reason=reason, stack=stack))
-        elif self._groups.vacant and not member.ready:
+        if worker.rank is not None:
+            self._handle_fault(self._fault(kind, worker.rank, step, reason=reason, stack=stack))
+        elif self._groups.needs_group and not worker.ready:
             fault = self._fault(kind, reason=f"A starting worker {reason}", stack=stack)
-            self._suffer(fault, alone=True)
+            self._handle_fault(fault, alone=True)
         else:
-            self._recorder.event("spare_lost", pid=member.pid, reason=reason)
+            self._recorder.event("spare_lost", pid=worker.pid, reason=reason)
 
-    def _suffer(self, fault: Fault, alone: bool = False) -> None:
+    def _handle_fault(self, fault: Fault, alone: bool = False) -> None:
         self._recorder.fault(fault)
-        self._groups.vacate()
+        self._groups.disband()
         if self._ending and self._ending.status == "failed":
             return  # the verdict stands, and whoever is left still saves
-        ruling = self._policy.rule(fault, None if alone else self._groups.generation)
-        if ruling.action is Action.SKIP:
+        decision = self._policy.decide(fault, None if alone else self._groups.generation)
+        if decision.action is Action.SKIP:
             self._recorder.event(
-                "batch_skipped", step=fault.step, lines=fault.lines, message=ruling.explanation
+                "batch_skipped", step=fault.step, lines=fault.lines, message=decision.explanation
             )
-        elif ruling.action is not Action.REGROUP:
-            self._give_up(ruling.explanation, save=ruling.action is Action.SAVE_AND_FAIL)
+        elif decision.action is not Action.REGROUP:
+            self._give_up(decision.explanation, save=decision.action is Action.SAVE_AND_FAIL)
 
     def _give_up(self, reason: str, save: bool = True) -> None:
         self._ending = Outcome("failed", EXIT_FAILED, reason)
@@ -269,26 +271,26 @@ class Supervisor:
             self._outcome = self._ending
 
     def _find_hangs(self, now: float) -> None:
-        for member, reason in self._watchdog.stuck_members(now):
-            self._pool.dismiss(member, with_stack=True)
-            self._lose(member, "hang", reason)
-        if self._groups.vacant:
+        for worker, reason in self._watchdog.stuck_workers(now):
+            self._pool.kill(worker, with_stack=True)
+            self._lose_worker(worker, "hang", reason)
+        if self._groups.needs_group:
             return
         if failure := self._watchdog.link_failure(self._groups.generation):
-            self._suffer(self._fault("link", reason=failure))
+            self._handle_fault(self._fault("link", reason=failure))
 
-    def _staff(self, now: float) -> None:
+    def _manage_workers(self, now: float) -> None:
         if self._ending is None:
             try:
                 self._groups.keep_training(now)
-            except NoTeamError as error:
+            except NotEnoughWorkersError as error:
                 self._give_up(str(error))
-        elif self._groups.vacant and not self._groups.gather_to_save():
+        elif self._groups.needs_group and not self._groups.form_group_to_save():
             self._outcome = self._ending
 
     # Stopping
 
-    def _heed_requests(self, now: float) -> None:
+    def _check_stop_requests(self, now: float) -> None:
         if self._signals.received:
             self.request_stop(self._signals.received)
         # Not before the first step, or a short limit would have a run requeued for ever.
@@ -302,8 +304,8 @@ class Supervisor:
     def _stop(self, exit_status: int, reason: str) -> None:
         if self._ending is None:
             self._ending = Outcome("stopped", exit_status, reason)
-            for member in self._pool.ranked:
-                member.send("stop")
+            for worker in self._pool.ranked:
+                worker.send("stop")
 
 
 def _main_frames(dump: str) -> str:

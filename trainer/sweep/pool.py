@@ -1,24 +1,19 @@
 """Jobs in forks of this process, as many at once as its cores and GPUs hold."""
 
-import ctypes
 import os
 import signal
-import sys
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NoReturn
 
 from trainer.console import streams
-from trainer.errors import EXIT_FAILED
-from trainer.process.signals import STOP_SIGNALS, Signals
+from trainer.process.children import ForkedProcess
+from trainer.process.signals import Signals
 from trainer.runtime.cores import allowed_cores
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
-_PR_SET_PDEATHSIG = 1
 _TICK_SECONDS = 0.01
 
 
@@ -52,7 +47,7 @@ class Pool:
     def __init__(self, capacity: Capacity, signals: Signals) -> None:
         self._capacity = capacity
         self._signals = signals
-        self._running: dict[int, tuple[Job, list[str]]] = {}
+        self._running: dict[ForkedProcess, tuple[Job, list[str]]] = {}
 
     def run(self, jobs: Iterable[Job], on_tick: Callable[[], None] = lambda: None) -> None:
         """Start the jobs in order. A signal is passed on to those that run, and starts no more."""
@@ -73,7 +68,7 @@ class Pool:
         finally:
             self._signal(signal.SIGTERM)
             while self._running:
-                os.waitpid(self._running.popitem()[0], 0)
+                self._running.popitem()[0].wait()
 
     def _free_gpus(self) -> list[str]:
         taken = {gpu for _, gpus in self._running.values() for gpu in gpus}
@@ -90,44 +85,25 @@ class Pool:
 
     def _start(self, job: Job) -> None:
         job.on_start()
-        gpus, parent = self._free_gpus()[: job.gpus], os.getpid()
-        # A signal must wait until the fork has handlers of its own.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            if (pid := os.fork()) == 0:
-                _become(job, gpus, parent, mask)
-            self._running[pid] = job, gpus
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        gpus = self._free_gpus()[: job.gpus]
+        self._running[ForkedProcess(lambda: _run_job(job, gpus), stoppable=True)] = job, gpus
 
     def _signal(self, number: int) -> None:
-        for pid in self._running:
-            os.kill(pid, number)
+        for child in self._running:
+            child.send_signal(number)
 
     def _reap(self) -> bool:
-        for pid in self._running:
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                self._running.pop(pid)[0].on_exit(os.waitstatus_to_exitcode(status))
+        for child in self._running:
+            if (status := child.poll()) is not None:
+                self._running.pop(child)[0].on_exit(status)
                 return True
         return False
 
 
-def _become(job: Job, gpus: list[str], parent: int, mask: Iterable[int]) -> NoReturn:
-    status = EXIT_FAILED
-    try:
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
-        if gpus:
-            os.environ[VISIBLE_GPUS] = ",".join(gpus)
-        # SIGUSR2 is submitit's order to requeue, and the supervisor's to a hung worker.
-        for number in (*STOP_SIGNALS, signal.SIGUSR2):
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if os.getppid() == parent:
-            status = job.work()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
+def _run_job(job: Job, gpus: list[str]) -> int:
+    if gpus:
+        os.environ[VISIBLE_GPUS] = ",".join(gpus)
+    # SIGUSR2 is submitit's order to requeue, and the supervisor's to a hung worker.
+    if signal.getsignal(signal.SIGUSR2) is not signal.SIG_IGN:
+        signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+    return job.work()

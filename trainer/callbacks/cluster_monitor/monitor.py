@@ -29,7 +29,7 @@ class ClusterMonitor(Observer):
         self._emit = emit
         self._hosts: dict[int, str] = {}
         self._totals: defaultdict[int, Times] = defaultdict(Times)
-        self._suspicions: dict[int, StragglerDetector] = {}
+        self._detectors: dict[int, StragglerDetector] = {}
         self._named: set[int] = set()
         self._laps: dict[int, Lap] = {}
         self._sinks: defaultdict[int, dict[int, Times]] = defaultdict(dict)
@@ -39,7 +39,7 @@ class ClusterMonitor(Observer):
         if event["event"] == "worker_started":
             rank = event["rank"]
             self._hosts[rank] = event["host"]
-            self._suspicions[rank] = StragglerDetector(
+            self._detectors[rank] = StragglerDetector(
                 self._spec.threshold, self._spec.patience.amount
             )
             if self._logs:
@@ -77,7 +77,7 @@ class ClusterMonitor(Observer):
                 "wait_seconds": times.wait,
                 "data_seconds": times.data,
                 "paused_seconds": min(times.paused, times.wait),
-                "straggling": self._suspicions[rank].straggling,
+                "straggling": self._detectors[rank].straggling,
             }
             for rank, times in sorted(self._totals.items())
         ]
@@ -98,14 +98,14 @@ class ClusterMonitor(Observer):
             below, above = sorted(own.values())[size // 2 - 1 : size // 2 + 1]
             for rank, seconds in own.items():
                 # The median of the others.
-                if self._suspicions[rank].weigh(sink[rank], below if seconds > below else above):
-                    self._name(rank, step)
+                if self._detectors[rank].update(sink[rank], below if seconds > below else above):
+                    self._report_straggler(rank, step)
 
-    def _name(self, rank: int, step: int) -> None:
+    def _report_straggler(self, rank: int, step: int) -> None:
         self._named.add(rank)
-        suspicion, host = self._suspicions[rank], self._hosts[rank]
-        times = suspicion.own
-        own, usual = times.own / times.steps, suspicion.usual / times.steps
+        detector, host = self._detectors[rank], self._hosts[rank]
+        times = detector.own
+        own, usual = times.own / times.steps, detector.usual / times.steps
         self._emit(
             "straggler",
             rank=rank,

@@ -45,24 +45,24 @@ class StragglerDetector:
     def __init__(self, threshold: float, patience: float) -> None:
         self._threshold = threshold
         self._patience = patience
-        self._debt = 0.0
+        self._excess = 0.0
         self.straggling = False
         self.own, self.usual = Times(), 0.0
         """Its times, and its peers' own time, since it was last free of debt."""
 
-    def weigh(self, times: Times, usual: float) -> bool:
+    def update(self, times: Times, usual: float) -> bool:
         """Take a sink in which its peers took `usual`. True if that makes it a straggler."""
         surplus = times.own - self._threshold * usual - _TOLERATED_SHARE * times.total
         # One hiccup is no pattern, however long it is.
         surplus = min(surplus, self._patience / _FEWEST_SINKS)
-        self._debt = min(max(self._debt + surplus, 0.0), self._patience)
+        self._excess = min(max(self._excess + surplus, 0.0), self._patience)
         self.own, self.usual = self.own + times, self.usual + usual
-        if self._debt == 0:
+        if self._excess == 0:
             self.own, self.usual = Times(), 0.0
             if self.straggling:
                 # So that a rank that comes and goes is named ever more rarely.
                 self.straggling, self._patience = False, 2 * self._patience
-        elif self._debt >= self._patience and not self.straggling:
+        elif self._excess >= self._patience and not self.straggling:
             self.straggling = True
             return True
         return False

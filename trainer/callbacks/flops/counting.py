@@ -27,7 +27,10 @@ def count(
     """
     try:
         return _count(
-            _twin(model, "meta"), map_tensors(lambda t: t.to("meta"), inputs), recompute, stages
+            _copy_without_weights(model, "meta"),
+            map_tensors(lambda t: t.to("meta"), inputs),
+            recompute,
+            stages,
         )
     except Exception:
         device = next(model.parameters()).device
@@ -37,16 +40,16 @@ def count(
     few = map_tensors(lambda tensor: tensor[:_REAL_EXAMPLES].to(device), inputs)
     wanted, taken = (len(tensors_in(each)[0]) for each in (inputs, few))
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        counts = _count(_twin(model, device), few, recompute, stages)
+        counts = _count(_copy_without_weights(model, device), few, recompute, stages)
     return Counter({stage: flops * wanted // taken for stage, flops in counts.items()})
 
 
-def _twin(model: nn.Module, device: str | torch.device) -> nn.Module:
+def _copy_without_weights(model: nn.Module, device: str | torch.device) -> nn.Module:
     """A copy that takes no memory for its weights."""
-    stand_ins: dict[int, Any] = {id(b): b.to(device, copy=True) for b in model.buffers()}
+    substitutes: dict[int, Any] = {id(b): b.to(device, copy=True) for b in model.buffers()}
     for weight in model.parameters():
-        stand_ins[id(weight)] = nn.Parameter(weight.detach().to(device), weight.requires_grad)
-    return copy.deepcopy(model, stand_ins).train()
+        substitutes[id(weight)] = nn.Parameter(weight.detach().to(device), weight.requires_grad)
+    return copy.deepcopy(model, substitutes).train()
 
 
 def _count(
@@ -55,19 +58,19 @@ def _count(
     wrapping = Wrapping(model, recompute=recompute)
     formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
-    tally = _Tally(counter.get_total_flops)
+    by_stage = _StageCounter(counter.get_total_flops)
     for name, stage in stages.items():
-        model.get_submodule(name).register_forward_pre_hook(partial(tally.on_module, stage))
+        model.get_submodule(name).register_forward_pre_hook(partial(by_stage.on_module, stage))
     # Attention is spelled out: the counter misses the CPU's kernel, and counts others otherwise.
     spelled_out = sdpa_kernel(SDPBackend.MATH)
     with warnings.catch_warnings(action="ignore"), spelled_out, counter, wrapping.installed():
         first = tensors_in(inputs)[0]
         with wrapping.forward_pass(torch.arange(len(first), device=first.device)):
             outputs = call(model, inputs)
-        tally.forward = False
+        by_stage.forward = False
         torch.autograd.backward([t.sum() for t in tensors_in(outputs) if t.requires_grad])
-    tally.turn_to(0)
-    return tally.counts
+    by_stage.switch_to(0)
+    return by_stage.counts
 
 
 def _convolution_backward(
@@ -79,7 +82,7 @@ def _convolution_backward(
     return 2 * weight.numel() * torch.Size([batch, *plane]).numel() * sum(wanted[:2])
 
 
-class _Tally:
+class _StageCounter:
     """Books a running total to the stage that a pass is in."""
 
     def __init__(self, total: Callable[[], int]) -> None:
@@ -88,12 +91,12 @@ class _Tally:
         self._total = total
         self._stage = 0
 
-    def turn_to(self, stage: int) -> None:
+    def switch_to(self, stage: int) -> None:
         self.counts[self._stage] += self._total() - self.counts.total()
         self._stage = stage
 
     def on_module(self, stage: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
         if self.forward and (earlier := self._stage) != stage:
-            self.turn_to(stage)
+            self.switch_to(stage)
             if arguments and getattr(arguments[0], "requires_grad", False):
-                arguments[0].register_hook(lambda _: self.turn_to(earlier))
+                arguments[0].register_hook(lambda _: self.switch_to(earlier))

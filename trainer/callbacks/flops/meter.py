@@ -38,7 +38,7 @@ class FlopCounts:
         }
 
 
-class _Pace:
+class _StepTime:
     """The mean time of a step. A group's first sink warms up, and counts only if it is alone."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class FlopsMeter(Observer):
         self._emit = emit
         self._counts: FlopCounts | None = None
         self._failed = False
-        self._launch, self._recent = _Pace(), _Pace()
+        self._launch, self._recent = _StepTime(), _StepTime()
         self._warm: set[int] = set()
         self._unwritten: dict[int, float] = {}
         self._printed_at = self._written_at = time.monotonic()
@@ -92,7 +92,7 @@ class FlopsMeter(Observer):
             self._failed = True
         elif self._counts is None or len(self._counts.model) != len(fields["model"]):
             self._counts = FlopCounts(**fields)
-            self._launch, self._recent = _Pace(), _Pace()
+            self._launch, self._recent = _StepTime(), _StepTime()
             self._write_counts(self._counts)
 
     def on_rank_lap(self, rank: int, lap: Lap) -> None:
@@ -111,7 +111,7 @@ class FlopsMeter(Observer):
             due = time.monotonic() - self._printed_at >= self._spec.every.amount
         if due:
             self._print(f"step {lap.step:,}", self._counts, self._recent.step_seconds)
-            self._recent, self._printed_at = _Pace(), time.monotonic()
+            self._recent, self._printed_at = _StepTime(), time.monotonic()
 
     def on_tick(self) -> None:
         if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:

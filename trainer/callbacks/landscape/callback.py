@@ -68,7 +68,7 @@ class Landscape(Callback):
         about = {"format": FORMAT, "step": step, "result_step": result_step, "settings": settings}
         # Drawn again, it might lack the weights that were removed after the first time.
         if not self.group.share([self.group.leads and self._is_drawn(about)])[0][0]:
-            survey = SurfaceBuilder(
+            builder = SurfaceBuilder(
                 self.spec,
                 self.learner.optimizer.shapes,
                 self._changing(result),
@@ -84,7 +84,7 @@ class Landscape(Callback):
             if self.group.leads and not self.spec.intervals:
                 with self._writing():
                     self.trail.keep(step, self._changing(self.learner.delivered))
-            surfaces = survey.surfaces(list(self._views(step, result_step)))
+            surfaces = builder.surfaces(list(self._views(step, result_step)))
             if self.group.leads:
                 with self._writing():
                     write_json(self.run.landscape, about | {"surfaces": surfaces})

@@ -27,12 +27,12 @@ _SECRET = re.compile("TOKEN|PASSWORD|SECRET|TRACKING_URI")
 
 class Sender:
     def __init__(self) -> None:
-        self._run: _Run | None = None
+        self._run: _MlflowRun | None = None
 
     def answer(self, request: dict[str, Any], emit: object) -> str | None:
         """Why the update failed, if it did."""
         try:
-            self._run = self._run or _Run(request)
+            self._run = self._run or _MlflowRun(request)
             self._run.send_new_rows()
             if request["summary"]:
                 self._run.finish(request["summary"], request["artifacts"])
@@ -46,7 +46,7 @@ class Sender:
         return None
 
 
-class _Run:
+class _MlflowRun:
     def __init__(self, request: Mapping[str, Any]) -> None:
         self._directory = RunDir(request["run_dir"])
         self._client = client = RetryingClient(request["tracking_uri"])

@@ -13,7 +13,7 @@ from trainer.callbacks.prometheus.endpoint import HOST, opening
 from trainer.process.children import serve
 
 
-class _Server(Collector):
+class _PageServer(Collector):
     def __init__(self) -> None:
         self._page = ""
 
@@ -33,4 +33,4 @@ class _Server(Collector):
 if __name__ == "__main__":
     # The server prints a traceback for each client that hangs up.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    serve(_Server().answer)
+    serve(_PageServer().answer)

@@ -17,26 +17,26 @@ from trainer.runtime.calling import Inputs, arguments_of, map_tensors, tensors_i
 
 def graph_of(model: nn.Module, inputs: Inputs) -> GraphDef:
     """A node for each operation in evaluation mode, inside the layers that ran it."""
-    watcher = _Watcher()
+    recorder = _GraphRecorder()
     inputs = map_tensors(lambda tensor: tensor.to(next(model.parameters()).device), inputs)
     # Copies, as the workers have yet to inherit the model, and a pass might change these.
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    watcher.add("input", "Input", [], tensors_in(inputs))
+    recorder.add("input", "Input", [], tensors_in(inputs))
     for kind, tensors in (("Parameter", model.named_parameters()), ("Buffer", buffers.items())):
         for name, tensor in tensors:
-            watcher.add(name.replace(".", "/"), kind, [], [tensor])
+            recorder.add(name.replace(".", "/"), kind, [], [tensor])
     with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng([]):
         for name, layer in model.named_modules():
-            stack.enter_context(layer.register_forward_pre_hook(partial(watcher.enter, name)))
-            stack.enter_context(layer.register_forward_hook(watcher.leave))
+            stack.enter_context(layer.register_forward_pre_hook(partial(recorder.enter, name)))
+            stack.enter_context(layer.register_forward_hook(recorder.leave))
         stack.callback(model.train)
-        with watcher:
+        with recorder:
             outputs = functional_call(model.eval(), buffers, *arguments_of(inputs))
-    watcher.add("output", "Output", tensors_in(outputs), tensors_in(outputs))
-    return watcher.graph
+    recorder.add("output", "Output", tensors_in(outputs), tensors_in(outputs))
+    return recorder.graph
 
 
-class _Watcher(TorchFunctionMode):
+class _GraphRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph = GraphDef()

@@ -58,18 +58,18 @@ class Problems:
 
 
 def refuse(subject: str, reason: str) -> InputError:
-    """The error for a single problem."""
+    """Make the `InputError` for a single problem."""
     return InputError(Problem(subject, reason))
 
 
 def nearest(name: str, choices: Iterable[str]) -> str | None:
-    """The choice that `name` was most likely meant to be, whatever its letter case."""
+    """Return the choice that `name` was most likely meant to be, whatever its letter case."""
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.6)
     return by_folded[matches[0]] if matches else None
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a reason, with its leading space; empty if nothing is near."""
+    """Suggest the nearest choice, in a sentence with a leading space. Empty if none is near."""
     match = nearest(name, choices)
     return f' Did you mean "{match}"?' if match else ""

@@ -13,5 +13,6 @@ def require(key: str, extra: str, *packages: str) -> None:
 
 
 def advice(extra: str) -> str:
+    """Say how to install `extra`."""
     # By path: in a package index, the name `train` is somebody else's.
     return f"Install train as before, with the extra: pip install '.[{extra}]' in its checkout."

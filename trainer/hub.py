@@ -14,7 +14,7 @@ _LONGEST_CAUSE = 400
 
 @contextmanager
 def reading(key: str, name: str, what: str) -> Iterator[str]:
-    """Gives the name for transformers to load, and turns its failures into a refusal of `key`."""
+    """Yield the name for transformers to load, and turn its failures into a refusal of `key`."""
     require(key, "huggingface", "transformers")
     path = os.path.expanduser(name)  # noqa: PTH111 (a Path would lose the leading `./`)
     if path.startswith(("/", ".")) and not Path(path).exists():
@@ -35,6 +35,7 @@ def reading(key: str, name: str, what: str) -> Iterator[str]:
 
 
 def model_config(key: str, name: str) -> Any:
+    """Load a model's transformers config, without running any code that comes with it."""
     with reading(key, name, "config") as path:
         from transformers import AutoConfig
 

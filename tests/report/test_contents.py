@@ -11,10 +11,8 @@ import pytest
 
 from tests import support
 from tests.report.pages import SPIKES, Page, made_up, reported, store
-from tests.tasks.making import directions, task_of
 from trainer.report import axes
 from trainer.report.config import differences
-from trainer.report.record import Goal
 from trainer.report.series import Series
 from trainer.rundir.paths import RunDir
 from trainer.schema.run import RunSpec
@@ -213,17 +211,49 @@ def test_secrets_stay_out(tmp_path, monkeypatch):
     assert all(kept in page.text for kept in ("s3://bucket/run", "${oc.env:OWNER}", "512"))
 
 
-def test_the_report_knows_which_way_every_metric_is_better():
-    labels = {
-        "classification": {"classes": "abc"},
-        "multilabel": {"classes": "abc"},
-        "regression": {},
-        "language_model": {"target": {"vocabulary": 3}},
-    }
-    for kind, label in labels.items():
-        task = task_of(kind, **label, metrics=list(task_of(kind, **label).known_metrics()))
-        for name, higher in directions(task).items():
-            assert Goal.of(f"valid/{name}").higher_is_better == higher, name
+@pytest.mark.parametrize(
+    ("stored", "configured", "said"),
+    [
+        ("maximize", "auto", "higher"),
+        ("minimize", "auto", "lower"),
+        (None, "maximize", "higher"),
+        (None, "auto", None),
+    ],
+)
+def test_the_objectives_direction_is_read_and_never_guessed(stored, configured, said, tmp_path):
+    objective = {"metric": "valid/mse", "direction": configured}
+    summary = {"status": "finished", "metrics": {"valid/mse": 1.0}}
+    summary |= {"objective": objective | {"direction": stored}} if stored else {}
+    text = reported(made_up(tmp_path, config={"objective": objective}, summary=summary)).text
+    found = [word for word in ("higher", "lower") if f"valid/mse: {word} is better" in text]
+    assert found == ([said] if said else [])
+
+
+@pytest.mark.parametrize(
+    ("metric", "marker", "objective", "remark", "order"),
+    [
+        ("kl", {"metric": "valid/kl", "direction": "minimize"}, None, "lowest first", "bac"),
+        ("mse", {"metric": "valid/mse", "direction": "maximize"}, None, "highest first", "cab"),
+        ("kl", {"metric": "valid/kl"}, None, "Not ranked", "abc"),
+        ("kl", {}, "valid/kl", "lowest first", "bac"),
+        ("kl", {}, "valid/loss", "Not ranked", "abc"),
+        ("mse", {}, None, "lowest first", "bac"),  # these two as 0.1.0 stored them
+        ("r2", {}, None, "highest first", "cab"),
+    ],
+)
+def test_a_sweep_is_ranked_only_in_a_known_direction(
+    metric, marker, objective, remark, order, tmp_path
+):
+    (tmp_path / ".sweep").write_text(json.dumps(marker))
+    lines = [f"{name},finished,{score},{name}" for name, score in zip("abc", "213", strict=True)]
+    (tmp_path / "results.csv").write_text(
+        "\n".join([f"key,status,valid/{metric},directory", *lines])
+    )
+    stated = {"objective": {"metric": objective, "direction": "minimize"}} if objective else {}
+    made_up(tmp_path / "a", summary={"status": "finished", **stated})
+    page = reported(RunDir(tmp_path))
+    assert remark in page.text
+    assert "".join(row[1] for row in page.rows[1:4]) == order
 
 
 @pytest.mark.parametrize(("label", "named"), [(None, False), ("folder", True)])

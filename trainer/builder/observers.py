@@ -18,5 +18,5 @@ def build_observers(context: SupervisorContext) -> list[Observer]:
     if wanted.history:
         observers.append(History(run))
     if wanted.progress and plan.spec.logging.level != "warning":
-        observers.append(ProgressDisplay(wanted.progress, screen))
+        observers.append(ProgressDisplay(wanted.progress, screen, plan.objective.metric))
     return [*observers, *monitors.in_supervisor(context), *recorders.in_supervisor(context)]

@@ -1,4 +1,4 @@
-"""End the run when a metric stops improving."""
+"""`callbacks.early_stopping`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +10,11 @@ from trainer.wording import counted
 
 
 class EarlyStopping(Callback):
-    """Settings come from the spec and progress from the state, so a new patience takes effect."""
+    """Ends the run when a metric stops improving.
+
+    Settings come from the spec and progress from the state, so a new patience takes effect on
+    resume.
+    """
 
     name = "early_stopping"
 

@@ -1,4 +1,4 @@
-"""A record that cannot be kept is told once, and never fails the run."""
+"""Reporting that a callback cannot keep its records, which never fails the run."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,15 +12,17 @@ Complain = Callable[[str], None]
 
 
 def reason_of(error: Exception) -> str:
+    """Describe an error in a few words."""
     return (isinstance(error, OSError) and error.strerror) or f"{type(error).__name__}: {error}"
 
 
 def from_worker(post: Callable[..., None], callback: str) -> Complain:
+    """Make a function by which a worker's callback reports to the supervisor's `FailureLog`."""
     return lambda reason: post(TOPIC, callback=callback, reason=reason)
 
 
 class FailureLog(Observer):
-    """In the supervisor, because a worker's callbacks forget with every group."""
+    """Logs each failure once. It is in the supervisor, as a worker's callbacks are rebuilt."""
 
     def __init__(self, emit: Callable[..., None]) -> None:
         self._emit = emit

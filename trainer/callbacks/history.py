@@ -9,7 +9,10 @@ from trainer.rundir.paths import RunDir
 
 
 class History(Observer):
-    """Drawn from `metrics.jsonl`, so it covers earlier launches and no step that was undone."""
+    """Writes the file at the end, from `metrics.jsonl`.
+
+    So it covers earlier launches, and no step that was undone.
+    """
 
     def __init__(self, run: RunDir) -> None:
         self._run = run

@@ -1,4 +1,4 @@
-"""Functions of the user's, called on events."""
+"""`callbacks.hooks`: functions of the user's, called on events."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -42,6 +42,8 @@ Hook = Callable[[Moment], object]
 
 @dataclass
 class Hooks(Callback):
+    """Calls each function when its event is due, and passes on its request to stop."""
+
     spec: HooksSpec
     functions: Mapping[str, Hook]
     timeline: Timeline
@@ -52,7 +54,7 @@ class Hooks(Callback):
     run_dir: Path
     _asked: bool = False
     _ended: int = 0
-    """The latest step whose end has been told of, which comes before its evaluation."""
+    """The latest step whose end hook was called, which happens before its evaluation."""
 
     name = "hooks"
 

@@ -15,6 +15,8 @@ from trainer.state import TrainState
 
 
 class ReduceLrOnPlateau(Callback):
+    """Multiplies the learning rate by a factor when a metric stops improving."""
+
     name = "reduce_lr_on_plateau"
 
     def __init__(
@@ -74,6 +76,7 @@ class ReduceLrOnPlateau(Callback):
 def with_milestones(
     schedule: Schedule, spec: LrMilestonesSpec, lr: float, timeline: Timeline
 ) -> Schedule:
+    """Wrap `schedule`, so that the rate changes at each milestone."""
     amounts = [int(milestone.amount) for milestone in spec.at]
     by_epoch = spec.at[0].unit == "epochs"
     powers = [spec.factor**number for number in range(1, len(amounts) + 1)]
@@ -92,7 +95,7 @@ def with_function(
     lr: float,
     failure: Callable[[str, str], Exception],
 ) -> Schedule:
-    """`failure` makes the exception, from the key and the reason."""
+    """Wrap `schedule` in a user's function. `failure` makes an error from a key and a reason."""
     key = "callbacks.lr_function.function"
 
     def changed(step: int) -> float:

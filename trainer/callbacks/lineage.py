@@ -1,4 +1,4 @@
-"""Where a run came from. The config is read from its file, where `${oc.env:...}` is unresolved."""
+"""Where a run came from, for TensorBoard and MLflow."""
 
 import platform
 import subprocess
@@ -19,13 +19,18 @@ _GIT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Lineage:
+    """A run's config, the hashes of its data, its libraries' versions and its git commit."""
+
     config: str
     facts: dict[str, str]
     """What the config does not say."""
 
     @classmethod
     def of(cls, run: RunDir, dataset: Dataset, parameters: int) -> Self:
-        """Without the config's secrets, as records are shared."""
+        """Collect it, without secrets.
+
+        The config is the file's, with `${oc.env:...}` unresolved.
+        """
         splits = {"train": dataset.train, "valid": dataset.valid, "test": dataset.test}
         facts = {
             "parameters": str(parameters),
@@ -45,7 +50,7 @@ class Lineage:
         return cls(without_credentials(text), facts)
 
     def keys(self, under: str = "") -> dict[str, str]:
-        """The config's values as it spells them, by dotted key."""
+        """Return the config's values as it spells them, by dotted key."""
         found = _flattened(yaml.load(self.config, yaml.BaseLoader), "")
         return {key.removeprefix(under): value for key, value in found if key.startswith(under)}
 
@@ -61,7 +66,7 @@ def _flattened(node: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _git(*arguments: str) -> str | None:
-    """Of the repository in which the command was typed, if there is one."""
+    """Run git where the command was typed, and return its output. None if that fails."""
     with suppress(OSError, subprocess.SubprocessError):
         return subprocess.check_output(
             ["git", "--no-optional-locks", *arguments],

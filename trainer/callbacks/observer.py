@@ -7,6 +7,8 @@ from trainer.state import Lap
 
 
 class Observer:
+    """A callback that runs in the supervisor, and so cannot change training."""
+
     def on_start(self, step: int, last_step: int | None) -> None:
         """Training starts or, after a fault, goes on from `step`. An open end has no last step."""
 
@@ -17,7 +19,7 @@ class Observer:
         """A row was added to `metrics.jsonl`."""
 
     def on_rank_lap(self, rank: int, lap: Lap) -> None:
-        """Each rank's own account of a sink. `on_lap` has only the first."""
+        """A rank has reported a sink. `on_lap` gets only the first report of each."""
 
     def on_event(self, event: Mapping[str, Any]) -> None:
         """A row was added to `events.jsonl`."""
@@ -29,7 +31,7 @@ class Observer:
         """Called at least 20 times a second."""
 
     def additions(self) -> dict[str, Any]:
-        """Fields for `summary.json`."""
+        """Return fields to add to `summary.json`."""
         return {}
 
     def on_end(self, summary: Mapping[str, Any]) -> None:

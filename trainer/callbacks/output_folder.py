@@ -1,4 +1,4 @@
-"""A folder for a monitor's files. Failing to write one is never a reason to lose a run."""
+"""A folder for a monitor's files."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,6 +8,8 @@ from trainer.rundir.files import replacing
 
 
 class OutputFolder:
+    """Writes files, and reports the first failure instead of failing the run."""
+
     def __init__(self, folder: Path, callback: str, emit: Callable[..., None]) -> None:
         self.folder = folder
         self._callback = callback
@@ -22,7 +24,7 @@ class OutputFolder:
             (self.folder / name).mkdir(exist_ok=True)
 
     def replace(self, name: str, content: bytes) -> bool:
-        """Readers see the old file or the new one. It is not synced, which would hold up a run."""
+        """Replace a file atomically, but without a sync, which would hold up the run."""
         path = self.folder / name
         with self._trying(path):
             with replacing(path, durably=False) as file:
@@ -31,7 +33,7 @@ class OutputFolder:
         return False
 
     def append(self, name: str, content: bytes) -> None:
-        """All of it or none, so that no line is torn."""
+        """Append all of `content` or none, so that no line is torn."""
         path = self.folder / name
         with self._trying(path), path.open("ab", buffering=0) as file:
             size, rest = file.tell(), memoryview(content)
@@ -48,7 +50,7 @@ class OutputFolder:
                 path.unlink(missing_ok=True)
 
     def complain(self, reason: str) -> None:
-        """Only the first failure is told."""
+        """Report a failure, if it is the first."""
         if not self._told:
             self._told = True
             message = f"callbacks.{self._callback}: {reason}. The run goes on."

@@ -1,4 +1,4 @@
-"""A live bar on a terminal, and plain lines in a log."""
+"""Printing progress: the progress line, the loss monitor and the time monitor."""
 
 import shutil
 import time
@@ -16,20 +16,29 @@ from trainer.wording import format_metrics
 _REDRAW_SECONDS = 0.25
 _SECONDS_BETWEEN_ROW_LINES = 10.0
 _MARKS_FOR_SPEED = 50
+_MOST_VALIDATION_METRICS, _MOST_TERMS = 2, 4
 _BAR_WIDTH = 12
 _GAP = "  "
 
 
 class ProgressDisplay(Observer):
+    """Shows a live bar on a terminal, and plain lines in a log."""
+
     def __init__(
-        self, spec: ProgressSpec, screen: Screen, clock: Callable[[], float] = time.monotonic
+        self,
+        spec: ProgressSpec,
+        screen: Screen,
+        objective: str = "valid/loss",
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self._objective = objective
         self._screen = screen
         self._clock = clock
         self._period = _REDRAW_SECONDS if screen.interactive else spec.every.amount
         self._marks: deque[tuple[float, int]] = deque(maxlen=_MARKS_FOR_SPEED)
         self._last_step: int | None = None
         self._validation: dict[str, str] = {}
+        self._terms: dict[str, str] = {}
         self._unshown: Lap | None = None
         self._due = self._lap_at = 0.0
 
@@ -38,9 +47,14 @@ class ProgressDisplay(Observer):
         self._marks.clear()  # the speed counts from the first step, which is a slow one
 
     def on_row(self, row: Mapping[str, Any]) -> None:
-        shown = {name: format_metrics({name: row[name]}) for name in row if "valid/" in name}
-        if validation := [(name, text) for name, text in shown.items() if text]:
-            self._validation = dict(validation[:2])
+        shown = {name: text for name in row if (text := format_metrics({name: row[name]}))}
+        if names := [name for name in shown if name.startswith("valid/")]:
+            others = [name for name in names if name != self._objective]
+            hidden = others[_MOST_VALIDATION_METRICS - (self._objective in names) :]
+            self._validation = {name: shown[name] for name in names if name not in hidden}
+        if "train/loss" in row:
+            names = [name for name in shown if name.startswith("train/") and name != "train/loss"]
+            self._terms = {name: shown[name] for name in names[:_MOST_TERMS]}
 
     def on_lap(self, lap: Lap) -> None:
         self._unshown, now = lap, self._clock()
@@ -71,19 +85,19 @@ class ProgressDisplay(Observer):
             parts["speed"] = f"{speed:,.{0 if speed >= 100 else 1}f} steps/s"
         if speed and total and lap.step < total and not ended:
             parts["left"] = f"{timedelta(seconds=round((total - lap.step) / speed))} left"
-        parts |= self._validation
+        parts |= self._validation | self._terms
         if self._screen.interactive:
             self._draw(parts, lap.step)
         else:
             self._screen.say(_GAP.join(parts.values()))
 
     def _draw(self, parts: dict[str, str], step: int) -> None:
-        dispensable = (*self._validation, "epoch", "speed", "left", "loss")
+        dispensable = (*reversed(self._terms), *self._validation, "epoch", "speed", "left", "loss")
         _draw_bar(self._screen, step, self._last_step, parts, dispensable)
 
 
 class RowProgress:
-    """The progress of `eval` and `predict`. A short job adds no line to a log."""
+    """Shows the progress of `eval` and `predict`. A short job adds no line to a log."""
 
     def __init__(self, screen: Screen, total: int) -> None:
         self._screen = screen
@@ -130,6 +144,8 @@ def _draw_bar(
 
 
 class LossMonitor(Observer):
+    """Prints every row of `metrics.jsonl`."""
+
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
 
@@ -138,6 +154,8 @@ class LossMonitor(Observer):
 
 
 class TimeMonitor(Observer):
+    """Prints the mean time of a step at intervals."""
+
     def __init__(self, spec: TimeMonitorSpec, screen: Screen, steps_per_epoch: int) -> None:
         self._screen = screen
         self._every_steps = spec.every.steps(steps_per_epoch)

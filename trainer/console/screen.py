@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Screen:
-    """A closed pipe or terminal is no reason to fail."""
+    """Prints lines, and keeps a status line below them. A closed pipe or terminal is ignored."""
 
     def __init__(self, stream: TextIO | None = None) -> None:
         self._stream = stream
@@ -22,7 +22,7 @@ class Screen:
         self._live: Live | None = None
 
     def say(self, text: str) -> None:
-        """Print plain text: users' names and values may be in it."""
+        """Print plain text without secrets or control characters: users' values may be in it."""
         text = without_controls(redacted(text))
         with contextlib.suppress(OSError):
             if self._live:
@@ -31,6 +31,7 @@ class Screen:
                 print(text, file=self._stream, flush=True)
 
     def show(self, status: "RenderableType") -> None:
+        """Draw the status line."""
         from rich.console import Console
         from rich.live import Live
 
@@ -49,6 +50,7 @@ class Screen:
             self._live.update(status, refresh=True)
 
     def clear(self) -> None:
+        """Remove the status line."""
         live, self._live = self._live, None
         if live:
             with contextlib.suppress(OSError):

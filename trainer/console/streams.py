@@ -61,7 +61,7 @@ _backlogs: dict[int, _Backlog] = {}
 
 
 class _Stream(io.FileIO):
-    """Only the first failure of standard output is raised. Standard error has nobody to tell."""
+    """A standard stream that raises only the first failure of standard output, and no other."""
 
     _failed = False
 
@@ -102,13 +102,14 @@ def _text_stream(descriptor: int, former: TextIO | None) -> TextIO:
 
 
 def stop_waiting() -> None:
-    """From now on, no write waits for a reader or fails. `send_waiting` passes on what is kept."""
+    """Make writes buffer what the reader does not take, so that none blocks or fails."""
     if isinstance(getattr(getattr(sys.stdout, "buffer", None), "raw", None), _Stream):
         _backlogs[1] = _Backlog(1)
         _backlogs[2] = _backlogs[1] if os.path.sameopenfile(1, 2) else _Backlog(2)
 
 
 def send_waiting() -> None:
+    """Write as much of the buffered output as the readers will take now."""
     for backlog in _backlogs.values():
         backlog.send()
 
@@ -122,7 +123,7 @@ def catch_up(patience: float | None) -> None:
 
 
 def _leave_backlogs() -> None:
-    """A fork writes to the inlets, so that what a user's code prints stalls no worker either."""
+    """Point a fork's output at its parent's buffers, so that printing stalls no worker."""
     for descriptor, backlog in _backlogs.items():
         if backlog.inlet:
             os.dup2(backlog.inlet[1], descriptor)
@@ -130,5 +131,5 @@ def _leave_backlogs() -> None:
 
 
 def _has_room(descriptor: int, seconds: float | None) -> bool:
-    """Also true if a write would fail."""
+    """Wait until the descriptor is writable. Also true if a write would fail."""
     return bool(select.select([], [descriptor], [], seconds)[1])

@@ -1,4 +1,7 @@
-"""Plain JSON between ranks. torch's own object collectives would unpickle."""
+"""Collectives for JSON values, and for tensors of shapes that only the sender knows.
+
+torch's own object collectives would unpickle.
+"""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +14,7 @@ from trainer.distributed.group import Group
 
 
 def announce(group: Group, value: Any, source: int = 0) -> Any:
-    """The `value` of rank `source`, on every rank."""
+    """Broadcast the JSON `value` of rank `source`."""
     if group.size == 1:
         return value
     text = _encode(value if group.rank == source else None)
@@ -23,7 +26,7 @@ def announce(group: Group, value: Any, source: int = 0) -> Any:
 
 
 def poll(group: Group, value: Any) -> list[Any]:
-    """Every rank's `value`, in rank order."""
+    """Gather every rank's JSON `value`, in rank order."""
     text = _encode(value)
     lengths = [length for (length,) in group.share([len(text)])]
     texts = group.gather(torch.cat([text, text.new_zeros(max(lengths) - len(text))]))
@@ -31,19 +34,21 @@ def poll(group: Group, value: Any) -> list[Any]:
 
 
 def tell(group: Group, value: Any, rank: int) -> None:
+    """Send a JSON value to `rank`."""
     text = _encode(value)
     group.send(torch.tensor([len(text)]), rank)
     group.send(text, rank)
 
 
 def hear(group: Group, rank: int) -> Any:
+    """Receive a JSON value from `rank`."""
     group.receive(length := torch.tensor([0]), rank)
     group.receive(text := torch.empty(int(length), dtype=torch.uint8), rank)
     return _decode(text)
 
 
 def raw(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory as bytes, which every backend can send."""
+    """View a contiguous tensor's memory as bytes, which every backend can send."""
     return tensor.detach().view(-1).view(torch.uint8)
 
 
@@ -56,11 +61,12 @@ def _decode(text: Tensor) -> Any:
 
 
 def form_of(tensor: Tensor) -> list[Any]:
-    """A tensor's type and shape, as JSON."""
+    """Describe a tensor's dtype and shape as JSON."""
     return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
 
 
 def empty_from(form: list[Any], device: torch.device) -> Tensor:
+    """Allocate a tensor from what `form_of` returned."""
     return torch.empty(form[1], dtype=getattr(torch, form[0]), device=device)
 
 

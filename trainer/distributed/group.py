@@ -1,4 +1,4 @@
-"""The collectives that training needs. This base class is a worker on its own."""
+"""The collectives that training needs."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,20 +15,25 @@ Wait = Callable[[], None]
 
 
 class Group:
+    """The workers that train together. This base class is a group of one."""
+
     rank = 0
     size = 1
     interrupted = False
 
     @property
     def leads(self) -> bool:
-        """The leader writes checkpoints and the result. Any worker may be given that rank."""
+        """Whether this is rank 0, which writes checkpoints and the result.
+
+        Any worker may get it.
+        """
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> None:
         """Replace `tensor` by its sum over all ranks."""
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's `tensor`, stacked in rank order."""
+        """Return every rank's `tensor`, stacked in rank order."""
         if self.interrupted:
             raise GroupBrokenError("interrupted")
         return tensor[None]
@@ -46,32 +51,32 @@ class Group:
         part.copy_(whole.view(self.size, *part.shape)[self.rank])
 
     def start_send(self, tensor: Tensor, rank: int) -> Wait:
-        """Between two ranks, contiguous tensors arrive in the order in which they were sent."""
+        """Start to send a contiguous tensor. Between two ranks, tensors arrive in order."""
         raise ValueError(f"there is no rank {rank} to send to")
 
     def start_receive(self, tensor: Tensor, rank: int) -> Wait:
         raise ValueError(f"there is no rank {rank} to receive from")
 
     def send(self, tensor: Tensor, rank: int) -> None:
-        """Returns once `rank` has called `receive`."""
+        """Send a tensor, and return once `rank` has called `receive`."""
         self.start_send(tensor, rank)()
 
     def receive(self, tensor: Tensor, rank: int) -> None:
         self.start_receive(tensor, rank)()
 
     def subgroup(self, ranks: Sequence[int]) -> "Group":
-        """These ranks, numbered from 0. It is interrupted and closed with this group.
+        """Return the group of these ranks, numbered from 0.
 
-        The first call is a collective of those ranks.
+        It is interrupted and closed with this group. The first call is a collective of those ranks.
         """
         return self
 
     def share(self, numbers: list[int]) -> list[list[int]]:
-        """Every rank's `numbers`, in rank order."""
+        """Gather every rank's `numbers`, in rank order."""
         return self.gather(torch.tensor(numbers, dtype=torch.int64)).tolist()
 
     def interrupt(self) -> None:
-        """From any thread: make the present and all later collectives raise `GroupBrokenError`."""
+        """Make the present and all later collectives raise `GroupBrokenError`. Thread-safe."""
         self.interrupted = True
 
     def close(self) -> None:

@@ -21,10 +21,11 @@ _WAIT_SLICE_MILLISECONDS = 20
 
 
 class SharedMemoryPair:
-    """Each writes its term to memory that the other reads, and says so through a pipe.
+    """Sums float32 arrays between two workers.
 
-    It takes turns at two slots: by the time that it comes back to one, the other has read it.
-    Nothing has a name in the file system, so nothing outlives the workers.
+    Each writes its term to memory that the other reads, and says so through a pipe. It takes turns
+    at two slots: by the time that it comes back to one, the other has read it. Nothing has a name
+    in the file system, so nothing outlives the workers.
     """
 
     def __init__(self, group: Group, heartbeat: Heartbeat) -> None:
@@ -36,7 +37,7 @@ class SharedMemoryPair:
 
     @classmethod
     def form(cls, group: Group, heartbeat: Heartbeat, size: int) -> Self | None:
-        """Collective. None on both ranks if the system does not let either of them."""
+        """Connect the two ranks, which must both call this. None on both if either fails."""
         pair = cls(group, heartbeat)
         try:
             offer = pair._offer(size)
@@ -51,7 +52,7 @@ class SharedMemoryPair:
         return pair if group.share([int(accepted)]) == [[1], [1]] else None
 
     def sum(self, values: Floats) -> None:
-        """Like `Group.sum`."""
+        """Replace `values` by their sum over both ranks."""
         self._turn = 1 - self._turn
         self._own[self._turn] = values
         os.write(self._notify, b".")

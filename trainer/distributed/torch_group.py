@@ -35,6 +35,8 @@ _stuck_backends: list[Any] = []
 
 
 class TorchGroup(Group):
+    """A `Group` whose collectives can be interrupted when a peer fails."""
+
     def __init__(self, rank: int, size: int, heartbeat: Heartbeat) -> None:
         self.rank = rank
         self.size = size
@@ -174,7 +176,7 @@ class TorchGroup(Group):
             raise GroupBrokenError(failure)
 
     def _try(self, start: Callable[[Any], Any], on_gpu: bool) -> str | None:
-        """Why the operation failed, if it did."""
+        """Run an operation, and return why it failed, if it did."""
         try:
             work = start(self._nccl if on_gpu else self._gloo)
             if not (self._await_nccl(work) if on_gpu else self._await_gloo(work)):
@@ -192,7 +194,7 @@ class TorchGroup(Group):
         return True
 
     def _await_gloo(self, work: Any) -> bool:
-        """Gloo can miss that a connection has closed, and then never ends the operation."""
+        """Wait for `work`. False if interrupted: Gloo can miss a closed connection, and hang."""
         while not work.is_completed():
             last_chance = self.interrupted
             with contextlib.suppress(RuntimeError):
@@ -204,7 +206,7 @@ class TorchGroup(Group):
 
 
 class _Transfer:
-    """Gloo's send and receive cannot be polled, and may never end, so a thread waits for each."""
+    """Waits in a thread for a Gloo send or receive, which cannot be polled and may never end."""
 
     def __init__(self, work: Any, backend: Any) -> None:
         self.ended = threading.Event()
@@ -246,7 +248,7 @@ def _connections() -> set[int]:
 
 
 def _tcp_sockets() -> Iterator[tuple[int, socket.socket]]:
-    """This process's TCP connections with their inodes, each lent until the next is asked for."""
+    """Yield this process's TCP connections with their inodes. Each is valid until the next."""
     for entry in Path("/dev/fd").iterdir():
         with contextlib.suppress(OSError):
             if not stat.S_ISSOCK(os.fstat(int(entry.name)).st_mode):

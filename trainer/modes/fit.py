@@ -237,6 +237,10 @@ def summarize(
         "saved_step": stored and stored["step"],
         "result_step": report.get("result_step"),
         "metrics": metrics,
+        "objective": {
+            "metric": plan.objective.metric,
+            "direction": "maximize" if plan.objective.higher_is_better else "minimize",
+        },
         **comparison(plan.task, classes, {"valid": dataset.valid, "test": dataset.test}, metrics),
         "also_in_training": {key.removeprefix("data."): n for key, n in dataset.seen.items()},
         **recorder.speed(),

@@ -16,6 +16,8 @@ _HANG_UP_SECONDS = 2.0
 
 
 class Channel:
+    """One end of a connection. A message is a JSON object with a `type`."""
+
     def __init__(self, connection: socket.socket, limit: int = _MAX_MESSAGE_BYTES) -> None:
         self.connection = connection
         self._limit = limit
@@ -30,7 +32,7 @@ class Channel:
         self._limit = _MAX_MESSAGE_BYTES
 
     def send(self, type: str, /, **fields: Any) -> None:
-        """From any thread. A failure shows on the reading side, as the end of the channel."""
+        """Send a message, from any thread. A failure shows in `receive`, as the channel's end."""
         line = json.dumps({"type": type, **fields}).encode() + b"\n"
         with self._sending:
             try:

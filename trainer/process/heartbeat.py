@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 
 class Heartbeat:
+    """Records whether a worker is progressing, waiting for others or doing slow work."""
+
     def __init__(self) -> None:
         self.ticks = 0
         """Grows whenever the worker gets somewhere."""
@@ -15,9 +17,9 @@ class Heartbeat:
         """The slow work that it is doing, if any."""
         self.announce: Callable[[], None] = lambda: None
         self.account: Callable[[str, float], None] = lambda activity, seconds: None
-        """Is told of each finished activity, and its time without those inside it."""
+        """Called with each finished activity and its seconds, less those of nested ones."""
         self.waited = 0.0
-        """Seconds, in all."""
+        """The total seconds spent waiting."""
         self._waiting_since = 0.0
         self._accounted = 0.0
 

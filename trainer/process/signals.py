@@ -1,4 +1,4 @@
-"""Requests to stop. Handlers only set a flag."""
+"""Signals that ask a run to stop."""
 
 import signal
 import time
@@ -15,6 +15,8 @@ _ECHO_SECONDS = 1.0
 
 
 class Signals:
+    """A context that records stop signals, for a loop to act on. Its handlers only set flags."""
+
     def __init__(self, on_exit: "OnRequestExitSpec | None" = None) -> None:
         self._numbers = {*STOP_SIGNALS, *([signal.Signals[on_exit.signal]] if on_exit else [])}
         self.received: int | None = None

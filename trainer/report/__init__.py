@@ -11,7 +11,7 @@ from trainer.rundir.paths import SWEEP_RESULTS, RunDir
 
 
 def report_page(run: RunDir, summary: dict[str, Any] | None = None) -> str:
-    """The page of the run or sweep in this directory. `summary` is one that is yet to be stored."""
+    """Render the page of this run or sweep. `summary` is one that is yet to be stored."""
     if run.holds_sweep():
         from trainer.report.sweep import sweep_page
 

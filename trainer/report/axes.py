@@ -19,11 +19,12 @@ class ChartAxis:
     log: bool = False
 
     def place(self, value: float) -> float:
-        """0 at `low`, and 1 at `high`. On a log axis, these two are exponents."""
+        """Map a value to 0 at `low` and 1 at `high`. On a log axis, these two are exponents."""
         return ((math.log10(value) if self.log else value) - self.low) / (self.high - self.low)
 
 
 def linear(low: float, high: float, margin: float = 0.0, whole: bool = False) -> ChartAxis:
+    """Make a linear axis with round ticks, which are integers if `whole`."""
     if high - low <= max(abs(low), abs(high)) * 1e-12 + 1e-300:
         reach = abs(low) / 10 if abs(low) > 1e-290 else 1.0
         low, high = low - reach * bool(low), high + reach
@@ -54,7 +55,7 @@ def logarithmic(low: float, high: float, margin: float = 0.04) -> ChartAxis:
 
 
 def fitted(values: Sequence[float], may_be_log: bool = True) -> ChartAxis:
-    """Logarithmic where a linear axis would flatten most of the values."""
+    """Make an axis for `values`: logarithmic if a linear one would flatten most of them."""
     low, high = min(values, default=0), max(values, default=1)
     if may_be_log and low > 0 and high > _LOG_BEYOND_RATIO * low:
         return logarithmic(low, high)

@@ -8,12 +8,13 @@ from trainer.wording import quoted
 
 
 def baseline_scores(summary: Mapping[str, Any]) -> dict[str, float]:
-    """The trivial predictor's, where they are defined."""
+    """Return the trivial predictor's scores, where they are defined."""
     stated = as_mapping(as_mapping(summary.get("baseline")).get("metrics"))
     return {name: found for name in stated if (found := as_number(stated[name])) is not None}
 
 
 def legend(summary: Mapping[str, Any]) -> list[str]:
+    """Explain the baseline and the positive class, if the run has them."""
     lines = []
     if baseline_scores(summary):
         predictor = summary["baseline"].get("predictor")
@@ -24,7 +25,7 @@ def legend(summary: Mapping[str, Any]) -> list[str]:
 
 
 def verdict(summary: Mapping[str, Any]) -> str:
-    """Empty if the model beats the baseline on every score."""
+    """Name the scores on which the model does not beat the baseline. Empty if there are none."""
     if not (names := as_list(as_mapping(summary.get("baseline")).get("not_beaten"))):
         return ""
     where = "every score" if names == list(baseline_scores(summary)) else ", ".join(map(str, names))

@@ -21,6 +21,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """Draws SVG elements at the places that two axes give to values."""
+
     x: ChartAxis
     y: ChartAxis
 
@@ -31,7 +33,7 @@ class Chart:
         return percent(1 - self.y.place(y))
 
     def stretched(self, *content: str) -> Html:
-        """A layer in the units of `GRID`, cut off at the plot's edges."""
+        """Wrap content in a layer in the units of `GRID`, cut off at the plot's edges."""
         return tag("svg.layer", *content, viewBox=f"0 0 {GRID} {GRID}", preserveAspectRatio="none")
 
     def path(self, points: Iterable[Point], style: str, name: str | None = None) -> Html:
@@ -50,6 +52,7 @@ class Chart:
         return tag(f"circle.{style}", tag("title", hint), cx=x, cy=y, r=radius)
 
     def upright(self, x: float, style: str) -> Html:
+        """Draw a vertical line at `x`."""
         return tag(f"line.{style}", x1=self.across(x), x2=self.across(x), y1=0, y2="100%")
 
     def band(self, start: float, end: float, style: str) -> Html:
@@ -65,7 +68,7 @@ class Chart:
         shape: str = "plain",
         readable: Sequence[Line] = (),
     ) -> Html:
-        """The pointer reads values off the `readable` lines."""
+        """Frame `content` with axes and titles. The pointer reads values off `readable` lines."""
         frame = [tag("line.base", x1=0, x2="100%", y1="100%", y2="100%")]
         for value, text in self.y.ticks:
             y = self.down(value)
@@ -99,5 +102,5 @@ class Chart:
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Html:
-    """Each entry is a name and its key's style."""
+    """Draw a legend from pairs of a name and its key's style."""
     return tag("ul.legend", join(tag("li", tag(f"i.key.{style}"), name) for name, style in entries))

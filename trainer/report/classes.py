@@ -24,6 +24,7 @@ _PAIR_COLUMNS = [("True", "text"), ("Taken for", "text"), ("Examples", "number")
 
 
 def confusion(cells: Cells, classes: Sequence[str]) -> Html:
+    """Draw the confusion matrix, and each class's scores."""
     true: Counter[int] = Counter()
     predicted: Counter[int] = Counter()
     for (row, column), count in cells.items():
@@ -46,7 +47,7 @@ def confusion(cells: Cells, classes: Sequence[str]) -> Html:
 
 
 def class_scores(hits: Sequence[Sequence[int]], classes: Sequence[str]) -> Html:
-    """From each class's counts: rightly predicted, true, and predicted."""
+    """Tabulate each class's scores, from its counts: rightly predicted, true, and predicted."""
     scored = [
         (2 * right / (true + predicted), name, right, true, predicted)
         for name, (right, true, predicted) in zip(_named(classes, len(hits)), hits, strict=True)
@@ -69,7 +70,7 @@ def class_scores(hits: Sequence[Sequence[int]], classes: Sequence[str]) -> Html:
 
 
 def _named(classes: Sequence[str], count: int) -> list[str]:
-    """By number, where the run's preprocessing is lost."""
+    """Name `count` classes, by number if the run's preprocessing is lost."""
     if count > max(len(classes), 10**6):
         raise ValueError("no such class")
     names = [*classes, *map(str, range(len(classes), count))]

@@ -20,6 +20,7 @@ _MOST_ROWS = 300
 def differences(
     config: Mapping[str, Any], shape: Shape = ROOT, at: Key = ()
 ) -> Iterator[Difference]:
+    """Yield each key of `config` that differs from its default."""
     default_type, shape = shape.default_type, shape.narrowed(config)
     for name, value in config.items():
         key, child = (*at, str(name)), shape.child(str(name))

@@ -8,7 +8,7 @@ from trainer.report import axes
 from trainer.report.chart import Chart, Line, legend
 from trainer.report.events import describe_event
 from trainer.report.markup import Html, figure, join, note, section, tag
-from trainer.report.record import RunFiles, is_score
+from trainer.report.record import RunFiles, suits_log_axis
 from trainer.report.series import Series
 from trainer.report.values import as_number, number, shortened
 from trainer.wording import listing
@@ -43,14 +43,15 @@ class _Mark:
 
 
 def curves(files: RunFiles) -> Html:
+    """Draw a chart for each metric, with the loss and the objective first."""
     groups: dict[str, dict[str, Series]] = defaultdict(dict)
     for name, series in files.series.items():
-        split, _, metric = name.partition("/")
         if name != "epoch":
-            groups[metric if metric and split in _SPLIT_COLOURS else name][name] = series
+            groups[_chart_key(name)][name] = series
     if not groups:
         return section("Curves", note("No step has been logged."))
-    titles = sorted(groups, key=lambda title: (title != "loss", title in groups[title], title))
+    leading = _chart_key(files.objective_metric)
+    titles = sorted(groups, key=lambda key: (key != "/loss", key != leading, key[:1] != "/", key))
     ends = [s.steps[-1] for s in files.series.values() if s.steps]
     marks = _marks(files)
     x = axes.linear(0, max(files.steps, 1, *ends, *(mark.step for mark in marks)), whole=True)
@@ -60,11 +61,17 @@ def curves(files: RunFiles) -> Html:
     best = None if result_step == files.steps else result_step
     first = _figure(titles[0], groups[titles[0]], x, marks, best, leading=True)
     rest = [_figure(t, groups[t], x, faults, best, leading=False) for t in titles[1:_MOST_CHARTS]]
-    left_out = titles[_MOST_CHARTS:]
+    left_out = [title.removeprefix("/") for title in titles[_MOST_CHARTS:]]
     remarks = [f"Also in metrics.jsonl: {listing(left_out)}."] if left_out else []
     if any(len(series.steps) > _NOISY_BEYOND for series in groups[titles[0]].values()):
         remarks.insert(0, "A faint line has every spike, and the strong one over it is its median.")
     return section("Curves", first, tag("div.grid", *rest), note(" ".join(remarks)))
+
+
+def _chart_key(name: str) -> str:
+    """Give the splits of a metric one key. It keeps its slash, so that `train/lr` is not `lr`."""
+    split, _, metric = name.partition("/")
+    return f"/{metric}" if metric and split in _SPLIT_COLOURS else name
 
 
 def _marks(files: RunFiles) -> list[_Mark]:
@@ -83,7 +90,7 @@ def _marks(files: RunFiles) -> list[_Mark]:
 
 
 def _thinned(marks: Iterable[_Mark], x: axes.ChartAxis) -> list[_Mark]:
-    """Marks of a kind that would cover each other become one."""
+    """Merge marks of one kind that would cover each other."""
     slots: dict[tuple[str, int], list[_Mark]] = defaultdict(list)
     for mark in marks:
         slots[mark.kind, int(_MARK_SLOTS * x.place(mark.step))].append(mark)
@@ -107,7 +114,7 @@ def _figure(
         for name, series in columns.items()
     ]
     values = [value for line in lines for _, value in line.points]
-    y = axes.fitted([0, *values] if title == "lr" else values, not any(map(is_score, columns)))
+    y = axes.fitted([0, *values] if title == "lr" else values, all(map(suits_log_axis, columns)))
     chart = Chart(x, y)
     gaps = (
         _Mark("undefined", step, f"{name} is not finite at step {number(step)}.")
@@ -127,7 +134,8 @@ def _figure(
     keys += [(_KEYS.get(kind, kind), kind) for kind in kinds]
     keys += [("steps replayed", "replay")] if replays else []
     keys += [("best weights", "result")] if leading and best is not None else []
-    heading = shortened(_TITLES.get(title, title if len(lines) > 1 else lines[0].name), 80)
+    heading = title.removeprefix("/") if len(lines) > 1 else lines[0].name
+    heading = shortened(_TITLES.get(title, heading), 80)
     drawn = chart.draw(
         *content,
         description=f"{heading} by step",
@@ -150,7 +158,7 @@ def _stroke(chart: Chart, line: Line, series: Series, may_be_noisy: bool) -> Htm
 
 
 def _glyph(chart: Chart, mark: _Mark) -> Html:
-    """Checkpoints stand on the axis, faults hang above the plot, and the rest lie just below."""
+    """Draw a mark: a checkpoint on the axis, a fault above the plot, and any other just below."""
     y = "100%" if mark.kind == "checkpoint" else 0 if mark.kind == "fault" else 12
     shape = tag("path", tag("title", mark.text), d=_GLYPHS[mark.kind])
     return tag(f"svg.mark.{mark.kind}", shape, x=chart.across(mark.step), y=y)

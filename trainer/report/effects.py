@@ -8,7 +8,7 @@ from trainer.report import axes
 from trainer.report.chart import Chart
 from trainer.report.markup import Html, figure, note, section, tag
 from trainer.report.points import ReportedPoint, parse_number
-from trainer.report.record import Goal, is_score
+from trainer.report.record import Goal, suits_log_axis
 from trainer.report.values import number, shortened
 
 _MOST_KEYS = 12
@@ -23,7 +23,7 @@ def effects(points: Sequence[ReportedPoint], goal: Goal) -> Html:
     keys = [key for key in points[0].values if len({point.values[key] for point in points}) > 1]
     if not scores or not keys:
         return Html()
-    y = axes.fitted(scores, may_be_log=not is_score(goal.metric))
+    y = axes.fitted(scores, may_be_log=suits_log_axis(goal.metric))
     remark = (
         "A dot is a run, and the line joins the median at each value, over all other keys. "
         "Rings at the worse edge are runs that failed."

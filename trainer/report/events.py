@@ -20,7 +20,7 @@ _OPEN_ROWS, _MOST_ROWS = 12, 200
 
 
 def describe_event(event: Row) -> str:
-    """One event in a sentence or two. Any event will do, known or not."""
+    """Describe an event, of a known kind or not, in a sentence or two."""
     name, step = event["event"], number(event.get("step"))
     if name == "config_changed":
         key = str(event.get("key"))

@@ -22,7 +22,7 @@ _MOST_SURFACES = 9
 _MOST_STOPS = 200
 _BANDS = 14
 _WIDEST_RATIO = 1e5
-"""Of the colour scale. A loss that all but vanishes in a corner would use up the colours."""
+"""The colour scale's range. A loss that all but vanishes in a corner would use up the colours."""
 _LOW_TO_HIGH = [(24, 42, 98), (33, 102, 160), (62, 164, 176), (164, 214, 184), (248, 246, 214)]
 
 
@@ -139,7 +139,7 @@ def _colour_scale(scale: axes.ChartAxis) -> Html:
 
 
 def _png(losses: Sequence[Sequence[float | None]], scale: axes.ChartAxis) -> bytes:
-    """Grey with alpha. Where the loss is not finite, there is a hole."""
+    """Encode losses as a grey PNG, which is transparent where the loss is not finite."""
     pixels = bytearray()
     for row in losses:
         for loss in row:

@@ -37,7 +37,7 @@ def join(parts: Iterable[str]) -> Html:
 
 
 def tag(element: str, /, *children: str, **attributes: str | float | None) -> Html:
-    """`element` may name classes, as in `p.note`. `data_x=` becomes `data-x=`."""
+    """Make an element. `element` may name classes, as in `p.note`; `data_x=` becomes `data-x=`."""
     name, *classes = element.split(".")
     if classes:
         attributes["class"] = " ".join(classes)
@@ -54,7 +54,7 @@ def note(text: str) -> Html:
 
 
 def section(title: str, *content: str) -> Html:
-    """Nothing, if there is no content."""
+    """Make a titled section, or nothing if there is no content."""
     return tag("section", tag("h2", title), *content) if any(content) else Html()
 
 
@@ -63,7 +63,7 @@ def figure(title: str, *content: str) -> Html:
 
 
 def table(columns: Sequence[tuple[str, str]], rows: Iterable[Sequence[str]]) -> Html:
-    """Each column has a heading and a class."""
+    """Make a table. Each column is a heading and a CSS class."""
     head = tag("tr", *(tag(f"th.{kind}", heading, scope="col") for heading, kind in columns))
     body = (
         tag("tr", *(tag(f"td.{kind}", cell) for cell, (_, kind) in zip(row, columns, strict=True)))
@@ -77,14 +77,14 @@ def folded(summary: str, *content: str, unfolded: bool = False) -> Html:
 
 
 def explained(text: str, unfolded: bool = False) -> Html:
-    """A reason's first sentence, with the rest folded away. The end of a stack says the most."""
+    """Show a reason's first sentence, and fold the rest. Of a long stack, the end is kept."""
     first, *rest = _END_OF_SENTENCE.split(text.strip(), maxsplit=1)
     more = (folded("Details", tag("pre", t[-_LONGEST_DETAILS:]), unfolded=unfolded) for t in rest)
     return join([shortened(first, 400), *more])
 
 
 def percent(fraction: float) -> str:
-    """As a coordinate."""
+    """Spell a fraction as an SVG coordinate."""
     return f"{100 * fraction:.2f}%"
 
 

@@ -20,6 +20,7 @@ from trainer.report.values import (
 from trainer.wording import counted
 
 _RESUMING = "Give its directory as run_dir to resume it."
+_TASKS = {"language_model": "language model", "from_model": "the model's own loss"}
 _UNENDED = {
     "running": "The run has not ended.",
     "unfinished": "The run has no summary, and has written nothing lately: it was probably killed. "
@@ -41,7 +42,7 @@ def overview(files: RunFiles) -> Html:
     if shortfall := verdict(files.summary):
         parts.append(banner("warn", shortfall))
 
-    goal = files.goal.metric
+    goal = files.objective_metric
     names = sorted(files.metrics, key=lambda name: (name.endswith("/loss"), name != goal))
     age = "" if status == "finished" else "latest "
     scores = [(age + name, number(files.metrics[name])) for name in names[:24]]
@@ -54,15 +55,22 @@ def overview(files: RunFiles) -> Html:
     remarks = [f"It ended early: {reason}."] if status == "finished" and reason else []
     if as_number(step := files.summary.get("result_step")) not in (None, files.steps):
         remarks.append(f"The result is the best weights, of step {number(step)}.")
+    if (stated := files.goal) and stated.metric in files.metrics:
+        better = "higher" if stated.higher_is_better else "lower"
+        remarks.append(f"The objective is {shortened(stated.metric, 200)}: {better} is better.")
     return join([*parts, note(" ".join([*remarks, *legend(files.summary)]))])
 
 
 def _description(files: RunFiles) -> list[str]:
-    parts = [str(files.setting("task.type") or "").replace("_", " ")]
+    task = str(files.setting("task.type") or "")
+    users_task = files.setting("task._target_")
+    parts = [shortened(str(users_task), 60) if users_task else _TASKS.get(task, task)]
     by_folders = files.setting("data.type") == "images" and not files.setting("data.label")
     if (column := files.label.get("column")) and not by_folders:
-        parts[0] += f" of “{shortened(str(column), 60)}”"
-    if model := files.setting("model.name") or files.setting("model.type"):
+        word = ", with the label" if users_task or task == "from_model" else " of"
+        parts[0] += f"{word} “{shortened(str(column), 60)}”"
+    named = (files.setting(f"model.{key}") for key in ("_target_", "name", "type"))
+    if model := next(filter(None, named), None):
         parts.append(shortened(str(model), 60))
     if (precision := files.setting("precision.type")) in ("bf16", "fp16"):
         parts.append(precision)

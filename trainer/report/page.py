@@ -13,7 +13,7 @@ _TONES = {"finished": "good", "failed": "bad", "stopped": "warn", "unfinished": 
 
 
 def document(title: str, source: str, *content: str) -> str:
-    """Its policy lets it load nothing, and run only its own script."""
+    """Wrap content in a page whose policy lets it load nothing, and run only its script."""
     style, script = (Path(__file__).with_suffix(s).read_text("utf-8") for s in (".css", ".js"))
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; "
@@ -49,7 +49,7 @@ def banner(tone: str, text: str) -> Html:
 
 
 def tiles(numbers: Iterable[tuple[str, str]], captions: Mapping[str, str] | None = None) -> Html:
-    """`captions` go under the numbers, by name."""
+    """Show named numbers as tiles. `captions` go under the numbers, by name."""
     under = {name: tag("dd.caption", text) for name, text in (captions or {}).items()}
     found = [
         tag("div", tag("dt", shortened(name, 60)), tag("dd", text), under.get(name, ""))

@@ -21,6 +21,8 @@ _FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
 
 @dataclass(frozen=True)
 class ReportedPoint:
+    """One row of `results.csv`."""
+
     values: Mapping[str, str]
     status: str
     metrics: Mapping[str, float]
@@ -41,13 +43,13 @@ class Setting:
         return [point.metrics[metric] for point in self.points if metric in point.metrics]
 
     def score(self, goal: Goal | None) -> float | None:
-        """None unless every repeat has a value."""
+        """Return the objective's mean. None unless every repeat has a value."""
         values = self.values(goal.metric) if goal else []
         return statistics.fmean(values) if len(values) == len(self.points) else None
 
 
 def read_points(results: Path) -> tuple[list[ReportedPoint], list[str]]:
-    """The points and the names of their metrics. Neither, if the file is missing or damaged."""
+    """Read the points and their metrics' names. Both are empty if the file is unusable."""
     with contextlib.suppress(OSError, ValueError, csv.Error):
         header, *rows = csv.reader(io.StringIO(results.read_text("utf-8-sig")))
         keys = header[: header.index("status")]
@@ -81,25 +83,26 @@ def parse_number(text: str) -> float | None:
 def goal_of(
     points: Sequence[ReportedPoint], metrics: Sequence[str], criterion: Mapping[str, object]
 ) -> Goal | None:
-    """By the `criterion` that the sweep recorded.
+    """Return what the sweep is ranked by, from the `criterion` that it recorded.
 
     A sweep of 0.1.0 has none: its objective is the first metric, which a config may turn round.
     """
     if criterion:
-        metric = str(criterion.get("metric"))
-        return Goal.of(metric, criterion.get("direction")) if metric in metrics else None
+        goal = Goal.stated(criterion)
+        return goal if goal and goal.metric in metrics else None
     if not metrics or not metrics[0].startswith("valid/"):
         return None
     begun = (RunFiles(point.run) for point in points if point.metrics)
-    stated = next((files.goal for files in begun if files.config), None)
+    first = next((files for files in begun if files.config), None)
     objective_swept = any(key.startswith("objective") for key in points[0].values)
-    if stated and stated.metric == metrics[0] and not objective_swept:
-        return stated
-    return Goal.of(metrics[0])
+    if first and first.goal and first.goal.metric == metrics[0] and not objective_swept:
+        return first.goal
+    # A summary that names its objective is of a later release, whose metrics may be anyone's.
+    return None if first and "objective" in first.summary else Goal.of_first_release(metrics[0])
 
 
 def ranked(points: Sequence[ReportedPoint], goal: Goal | None) -> list[Setting]:
-    """Best first, as the command prints them."""
+    """Group points into settings, and sort those best first, as the command prints them."""
     groups: dict[tuple[str, ...], list[ReportedPoint]] = defaultdict(list)
     for point in points:
         groups[tuple(text for key, text in point.values.items() if key not in REPEATS)].append(

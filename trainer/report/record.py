@@ -1,4 +1,4 @@
-"""What a run's files say. Any of them may be missing, half-written or damaged."""
+"""Reading a run's files, any of which may be missing, half-written or damaged."""
 
 import contextlib
 import json
@@ -18,28 +18,38 @@ from trainer.schema.shape import value_at
 
 _ENDINGS = ("finished", "stopped", "failed")
 _LONGEST_SILENCE_SECONDS = 60
-_LOWER_IS_BETTER = {"loss", "perplexity", "hamming", "mae", "mse", "rmse"}
+_BUILT_IN_ERRORS = {"loss", "perplexity", "hamming", "mae", "mse", "rmse"}
 
 
 @dataclass(frozen=True)
 class Goal:
+    """The metric that a run or sweep optimizes, and its direction."""
+
     metric: str
     higher_is_better: bool
 
     @classmethod
-    def of(cls, metric: str, direction: Any = "auto") -> "Goal":
-        if direction in ("minimize", "maximize"):
-            return cls(metric, direction == "maximize")
-        return cls(metric, metric.rpartition("/")[2] not in _LOWER_IS_BETTER)
+    def stated(cls, fields: Any) -> "Goal | None":
+        """Read a stored `metric` and `direction`. None unless the direction is spelled out."""
+        metric, direction = (as_mapping(fields).get(key) for key in ("metric", "direction"))
+        if not isinstance(metric, str) or direction not in ("minimize", "maximize"):
+            return None
+        return cls(metric, direction == "maximize")
+
+    @classmethod
+    def of_first_release(cls, metric: str) -> "Goal":
+        """Tell the direction by the name. That holds for 0.1.0, which had only built-in metrics."""
+        return cls(metric, metric.partition("/")[2] not in _BUILT_IN_ERRORS)
 
 
-def is_score(name: str) -> bool:
-    """Such as accuracy. It matters most near its top, which a log axis would squeeze."""
-    return name.startswith(("valid/", "test/")) and Goal.of(name).higher_is_better
+def suits_log_axis(name: str) -> bool:
+    """Whether a series may get a log axis, which would squeeze the top of a score like accuracy."""
+    split, _, metric = name.partition("/")
+    return split not in ("valid", "test") or metric in _BUILT_IN_ERRORS
 
 
 class RunFiles:
-    """Each file is read once, when it is first needed."""
+    """The contents of a run's files. Each is read once, when it is first needed."""
 
     def __init__(self, run: RunDir) -> None:
         self.run = run
@@ -62,7 +72,7 @@ class RunFiles:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """As it was saved, so with no value from the environment."""
+        """The config as it was saved, so with no value from the environment."""
         return self._read(self.run.config, _parse_config)
 
     def setting(self, key: str) -> Any:
@@ -101,13 +111,20 @@ class RunFiles:
         return list(map(str, as_list(self.label.get("classes"))))
 
     @property
-    def goal(self) -> Goal:
-        metric = str(self.setting("objective.metric") or "valid/loss")
-        return Goal.of(metric, self.setting("objective.direction"))
+    def goal(self) -> Goal | None:
+        """The objective, if its direction was stored. Only the run's task knows what `auto` is."""
+        return Goal.stated(self.summary.get("objective")) or Goal.stated(self.setting("objective"))
+
+    @property
+    def objective_metric(self) -> str:
+        return str(self.setting("objective.metric") or "valid/loss")
 
     @cached_property
     def status(self) -> str:
-        """Told by the files' age: to try the lock could keep a resume from taking it."""
+        """The summary's status, or a guess from the files' age.
+
+        Trying the lock could keep a resume from taking it.
+        """
         if (status := self.summary.get("status")) in _ENDINGS:
             return str(status)
         for path in (self.run.timing, self.run.metrics, self.run.events):
@@ -124,7 +141,7 @@ class RunFiles:
 
     @cached_property
     def metrics(self) -> dict[str, float | None]:
-        """The result's, or else the latest."""
+        """The result's metrics, or else the latest that were logged."""
         stated = as_mapping(self.summary.get("metrics")).items()
         found = {n: as_number(v) for n, v in stated if not isinstance(v, list | dict)}
         if found:

@@ -24,7 +24,7 @@ def run_page(run: RunDir, summary: dict[str, Any] | None = None) -> str:
         files.summary = summary
 
     def drawn(part: Callable[[RunFiles], Html], file: str) -> Html:
-        """A file that is JSON, but not of the right shape, costs only its own part."""
+        """Draw one part. A file that is JSON of the wrong shape costs only its own part."""
         try:
             return part(files)
         except _MISSHAPEN:

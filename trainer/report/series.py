@@ -22,13 +22,15 @@ _MOST_COLUMNS = 200
 
 @dataclass
 class Series:
+    """One column of `metrics.jsonl`."""
+
     steps: "array[float]" = field(default_factory=lambda: array("d"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
     undefined: "array[float]" = field(default_factory=lambda: array("d"))
     """The steps whose value is not finite."""
 
     def extremes(self, buckets: int) -> list[Point]:
-        """Both ends, and the lowest and highest point of each stretch: no spike is lost."""
+        """Thin to both ends, and each bucket's lowest and highest point: no spike is lost."""
         if len(self.steps) <= 2 * buckets:
             return list(zip(self.steps, self.values, strict=True))
         kept = {0, len(self.steps) - 1}
@@ -38,7 +40,7 @@ class Series:
         return [(self.steps[at], self.values[at]) for at in sorted(kept)]
 
     def medians(self, buckets: int) -> list[Point]:
-        """The trend. A mean would smear one spike over its whole stretch."""
+        """Return each bucket's median, as the trend. A mean would smear a spike."""
         points = []
         for start, end in self._stretches(buckets):
             sample = sorted(self.values[start : end : 1 + (end - start) // 500])
@@ -47,14 +49,14 @@ class Series:
         return points
 
     def _stretches(self, count: int) -> Iterator[tuple[int, int]]:
-        """Equally wide in steps, however often each part of the run was logged."""
+        """Cut the indices into buckets of equal width in steps, however often each was logged."""
         first, span = self.steps[0], self.steps[-1] - self.steps[0]
         cuts = {bisect_right(self.steps, first + span * n / count) for n in range(1, count)}
         return pairwise(sorted({0, *cuts, len(self.steps)}))
 
 
 def read_series(path: Path) -> dict[str, Series]:
-    """Every column that holds numbers, but `step`."""
+    """Read every column that holds numbers, other than `step`."""
     columns: dict[str, Series] = {}
     with contextlib.suppress(OSError), path.open("rb") as file:
         while lines := file.readlines(_BLOCK_BYTES):
@@ -66,7 +68,7 @@ def read_series(path: Path) -> dict[str, Series]:
 
 
 def _parse(lines: Sequence[bytes]) -> list[dict[str, Any]]:
-    """A block at once, which is several times faster than line by line, unless it is damaged."""
+    """Parse a block of lines at once, which is several times faster, or else line by line."""
     try:
         rows = from_json(b"[%b]" % b",".join(lines), cache_strings="keys")
     except ValueError:

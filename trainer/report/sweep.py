@@ -23,7 +23,7 @@ from trainer.report.markup import (
 )
 from trainer.report.page import badge, banner, document, header, tiles
 from trainer.report.points import ReportedPoint, Setting, goal_of, ranked, read_points
-from trainer.report.record import Goal, RunFiles, is_score
+from trainer.report.record import Goal, RunFiles, suits_log_axis
 from trainer.report.values import ABSENT, number, shortened
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import SWEEP_MARKER
@@ -47,7 +47,9 @@ def sweep_page(results: Path) -> str:
         return document(f"Sweep of {source}", source, header(source, "unfinished", []), missing)
     criterion = read_json(results.with_name(SWEEP_MARKER))
     goal = goal_of(points, metrics, criterion)
-    unranked = shortened(str(criterion.get("unranked", "there is no validation set")), 200)
+    validated = any(name.startswith("valid/") for name in metrics)
+    unranked = "its objective was not recorded" if validated else "there is no validation set"
+    unranked = shortened(str(criterion.get("unranked", unranked)), 200)
     settings = ranked(points, goal)
     keys = [key for key in points[0].values if key not in REPEATS]
     records = (RunFiles(point.run) for setting in settings for point in setting.points)
@@ -171,7 +173,7 @@ def _curves(settings: Sequence[Setting], keys: Sequence[str], goal: Goal | None)
 def _overlay(name: str, lines: Sequence[Line]) -> Html:
     x = axes.linear(0, max(line.points[-1][0] for line in lines), whole=True)
     values = [value for line in lines for _, value in line.points]
-    chart = Chart(x, axes.fitted(values, may_be_log=not is_score(name)))
+    chart = Chart(x, axes.fitted(values, may_be_log=suits_log_axis(name)))
     strokes = [
         chart.path(line.points, f"line.{line.colour}" + ".thin" * (line.colour == "rest"))
         if len(line.points) > 1
@@ -193,9 +195,7 @@ def _failures(points: Sequence[ReportedPoint]) -> Html:
     ]
     more = len(failed) - len(rows)
     remark = note(f"results.csv has {more:,} more." if more else "")
-    return section(
-        "Failed points", table([("ReportedPoint", "code"), ("Why", "text")], rows), remark
-    )
+    return section("Failed points", table([("Point", "code"), ("Why", "text")], rows), remark)
 
 
 def _config(leader: RunFiles, swept: Iterable[str]) -> Html:

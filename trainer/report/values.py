@@ -11,7 +11,7 @@ LARGEST = 1e300
 
 
 def as_number(value: Any) -> float | None:
-    """None for all but a finite number."""
+    """Return `value` if it is a finite number, and otherwise None."""
     return value if type(value) in (int, float) and abs(value) <= LARGEST else None
 
 
@@ -32,13 +32,13 @@ def number(value: Any, digits: int = 4) -> str:
 
 
 def scientific(value: float, digits: int = 3) -> str:
-    """As in 250 and 2.5e9."""
+    """Spell a number as in 250 and 2.5e9."""
     mantissa, _, exponent = f"{value + 0.0:.{digits}g}".partition("e")
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 
 
 def abridged(value: float, digits: int = 3) -> str:
-    """As in 1.5k and 20M."""
+    """Spell a number as in 1.5k and 20M."""
     if not 1e3 <= abs(value) < 1e18:
         return number(value, digits)
     power = int(math.log10(abs(value))) // 3
@@ -46,6 +46,7 @@ def abridged(value: float, digits: int = 3) -> str:
 
 
 def share(fraction: float) -> str:
+    """Spell a fraction as a percentage."""
     return "<0.1%" if 0 < fraction < 0.0005 else f"{100 * fraction:.1f}%"
 
 
@@ -67,6 +68,6 @@ def shortened(text: str, limit: int) -> str:
 
 
 def spelled(value: Any, limit: int = 400) -> str:
-    """As a config would."""
+    """Spell a value as a config would."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return shortened(text, limit)

@@ -1,1 +1,1 @@
-"""The run directory: its paths, its lock and its logs."""
+"""The run directory: its paths, its lock, its logs and atomic writes."""

@@ -1,4 +1,4 @@
-"""Writes that leave a file whole or as it was, and reading what they wrote."""
+"""Atomic writes, which leave a file whole or as it was, and strict JSON."""
 
 import fcntl
 import json
@@ -15,7 +15,7 @@ _ACL = "system.posix_acl_access"
 
 
 def why_unwritable(folder: Path) -> str | None:
-    """Why a folder cannot be written to. It may be missing, if it can be made."""
+    """Return why a folder cannot be written to, or None. It may be missing, if it can be made."""
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not existing.is_dir():
         return f"{existing} is not a directory."
@@ -23,6 +23,7 @@ def why_unwritable(folder: Path) -> str | None:
 
 
 def sync_directory(path: Path) -> None:
+    """Flush a directory's entries to the disk, which makes a rename in it durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -32,7 +33,7 @@ def sync_directory(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, durably: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`, and its permissions, if the block ends well."""
+    """Yield a file that takes the place of `path`, and its permissions, if the block ends well."""
     earlier = path.is_file()
     with closing(_PartialFile(path, 0o600 if earlier else 0o666)) as partial:
         if earlier:
@@ -47,7 +48,7 @@ def replacing(path: Path, durably: bool = True) -> Iterator[BinaryIO]:
 
 
 def _copy_permissions(path: Path, descriptor: int) -> None:
-    """As far as the user and the file system allow."""
+    """Copy owner, mode and ACL, as far as the user and the file system allow."""
     with suppress(OSError):
         status = path.stat()
         with suppress(OSError):
@@ -67,7 +68,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
+    """Read a JSON object. Empty if the file is missing or damaged."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -76,11 +77,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Encode `value` as JSON, with null for NaN and infinity."""
     return json.dumps(finite_or_none(value), indent=indent, allow_nan=False)
 
 
 def finite_or_none(value: Any) -> Any:
+    """Replace NaN and infinity by None, at any depth."""
     if isinstance(value, Mapping):
         return {key: finite_or_none(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -93,6 +95,12 @@ _LONGEST_STEM = 56  # at 4 bytes a character, the name stays within 255
 
 
 class _PartialFile:
+    """The file that holds a write until it is whole, and that a kill must not leave behind.
+
+    Where the file system allows, it has no name until then. Its writer holds a lock on it, so one
+    that is named `.NAME.NUMBER.partial` and has no lock is a leftover.
+    """
+
     def __init__(self, path: Path, mode: int) -> None:
         _remove_leftovers(path.parent)
         self._path = path
@@ -103,7 +111,7 @@ class _PartialFile:
             self.descriptor = self._create_named(mode)
 
     def commit(self) -> None:
-        """Put it in the place of `path`."""
+        """Rename it to its final path."""
         if not self._name.exists():
             # Python follows the link only if it is given a directory, though this path needs none.
             os.link(f"/proc/self/fd/{self.descriptor}", self._name, src_dir_fd=self.descriptor)

@@ -1,4 +1,8 @@
-"""One `fit` at a time in a run directory."""
+"""Locking a run directory, and staying in it even if it is moved or replaced.
+
+The launch holds the directory open, and reaches it through `/proc/self/fd`. Its workers and their
+children inherit the descriptor, so that path means the same to them all.
+"""
 
 import contextlib
 import fcntl
@@ -36,6 +40,7 @@ _descriptors: dict[Path, int] = {}
 
 @contextlib.contextmanager
 def holding(run: RunDir) -> Iterator[None]:
+    """Keep the directory open, so that `held` can reach it."""
     try:
         _descriptors[run.path] = os.open(run.path, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
@@ -47,7 +52,7 @@ def holding(run: RunDir) -> Iterator[None]:
 
 
 def held(run: RunDir) -> RunDir:
-    """`run` through its descriptor. A further host has none, and goes by the path."""
+    """Return `run` with paths that go through its descriptor. A further host has none to use."""
     descriptor = _descriptors.get(run.path)
     if descriptor is None or not _link(descriptor).is_dir():
         return run
@@ -55,18 +60,19 @@ def held(run: RunDir) -> RunDir:
 
 
 def held_descriptors() -> list[int]:
-    """What a child must inherit."""
+    """Return the descriptors of held directories, which a child must inherit."""
     return list(_descriptors.values())
 
 
 def with_known_paths(text: str) -> str:
-    """For a reader, to whom a descriptor's path means nothing."""
+    """Replace descriptors' paths in a message by the paths that the user knows."""
     for path, descriptor in _descriptors.items():
         text = text.replace(str(_link(descriptor)), str(path))
     return text
 
 
 def check_in_place(run: RunDir) -> None:
+    """Raise `RunError` if the held directory is no longer at its path."""
     with contextlib.suppress(OSError):
         if os.path.samestat(os.fstat(_descriptors[run.known_as]), run.known_as.stat()):
             return

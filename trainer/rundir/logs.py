@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The sound rows of a log, which may be missing, live or torn."""
+    """Yield the whole rows of a log, which may be missing, live or torn."""
     if path.exists():
         with path.open("rb") as file:
             yield from (row for line in file if (row := _parse(line)) is not None)

@@ -1,1 +1,1 @@
-"""What a worker runs on: its device, its group of peers and its signs of life."""
+"""What one process needs to run a model reproducibly: its device, threads, calls and noise."""

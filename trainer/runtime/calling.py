@@ -18,25 +18,26 @@ _Tree = TypeVar("_Tree")
 
 
 def arguments_of(inputs: Inputs) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-    """The positional and the keyword arguments."""
+    """Split `inputs` into positional and keyword arguments."""
     if isinstance(inputs, Tensor):
         return (inputs,), {}
     return ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
 
 
 def inputs_of(args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> Inputs:
-    """The inverse of `arguments_of`."""
+    """Join positional or keyword arguments into `Inputs`: the inverse of `arguments_of`."""
     return dict(kwargs) or (args[0] if len(args) == 1 else args)
 
 
 def call(model: Forward, inputs: Inputs) -> Outputs:
+    """Call `model` with `inputs` as its arguments."""
     if isinstance(inputs, Tensor):
         return model(inputs)
     return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: _Tree) -> _Tree:
-    """`tree` with `function` applied to each of its tensors."""
+    """Return `tree` with `function` applied to each of its tensors."""
     # A step pays for walking a tree, and most are one tensor.
     mapped: Any = (
         function(tree) if isinstance(tree, Tensor) else tree_map_only(Tensor, function, tree)

@@ -21,7 +21,7 @@ _LOOK_SECONDS = 0.1
 _MOST_DELAY = 0.5
 """Seconds that threads may wait for a core, for each second that the main one runs."""
 _CALM_LOOKS = 5
-"""So many in a row end a busy spell. Sleeping threads feel less of the load than spinning ones."""
+"""So many in a row end `busy`. Sleeping threads feel less of the load than spinning ones."""
 _SHORTEST_SLICE_NANOSECONDS = 100_000
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 """Python has no function for this system call, and glibc only since 2.41."""
@@ -34,7 +34,7 @@ _watcher: threading.Thread | None = None
 
 
 def watch() -> None:
-    """Keep `busy` up to date from now on. The process must not fork afterwards."""
+    """Start a thread that keeps `busy` up to date. The process must not fork afterwards."""
     global _watcher
     if _watcher is None or not _watcher.is_alive():
         _watcher = threading.Thread(target=_watch, name="contention", daemon=True)
@@ -52,6 +52,7 @@ def _watch() -> None:
 
 
 def _ride_out(looks: Iterator[bool]) -> None:
+    """Make threads sleep while they wait, until the cores have been free for a while."""
     global busy
     _stop_spinning()
     _set_time_slice(_SHORTEST_SLICE_NANOSECONDS)
@@ -63,10 +64,10 @@ def _ride_out(looks: Iterator[bool]) -> None:
 
 
 def _stop_spinning() -> None:
-    """Until the calling thread ends.
+    """Keep OpenMP's threads from spinning, until the calling thread ends.
 
     libgomp reads its wait policy only as it loads, but it stops spinning while it has more threads
-    than cores. So this thread starts a team that does nothing.
+    than cores. So this thread starts a parallel region that does nothing.
     """
     openmp, nothing = ctypes.CDLL(torch._C.__file__), ctypes.CDLL(None).getpid
     spare_cores = max(0, openmp.omp_get_num_procs() - torch.get_num_threads())
@@ -74,10 +75,11 @@ def _stop_spinning() -> None:
 
 
 def _set_time_slice(nanoseconds: int) -> None:
-    """For all threads; 0 is the usual one. Linux before 6.12 ignores it.
+    """Set the scheduler's time slice for all threads; 0 is the usual one.
 
-    With short slices a thread gets the same share of a core, and waits less for each turn. Inside
-    a matrix product MKL's threads yield to wait, which costs a whole slice each time.
+    With short slices a thread gets the same share of a core, and waits less for each turn. Inside a
+    matrix product MKL's threads yield to wait, which costs a whole slice each time. Linux before
+    6.12 ignores it.
     """
     call = _SCHED_SETATTR[platform.machine()]
     for thread in (int(path.name) for path in _THREADS.iterdir()):
@@ -88,7 +90,7 @@ def _set_time_slice(nanoseconds: int) -> None:
 
 
 def _looks() -> Iterator[bool]:
-    """Whether the cores were crowded since the last look."""
+    """Yield, at intervals, whether the cores were crowded since the last sample."""
     before = _times()
     while True:
         time.sleep(_LOOK_SECONDS)
@@ -104,7 +106,7 @@ def _looks() -> Iterator[bool]:
 
 
 def _times() -> dict[int, tuple[float, float]]:
-    """By thread, the seconds that it has run and that it has waited for a core."""
+    """Return, by thread, the seconds that it has run and that it has waited for a core."""
     found = {}
     for thread in _THREADS.iterdir():
         with contextlib.suppress(OSError):  # it has ended

@@ -10,12 +10,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def allowed_cores() -> int:
-    """Logical cores, less those that a scheduler, `taskset` or a cgroup's quota has ruled out."""
+    """Count the logical cores that a scheduler, `taskset` and cgroup quotas leave this process."""
     return max(1, min([len(os.sched_getaffinity(0)), *_quotas()]))
 
 
 def _quotas() -> Iterator[int]:
-    """In whole cores, of this process's cgroup and of each one above it."""
+    """Yield the quotas, in whole cores, of this process's cgroup and of each one above it."""
     lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):
         if controllers and "cpu" not in controllers.split(","):

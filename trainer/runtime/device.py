@@ -1,4 +1,4 @@
-"""Choosing a device, and setting a process up to compute on it reproducibly."""
+"""Choosing a device, setting a process up to compute on it reproducibly, and describing it."""
 
 import ctypes
 import hashlib
@@ -29,7 +29,7 @@ def gpu_count() -> int:
 
 
 def choose_device(requested: str, processes: int = 1) -> torch.device:
-    """The kind of device for `processes` workers, each of which needs a GPU of its own."""
+    """Choose the kind of device for `processes` workers, each of which needs its own GPU."""
     if requested == "cpu":
         return torch.device("cpu")
     gpus = gpu_count()
@@ -45,7 +45,7 @@ def choose_device(requested: str, processes: int = 1) -> torch.device:
 
 
 def occupy(kind: str, slot: int, threads: int) -> torch.device:
-    """Make this process the host's worker number `slot`, and return its device."""
+    """Set this process up as the host's worker number `slot`, and return its device."""
     torch.set_num_threads(threads)
     if threads > 1:
         contention.watch()
@@ -60,6 +60,7 @@ def occupy(kind: str, slot: int, threads: int) -> torch.device:
 
 
 def seed_generator(device: torch.device, seed: int) -> None:
+    """Seed torch's default generator for `device`."""
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
     else:
@@ -67,12 +68,15 @@ def seed_generator(device: torch.device, seed: int) -> None:
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """Room for data on the device. None for the CPU, where the data already is."""
+    """Return the device's free memory. None for the CPU, where the data already is."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
 
 
 def keep_no_freed_memory() -> None:
-    """For a process that is short of memory: holes in a heap that only grows can double it."""
+    """Make malloc give large blocks back to the system at once.
+
+    This is for a process that is short of memory: holes in a heap that only grows can double it.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
         mallopt(_M_MMAP_MAX, 2**16)
@@ -81,7 +85,7 @@ def keep_no_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """After work that needed more than the steps will."""
+    """Give freed heap memory back to the system, after work that needed more than a step."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
@@ -99,7 +103,10 @@ _LIBRARY_SETTINGS = ("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
-    """Equal on two machines that round alike. The keys are words for a message."""
+    """Describe what this machine contributes to the bits of a step.
+
+    Two machines that round alike get equal descriptions. The keys are words for a message.
+    """
     found = {"the version of torch": str(torch.__version__)}
     if device.type == "cuda":
         return found | {"the kind of GPU": torch.cuda.get_device_name(device)}
@@ -107,7 +114,10 @@ def describe_machine(device: torch.device) -> dict[str, str]:
 
 
 def _processor() -> str:
-    """Kernels are chosen by the maker and the instruction sets, not by the clock or the cores."""
+    """Name the processor by its maker and features.
+
+    Kernels are chosen by the maker and the instruction sets, not by the clock or the cores.
+    """
     capabilities = torch.cpu.get_capabilities()
     maker = str(capabilities.get("cpu_name", "")).partition(" ")[0]
     traits = sorted(name for name, present in capabilities.items() if present is True)
@@ -117,5 +127,8 @@ def _processor() -> str:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Its values are at hand, with no wait for a GPU, and no trace would take them as constant."""
+    """Tell whether a step may use the tensor's values as plain numbers, which saves operators.
+
+    They must need no wait for a GPU, and no trace may take them as constant.
+    """
     return type(tensor) is Tensor and tensor.is_cpu and not is_in_torch_dispatch_mode()

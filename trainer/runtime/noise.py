@@ -21,15 +21,15 @@ _active: ContextVar["PositionalNoise"] = ContextVar("noise")
 
 
 def random_integers(count: int, below: int) -> Tensor:
-    """In a training step: for each example of the batch, `count` integers from 0."""
+    """Draw `count` integers in [0, `below`) for each example of the current training step."""
     return (_active.get().draw(count) * below) >> 32
 
 
 class PositionalNoise(TorchFunctionMode):
-    """Within it, dropout and `random_integers` draw from a key per example.
+    """A context in which dropout and `random_integers` draw from a key for each example.
 
-    So they draw the same eagerly and compiled, after a resume, and however a batch is divided
-    among workers and micro-batches.
+    So they draw the same eagerly and compiled, after a resume, and however a batch is divided among
+    workers and micro-batches.
     """
 
     def __init__(self, keys: Tensor) -> None:
@@ -63,7 +63,7 @@ class PositionalNoise(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def draw(self, count: int) -> Tensor:
-        """For each example, `count` fresh numbers of 32 bits."""
+        """Draw `count` fresh numbers of 32 bits for each example."""
         counters = torch.arange(self._drawn, self._drawn + count, device=self._keys.device)
         self._drawn += count
         if counters.is_cuda:
@@ -72,7 +72,7 @@ class PositionalNoise(TorchFunctionMode):
         return _mix(self._keys[:, None] + counters * _STRIDE)
 
     def _draw_on_host(self, count: int) -> NDArray[np.uint32]:
-        """The numbers of `draw`, several times faster: numpy has unsigned integers that wrap."""
+        """Draw what `draw` does, several times faster: numpy has unsigned integers that wrap."""
         counters = np.arange(count, dtype=np.uint32) + (self._drawn & _LOW_32)
         self._drawn += count
         bits = self._keys.numpy().astype(np.uint32)[:, None] + counters * _STRIDE
@@ -106,7 +106,7 @@ class PositionalNoise(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        """Attention spelled out, as the fused kernel draws its dropout from the generator."""
+        """Compute attention step by step, as the fused kernel takes dropout from the generator."""
         if enable_gqa:
             repeats = query.shape[-3] // key.shape[-3]
             key, value = (tensor.repeat_interleave(repeats, -3) for tensor in (key, value))

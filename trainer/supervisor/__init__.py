@@ -1,4 +1,5 @@
-"""The process that does not train: it starts workers, judges faults and writes the logs.
+"""The process that starts workers, handles their faults and writes the logs. It does not train.
 
-It has one thread and never touches a device, so it can fork a worker at any time.
+It has one thread and never touches a device, so it can fork a worker at any time. Start reading at
+`Supervisor.turn`.
 """

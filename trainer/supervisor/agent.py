@@ -1,4 +1,4 @@
-"""A further host's side: it runs workers for the first host's supervisor, and relays."""
+"""The side of every host but the first, in a run on several hosts."""
 
 import secrets
 import socket
@@ -21,6 +21,8 @@ _CONNECT_SECONDS = 2.0
 
 
 class Agent:
+    """Runs this host's workers for the first host's supervisor, and relays their messages."""
+
     def __init__(
         self,
         spec: RunSpec,
@@ -38,7 +40,7 @@ class Agent:
         self._briefed: tuple[Message, Plan] | None = None
         self._heard_at = time.monotonic()
         self._last_error = ""
-        """What the last attempt to join ran into."""
+        """Why the last attempt to join failed."""
         self._exit_status: int | None = None
 
     def run(self) -> int:
@@ -69,6 +71,7 @@ class Agent:
             time.sleep(_RETRY_SECONDS)
 
     def _handshake(self, channel: Channel) -> Plan:
+        """Authenticate both sides, and build the plan that the first host describes."""
         inbox: deque[Message] = deque()
 
         def expect(kind: str) -> Message:

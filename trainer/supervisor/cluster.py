@@ -18,12 +18,12 @@ _FIRST_SLURM_PORT = 20000
 
 
 def is_surplus_task(environ: Mapping[str, str] = os.environ) -> bool:
-    """A job launcher starts a task per worker; a host's first one runs them all, the rest exit."""
+    """Tell whether this task should exit: a host's first task runs all of its workers."""
     return _launcher_counts(environ) is not None and _local_rank(environ) > 0
 
 
 def placement(spec: ParallelSpec, environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
-    """The `parallel` keys that the job launcher settles."""
+    """Return the `parallel` keys that the job launcher settles."""
     if (counts := _launcher_counts(environ)) is None:
         return {}
     tasks, nodes, node_rank = counts
@@ -42,7 +42,7 @@ def placement(spec: ParallelSpec, environ: Mapping[str, str] = os.environ) -> di
 
 
 def job_name(environ: Mapping[str, str] = os.environ) -> str | None:
-    """A name that stays the same when the scheduler requeues the job."""
+    """Return the scheduler's name for the job, which stays the same when it is requeued."""
     return environ.get("SLURM_JOB_ID")
 
 
@@ -68,7 +68,7 @@ def _number(environ: Mapping[str, str], name: str, least: int = 0) -> int:
 
 
 def _launcher_counts(environ: Mapping[str, str]) -> tuple[int, int, int] | None:
-    """Tasks, hosts and this host's number. None for a single task, which settles nothing."""
+    """Return the numbers of tasks and hosts, and this host's. None for a single task."""
     if _under_torchrun(environ):
         tasks, nodes, node_rank = "WORLD_SIZE", "GROUP_WORLD_SIZE", "GROUP_RANK"
     elif "SLURM_STEP_NUM_TASKS" in environ:
@@ -123,7 +123,7 @@ def _token(file: str | None, environ: Mapping[str, str]) -> bytes:
 
 
 def listen_if_first(spec: ParallelSpec) -> socket.socket | None:
-    """The rendezvous socket, if this host is the one that owns the address."""
+    """Open the rendezvous socket, if this host owns the address. Otherwise return None."""
     assert spec.rendezvous is not None
     if spec.node_rank not in ("auto", 0):
         return None

@@ -1,4 +1,4 @@
-"""The `debug` and `trace` lines: what each worker does, told from its messages."""
+"""The lines of `logging.level=debug` and `trace`."""
 
 import time
 
@@ -9,6 +9,8 @@ from trainer.supervisor.worker_pool import WorkerHandle
 
 
 class DebugLog:
+    """Prints what each worker does, from its messages."""
+
     def __init__(self, spec: LoggingSpec, screen: Screen) -> None:
         self._spec = spec
         self._screen = screen

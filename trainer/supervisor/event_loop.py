@@ -11,6 +11,8 @@ TICK_SECONDS = 0.05
 
 
 class EventLoop:
+    """Calls a handler for each socket that is readable."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 
@@ -31,6 +33,7 @@ class EventLoop:
         self.watch(channel, read)
 
     def drop(self, source: socket.socket | Channel) -> None:
+        """Stop watching a socket, and close it."""
         if source.fileno() >= 0:
             self._selector.unregister(source)
             source.close()

@@ -1,7 +1,7 @@
-"""Hiring workers, and ordering groups of them.
+"""Starting workers, and forming them into groups.
 
-Every recovery is the same act: order a new group. Its ranks then agree among themselves on the
-newest state that can be trusted (`resilience.replica`).
+Every recovery is the same act: form a new group. Its ranks then agree among themselves on the
+newest state that can be trusted.
 """
 
 import time
@@ -24,6 +24,8 @@ class NotEnoughWorkersError(Exception):
 
 
 class GroupManager:
+    """Decides when to start workers, and which of them train together."""
+
     def __init__(
         self, plan: Plan, pool: WorkerPool, policy: FaultPolicy, recorder: Recorder
     ) -> None:
@@ -47,14 +49,15 @@ class GroupManager:
 
     @property
     def needs_group(self) -> bool:
-        """Whether a new group is needed."""
+        """Whether there is no working group at present."""
         return self._disbanded_at is not None
 
     def is_current(self, message: Message) -> bool:
-        """Whether it comes from the latest group."""
+        """Tell whether a message comes from the latest group."""
         return bool(message["generation"] == self.generation)
 
     def disband(self) -> None:
+        """Mark the present group as ended, so that a new one is formed."""
         self._disbanded_at = self._disbanded_at or time.monotonic()
 
     def start_workers(self, host: Host, with_spares: bool) -> None:
@@ -62,12 +65,13 @@ class GroupManager:
         self._pool.start_workers(host, self._plan.spec.parallel.workers + extra, time.monotonic())
 
     def note_start(self, succeeded: bool) -> None:
+        """Record how a worker's start went. Several failures in a row pause further starts."""
         self._failed_starts = 0 if succeeded else self._failed_starts + 1
         hopeless = self._failed_starts >= _FAILED_STARTS
         self._starts_paused_until = time.monotonic() + _RESTART_PAUSE_SECONDS if hopeless else 0.0
 
     def keep_training(self, now: float) -> None:
-        """Order a group if one is needed or a larger one can be had, and keep spares ready."""
+        """Form a group if one is needed or a larger one can be had, and keep spares ready."""
         if self._rank_is_dying():
             return
         # A run that cannot do with fewer workers keeps trying, until `max_recoveries` ends it.
@@ -83,7 +87,7 @@ class GroupManager:
             )
 
     def form_group_to_save(self) -> bool:
-        """Order those who hold the state to save it, and nothing else. False if that is futile."""
+        """Form a group of those who hold the state, only to save it. False if that cannot work."""
         pool = self._pool
         chosen = [worker for worker in pool if worker.holds_state]
         if not chosen or self.save_attempts >= _SAVE_ATTEMPTS:
@@ -107,7 +111,7 @@ class GroupManager:
         return True
 
     def _fill_every_rank(self) -> list[WorkerHandle]:
-        """It takes every rank to save a split model. This host stands in for a lost one."""
+        """Choose a worker for every rank, as a sharded save needs. Ours replace a lost host's."""
         pool, parallel = self._pool, self._plan.spec.parallel
         substitutes = parallel.workers * (parallel.nodes - len(pool.hosts))
         for host in pool.hosts:
@@ -118,7 +122,7 @@ class GroupManager:
         return chosen + sorted(others, key=lambda worker: worker.rank is None)[:substitutes]
 
     def _rank_is_dying(self) -> bool:
-        """Until a dismissed rank is dead, it may still write a checkpoint or hold a GPU."""
+        """Tell whether a killed rank still lives, and so may write a checkpoint or hold a GPU."""
         return any(w.dying and w.rank is not None for w in self._pool.workers.values())
 
     def _may_shrink(self) -> bool:
@@ -127,7 +131,7 @@ class GroupManager:
         return allowed and self.generation > 0 and leader_at_hand
 
     def _regroup(self, now: float, replacing: bool) -> bool:
-        """Order the best group that can be had, unless a better one is worth waiting for."""
+        """Form the best group that can be had, unless a better one is worth waiting for."""
         pool, chosen = self._pool, self._pool.available()
         if len(chosen) < self._plan.ranks:
             complete = len(chosen) == len(pool.hosts) * self._plan.spec.parallel.workers

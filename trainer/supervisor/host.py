@@ -37,6 +37,8 @@ Inbox = Callable[[int, Message], None]
 
 
 class Host(Protocol):
+    """A machine on which the supervisor can start, reach and kill workers."""
+
     name: str
 
     def start(self, worker: int) -> None: ...
@@ -58,6 +60,8 @@ class _Process:
 
 
 class LocalHost:
+    """Forks workers on this machine, and passes their messages and exits to `inbox`."""
+
     def __init__(self, plan: Plan, event_loop: EventLoop, inbox: Inbox, address: str) -> None:
         self.name = socket.gethostname()
         self._plan = plan
@@ -101,6 +105,7 @@ class LocalHost:
             process.kill_at = time.monotonic() + _DUMP_SECONDS
 
     def tick(self) -> None:
+        """Reap orphans, finish off workers that outlive their stack dump, and check silent ones."""
         self._reap_orphan()
         now = time.monotonic()
         for worker, process in list(self._processes.items()):
@@ -141,7 +146,7 @@ class LocalHost:
         return child, ours, stack
 
     def _reap_orphan(self) -> None:
-        """What a dead worker had started would stay a zombie until the run ends."""
+        """Collect an ended child of a dead worker, which would otherwise stay a zombie."""
         if sys.platform != "linux":
             return
         known = {p.child.pid for p in self._processes.values()} | {
@@ -174,9 +179,10 @@ class LocalHost:
 
 
 def _divert_native_errors(to: IO[bytes]) -> None:
-    """Gloo prints a failed connect as well as raising it, even minutes after the recovery.
+    """Send native code's standard error to a file, which is logged if this worker dies.
 
-    Python's own errors and warnings still show; the rest is logged if this worker dies.
+    Gloo prints a failed connect as well as raising it, even minutes after the recovery. Python's
+    own errors and warnings still show.
     """
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(to.fileno(), 2)

@@ -1,4 +1,4 @@
-"""What workers need passed on or looked up. Nothing here changes the course of a run."""
+"""Messages that a worker needs passed on or answered, and that change nothing in a run's course."""
 
 from trainer.process.channel import Message
 from trainer.schema.fault_tolerance import FaultToleranceSpec
@@ -8,6 +8,8 @@ from trainer.supervisor.worker_pool import WorkerHandle, WorkerPool
 
 
 class MessageRouter:
+    """Has a handler for each such type of message."""
+
     def __init__(
         self, spec: FaultToleranceSpec, pool: WorkerPool, groups: GroupManager, recorder: Recorder
     ) -> None:
@@ -25,26 +27,31 @@ class MessageRouter:
         }
 
     def _publish(self, worker: WorkerHandle, message: Message) -> None:
+        """Pass a rendezvous key and its value to every rank."""
         if self._groups.is_current(message):
             for peer in self._pool.ranked:
                 peer.send("published", key=message["key"], value=message["value"])
 
     def _mail(self, worker: WorkerHandle, message: Message) -> None:
+        """Pass a value to rank 0."""
         if self._groups.is_current(message):
             for peer in self._pool.ranked:
                 if peer.rank == 0:
                     peer.send("mail", topic=message["topic"], value=message["value"])
 
     def _note(self, worker: WorkerHandle, message: Message) -> None:
+        """Pass a callback's message to the observers."""
         if worker.rank is not None:
             self._recorder.note(worker.rank, message["topic"], message["fields"])
 
     def _flush(self, worker: WorkerHandle, message: Message) -> None:
+        """Sync the metrics log before a save."""
         self._recorder.check_directory()  # a save follows
         worker.send("reply", number=message["number"], answer=None)
         self._recorder.sync()
 
     def _claim(self, worker: WorkerHandle, message: Message) -> None:
+        """Answer whether an injected fault has yet to fire."""
         entries = self._spec.inject
         entry = entries[message["index"]]
         repeat = entries[: message["index"]].count(entry)
@@ -52,7 +59,7 @@ class MessageRouter:
         worker.send("reply", number=message["number"], answer=answer)
 
     def _last_holder(self, worker: WorkerHandle, message: Message) -> None:
-        """A worker that raised asks whether it should save before it is replaced."""
+        """Answer whether a worker that raised should save before it is replaced."""
         worker.holds_state = False
         alone = not any(other.holds_state for other in self._pool)
         answer = alone and self._spec.save_on_failure and self._pool.is_local(worker)

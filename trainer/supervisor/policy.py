@@ -1,4 +1,4 @@
-"""What is done about a fault. It knows no process and no socket."""
+"""Deciding what to do about a fault. It knows no process and no socket."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -13,6 +13,8 @@ _BAD_STEP_KINDS = {"nonfinite": "The loss or gradient is non-finite", "spike": "
 
 @dataclass(frozen=True)
 class Fault:
+    """A failure in training: a dead or hung worker, a broken link, a bad step or a corruption."""
+
     kind: str
     step: int
     rank: int | None = None
@@ -33,6 +35,7 @@ class Fault:
         return f"{who}{self.reason.rstrip('.')} (step {self.step:,})."
 
     def fields(self) -> dict[str, Any]:
+        """Return the fields of its `fault` event."""
         details = {"reason": self.reason, "stack": self.stack, "lines": self.lines}
         return {"kind": self.kind, "rank": self.rank, "step": self.step} | {
             name: value for name, value in details.items() if value
@@ -55,6 +58,8 @@ class Decision:
 
 
 class FaultPolicy:
+    """Applies the limits of `fault_tolerance` to a run's faults."""
+
     def __init__(self, spec: FaultToleranceSpec) -> None:
         self.skip: list[int] = []
         self._spec = spec
@@ -66,13 +71,13 @@ class FaultPolicy:
         self._last_generation: int | None = None
 
     def note_progress(self, kind: str, step: int) -> None:
-        """A `step` or a `checkpoint` further than any before shows that this is no crash loop."""
+        """Record a `step` or a `checkpoint`. One further than any before ends a crash loop."""
         if step > self._furthest[kind]:
             self._furthest[kind] = step
             self._streak.clear()
 
     def decide(self, fault: Fault, generation: int | None) -> Decision:
-        """Faults that strike one group together make one recovery."""
+        """Decide how to go on. Faults that strike one group together count as one recovery."""
         if fault.kind in _BAD_STEP_KINDS:
             if fault.step in self._bad_steps or not self._spec.rollback:
                 return self._decide_on_bad_batch(fault)

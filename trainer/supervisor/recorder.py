@@ -1,4 +1,4 @@
-"""The one writer of a run's logs, and the bookkeeper of its time."""
+"""Writing a run's logs, and accounting for its time."""
 
 import contextlib
 import time
@@ -31,6 +31,8 @@ class _Outage:
 
 
 class Recorder:
+    """The only writer of `events.jsonl` and `metrics.jsonl`. It also calls the observers."""
+
     def __init__(self, run: RunDir, screen: Screen, quiet: bool = False) -> None:
         self.screen = screen
         self.time_log = TimeLog(run)
@@ -56,7 +58,7 @@ class Recorder:
         return self._outage is not None
 
     def event(self, event: str, /, **fields: Any) -> None:
-        """Log it, and show its `message` if it has one."""
+        """Log an event, and print its `message` if it has one."""
         fields |= {
             k: redacted(with_known_paths(v)) for k, v in fields.items() if isinstance(v, str)
         }
@@ -70,7 +72,7 @@ class Recorder:
             self._track_saving(event == "checkpoint_saved", fields)
 
     def claim(self, entry: Mapping[str, Any]) -> bool:
-        """Whether this injection has yet to fire in this run, counting earlier launches."""
+        """Mark an injected fault as fired. False if it already was, in this launch or before."""
         if entry in self._injected:
             return False
         self._injected.append(entry)
@@ -84,7 +86,7 @@ class Recorder:
             self._outage = self._outage or _Outage(time.monotonic(), self.step)
 
     def joined(self, step: int, settled: bool, origin: str, last_step: int | None) -> None:
-        """A group has agreed on its state. Rows after it belong to steps that were undone."""
+        """Record that a group starts from `step`, and drop the rows of steps that were undone."""
         self._logged_step = step if settled else step - 1
         self._metrics.cut(lambda row: row.get("step", 0) <= self._logged_step)
         if self._first_step is None:
@@ -100,7 +102,7 @@ class Recorder:
             observer.on_start(step, last_step)
 
     def steps(self, rows: list[Row], lap: Lap | None, regrouped: bool) -> None:
-        """Every rank reports, so that no row dies with one of them; the first report counts."""
+        """Log a rank's new rows and lap. Every rank reports, so that no row dies with one."""
         if lap and lap.step > self.step:
             if regrouped:
                 self.end_outage()
@@ -130,6 +132,7 @@ class Recorder:
             observer.on_tick()
 
     def end_outage(self) -> None:
+        """Log the `recovered` event, if a group has resumed since the last fault."""
         outage = self._outage
         if outage is None or outage.resumed_step is None:
             return
@@ -148,7 +151,7 @@ class Recorder:
         )
 
     def check_directory(self) -> None:
-        """The user and further hosts go by its path, where another run may be by now."""
+        """Raise `RunError` if the run directory was moved: another run may be at its path."""
         try:
             check_in_place(self._run)
         except RunError:
@@ -159,7 +162,7 @@ class Recorder:
         self._metrics.sync()
 
     def speed(self) -> dict[str, float | None]:
-        """Of this launch, from its first step to its last, with all that happened in between."""
+        """Return this launch's speed and goodput, from its first step to its last."""
         seconds = self._lap_at - self._began_at
         if self._first_step is None or seconds <= 0:
             return {"steps_per_second": None, "goodput": None}
@@ -181,7 +184,7 @@ class Recorder:
         self._events.close()
 
     def _track_saving(self, saved: bool, fields: Mapping[str, Any]) -> None:
-        """A stretch of failed saves is one fault, which the next good save ends."""
+        """Log a stretch of failed saves as one fault, which the next good save ends."""
         step, now = fields["step"], time.monotonic()
         if saved and self._unsaved_since is not None:
             self.event("recovered", step=step, steps_lost=0, seconds=now - self._unsaved_since)
@@ -197,7 +200,10 @@ _SECONDS_BETWEEN_WRITES = 10.0
 
 
 class TimeLog:
-    """It follows the leader, as the other ranks do the same at the same time."""
+    """Keeps `timing.json`: where a run's time went, over all its launches.
+
+    It follows rank 0, as the other ranks do the same at the same time.
+    """
 
     def __init__(self, run: RunDir) -> None:
         self._path = run.timing
@@ -219,7 +225,7 @@ class TimeLog:
             self.write()
 
     def add_start(self, seconds: float) -> None:
-        """`seconds` from the command to the first group include what has been added so far."""
+        """Record the time from the command to the first group, less what is already added."""
         self.add("starting", seconds - (sum(self._seconds.values()) - self._earlier))
 
     def write(self) -> None:

@@ -1,4 +1,4 @@
-"""Where further hosts join. Each side proves that it knows the token, which is never sent."""
+"""Letting further hosts join. Each side proves that it knows the token, which is never sent."""
 
 import hmac
 import secrets
@@ -20,6 +20,7 @@ _HEAD_START_SECONDS = 1.0
 
 
 def proof(token: bytes, role: str, challenge: str) -> str:
+    """Answer a challenge with an HMAC under the token."""
     return hmac.new(token, f"{role}:{challenge}".encode(errors="replace"), "sha256").hexdigest()
 
 
@@ -33,7 +34,7 @@ def is_valid_proof(message: Message, token: bytes, role: str, challenge: str) ->
 
 
 def open_channel(connection: socket.socket) -> Channel:
-    """A channel that takes only short messages, until its other end has proved itself."""
+    """Open a channel that takes only short messages, until its other end is authenticated."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.settimeout(_SEND_SECONDS)
     return Channel(connection, limit=_UNTRUSTED_BYTES)
@@ -61,6 +62,8 @@ class RemoteHost:
 
 
 class Rendezvous:
+    """Accepts and authenticates hosts, and connects them to the supervisor."""
+
     def __init__(
         self,
         listener: socket.socket,
@@ -85,6 +88,7 @@ class Rendezvous:
         supervisor.event_loop.watch(listener, self._accept)
 
     def tick(self) -> None:
+        """Ping the hosts, and drop those that have been silent for too long."""
         now = time.monotonic()
         if now - self._pinged_at < PING_SECONDS:
             return
@@ -100,7 +104,7 @@ class Rendezvous:
                 self._drop(host, "")
 
     def close(self, exit_status: int | None) -> None:
-        """With no exit status the hosts stay, and wait for the run to come back."""
+        """Disconnect the hosts. With no exit status they stay, and wait for the run to return."""
         for host in self._hosts:
             if host.trusted and exit_status is not None:
                 host.channel.send("over", exit_status=exit_status)
@@ -154,7 +158,7 @@ class Rendezvous:
             host.channel.trust()
             host.channel.send("proof", proof=proof(self._token, "first", theirs))
             return
-        # Once for each address, so that strangers cannot fill the log.
+        # Once for each address, so that outsiders cannot fill the log.
         if host.name not in self._refused and len(self._refused) < _MOST_UNTRUSTED:
             self._refused.add(host.name)
             text = f"Refused {host.name}: it does not have the token."

@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class StopFiles:
-    """A request from before the launch is stale: it was meant for an earlier one."""
+    """Polls for stop requests. One from before the launch is ignored as stale."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class StopFiles:
             self._remove_stop()
 
     def request(self, now: float) -> str | None:
-        """The file that asks for a stop, in words."""
+        """Name the file that asks for a stop, if one does."""
         if now - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return None
         self._looked_at = now
@@ -49,7 +49,7 @@ class StopFiles:
         return None
 
     def _requests(self) -> dict[Path, int]:
-        """With the times at which they were written."""
+        """Return the files that ask for a stop, with the times at which they were written."""
         found = {}
         with contextlib.suppress(OSError):
             found[self._stop] = self._stop.stat().st_mtime_ns

@@ -35,12 +35,14 @@ _FRAMES_SHOWN = 5
 
 @dataclass
 class Outcome:
+    """How a run ended."""
+
     status: Literal["finished", "stopped", "failed"]
     exit_status: int
     reason: str | None = None
     problems: list[Problem] = field(default_factory=list)
     report: Message | None = None
-    """The leader's last word, if it had one: the metrics and the progress."""
+    """Rank 0's final message, if it sent one: the metrics and the progress."""
 
     def __post_init__(self) -> None:
         self.reason = self.reason and with_known_paths(self.reason)
@@ -48,6 +50,8 @@ class Outcome:
 
 
 class Supervisor:
+    """Receives the workers' messages, and recovers from their faults."""
+
     def __init__(
         self,
         plan: Plan,
@@ -101,7 +105,7 @@ class Supervisor:
     # Hosts
 
     def add_host(self, host: Host) -> bool:
-        """False if the run has no place for it."""
+        """Start workers on a host that has joined. False if the run has no place for it."""
         if len(self._pool.hosts) >= self._plan.spec.parallel.nodes:
             return False
         self._pool.hosts.append(host)
@@ -123,6 +127,7 @@ class Supervisor:
     # Messages from workers, and from their hosts about them
 
     def receive(self, worker_id: int, message: Message) -> None:
+        """Pass a message from or about a worker to its handler: `_on_TYPE`, or the router's."""
         worker = self._pool.workers.get(worker_id)
         if worker is None or self._outcome:
             return
@@ -190,7 +195,7 @@ class Supervisor:
         self._watchdog.note_break(message["generation"], message["reason"], time.monotonic())
 
     def _on_verdict(self, worker: WorkerHandle, message: Message) -> None:
-        """Every rank sees a bad step or a corruption, and says so."""
+        """Handle a bad step or a corruption once, though every rank reports it."""
         if self._groups.is_current(message) and message["generation"] > self._faulted:
             self._faulted = message["generation"]
             self._groups.tainted |= message["fault"]["kind"] == "corrupt"
@@ -236,7 +241,7 @@ class Supervisor:
     def _fault(
         self, kind: str, rank: int | None = None, step: int | None = None, **details: Any
     ) -> Fault:
-        """Of the step under way, unless the worker names another."""
+        """Make a fault of the step under way, unless the worker names another."""
         return Fault(kind, step or self._recorder.step + 1, rank, **details)
 
     def _lose_worker(
@@ -256,7 +261,7 @@ class Supervisor:
         self._recorder.fault(fault)
         self._groups.disband()
         if self._ending and self._ending.status == "failed":
-            return  # the verdict stands, and whoever is left still saves
+            return  # the run still fails, and whoever is left still saves
         decision = self._policy.decide(fault, None if alone else self._groups.generation)
         if decision.action is Action.SKIP:
             self._recorder.event(
@@ -309,7 +314,7 @@ class Supervisor:
 
 
 def _main_frames(dump: str) -> str:
-    """The innermost frames of the main thread, which a stack dump lists last."""
+    """Extract the innermost frames of the main thread, which a stack dump lists last."""
     return "\n".join(dump.strip().rpartition("\n\n")[2].splitlines()[1 : 1 + _FRAMES_SHOWN])
 
 

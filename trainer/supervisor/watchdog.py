@@ -1,4 +1,4 @@
-"""Telling the worker that is stuck from those that are slow, or that wait for it."""
+"""Detecting hangs."""
 
 from trainer.schema.fault_tolerance import FaultToleranceSpec
 from trainer.supervisor.worker_pool import WorkerHandle, WorkerPool
@@ -8,6 +8,8 @@ _OWN_STALL_SECONDS = 0.5
 
 
 class Watchdog:
+    """Tells a worker that is stuck from those that are slow, or that wait for it."""
+
     def __init__(self, spec: FaultToleranceSpec, pool: WorkerPool, now: float) -> None:
         self._spec = spec
         self._pool = pool
@@ -15,12 +17,12 @@ class Watchdog:
         self._break: tuple[int, float, str] | None = None
 
     def note_break(self, generation: int, reason: str, now: float) -> None:
-        """A rank's collective failed. Usually the cause shows a moment later, as a peer's exit."""
+        """Record that a collective failed. Usually a peer's exit explains it a moment later."""
         if self._break is None or self._break[0] < generation:
             self._break = generation, now, reason
 
     def stuck_workers(self, now: float) -> list[tuple[WorkerHandle, str]]:
-        """To be asked at every turn."""
+        """Return the workers that hang, each with a reason. Call it at every turn."""
         stall, self._looked_at = now - self._looked_at, now
         if stall > _OWN_STALL_SECONDS:
             # Nobody is to blame for time in which the supervisor itself stood still.
@@ -30,7 +32,7 @@ class Watchdog:
         return [(worker, why) for worker in self._pool if (why := self._is_stuck(worker, now))]
 
     def link_failure(self, generation: int) -> str | None:
-        """Why the group cannot go on, if no single worker is at fault."""
+        """Return why the group cannot go on, if no single worker is at fault."""
         # Only heartbeats count as time here: a silent worker's own timeout must come first.
         ranked, timeout = self._pool.ranked, self._spec.hang_timeout
         if all(w.waiting and w.heard_at - w.progressed_at > timeout.amount for w in ranked):

@@ -1,4 +1,4 @@
-"""The workers of all hosts: who is there, and who gets which rank."""
+"""The workers of all hosts, and their ranks."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from trainer.supervisor.host import Host
 
 @dataclass(eq=False)
 class WorkerHandle:
+    """What the supervisor knows of one worker process."""
+
     id: int
     host: Host
     heard_at: float
@@ -22,7 +24,7 @@ class WorkerHandle:
     """None for a spare."""
     holds_state: bool = False
     dying: bool = False
-    """It has been told to end, and has not yet."""
+    """It has been killed, and has not yet exited."""
     ticks: int = -1
     waiting: bool = False
     activity: str | None = "starting"
@@ -38,15 +40,17 @@ class WorkerHandle:
 
 
 class WorkerPool:
+    """Starts and kills workers, and assigns ranks to them."""
+
     def __init__(self, local: Host, per_host: int) -> None:
         self.hosts = [local]
-        """The first is this one. Only it is sure to see the run directory, so it has the leader."""
+        """The first is this one. Only it is sure to see the run directory, so it has rank 0."""
         self.workers: dict[int, WorkerHandle] = {}
         self._per_host = per_host
         self._ids = itertools.count()
 
     def __iter__(self) -> Iterator[WorkerHandle]:
-        """Those that have not been dismissed."""
+        """Iterate over the workers that have not been killed."""
         return iter([worker for worker in self.workers.values() if not worker.dying])
 
     @property
@@ -57,6 +61,7 @@ class WorkerPool:
         return worker.host is self.hosts[0]
 
     def start_workers(self, host: Host, up_to: int, now: float) -> None:
+        """Start workers on `host` until it has `up_to`."""
         present = sum(worker.host is host for worker in self.workers.values())
         for _ in range(up_to - present):
             worker = WorkerHandle(next(self._ids), host, heard_at=now, progressed_at=now)
@@ -68,7 +73,7 @@ class WorkerPool:
         worker.host.end(worker.id, with_stack)
 
     def available(self) -> list[WorkerHandle]:
-        """A full team's worth of ready workers from each host, as far as it has them."""
+        """Choose up to `per_host` ready workers of each host, preferring those with a rank."""
         chosen = []
         for host in self.hosts:
             ready = [worker for worker in self if worker.host is host and worker.ready]
@@ -76,7 +81,7 @@ class WorkerPool:
         return chosen
 
     def expects_more(self) -> bool:
-        """Whether a host that is short of workers has one on the way."""
+        """Tell whether a host that is short of workers has one on the way."""
         chosen = [worker.host for worker in self.available()]
         return any(
             (worker.dying or not worker.ready) and chosen.count(worker.host) < self._per_host
@@ -84,7 +89,7 @@ class WorkerPool:
         )
 
     def assign_ranks(self, chosen: list[WorkerHandle]) -> list[WorkerHandle]:
-        """The team in rank order: host by host, and survivors where they were if that fits."""
+        """Put workers in rank order: host by host, and survivors where they were if that fits."""
         places: list[WorkerHandle] = []
         for host in self.hosts:
             own = [worker for worker in chosen if worker.host is host]
@@ -95,11 +100,11 @@ class WorkerPool:
         return places
 
     def assign_sharded_ranks(self, chosen: list[WorkerHandle]) -> list[WorkerHandle]:
-        """The team of a split model in rank order. A survivor's slices tie it to its rank."""
+        """Put a sharded model's workers in rank order. A survivor's shards tie it to its rank."""
         by_rank = {worker.rank: worker for worker in chosen if worker.rank is not None}
 
         def distance(rank: int, host: Host) -> int:
-            """A host's ranks are consecutive, as far as that can be."""
+            """Rate a free rank for a host, so that each host's ranks stay consecutive."""
             first = rank - rank % self._per_host
             hosts = [by_rank[r].host for r in range(first, first + self._per_host) if r in by_rank]
             return 0 if host in hosts else 2 if hosts else 1

@@ -1,1 +1,1 @@
-"""`callbacks.cluster_monitor`: each rank tells where its time went, and the supervisor compares."""
+"""`callbacks.cluster_monitor`: each rank reports where its time went, and stragglers are named."""

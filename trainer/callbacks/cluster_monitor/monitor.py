@@ -1,4 +1,4 @@
-"""The supervisor's part: each rank's account, and the verdict on who is slow."""
+"""The supervisor's side of the cluster monitor."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -14,6 +14,8 @@ from trainer.state import Lap
 
 
 class ClusterMonitor(Observer):
+    """Adds up each rank's times, and reports a rank that is slower than its peers."""
+
     def __init__(
         self,
         spec: ClusterMonitorSpec,
@@ -33,7 +35,7 @@ class ClusterMonitor(Observer):
         self._named: set[int] = set()
         self._laps: dict[int, Lap] = {}
         self._sinks: defaultdict[int, dict[int, Times]] = defaultdict(dict)
-        """By last step, those that some rank has yet to tell of."""
+        """The sinks that some rank has yet to report, by their last step."""
 
     def on_event(self, event: Mapping[str, Any]) -> None:
         if event["event"] == "worker_started":

@@ -13,6 +13,8 @@ _SECONDS_BETWEEN_WRITES = 0.5
 
 
 class PerfLogs:
+    """Writes each rank's groups and step times in MindSpore's format."""
+
     def __init__(
         self, spec: ClusterMonitorSpec, parallel: ParallelSpec, job: str, files: OutputFolder
     ) -> None:
@@ -25,7 +27,7 @@ class PerfLogs:
         self._written_at = 0.0
 
     def open(self, rank: int, pid: int) -> None:
-        """A process has taken a rank. Its log takes the place of that device's older ones."""
+        """Start the log of a process that has taken a rank, and remove that device's old ones."""
         node, local = divmod(rank, self._parallel.workers)
         folder = f"node-{node}/" if self._parallel.nodes > 1 else ""
         self._unwritten.pop(self._names.get(rank, ""), None)
@@ -37,7 +39,7 @@ class PerfLogs:
         self._files.replace(name, _joined(lines))
 
     def add(self, rank: int, lap: Lap, began: float) -> None:
-        """The steps of a sink share its time evenly."""
+        """Log the steps of a sink, which share its time evenly."""
         if self._spec.step_times and rank in self._names:
             edges = [
                 round(1000 * (began + lap.seconds * n / lap.steps)) for n in range(lap.steps + 1)

@@ -1,4 +1,4 @@
-"""A worker's part: what its laps do not tell."""
+"""A worker's side of the cluster monitor."""
 
 import threading
 import time
@@ -15,6 +15,8 @@ _LEAST_PAUSE_SECONDS = 0.02
 
 
 class Probe(Callback):
+    """Reports when each sink began, and for how long the worker was kept from running."""
+
     name = "cluster_monitor"
 
     def __init__(self, ranks: int, heartbeat: Heartbeat, post: Callable[..., None]) -> None:
@@ -40,7 +42,7 @@ class Probe(Callback):
 
 
 class _Pauses:
-    """The part of a worker's waiting in which it was not allowed to run at all.
+    """Measures the part of a worker's waiting in which it was not allowed to run at all.
 
     A rank that is stopped or throttled inside a collective seems to wait like its peers, though
     they wait for it. A thread that only sleeps tells the two apart, by waking late.

@@ -6,13 +6,13 @@ from typing import Self
 from trainer.state import Lap
 
 _TOLERATED_SHARE = 0.05
-"""Of a sink's time. Where ranks mostly communicate, a slow one may cost next to nothing."""
+"""The share of a sink's time that is ignored: where ranks mostly communicate, it costs little."""
 _FEWEST_SINKS = 4
 
 
 @dataclass(frozen=True)
 class Times:
-    """Seconds of one rank's sinks."""
+    """The seconds that one rank spent in some sinks, by what it did."""
 
     steps: int = 0
     compute: float = 0.0
@@ -31,7 +31,7 @@ class Times:
 
     @property
     def own(self) -> float:
-        """All that was not spent on other ranks."""
+        """The time that was not spent waiting for other ranks."""
         return self.compute + self.data + self.paused
 
     @property
@@ -40,7 +40,7 @@ class Times:
 
 
 class StragglerDetector:
-    """A cumulative sum of one rank's time beyond the threshold, which its good sinks pay back."""
+    """A CUSUM test of one rank: it sums the time beyond the threshold, less what is saved."""
 
     def __init__(self, threshold: float, patience: float) -> None:
         self._threshold = threshold
@@ -48,10 +48,10 @@ class StragglerDetector:
         self._excess = 0.0
         self.straggling = False
         self.own, self.usual = Times(), 0.0
-        """Its times, and its peers' own time, since it was last free of debt."""
+        """Its times, and its peers' own time, since the sum was last 0."""
 
     def update(self, times: Times, usual: float) -> bool:
-        """Take a sink in which its peers took `usual`. True if that makes it a straggler."""
+        """Add a sink in which its peers took `usual`. True if that makes it a straggler."""
         surplus = times.own - self._threshold * usual - _TOLERATED_SHARE * times.total
         # One hiccup is no pattern, however long it is.
         surplus = min(surplus, self._patience / _FEWEST_SINKS)

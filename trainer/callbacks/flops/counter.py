@@ -1,4 +1,4 @@
-"""The leader's part: what a step costs each rank, and the peak to hold that against."""
+"""The side of `callbacks.flops` that runs in rank 0."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -30,11 +30,13 @@ TOPIC = "flops"
 _SAMPLED_STEPS = 256
 
 _counted: WeakKeyDictionary[nn.Module, tuple[list[float], list[float]]] = WeakKeyDictionary()
-"""So that a recovery does not count again."""
+"""The counts of each model, so that a recovery does not count again."""
 
 
 @dataclass(eq=False)
 class FlopsCounter(Callback):
+    """Reports, once, what a step costs each rank, and the device's peak rate."""
+
     name = "flops"
 
     spec: FlopsSpec
@@ -94,7 +96,7 @@ class FlopsCounter(Callback):
         return flops
 
     def _lengths(self) -> Mapping[int | None, float]:
-        """For padded text, the share of steps that are cut to each length."""
+        """Return the share of steps that are cut to each length, which matters for padded text."""
         if len(self.source.buckets) == 1:
             return {self.source.buckets[0]: 1.0}
         steps = range(1, min(self.timeline.last_step, _SAMPLED_STEPS) + 1)

@@ -1,4 +1,4 @@
-"""The operations of matrix products, convolutions and attention, in a forward and backward pass."""
+"""Counting the operations of matrix products, convolutions and attention, forward and backward."""
 
 import copy
 import warnings
@@ -21,7 +21,7 @@ _REAL_EXAMPLES = 2  # the fewest that batch normalization takes
 def count(
     model: nn.Module, inputs: Inputs, recompute: bool | Sequence[str], stages: Mapping[str, int]
 ) -> Counter[int]:
-    """The operations of a pass over `inputs`, by pipeline stage. `model` is left as it is.
+    """Count the operations of a pass over `inputs`, by pipeline stage. `model` is left as it is.
 
     `stages` has the stage of each module that lies in just one.
     """
@@ -45,7 +45,7 @@ def count(
 
 
 def _copy_without_weights(model: nn.Module, device: str | torch.device) -> nn.Module:
-    """A copy that takes no memory for its weights."""
+    """Copy a model, but not the memory of its weights."""
     substitutes: dict[int, Any] = {id(b): b.to(device, copy=True) for b in model.buffers()}
     for weight in model.parameters():
         substitutes[id(weight)] = nn.Parameter(weight.detach().to(device), weight.requires_grad)
@@ -76,14 +76,14 @@ def _count(
 def _convolution_backward(
     gradient: torch.Size, inputs: torch.Size, weight: torch.Size, *options: Any, **_: Any
 ) -> int:
-    """torch's formula ignores groups in the weight's gradient, which inflates depthwise layers."""
+    """Count a convolution's gradients. torch's formula ignores groups in that of the weight."""
     transposed, wanted = options[4], options[7]
     batch, _channels, *plane = inputs if transposed else gradient
     return 2 * weight.numel() * torch.Size([batch, *plane]).numel() * sum(wanted[:2])
 
 
 class _StageCounter:
-    """Books a running total to the stage that a pass is in."""
+    """Assigns the growth of a running total to the stage that a pass is in."""
 
     def __init__(self, total: Callable[[], int]) -> None:
         self.counts: Counter[int] = Counter()

@@ -1,4 +1,4 @@
-"""The supervisor's part: utilization, from the leader's counts and each rank's laps."""
+"""The supervisor's side of `callbacks.flops`."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -18,14 +18,16 @@ _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 @dataclass(frozen=True)
 class FlopCounts:
+    """The operations of a step, and the peak rate of one device."""
+
     model: list[float]
     hardware: list[float]
-    """Of one step, by rank."""
+    """Both are for one step, by rank. `hardware` includes recomputation."""
     peak: float
     source: str
 
     def usage(self, seconds: float, rank: int | None = None) -> dict[str, Any]:
-        """Of one rank or of all, if a step takes `seconds`."""
+        """Compute the utilization of one rank or of all, if a step takes `seconds`."""
         chosen = slice(None) if rank is None else slice(rank, rank + 1)
         model, hardware = sum(self.model[chosen]), sum(self.hardware[chosen])
         possible = seconds * self.peak * len(self.model[chosen])
@@ -58,6 +60,8 @@ class _StepTime:
 
 
 class FlopsMeter(Observer):
+    """Prints and writes MFU and HFU, from rank 0's counts and each rank's laps."""
+
     def __init__(
         self,
         spec: FlopsSpec,

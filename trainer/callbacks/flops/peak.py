@@ -30,7 +30,7 @@ _LONG_ENOUGH_SECONDS = 0.004
 
 
 def known_peak(gpu: str, precision: str) -> float | None:
-    """`gpu` is a name as CUDA gives it. A MIG slice has only a part of its GPU's peak."""
+    """Look a GPU's peak up by its CUDA name. None for a MIG slice, which has only a part."""
     for pattern, (fp32, low) in _GPUS.items():
         if re.search(rf"\b{pattern}\b", gpu, re.IGNORECASE) and "MIG" not in gpu:
             return 1e12 * (fp32 if precision == "fp32" else low)
@@ -39,7 +39,7 @@ def known_peak(gpu: str, precision: str) -> float | None:
 
 @cache
 def measured_peak(device: torch.device, precision: str) -> float:
-    """The best rate of square matrix products, by any library that a step may use."""
+    """Measure the best rate of square matrix products, by any library that a step may use."""
     # A processor without units for the low type is faster in float32.
     types = {torch.float32, _TYPES[precision]}
     rates = [_best_rate(partial(torch.ones, device=device, dtype=dtype)) for dtype in types]

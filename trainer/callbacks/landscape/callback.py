@@ -1,4 +1,4 @@
-"""The callback: it keeps weights on the way, and draws once the final checkpoint is saved."""
+"""The landscape's callback."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +27,8 @@ FORMAT = 1
 
 @dataclass
 class Landscape(Callback):
+    """Stores weights during training, and writes `landscape.json` after the final checkpoint."""
+
     spec: LandscapeSpec
     stops: TrajectorySteps
     trail: TrajectoryStore
@@ -109,6 +111,7 @@ class Landscape(Callback):
             yield View("random", f"Around {result}", path, on_result=True)
 
     def _changing(self, tensors: Tensors) -> Tensors:
+        """Select the tensors that training changes."""
         learner = self.learner
         return {name: tensors[name] for name in (*learner.optimizer.shapes, *learner.buffers)}
 

@@ -24,7 +24,7 @@ class Plane:
 
 
 def principal(points: Sequence[Tensor], origin: Tensor, size: int) -> Plane | None:
-    """Along the two directions in which `points` vary most. None if they are all the same."""
+    """Span a plane by the two directions in which `points` vary most. None if all are equal."""
     gram = torch.zeros(len(points), len(points), dtype=torch.float64)
     for _, part in _offsets(points, origin):
         part -= part.mean(dim=0)
@@ -54,7 +54,10 @@ def at_random(
     radius: float,
     seed: int,
 ) -> Plane:
-    """Each filter's part of a direction is as long as that filter, so a layer's scale cancels."""
+    """Span a plane by two random directions, with filter normalization.
+
+    Each filter's part of a direction is as long as that filter, so a layer's scale cancels.
+    """
     directions = torch.randn(2, len(origin), generator=torch.Generator().manual_seed(seed))
     sizes = [math.prod(shape) for shape in shapes]
     for direction in directions:
@@ -70,14 +73,14 @@ def at_random(
 
 
 def _offsets(points: Sequence[Tensor], origin: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """In float64, a piece at a time."""
+    """Yield the points' offsets from `origin`, in float64, a piece at a time."""
     for start in range(0, len(origin), _CHUNK):
         span = slice(start, start + _CHUNK)
         yield span, torch.stack([point[span] for point in points]).double() - origin[span]
 
 
 def _projected(points: Sequence[Tensor], origin: Tensor, directions: Tensor) -> Tensor:
-    """By least squares, as random directions are neither of unit length nor at right angles."""
+    """Project points by least squares, as random directions are not orthonormal."""
     products = torch.zeros(len(points), 2, dtype=torch.float64)
     gram = torch.zeros(2, 2, dtype=torch.float64)
     for span, part in _offsets(points, origin):

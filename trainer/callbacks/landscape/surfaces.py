@@ -1,4 +1,4 @@
-"""Working out the surfaces: the leader chooses each plane, and all ranks share its grid."""
+"""Computing loss surfaces."""
 
 import hashlib
 import math
@@ -39,9 +39,11 @@ class View:
 
 @dataclass
 class SurfaceBuilder:
+    """Evaluates the loss on grids. Rank 0 chooses each plane, and all ranks share its grid."""
+
     spec: LandscapeSpec
     shapes: Mapping[str, Sequence[int]]
-    """Of the trainable parameters. All other tensors are held as they are at the origin."""
+    """The trainable parameters' shapes. All other tensors stay as they are at the origin."""
     result: Tensors
     result_step: int
     loss_of: Callable[[Tensors], float]
@@ -55,7 +57,7 @@ class SurfaceBuilder:
     """The finished rows of each grid, by a hash of all else about its surface."""
 
     def surfaces(self, views: Sequence[View]) -> list[Surface]:
-        """A collective, which only the leader gets an answer from."""
+        """Compute the surfaces. Every rank must call it, and only rank 0 gets them."""
         self._rows = read_json(self.trail.grids) if self.group.leads else {}
         found = [surface for view in views if (surface := self._surface(view))]
         return found if self.group.leads else []
@@ -81,7 +83,7 @@ class SurfaceBuilder:
         return surface | {"loss": rows}
 
     def _choose(self, view: View, origin: Tensors, directions: Tensor, axes: Tensor) -> Surface:
-        """Fills the three, and returns the surface without its grid."""
+        """Fill `origin`, `directions` and `axes`, and return the surface without its grid."""
         points, losses, last = {}, {}, self.result
         for step in view.steps:
             own = view.on_result and step == self.result_step

@@ -1,4 +1,4 @@
-"""The weights along the run's path, as files in its directory."""
+"""The weights along the run's path: at which steps they are kept, and their files."""
 
 import re
 from collections.abc import Container, Mapping
@@ -20,6 +20,8 @@ _NAME = re.compile(r"step-(\d+)\.safetensors(\.enc)?")
 
 
 class TrajectoryStore:
+    """Keeps the weights of some steps as files, encrypted if the run has a key."""
+
     def __init__(self, directory: Path, key_file: str | None) -> None:
         self.directory = directory
         self.grids = directory / "grids.json"
@@ -37,7 +39,7 @@ class TrajectoryStore:
             file.writelines(encryption.encrypt(parts, key) if key else parts)
 
     def read(self, step: int) -> dict[str, Tensor] | None:
-        """None if they are absent, damaged or under another key."""
+        """Read a step's weights. None if they are absent, damaged or under another key."""
         plain = self._plain_path(step)
         path = plain if plain.exists() else encryption.encrypted_path(plain)
         try:
@@ -46,6 +48,7 @@ class TrajectoryStore:
             return None
 
     def thin_to(self, steps: Container[int]) -> None:
+        """Remove the weights of all other steps."""
         for path in self.directory.glob("*step-*"):
             match = _NAME.fullmatch(path.name)
             if path.suffix == ".partial" or (match and int(match[1]) not in steps):
@@ -62,6 +65,8 @@ class TrajectoryStore:
 
 @dataclass(frozen=True)
 class TrajectorySteps:
+    """Chooses the steps whose weights are kept, from the config alone, so no resume changes it."""
+
     spec: LandscapeSpec
     timeline: Timeline
     may_end_early: bool
@@ -72,11 +77,11 @@ class TrajectorySteps:
         return [[self.step_of(point) for point in points] for points in self.spec.listed]
 
     def step_of(self, point: int) -> int:
-        """By the steps of an epoch, which unlike `end_of_epoch` also holds before a resume."""
+        """Convert a listed point to a step. Unlike `end_of_epoch`, it holds before a resume too."""
         return point * (self.timeline.steps_per_epoch if self.spec.unit == "epochs" else 1)
 
     def up_to(self, step: int) -> set[int]:
-        """Those that are still wanted once the run has reached `step`."""
+        """Return the steps that are still wanted once the run has reached `step`."""
         if self.spec.intervals:
             return {stop for steps in self.intervals for stop in steps if stop <= step}
         return set(range(0, step + 1, self._stride(step)))
@@ -88,7 +93,7 @@ class TrajectorySteps:
         return (step // stride + 1) * stride
 
     def _stride(self, step: int) -> int:
-        """A power of two, so that a longer run wants only stops that a shorter one has kept."""
+        """Choose a power of two, so that a longer run wants only steps that a shorter one kept."""
         horizon = self.timeline.last_step
         if self.may_end_early:
             horizon = max(step, min(horizon, self.timeline.steps_per_epoch))

@@ -1,11 +1,12 @@
 """Bringing one MLflow run up to date with a run directory."""
 
+import hashlib
 import itertools
 import json
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,13 @@ _SECRET = re.compile("TOKEN|PASSWORD|SECRET|TRACKING_URI")
 
 
 class Sender:
+    """Answers the tracker's requests, in the helper process."""
+
     def __init__(self) -> None:
         self._run: _MlflowRun | None = None
 
     def answer(self, request: dict[str, Any], emit: object) -> str | None:
-        """Why the update failed, if it did."""
+        """Send what is new, and return why that failed, if it did."""
         try:
             self._run = self._run or _MlflowRun(request)
             self._run.send_new_rows()
@@ -118,10 +121,9 @@ class _MlflowRun:
                         yield row
 
     def _unsent(self, step: int, numbers: Mapping[str, Any]) -> Iterator[Metric]:
-        """MLflow cannot take a value back, so a step that is done again keeps its first."""
+        """Yield the values that MLflow lacks. It removes none, so a redone step is skipped."""
         now = int(time.time() * 1000)
-        for name, value in numbers.items():
-            key = _name(name)
+        for key, value in zip(metric_keys(numbers), numbers.values(), strict=True):
             if isinstance(value, int | float) and step > self._sent.get(key, -1):
                 self._sent[key] = step
                 yield Metric(key, value, now, step)
@@ -132,8 +134,24 @@ class _MlflowRun:
             self._client.log_batch(self._id, metrics=batch)
 
 
+def metric_keys(names: Collection[str]) -> list[str]:
+    """Return a key that MLflow accepts for each name, with no two alike.
+
+    A name that had to change ends in a hash of itself. So does `a` beside `a/b`, as a file store
+    would need a file and a folder of one name.
+    """
+    folders = {name[:at] for name in names for at, char in enumerate(name) if char == "/"}
+    keys = []
+    for name in names:
+        whole = name.encode(errors="backslashreplace")
+        key = _name(whole[:_LONGEST_NAME].decode(errors="ignore"))
+        fits = key == name and name not in folders
+        keys.append(key if fits else f"{key}-{hashlib.sha256(whole).hexdigest()[:6]}")
+    return keys
+
+
 def _name(text: str) -> str:
-    """MLflow's stores take names for paths."""
+    """Replace what MLflow refuses in a name. Its stores take names for paths."""
     return re.sub(r"[^\w./ -]|^[./]|/(?=[./]|$)", "_", text[:_LONGEST_NAME])
 
 

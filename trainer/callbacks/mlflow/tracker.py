@@ -1,4 +1,4 @@
-"""The supervisor's side: it asks the child for updates, and waits only at the end."""
+"""The supervisor's side of `callbacks.mlflow`."""
 
 import json
 import select
@@ -20,11 +20,13 @@ from trainer.wording import excerpt
 
 _UPDATE_SECONDS = 2.0
 _LAST_UPDATE_PAUSES = (0.0, 0.5, 2.0)
-"""Before each try of the last update, which no later one would make up for."""
+"""Pauses before each try of the last update, which no later one would make up for."""
 _SENDER = "trainer.callbacks.mlflow"
 
 
 class Tracker(Observer):
+    """Asks a helper process to update MLflow now and then, and waits for it only at the end."""
+
     def __init__(self, spec: MlflowSpec, run: RunDir, lineage: Lineage, complain: Complain) -> None:
         self._spec = spec
         self._complain = complain
@@ -46,12 +48,12 @@ class Tracker(Observer):
         self._child = HelperProcess(_SENDER)
         self._asked = False
         self._error: str | None = None
-        """That of the latest answer."""
+        """The error in the latest answer."""
         self._due_at: float | None = None
         self._failed = False
 
     def on_start(self, step: int, last_step: int | None) -> None:
-        """Before this, `metrics.jsonl` may hold steps that are about to be undone."""
+        """Begin the updates. Until now, `metrics.jsonl` may hold steps that will be undone."""
         self._due_at = self._due_at or time.monotonic()
 
     def on_tick(self) -> None:
@@ -83,7 +85,7 @@ class Tracker(Observer):
         self._child.close()
 
     def _send_last(self, summary: Mapping[str, Any], deadline: float) -> str | None:
-        """Why it failed, if it did."""
+        """Send the final update, and return why that failed, if it did."""
         for pause in _LAST_UPDATE_PAUSES:
             if self._asked or time.monotonic() + pause >= deadline:
                 break
@@ -119,7 +121,7 @@ class Tracker(Observer):
 
 
 def _stored(run: RunDir, identity: str) -> str:
-    """An earlier one wins. It is stored first, so that no kill can lead to two MLflow runs."""
+    """Store the run's id, or return an earlier one. So no kill can lead to two MLflow runs."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return uuid.UUID(json.loads(run.mlflow.read_bytes())["id"]).hex
     write_json(run.mlflow, {"format": 1, "id": identity})

@@ -1,4 +1,4 @@
-"""The supervisor's part: each trace becomes a file."""
+"""The supervisor's side of the profiler."""
 
 import re
 from collections import defaultdict
@@ -14,6 +14,8 @@ _TRACE_NAME = re.compile(r"rank-\d+-steps-\d+-(\d+)\.json")
 
 
 class TraceWriter(Observer):
+    """Joins the pieces of each rank's trace, and writes it to a file."""
+
     def __init__(self, spec: ProfilerSpec, files: OutputFolder, emit: Callable[..., None]) -> None:
         self._steps = range(spec.start, spec.start + spec.steps)
         self._files = files
@@ -21,7 +23,7 @@ class TraceWriter(Observer):
         self._pieces: defaultdict[int, bytearray] = defaultdict(bytearray)
 
     def on_start(self, step: int, last_step: int | None) -> None:
-        """Steps that were undone are traced again, and must not show twice."""
+        """Remove the traces of undone steps, which are traced again and must not show twice."""
         self._pieces.clear()
         traced = False
         for path in self._files.folder.glob("rank-*.json"):

@@ -1,4 +1,4 @@
-"""A worker's part: tracing the chosen steps, and sending the trace in pieces."""
+"""A worker's side of the profiler."""
 
 import contextlib
 import os
@@ -20,11 +20,11 @@ TOPIC = "profiler"
 _PIECE_CHARACTERS = 2**20
 
 _recording, _marking = contextlib.ExitStack(), contextlib.ExitStack()
-"""They belong to the process: a group that breaks leaves its profiler running."""
+"""The open profile and step mark are global, as a group that breaks leaves its profiler running."""
 
 
 class Profiler(Callback):
-    """Makes each chosen step a sink of its own, on every rank, so that it can be marked."""
+    """Traces the chosen steps. Each is a sink of its own on every rank, so it can be marked."""
 
     name = "profiler"
 
@@ -91,7 +91,7 @@ class Profiler(Callback):
         )
 
     def _send(self, finished: profile, first: int, last: int) -> None:
-        """This host may not see the run directory."""
+        """Send the trace to the supervisor in pieces: this host may not see the run directory."""
         name = f"rank-{self._group.rank}-steps-{first}-{last}.json"
         with tempfile.TemporaryDirectory(prefix="train-") as scratch:
             path = Path(scratch, name)

@@ -1,4 +1,4 @@
-"""The supervisor's side of the HTTP endpoint. It may start no thread, so a child serves."""
+"""The supervisor's side of the HTTP endpoint."""
 
 import json
 import os
@@ -31,8 +31,10 @@ def check_port(port: int) -> None:
 
 
 class Endpoint:
+    """Serves a page over HTTP from a helper process, as the supervisor may start no thread."""
+
     def __init__(self, port: int) -> None:
-        """On a free port, for 0."""
+        """Start to serve, on a free port if `port` is 0."""
         self._child = HelperProcess("trainer.callbacks.prometheus")
         port = self._child.ask({"port": port}, lambda event, /, **fields: None)
         self.url = f"http://{HOST}:{port}/metrics"
@@ -44,7 +46,7 @@ class Endpoint:
         self._unsent = b""
 
     def publish(self, page: bytes) -> None:
-        """Never waits: `page` is dropped while an earlier one is still on its way."""
+        """Send a new page without waiting. It is dropped if an earlier one is still on its way."""
         self._unsent = self._unsent or json.dumps({"page": page.decode()}).encode() + b"\n"
         with suppress(BlockingIOError):
             os.read(self._replies, 2**16)

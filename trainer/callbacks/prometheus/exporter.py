@@ -1,5 +1,6 @@
 """The series, and when they are published."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -39,6 +40,8 @@ Sample = tuple[str, dict[str, str], float | None]
 
 
 class Exporter(Observer, Collector):
+    """Keeps the run's latest numbers, and publishes them to a file and an endpoint."""
+
     def __init__(
         self,
         spec: PrometheusSpec,
@@ -76,8 +79,9 @@ class Exporter(Observer, Collector):
 
     def on_row(self, row: Mapping[str, Any]) -> None:
         for name, value in row.items():
-            if (name == "lr" or "/" in name) and isinstance(value, int | float):
-                self._logged[name] = row["step"], value
+            # None stands for a value that is not finite, which must not leave an older one showing.
+            if (name == "lr" or "/" in name) and isinstance(value, int | float | None):
+                self._logged[name] = row["step"], math.nan if value is None else value
 
     def on_event(self, event: Mapping[str, Any]) -> None:
         self._faults += event.get("event") == "fault"
@@ -146,5 +150,5 @@ class Exporter(Observer, Collector):
 
 
 def _encodable(text: str) -> str:
-    """A path need not be UTF-8, and the format must be."""
+    """Escape what is not UTF-8, as in some paths."""
     return text.encode(errors="backslashreplace").decode()

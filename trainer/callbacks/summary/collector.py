@@ -1,4 +1,4 @@
-"""The workers' side: what only they can see of a step."""
+"""The workers' side of `callbacks.summary`."""
 
 import math
 import shutil
@@ -36,6 +36,7 @@ _DOUBLING = frozenset(2**n for n in range(32))
 
 
 def chosen_parameters(model: nn.Module, patterns: Sequence[str] | None) -> list[str]:
+    """Name the parameters that match `patterns`, or else the first few that train."""
     parameters = dict(model.named_parameters())
     if patterns is None:
         return [name for name, p in parameters.items() if p.requires_grad][:_BY_DEFAULT]
@@ -43,7 +44,7 @@ def chosen_parameters(model: nn.Module, patterns: Sequence[str] | None) -> list[
 
 
 def calendars(spec: SummarySpec, timeline: Timeline, open_ended: bool) -> tuple[Calendar, Calendar]:
-    """When to measure, and when to record tensors."""
+    """Return when to measure, and when to record tensors."""
 
     def parts(count: int) -> Interval:
         return Interval(math.ceil(timeline.last_step / count), "steps")
@@ -58,15 +59,17 @@ def calendars(spec: SummarySpec, timeline: Timeline, open_ended: bool) -> tuple[
 
 @dataclass
 class Collector(Callback):
+    """Measures weights and gradients for the supervisor, and exports tensors."""
+
     spec: SummarySpec
     measurements: Calendar
     dumps: Calendar
     names: Sequence[str]
     weight: Callable[[str], Tensor]
-    """A whole parameter."""
+    """Returns a whole parameter, by name."""
     gradients: Callable[[int], Mapping[str, Tensor]] | None
     collective: bool
-    """Whether every rank must call those two, as when the model is split."""
+    """Whether every rank must call those two, as when the model is sharded."""
     source: Source
     seed: int
     group: Group
@@ -78,7 +81,7 @@ class Collector(Callback):
     name = "summary"
 
     def next_due(self, step: int) -> int | None:
-        """The weights are taken after a step, and its gradient and examples before it."""
+        """Return the next step to stop at: after one for its weights, before it for the rest."""
         wanted = [
             (self.measurements, bool(self.names), self.gradients is not None),
             (self.dumps, self.spec.export is not None, bool(self.spec.samples or self.spec.export)),
@@ -161,7 +164,7 @@ def _norms(gradients: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 def _histograms(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
-    """The fields of a `HistogramProto` for each tensor, of its finite values."""
+    """Compute the fields of a `HistogramProto` for each tensor, from its finite values."""
     found = {}
     for name, tensor in tensors.items():
         numbers = tensor.detach()[torch.isfinite(tensor)].cpu().double().numpy()

@@ -23,7 +23,7 @@ _FOOTER_BYTES = 4
 
 
 class EventKind(IntEnum):
-    """A step has at most one record of each."""
+    """The kinds of record. A step has at most one of each."""
 
     OPENING = 0
     ROW = 1
@@ -36,7 +36,7 @@ class EventKind(IntEnum):
 
 
 def kind_of(event: Event) -> EventKind:
-    """A summary's is the section of its first tag, so that it can be read from the file again."""
+    """Tell a record's kind. A summary's is its first tag's section, so it needs no index file."""
     if event.HasField("graph_def"):
         return EventKind.GRAPH
     if not event.summary.value:
@@ -84,7 +84,10 @@ class _File:
 
 
 class EventLog:
-    """After an `OSError` it must not be used again. What it wrote before stays readable."""
+    """Appends to the event files, and cuts them back after a rollback.
+
+    After an `OSError` it must not be used again. What it wrote before stays readable.
+    """
 
     def __init__(self, directory: Path) -> None:
         directory.mkdir(exist_ok=True)
@@ -100,7 +103,7 @@ class EventLog:
         return sum(file.size for file in self._files)
 
     def latest(self, kind: EventKind) -> int:
-        """The step of the last record of this kind, or -1."""
+        """Return the step of the last record of this kind, or -1."""
         for file in reversed(self._files):
             if (at := file.kinds.rfind(kind)) >= 0:
                 return file.steps[at]
@@ -135,7 +138,7 @@ class EventLog:
 
 
 def _indexed(path: Path) -> _File:
-    """Also removes a torn end."""
+    """Index a file's records, and remove a torn end."""
     found, size = _File(path), path.stat().st_size
     with path.open("r+b") as file:
         for length, event in _whole_records(file, size):

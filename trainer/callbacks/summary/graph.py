@@ -16,7 +16,7 @@ from trainer.runtime.calling import Inputs, arguments_of, map_tensors, tensors_i
 
 
 def graph_of(model: nn.Module, inputs: Inputs) -> GraphDef:
-    """A node for each operation in evaluation mode, inside the layers that ran it."""
+    """Record a node for each operation in evaluation mode, inside the layers that ran it."""
     recorder = _GraphRecorder()
     inputs = map_tensors(lambda tensor: tensor.to(next(model.parameters()).device), inputs)
     # Copies, as the workers have yet to inherit the model, and a pass might change these.

@@ -19,7 +19,7 @@ _MARKDOWN = re.compile(r"[\\`*_\[\]#]|^[-+]|(?<=\d)\.(?= )")
 
 def scalars(numbers: Mapping[str, Any], section: str = "") -> list[Summary.Value]:
     return [
-        Summary.Value(tag=section + name, simple_value=number)
+        Summary.Value(tag=section + printable(name), simple_value=number)
         for name, number in numbers.items()
         if isinstance(number, int | float)
     ]
@@ -33,7 +33,7 @@ def histograms(by_name: Mapping[str, Mapping[str, Any]], section: str) -> list[S
 
 
 def picture(tag: str, pixels: NDArray[np.uint8]) -> Summary.Value:
-    """`pixels` are channels, height and width."""
+    """Encode a picture of shape (channels, height, width)."""
     from PIL import Image
 
     image = Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
@@ -51,6 +51,7 @@ def picture(tag: str, pixels: NDArray[np.uint8]) -> Summary.Value:
 
 
 def verbatim(tag: str, text: str) -> Summary.Value:
+    """Encode text as a code block."""
     return _markdown(tag, [], ["".join(f"    {line}\n" for line in text.splitlines())])
 
 
@@ -60,7 +61,7 @@ def table(tag: str, rows: Sequence[Sequence[str]]) -> Summary.Value:
 
 
 def _plain(text: str) -> str:
-    """TensorBoard renders all text as Markdown, which can fetch pictures and make links."""
+    """Escape text: TensorBoard renders it as Markdown, which can fetch pictures and make links."""
     return _MARKDOWN.sub(r"\\\g<0>", html.escape(printable(text.strip()), quote=False))
 
 

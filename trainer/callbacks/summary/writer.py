@@ -1,4 +1,4 @@
-"""The supervisor's side: the only writer of the event files."""
+"""The supervisor's side of `callbacks.summary`."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,10 @@ _FRAME_BYTES = 25
 
 
 class SummaryWriter(Observer):
-    """What cannot be written ends the writing. The next launch catches up on the scalars."""
+    """Writes the event files.
+
+    It gives up on an error, and the next launch catches up on scalars.
+    """
 
     def __init__(
         self,
@@ -127,6 +130,7 @@ class SummaryWriter(Observer):
 
 
 def describe_origins(lineage: Lineage | None, pipeline: Sequence[str]) -> list[Summary.Value]:
+    """Encode the run's lineage and data pipeline for the text dashboard."""
     shown = []
     if lineage:
         facts = lineage.facts | lineage.keys(under="callbacks.summary.fields.")

@@ -13,6 +13,8 @@ _ABRIDGED_BELOW = 1e9
 
 @dataclass(frozen=True)
 class ChartAxis:
+    """A range of values, with the ticks to label."""
+
     low: float
     high: float
     ticks: Sequence[tuple[float, str]]

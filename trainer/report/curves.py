@@ -8,7 +8,7 @@ from trainer.report import axes
 from trainer.report.chart import Chart, Line, legend
 from trainer.report.events import describe_event
 from trainer.report.markup import Html, figure, join, note, section, tag
-from trainer.report.record import RunFiles, suits_log_axis
+from trainer.report.run_files import RunFiles, suits_log_axis
 from trainer.report.series import Series
 from trainer.report.values import as_number, number, shortened
 from trainer.wording import listing
@@ -36,6 +36,8 @@ _KEYS = {"other": "other event", "undefined": "not finite"}
 
 @dataclass(frozen=True)
 class _Mark:
+    """An event, as it is marked on a curve."""
+
     kind: str
     step: float
     text: str

@@ -7,7 +7,7 @@ from trainer.report import axes
 from trainer.report.chart import Chart
 from trainer.report.classes import class_scores, confusion
 from trainer.report.markup import Html, figure, note, percent, section, tag
-from trainer.report.record import RunFiles
+from trainer.report.run_files import RunFiles
 from trainer.report.values import as_list, as_mapping, number, shortened
 
 _SPLITS = {"test": "test set", "valid": "validation set"}

@@ -8,7 +8,7 @@ from trainer.report import axes
 from trainer.report.chart import Chart
 from trainer.report.markup import Html, figure, note, section, tag
 from trainer.report.points import ReportedPoint, parse_number
-from trainer.report.record import Goal, suits_log_axis
+from trainer.report.run_files import Goal, suits_log_axis
 from trainer.report.values import number, shortened
 
 _MOST_KEYS = 12

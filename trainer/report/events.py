@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.report.markup import Html, explained, folded, note, section, table, tag
-from trainer.report.record import RunFiles
+from trainer.report.run_files import RunFiles
 from trainer.report.values import ABSENT, as_number, duration, number, shortened, spelled
 from trainer.rundir.logs import Row
 from trainer.schema.secrets import masked

@@ -15,7 +15,7 @@ from PIL import Image
 from trainer.report import axes
 from trainer.report.chart import GRID, Chart, legend
 from trainer.report.markup import Html, figure, join, note, percent, section, tag
-from trainer.report.record import RunFiles
+from trainer.report.run_files import RunFiles
 from trainer.report.values import as_list, as_number, number, share, shortened
 
 _MOST_SURFACES = 9

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.report.markup import Html, explained, join, note, tag
 from trainer.report.page import banner, header, tiles
-from trainer.report.record import RunFiles
+from trainer.report.run_files import RunFiles
 from trainer.report.timing import seconds_by_phase
 from trainer.report.values import (
     abridged,

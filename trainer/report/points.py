@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.report.record import Goal, RunFiles
+from trainer.report.run_files import Goal, RunFiles
 from trainer.report.values import as_number, spelled
 from trainer.rundir.paths import RunDir
 from trainer.schema.run import REPEATS

@@ -11,7 +11,7 @@ from trainer.report.landscape import landscape
 from trainer.report.markup import Html, tag
 from trainer.report.overview import overview
 from trainer.report.page import banner, document
-from trainer.report.record import RunFiles
+from trainer.report.run_files import RunFiles
 from trainer.report.timing import timing
 from trainer.rundir.paths import RunDir
 

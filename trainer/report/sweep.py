@@ -23,7 +23,7 @@ from trainer.report.markup import (
 )
 from trainer.report.page import badge, banner, document, header, tiles
 from trainer.report.points import ReportedPoint, Setting, goal_of, ranked, read_points
-from trainer.report.record import Goal, RunFiles, suits_log_axis
+from trainer.report.run_files import Goal, RunFiles, suits_log_axis
 from trainer.report.values import ABSENT, number, shortened
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import SWEEP_MARKER
@@ -52,9 +52,9 @@ def sweep_page(results: Path) -> str:
     unranked = shortened(str(criterion.get("unranked", unranked)), 200)
     settings = ranked(points, goal)
     keys = [key for key in points[0].values if key not in REPEATS]
-    records = (RunFiles(point.run) for setting in settings for point in setting.points)
-    leader = next((files for files in records if files.config), None)
-    title = f"Sweep of {leader.name if leader else source}"
+    runs = (RunFiles(point.run) for setting in settings for point in setting.points)
+    best = next((files for files in runs if files.config), None)
+    title = f"Sweep of {best.name if best else source}"
     return document(
         title,
         source,
@@ -64,7 +64,7 @@ def sweep_page(results: Path) -> str:
         _curves(settings, keys, goal),
         effects(points, goal) if goal else "",
         _failures(points),
-        _config(leader, points[0].values) if leader else "",
+        _config(best, points[0].values) if best else "",
     )
 
 
@@ -198,7 +198,7 @@ def _failures(points: Sequence[ReportedPoint]) -> Html:
     return section("Failed points", table([("Point", "code"), ("Why", "text")], rows), remark)
 
 
-def _config(leader: RunFiles, swept: Iterable[str]) -> Html:
+def _config(best: RunFiles, swept: Iterable[str]) -> Html:
     own = [f"{key}." for key in swept]
-    rows = [row for row in differences(leader.config) if not f"{row[0]}.".startswith(tuple(own))]
+    rows = [row for row in differences(best.config) if not f"{row[0]}.".startswith(tuple(own))]
     return config_section(rows, "The leading point's, without the swept keys and the defaults.")

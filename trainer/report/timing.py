@@ -1,7 +1,7 @@
 """Where the time went."""
 
 from trainer.report.markup import Html, bar, note, section, table
-from trainer.report.record import RunFiles
+from trainer.report.run_files import RunFiles
 from trainer.report.values import as_number, duration, share, shortened
 
 _PHASES = {

@@ -51,6 +51,8 @@ class Host(Protocol):
 
 @dataclass
 class _Process:
+    """A live worker's process, its connection, and the file that takes its stack dump."""
+
     child: ForkedProcess
     slot: int
     channel: Channel

@@ -43,6 +43,8 @@ class Fault:
 
 
 class Action(Enum):
+    """What follows a fault."""
+
     REGROUP = "regroup"
     SKIP = "skip"
     SAVE_AND_FAIL = "save and fail"
@@ -53,6 +55,8 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class Decision:
+    """An action, and the message that explains it to the user."""
+
     action: Action
     explanation: str = ""
 

@@ -24,6 +24,8 @@ _ROUTINE_EVENTS = {"resumed", "config_changed", "host_joined", "lr_reduced"}
 
 @dataclass
 class _Outage:
+    """The time from a fault until training makes progress again."""
+
     noticed_at: float
     reached_step: int
     resumed_step: int | None = None

@@ -1,1 +1,1 @@
-"""`callbacks.flops`: the leader counts a step's operations, and the supervisor times them."""
+"""`callbacks.flops`: rank 0 counts a step's operations, and the supervisor times them."""

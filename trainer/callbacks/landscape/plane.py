@@ -14,6 +14,8 @@ _NEGLIGIBLE = 1e-10
 
 @dataclass(frozen=True)
 class Plane:
+    """Two directions in the space of the weights, a grid along them, and the path's places."""
+
     directions: Tensor
     """Two rows, each as long as the flat weights."""
     axes: Tensor

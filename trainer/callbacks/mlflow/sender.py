@@ -50,6 +50,8 @@ class Sender:
 
 
 class _MlflowRun:
+    """The MLflow run of one run directory, and how much of `metrics.jsonl` it has been sent."""
+
     def __init__(self, request: Mapping[str, Any]) -> None:
         self._directory = RunDir(request["run_dir"])
         self._client = client = RetryingClient(request["tracking_uri"])

@@ -77,7 +77,7 @@ class Profiler(Callback):
                 _stop()
                 self._send(self._profile, self._first, boundary.step)
         self._first = self._profile = None
-        # The leader must not end the run before the others have sent theirs.
+        # Rank 0 must not end the run before the others have sent theirs.
         self._group.share([0])
 
     def _new_profile(self) -> profile:

@@ -1,1 +1,1 @@
-"""`callbacks.summary`: the leader measures, and the supervisor writes TensorBoard's files."""
+"""`callbacks.summary`: rank 0 measures, and the supervisor writes TensorBoard's files."""

@@ -47,7 +47,9 @@ def kind_of(event: Event) -> EventKind:
 
 
 @dataclass
-class _File:
+class _EventFile:
+    """The index of one event file: each record's end, step and kind."""
+
     path: Path
     ends: "array[int]" = field(default_factory=lambda: array("q"))
     steps: "array[int]" = field(default_factory=lambda: array("q"))
@@ -119,7 +121,7 @@ class EventLog:
         # forget the undone steps.
         last = int(self._files[-1].path.name.split(".")[3]) if self._files else 0
         name = f"events.out.tfevents.{max(int(time.time()), last + 1):010}.train"
-        self._files.append(_File(self._directory / name))
+        self._files.append(_EventFile(self._directory / name))
         self._open = True
         self.add(Event(file_version="brain.Event:2"))
         self.add(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
@@ -137,9 +139,9 @@ class EventLog:
             self._unwritten.truncate(self._unwritten.seek(0))
 
 
-def _indexed(path: Path) -> _File:
+def _indexed(path: Path) -> _EventFile:
     """Index a file's records, and remove a torn end."""
-    found, size = _File(path), path.stat().st_size
+    found, size = _EventFile(path), path.stat().st_size
     with path.open("r+b") as file:
         for length, event in _whole_records(file, size):
             found.note(length, event.step, kind_of(event))

@@ -37,6 +37,8 @@ def graph_of(model: nn.Module, inputs: Inputs) -> GraphDef:
 
 
 class _GraphRecorder(TorchFunctionMode):
+    """Adds a node to a graph for each torch function that is called."""
+
     def __init__(self) -> None:
         super().__init__()
         self.graph = GraphDef()

@@ -1,24 +1,20 @@
 """Printing progress: the progress line, the loss monitor and the time monitor."""
 
-import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
 from trainer.callbacks.observer import Observer
+from trainer.console.progress_bar import GAP, REDRAW_SECONDS, draw_bar
 from trainer.console.screen import Screen
 from trainer.schema.callbacks.console import ProgressSpec, TimeMonitorSpec
 from trainer.state import Lap
 from trainer.wording import format_metrics
 
-_REDRAW_SECONDS = 0.25
-_SECONDS_BETWEEN_ROW_LINES = 10.0
 _MARKS_FOR_SPEED = 50
 _MOST_VALIDATION_METRICS, _MOST_TERMS = 2, 4
-_BAR_WIDTH = 12
-_GAP = "  "
 
 
 class ProgressDisplay(Observer):
@@ -34,7 +30,7 @@ class ProgressDisplay(Observer):
         self._objective = objective
         self._screen = screen
         self._clock = clock
-        self._period = _REDRAW_SECONDS if screen.interactive else spec.every.amount
+        self._period = REDRAW_SECONDS if screen.interactive else spec.every.amount
         self._marks: deque[tuple[float, int]] = deque(maxlen=_MARKS_FOR_SPEED)
         self._last_step: int | None = None
         self._validation: dict[str, str] = {}
@@ -89,58 +85,11 @@ class ProgressDisplay(Observer):
         if self._screen.interactive:
             self._draw(parts, lap.step)
         else:
-            self._screen.say(_GAP.join(parts.values()))
+            self._screen.say(GAP.join(parts.values()))
 
     def _draw(self, parts: dict[str, str], step: int) -> None:
         dispensable = (*reversed(self._terms), *self._validation, "epoch", "speed", "left", "loss")
-        _draw_bar(self._screen, step, self._last_step, parts, dispensable)
-
-
-class RowProgress:
-    """Shows the progress of `eval` and `predict`. A short job adds no line to a log."""
-
-    def __init__(self, screen: Screen, total: int) -> None:
-        self._screen = screen
-        self._total = total
-        self._done = 0
-        self._interval = _REDRAW_SECONDS if screen.interactive else _SECONDS_BETWEEN_ROW_LINES
-        self._began = time.monotonic()
-        self._due = self._began + (0 if screen.interactive else self._interval)
-
-    def advance(self, rows: int) -> None:
-        self._done, now = self._done + rows, time.monotonic()
-        if now < self._due:
-            return
-        self._due = now + self._interval
-        parts = {"rows": f"row {self._done:,}/{self._total:,}"}
-        if self._done > rows:  # the first pass is a slow one
-            left = (now - self._began) * (self._total / self._done - 1)
-            parts["left"] = f"{timedelta(seconds=round(left))} left"
-        if self._screen.interactive:
-            _draw_bar(self._screen, self._done, self._total, parts, dispensable=["left"])
-        else:
-            self._screen.say(_GAP.join(parts.values()))
-
-
-def _draw_bar(
-    screen: Screen, done: int, total: int | None, parts: dict[str, str], dispensable: Iterable[str]
-) -> None:
-    from rich.progress_bar import ProgressBar
-    from rich.table import Table
-    from rich.text import Text
-
-    room = shutil.get_terminal_size().columns - _BAR_WIDTH - len(_GAP)
-    # On a narrow terminal whole parts go, as half a number would mislead.
-    for name in dispensable:
-        if len(_GAP.join(parts.values())) > room:
-            parts.pop(name, None)
-    line = Table.grid(padding=(0, len(_GAP)))
-    line.add_column(min_width=_BAR_WIDTH)
-    line.add_row(
-        ProgressBar(total=total, completed=done, width=_BAR_WIDTH),
-        Text(_GAP.join(parts.values()), no_wrap=True, overflow="ellipsis"),
-    )
-    screen.show(line)
+        draw_bar(self._screen, step, self._last_step, parts, dispensable)
 
 
 class LossMonitor(Observer):

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from trainer.builder.comparison import comparison
 from trainer.builder.trained import Opened
-from trainer.callbacks.progress import RowProgress
 from trainer.config.output import announce, check_output
 from trainer.config.request import Request
+from trainer.console.progress_bar import RowProgress
 from trainer.console.screen import Screen
 from trainer.data import Preprocessing, Split, prepare, read_examples
 from trainer.data.cache import confidential

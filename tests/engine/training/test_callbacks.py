@@ -11,7 +11,8 @@ import pytest
 
 from tests.engine.training.launcher import PACED, SMALL, fit, interrupt, logged, start
 from tests.support import summary
-from trainer.callbacks.progress import _REDRAW_SECONDS, ProgressDisplay, TimeMonitor
+from trainer.callbacks.progress import ProgressDisplay, TimeMonitor
+from trainer.console.progress_bar import REDRAW_SECONDS
 from trainer.console.screen import Screen
 from trainer.schema.callbacks.console import ProgressSpec, TimeMonitorSpec
 from trainer.state import Lap
@@ -37,7 +38,7 @@ def lap(step, steps=10, seconds=1.0, data_seconds=0.0):
 def test_a_terminal_gets_a_live_bar_that_fits_it(columns, tmp_path):
     with start(tmp_path / "run", *ENDLESS, *PACED, **terminal(columns)) as live:
         live.reach(1)
-        time.sleep(_REDRAW_SECONDS)  # or a quick machine gets there with one drawing
+        time.sleep(REDRAW_SECONDS)  # or a quick machine gets there with one drawing
         live.reach(400)
         os.killpg(live.pid, signal.SIGINT)
         output = live.finish(128 + signal.SIGINT)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainer.callbacks import progress
+from trainer.console import progress_bar
 from trainer.data import cache
 from trainer.engine import evaluate
 from trainer.modes import apply
@@ -60,7 +60,7 @@ def test_a_late_row_that_is_not_finite_leaves_the_earlier_file(command, monkeypa
 
 def test_progress_goes_to_a_log_unless_it_is_quiet(command, monkeypatch):
     earlier = predictions(command)
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_ROW_LINES", 0)
+    monkeypatch.setattr(progress_bar, "_SECONDS_BETWEEN_ROW_LINES", 0)
     printed = command(PREDICT)
     assert printed.startswith(earlier)
     assert "row 512/5,000\n" in printed and "row 5,000/5,000" in printed

@@ -247,7 +247,7 @@ def test_a_sweep_is_ranked_only_in_a_known_direction(
     (tmp_path / ".sweep").write_text(json.dumps(marker))
     lines = [f"{name},finished,{score},{name}" for name, score in zip("abc", "213", strict=True)]
     (tmp_path / "results.csv").write_text(
-        "\n".join([f"key,status,valid/{metric},directory", *lines])
+        "\n".join([f"model,status,valid/{metric},directory", *lines])
     )
     stated = {"objective": {"metric": objective, "direction": "minimize"}} if objective else {}
     made_up(tmp_path / "a", summary={"status": "finished", **stated})

@@ -29,7 +29,9 @@ def differences(
             yield from inner or [(dotted(key), "on", "off")] * (child.default is None)
             continue
         default = default_type if name == "type" and default_type else child.dumped_default
-        default = "on" if child.nodes and default is not None else _plain(default)
+        default = _plain(default)
+        # A key such as task.loss may be a node or a word, and a word is shown as it is.
+        default = "on" if child.nodes and isinstance(default, dict) else default
         if value != default:
             shown = spelled(masked(dotted(key), value))
             yield shortened(dotted(key), 200), shown, spelled(default) if child.field else ""

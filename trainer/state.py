@@ -33,6 +33,8 @@ class Progress:
     """Whether the evaluation, decisions and log row of `step` are done."""
     skipped: list[int] = field(default_factory=list)
     """Steps whose batch was skipped as bad, and which made no update."""
+    empty_steps: int = 0
+    """How many steps had no target or weight to learn from, and so made no update."""
     loss_sum: float = 0.0
     loss_count: float = 0.0
     """Training loss since `log_every` last fell due."""

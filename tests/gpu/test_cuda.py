@@ -103,11 +103,11 @@ def test_a_run_predicts_and_resumes_on_the_cpu(home):
 
 REPLAY = """
 import pytest, torch
-from trainer.engine.cuda_graph import Replayed
+from trainer.engine.cuda_graph import CudaGraphStep
 
 def counting(syncs):
     count = torch.zeros((), device="cuda")
-    step = Replayed(lambda: float(count.add_(1)) if syncs else count.add_(1))
+    step = CudaGraphStep(lambda: float(count.add_(1)) if syncs else count.add_(1))
     for _ in range(10):
         step()
     assert count.item() == 10

@@ -42,7 +42,7 @@ class Layer(nn.Module):
 def test_a_model_is_laid_out_as_in_mindspore(cases):
     example, parallel_plan = torch.zeros(2, 16), ParallelPlan(["*.column"], ["*.row"], ["Layer"])
     meta_model = MetaModel(lambda: nn.Sequential(Layer(), Layer()), lambda model: example)
-    structure = ModelStructure(meta_model, parallel_plan, vouched=False)
+    structure = ModelStructure(meta_model, parallel_plan, builtin_plan=False)
     named = [case for case in cases if "column.weight" in case["parameters"]]
     assert len(named) == 21
     for case in named:

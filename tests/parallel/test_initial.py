@@ -40,7 +40,7 @@ def intricate():
 
 def test_one_tensor_may_be_made_from_another():
     with torch.random.fork_rng():
-        whole, made = intricate(), initial.Initial(intricate)
+        whole, made = intricate(), initial.InitialWeights(intricate)
     for name, parameter in whole.named_parameters():
         assert torch.equal(made.value(name), parameter), name
     assert torch.equal(made.model.table, whole.table)

@@ -21,11 +21,11 @@ from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
 from trainer.engine.loss_scale import scaler_for
 from trainer.engine.metrics_log import MetricsLog
+from trainer.engine.pass_context import PassContext
 from trainer.engine.replicated_sink import ReplicatedSink
 from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
-from trainer.engine.wrapping import Wrapping
 from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.logs import Row
 from trainer.state import Lap
@@ -163,7 +163,7 @@ class ReplicatedAssembly(Assembly):
         super().__init__(plan, heartbeat)
         spec, fields = plan.spec, plan.dataset.train.fields
         self.learner = Learner(plan.model, plan.optimizer, device, scaler_for(spec), spec.ema)
-        wrapping = Wrapping(plan.model, spec.precision, spec.recompute)
+        wrapping = PassContext(plan.model, spec.precision, spec.recompute)
         spike_factor = spec.fault_tolerance.spike_factor
         self._step = Step(self.learner, plan.task, fields, spike_factor, wrapping)
         self._sinks: dict[int, ReplicatedSink] = {}

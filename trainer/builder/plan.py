@@ -20,8 +20,8 @@ from trainer.engine.batch import to_device
 from trainer.engine.callback import Callback
 from trainer.engine.objective import Objective
 from trainer.engine.order import Division
+from trainer.engine.pass_context import PassContext
 from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
-from trainer.engine.wrapping import Wrapping
 from trainer.errors import Problems
 from trainer.layout.placement import Layout
 from trainer.models import advise
@@ -175,7 +175,7 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
         else:
             partition, model = None, model_for(spec, fitted, task)
             with problems.collect():
-                Wrapping(model, spec.precision, spec.recompute)  # for its check of the patterns
+                PassContext(model, spec.precision, spec.recompute)  # for its check of the patterns
             cost = try_model(model, task, dataset, spec.model.type == "custom")
         if not any(problem.subject.startswith("task") for problem in problems.found):
             with problems.collect():
@@ -215,7 +215,7 @@ def _split_model(spec: RunSpec, dataset: Dataset, task: Task) -> tuple["Partitio
     meta_model = meta_model_for(spec, dataset.preprocessing, task, batch)
     cost = try_model(meta_model.stand_in(), task, dataset, spec.model.type == "custom")
     partition = partition_for(spec, meta_model, min(spec.batch_size, len(source)))
-    Wrapping(meta_model.model, spec.precision, partition.recomputed(spec.recompute))
+    PassContext(meta_model.model, spec.precision, partition.recomputed(spec.recompute))
     return partition, cost
 
 

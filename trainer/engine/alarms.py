@@ -10,6 +10,8 @@ from trainer.schema.interval import Interval
 
 
 class Alarm(Enum):
+    """What a timer or a request asks the loop to do."""
+
     EVALUATE = "evaluate"
     LOG = "log"
     SAVE = "save"
@@ -17,6 +19,8 @@ class Alarm(Enum):
 
 
 class Alarms:
+    """Tracks the intervals that are given in seconds, and the request to stop."""
+
     def __init__(
         self,
         intervals: Mapping[Alarm, Interval | None],
@@ -27,14 +31,14 @@ class Alarms:
         self._stop_requested = stop_requested
         self._clock = clock
         self._deadlines: dict[Alarm, float] = {}
-        self.wind(frozenset(Alarm))
+        self.restart(frozenset(Alarm))
 
-    def ringing(self) -> bool:
-        """Asked at every step."""
+    def any_due(self) -> bool:
+        """Whether an alarm is due on this rank. It is asked at every step."""
         return self._stop_requested() or self._clock() >= self._earliest
 
     def agree(self, group: Group) -> frozenset[Alarm]:
-        """The alarms that ring on any rank. All ranks must call it at the same step."""
+        """Return the alarms that are due on any rank. All ranks must call it at the same step."""
         now = self._clock()
         own = [
             self._stop_requested()
@@ -45,8 +49,8 @@ class Alarms:
         votes = zip(*group.share([int(rings) for rings in own]), strict=True)
         return frozenset(alarm for alarm, vote in zip(Alarm, votes, strict=True) if any(vote))
 
-    def wind(self, handled: frozenset[Alarm]) -> None:
-        """Start the next periods. From now, so that slow work still leaves time to train."""
+    def restart(self, handled: frozenset[Alarm]) -> None:
+        """Start the next periods from now, so that slow work still leaves time to train."""
         for alarm in handled & self._periods.keys():
             self._deadlines[alarm] = self._clock() + self._periods[alarm]
         self._earliest = min(self._deadlines.values(), default=math.inf)

@@ -56,17 +56,18 @@ def load_pass(
 def to_device(
     arrays: Arrays, fields: Mapping[str, Field], length: int | None, device: torch.device | str
 ) -> dict[str, Tensor]:
+    """Copy arrays to the device, and cut the padded fields to `length`."""
     return _cut({n: torch.tensor(a, device=device) for n, a in arrays.items()}, fields, length)
 
 
 def spread_rows(examples: int, count: int) -> Integers:
-    """At most `count` rows, evenly spaced so that a sorted file is covered too."""
+    """Choose at most `count` rows, evenly spaced so that a sorted file is covered too."""
     count = min(count, examples)
     return np.arange(count) * examples // count
 
 
 def unpadded(batch: MicroBatch) -> MicroBatch:
-    """The pass without its padding, for a loss that is a mean. It cannot be traced."""
+    """Drop the padding of a pass, for a loss that is a mean. It cannot be traced."""
     real = int((batch.keys != PADDING).sum())  # a host sync
     if real in (0, len(batch.keys)):
         return batch
@@ -83,7 +84,13 @@ def sum_losses(task: Task, outputs: Outputs, batch: MicroBatch) -> LossSums:
         real = batch.keys != PADDING
         losses, counts = torch.where(real, losses, 0), counts * real
         terms = [torch.where(real, term, 0) for term in terms]
-    return LossSums(losses.sum().float(), counts.sum().float(), [t.sum().float() for t in terms])
+    counts = counts.detach() if counts.requires_grad else counts
+    return LossSums(_total(losses), _total(counts), [_total(term) for term in terms])
+
+
+def _total(values: Tensor) -> Tensor:
+    total = values.sum()
+    return total if total.dtype is torch.float32 else total.float()
 
 
 def _cut(

@@ -1,4 +1,4 @@
-"""How code in a worker takes part in the loop. Every rank makes the same calls."""
+"""The base class of callbacks that run in a worker. Every rank makes the same calls."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ class Boundary:
 
     @property
     def last(self) -> bool:
+        """Whether the loop ends here, because the run is finished or was asked to stop."""
         return self.finished or Alarm.STOP in self.alarms
 
 
@@ -35,6 +36,8 @@ class ClosingStoppedError(Exception):
 
 
 class Callback:
+    """Takes part in the training loop. A subclass overrides the hooks that it needs."""
+
     name: str
     """The key of its state in a checkpoint."""
 
@@ -43,21 +46,28 @@ class Callback:
         return None
 
     def before_sink(self, step: int) -> None:
-        """`step` is about to run."""
+        """Called before a run of steps that begins with `step`."""
 
     def before_eval(self, step: int) -> None:
-        """The weights of `step` are about to be evaluated."""
+        """Called before the weights of `step` are evaluated."""
 
     def review(self, step: int, metrics: Mapping[str, Any]) -> Stop | None:
-        """A sink has ended with `step`. `metrics` is empty unless that was evaluated.
+        """Decide whether to stop, after a sink that ended with `step`.
 
-        It may talk to other ranks, so it must change no state: a peer's death repeats it.
+        `metrics` is empty unless that step was evaluated. The hook may talk to other ranks, so it
+        must change no state: a peer's death repeats it.
         """
         return None
 
     def after_eval(self, state: dict[str, Any], metrics: Mapping[str, Any]) -> Stop | None:
-        """`state` is plain JSON, empty at first. It is saved, resumed and rolled back."""
+        """Decide whether to stop, after a scheduled evaluation.
+
+        `state` is plain JSON, empty at first. It is saved, resumed and rolled back.
+        """
         return None
 
     def after_sink(self, boundary: Boundary) -> None:
-        """Also called where a run starts or recovers, so it may see a step twice."""
+        """Called once a sink's last step has been evaluated and logged.
+
+        It is also called where a run starts or recovers, so it may see a step twice.
+        """

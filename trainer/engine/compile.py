@@ -1,4 +1,4 @@
-"""Tracing a step to one graph, and compiling it.
+"""Traces a step to one graph, and compiles it.
 
 On the CPU the graph becomes a shared library that runs with no Python in it, cached between runs.
 All use of torch's private compiler is here and in `kernels`, and is imported only on a cache miss.
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from trainer.engine.cuda_graph import Replayed
+from trainer.engine.cuda_graph import CudaGraphStep
 from trainer.engine.kernels.cache import cached_library
 from trainer.engine.kernels.native import Program
 from trainer.engine.kernels.operator_log import record_operators
@@ -42,7 +42,7 @@ class CompileError(Exception):
 
 
 def compile_step(function: Callable[[Operands], None], operands: Operands) -> Callable[[], object]:
-    """`function`, bound to `operands`. No operand changes here."""
+    """Compile `function`, and return it bound to `operands`. No operand changes here."""
     tensors, structure = tree_flatten(operands)
 
     def flat_function(*flat: Tensor) -> tuple[()]:
@@ -54,7 +54,7 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
             if operands.weights.is_cuda:
                 graph = _trace(flat_function, tensors)
                 step = torch._inductor.compile(graph, list(tensors), _CUDA_OPTIONS)
-                return Replayed(partial(step, *tensors))
+                return CudaGraphStep(partial(step, *tensors))
             operator_log = record_operators(flat_function, tree_leaves(_stand_ins(operands)))
             release_freed_memory()
             return compile_for_cpu(
@@ -67,7 +67,10 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
 def compile_for_cpu(
     function: Function, tensors: list[Tensor], halt: Tensor, operator_log: str | None
 ) -> Program:
-    """The cache knows `function` by the `operator_log` of its rehearsal, or else by its trace."""
+    """Load the library of `function` from the cache, or build it.
+
+    The cache's key is the `operator_log` of an eager call, or else the function's trace.
+    """
     graph = cache(partial(_trace, function, tensors))
 
     def build() -> bytes:
@@ -81,7 +84,7 @@ def compile_for_cpu(
 
 
 def _stand_ins(operands: Operands) -> Operands:
-    """With copies of all that a step writes."""
+    """The operands, with copies of all that a step writes."""
     return operands._replace(
         state=tree_map(torch.clone, operands.state),
         step_tables=tree_map(torch.zeros_like, operands.step_tables),
@@ -105,7 +108,7 @@ def _trace(function: Function, tensors: list[Tensor]) -> torch.fx.GraphModule:
 
 
 def _refuse_generator_use(graph: torch.fx.GraphModule) -> None:
-    """Compiled, such an operation would draw other numbers after a resume."""
+    """Raise if the graph uses torch's generator, whose draws a resume would not repeat."""
     for node in graph.graph.nodes:
         random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if random and not _is_attention_without_dropout(node):
@@ -113,7 +116,7 @@ def _refuse_generator_use(graph: torch.fx.GraphModule) -> None:
 
 
 def _is_attention_without_dropout(node: torch.fx.Node) -> bool:
-    """Attention is tagged as random whatever its dropout."""
+    """Whether it is attention that draws nothing. torch tags all attention as random."""
     names = (argument.name for argument in cast(Any, node.target)._schema.arguments)
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     return "attention" in str(node.target) and not given.get("dropout_p")

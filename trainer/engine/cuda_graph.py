@@ -1,4 +1,4 @@
-"""Replaying a compiled step as a CUDA graph: one launch in place of one for each kernel."""
+"""Replays a compiled step as a CUDA graph: one launch in place of one for each kernel."""
 
 import warnings
 from collections.abc import Callable
@@ -8,10 +8,11 @@ import torch
 _CALLS_BEFORE_CAPTURE = 3
 
 
-class Replayed:
-    """Every call is exactly one step, with the same kernels, so capturing changes no bit.
+class CudaGraphStep:
+    """Calls a step a few times, then captures it and replays the graph.
 
-    The step's tensors never move, and its cursors are among them, so one graph serves all steps.
+    Every call is exactly one step, with the same kernels, so capturing changes no bit. The step's
+    tensors never move, and its cursors are among them, so one graph serves all steps.
     """
 
     def __init__(self, step: Callable[[], object]) -> None:
@@ -30,7 +31,7 @@ class Replayed:
             self.graph.replay()
 
     def _captured(self) -> "torch.cuda.CUDAGraph | None":
-        """A capture runs nothing, so one that fails leaves the state as it was."""
+        """Capture the step, or warn and return None. A capture runs nothing, so no state moves."""
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             # Other threads may go on pinning batches and saving checkpoints.

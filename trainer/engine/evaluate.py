@@ -1,7 +1,8 @@
-"""Running a model over examples without training it."""
+"""Runs a model over examples without training it."""
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,24 @@ _ALONE = Group()
 
 
 def chunk_size(data: DataInfo) -> int:
-    """Examples in a forward pass. It follows from the data, so no metric depends on the workers."""
+    """The number of examples in a forward pass of evaluation.
+
+    It follows from the data alone, so no metric depends on the workers.
+    """
     # A token becomes far more numbers than a pixel or a cell does.
     values = sum(
         math.prod(field.shape) * (_VALUES_PER_TOKEN if field.dtype.startswith("int") else 1)
         for field in data.inputs.values()
     )
     return max(1, min(_MOST_EXAMPLES, _MOST_VALUES // max(values, 1)))
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed torch's generator for a block, and then give the caller's state back."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        seed_generator(device, seed)
+        yield
 
 
 def _chunks(data: DataInfo, examples: int) -> list[slice]:
@@ -52,15 +64,16 @@ def evaluate(
     diagnosed: bool = False,
     rows: Integers | None = None,
 ) -> dict[str, Any]:
-    """The task's metrics over a source, or some `rows`. All ranks take turns, and get the result.
+    """Compute the task's metrics over a source, or over some of its `rows`.
 
-    With `lockstep`, every rank calls `forward` equally often, as a sharded model needs.
+    The ranks take turns at chunks, and all get the result. With `lockstep`, every rank calls
+    `forward` equally often, as a sharded model needs.
     """
 
     def score(chunk: slice) -> Scores:
         batch = load(source, chunk if rows is None else rows[chunk], device)
-        seed_generator(device, chunk.start)  # for a model that samples in evaluation too
-        return score_batch(task, call(forward, task.feed(batch)), batch)
+        with seeded(device, chunk.start):  # for a model that samples in evaluation too
+            return score_batch(task, call(forward, task.feed(batch)), batch)
 
     count = len(source if rows is None else rows)
     chunks = _chunks(task.data, count)
@@ -78,12 +91,12 @@ def evaluate(
 def losses_of(
     forward: Forward, task: Task, source: Source, rows: Integers, device: torch.device
 ) -> ExampleLosses:
-    """The loss of each of some examples, on the CPU."""
+    """Compute the loss of each of some examples, and return them on the CPU."""
 
     def losses(chosen: Rows) -> ExampleLosses:
         batch = load(source, chosen, device)
-        seed_generator(device, 0)
-        return example_losses(task, call(forward, task.feed(batch)), batch)
+        with seeded(device, 0):
+            return example_losses(task, call(forward, task.feed(batch)), batch)
 
     sums, counts, _ = zip(*(losses(rows[c]) for c in _chunks(task.data, len(rows))), strict=True)
     return ExampleLosses(torch.cat(sums).cpu(), torch.cat(counts).cpu(), {})
@@ -100,7 +113,6 @@ def predict(
     for chunk in _chunks(task.data, len(next(iter(inputs.values())))):
         length = None if lengths is None else int(lengths[chunk].max(initial=1))
         arrays = {name: array[chunk] for name, array in inputs.items()}
-        seed_generator(device, chunk.start)
-        with torch.no_grad():
+        with torch.no_grad(), seeded(device, chunk.start):
             answers = task.answer(forward, to_device(arrays, task.data.inputs, length, device))
         yield answers

@@ -1,4 +1,4 @@
-"""Adding up a step's contributions over passes and ranks, with one collective."""
+"""Adds up a step's contributions over passes and ranks, with one collective."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _PRIME = 2**23 - 15
 _LARGEST_SHARED_BUCKET = 2**24
 
 
-class Note(NamedTuple):
+class RankStatus(NamedTuple):
     """What a rank tells the others along with its gradient."""
 
     wants_to_end: float
@@ -30,63 +30,67 @@ class Note(NamedTuple):
 
 
 def fingerprint(weights: Tensor) -> int:
-    """Differs whenever a single bit does."""
+    """A checksum of the weights, which differs whenever a single bit does."""
     if weights.is_cpu:  # torch's sum of integers is several times slower
         return int(weights.numpy().view(np.int32).sum(dtype=np.int32)) % _PRIME
     return int(weights.view(torch.int32).sum(dtype=torch.int32)) % _PRIME
 
 
 class Exchange(ABC):
+    """A way to add up gradients over passes and ranks."""
+
     bucket: Tensor
     """Where the step leaves a pass's contribution, and finds the total."""
 
     @abstractmethod
     def total(
         self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
-    ) -> list[Note]:
-        """Run this rank's passes and leave the total in the bucket. Returns each rank's note."""
+    ) -> list[RankStatus]:
+        """Run this rank's passes, leave the total in the bucket, and return each rank's status."""
 
 
-class AnyOrder(Exchange):
+class AllReduceExchange(Exchange):
     """Each rank adds up its own passes, and an all-reduce adds up the ranks."""
 
     def __init__(self, size: int, passes: int, ranks: int, device: torch.device) -> None:
         self._passes = passes
-        self._wire = torch.zeros(size + ranks * len(Note._fields), device=device)
-        self.bucket, self._notes = self._wire[:size], self._wire[size:].view(ranks, -1)
+        self._wire = torch.zeros(size + ranks * len(RankStatus._fields), device=device)
+        self.bucket, self._statuses = self._wire[:size], self._wire[size:].view(ranks, -1)
         self._probe = self.bucket[-1]
         self._earlier = torch.zeros(size if passes > 1 else 0, device=device)
 
     def total(
         self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
-    ) -> list[Note]:
+    ) -> list[RankStatus]:
         contribute()
         for _ in range(self._passes - 1):
             self._earlier.copy_(self.bucket)
             contribute()
             self.bucket.add_(self._earlier)
         if group.size == 1:
-            return [Note(wants_to_end, fingerprint, 0)]
+            return [RankStatus(wants_to_end, fingerprint, 0)]
         return self._sum(group, wants_to_end, fingerprint)
 
-    def _sum(self, group: Group, wants_to_end: bool, fingerprint: int) -> list[Note]:
-        self._notes.zero_()
-        self._notes[group.rank] = torch.tensor(Note(wants_to_end, fingerprint, float(self._probe)))
+    def _sum(self, group: Group, wants_to_end: bool, fingerprint: int) -> list[RankStatus]:
+        self._statuses.zero_()
+        self._statuses[group.rank] = torch.tensor(
+            RankStatus(wants_to_end, fingerprint, float(self._probe))
+        )
         group.sum(self._wire)
-        return [Note(*numbers) for numbers in self._notes.tolist()]
+        return [RankStatus(*numbers) for numbers in self._statuses.tolist()]
 
 
-class InPair(AnyOrder):
-    """For two ranks on the CPUs of one host. It gives the same bits, with no socket."""
+class SharedMemoryExchange(AllReduceExchange):
+    """Adds up two ranks on the CPUs of one host in shared memory, with an all-reduce's bits."""
 
     def __init__(self, size: int, passes: int, heartbeat: Heartbeat) -> None:
         super().__init__(size, passes, 2, torch.device("cpu"))
         self._heartbeat = heartbeat
-        self._numbers, self._note_numbers = self._wire.numpy(), self._notes.numpy()
+        self._numbers, self._status_numbers = self._wire.numpy(), self._statuses.numpy()
         self._group: Group | None = None
         self._pair: SharedMemoryPair | None = None
 
-    def _sum(self, group: Group, wants_to_end: bool, fingerprint: int) -> list[Note]:
+    def _sum(self, group: Group, wants_to_end: bool, fingerprint: int) -> list[RankStatus]:
         if group is not self._group:
             size, self._pair = len(self._wire), None
             if size <= _LARGEST_SHARED_BUCKET:
@@ -94,33 +98,33 @@ class InPair(AnyOrder):
             self._group = group
         if self._pair is None:
             return super()._sum(group, wants_to_end, fingerprint)
-        self._note_numbers[:] = 0
-        self._note_numbers[group.rank] = Note(wants_to_end, fingerprint, float(self._probe))
+        self._status_numbers[:] = 0
+        self._status_numbers[group.rank] = RankStatus(wants_to_end, fingerprint, float(self._probe))
         self._pair.sum(self._numbers)
-        return [Note(*numbers) for numbers in self._note_numbers.tolist()]
+        return [RankStatus(*numbers) for numbers in self._status_numbers.tolist()]
 
 
-class FixedOrder(Exchange):
+class OrderedExchange(Exchange):
     """Every rank gathers every micro-batch's contribution and adds them up first to last."""
 
     def __init__(self, size: int, passes: int, micro_batches: int, device: torch.device) -> None:
         self._micro_batches = micro_batches
         self._size = size
         self.bucket = torch.zeros(size, device=device)
-        self._own = torch.zeros(passes, size + len(Note._fields), device=device)
+        self._own = torch.zeros(passes, size + len(RankStatus._fields), device=device)
 
     def total(
         self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
-    ) -> list[Note]:
+    ) -> list[RankStatus]:
         size = self._size
         for row in self._own:
             contribute()
             row[:size] = self.bucket
         probe = float(self._own[:, size - 1].sum())
-        self._own[0, size:] = torch.tensor(Note(wants_to_end, fingerprint, probe))
+        self._own[0, size:] = torch.tensor(RankStatus(wants_to_end, fingerprint, probe))
         everyone = group.gather(self._own)
         first, *rest = everyone.flatten(0, 1)[: self._micro_batches, :size]
         self.bucket.copy_(first)
         for contribution in rest:
             self.bucket.add_(contribution)
-        return [Note(*numbers) for numbers in everyone[:, 0, size:].tolist()]
+        return [RankStatus(*numbers) for numbers in everyone[:, 0, size:].tolist()]

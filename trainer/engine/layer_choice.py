@@ -1,4 +1,4 @@
-"""Which layers a key's patterns name."""
+"""Finds the layers of a model that a key's patterns name."""
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -45,12 +45,16 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 def outermost(layers: Sequence[nn.Module]) -> list[nn.Module]:
+    """Those of `layers` that are inside no other of them."""
     inner = {part for layer in layers for part in layer.modules() if part is not layer}
     return [layer for layer in layers if layer not in inner]
 
 
 def _types(layer: nn.Module) -> list[str]:
-    return [kind.__name__ for kind in type(layer).__mro__ if kind not in (nn.Module, object)]
+    """The names of its classes, and their `pattern_alias`, which stored configs may use."""
+    kinds = [kind for kind in type(layer).__mro__ if kind not in (nn.Module, object)]
+    aliases = [vars(kind)["pattern_alias"] for kind in kinds if "pattern_alias" in vars(kind)]
+    return [*(kind.__name__ for kind in kinds), *aliases]
 
 
 def _called(layer: nn.Module) -> Iterator[nn.Module]:

@@ -21,7 +21,7 @@ from trainer.state import Lap, Progress
 
 @dataclass
 class Loop:
-    """Runs a state from wherever it is to the end, on one group.
+    """Trains from the state's present step to the end, on one group of workers.
 
     Whatever it raises, the state is left at a completed step, from which a new loop can go on.
     """
@@ -48,7 +48,7 @@ class Loop:
         return self.learner.state.progress
 
     def run(self) -> bool:
-        """True if the run finished, false if it was asked to stop."""
+        """Train, and return true if the run finished or false if it was asked to stop."""
         alarms: frozenset[Alarm] = frozenset()
         while True:
             if not self.progress.settled:
@@ -61,7 +61,7 @@ class Loop:
                 return False
             if boundary.last:
                 return boundary.finished
-            self.alarms.wind(alarms)
+            self.alarms.restart(alarms)
             interrupted = self._train()
             alarms = self.alarms.agree(self.group) if interrupted else frozenset()
 
@@ -79,31 +79,34 @@ class Loop:
         started, waited = time.perf_counter(), self.heartbeat.waited
         if first in self.skip:
             progress.skipped.append(first)
-            sink_result = SinkResult(losses=[[0.0, 0.0]])
+            result = SinkResult(losses=[[0.0, 0.0]])
         else:
             steps = range(first, self._next_cut(progress.step) + 1)
-            sink_result = self.sink.run(steps, len(progress.skipped), self.alarms.ringing)
-        rows = self.metrics_log.book(progress, sink_result.losses)
-        for row in rows if sink_result.scaling else ():
-            row |= sink_result.scaling[row["step"] - first]
-        if sink_result.losses:
-            progress.add_recent(sink_result.losses)
-            total, count, *_ = (sum(column) for column in zip(*sink_result.losses, strict=True))
+            idle = len(progress.skipped) + progress.empty_steps
+            result = self.sink.run(steps, idle, self.alarms.any_due)
+            progress.empty_steps += result.empty_steps
+        rows = self.metrics_log.add_steps(progress, result.losses)
+        for row in rows if result.scaling else ():
+            row |= result.scaling[row["step"] - first]
+        if result.losses:
+            progress.add_recent(result.losses)
+            total, count, *_ = (sum(column) for column in zip(*result.losses, strict=True))
             lap = Lap(
                 step=progress.step,
                 epoch=self.timeline.epoch(progress.step),
-                steps=len(sink_result.losses),
+                steps=len(result.losses),
                 loss=total / count if count else None,
                 seconds=time.perf_counter() - started,
-                data_seconds=sink_result.data_seconds,
+                data_seconds=result.data_seconds,
                 wait_seconds=self.heartbeat.waited - waited,
             )
             self.report(rows, lap)
-        if sink_result.error is not None:
-            raise sink_result.error
-        return sink_result.interrupted
+        if result.error is not None:
+            raise result.error
+        return result.interrupted
 
     def _next_cut(self, step: int) -> int:
+        """The last step of the sink that follows `step`."""
         cuts = [
             step + self.sink_size,
             self.timeline.last_step,
@@ -114,6 +117,7 @@ class Loop:
         return min(cut for cut in cuts if cut is not None)
 
     def _settle(self, alarms: frozenset[Alarm]) -> None:
+        """Evaluate, decide and log for the present step, as far as each is due."""
         progress = self.progress
         due = Alarm.EVALUATE in alarms or self.evaluations.is_due(progress.step)
         # The parts that a peer's death can break come before any change to the state.

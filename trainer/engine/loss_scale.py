@@ -17,7 +17,7 @@ Scaling = Mapping[str, Tensor]
 
 
 class LossScaler:
-    """It holds no state: the step passes that in and takes it back."""
+    """Computes the loss scale from a state that the step passes in and takes back."""
 
     def __init__(self, spec: Fp16Spec, terms: int) -> None:
         """`terms` is the number of losses in a full batch."""
@@ -50,7 +50,7 @@ class LossScaler:
         return state["overflows_in_a_row"] >= MOST_OVERFLOWS_IN_A_ROW
 
     def after(self, state: Scaling, overflow: Tensor) -> dict[str, Tensor]:
-        """The state after a step."""
+        """Return the scaler's state after a step that did or did not overflow."""
         new = {
             "skipped": state["skipped"] + overflow,
             "overflows_in_a_row": torch.where(overflow, state["overflows_in_a_row"] + 1, 0),
@@ -78,6 +78,7 @@ class LossScaler:
 
 
 def scaler_for(spec: RunSpec) -> LossScaler | None:
+    """The run's loss scaler, or None unless it trains in fp16."""
     if not isinstance(spec.precision, Fp16Spec):
         return None
     data = spec.data

@@ -1,4 +1,4 @@
-"""The rows of `metrics.jsonl`."""
+"""Makes the rows of `metrics.jsonl`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from trainer.state import Progress
 
 
 class MetricsLog:
-    """Losses are added up step by step, so no row depends on where sinks were cut."""
+    """Adds up losses step by step, so that no row depends on where sinks were cut."""
 
     def __init__(
         self,
@@ -28,8 +28,11 @@ class MetricsLog:
         self._lr = lr
         self._terms = terms
 
-    def book(self, progress: Progress, losses: Sequence[Sequence[float]]) -> list[Row]:
-        """Advance a step for each (sum, count, terms). The last row is left to `settle`."""
+    def add_steps(self, progress: Progress, losses: Sequence[Sequence[float]]) -> list[Row]:
+        """Advance `progress` by a step for each (sum, count, terms), and return the rows due.
+
+        The last step's row is left to `settle`.
+        """
         rows = []
         last = progress.step + len(losses)
         due = self._timeline.next_due(self._every, progress.step)
@@ -51,7 +54,7 @@ class MetricsLog:
     def settle(
         self, progress: Progress, metrics: Mapping[str, Any], asked: bool, closing: bool
     ) -> list[Row]:
-        """The row of the present step, if it has anything to say."""
+        """Return the row of the present step, if one is due or there are `metrics`."""
         due = asked or self._timeline.is_due(self._every, progress.step)
         # A closing row leaves the sums alone: trained further, the run logs what a long one would.
         loss = self._take_loss(progress, reset=due) if due or closing else {}

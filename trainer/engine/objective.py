@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Objective:
+    """The metric that ranks weights or runs, and which way is better."""
+
     metric: str
     higher_is_better: bool
     min_gain: float = 0.0
@@ -17,7 +19,7 @@ class Objective:
 
     @property
     def definition(self) -> str:
-        """Equal for two objectives whose scores can be compared."""
+        """A text that is equal for two objectives whose scores can be compared."""
         direction = "maximize" if self.higher_is_better else "minimize"
         return f"{direction} {self.metric} {self.meaning}".rstrip()
 
@@ -29,5 +31,6 @@ class Objective:
         return float(value if self.higher_is_better else -value)
 
     def improves(self, metrics: Mapping[str, Any], on: Mapping[str, Any]) -> bool:
+        """Whether `metrics` beat those of `on` by more than `min_gain`."""
         new, old = self.score(metrics), self.score(on)
         return new is not None and (old is None or new - old > self.min_gain)

@@ -1,4 +1,4 @@
-"""Which examples a step takes, and which of them are whose: a function of seed and position."""
+"""Which examples a step takes, and which rank gets each, as a function of seed and position."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -27,7 +27,7 @@ class Division:
 
     @classmethod
     def of(cls, batch_size: int, micro_batch_size: int | None, ranks: int, fixed: bool) -> Self:
-        """With `fixed`, the cuts between micro-batches do not depend on the number of ranks."""
+        """Divide a batch among ranks. With `fixed`, micro-batches do not depend on their number."""
         micro = min(micro_batch_size or batch_size, batch_size)
         if fixed:
             return cls(-(-batch_size // (micro * ranks)) * micro, micro)
@@ -40,7 +40,7 @@ class Division:
 
 
 def _hash(seed: int, stream: int, values: Integers) -> NDArray[np.uint64]:
-    """SplitMix64. numpy's generators would do, but their streams may change between versions."""
+    """Hash each value with SplitMix64. The streams of numpy's generators may change."""
     state = np.array([seed], dtype=np.uint64)
     for addend in (np.array([stream], dtype=np.uint64), values.astype(np.uint64)):
         state = state + addend * np.uint64(0x9E3779B97F4A7C15)
@@ -77,7 +77,7 @@ def batch_of(seed: int, timeline: Timeline, step: int) -> Integers:
 def plan_passes(
     seed: int, timeline: Timeline, division: Division, rank: int, steps: range
 ) -> tuple[Integers, Integers]:
-    """A row for each of one rank's passes: its examples, and their 32-bit keys for noise."""
+    """Return the examples of one rank's passes and their 32-bit keys for noise, a row a pass."""
     start = timeline.position(steps.start - 1)
     bounds = [start]
     while len(bounds) <= len(steps):

@@ -1,4 +1,4 @@
-"""Dropping a part's activations, and computing them again in the backward pass."""
+"""Activation checkpointing: drops a part's activations, and computes them again in backward."""
 
 import copy
 import math
@@ -14,14 +14,17 @@ Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 def preload() -> None:
-    """The first pass would import this, for seconds, in each worker and each replacement."""
+    """Import what the first pass would, so that each forked worker need not take seconds for it."""
     import torch._dynamo  # noqa: F401
 
 
 def recomputed(
     part: nn.Module, forward: Callable[..., Any], noise: PositionalNoise, /, *args: Any, **kw: Any
 ) -> Any:
-    """`forward`, which belongs to `part`. Its second run sees the first one's noise and buffers."""
+    """Call the `forward` of `part` under activation checkpointing.
+
+    Its second run sees the first one's noise and buffers.
+    """
     from torch.utils.checkpoint import checkpoint
 
     noise_before, buffers_before = copy.copy(noise), _copies(_buffers(part))
@@ -39,16 +42,16 @@ def recomputed(
     return checkpoint(run, *args, use_reentrant=False, early_stop=False)
 
 
-def stretches_of(stack: nn.Sequential) -> list[nn.Sequential]:
-    """About √n stretches of √n layers, which keeps the fewest activations at once."""
+def segments_of(stack: nn.Sequential) -> list[nn.Sequential]:
+    """Cut a stack into about √n segments of √n layers, which keeps the fewest activations."""
     length = math.ceil(math.sqrt(len(stack)))
-    stretches: list[list[nn.Module]] = []
+    segments: list[list[nn.Module]] = []
     for layer in stack:
-        # A stretch's input is kept for its second run, so it must not be overwritten.
-        if not stretches or (len(stretches[-1]) >= length and not getattr(layer, "inplace", False)):
-            stretches.append([])
-        stretches[-1].append(layer)
-    return [nn.Sequential(*layers) for layers in stretches]
+        # A segment's input is kept for its second run, so it must not be overwritten.
+        if not segments or (len(segments[-1]) >= length and not getattr(layer, "inplace", False)):
+            segments.append([])
+        segments[-1].append(layer)
+    return [nn.Sequential(*layers) for layers in segments]
 
 
 def _buffers(part: nn.Module) -> Buffers:
@@ -65,6 +68,7 @@ def _copies(buffers: Buffers) -> Buffers:
 
 @contextmanager
 def _standing_in(buffers: Sequence[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    """Put these buffers in their modules for a block."""
     real = [(owner, name, getattr(owner, name)) for owner, name, _ in buffers]
     try:
         for owner, name, buffer in buffers:

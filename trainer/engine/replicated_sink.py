@@ -9,7 +9,15 @@ from torch import Tensor
 
 from trainer.data.sources import Source
 from trainer.engine.compile import compile_step
-from trainer.engine.exchange import AnyOrder, Exchange, FixedOrder, InPair, Note, fingerprint
+from trainer.engine.evaluate import seeded
+from trainer.engine.exchange import (
+    AllReduceExchange,
+    Exchange,
+    OrderedExchange,
+    RankStatus,
+    SharedMemoryExchange,
+    fingerprint,
+)
 from trainer.engine.kernels.native import Program
 from trainer.engine.order import Division
 from trainer.engine.sink import InterruptCheck, ReplicasDifferError, Sink
@@ -42,22 +50,23 @@ class ReplicatedSink(Sink):
         passes, size = division.passes, step.bucket_size
         self._exchange: Exchange
         if fixed:
-            self._exchange = FixedOrder(size, passes, -(-batch_size // division.micro), device)
+            self._exchange = OrderedExchange(size, passes, -(-batch_size // division.micro), device)
         elif ranks == 2 and spec.parallel.nodes == 1 and device.type == "cpu":
-            self._exchange = InPair(size, passes, heartbeat)
+            self._exchange = SharedMemoryExchange(size, passes, heartbeat)
         else:
-            self._exchange = AnyOrder(size, passes, ranks, device)
+            self._exchange = AllReduceExchange(size, passes, ranks, device)
         bucket = self._exchange.bucket
         super().__init__(spec, learner, step.update, step.task, source, division, heartbeat, bucket)
         self._step = step
         self._compares = ranks > 1 and spec.fault_tolerance.repair
-        self._notes: list[Note] = []
+        self._statuses: list[RankStatus] = []
         self._fusable = ranks == passes == 1 and not fixed
         self._repeats = self._fusable and len(source.buckets) == 1
         self._passes: dict[int | None, Call] = {}
         self.run_eagerly()
 
     def run_eagerly(self) -> None:
+        """Take the next steps without compiling."""
         self.compiled = False
         step = self._step
         # In halves even on its own, so that an error in the model is known to have torn nothing.
@@ -73,17 +82,16 @@ class ReplicatedSink(Sink):
         self.compiled = True
 
     def gradients(self, step: int) -> dict[str, Tensor]:
-        """This rank takes the whole batch, eagerly, and needs no other."""
+        """Compute a step's gradient eagerly, from the whole batch and with no other rank."""
         learner = self._step.learner
         alone = Division(self._timeline.batch_size, self.division.micro)
         total, count = torch.zeros_like(learner.weights), 0.0
-        with torch.random.fork_rng([learner.device] if learner.device.type == "cuda" else []):
-            for batch in self._load_passes(step, alone, rank=0):
-                seed_generator(learner.device, int(batch.keys[0]))
+        for batch in self._load_passes(step, alone, rank=0):
+            with seeded(learner.device, int(batch.keys[0])):
                 part = self._step.trial(batch)
-                total += part.gradient
-                count += float(part.weight)
-                self._heartbeat.ticks += 1
+            total += part.gradient
+            count += float(part.counted)
+            self._heartbeat.ticks += 1
         return learner.by_name(total / (count or 1))
 
     def _bind(
@@ -112,18 +120,21 @@ class ReplicatedSink(Sink):
         return done, wants_to_end()
 
     def _step_in_halves(self, run_pass: Call, apply: Call, wants_to_end: InterruptCheck) -> bool:
+        """Add up the gradient, then update. Returns whether any rank wants to end."""
         own = fingerprint(self.operands.weights) if self._compares else 0
-        self._notes = self._exchange.total(run_pass, self._group, wants_to_end(), own)
+        self._statuses = self._exchange.total(run_pass, self._group, wants_to_end(), own)
         # Caught now, a corrupt rank cannot leave its gradient in the others and then die unseen.
-        if any(note.fingerprint != own for note in self._notes):
-            raise ReplicasDifferError([int(note.fingerprint) for note in self._notes])
+        if any(status.fingerprint != own for status in self._statuses):
+            raise ReplicasDifferError([int(status.fingerprint) for status in self._statuses])
         self._updating = True
         apply()
         self._updating = False
-        return any(note.wants_to_end for note in self._notes)
+        return any(status.wants_to_end for status in self._statuses)
 
     def _culprit(self) -> int | None:
         if self._group.size == 1:
             return 0
-        ranks = [rank for rank, note in enumerate(self._notes) if not math.isfinite(note.probe)]
+        ranks = [
+            rank for rank, status in enumerate(self._statuses) if not math.isfinite(status.probe)
+        ]
         return ranks[0] if len(ranks) == 1 else None

@@ -4,6 +4,7 @@ A traced step, or one on a GPU, cannot branch, so it selects. An eager step on t
 plain numbers spare it dozens of small operators. Both round as float32, and so give the same bits.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ _Tree = TypeVar("_Tree")
 
 
 class Scalars:
-    """Single numbers as tensors."""
+    """Works on single numbers as tensors, so it can be traced and never waits for a GPU."""
 
     def read(self, tensor: Tensor) -> Scalar:
         return tensor
@@ -34,12 +35,23 @@ class Scalars:
     def isfinite(self, value: Scalar) -> Scalar:
         return value.isfinite()
 
-    def once(
-        self, verdict: Scalar, scale: Tensor, numbers: Tensor
-    ) -> tuple[Scalar, Tensor, Sequence[Tensor]]:
-        """Stack them, so that the compiler works them out once and not for each weight."""
-        verdict, scale, *each = torch.cat([torch.stack([verdict, scale]), numbers]).unbind()
-        return verdict, scale, each
+    def add(self, cursor: Tensor, value: Scalar) -> None:
+        cursor.add_(value)
+
+    def spliced_row(self, table: Tensor, first: Tensor, second: Tensor, columns: int) -> Tensor:
+        """The first `columns` of the row at one cursor, and then the rest of that at another."""
+        return torch.cat([row_at(table, first)[:columns], row_at(table, second)[columns:]])
+
+    def materialize(
+        self, verdict: Scalar, updates: Scalar, scale: Tensor, numbers: Tensor
+    ) -> tuple[Scalar, Scalar, Tensor, Sequence[Tensor]]:
+        """Return the arguments, with `numbers` unbound.
+
+        They pass through one vector, so that the compiler computes them once, not for each weight.
+        """
+        stacked = torch.stack([verdict, updates.float(), scale])
+        verdict, updates, scale, *each = torch.cat([stacked, numbers]).unbind()
+        return verdict, updates > 0, scale, each
 
     def change_if(self, condition: Scalar, tensors: _Tree, change: Callable[[_Tree], None]) -> None:
         """Let `change` work on `tensors` in place, if the condition holds."""
@@ -55,10 +67,11 @@ class Scalars:
 
 
 class _HostScalars(Scalars):
-    """Single numbers as numpy scalars."""
+    """Works on single numbers as numpy scalars."""
 
     def read(self, tensor: Tensor) -> Scalar:
-        return tensor.numpy()[()]
+        value = tensor.item()
+        return np.bool_(value) if isinstance(value, bool) else np.float32(value)
 
     def write(self, tensor: Tensor, value: Scalar) -> None:
         tensor.numpy()[()] = value
@@ -67,12 +80,21 @@ class _HostScalars(Scalars):
         return np.float32(yes if condition else no)
 
     def isfinite(self, value: Scalar) -> Scalar:
-        return np.isfinite(value)
+        return np.bool_(math.isfinite(value))
 
-    def once(
-        self, verdict: Scalar, scale: Tensor, numbers: Tensor
-    ) -> tuple[Scalar, Tensor, Sequence[Tensor]]:
-        return verdict, scale, numbers.unbind()
+    def add(self, cursor: Tensor, value: Scalar) -> None:
+        cursor.numpy()[0] += value
+
+    def spliced_row(self, table: Tensor, first: Tensor, second: Tensor, columns: int) -> Tensor:
+        at = int(first)
+        return (
+            table[at] if at == int(second) else super().spliced_row(table, first, second, columns)
+        )
+
+    def materialize(
+        self, verdict: Scalar, updates: Scalar, scale: Tensor, numbers: Tensor
+    ) -> tuple[Scalar, Scalar, Tensor, Sequence[Tensor]]:
+        return verdict, updates, scale, numbers.unbind()
 
     def change_if(self, condition: Scalar, tensors: _Tree, change: Callable[[_Tree], None]) -> None:
         if condition:
@@ -81,11 +103,17 @@ class _HostScalars(Scalars):
     def append(self, table: Tensor, cursor: Tensor, row: Sequence[Scalar]) -> None:
         at = cursor.numpy()
         table.numpy()[at[0]] = row
-        at += 1
+        at[0] += 1
 
 
 _AS_TENSORS, _ON_HOST = Scalars(), _HostScalars()
 
 
 def scalars_for(tensor: Tensor) -> Scalars:
+    """Plain numbers if `tensor` can be read at no cost, or else tensors."""
     return _ON_HOST if is_readable(tensor) else _AS_TENSORS
+
+
+def row_at(table: Tensor, cursor: Tensor) -> Tensor:
+    """The row of `table` that a cursor of one element points at. It can be traced."""
+    return table[int(cursor)] if is_readable(cursor) else table.index_select(0, cursor)[0]

@@ -1,4 +1,4 @@
-"""Finding corruption in tensors that no other rank has a copy of."""
+"""Finds corruption in tensors that no other rank has a copy of."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ class ShardCorruptedError(Exception):
 
 
 class ShardChecksum:
-    """Sums of tensors that only an update or a restore may change."""
+    """Keeps a checksum of each of some tensors that only an update or a restore may change."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._tensors = list(tensors)
@@ -29,7 +29,7 @@ class ShardChecksum:
 
 
 def word_sum(tensor: Tensor) -> Tensor:
-    """Differs whenever a single bit does. It is taken where the tensor is."""
+    """A checksum of a tensor, on its own device, which differs whenever a single bit does."""
     words = tensor.detach().reshape(-1)
     return words.view(torch.uint8 if tensor.element_size() % 4 else torch.int32).sum(
         dtype=torch.int32

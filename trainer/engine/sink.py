@@ -1,4 +1,4 @@
-"""The dataset sink: many steps for one round trip to the host.
+"""The sink: a run of steps with one round trip to the host, after MindSpore's dataset sink.
 
 A sink calls the same step over and over, which is why its size changes no bit.
 """
@@ -69,6 +69,11 @@ class SinkResult:
     error: Exception | None = None
     data_seconds: float = 0.0
 
+    @property
+    def empty_steps(self) -> int:
+        """How many of the completed steps had nothing to learn from."""
+        return sum(step[1] == 0 for step in self.losses)
+
 
 class Sink(ABC):
     """Feeds a run of steps and reads back their results. A subclass takes the steps."""
@@ -103,9 +108,8 @@ class Sink(ABC):
             bucket=bucket,
         )
         # On the CPU a bad step can be seen for free; on a GPU that would stall the queue.
-        self._peek = (
-            self.operands.step_tables.verdict.numpy() if device.type == "cpu" else np.zeros(())
-        )
+        verdict = self.operands.step_tables.verdict
+        self._verdict = verdict.numpy() if verdict.is_cpu else np.zeros(())
         self._updating = False
         self._next_pass = 0
 
@@ -120,41 +124,35 @@ class Sink(ABC):
     def run(self, steps: range, skipped: int, wants_to_end: InterruptCheck) -> SinkResult:
         """Run `steps`, or the first of them: fewer if any rank wants to end, or a step fails.
 
-        `skipped` is the number of earlier steps whose batch was passed over.
+        `skipped` is the number of earlier steps whose batch was skipped as bad, or was empty.
         """
         started = time.perf_counter()
         block = self.feed.load(steps.start)
-        sink_result = SinkResult(data_seconds=time.perf_counter() - started)
+        result = SinkResult(data_seconds=time.perf_counter() - started)
         steps = range(steps.start, min(steps.stop, block.stop))
         on, update, done = self.operands, self._update, 0
         update.prepare(on.state, on.step_tables, steps, skipped, self._schedule)
         self._next_pass = (steps.start - block.start) * self.division.passes
         on.pass_cursor.fill_(self._next_pass)
         try:
-            while done < len(steps) and not (sink_result.interrupted or self._peek):
-                taken, sink_result.interrupted = self._advance(steps[done:], wants_to_end)
+            while done < len(steps) and not (result.interrupted or self._verdict):
+                taken, result.interrupted = self._advance(steps[done:], wants_to_end)
                 done += taken
                 self._heartbeat.ticks += 1
         except Exception as error:
             if self._updating:
                 raise TornStateError(str(error)) from error
-            sink_result.error = error
-        sink_result.losses, sink_result.norms, sink_result.scaling, verdict = update.outcome(
-            on.step_tables, done
-        )
+            result.error = error
+        result.losses, result.norms, result.scaling, verdict = update.outcome(on.step_tables, done)
         if verdict is Verdict.OVERFLOWING and update.scaler:
-            sink_result.error = RunError(
-                update.scaler.explain_exhaustion(steps[len(sink_result.losses)])
-            )
+            result.error = RunError(update.scaler.explain_exhaustion(steps[len(result.losses)]))
         elif verdict:
-            sink_result.error = BadStepError(
-                steps[len(sink_result.losses)], verdict, self._culprit()
-            )
-        return sink_result
+            result.error = BadStepError(steps[len(result.losses)], verdict, self._culprit())
+        return result
 
     @abstractmethod
     def gradients(self, step: int) -> dict[str, Tensor]:
-        """The mean loss's gradient for the batch of `step`, unclipped. It changes no state."""
+        """Compute the unclipped gradient of the mean loss of a step's batch, changing no state."""
 
     @abstractmethod
     def _advance(self, steps: range, wants_to_end: InterruptCheck) -> tuple[int, bool]:
@@ -165,7 +163,7 @@ class Sink(ABC):
         """The rank whose own contribution made the last step bad, if it was just one."""
 
     def _length_of(self, step: int) -> int | None:
-        """What a step's padding is cut to: by its longest example, so alike on every rank."""
+        """The length that a step's batch is cut to. It goes by the whole batch, so ranks agree."""
         if len(buckets := self._source.buckets) == 1:
             return buckets[0]
         return self._source.bucket_of(batch_of(self._seed, self._timeline, step))

@@ -13,8 +13,9 @@ from torch.func import functional_call
 
 from trainer.engine.batch import MicroBatch, gather, sum_losses, unpadded
 from trainer.engine.learner import Learner
-from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of, row_at
-from trainer.engine.wrapping import Wrapping
+from trainer.engine.pass_context import PassContext
+from trainer.engine.scalars import row_at, scalars_for
+from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of
 from trainer.runtime.calling import call
 from trainer.runtime.device import is_readable
 from trainer.signature import Field
@@ -50,21 +51,27 @@ class Operands(NamedTuple):
 
 
 class Step:
+    """The forward pass, backward pass and update of a whole model.
+
+    One worker with one pass calls `whole` if compiled, or else `hold` and `apply_held`. Otherwise
+    it calls `contribute` for each pass, adds up the buckets, and calls `apply`.
+    """
+
     def __init__(
         self,
         learner: Learner,
         task: Task,
         fields: Mapping[str, Field],
         spike_factor: float | None,
-        wrapping: Wrapping | None = None,
+        pass_context: PassContext | None = None,
     ) -> None:
         self.learner = learner
         self.task = task
         self._fields = fields
         self.update = Update(learner.optimizer, spike_factor, learner.scaler, learner.ema)
-        self._wrapping = wrapping or Wrapping(learner.model)
+        self._pass_context = pass_context or PassContext(learner.model)
         self._held: list[Contribution] = []
-        self._holder = _Holder(learner.model)
+        self._holder = _BothPasses(learner.model)
         self._parameters: dict[str, Tensor] = {
             name: p for name, p in learner.model.named_parameters() if p.requires_grad
         }
@@ -73,7 +80,7 @@ class Step:
         self.bucket_size = sum(self._bucket_parts)
 
     def whole(self, on: Operands, length: int | None = None) -> None:
-        """A step of one pass on one worker."""
+        """Take a step of one pass on one worker."""
         self._update(on, self._next_contribution(on, length))
 
     def contribute(self, on: Operands, length: int | None = None) -> None:
@@ -81,7 +88,7 @@ class Step:
         part, scaler = self._next_contribution(on, length), self.learner.scaler
         may_overflow = scaler and scaler.spec.drop_overflow_update
         probe = part.loss if may_overflow else part.gradient.sum() + part.loss
-        pieces = [part.gradient, *part.buffer_changes, part.loss, part.weight, *part.terms, probe]
+        pieces = [part.gradient, *part.buffer_changes, part.loss, part.counted, *part.terms, probe]
         on.bucket.copy_(torch.cat([piece.reshape(-1) for piece in pieces]))
 
     def apply(self, on: Operands) -> None:
@@ -91,14 +98,15 @@ class Step:
         self._update(on, Contribution(gradient, changes, loss, count, terms))
 
     def hold(self, on: Operands, length: int | None = None) -> None:
-        """The first half of `whole`, which changes no state. It cannot be traced."""
+        """Run the first half of `whole`, which changes no state. It cannot be traced."""
         self._held.append(self._next_contribution(on, length))
 
     def apply_held(self, on: Operands) -> None:
+        """Run the second half of `whole`."""
         self._update(on, self._held.pop())
 
     def trial(self, batch: MicroBatch) -> Contribution:
-        """An eager pass at the present weights, which changes no state. No loss scale is in it."""
+        """Run an eager pass that changes no state. Its gradient has no loss scale in it."""
         learner = self.learner
         one = torch.ones((), device=learner.device)
         part = self._contribution(learner.update_state, learner.constants, batch, one)
@@ -112,8 +120,7 @@ class Step:
         rows, keys = row_at(on.rows, on.pass_cursor), row_at(on.keys, on.pass_cursor)
         batch = MicroBatch(gather(on.tables, rows, self._fields, length), keys)
         part = self._contribution(on.state, on.constants, batch, on.injected_factor)
-        cursor = on.pass_cursor.numpy() if is_readable(on.pass_cursor) else on.pass_cursor
-        cursor += 1
+        scalars_for(on.pass_cursor).add(on.pass_cursor, 1)
         return part
 
     def _contribution(
@@ -130,27 +137,29 @@ class Step:
             swapped = leaves | buffers | constants
 
         def both_passes() -> Contribution:
-            with self._wrapping.forward_pass(batch.keys):
+            with self._pass_context.forward_pass(batch.keys):
                 outputs = call(self.learner.model, task.feed(batch.fields))
             loss, count, terms = sum_losses(task, outputs, batch)
             scaled = loss if is_readable(factor) and factor.item() == 1 else loss * factor
             if scaler:
                 # An injected fault shows in the loss too, or it would pass for an overflow.
                 loss, scaled = scaled, scaled * scaler.factor(state.scaling)
+            if not scaled.requires_grad and not count:  # a task's plain zeros for an empty pass
+                scaled = scaled.detach().requires_grad_()
             gradients = torch.autograd.grad(scaled, list(leaves.values()), materialize_grads=True)
             changes = [change_of(old, buffers[name]) * count for name, old in state.buffers.items()]
             gradient = torch.cat([gradient.flatten() for gradient in gradients])
             return Contribution(gradient, changes, loss.detach(), count, terms)
 
         tensors = {f"model.{name}": tensor for name, tensor in swapped.items()}
-        with self._wrapping.installed():
+        with self._pass_context.installed():
             if not tensors:
                 return both_passes()
             part: Contribution = functional_call(self._holder, tensors, both_passes)
         return part
 
 
-class _Holder(nn.Module):
+class _BothPasses(nn.Module):
     """Keeps `functional_call`'s tensors in the model for the backward pass, which may recompute."""
 
     def __init__(self, model: nn.Module) -> None:

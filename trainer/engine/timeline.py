@@ -1,4 +1,4 @@
-"""How steps, epochs and positions relate."""
+"""Converts between steps, epochs and positions in the stream of examples."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -11,6 +11,8 @@ OPEN_ENDED_EPOCHS = 1000
 
 @dataclass(frozen=True)
 class Timeline:
+    """The length of a run, and where each of its steps and epochs ends."""
+
     examples: int
     """In the training split."""
     batch_size: int
@@ -20,6 +22,7 @@ class Timeline:
     """A point that the run has reached. Before it, the batch size may have been another."""
 
     def from_here(self, step: int, position: int) -> Self:
+        """The same run, counted on from a step that it has reached."""
         return replace(self, origin_step=step, origin_position=position)
 
     @property

@@ -16,7 +16,6 @@ from trainer.engine.loss_scale import LOGGED, LossScaler
 from trainer.engine.scalars import Scalar, Scalars, scalars_for
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Schedule
-from trainer.runtime.device import is_readable
 from trainer.schema.precision import EmaSpec
 
 _TYPICAL_LOSS_RATE = 0.05
@@ -24,12 +23,17 @@ _RESULTS = ("loss", "count", "verdict", "norm")
 
 
 class Verdict(IntEnum):
+    """Whether a step may be applied, or else what is wrong with it."""
+
     GOOD = 0
-    """The step counts. After an overflow it does so with no update."""
+    """The step counts. After an overflow, or with an empty batch, it does so with no update."""
     NONFINITE = 1
     SPIKE = 2
     OVERFLOWING = 3
     """One overflow in a row too many."""
+
+
+_GOOD = Verdict.GOOD.value
 
 
 class Contribution(NamedTuple):
@@ -38,9 +42,9 @@ class Contribution(NamedTuple):
     gradient: Tensor
     """Of the loss times the scaler's factor, if there is a scaler."""
     buffer_changes: list[Tensor]
-    """Each times `weight`, so that buffers move by the mean over passes and ranks."""
+    """Each times `counted`, so that buffers move by the mean over passes and ranks."""
     loss: Tensor
-    weight: Tensor
+    counted: Tensor
     """The count of what the loss is summed over."""
     terms: Sequence[Tensor] = ()
     """Further sums, which are only logged."""
@@ -68,7 +72,7 @@ class StepTables(NamedTuple):
     """Per step, the optimizer's scalars."""
     step_cursor: Tensor
     update_cursor: Tensor
-    """With a loss scale, it falls behind `step_cursor` at each overflow."""
+    """It falls behind `step_cursor` at each step that makes no update."""
     verdict: Tensor
     """Once it is not `GOOD` it stays so, and further steps change no state."""
     results: Tensor
@@ -92,6 +96,7 @@ def new_update_state(
     scaler: LossScaler | None,
     ema: EmaSpec,
 ) -> UpdateState:
+    """The state before the first update. It shares `weights` and `buffers`."""
     device, averages = weights.device, ema.decay is not None
     updates = torch.tensor(0, device=device)
     return UpdateState(
@@ -108,6 +113,8 @@ def new_update_state(
 
 
 class Update:
+    """Checks a step for faults, and applies the optimizer, the loss scale and the average."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -122,6 +129,7 @@ class Update:
         self._first_term = len(_RESULTS) + (len(LOGGED) if scaler else 0)
 
     def new_step_tables(self, steps: int, device: torch.device, terms: int = 0) -> StepTables:
+        """Allocate the tables for sinks of at most `steps`, with so many logged `terms`."""
         return StepTables(
             numbers=torch.zeros(steps, len(self.optimizer.numbers(1, 1.0)), device=device),
             step_cursor=torch.zeros(1, dtype=torch.int64, device=device),
@@ -138,17 +146,20 @@ class Update:
         skipped: int,
         schedule: Schedule,
     ) -> None:
-        """Before a sink. `skipped` is the number of earlier steps whose batch was passed over."""
+        """Fill the tables for a sink of these steps.
+
+        `skipped` is the number of earlier steps whose batch was skipped as bad, or was empty.
+        """
         if self.scaler:
             skipped += int(state.scaling["skipped"])
-            step_tables.update_cursor.zero_()
         table = np.array([self.optimizer.numbers(step - skipped, schedule(step)) for step in steps])
         step_tables.numbers[: len(steps)] = torch.from_numpy(table)
         step_tables.step_cursor.zero_()
+        step_tables.update_cursor.zero_()
         step_tables.verdict.zero_()
 
     def outcome(self, step_tables: StepTables, steps: int) -> UpdateResults:
-        """After a sink of so many calls of `apply`."""
+        """Read back the results of a sink that called `apply` so many times."""
         rows = step_tables.results[:steps].tolist()  # a host sync
         if verdict := Verdict(int(step_tables.verdict)):
             rows = [row for row in rows if row[2] == Verdict.GOOD]
@@ -173,24 +184,26 @@ class Update:
         For a slice of the gradient, `squares` is the squared norm of the whole.
         """
         on, scaler = scalars_for(total.loss), self.scaler
-        divisor = total.weight * scaler.factor(state.scaling) if scaler else total.weight
+        divisor = total.counted * scaler.factor(state.scaling) if scaler else total.counted
         norm = (total.gradient.square().sum() if squares is None else squares).sqrt() / divisor
-        summed, count, size = on.read(total.loss), on.read(total.weight), on.read(norm)
+        summed, count, size = on.read(total.loss), on.read(total.counted), on.read(norm)
         # A batch with no target has nothing to learn from, and is no fault.
         empty = (count == 0) & (summed == 0)
         loss = summed / on.where(empty, 1, count)
         overflow = ~on.isfinite(size) & ~empty
         verdict = self._judge(on, state, step_tables, loss, overflow)
-        verdict, scale, numbers = on.once(
-            verdict, self.optimizer.clipping(norm) / divisor, self._numbers(step_tables)
+        tried = (verdict == _GOOD) & ~empty
+        # A step with no update moves the schedule on, but not the bias correction.
+        cursors = step_tables.step_cursor, step_tables.update_cursor
+        row = on.spliced_row(step_tables.numbers, *cursors, self.optimizer.scheduled)
+        verdict, updates, scale, numbers = on.materialize(
+            verdict, tried & ~overflow, self.optimizer.clipping(norm) / divisor, row
         )
-        good = verdict == Verdict.GOOD.value
-        updates = good & ~empty
 
         def move(state: UpdateState) -> None:
             self.optimizer.update(state.weights, total.gradient * scale, state.slots, numbers)
             for buffer, change in zip(state.buffers.values(), total.buffer_changes, strict=True):
-                buffer.copy_(_moved(buffer, change / total.weight))
+                buffer.copy_(_moved(buffer, change / total.counted))
             self._average(state)
             typical = on.read(state.typical_loss)
             drift = (loss - typical) * _TYPICAL_LOSS_RATE
@@ -199,11 +212,10 @@ class Update:
         logged: list[Tensor] = []
         if scaler:
             scaling = scaler.after(state.scaling, torch.as_tensor(overflow))
-            on.change_if(updates, state.scaling, lambda old: _assign(old, scaling))
-            logged = scaler.logged(state.scaling)
-            step_tables.update_cursor.add_(torch.as_tensor(good & ~overflow))
-            updates = updates & ~overflow
-        on.change_if(updates, state._replace(scaling={}), move)
+            on.change_if(tried, state.scaling, lambda old: _assign(old, scaling))
+            logged, state = scaler.logged(state.scaling), state._replace(scaling={})
+        on.change_if(updates, state, move)
+        on.add(step_tables.update_cursor, updates)
         results = [summed, count, verdict, size, *map(on.read, (*logged, *total.terms))]
         on.append(step_tables.results, step_tables.step_cursor, results)
         on.write(step_tables.verdict, verdict)
@@ -228,18 +240,7 @@ class Update:
         else:
             broken = broken | overflow
         verdict = on.where(broken, Verdict.NONFINITE.value, verdict)
-        return on.where(earlier == Verdict.GOOD.value, verdict, earlier)
-
-    def _numbers(self, step_tables: StepTables) -> Tensor:
-        by_step = row_at(step_tables.numbers, step_tables.step_cursor)
-        if not self.scaler:
-            return by_step
-        # An overflow moves the schedule on, but not the bias correction.
-        by_update, split = (
-            row_at(step_tables.numbers, step_tables.update_cursor),
-            self.optimizer.scheduled,
-        )
-        return torch.cat([by_step[:split], by_update[split:]])
+        return on.where(earlier == _GOOD, verdict, earlier)
 
     def _average(self, state: UpdateState) -> None:
         """Move the running average towards weights and buffers that have just been updated."""
@@ -255,19 +256,17 @@ class Update:
 
 
 def scaling_row(scale: float, skipped: float) -> dict[str, float]:
+    """The loss scale's entries in a row of the log."""
     return dict(zip(LOGGED, (scale, int(skipped)), strict=True))
 
 
-def row_at(table: Tensor, cursor: Tensor) -> Tensor:
-    return table[int(cursor)] if is_readable(cursor) else table.index_select(0, cursor)[0]
-
-
 def change_of(before: Tensor, after: Tensor) -> Tensor:
-    """Of a buffer. A mask may be boolean, or hold infinities."""
+    """How far a buffer has moved, as float32. A mask may be boolean, or hold infinities."""
     return torch.where(after == before, 0, after.float() - before.float())
 
 
 def _moved(buffer: Tensor, change: Tensor) -> Tensor:
+    """A buffer plus a change, which is rounded for a buffer of integers."""
     change = change if buffer.is_floating_point() else change.round()
     return buffer + change.view(buffer.shape).to(buffer.dtype)
 

@@ -1,8 +1,9 @@
-"""Networks. Each is a plain `nn.Module` from one batch of inputs to one of outputs.
+"""Builds a run's network, a plain `nn.Module`, from its spec and the data's signature.
 
-The module named after a `model.type` has
+A model is a node in `schema/model/` and the module here that is named after its `model.type`.
+That module has `build(spec, signature, blueprint) -> nn.Module`, which reads no file. It may have
 
-- `build(spec, signature, blueprint) -> nn.Module`, which reads no file, and may have
+- `ANY_DATA = True`, if it copes with data that has no target or several inputs;
 - `design(spec, signature) -> dict`: the blueprint, plain JSON. It is made once for a new run and
   saved with it, for what `auto` sizes came to, or a pretrained model's own config;
 - `advise(spec, signature) -> Advice`;
@@ -24,42 +25,71 @@ from trainer.errors import Problems, did_you_mean, refuse
 from trainer.layout.parallel_plan import ParallelPlan
 from trainer.models.image_input import take_images
 from trainer.schema.model import ModelSpec
-from trainer.signature import Advice, ImageInputs, Signature
+from trainer.signature import Advice, ArrayInputs, ImageInputs, Signature, TableInputs, TokenInputs
 
 MAX_PARAMETERS = 2**31
 
 Blueprint = dict[str, Any]
 
 
-def maker_of(spec: ModelSpec) -> ModuleType:
+def module_of(spec: ModelSpec) -> ModuleType:
+    """The module that implements this type of model."""
     return import_module(f"{__name__}.{spec.type}")
 
 
+def _module_for(spec: ModelSpec, signature: Signature) -> ModuleType:
+    """The model's module. Refuses data that the model cannot be built for."""
+    module = module_of(spec)
+    if getattr(module, "ANY_DATA", False):
+        return module
+    if not has_one_input(signature):
+        raise refuse(
+            "model.type",
+            f"{spec.type} takes one input, and these examples have several. Name a model of your "
+            "own in model._target_: its forward gets the fields that it names.",
+        )
+    if signature.task == "none":
+        raise refuse(
+            "model.type",
+            f"{spec.type} predicts a label, and this data has none. Set data.label, or name a "
+            "model of your own in model._target_, with task=from_model or task._target_.",
+        )
+    return module
+
+
+def has_one_input(signature: Signature) -> bool:
+    return isinstance(signature.inputs, ArrayInputs | TableInputs | ImageInputs | TokenInputs)
+
+
 def design_model(spec: ModelSpec, signature: Signature) -> Blueprint:
-    design = getattr(maker_of(spec), "design", None)
+    """Make a new run's blueprint: what the model needs besides its spec to be built again."""
+    design = getattr(_module_for(spec, signature), "design", None)
     return design(spec, signature) if design else {}
 
 
 def advise(spec: ModelSpec, signature: Signature) -> Advice:
-    advice = getattr(maker_of(spec), "advise", None)
+    """The training settings that the model recommends for this data."""
+    advice = getattr(_module_for(spec, signature), "advise", None)
     return advice(spec, signature) if advice else Advice()
 
 
 def parallel_plan_of(spec: ModelSpec) -> ParallelPlan:
-    parallel_plan = getattr(maker_of(spec), "parallel_plan", None)
+    """Where the model says that tensor parallelism and a pipeline may divide it."""
+    parallel_plan = getattr(module_of(spec), "parallel_plan", None)
     return parallel_plan(spec) if parallel_plan else ParallelPlan()
 
 
 def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:
-    if load := getattr(maker_of(spec), "load_pretrained", None):
+    """Load the model's pretrained weights, if it has any."""
+    if load := getattr(module_of(spec), "load_pretrained", None):
         load(model, spec)
 
 
 def build_model(
     spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int
 ) -> nn.Module:
-    """A model on the CPU, whose initial weights depend only on the arguments."""
-    build, size = maker_of(spec).build, 0
+    """Build a model for one worker, on the CPU. Its weights depend only on the arguments."""
+    build, size = _module_for(spec, signature).build, 0
     # A model that computes with values while it is built cannot be sized without its memory.
     with torch.device("meta"), contextlib.suppress(RuntimeError):
         size = sum(
@@ -77,10 +107,10 @@ def build_model(
 def construct_model(
     spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int
 ) -> nn.Module:
-    """Of any size, on the default device."""
+    """Build a model of any size, on the default device, and freeze what `model.freeze` names."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model: nn.Module = maker_of(spec).build(spec, signature, blueprint)
+        model: nn.Module = _module_for(spec, signature).build(spec, signature, blueprint)
     if isinstance(signature.inputs, ImageInputs):
         take_images(model, signature.inputs)
     _freeze(model, spec.freeze)

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from trainer.errors import InputError
-from trainer.models import Blueprint, construct_model, design_model, maker_of
+from trainer.models import Blueprint, construct_model, design_model, module_of
 from trainer.schema.model import ModelSpec
 from trainer.signature import Block, Signature, TableInputs, TokenInputs
 
@@ -19,8 +19,12 @@ Axes = dict[tuple[str, int], list[Hashable]]
 def axes_of(
     spec: ModelSpec, signature: Signature, blueprint: Blueprint, role: Role, names: list[Hashable]
 ) -> Axes:
-    """The axes with an index for each of `names`. None are found if their size is hard-coded."""
-    if role == "columns" and (own := getattr(maker_of(spec), "column_axes", None)):
+    """Find the axes that have an index for each of `names`.
+
+    The model is built with one more of them, to see what grows. An axis of hard-coded size is not
+    found.
+    """
+    if role == "columns" and (own := getattr(module_of(spec), "column_axes", None)):
         axes: Axes = own(signature, blueprint, names)
         return axes
     try:

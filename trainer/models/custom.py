@@ -1,13 +1,16 @@
-"""A third-party model."""
+"""A model of the user's own, named by `model._target_`."""
 
 import math
 from typing import Any
 
 from torch import nn
 
+from trainer.models import has_one_input
 from trainer.plugins import Plugin
 from trainer.schema.model.custom import CustomModelSpec
 from trainer.signature import ImageInputs, Signature, TokenInputs
+
+ANY_DATA = True
 
 _INPUT_WIDTH = ("in_features", "input_size", "input_dim", "in_dim")
 _OUTPUT_WIDTH = ("out_features", "output_size", "output_dim", "out_dim", "num_classes")
@@ -15,9 +18,12 @@ _CHANNELS = ("in_channels", "in_chans")
 
 
 def build(spec: CustomModelSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
-    inputs = signature.inputs
-    sizes = dict.fromkeys(_INPUT_WIDTH, math.prod(inputs.shape))
-    sizes |= dict.fromkeys(_OUTPUT_WIDTH, signature.outputs)
+    """Call the target with those sizes of the data that exist, and that it has arguments for."""
+    inputs, sizes = signature.inputs, dict[str, int]()
+    if has_one_input(signature):
+        sizes |= dict.fromkeys(_INPUT_WIDTH, math.prod(inputs.shape))
+    if signature.outputs:
+        sizes |= dict.fromkeys(_OUTPUT_WIDTH, signature.outputs)
     if isinstance(inputs, ImageInputs):
         sizes |= dict.fromkeys(_CHANNELS, inputs.shape[0])
     if isinstance(inputs, TokenInputs):

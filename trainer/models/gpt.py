@@ -34,6 +34,10 @@ class Attention(nn.Module):
 
 
 class TransformerBlock(nn.Module):
+    """Attention and then a two-layer MLP, each normalized first and added to its input."""
+
+    pattern_alias = "Block"
+
     def __init__(self, spec: GptSpec) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(spec.width, bias=False)

@@ -48,6 +48,8 @@ class Planes(nn.Module):
 
 
 class GroupNorm(nn.GroupNorm):
+    """torch's group norm, which also works after a frozen layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         # torch's channels-last backward crashes on the CPU if only the weights need a gradient.
         frozen = self.training and not input.requires_grad
@@ -55,6 +57,7 @@ class GroupNorm(nn.GroupNorm):
 
 
 def group_norm(channels: int) -> nn.GroupNorm:
+    """A group norm with as many groups as suit these channels, up to four."""
     # A group of one channel would be erased where a single pixel is left.
     groups = math.gcd(channels, _GROUPS)
     return GroupNorm(groups if channels > groups else 1, channels)

@@ -42,6 +42,10 @@ def build(spec: ResnetSpec, signature: Signature, blueprint: dict[str, Any]) -> 
 
 
 class ResidualBlock(nn.Module):
+    """Two convolutions, added to a shortcut."""
+
+    pattern_alias = "Block"
+
     def __init__(self, before: int, channels: int, stride: int) -> None:
         super().__init__()
         self.conv1 = _convolution(before, channels, 3, stride)

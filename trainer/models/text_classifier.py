@@ -15,7 +15,10 @@ _INITIAL_DEVIATION = 0.02
 
 
 class TextClassifier(nn.Module):
-    """Padding is zero at every stage, so an output does not depend on how much of it there is."""
+    """Embeddings, residual convolutions, and a head on their sum and maximum over the text.
+
+    Padding is zero at every stage, so an output does not depend on how much of it there is.
+    """
 
     def __init__(self, spec: TextClassifierSpec, inputs: TokenInputs, outputs: int) -> None:
         super().__init__()

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import InputError, RunError, refuse
-from trainer.optim.groups import assign_groups
-from trainer.optim.optimizer import Optimizer, Shapes, by_name
+from trainer.optim.optimizer import Optimizer, Shapes, assign_groups, by_name
 from trainer.optim.rules import Tensors
 from trainer.plugins import Plugin, describe
 from trainer.runtime.device import gpu_count
@@ -23,6 +22,8 @@ Place = tuple[dict[str, Any], str]
 
 
 class CustomOptimizer(Optimizer):
+    """Runs the `torch.optim` class that `optimizer._target_` names."""
+
     def __init__(self, spec: CustomOptimizerSpec, shapes: Shapes) -> None:
         super().__init__(shapes, spec.clip_norm)
         self._spec = spec
@@ -34,7 +35,7 @@ class CustomOptimizer(Optimizer):
 
     @cached_property
     def _example(self) -> dict[str, Any]:
-        """An instance makes its state in its first step, so only a step shows what that is."""
+        """The state that an instance has after one step. It makes none before."""
         ones = torch.ones(sum(shape.numel() for shape in self.shapes.values()))
         try:
             trial, parameters = self._instance(ones.clone(), ones, factor=1.0)
@@ -93,6 +94,7 @@ class CustomOptimizer(Optimizer):
     def _instance(
         self, weights: Tensor, gradient: Tensor, factor: float
     ) -> tuple[Any, dict[str, Tensor]]:
+        """Make an instance on views of `weights`, and return it with its parameters."""
         parameters: dict[str, Tensor] = {
             name: torch.nn.Parameter(view) for name, view in by_name(weights, self.shapes).items()
         }
@@ -115,7 +117,10 @@ class CustomOptimizer(Optimizer):
 
 
 def _places(instance: Any, parameters: dict[str, Tensor]) -> dict[str, Place]:
-    """Each parameter's state, and the groups' numbers, in which some optimizers keep theirs."""
+    """Map the name of each piece of an instance's state to where it is kept.
+
+    That includes the groups' numbers, in which some optimizers keep theirs.
+    """
     places: dict[str, Place] = {}
     for name, parameter in parameters.items():
         state = instance.state.get(parameter, {})

@@ -1,21 +1,23 @@
 """What the step needs of an optimizer, and the built-in ones: a rule with parameter groups."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from trainer.optim.groups import assign_groups
+from trainer.errors import Problems, did_you_mean
 from trainer.optim.rules import Tensors, build_rule
-from trainer.schema.optimizer import RuleSpec
+from trainer.schema.optimizer import GroupSpec, RuleSpec
 
 Shapes = Mapping[str, torch.Size]
 """The trainable parameters, in their order in the flat vector."""
 
 
 def by_name(flat: Tensor, shapes: Shapes) -> dict[str, Tensor]:
+    """Cut a flat vector into a view for each parameter."""
     pieces = flat.split([shape.numel() for shape in shapes.values()])
     return {
         name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
@@ -23,7 +25,7 @@ def by_name(flat: Tensor, shapes: Shapes) -> dict[str, Tensor]:
 
 
 class Optimizer(ABC):
-    """It holds no state: that is in the slots, which the step passes in."""
+    """Updates one flat vector of weights. Its state is in slots, which the step passes in."""
 
     scheduled = 1
     """How many of `numbers` follow the schedule. They come first; the rest follow the update."""
@@ -33,13 +35,14 @@ class Optimizer(ABC):
         self._clip_norm = clip_norm
 
     def clipping(self, norm: Tensor) -> Tensor:
-        """The factor on a gradient of this norm."""
+        """The factor that clips a gradient of this norm."""
         if self._clip_norm is None:
             return torch.ones_like(norm)
         return (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)
 
     @abstractmethod
-    def new_slots(self, weights: Tensor) -> list[Tensor]: ...
+    def new_slots(self, weights: Tensor) -> list[Tensor]:
+        """Make the state before the first update."""
 
     @abstractmethod
     def name_slots(self, slots: Tensors) -> dict[str, Tensor]:
@@ -55,6 +58,8 @@ class Optimizer(ABC):
 
 
 class RuleOptimizer(Optimizer):
+    """A built-in rule, with a learning rate and weight decay for each parameter group."""
+
     def __init__(self, spec: RuleSpec, shapes: Shapes) -> None:
         super().__init__(shapes, spec.clip_norm)
         self._rule = build_rule(spec)
@@ -98,3 +103,26 @@ class RuleOptimizer(Optimizer):
         if len(self._stretches) == 1:
             return per_group[self._stretches[0][0]]
         return torch.cat([per_group[group].expand(size) for group, size in self._stretches])
+
+
+def assign_groups(groups: Sequence[GroupSpec], names: list[str]) -> dict[str, int]:
+    """Each parameter's group: from 1 in the config's order, or 0 for the optimizer's own."""
+    problems = Problems()
+    group_of = dict.fromkeys(names, 0)
+    for number, group in enumerate(groups, start=1):
+        matched = [name for name in names if fnmatchcase(name, group.match)]
+        unclaimed = [name for name in matched if not group_of[name]]
+        group_of.update(dict.fromkeys(unclaimed, number))
+        if not matched:
+            problems.add(
+                "optimizer.groups",
+                f'"{group.match}" matches no trainable parameter.{did_you_mean(group.match, names)}'
+                f"\nThey are: {', '.join(names[:12])}{', ...' * (len(names) > 12)}",
+            )
+        elif not unclaimed:
+            problems.add(
+                "optimizer.groups",
+                f'Earlier groups take all that "{group.match}" matches. Put it before them.',
+            )
+    problems.raise_if_any()
+    return group_of

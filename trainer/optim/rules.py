@@ -23,6 +23,8 @@ Tensors = Sequence[Tensor]
 
 
 class Rule(ABC):
+    """The elementwise arithmetic of an optimizer."""
+
     slots: tuple[str, ...]
     """The rule's state: a vector like the weights for each name, which starts as zeros."""
 

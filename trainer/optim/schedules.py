@@ -19,6 +19,7 @@ Schedule = Callable[[int], float]
 
 
 def build_schedule(spec: ScheduleSpec, last_step: int, steps_per_epoch: int) -> Schedule:
+    """Make the schedule of a run of this length: a linear warm-up, and then the decay."""
     warmup = spec.warmup.steps(steps_per_epoch) or 0
     decay = _decay(spec, max(last_step - warmup, 1), steps_per_epoch)
     return lambda step: step / warmup if step <= warmup else decay(step - warmup - 1)

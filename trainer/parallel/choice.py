@@ -1,4 +1,4 @@
-"""Accepting a layout, or refusing it with the nearest ones that work."""
+"""Accepts a layout, or refuses it with the nearest ones that work."""
 
 import math
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ _MOST_TRIED = 200
 
 
 def choose(structure: ModelStructure, spec: ParallelSpec, batch_size: int) -> Partition:
+    """Partition the model as `spec` asks, or raise an `InputError` that suggests other layouts."""
     try:
         if spec.ranks % spec.ranks_per_copy:
             factors = [f"{n}={getattr(spec, n)}" for n in DEGREES if getattr(spec, n) > 1]
@@ -48,7 +49,10 @@ def _partition(structure: ModelStructure, mesh: Mesh, batch_size: int) -> Partit
 
 
 def _working(structure: ModelStructure, spec: ParallelSpec, batch_size: int) -> Iterator[str]:
-    """On the same workers, but for the asked degrees themselves on as many as they need."""
+    """Yield the command-line words of layouts that work, nearest first.
+
+    The first keeps the asked degrees, on as many workers as they need. The rest keep the workers.
+    """
     asked = spec.mesh()
     step = math.lcm(spec.ranks_per_copy, spec.nodes)
     enough = -(-spec.ranks // step) * step
@@ -77,6 +81,6 @@ def _divisors(number: int) -> list[int]:
 
 
 def _distance(mesh: Mesh, asked: Mesh) -> float:
-    """It counts that a worker would hold more, or less, than was asked."""
+    """How far a mesh is from the one asked for, in its degrees and in what a worker holds."""
     ratios = [math.log2(getattr(mesh, name) / getattr(asked, name)) for name in DEGREES]
     return sum(map(abs, ratios)) + abs(sum(ratios))

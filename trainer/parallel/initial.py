@@ -31,10 +31,12 @@ def with_parameters(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn
     return copy.deepcopy(model, memo)
 
 
-class Initial:
+class InitialWeights:
+    """Records how a model is initialized, and makes any one parameter again on demand."""
+
     def __init__(self, build: Callable[[], nn.Module]) -> None:
         recorder = _Recorder()
-        with _Escapes(recorder), recorder:
+        with _NumpyGuard(recorder), recorder:
             built = build()
         self._sources = {name: recorder.note(p.detach()) for name, p in built.named_parameters()}
         recorder.release_all_but([p.untyped_storage() for p in built.parameters()])
@@ -42,12 +44,12 @@ class Initial:
         """Its parameters are on the meta device, and its buffers are real."""
 
     def value(self, name: str) -> Tensor:
-        """The whole parameter. It must not be changed."""
+        """Return the initial value of a whole parameter, which the caller must not change."""
         source = self._sources[name]
         return source if isinstance(source, Tensor) else source.on(_replay(source.store))
 
     def loading(self) -> TorchFunctionMode:
-        """Within it, what is copied into a parameter of `model` becomes its initial value."""
+        """A context in which a copy into a parameter of `model` sets its initial value."""
         names = {p.untyped_storage(): name for name, p in self.model.named_parameters()}
         return _Loading(names, self._sources)
 
@@ -85,6 +87,8 @@ class _View:
 
 @dataclass(eq=False)
 class _Call:
+    """One recorded operation on large tensors."""
+
     number: int
     operation: Any
     arguments: Any
@@ -127,6 +131,8 @@ def _replay(store: _Store) -> UntypedStorage:
 
 
 class _Recorder(TorchDispatchMode):
+    """Records operations on large tensors, and frees the memory of those least recently used."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._stores: WeakKeyDictionary[UntypedStorage, _Store] = WeakKeyDictionary()
@@ -135,6 +141,7 @@ class _Recorder(TorchDispatchMode):
         self._calls = 0
 
     def note(self, leaf: Any) -> Any:
+        """Return what a record holds for an argument: a `_View` if it is large, or else a copy."""
         if not isinstance(leaf, Tensor):
             return leaf
         if store := self._stores.get(leaf.untyped_storage()):
@@ -142,7 +149,7 @@ class _Recorder(TorchDispatchMode):
         return leaf.clone()
 
     def release(self, storage: UntypedStorage) -> None:
-        """Give it its values back, for good."""
+        """Restore a storage's values, and stop recording it."""
         if storage in self._stores:
             self._fetch(storage)
             del self._stores[storage], self._resident[storage]
@@ -204,8 +211,8 @@ class _Recorder(TorchDispatchMode):
                 del self._resident[storage]
 
 
-class _Escapes(TorchFunctionMode):
-    """A tensor that numpy gets to see could be read or changed with no operation to note."""
+class _NumpyGuard(TorchFunctionMode):
+    """Stops the recording of a tensor that numpy gets, as numpy's operations cannot be seen."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -236,7 +243,7 @@ def _fills_its_storage(tensor: Tensor) -> bool:
 
 
 def _drop_pages(storage: UntypedStorage) -> None:
-    """The addresses stay valid, so views of it can still be made. What they hold is lost."""
+    """Give a storage's memory back. Its addresses stay valid, so views can still be made."""
     start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

@@ -7,16 +7,18 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from trainer.parallel.initial import Initial, with_parameters
+from trainer.parallel.initial import InitialWeights, with_parameters
 from trainer.runtime.calling import Inputs, call, map_tensors
 
 
-def ghost(like: Tensor, device: torch.device | str) -> Tensor:
+def zeros_view(like: Tensor, device: torch.device | str) -> Tensor:
     """Zeros of that shape, in the memory of one."""
     return torch.zeros((), dtype=like.dtype, device=device).expand(like.shape)
 
 
 class MetaModel:
+    """A model with its names, shapes and ties, and with no memory for its parameters."""
+
     def __init__(
         self, build: Callable[[], nn.Module], example_for: Callable[[nn.Module], Inputs]
     ) -> None:
@@ -34,10 +36,10 @@ class MetaModel:
         self.example = example_for(self.model)
 
     @cached_property
-    def initial(self) -> Initial:
-        """It takes as long as to initialize the whole model."""
-        return Initial(self._build)
+    def initial(self) -> InitialWeights:
+        """The record of its initial weights. Making it takes as long as to build the model."""
+        return InitialWeights(self._build)
 
     def stand_in(self) -> nn.Module:
         """A copy that can be called on `device`, for the shapes of what it computes."""
-        return with_parameters(self.model, lambda parameter: ghost(parameter, self.device))
+        return with_parameters(self.model, lambda parameter: zeros_view(parameter, self.device))

@@ -1,7 +1,7 @@
 """One rank's part of a model, on DTensor's tensor parallelism and FSDP2.
 
-It owns no weights. The engines are pointed at plain local tensors, which is all that the update,
-the checkpoints and recovery see.
+It owns no weights. torch's wrappers are pointed at plain local tensors, which is all that the
+update, the checkpoints and recovery see.
 """
 
 import copy
@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from trainer.distributed.collectives import broadcast_tensors, empty_from, form_of, hear, tell
-from trainer.parallel.meta_model import ghost
+from trainer.parallel.meta_model import zeros_view
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay, sendable
 from trainer.parallel.stage import Stage
@@ -24,6 +24,8 @@ from trainer.runtime.calling import Inputs, Outputs, map_tensors
 
 
 class Network:
+    """The module that computes on one rank of a sharded model."""
+
     def __init__(
         self, partition: Partition, relay: Relay, device: torch.device, shard_weights: bool
     ) -> None:
@@ -37,7 +39,7 @@ class Network:
             self._put(name, model.get_buffer(name).to(device))
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             if name not in self._held:
-                self._put(name, nn.Parameter(ghost(parameter, device), requires_grad=False))
+                self._put(name, nn.Parameter(zeros_view(parameter, device), requires_grad=False))
         if partition.mesh.tensor > 1:
             self._divide_layers()
         self.stage = Stage(model, partition, relay.place.pipeline)
@@ -45,7 +47,7 @@ class Network:
         self._pointed: dict[str, Tensor] = {}
         self._padded: list[tuple[Tensor, Tensor]] = []
         self.parameters: dict[str, nn.Parameter] = {}
-        """As the engines hold them between passes, each under its first name."""
+        """As FSDP2 and DTensor hold them between passes, each under its first name."""
 
     def point_at(self, tensors: Mapping[str, Tensor]) -> None:
         """Compute with these local tensors, by the names of the `state_dict`."""
@@ -61,14 +63,14 @@ class Network:
             self._put(name, buffer)
 
     def hold_gradients(self, hold: bool) -> None:
-        """While they are held, weights stay gathered and gradients add up whole."""
+        """Turn FSDP2's resharding and reduction off or on. While off, gradients add up whole."""
         if self._units:
             self._units[-1].set_requires_gradient_sync(not hold)
             self._units[-1].set_reshard_after_backward(not hold)
 
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Outputs:
-        """The model's outputs in evaluation mode, on every rank that was given these inputs."""
+        """Run the model in evaluation mode. Every rank that has these inputs gets the outputs."""
         relay = self._relay
         stages, number = relay.along("pipeline"), relay.place.pipeline
         states = None
@@ -100,7 +102,7 @@ class Network:
                 parallelize_module(layer, self._relay.devices("tensor"), style, src_data_rank=None)
 
     def _shard(self, shard_weights: bool) -> list[FSDPModule]:
-        """The last is the stage itself."""
+        """Wrap the stage's units in FSDP2, and return them. The last is the stage itself."""
         # A module whose output is changed in place is no unit: see `Partition.units`.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         ignored = {
@@ -124,6 +126,7 @@ class Network:
         return units
 
     def _adopt(self, weights: dict[str, Tensor]) -> None:
+        """Make these tensors the model's parameters."""
         first_names = self._partition.structure.first_names
         self.parameters = {}
         for name, tensor in weights.items():
@@ -144,6 +147,7 @@ class Network:
 
 
 def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
+    """Wrap a local tensor as a DTensor with the placement of `parameter`, if that is one."""
     if not isinstance(parameter, DTensor):
         return local
     shape: dict[str, Any] = {"shape": parameter.shape, "stride": parameter.stride()}
@@ -151,5 +155,6 @@ def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
 
 
 def local_of(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, detached."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()

@@ -28,18 +28,21 @@ _SMALLEST_UNIT = 2**20
 
 
 def within(name: str, module: str) -> bool:
+    """Whether `name` is that of `module` or of something inside it."""
     return not module or name == module or name.startswith(f"{module}.")
 
 
 class ModelStructure:
     """What is known of a model before a mesh is chosen."""
 
-    def __init__(self, meta_model: MetaModel, parallel_plan: ParallelPlan, vouched: bool) -> None:
-        """`vouched` says that the model named its own columns."""
+    def __init__(
+        self, meta_model: MetaModel, parallel_plan: ParallelPlan, builtin_plan: bool
+    ) -> None:
+        """Check the plan's patterns. A `builtin_plan` is the model's own, and needs no trace."""
         self.meta_model = meta_model
         self.model = model = meta_model.model
         self._counts = parallel_plan.counts
-        self._vouched = vouched
+        self._builtin_plan = builtin_plan
         self.trace = cache(self._trace)
         names = {module: name for name, module in model.named_modules()}
         problems, found = Problems(), {}
@@ -64,10 +67,11 @@ class ModelStructure:
 
     @property
     def whole(self) -> Trace:
+        """The trace of the undivided model."""
         return self.trace(shapes_in(self.meta_model.example), 1)
 
     def partition(self, mesh: Mesh) -> "Partition":
-        """Raises `InputError` if the model does not come apart so."""
+        """Lay the model over a mesh. Raises `InputError` if it cannot be divided so."""
         problems = Problems()
         with problems.collect():
             self._check_tensor(mesh.tensor)
@@ -127,7 +131,7 @@ class ModelStructure:
         for what, width in widths.items():
             if width % degree:
                 raise refuse(key, f"{degree} does not divide {what}.")
-        if self._vouched:
+        if self._builtin_plan:
             return
         for name in (*plan.columns, *plan.rows):
             if name not in self.whole.users.get(f"{name}.weight", [name]):
@@ -139,11 +143,15 @@ class ModelStructure:
         if not plan.rows:
             return
         try:
-            flaw = plan.flaw(self.whole, self.trace(shapes_in(self.meta_model.example), degree))
+            mismatch = plan.mismatch(
+                self.whole, self.trace(shapes_in(self.meta_model.example), degree)
+            )
         except (RuntimeError, ValueError, AssertionError, IndexError) as error:
-            flaw = f"The model fails on a part of their outputs: {error}"
-        if flaw:
-            raise refuse(key, f"parallel.columns and parallel.rows do not fit the model. {flaw}")
+            mismatch = f"The model fails on a part of their outputs: {error}"
+        if mismatch:
+            raise refuse(
+                key, f"parallel.columns and parallel.rows do not fit the model. {mismatch}"
+            )
 
     def _stage_starts(self, stages: int) -> list[int]:
         """The first layer of each stage, so that all have about as many parameters."""
@@ -172,6 +180,8 @@ class ModelStructure:
 
 @dataclass(frozen=True)
 class Partition:
+    """Which part of each tensor, and which layers, each rank of a mesh has."""
+
     structure: ModelStructure
     mesh: Mesh
     starts: Sequence[int]
@@ -179,7 +189,7 @@ class Partition:
 
     @cached_property
     def placements(self) -> dict[str, Placement]:
-        """By the names of the model's `state_dict`."""
+        """Where each tensor of the model's `state_dict` is held."""
         model = self.structure.model
         return {n: self._place(n, t) for n, t in model.state_dict(keep_vars=True).items()}
 
@@ -189,7 +199,7 @@ class Partition:
         return list(self._units_in("", self.structure.model))
 
     def recomputed(self, choice: bool | Sequence[str]) -> bool | Sequence[str]:
-        """`recompute`, in parts that no stage begins within."""
+        """Turn the value of `recompute` into parts that no stage begins within."""
         if self.mesh.pipeline == 1 or not choice:
             return choice
         model, layers = self.structure.model, [layer.name for layer in self.structure.whole.layers]
@@ -204,6 +214,7 @@ class Partition:
         return choice
 
     def held(self, stage: int) -> dict[str, Placement]:
+        """The placements of the tensors that a pipeline stage holds."""
         return {n: p for n, p in self.placements.items() if p.stages is None or stage in p.stages}
 
     def local_shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
@@ -212,7 +223,7 @@ class Partition:
 
     @cached_property
     def most_parameters(self) -> int:
-        """That any one rank holds."""
+        """The largest number of parameters that any one rank holds."""
         names = dict(self.structure.model.named_parameters())
         firsts = range(0, self.mesh.size, self.mesh.size // self.mesh.pipeline)
         return max(

@@ -1,7 +1,6 @@
 """One rank's forward and backward passes of a step, one after another or in a pipeline."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,36 +8,30 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from trainer.engine.batch import LossSums, MicroBatch, sum_losses, unpadded
-from trainer.engine.wrapping import Wrapping
+from trainer.engine.pass_context import PassContext
 from trainer.parallel.learner import ShardedLearner
 from trainer.parallel.stage import StageNoise
 from trainer.parallel.tensor_plan import divided_dropouts
 from trainer.runtime.calling import Inputs, Shapes, shapes_in
 from trainer.runtime.device import seed_generator
-from trainer.runtime.noise import PositionalNoise
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 
 
 @dataclass
-class Passed:
-    """For each pass. Only the last stage has sums."""
+class PassResults:
+    """What each pass of a step gave. Only the last stage has sums."""
 
     sums: list[LossSums] = field(default_factory=list)
     buffers: list[dict[str, Tensor]] = field(default_factory=list)
     """As the pass left them."""
 
 
-class _Wrapping(Wrapping):
-    @contextmanager
-    def pass_with(self, noise: PositionalNoise, device: torch.device) -> Iterator[None]:
-        self._device_type, self._noise = device.type, noise
-        with self._autocast(self._low_by_default), noise:
-            yield
-
-
 class Passes(nn.Module):
-    """A call runs the step's next forward pass, which is how a pipeline schedule calls a stage."""
+    """Runs one rank's passes.
+
+    It is a module whose call runs the next forward pass, as a pipeline schedule calls a stage.
+    """
 
     def __init__(self, spec: RunSpec, learner: ShardedLearner, task: Task) -> None:
         super().__init__()
@@ -49,16 +42,16 @@ class Passes(nn.Module):
         self._number = learner.relay.place.pipeline
         self._last = self._number == learner.relay.mesh.pipeline - 1
         recompute = learner.partition.recomputed(spec.recompute)
-        self._wrapping = _Wrapping(self._network.model, spec.precision, recompute)
+        self._pass_context = PassContext(self._network.model, spec.precision, recompute)
         self._schedules: dict[Shapes, Schedule1F1B | ScheduleGPipe] = {}
         self._scheduled_on = learner.relay.group
         self._noises: dict[Shapes, tuple[int, dict[int, int]]] = {}
 
-    def run(self, batches: Sequence[MicroBatch], loss_scale: Tensor | None) -> Passed:
-        """Gradients add up in the network's parameters."""
-        self._batches, self._loss_scale, self._passed = list(batches), loss_scale, Passed()
+    def run(self, batches: Sequence[MicroBatch], loss_scale: Tensor | None) -> PassResults:
+        """Run the passes of a step. Their gradients add up in the network's parameters."""
+        self._batches, self._loss_scale, self._passed = list(batches), loss_scale, PassResults()
         self._network.hold_gradients(self._holds)
-        with self._wrapping.installed():
+        with self._pass_context.installed():
             if self._learner.relay.mesh.pipeline == 1:
                 for _ in batches:
                     torch.autograd.backward(self.forward())
@@ -79,7 +72,7 @@ class Passes(nn.Module):
         self._passed.buffers.append(buffers)
         inputs = self._task.feed(batch.fields)
         noise = self._noise(inputs, batch.keys)
-        with self._wrapping.pass_with(noise, learner.device):
+        with self._pass_context.forward_pass(batch.keys, noise):
             outputs: Tensor = self._network.stage(inputs, states, noise)
         if self._last:
             outputs = self._loss(outputs, batch)

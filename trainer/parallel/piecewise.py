@@ -21,6 +21,8 @@ PIECE = 2**21
 
 
 class PiecewiseUpdate:
+    """Applies an `Update` to at most `PIECE` weights at a time."""
+
     def __init__(self, spec: RunSpec, learner: Learner) -> None:
         assert isinstance(spec.optimizer, RuleSpec)
         self._updates: list[tuple[slice, Update]] = []
@@ -33,7 +35,7 @@ class PiecewiseUpdate:
     def apply(
         self, state: UpdateState, step_tables: StepTables, total: Contribution, squares: Tensor
     ) -> None:
-        """As `Update.apply`. All pieces must meet the same scalars, so only the last moves them."""
+        """Do as `Update.apply`. All pieces must see the same scalars, so the last moves them."""
         *early, (piece, update) = self._updates
         for its_piece, its_update in early:
             its_update.apply(
@@ -47,7 +49,7 @@ class PiecewiseUpdate:
 
 
 def _within(shapes: Shapes, piece: slice) -> Shapes:
-    """Every name stays, for the patterns of the optimizer's groups to find."""
+    """The size of each parameter within a piece. All names stay, for the groups' patterns."""
     ends = accumulate(shape.numel() for shape in shapes.values())
     return {
         name: torch.Size([max(min(end, piece.stop) - max(end - shape.numel(), piece.start), 0)])

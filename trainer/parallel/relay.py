@@ -1,7 +1,7 @@
 """torch.distributed's process groups, relayed to whichever group this worker is in now.
 
-FSDP2, DTensor and pipelining keep their process groups for good. These own no connection, so a
-new group of workers changes nothing that those engines hold.
+FSDP2, DTensor and pipelining keep their process groups for good. These own no connection, so a new
+group of workers changes nothing that those libraries hold.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ _BACKEND = "relay"
 
 
 class Relay:
-    """One rank's place in a mesh. A process has one at a time."""
+    """One rank's place in a mesh, and its process groups. A process has one at a time."""
 
     def __init__(self, mesh: Mesh, rank: int, device: torch.device) -> None:
         self.mesh = mesh
@@ -50,10 +50,10 @@ class Relay:
         return self._devices[f"{axis}@{self.rank}"]
 
     def bind(self, group: Group) -> None:
-        """Collective, unless it is the group that is bound already."""
+        """Send collectives through `group` from now on. A collective, if the group is new."""
         if group is not self.group:
             self.group, self._failure = group, None
-            # Connected here, as the engines could not be told that it failed.
+            # Connected here, as FSDP2 and DTensor could not be told that it failed.
             self.along("shard")
             self.along("tensor")
 
@@ -62,12 +62,15 @@ class Relay:
         return self.group.subgroup(self.mesh.neighbours(self.rank, *axes))
 
     def check(self) -> None:
-        """Raise if the group broke under the engines, whose results then mean nothing."""
+        """Raise if the group broke during a pass, whose results then mean nothing."""
         if self._failure is not None:
             raise GroupBrokenError(self._failure)
 
     def attempt(self, operation: Callable[[], object], *results: Tensor) -> None:
-        """An error would leave the engines in mid-pass, so they go on with ones until `check`."""
+        """Run a collective. If the group is broken, fill `results` with ones until `check`.
+
+        An error would leave FSDP2 or the pipeline in the middle of a pass.
+        """
         if self._failure is None:
             try:
                 operation()
@@ -84,7 +87,7 @@ class Relay:
 
 
 def sendable(tensor: Tensor) -> Tensor:
-    """What comes out of a DTensor may be a wrapper with no memory, on which a backend crashes."""
+    """A plain, contiguous copy. A DTensor's result may have no memory, which crashes a backend."""
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
@@ -99,7 +102,7 @@ class _Pending(Work):
 
 
 class _Relayed(ProcessGroup):
-    """Just the operations that the three engines use. All their reductions are sums."""
+    """A process group with just what FSDP2, DTensor and pipelining use. It reduces by sums."""
 
     def __init__(self, relay: Relay, ranks: Sequence[int], name: str) -> None:
         super().__init__(ranks.index(relay.rank), len(ranks))  # type: ignore[call-arg]

@@ -22,7 +22,7 @@ from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 
 
-class _Note(NamedTuple):
+class _ShardStatus(NamedTuple):
     """What a rank tells all others in a step's last collective, before its `RankSums`."""
 
     loss_probe: float
@@ -54,7 +54,7 @@ class ShardedSink(Sink):
         self.totals: tuple[int, list[float]] | None = None
         """The newest step that was completed here, and the sums that it took from all ranks."""
         self._unfinished: int | None = None
-        self._heard: list[_Note] = []
+        self._statuses: list[_ShardStatus] = []
 
     def follow(self, group: Group, timeline: Timeline, schedule: Schedule) -> None:
         self._learner.relay.bind(group)
@@ -68,7 +68,7 @@ class ShardedSink(Sink):
         return True
 
     def gradients(self, step: int) -> dict[str, Tensor]:
-        """It is a collective, and every rank gets them whole."""
+        """Compute a step's gradient with all ranks, each of which gets it whole."""
         learner = self._learner
         part = learner.relay.mesh.batch_part(learner.relay.rank)
         batches = list(self._load_passes(step, self.division, part))
@@ -95,17 +95,17 @@ class ShardedSink(Sink):
         ]
         share = self._step.reduce(batches, self.operands.injected_factor)
         corrupt = self.shard_checksum is not None and not self.shard_checksum.intact()
-        note = _Note(*self._step.probes, wants_to_end(), corrupt)
+        status = _ShardStatus(*self._step.probes, wants_to_end(), corrupt)
         self._unfinished = steps.start
-        own = torch.tensor([*note, *share.flat()], dtype=torch.float64)
-        heard = self._learner.relay.group.gather(own).tolist()
-        self._heard = [_Note(*numbers[: len(note)]) for numbers in heard]
-        if ranks := [rank for rank, theirs in enumerate(self._heard) if theirs.corrupt]:
+        own = torch.tensor([*status, *share.flat()], dtype=torch.float64)
+        gathered = self._learner.relay.group.gather(own).tolist()
+        self._statuses = [_ShardStatus(*numbers[: len(status)]) for numbers in gathered]
+        if ranks := [rank for rank, theirs in enumerate(self._statuses) if theirs.corrupt]:
             self._unfinished = None
             raise ShardCorruptedError(ranks)
-        totals = [sum(column) for column in zip(*heard, strict=True)]
-        self._apply(steps.start, RankSums.of(totals[len(note) :]))
-        return 1, any(theirs.wants_to_end for theirs in self._heard)
+        totals = [sum(column) for column in zip(*gathered, strict=True)]
+        self._apply(steps.start, RankSums.of(totals[len(status) :]))
+        return 1, any(theirs.wants_to_end for theirs in self._statuses)
 
     def _apply(self, step: int, total: RankSums) -> None:
         self._unfinished, self._updating = None, True
@@ -118,8 +118,8 @@ class ShardedSink(Sink):
 
     def _culprit(self) -> int | None:
         for probes in (
-            [n.loss_probe for n in self._heard],
-            [n.gradient_probe for n in self._heard],
+            [n.loss_probe for n in self._statuses],
+            [n.gradient_probe for n in self._statuses],
         ):
             if ranks := [rank for rank, probe in enumerate(probes) if not math.isfinite(probe)]:
                 return ranks[0] if len(ranks) == 1 else None

@@ -1,4 +1,4 @@
-"""Between a whole tensor and one rank's region of it."""
+"""Copies between a whole tensor and one rank's region of it."""
 
 from collections.abc import Iterator
 from itertools import accumulate, product
@@ -9,7 +9,7 @@ from trainer.layout.placement import Region
 
 
 def paired(whole: Tensor, local: Tensor, region: Region) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of the same elements, in `whole` and in `local`, that together make up `local`."""
+    """Yield pairs of views of the same elements, in `whole` and in `local`, that cover `local`."""
     dimensions = [
         [
             (slice(run.start, run.stop), slice(end - len(run), end))

@@ -19,12 +19,12 @@ _Bits = TypeVar("_Bits", Tensor, NDArray[np.uint32])
 
 
 class StageNoise(PositionalNoise):
-    """Draws this rank's part of what one worker would draw."""
+    """Draws this rank's part of the noise that one worker would draw."""
 
     def __init__(
         self, keys: Tensor, drawn_before: int, divided: dict[int, int], part: tuple[int, int]
     ) -> None:
-        """`divided` is as from `divided_dropouts`. `part` is the tensor index and degree."""
+        """`divided` comes from `divided_dropouts`. `part` is the tensor index and degree."""
         super().__init__(keys)
         self._drawn_before = drawn_before
         self._divided = divided
@@ -55,6 +55,8 @@ class _Reached(Exception):
 
 
 class Stage(nn.Module):
+    """Runs the layers of one pipeline stage, by hooks in the model's own `forward`."""
+
     def __init__(self, model: nn.Module, partition: Partition, number: int) -> None:
         super().__init__()
         self.model = model
@@ -75,7 +77,7 @@ class Stage(nn.Module):
     def forward(
         self, inputs: Inputs, states: Tensor | None = None, noise: StageNoise | None = None
     ) -> Outputs:
-        """`inputs` are the model's, and `states` what the stage before gave."""
+        """Return the stage's output, given the model's `inputs` and the last stage's `states`."""
         self._arrival[:] = states, noise
         try:
             outputs = call(self.model, inputs)

@@ -1,4 +1,4 @@
-"""A step under a layout. Every collective comes before the update, which is local."""
+"""A step of a sharded model. Every collective comes before the update, which is local."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -11,7 +11,7 @@ from trainer.engine.step import Operands
 from trainer.engine.update import Contribution, change_of
 from trainer.parallel.learner import ShardedLearner
 from trainer.parallel.network import local_of, placed_like
-from trainer.parallel.passes import Passed, Passes
+from trainer.parallel.passes import Passes, PassResults
 from trainer.parallel.piecewise import PiecewiseUpdate
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
@@ -34,6 +34,8 @@ class RankSums(NamedTuple):
 
 
 class ShardedStep:
+    """Computes this rank's slice of a batch's gradient, and updates its slice of the weights."""
+
     def __init__(self, spec: RunSpec, learner: ShardedLearner, task: Task) -> None:
         self._task = task
         self.gradient = torch.zeros_like(learner.weights)
@@ -54,7 +56,7 @@ class ShardedStep:
         )
 
     def reduce(self, batches: Sequence[MicroBatch], fault: Tensor) -> RankSums:
-        """Collective. Leaves this rank's slice of the whole batch's gradient in `gradient`.
+        """Leave this rank's slice of the whole batch's gradient in `gradient`. A collective.
 
         `fault` is a factor on this rank's loss: 1, unless one is injected.
         """
@@ -79,11 +81,12 @@ class ShardedStep:
         return RankSums(loss / relay.mesh.tensor, count / relay.mesh.tensor, float(squares), terms)
 
     def finish(self, on: Operands, total: RankSums) -> None:
+        """Update this rank's slices, given the sums over all ranks."""
         loss, count, squares, *terms = torch.tensor(total.flat(), device=self._learner.device)
         whole = Contribution(self.gradient, self._changes, loss, count, terms)
         self._piecewise.apply(on.state, on.step_tables, whole, squares)
 
-    def _run(self, batches: Sequence[MicroBatch]) -> Passed:
+    def _run(self, batches: Sequence[MicroBatch]) -> PassResults:
         learner, network = self._learner, self._learner.network
         network.point_at(learner.current)
         self.gradient.zero_()
@@ -105,7 +108,7 @@ class ShardedStep:
         return passed
 
     def _complete(self, name: str, gradient: Tensor) -> Tensor:
-        """Add what the engines have not, and give this rank's share of the squared norm."""
+        """Sum a gradient where FSDP2 has not. Returns this rank's share of its squared norm."""
         relay, placement = self._learner.relay, self._learner.partition.placements[name]
         mesh, axes = relay.mesh, {cut.axis for cut in placement.cuts}
         copies = mesh.replicas * (1 if "tensor" in axes else mesh.tensor)
@@ -118,7 +121,7 @@ class ShardedStep:
             copies *= len(placement.stages)
         return gradient.square().sum() / copies
 
-    def _buffer_changes(self, passed: Passed) -> list[Tensor]:
+    def _buffer_changes(self, passed: PassResults) -> list[Tensor]:
         learner, relay = self._learner, self._learner.relay
         counts = torch.zeros(len(passed.buffers), device=learner.device)
         if passed.sums:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Size, nn
 
 from trainer.layout.placement import Cut
-from trainer.parallel.meta_model import ghost
+from trainer.parallel.meta_model import zeros_view
 from trainer.parallel.trace import Operation, Trace
 
 _RESHAPING = {"view", "reshape", "unflatten", "flatten"}
@@ -25,28 +25,31 @@ _TAKING_A_TYPE = {"to", "type_as"}
 
 @dataclass(frozen=True)
 class TensorPlan:
+    """The dense layers that tensor parallelism divides, by their outputs or their inputs."""
+
     columns: Mapping[str, int]
     """The layers whose outputs are divided, with the number of projections fused in each."""
     rows: tuple[str, ...] = ()
     """The layers that take divided inputs. With none, each column layer gathers its output."""
 
     def cut(self, parameter: str) -> Cut | None:
+        """How a parameter is divided, or None if every rank has it whole."""
         layer, _, kind = parameter.rpartition(".")
         if layer in self.columns:
             return Cut("tensor", 0, self.columns[layer])
         return Cut("tensor", 1) if layer in self.rows and kind == "weight" else None
 
     def shrink(self, stand_in: nn.Module, degree: int) -> nn.Module:
-        """Make its activations the shapes that one rank sees."""
+        """Shrink a stand-in's divided layers, so that it computes the shapes that one rank sees."""
         for name, parameter in list(stand_in.named_parameters()):
             if self.rows and (cut := self.cut(name)):
                 layer, _, kind = name.rpartition(".")
-                part = ghost(parameter.chunk(degree, cut.dim)[0], parameter.device)
+                part = zeros_view(parameter.chunk(degree, cut.dim)[0], parameter.device)
                 setattr(stand_in.get_submodule(layer), kind, nn.Parameter(part))
         return stand_in
 
-    def flaw(self, whole: Trace, divided: Trace) -> str | None:
-        """The first operation that would give something else on a part than on the whole."""
+    def mismatch(self, whole: Trace, divided: Trace) -> str | None:
+        """Describe the first operation that would give something else on a part, if any does."""
         for on_whole, on_part in zip(whole.operations, divided.operations, strict=False):
             if not self._commutes(on_whole, on_part):
                 return (
@@ -82,7 +85,10 @@ class TensorPlan:
 
 
 def _splits_a_gradient(whole: Operation, part: Operation) -> bool:
-    """Only at a column layer's input are the ranks' gradients added up."""
+    """Whether a learnt, undivided input would get only a part of its gradient.
+
+    The ranks' gradients are added up only at a column layer's input.
+    """
     same = [a == b for a, b in zip(whole.inputs, part.inputs, strict=False)]
     if all(same) or whole.name in _TAKING_A_TYPE:
         return False
@@ -90,7 +96,11 @@ def _splits_a_gradient(whole: Operation, part: Operation) -> bool:
 
 
 def divided_dropouts(whole: Trace, divided: Trace) -> dict[int, int]:
-    """By the noise drawn before it, the stretches of each example that a dropout's cut divides."""
+    """Find the dropouts whose input is divided.
+
+    Maps the amount of noise drawn before each to the size of an example's axes before the divided
+    one.
+    """
     return {
         drawn: _before_cut(shape, part) // shape[0]
         for (drawn, shape), (_, part) in zip(whole.dropouts, divided.dropouts, strict=True)

@@ -18,6 +18,8 @@ _AXIS_KEYWORDS = ("dim", "dims", "axis")
 
 
 class Operation(NamedTuple):
+    """One call of a torch function in a traced pass."""
+
     name: str
     module: str
     """The innermost one that was running."""
@@ -43,6 +45,8 @@ class LayerStart(NamedTuple):
 
 @dataclass
 class Trace:
+    """The record of one forward pass."""
+
     layers: list[LayerStart] = field(default_factory=list)
     uncuttable: set[int] = field(default_factory=set)
     """The layers that get more from earlier ones than one tensor of floats."""
@@ -69,18 +73,18 @@ class Trace:
 
 @torch.no_grad()
 def trace(stand_in: nn.Module, inputs: Inputs, layers: Collection[str]) -> Trace:
-    """Of a training pass. The stand-in is used up."""
+    """Record a training pass of a stand-in, which keeps the hooks and so cannot be used again."""
     found = Trace()
     first = tensors_in(inputs)[0]
-    noise = _NotingNoise(first.new_zeros(len(first), dtype=torch.int64), found)
-    watcher = _Watcher(stand_in, layers, noise, found)
+    noise = _RecordingNoise(first.new_zeros(len(first), dtype=torch.int64), found)
+    watcher = _TraceRecorder(stand_in, layers, noise, found)
     with torch.random.fork_rng(devices=[]), noise, watcher:
         found.output = shapes_in(call(stand_in.train(), inputs))
     found.overwritten = {name for name, t, version in watcher.outputs if t._version != version}
     return found
 
 
-class _NotingNoise(PositionalNoise):
+class _RecordingNoise(PositionalNoise):
     def __init__(self, keys: Tensor, found: Trace) -> None:
         super().__init__(keys)
         self._found = found
@@ -96,9 +100,9 @@ class _NotingNoise(PositionalNoise):
         return result
 
 
-class _Watcher(TorchFunctionMode):
+class _TraceRecorder(TorchFunctionMode):
     def __init__(
-        self, model: nn.Module, layers: Collection[str], noise: _NotingNoise, found: Trace
+        self, model: nn.Module, layers: Collection[str], noise: _RecordingNoise, found: Trace
     ) -> None:
         super().__init__()
         self.outputs: list[tuple[str, Tensor, int]] = []

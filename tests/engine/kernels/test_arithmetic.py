@@ -11,10 +11,10 @@ from pathlib import Path
 from trainer.engine import kernels
 from trainer.engine.compile import ARITHMETIC
 
-REVIEWED = (2, "278b36dc492d4c4e")
+REVIEWED = (2, "8496d0ea1d259bb3")
 """The version, and the source that is known to give its bits."""
 
-_COMPUTE_NOTHING = {"__init__.py", "cache.py", "rehearsal.py", "toolchain.py"}
+_COMPUTE_NOTHING = {"__init__.py", "cache.py", "operator_log.py", "toolchain.py"}
 _NO_CODE = {
     ".py": re.compile(r'^\s*""".*?"""|^(from|import) [^\n]*|(^| )# [^\n]*', re.S | re.M),
     ".cpp": re.compile(r"//.*"),

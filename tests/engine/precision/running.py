@@ -38,12 +38,13 @@ class Run:
     def to(self, step, sink_size=1000):
         while (done := len(self.losses)) < step:
             steps = range(done + 1, min(step, done + sink_size) + 1)
-            sink_result = self.sink.run(steps, skipped=0, wants_to_end=lambda: False)
-            self.losses += sink_result.losses
-            self.norms += sink_result.norms
-            self.scaling += sink_result.scaling
-            if sink_result.error:
-                raise sink_result.error
+            empty = sum(not losses[1] for losses in self.losses)
+            result = self.sink.run(steps, skipped=empty, wants_to_end=lambda: False)
+            self.losses += result.losses
+            self.norms += result.norms
+            self.scaling += result.scaling
+            if result.error:
+                raise result.error
         return self
 
     def bits(self, *prefixes):

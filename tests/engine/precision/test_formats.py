@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.engine.precision.running import MLP, Run, plan_of
-from trainer.engine.wrapping import Wrapping
+from trainer.engine.pass_context import PassContext
 from trainer.errors import InputError
 from trainer.schema.precision import Bf16Spec
 
@@ -52,9 +52,9 @@ def test_chosen_layers_keep_their_format_and_evaluation_is_fp32(monkeypatch, wor
 
 def test_a_list_of_layers_stands_for_its_members():
     model = nn.ModuleDict({"layers": nn.ModuleList([nn.Linear(2, 2)])})
-    wrapping = Wrapping(model, Bf16Spec(keep_fp32=["layers"]))
+    pass_context = PassContext(model, Bf16Spec(keep_fp32=["layers"]))
 
-    with wrapping.installed(), wrapping.forward_pass(torch.arange(1)):
+    with pass_context.installed(), pass_context.forward_pass(torch.arange(1)):
         assert model.layers[0](torch.ones(1, 2)).dtype == FULL
 
 

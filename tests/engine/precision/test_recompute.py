@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.engine.precision.running import Run
-from trainer.engine.wrapping import Wrapping
+from trainer.engine.pass_context import PassContext
 from trainer.errors import InputError
 
 
@@ -54,9 +54,9 @@ def test_a_layer_that_reads_its_own_buffer_sees_the_same_one_again():
         torch.manual_seed(0)
         layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
         model = nn.Sequential(nn.Sequential(layer, nn.RReLU()))
-        wrapping = Wrapping(model, recompute=recompute)
-        with wrapping.installed():
-            with wrapping.forward_pass(torch.arange(3)):
+        pass_context = PassContext(model, recompute=recompute)
+        with pass_context.installed():
+            with pass_context.forward_pass(torch.arange(3)):
                 outputs = model(torch.randn(3, 4))
             outputs.square().sum().backward()
         return [p.grad for p in model.parameters()], model.state_dict()
@@ -66,4 +66,4 @@ def test_a_layer_that_reads_its_own_buffer_sees_the_same_one_again():
 
 def test_a_model_without_blocks_is_asked_for_names():
     with pytest.raises(InputError, match=r"no stack of blocks.*out_proj"):
-        Wrapping(nn.MultiheadAttention(2, 1), recompute=True)
+        PassContext(nn.MultiheadAttention(2, 1), recompute=True)

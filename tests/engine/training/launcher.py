@@ -45,7 +45,7 @@ class _Leash(Leash):
         precede("trainer.engine.loop:Loop._train", self._hold)
 
     def _hold(self, loop):
-        while loop.progress.step > self._path.stat().st_size and not loop.alarms.ringing():
+        while loop.progress.step > self._path.stat().st_size and not loop.alarms.any_due():
             loop.heartbeat.ticks += 1
             time.sleep(0.005)
 

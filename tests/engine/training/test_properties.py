@@ -142,7 +142,7 @@ def test_logged_losses_are_weighted_means_wherever_sinks_are_cut():
         )
         while progress.step < last:
             sink = losses[progress.step :][: rng.randint(1, 12)]
-            rows += metrics_log.book(progress, sink)
+            rows += metrics_log.add_steps(progress, sink)
             rows += metrics_log.settle(progress, {}, asked=False, closing=progress.step == last)
 
         period = every.steps(timeline.steps_per_epoch)
@@ -187,12 +187,12 @@ def test_an_alarm_counts_its_period_from_when_it_was_handled():
     intervals = {Alarm.SAVE: Interval(10, "seconds"), Alarm.LOG: Interval(1, "steps")}
     alarms = Alarms(intervals, stop_requested=lambda: False, clock=lambda: now)
     now = 9.0
-    assert not alarms.ringing()
+    assert not alarms.any_due()
     now = 10.0
     assert alarms.agree(Group()) == {Alarm.SAVE}
     now = 25.0  # a slow save
-    alarms.wind(frozenset({Alarm.SAVE}))
+    alarms.restart(frozenset({Alarm.SAVE}))
     now = 34.0
-    assert not alarms.ringing()
+    assert not alarms.any_due()
     now = 35.0
-    assert alarms.ringing()
+    assert alarms.any_due()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainer.engine.wrapping import Wrapping
+from trainer.engine.pass_context import PassContext
 from trainer.runtime.calling import Inputs, call, map_tensors, tensors_in
 
 _REAL_EXAMPLES = 2  # the fewest that batch normalization takes
@@ -55,7 +55,7 @@ def _copy_without_weights(model: nn.Module, device: str | torch.device) -> nn.Mo
 def _count(
     model: nn.Module, inputs: Inputs, recompute: bool | Sequence[str], stages: Mapping[str, int]
 ) -> Counter[int]:
-    wrapping = Wrapping(model, recompute=recompute)
+    wrapping = PassContext(model, recompute=recompute)
     formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
     by_stage = _StageCounter(counter.get_total_flops)

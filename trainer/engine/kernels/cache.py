@@ -1,4 +1,4 @@
-"""Compiled libraries, kept between runs. The state of the cache decides only how long one takes."""
+"""Keeps compiled libraries between runs. The state of the cache decides only how long one takes."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,10 @@ _CACHED_LIBRARIES = 200
 
 
 def cached_library(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
-    """What `build` made for these `facts`, with this package's source, on such a machine."""
+    """Return what `build` makes, from the cache if it has it.
+
+    The key is `facts`, this package's source, and the kind of machine.
+    """
     fingerprint = digest(repr([facts, _surroundings()]).encode())
     key = f"{name}_{fingerprint}"
     if code := _read(key):
@@ -84,7 +87,7 @@ def _read(key: str) -> bytes | None:
 
 @contextlib.contextmanager
 def _locked(name: str) -> Iterator[None]:
-    """Where no lock can be had, each process builds for itself."""
+    """Hold a file lock if one can be had. Without one, each process builds for itself."""
     with contextlib.ExitStack() as stack:
         for folder in _folders(create=True):
             with contextlib.suppress(OSError):
@@ -95,7 +98,7 @@ def _locked(name: str) -> Iterator[None]:
 
 
 def _keep(key: str, code: bytes) -> None:
-    """In the first folder that takes it, if any does."""
+    """Store a library in the first folder that takes it, if any does."""
     for folder in _folders(create=True):
         with contextlib.suppress(OSError):
             with replacing(folder / f"{key}-{digest(code)}.so") as file:

@@ -53,7 +53,7 @@ _NEEDS_NO_TENSOR = re.compile(
 
 
 def build_library(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> bytes:
-    """It exports `train_step`, which step.h describes."""
+    """Compile a traced step to a library that exports `train_step`, which step.h describes."""
     with (
         tempfile.TemporaryDirectory(prefix="train-") as scratch,
         config.patch(_OPTIONS),
@@ -72,15 +72,16 @@ def build_library(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> bytes:
 
 
 def _vectors_of_the_processor() -> AbstractContextManager[object]:
-    """Inductor would try the compiler on each instruction set, and pass over one whose trial fails.
+    """Make Inductor use the processor's widest vectors without trying the compiler on them.
 
-    A killed trial would so narrow the vectors, and change the bits. Only AMX for float16 is too new
+    A killed trial would narrow the vectors, and change the bits. Only AMX for float16 is too new
     for some compilers, and no step uses it.
     """
     return mock.patch.object(VecISA, "check_build", lambda _, code: "dpfp16" not in code)
 
 
 def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
+    """Return the C++ of a step: Inductor's loops and calls, with our own headers."""
     parts: list[str] = []
     lacking: set[str] = set()
 
@@ -107,14 +108,17 @@ def _source(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> str:
 
 
 def _buffers_for(body: str) -> str:
-    """Which of step.h's two kinds. Any statement that is not known takes the general one."""
+    """Name the kind of buffers in step.h that `body` needs. If in doubt, the general one."""
     statements = re.sub(r"//.*", "", body).split(";")
     plain = all(_NEEDS_NO_TENSOR.fullmatch(statement.strip()) for statement in statements)
     return "Pointers" if plain else "Tensors"
 
 
 def _scattering_on_one_thread(kind: Any) -> AbstractContextManager[object]:
-    """Threads would add to the same row, as in an embedding's gradient, in any order."""
+    """Keep loops that scatter on one thread.
+
+    Threads would add to the same row, as in an embedding's gradient, in any order.
+    """
     usual = kind.decide_parallel_depth
 
     def decide(loop: Any, most: ParallelDepth, threads: int) -> Any:

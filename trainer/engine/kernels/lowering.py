@@ -29,7 +29,7 @@ def _address(tensor: Any) -> str:
 
 
 def _stored(tensor: Any) -> Any:
-    """In memory, with strides that are settled."""
+    """Put a tensor of Inductor's in memory, and fix its strides."""
     stored = ir.ExternKernel.realize_input(tensor)
     if not isinstance(stored, ir.ReinterpretView):
         stored.freeze_layout()

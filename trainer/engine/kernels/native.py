@@ -1,4 +1,4 @@
-"""Loading compiled steps and our kernels, and running them."""
+"""Loads compiled steps and our kernels, and runs them."""
 
 import ctypes
 import os
@@ -58,7 +58,10 @@ class Program:
         self.repeat(1, 0.0)
 
     def repeat(self, most: int, seconds: float) -> int:
-        """At least once, and then until `seconds` have passed or it halts. Returns how often."""
+        """Run the step up to `most` times, and return how often.
+
+        It runs at least once, and then until `seconds` have passed or it halts.
+        """
         done: int = self._repeat(self._address, most, seconds, contention.busy)
         if failure := self._program.failure:
             raise RuntimeError(failure.decode(errors="replace"))
@@ -67,7 +70,7 @@ class Program:
 
 @cache
 def kernels() -> ctypes.CDLL:
-    """Compiled steps find its functions by name, so it must be loaded before any of them."""
+    """Load our kernels. Compiled steps find them by name, so this comes before any step."""
     library = _load(cached_library("kernels", None, build_kernels), ctypes.RTLD_GLOBAL)
     library.train_repeat.restype = c_int64
     library.train_repeat.argtypes = [c_void_p, c_int64, c_double, c_bool]
@@ -76,7 +79,7 @@ def kernels() -> ctypes.CDLL:
 
 @cache
 def _load(code: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
-    """From memory, so that nothing that happens to the cache reaches a running step."""
+    """Load a library from memory, so that nothing that happens to the cache reaches a step."""
     # It stays open: the loader would take another file of the same name for this one.
     descriptor = os.memfd_create("train-library")
     path = Path(f"/proc/self/fd/{descriptor}")
@@ -85,7 +88,7 @@ def _load(code: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
 
 
 def build_kernels(target: Sequence[str] = ()) -> bytes:
-    """For this processor, unless `target` has the compiler's flags for another."""
+    """Compile our kernels for this processor, or with the compiler flags in `target`."""
     target = target or ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
     flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *target]
     with tempfile.TemporaryDirectory(prefix="train-") as scratch:

@@ -1,4 +1,4 @@
-"""Recognising a step without tracing it, which takes seconds in imports alone.
+"""Identifies a step for the cache without tracing it, which takes seconds in imports alone.
 
 The step is run once, eagerly, while each operator is noted with its arguments and where they came
 from. That is all that a trace would hold, so it makes no difference whose code the model is.

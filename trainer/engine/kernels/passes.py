@@ -1,4 +1,4 @@
-"""Rewriting a traced step to use our kernels."""
+"""Rewrites a traced step to use our kernels."""
 
 import operator
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 
 def rewritten(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> fx.GraphModule:
+    """Trace `graph` again, with each operator in `REWRITES` replaced."""
     _mask_before_unpooling(graph.graph)
     run = _Rewriter(graph).run
     new: fx.GraphModule = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
@@ -27,7 +28,7 @@ def rewritten(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> fx.GraphModul
 
 
 def _mask_before_unpooling(graph: fx.Graph) -> None:
-    """Of a ReLU and then a pooling, only the largest values get a gradient, so mask just those."""
+    """Apply a ReLU's mask before the gradient is unpooled, where it has far fewer values."""
     mask: Any
     for mask in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
         unpooling, activations, threshold = mask.args
@@ -67,7 +68,7 @@ def _tupled(value: Any) -> Any:
 
 
 def _laid_out(new: Tensor | None, old: Tensor | None) -> Tensor | None:
-    """As later views expect. Inductor copies nothing for it, and picks layouts of its own."""
+    """Give `new` the type and strides of `old`, as later views expect. Inductor copies nothing."""
     if new is None or old is None:
         return None
     new = new.to(old.dtype)

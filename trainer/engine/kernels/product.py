@@ -27,7 +27,10 @@ class ProductLayout(NamedTuple):
 
 
 def product(equation: str, a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
-    """Contiguous and float32. The letters that `a` lacks must come last in the result."""
+    """Multiply by an equation, to a contiguous float32 tensor.
+
+    The letters that `a` lacks must come last in the result.
+    """
     flat: Tensor = PRODUCT(equation, a, b, list(shape))
     return flat.view(list(shape))
 
@@ -40,7 +43,7 @@ def plan(
     dtype: torch.dtype,
     threads: int,
 ) -> list[int]:
-    """The first argument of `train_product`."""
+    """Turn an equation into the sizes and strides that `train_product` takes first."""
     out = ProductLayout(shape, [math.prod(shape[at + 1 :]) for at in range(len(shape))])
     sizes: dict[str, int] = {}
     strides: list[dict[str, int]] = []
@@ -67,7 +70,7 @@ def plan(
 
 
 def _merged(digits: list[list[int]]) -> list[list[int]]:
-    """Each is a size and three strides. One that goes on where the last ends joins it."""
+    """Join each digit (a size and three strides) that goes on where the last one ends."""
     merged: list[list[int]] = []
     for size, *strides in digits:
         if merged and strides == [merged[-1][0] * stride for stride in merged[-1][1:]]:

@@ -38,7 +38,7 @@ def _suits(a: Tensor, b: Tensor) -> bool:
 
 
 def _blas_does_better(*sides: int) -> bool:
-    """On large matrices, except where MKL leaves half of AMD's vector width unused."""
+    """Whether BLAS beats our kernel: on large matrices, unless MKL wastes AMD's vector width."""
     units = torch.cpu.get_capabilities()
     neglected = units.get("avx512_f") and units.get("sse4a")
     return min(sides) >= _LARGE_SIDE and not neglected
@@ -74,7 +74,7 @@ class _Windows:
         self.sliding = " ".join(f"{s}{place}+{d}{tap}" for s, place, d, tap in steps)
 
     def slide(self, inputs: Tensor, weight: Tensor, padding: Sequence[int]) -> Tensor:
-        """Channels come last in all three: the weight is taps, inputs, outputs."""
+        """Convolve, with channels last throughout. The weight is taps, inputs, outputs."""
         padded = _padded(inputs, padding)
         spans = zip(padded.shape[1:-1], self.reach, self.stride, strict=True)
         sides = [(side - reach - 1) // stride + 1 for side, reach, stride in spans]
@@ -89,7 +89,7 @@ def _per_side(numbers: Sequence[int], sides: int) -> list[int]:
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    """Computed once and contiguous, where Inductor would compute it for each use."""
+    """Make Inductor compute a tensor once, contiguously, and not again for each use."""
     strides = [math.prod(tensor.shape[at + 1 :]) for at in range(tensor.ndim)]
     stored: Tensor = force_stride_order(tensor, strides)
     return stored
@@ -216,7 +216,7 @@ def _scores(
 
 
 def _mixed(equation: str, weights: Tensor, values: Tensor, like: Tensor) -> Tensor:
-    """Stored with each place's heads side by side, as the layers around attention have them."""
+    """Mix values by attention weights, with each place's heads side by side in memory."""
     count, heads, places, width = like.shape
     shape = [count, places, heads, width]
     return product(equation, weights.to(values.dtype), values, shape).transpose(1, 2)
@@ -273,7 +273,7 @@ def attention_backward(
 
 
 def long_sum(values: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
-    """Such as the gradient's norm. In one chain, each addition would wait for the last."""
+    """Sum a long vector in several chains, as in one each addition would wait for the last."""
     if values.ndim != 1 or len(values) < _LONG_SUM or values.dtype != torch.float32 or dtype:
         return None
     even = len(values) - len(values) % _STRANDS

@@ -1,4 +1,4 @@
-"""Finding the C++ compiler, and running a build so that one mishap does not end it."""
+"""Finds the C++ compiler, and runs a build so that one failure does not end it."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ def compiler() -> str:
 
 
 def compiler_failure(output: str) -> RuntimeError:
-    """With the line of the compiler's `output` that says most."""
+    """Make an error from the line of the compiler's `output` that says most."""
     errors = [line for line in output.splitlines() if "error" in line]
     reason = errors[0] if errors else output or "it was killed, or ended without a word"
     return RuntimeError(f"{compiler()} failed: {reason}")
@@ -43,7 +43,10 @@ def build_with_retries(build: Callable[[], bytes]) -> bytes:
 
 @contextlib.contextmanager
 def _temporary_files_in(place: Path | None) -> Iterator[None]:
-    """Inductor's cache too, which nothing checks for damage, and which we have no use for."""
+    """Put temporary files and Inductor's cache in a new folder under `place`.
+
+    Nothing checks that cache for damage, and we have no use for it.
+    """
     from unittest import mock
 
     with tempfile.TemporaryDirectory(prefix="train-", dir=place and place.absolute()) as scratch:

@@ -1,6 +1,6 @@
 """How a training pass runs a model: in which number formats, and what it computes twice."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -10,23 +10,24 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trainer.engine.layer_choice import blocks_of, matching_layers, outermost
-from trainer.engine.recompute import recomputed, stretches_of
+from trainer.engine.recompute import recomputed, segments_of
 from trainer.errors import Problems, refuse
+from trainer.runtime.calling import Forward
 from trainer.runtime.noise import PositionalNoise
 from trainer.schema.precision import Bf16Spec, Fp16Spec, Fp32Spec, MixedSpec
 
 _LOW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-Forward = Callable[..., Any]
 
+class PassContext:
+    """Applies mixed precision, recomputation and positional noise to a model's training passes.
 
-class Wrapping:
-    """It changes no name, parameter or hook of the model, and leaves nothing on it between passes.
+    It changes no name, parameter or hook of the model, and leaves nothing on it between passes:
 
-    with wrapping.installed():
-        with wrapping.forward_pass(keys):
-            outputs = model(inputs)
-        loss_of(outputs.float()).backward()
+        with context.installed():
+            with context.forward_pass(keys):
+                outputs = model(inputs)
+            loss_of(outputs.float()).backward()
     """
 
     def __init__(
@@ -53,9 +54,12 @@ class Wrapping:
                 self._wrappers += self._recomputing(model, recompute)
         problems.raise_if_any()
 
+    def installed(self) -> AbstractContextManager[None]:
+        """Wrap the chosen layers, for one or more forward passes and their backward passes."""
+        return self._wrapped_layers() if self._wrappers else nullcontext()
+
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Around a forward pass and its backward pass, or around several."""
+    def _wrapped_layers(self) -> Iterator[None]:
         with ExitStack() as undo:
             for layer, wrapper in self._wrappers:
                 own = vars(layer)
@@ -67,10 +71,13 @@ class Wrapping:
             yield
 
     @contextmanager
-    def forward_pass(self, keys: Tensor) -> Iterator[None]:
-        """Around the model alone, not the loss. `keys` are the examples' keys for noise."""
-        self._device_type = keys.device.type
-        self._noise = PositionalNoise(keys)
+    def forward_pass(self, keys: Tensor, noise: PositionalNoise | None = None) -> Iterator[None]:
+        """Turn on autocast and positional noise, for the model alone and not the loss.
+
+        `keys` are the examples' keys for noise. A rank with a part of the model brings its `noise`.
+        """
+        self._keys = keys
+        self._noise = noise or PositionalNoise(keys)
         with self._autocast(self._low_by_default), self._noise:
             yield
 
@@ -78,7 +85,7 @@ class Wrapping:
         if self._low_type is None:
             return nullcontext()
         # With the cache, the gradients of a weight that is used twice would add up in the low type.
-        return torch.autocast(self._device_type, self._low_type, enabled, cache_enabled=False)
+        return torch.autocast(self._keys.device.type, self._low_type, enabled, cache_enabled=False)
 
     def _in_fp32(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         with self._autocast(False):
@@ -103,7 +110,7 @@ class Wrapping:
         if parts:
             return [(part, partial(self._recomputed, part)) for part in parts]
         if isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
-            return [(model, partial(self._by_stretches, stretches_of(model)))]
+            return [(model, partial(self._by_segments, segments_of(model)))]
         raise refuse(
             "recompute",
             "This model has no stack of blocks. Name the layers to recompute, as in "
@@ -113,8 +120,8 @@ class Wrapping:
     def _recomputed(self, part: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         return recomputed(part, forward, self._noise, *args, **kwargs)
 
-    def _by_stretches(self, stretches: list[nn.Sequential], _: Forward, values: Any) -> Any:
-        *early, last = stretches
-        for stretch in early:
-            values = self._recomputed(stretch, stretch, values)
+    def _by_segments(self, segments: list[nn.Sequential], _: Forward, values: Any) -> Any:
+        *early, last = segments
+        for segment in early:
+            values = self._recomputed(segment, segment, values)
         return last(values)  # the backward pass needs its activations at once

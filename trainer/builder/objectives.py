@@ -14,7 +14,7 @@ TEST = "test/"
 
 
 def objective_for(spec: RunSpec, task: Task, callback: MonitoringSpec | None = None) -> Objective:
-    """The run's own, or the one that a callback watches."""
+    """Build the run's objective, or the one that a callback watches."""
     metric, direction = spec.objective.metric, spec.objective.direction
     if callback and callback.monitor not in (None, metric):
         metric, direction = str(callback.monitor), "auto"
@@ -27,9 +27,8 @@ def objective_for(spec: RunSpec, task: Task, callback: MonitoringSpec | None = N
 
 
 def numeric_metrics(task: Task) -> list[str]:
-    """The names of what an evaluation gives as one number each, with the loss first."""
-    lists = ("_per_class", "confusion_matrix")
-    return ["loss", *(name for name in task.metric_names if not name.endswith(lists))]
+    """List what an evaluation gives as one number each, with the loss first."""
+    return ["loss", *task.metric_names]
 
 
 def check_metrics(spec: RunSpec, task: Task, dataset: Dataset) -> None:

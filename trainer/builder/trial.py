@@ -1,29 +1,31 @@
 """A trial of the model and its task on a few examples, on the CPU, before any worker starts."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from trainer.data import Dataset
+from trainer.data.sources import Source
 from trainer.engine.batch import load, spread_rows, to_device
 from trainer.engine.evaluate import chunk_size
 from trainer.errors import InputError, refuse
 from trainer.plugins import describe
 from trainer.runtime.calling import Outputs, arguments_of, map_tensors
 from trainer.runtime.noise import PositionalNoise
-from trainer.tasks.base import Batch, Task
+from trainer.tasks.base import Batch, Task, batch_size
 from trainer.tasks.baseline import trivial_metrics
-from trainer.tasks.from_model import FromModel
 from trainer.tasks.losses import LOSS, LossShapeError, OutputShapeError, example_losses
-from trainer.tasks.scoring import score_batch, summarize
-from trainer.tasks.supervised import SupervisedTask
+from trainer.tasks.scoring import MetricWarning, score_batch, summarize
 
-_EXAMPLES = 3
+_SIZES = (3, 2)
+"""Two sizes of batch, as one may happen to equal the size of another axis."""
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -38,81 +40,97 @@ class Cost:
     """Calls of modules that have no children."""
 
 
-@torch.no_grad()
 def try_model(model: nn.Module, task: Task, dataset: Dataset, users_model: bool) -> Cost:
     """Refuse a model, loss or metric that fails on the data, and tell `task` what it will log."""
-    source, cost = dataset.train, Cost()
-    rows = spread_rows(len(source), _EXAMPLES)
-    batch = to_device(source.take(rows), source.fields, None, "cpu")
-    with _counting(model, cost, len(rows)):
-        outputs = _outputs(model, task, batch, training=False)
-    with _blaming(task):
-        if not isinstance(task, SupervisedTask):
-            _find_metrics(model, task, dataset)
-        else:
-            score_batch(task, outputs, batch)
-            _try_user_metrics(task, dataset)
-        if users_model or not isinstance(task, SupervisedTask):
-            outputs = _outputs(model, task, batch, training=True)
-            task.logged_terms = list(example_losses(task, outputs, batch).terms)
+    batches, cost = [_examples(dataset.train, size) for size in _SIZES], Cost()
+    with _blaming(task.loss_key), torch.no_grad():
+        with _counting(model, cost, _SIZES[0]):
+            outputs = _outputs(model, task, batches[0], training=False)
+        score_batch(task, outputs, batches[0])
+    if users_model or task.has_user_code:
+        with _blaming(task.loss_key), torch.enable_grad():
+            for batch in batches:
+                _try_training(model, task, batch)
+    if task.has_user_code:
+        with _blaming("task.metrics" if task.metric_names else task.loss_key), torch.no_grad():
+            _try_metrics(model, task, dataset.valid or dataset.train)
     return cost
+
+
+def _examples(source: Source, count: int) -> Batch:
+    rows = np.resize(spread_rows(len(source), count), count)
+    return to_device(source.take(rows), source.fields, None, "cpu")
 
 
 def _outputs(model: nn.Module, task: Task, batch: Batch, training: bool) -> Outputs:
     """One forward pass that leaves the model as it was. Outputs with no values become zeros."""
-    device, size = next(model.parameters()).device, len(next(iter(batch.values())))
+    device = next(model.parameters()).device
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with _blaming(task):
-        args, kwargs = arguments_of(map_tensors(lambda t: t.to(device), task.feed(batch)))
-    noise = PositionalNoise(torch.arange(size, device=device)) if training else nullcontext()
+    args, kwargs = arguments_of(map_tensors(lambda t: t.to(device), task.feed(batch)))
+    keys = torch.arange(batch_size(batch), device=device)
     try:
-        with torch.random.fork_rng([]), noise:
+        with torch.random.fork_rng([]), PositionalNoise(keys) if training else nullcontext():
             outputs = functional_call(model.train(training), buffers, args, kwargs)
     except InputError:
         raise
     except Exception as error:
         shapes = [str(list(tensor.shape[1:])) for tensor in args]
         shapes += [f"{name} {list(tensor.shape[1:])}" for name, tensor in kwargs.items()]
-        raise refuse(
-            "model", f"It fails on examples of shape {', '.join(shapes)}: {error}"
-        ) from None
+        reason = f"It fails on examples of shape {', '.join(shapes)}: {error}"
+        raise refuse("model", reason) from None
     finally:
         model.train()
-    return map_tensors(lambda t: torch.zeros_like(t, device="cpu") if t.is_meta else t, outputs)
+    return map_tensors(_with_values, outputs)
 
 
-def _find_metrics(model: nn.Module, task: Task, dataset: Dataset) -> None:
-    source = dataset.valid or dataset.train
-    batch = load(source, spread_rows(len(source), chunk_size(task.data)), "cpu")
-    metrics = summarize(task, score_batch(task, _outputs(model, task, batch, False), batch))
-    task.metric_names = [
-        n for n, value in metrics.items() if n != LOSS and not isinstance(value, list)
-    ]
+def _with_values(output: Tensor) -> Tensor:
+    if not output.is_meta:
+        return output
+    return torch.zeros_like(output, device="cpu", requires_grad=output.requires_grad)
 
 
-def _try_user_metrics(task: SupervisedTask, dataset: Dataset) -> None:
-    """On a whole split's labels, as a few examples may lack a class that a metric needs."""
-    if task.user_metrics:
-        try:
-            trivial_metrics(task, (dataset.valid or dataset.train).arrays)
-        except InputError:
-            raise
-        except Exception as error:
-            raise refuse("task.metrics", f"A metric raised {describe(error)}") from None
+def _try_training(model: nn.Module, task: Task, batch: Batch) -> None:
+    losses = example_losses(task, _outputs(model, task, batch, training=True), batch)
+    task.logged_terms = list(losses.terms)
+    if not losses.sums.requires_grad:
+        reason = "The loss has no gradient: it does not depend smoothly on a trained parameter."
+        raise refuse(task.loss_key, reason)
+    for name, value in vars(task).items():
+        held = value.parameters() if isinstance(value, nn.Module) else [value]
+        if own := [each for each in held if isinstance(each, Tensor) and each.requires_grad]:
+            found = torch.autograd.grad(
+                losses.sums.sum(), own, retain_graph=True, allow_unused=True
+            )
+            if any(gradient is not None for gradient in found):
+                reason = f"Its {name} would not be trained. Put it in the model, or freeze it."
+                raise refuse("task", reason)
+
+
+def _try_metrics(model: nn.Module, task: Task, source: Source) -> None:
+    """Compute the metrics once, to see that they work and which of them are one number."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MetricWarning)
+        # A whole split's labels are best, as a few examples may lack a class that a metric needs.
+        metrics = trivial_metrics(task, source.arrays)
+    if not metrics:
+        batch = load(source, spread_rows(len(source), chunk_size(task.data)), "cpu")
+        with warnings.catch_warnings(action="ignore", category=MetricWarning):
+            outputs = _outputs(model, task, batch, training=False)
+            metrics = summarize(task, score_batch(task, outputs, batch))
+    numbers = [name for name, value in metrics.items() if not isinstance(value, list)]
+    task.metric_names = [name for name in numbers if name != LOSS]
 
 
 @contextmanager
-def _blaming(task: Task) -> Iterator[None]:
+def _blaming(key: str) -> Iterator[None]:
     """Turn an error of the task's into a refusal that names the key at fault."""
-    key = "task.loss" if isinstance(task, SupervisedTask) else "task"
-    key = "model" if isinstance(task, FromModel) else key
     try:
         yield
     except InputError:
         raise
     except OutputShapeError as error:
         raise refuse("model", str(error)) from None
-    except LossShapeError as error:
+    except (LossShapeError, MetricWarning) as error:
         raise refuse(key, str(error)) from None
     except Exception as error:
         raise refuse(key, f"It raised {describe(error)}") from None

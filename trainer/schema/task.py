@@ -38,8 +38,14 @@ class MetricSpec(TargetSpec):
     probabilities: Auto | bool = "auto"
     """Whether it takes probabilities. `auto` goes by the name of its second argument."""
 
+    @property
+    def logged_name(self) -> str:
+        return self.name or self.target.rpartition(".")[2]
+
 
 class BaseTaskSpec(Spec):
+    """What the node of every task has."""
+
     label: ClassVar[LabelRequest] = LabelRequest()
 
     @property
@@ -74,6 +80,16 @@ class SupervisedSpec(BaseTaskSpec):
     @property
     def label_request(self) -> LabelRequest:
         return self.label._replace(scaled=not isinstance(self.loss, LossSpec))
+
+    @property
+    def outputs(self) -> Literal["plain", "log_rates", "probabilities"]:
+        """What the loss makes a model's outputs stand for. Some of torch's change that."""
+        if not isinstance(loss := self.loss, LossSpec):
+            return "plain"
+        name = loss.target.rpartition(".")[2]
+        if name in ("PoissonNLLLoss", "poisson_nll_loss") and loss.args.get("log_input", True):
+            return "log_rates"
+        return "probabilities" if name in ("BCELoss", "binary_cross_entropy") else "plain"
 
 
 class AutoTaskSpec(SupervisedSpec):

@@ -1,6 +1,7 @@
 """The contract between a task and the engine."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,54 +14,58 @@ Batch = Mapping[str, Tensor]
 """Some examples, as a tensor for each field with an example along the first axis."""
 Losses = Tensor | tuple[Tensor, Tensor] | Mapping[str, Tensor]
 Answers = Mapping[str, Tensor | Sequence[Any]]
+"""Columns by name, each with an item for each example."""
 
 _HIGHER_IS_BETTER = ("_score", "accuracy")
 _LOWER_IS_BETTER = ("loss", "error", "deviance")
+
+
+def batch_size(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Which field of a batch each argument of a model's `forward` gets."""
+
+    fields: Mapping[str, str]
+    """By the argument's name."""
+    positional: int = 0
+    """How many of them lead the signature. A call with no others passes them by position."""
+    needs_label: bool = False
+    """Whether `forward` cannot be called without the label."""
+
+    def arguments(self, batch: Batch) -> Inputs:
+        given = {argument: batch[name] for argument, name in self.fields.items() if name in batch}
+        if len(given) > self.positional:
+            return given
+        return next(iter(given.values())) if len(given) == 1 else tuple(given.values())
 
 
 class Task:
     """What a model is trained to do: its loss, its metrics and its answers.
 
     A subclass needs only `losses`. The engine calls the model, masks padding, applies weights and
-    divides by the count, so a task never takes a mean over a batch and keeps no state.
+    divides by the count, so a task never takes a mean over a batch, and keeps no state.
     """
 
     data: DataInfo
     """The data's fields and label. It is set before `setup` is called."""
 
-    # What the engine has found out about the task and its model, before training.
-    fed: tuple[str, ...] | Mapping[str, str] | None = None
-    """The fields that `forward` takes: by position, or by the name of each argument."""
-    logged_terms: Sequence[str] = ()
-    """What `losses` gives in training besides the loss."""
-    metric_names: Sequence[str] = ()
-    """What an evaluation gives besides the loss."""
-
-    # What only some built-in tasks change.
-    score_dtype = torch.float32
-    """Outputs are converted to it in evaluation."""
-    averages = False
-    """Whether its loss is one mean over a pass, which must then hold no padding."""
-
     def setup(self) -> None:
         """Prepare anything that depends on `self.data`."""
 
     def feed(self, batch: Batch) -> Inputs:
-        """The model's arguments: a tensor, a tuple, or a mapping by name.
+        """Return the model's arguments: a tensor, a tuple, or a mapping by name.
 
-        By default, the fields that `forward` names. A lone input is passed by position.
+        By default they are the inputs that `forward` names, and a lone input goes by position.
         """
-        fed = self.fed
-        if fed is None:  # no `forward` was seen, as for an exported graph
-            names = tuple(self.data.inputs)
-            fed = names if len(names) == 1 else {name: name for name in names}
-        if isinstance(fed, Mapping):
-            return {argument: batch[name] for argument, name in fed.items() if name in batch}
-        present = tuple(batch[name] for name in fed if name in batch)
-        return present[0] if len(present) == 1 else present
+        names = self.data.inputs
+        wiring = self.wiring or Wiring({name: name for name in names}, int(len(names) == 1))
+        return wiring.arguments(batch)
 
     def losses(self, outputs: Outputs, batch: Batch) -> Losses:
-        """The loss of each example, as a tensor with one number for each.
+        """Return the loss of each example, as a tensor with one number for each.
 
         A pair of such tensors is a sum and the count that it stands for, such as tokens. A mapping
         has `loss`, may have `count`, and its other entries are logged under their names.
@@ -68,25 +73,25 @@ class Task:
         raise NotImplementedError(f"{type(self).__name__} has no method losses(outputs, batch)")
 
     def score(self, outputs: Outputs, batch: Batch) -> Tensor | None:
-        """A row of numbers for each example, with all that `metrics` needs of it."""
+        """Return a row of numbers for each example, with all that `metrics` needs of it."""
         return None
 
     def metrics(self, rows: Tensor) -> Mapping[str, Any]:
-        """Metrics by name, from the float64 rows of all the examples of a split."""
+        """Compute metrics by name, from the float64 rows of all the examples of a split."""
         return {}
 
     def higher_is_better(self, metric: str) -> bool | None:
-        """Which way a metric is better. None leaves it to `objective.direction`."""
+        """Say which way a metric is better. None leaves it to `objective.direction`."""
         if metric.endswith(_HIGHER_IS_BETTER):
             return True
         return False if metric.endswith(_LOWER_IS_BETTER) else None
 
     def answer(self, model: Forward, batch: Batch) -> Answers:
-        """The columns of `mode=predict`: a tensor or list each, with an item for each example.
+        """Return the columns of `mode=predict`, for a batch that has no target.
 
-        By default, the model's outputs as they are. The batch has no target.
+        By default they are those of the model's outputs that have an item for each example.
         """
-        outputs, size = call(model, self.feed(batch)), len(next(iter(batch.values())))
+        outputs, size = call(model, self.feed(batch)), batch_size(batch)
         if isinstance(outputs, Tensor):
             outputs = {"prediction": outputs}
         elif not isinstance(outputs, Mapping):
@@ -97,10 +102,47 @@ class Task:
             if isinstance(value, Tensor) and value.shape[:1] == (size,)
         }
 
+    # The rest is not public. First, what is found out about the task and its model before training.
+
+    wiring: Wiring | None = None
+    """None if the task has its own `feed`."""
+    logged_terms: Sequence[str] = ()
+    """What `losses` gives in training besides the loss."""
+    metric_names: Sequence[str] = ()
+    """The metrics of one number each that an evaluation gives, besides the loss."""
+    averages = False
+    """Whether its loss is one mean over a pass, which must then hold no padding."""
+
+    # Then, what built-in tasks say of themselves.
+
+    has_user_code = True
+    """Whether its loss or a metric is the user's, and so is tried before training."""
+    loss_key = "task"
+    """The config key that is at fault if the loss is."""
+    model_sees_label = False
+    generates = False
+    """Whether `mode=predict` continues a prompt, and does not answer rows."""
+    answers_ignore_padding = False
+    """Whether padded inputs may be cut short without changing the shape of an answer."""
+    score_dtype = torch.float32
+    """Outputs are converted to it in evaluation."""
+    positive_class: int | None = None
+    """Of two classes, the one that `f1` and its like are about, if such a metric is in use."""
+    trivial_predictor = ""
+    """In words, the one answer that the baseline gives to all examples. Empty without one."""
+
+    def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
+        """Score the trivial predictor on a split's targets and weights."""
+        return {}
+
+    def perfect_score(self, metric: str) -> float | None:
+        """Return the value that a faultless model would get, if it is known."""
+        return None
+
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
-        """Where the model errs, for the report, from the rows of `score`."""
+        """Say where the model errs, for the report, from the rows of `score`."""
         return {}
 
     def meaning(self, metric: str) -> str:
-        """What a metric depends on besides its name. Only values of one meaning are compared."""
+        """Name what a metric depends on besides its name. Only values of one meaning compare."""
         return ""

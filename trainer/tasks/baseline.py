@@ -7,24 +7,26 @@ import torch
 from numpy.typing import NDArray
 
 from trainer.tasks.base import Task
-from trainer.tasks.supervised import SupervisedTask
 
 _LEAST_GAIN = 0.01
 """Of the way from the baseline to a perfect score. Luck alone often gains less than this."""
 
 
 def trivial_metrics(task: Task, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
-    """The trivial predictor's metrics on a split. Empty without a built-in task and its labels."""
-    if not isinstance(task, SupervisedTask) or task.target.field not in arrays:
+    """Score the trivial predictor on a split. Empty if there is none, or no labels are at hand."""
+    target, weight = task.data.target, task.data.weight
+    if not task.trivial_predictor or not target or target.field not in arrays:
         return {}
-    names = filter(arrays.__contains__, (task.target.field, task.data.weight or ""))
+    names = [name for name in (target.field, weight) if name and name in arrays]
     return task.trivial_metrics({name: torch.tensor(arrays[name]) for name in names})
 
 
 def baseline(
     task: Task, splits: Mapping[str, Mapping[str, NDArray[Any]]], metrics: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The fields of a summary that give the baseline of each number in `metrics`."""
+    """Return the fields of a summary that give the baseline of each number in `metrics`."""
+    if not task.trivial_predictor:
+        return {}
     scores, not_beaten = {}, []
     for split, arrays in splits.items():
         found = trivial_metrics(task, arrays) if f"{split}/loss" in metrics else {}
@@ -33,22 +35,17 @@ def baseline(
                 scores[key] = trivial
                 if _falls_short(task, name, metrics[key], trivial):
                     not_beaten.append(key)
-    if not isinstance(task, SupervisedTask):
-        return {}
     fields = {"predictor": task.trivial_predictor, "metrics": scores, "not_beaten": not_beaten}
     return {"baseline": fields}
 
 
 def _falls_short(task: Task, name: str, value: float | None, trivial: float | None) -> bool:
-    assert isinstance(task, SupervisedTask)
-    higher_is_better = task.higher_is_better(name)
-    if trivial is None or higher_is_better is None:
-        return False
-    if name not in task.own_metrics and (name != "loss" or not isinstance(task.loss, str)):
-        # Nothing says what a perfect score of the user's own is.
-        return value is None or (value <= trivial if higher_is_better else value >= trivial)
-    perfect = 1.0 if higher_is_better or name == "perplexity" else 0.0
+    higher_is_better, perfect = task.higher_is_better(name), task.perfect_score(name)
     # Nothing can beat a perfect score, such as the recall of always saying yes.
-    if trivial == perfect:
+    if trivial is None or higher_is_better is None or trivial == perfect:
         return False
-    return value is None or (value - trivial) / (perfect - trivial) < _LEAST_GAIN
+    if value is None:
+        return True
+    if perfect is None:
+        return value <= trivial if higher_is_better else value >= trivial
+    return (value - trivial) / (perfect - trivial) < _LEAST_GAIN

@@ -1,6 +1,7 @@
 """`task._target_`: a task of the user's."""
 
-from trainer.plugins import Plugin
+from trainer.errors import InputError, refuse
+from trainer.plugins import Plugin, describe
 from trainer.schema.task import CustomTaskSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Task
@@ -8,4 +9,11 @@ from trainer.tasks.base import Task
 
 def build(spec: CustomTaskSpec, data: DataInfo) -> Task:
     task: Task = Plugin("task", spec).create_a(Task)
+    task.data = data
+    try:
+        task.setup()
+    except InputError:
+        raise
+    except Exception as error:
+        raise refuse("task", f"Its setup raised {describe(error)}") from None
     return task

@@ -1,4 +1,4 @@
-"""The next token, at every place of a text."""
+"""`task=language_model`: the next token, at every place of a text."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from trainer.errors import refuse
 from trainer.schema.task import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Batch, Losses, Task
-from trainer.tasks.cross_entropy import cross_entropy, focused
 from trainer.tasks.scoring import as_json
 from trainer.tasks.supervised import SupervisedTask
+from trainer.tasks.supervised.cross_entropy import cross_entropy, focal
 
 _TEXTS_AT_ONCE = 1024
 
@@ -23,6 +23,7 @@ class LanguageModel(SupervisedTask):
     name = "language_model"
     own_losses = ("cross_entropy", "focal")
     lower_is_better = ("perplexity",)
+    generates = True
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
         super().__init__(spec, data)
@@ -42,7 +43,7 @@ class LanguageModel(SupervisedTask):
     def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
         fits = outputs.ndim == 3 and (targets is None or outputs.shape[1] == targets.shape[1])
         if not fits or outputs.shape[2] != self.target.width:
-            raise self.wrong_shape(outputs)
+            raise self.wrong_shape(outputs, f"{self.target.width:,} outputs at each token")
         return outputs
 
     def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
@@ -53,14 +54,16 @@ class LanguageModel(SupervisedTask):
 
     def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
         true = targets.clamp(min=0).long().flatten()
-        surprises = functional.cross_entropy(outputs.flatten(0, 1), true, reduction="none")
+        cross_entropies = functional.cross_entropy(outputs.flatten(0, 1), true, reduction="none")
         hits = (outputs.argmax(dim=2) == targets).sum(dim=1)
-        parts = _over_real(surprises, targets), hits, (targets >= 0).sum(dim=1)
+        parts = _over_real(cross_entropies, targets), hits, (targets >= 0).sum(dim=1)
         return torch.stack([part.double() for part in parts], dim=1)
 
     def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
-        surprise, hits, tokens = columns.sum(dim=0) if weights is None else weights @ columns
-        values = {"perplexity": (surprise / tokens).exp(), "accuracy": hits / tokens}
+        cross_entropy_sum, hits, tokens = (
+            columns.sum(dim=0) if weights is None else weights @ columns
+        )
+        values = {"perplexity": (cross_entropy_sum / tokens).exp(), "accuracy": hits / tokens}
         return {name: values[name] for name in self.own_metrics}
 
     def decode(self, outputs: Tensor) -> Answers:
@@ -70,14 +73,14 @@ class LanguageModel(SupervisedTask):
         return self.counts.log_shares(self.target.width)
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
-        """From how often each token comes, so that no logits need to exist."""
+        """Score it from how often each token comes, so that no logits need to exist."""
         seen = torch.zeros(self.target.width, dtype=torch.float64)
         for tokens in labels[self.target.field].split(_TEXTS_AT_ONCE):
             seen += tokens[tokens >= 0].bincount(minlength=self.target.width)
-        surprises, smoothing = -self.trivial_outputs(for_loss=False), self.spec.label_smoothing
-        losses = (1 - smoothing) * surprises + smoothing * surprises.mean()
-        losses = focused(losses, self.spec.focal_gamma) if self.loss == "focal" else losses
-        columns = torch.stack([seen @ surprises, seen[surprises.argmin()], seen.sum()])
+        by_token, smoothing = -self.trivial_outputs(for_loss=False), self.spec.label_smoothing
+        losses = (1 - smoothing) * by_token + smoothing * by_token.mean()
+        losses = focal(losses, self.spec.focal_gamma) if self.loss == "focal" else losses
+        columns = torch.stack([seen @ by_token, seen[by_token.argmin()], seen.sum()])
         found = {"loss": seen @ losses / seen.sum(), **self.measure(columns[None], None)}
         return {name: as_json(value) for name, value in found.items()}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.calling import Outputs, map_tensors
-from trainer.tasks.base import Batch, Task
+from trainer.tasks.base import Batch, Task, batch_size
 
 LOSS, COUNT = "loss", "count"
 
@@ -21,7 +21,7 @@ class OutputShapeError(ValueError):
 
 
 class ExampleLosses(NamedTuple):
-    """Each tensor has one number for each example."""
+    """A batch's losses, as tensors with one number for each example."""
 
     sums: Tensor
     counts: Tensor
@@ -30,7 +30,7 @@ class ExampleLosses(NamedTuple):
 
 
 def example_losses(task: Task, outputs: Outputs, batch: Batch) -> ExampleLosses:
-    """The task's losses, each times its example's weight. It can be traced."""
+    """Compute the task's losses, each times its example's weight. It can be traced."""
     given = task.losses(map_tensors(_at_least_float32, outputs), batch)
     terms: dict[str, Tensor] = {}
     if isinstance(given, Mapping):
@@ -40,10 +40,16 @@ def example_losses(task: Task, outputs: Outputs, batch: Batch) -> ExampleLosses:
         sums, counts = terms.pop(LOSS), terms.pop(COUNT, None)
     else:
         sums, counts = given if isinstance(given, tuple) else (given, None)
-    size = len(next(iter(batch.values())))
+    size = batch_size(batch)
     sums = one_each(sums, size, "The loss").to(torch.promote_types(sums.dtype, torch.float32))
-    counts = torch.ones_like(sums) if counts is None else one_each(counts, size, "The count")
-    terms = {n: one_each(term, size, n).detach().to(sums.dtype) for n, term in terms.items()}
+    if counts is None:
+        counts = torch.ones_like(sums)
+    elif (counts := one_each(counts, size, "The count")).requires_grad:
+        counts = counts.detach()
+    terms = {
+        name: one_each(term, size, f"The entry {name}").detach().to(sums.dtype)
+        for name, term in terms.items()
+    }
     if (weights := batch.get(task.data.weight or "")) is None:
         return ExampleLosses(sums, counts, terms)
     weights = weights.to(sums.dtype)
@@ -53,13 +59,18 @@ def example_losses(task: Task, outputs: Outputs, batch: Batch) -> ExampleLosses:
 
 
 def one_each(values: object, size: int, what: str) -> Tensor:
-    """`values`, if they are one number for each of `size` examples."""
+    """Return `values` as a vector, or raise unless they are a number for each of the examples."""
     if isinstance(values, Tensor) and values.shape in ((size,), (size, 1)):
         return values if values.ndim == 1 else values[:, 0]
-    found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
-    hint = "Take no mean over the batch." if found == "shape []" else "Reduce all other axes."
+    if not isinstance(values, Tensor):
+        raise LossShapeError(f"{what} must be a tensor, and not a {type(values).__name__}.")
+    if values.shape[:1] == (size,):
+        hint = "Reduce all axes but the first."
+    else:
+        hint = "Do not reduce over the batch."
     raise LossShapeError(
-        f"{what} must be one number for each example. For {size} examples it has {found}. {hint}"
+        f"{what} must be one number for each example. For {size} examples it has shape "
+        f"{list(values.shape)}. {hint}"
     )
 
 

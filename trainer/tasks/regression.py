@@ -1,4 +1,4 @@
-"""A number, or an array of numbers, for each example."""
+"""`task=regression`: a number, or an array of numbers, for each example."""
 
 import math
 from collections.abc import Callable
@@ -9,35 +9,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.errors import refuse
-from trainer.runtime.calling import Outputs
 from trainer.schema.task import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses, Task
-from trainer.tasks.diagnostics import residuals
-from trainer.tasks.scoring import mean
+from trainer.tasks.metrics.numbers import METRICS, residuals
 from trainer.tasks.supervised import SupervisedTask
-from trainer.tasks.user_functions import takes_log_rates
 
 _DIGITS = 7  # what float32 holds
-
-
-def _r2(errors: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
-    """The mean over the places of the target, leaving out those where it never varies."""
-    spread = mean((labels - mean(labels, weights)).square(), weights)
-    varies = (labels != labels[:1]).any(dim=0)
-    return (1 - mean(errors.square(), weights) / spread)[varies].mean()
-
-
 _LOSSES: dict[str, Callable[..., Tensor]] = {
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,
     "huber": functional.huber_loss,
-}
-_METRICS: dict[str, Callable[[Tensor, Tensor, Tensor | None], Tensor]] = {
-    "mae": lambda errors, _, weights: mean(errors.abs(), weights).mean(),
-    "mse": lambda errors, _, weights: mean(errors.square(), weights).mean(),
-    "rmse": lambda errors, _, weights: mean(errors.square(), weights).mean().sqrt(),
-    "r2": _r2,
 }
 
 
@@ -57,19 +39,19 @@ class Regression(SupervisedTask):
                 "Your own loss gets labels in their own units, and this run's model has learnt "
                 "standardized ones. Use a new run_dir.",
             )
-        self._log_rates = takes_log_rates(self.loss)
+        self._log_rates = spec.outputs == "log_rates"
 
     def known_metrics(self) -> list[str]:
-        return list(_METRICS)
+        return list(METRICS)
 
     def default_metrics(self) -> list[str]:
         return ["mae", "rmse", "r2"]
 
     def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
-        """In the target's shape, which a flat output of as many numbers is given."""
+        """Give the outputs the target's shape, if they have it or are as many numbers in a row."""
         shape = self.target.shape
         if outputs.shape[1:] not in (shape, (math.prod(shape),)) or not outputs.ndim:
-            raise self.wrong_shape(outputs)
+            raise self.wrong_shape(outputs, f"outputs of shape {[*shape]}" if shape else "1 output")
         return outputs.reshape(len(outputs), *shape)
 
     def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
@@ -80,11 +62,6 @@ class Regression(SupervisedTask):
         predicted = members.squeeze(2)
         return self.own_loss(predicted, targets[:, None].expand_as(predicted))
 
-    def loss_arguments(self, outputs: Outputs, targets: Tensor) -> tuple[Outputs, Tensor]:
-        # Or `[examples, 1]` would broadcast against `[examples]`.
-        shaped = self.shaped(outputs, targets) if isinstance(outputs, Tensor) else outputs
-        return shaped, targets.float()
-
     def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
         predicted = outputs.double().exp() if self._log_rates else outputs.double()
         true, scale = targets.double(), self.target.scale
@@ -92,7 +69,7 @@ class Regression(SupervisedTask):
 
     def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
         errors, labels = columns.chunk(2, dim=1)
-        found: dict[str, Any] = {n: _METRICS[n](errors, labels, weights) for n in self.own_metrics}
+        found: dict[str, Any] = {n: METRICS[n](errors, labels, weights) for n in self.own_metrics}
         for metric in self.user_metrics:
             if metric.takes_probabilities:
                 raise refuse(

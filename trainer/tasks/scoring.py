@@ -1,4 +1,4 @@
-"""From a model's outputs to a split's metrics, in a way that no batching can change."""
+"""Turns a model's outputs into a split's metrics, in a way that no batching can change."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,10 @@ from trainer.tasks.losses import LOSS, LossShapeError, example_losses
 DIAGNOSTICS = "diagnostics"
 
 
+class MetricWarning(UserWarning):
+    """A user's metric was undefined for the predictions, and is logged as null."""
+
+
 class Scores(NamedTuple):
     """A row of float64 for each example: its count, its sums, and what `Task.score` gave."""
 
@@ -24,6 +28,8 @@ class Scores(NamedTuple):
 
 
 def score_batch(task: Task, outputs: Outputs, batch: Batch) -> Scores:
+    """Reduce one batch's outputs to its rows."""
+
     def converted(output: Tensor) -> Tensor:
         wanted = torch.promote_types(output.dtype, task.score_dtype)
         return output.to(wanted) if output.is_floating_point() else output
@@ -33,15 +39,18 @@ def score_batch(task: Task, outputs: Outputs, batch: Batch) -> Scores:
     sums = {LOSS: losses.sums, **losses.terms}
     columns = [column[:, None] for column in (losses.counts, *sums.values())]
     if (own := task.score(outputs, batch)) is not None:
-        if own.shape[:1] != losses.sums.shape:
-            size, found = len(losses.sums), list(own.shape)
+        if not isinstance(own, Tensor) or own.shape[:1] != losses.sums.shape:
+            size, found = (
+                len(losses.sums),
+                list(own.shape) if isinstance(own, Tensor) else type(own),
+            )
             raise LossShapeError(f"score must give a row for each of {size} examples, not {found}.")
         columns.append(own.reshape(len(own), -1))
     return Scores(torch.cat([column.double() for column in columns], dim=1), list(sums))
 
 
 def summarize(task: Task, scores: Scores, diagnosed: bool = False) -> dict[str, Any]:
-    """The metrics of all of a split's rows, as strict JSON."""
+    """Compute the metrics of all of a split's rows, as strict JSON."""
     first = 1 + len(scores.sums)
     count, *totals = scores.rows[:, :first].sum(dim=0)
     metrics: dict[str, Any] = {n: t / count for n, t in zip(scores.sums, totals, strict=True)}
@@ -52,15 +61,9 @@ def summarize(task: Task, scores: Scores, diagnosed: bool = False) -> dict[str, 
 
 
 def as_json(value: Any) -> Any:
-    """A number or nested lists of them, with None for what is not finite."""
+    """Convert to a number or nested lists of them, with None for what is not finite."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
     return None if value is None or not math.isfinite(value) else value
-
-
-def mean(values: Tensor, weights: Tensor | None) -> Tensor:
-    """The mean along the first axis."""
-    values = values.double()
-    return values.mean(dim=0) if weights is None else weights @ values / weights.sum()

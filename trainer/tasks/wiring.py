@@ -1,58 +1,81 @@
-"""Which fields of a batch a model's `forward` takes."""
+"""Matches the fields of a batch to the arguments of a model's `forward`."""
 
-import inspect
 from collections.abc import Mapping
+from inspect import Parameter, signature
 
 from torch import nn
 
 from trainer.errors import did_you_mean, refuse
-from trainer.tasks.base import Task
-from trainer.tasks.from_model import FromModel
+from trainer.signature import DataInfo
+from trainer.tasks.base import Task, Wiring
 from trainer.wording import listing
 
-_LABELS = ["target", "targets", "label", "labels", "y"]
+_LABEL_NAMES = ("target", "targets", "label", "labels", "y")
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def connect(task: Task, model: nn.Module) -> None:
     """Tell `task` which fields `forward` takes, or refuse a mismatch."""
     if type(task).feed is not Task.feed:
         return
-    data, parameters = task.data, inspect.signature(model.forward).parameters.values()
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    # Only a model that computes its own loss may see the answer.
-    label = [data.target.field] if data.target and isinstance(task, FromModel) else []
-    names, lone = list(named), next(iter(data.inputs)) if len(data.inputs) == 1 else None
-    if lone and lone not in names[1:] and not set(label) & {*names[:1], *names[2:]}:
-        second = named[names[1]] if len(names) > 1 else None
-        wants_label = second and (second.default is second.empty or second.name in _LABELS + label)
-        task.fed = (lone, *(label if wants_label else ()))
-        unfilled = dict(list(named.items())[len(task.fed) :])
+    data, parameters = task.data, signature(model.forward).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in _VARIADIC}
+    label = data.target.field if data.target and task.model_sees_label else None
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    first, lone = next(iter(named), None), next(iter(data.inputs)) if len(data.inputs) == 1 else ""
+    if lone and lone not in list(named)[1:] and not (label and first == label):
+        fields = {first or lone: lone}
+        positional = int(not first or named[first].kind is not Parameter.KEYWORD_ONLY)
     else:
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        task.fed = {name: name for name in [*data.inputs, *label] if name in named or takes_any}
-        unfilled = {name: p for name, p in named.items() if name not in task.fed}
-    _refuse_unfilled(task, unfilled, unused_inputs(task))
+        fields, positional = {n: n for n in data.inputs if n in named or takes_any}, 0
+
+    unfilled = {name: parameter for name, parameter in named.items() if name not in fields}
+    needs_label = False
+    if label and (argument := _label_argument(label, unfilled, guess=bool(lone))):
+        fields[argument], parameter = label, unfilled.pop(argument)
+        needs_label = parameter.default is Parameter.empty
+        if positional and list(named)[1] == argument and parameter.kind != Parameter.KEYWORD_ONLY:
+            positional = 2
+    elif label and takes_any and not positional:
+        fields[label] = label
+    task.wiring = Wiring(fields, positional, needs_label)
+    _refuse_unfilled(data, unfilled, unused_inputs(task))
+    if not set(fields.values()) & set(data.inputs):
+        raise refuse("model", f"Its forward names none of the inputs: {listing([*data.inputs])}.")
 
 
 def unused_inputs(task: Task) -> list[str]:
-    """The fields that `forward` does not take."""
-    return [] if task.fed is None else [name for name in task.data.inputs if name not in task.fed]
+    """List the fields that `forward` could take and does not."""
+    data, wiring = task.data, task.wiring
+    offered = [
+        *data.inputs,
+        *([data.target.field] if data.target and task.model_sees_label else []),
+    ]
+    return [name for name in offered if wiring and name not in wiring.fields.values()]
 
 
-def _refuse_unfilled(
-    task: Task, unfilled: Mapping[str, inspect.Parameter], unused: list[str]
-) -> None:
+def takes_label(task: Task) -> bool:
+    """Say whether `forward` gets the label, when there is one."""
+    target, wiring = task.data.target, task.wiring
+    return bool(target and wiring and target.field in wiring.fields.values())
+
+
+def _label_argument(label: str, unfilled: Mapping[str, Parameter], guess: bool) -> str | None:
+    """The argument of the label's own name, or of a usual one. With `guess`, any required one."""
+    required = [name for name, p in unfilled.items() if guess and p.default is Parameter.empty]
+    return next((name for name in (label, *_LABEL_NAMES, *required) if name in unfilled), None)
+
+
+def _refuse_unfilled(data: DataInfo, unfilled: Mapping[str, Parameter], unused: list[str]) -> None:
     """An optional argument counts too if a field of nearly its name goes unused."""
-    data = task.data
     for name, parameter in unfilled.items():
         hint = did_you_mean(name, unused)
-        if hint or parameter.default is parameter.empty:
-            if data.target and name == data.target.field:
-                hint = " That is the label, which a model gets only under task=from_model."
+        if hint or parameter.default is Parameter.empty:
+            if data.target and not hint and name in (data.target.field, *_LABEL_NAMES):
+                hint = " A model gets the label only under task=from_model."
             raise refuse(
                 "model",
                 f"Its forward takes {name}, and the data has no such input.{hint}\n"
                 f"The data's inputs: {listing(list(data.inputs))}",
             )
-    if not task.fed:
-        raise refuse("model", f"Its forward names none of the inputs: {listing(unused)}.")

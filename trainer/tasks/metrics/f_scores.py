@@ -22,7 +22,7 @@ class Counts:
         return Counts(self.right[classes], self.true[classes], self.predicted[classes])
 
     def each(self, weight: float) -> Tensor:
-        """0/0 is 0."""
+        """The score of each class, for a weight of `RECALL_WEIGHTS`. 0/0 is 0."""
         total = weight * self.true.double() + (1 - weight) * self.predicted.double()
         return (self.right / total).nan_to_num(0.0)
 

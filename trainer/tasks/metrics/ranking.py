@@ -24,10 +24,12 @@ def average_precision(scores: Tensor, positive: Tensor, weights: Tensor) -> Tens
 
 
 RANKINGS: dict[str, Ranking] = {"auc": auc, "average_precision": average_precision}
+RANKINGS_PER_CLASS = {f"{name}_per_class": ranking for name, ranking in RANKINGS.items()}
 
 
-def per_class(ranking: Ranking, scores: Tensor, true: Tensor, weights: Tensor | None) -> Tensor:
-    """The metric for each column of `scores` and of `true`. NaN where it is undefined."""
+def per_class(name: str, scores: Tensor, true: Tensor, weights: Tensor | None) -> Tensor:
+    """Compute a metric for each column of `scores` and of `true`. NaN where it is undefined."""
+    ranking = (RANKINGS | RANKINGS_PER_CLASS)[name]
     weights = scores.new_ones(len(scores)) if weights is None else weights
     columns = zip(scores.unbind(dim=1), true.unbind(dim=1), strict=True)
     return torch.stack([ranking(*column, weights) for column in columns])
@@ -36,6 +38,5 @@ def per_class(ranking: Ranking, scores: Tensor, true: Tensor, weights: Tensor | 
 def _by_score(scores: Tensor, positive: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weight of the positives and of the negatives at each distinct score, ascending."""
     _, places = scores.unique(return_inverse=True)
-    return places.bincount(weights * positive).double(), places.bincount(
-        weights * ~positive
-    ).double()
+    positives, negatives = (places.bincount(weights * side) for side in (positive, ~positive))
+    return positives.double(), negatives.double()

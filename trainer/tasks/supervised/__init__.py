@@ -1,6 +1,7 @@
 """What the tasks share that compare a model's outputs with a label."""
 
 import hashlib
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,30 +11,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.errors import Problems, did_you_mean, refuse
+from trainer.errors import Problems, did_you_mean
 from trainer.runtime.calling import Forward, Outputs, call
 from trainer.schema.task import LossSpec, MetricSpec, SupervisedSpec
 from trainer.signature import MEMBERS, DataInfo
 from trainer.tasks.base import Answers, Batch, Losses, Task
-from trainer.tasks.losses import LOSS, OutputShapeError
-from trainer.tasks.scoring import score_batch, summarize
-from trainer.tasks.user_functions import UserLoss, UserMetric, metric_name
-from trainer.tasks.weights import ClassCounts
+from trainer.tasks.losses import LOSS, OutputShapeError, example_losses
+from trainer.tasks.scoring import as_json
+from trainer.tasks.supervised.classes import ClassCounts, Weights, weights_meaning
+from trainer.tasks.supervised.user_functions import UserLoss, UserMetric
 
 _TOP_K = re.compile(r"top_\d+")
+_LISTS = ("_per_class", "confusion_matrix")
+_TRIVIAL_VALUES_AT_ONCE = 2**22
 
 
 class SupervisedTask(Task, ABC):
-    """Checks the configured loss and metrics, and runs the user's own in place of the built-in."""
+    """A task with a label. It checks the configured loss and metrics, and runs the user's own.
+
+    A subclass gives the abstract methods, which see one tensor of outputs and one of targets.
+    """
 
     name: str
     own_losses: Sequence[str]
     """The first is the default."""
     lower_is_better: Sequence[str] = ()
-    trivial_predictor: str
-    """In words, the baseline's answer. It was fitted on the training split."""
-    positive_class: int | None = None
-    """Of two classes, the one that `f1` and its like are about."""
+    class_weights: Weights | None = None
+    loss_key = "task.loss"
+    answers_ignore_padding = True
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
         assert data.target is not None
@@ -45,7 +50,10 @@ class SupervisedTask(Task, ABC):
             dict.fromkeys(m for m in wanted if isinstance(m, str) and m != LOSS)
         )
         self._user_specs = {at: m for at, m in enumerate(wanted) if isinstance(m, MetricSpec)}
-        self.metric_names = [*self.own_metrics, *map(metric_name, self._user_specs.values())]
+        self._user_names = [metric.logged_name for metric in self._user_specs.values()]
+        numbers = [name for name in self.own_metrics if not name.endswith(_LISTS)]
+        self.metric_names = [*numbers, *self._user_names]
+        self.has_user_code = isinstance(self.loss, LossSpec) or bool(self._user_specs)
         if not isinstance(self.loss, LossSpec):
             self.score_dtype = torch.float64
         problems = Problems()
@@ -61,31 +69,39 @@ class SupervisedTask(Task, ABC):
 
     @abstractmethod
     def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
-        """The outputs in the form that the other methods take. Raises `OutputShapeError`."""
+        """Put the outputs in the form that the other methods take, or raise `wrong_shape`."""
 
     @abstractmethod
     def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
-        """The built-in loss of `shaped` outputs."""
+        """Compute the built-in loss of `shaped` outputs."""
 
     def members_loss(self, members: Tensor, targets: Tensor) -> Losses:
-        """The mean of the built-in loss over an ensemble's `[examples, members, outputs]`."""
+        """Average the built-in loss over an ensemble's `[examples, members, outputs]`."""
         raise OutputShapeError(f"An ensemble cannot be trained for {self.name}.")
+
+    def torch_layout(self, outputs: Tensor) -> Tensor:
+        """Order the axes of `shaped` outputs as torch's losses want them, for the user's loss."""
+        return outputs
+
+    def loss_targets(self, targets: Tensor) -> Tensor:
+        """Convert the targets to the type that torch's losses want, for the user's loss."""
+        return targets.float()
 
     @abstractmethod
     def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """For each example, what `measure` needs of its `shaped` outputs."""
+        """Reduce `shaped` outputs to what `measure` needs of each example."""
 
     @abstractmethod
     def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
-        """The configured metrics, the user's among them."""
+        """Compute the configured metrics, the user's among them."""
 
     @abstractmethod
     def decode(self, outputs: Tensor) -> Answers:
-        """`shaped` outputs of float64, in the label's own terms."""
+        """Put `shaped` outputs of float64 into the label's own terms."""
 
     @abstractmethod
     def trivial_outputs(self, for_loss: bool) -> Tensor:
-        """One example's outputs under the trivial predictor, or under the one of least loss."""
+        """Return one example's outputs under the trivial predictor, or the one of least loss."""
 
     def losses(self, outputs: Outputs, batch: Batch) -> Losses:
         targets = batch[self.target.field]
@@ -95,14 +111,10 @@ class SupervisedTask(Task, ABC):
                 return self.members_loss(members, targets)
             return self.own_loss(self.shaped(self._main(outputs), targets), targets)
         if members is None:
-            return self._user_loss(*self.loss_arguments(outputs, targets))
+            return self._call_user_loss(outputs, targets)
         repeated = targets.repeat_interleave(members.shape[1], dim=0)
-        sums, counts = self._user_loss(*self.loss_arguments(members.flatten(0, 1), repeated))
+        sums, counts = self._call_user_loss(members.flatten(0, 1), repeated)
         return sums.view(members.shape[:2]).mean(dim=1), counts.view(members.shape[:2]).mean(dim=1)
-
-    def loss_arguments(self, outputs: Outputs, targets: Tensor) -> tuple[Outputs, Tensor]:
-        """The outputs and targets as the user's loss gets them."""
-        return outputs, targets
 
     def score(self, outputs: Outputs, batch: Batch) -> Tensor:
         targets = batch[self.target.field]
@@ -113,7 +125,7 @@ class SupervisedTask(Task, ABC):
 
     def metrics(self, rows: Tensor) -> dict[str, Any]:
         if rows.isnan().any():  # NaN outputs rank no class above another
-            return dict.fromkeys(self.metric_names)
+            return dict.fromkeys([*self.own_metrics, *self._user_names])
         weights = rows[:, 0]
         return self.measure(rows[:, 1:], None if (weights == 1).all() else weights)
 
@@ -124,41 +136,65 @@ class SupervisedTask(Task, ABC):
     def higher_is_better(self, metric: str) -> bool | None:
         if metric in self.own_metrics:
             return metric not in self.lower_is_better
-        return super().higher_is_better(metric)
+        if (by_name := super().higher_is_better(metric)) is not None:
+            return by_name
+        functions = {spec.logged_name: spec.target for spec in self._user_specs.values()}
+        return super().higher_is_better(functions.get(metric, ""))
+
+    def perfect_score(self, metric: str) -> float | None:
+        if metric in self.own_metrics:
+            return float(metric == "perplexity" or metric not in self.lower_is_better)
+        is_plain_loss = isinstance(self.loss, str) and not self.spec.label_smoothing
+        return 0.0 if metric == LOSS and is_plain_loss else None
 
     def meaning(self, metric: str) -> str:
         for spec in self._user_specs.values():
-            if metric == metric_name(spec):
+            if metric == spec.logged_name:
                 return _fingerprint(spec)
         if metric != LOSS:
             return ""
         if isinstance(self.loss, LossSpec):
             return _fingerprint(self.loss)
         settings = {"focal": self.spec.focal_gamma, "cross_entropy": self.spec.label_smoothing}
-        return f"{self.loss} {settings[self.loss]}" if settings.get(self.loss) else self.loss
+        setting = f" {settings[self.loss]}" if settings.get(self.loss) else ""
+        return self.loss + setting + weights_meaning(self.class_weights)
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
-        """The metrics of the trivial predictor on a split's targets and weights."""
-        size = len(labels[self.target.field])
+        size = max(1, _TRIVIAL_VALUES_AT_ONCE // math.prod(self.trivial_outputs(False).shape))
+        pieces = zip(*(tensor.split(size) for tensor in labels.values()), strict=True)
+        batches = [dict(zip(labels, piece, strict=True)) for piece in pieces]
 
-        def answering(outputs: Tensor) -> dict[str, Any]:
-            outputs = outputs.to(self.score_dtype).expand(size, *outputs.shape)
-            return summarize(self, score_batch(self, outputs, labels))
+        def outputs(batch: Batch, for_loss: bool) -> Tensor:
+            one = self.trivial_outputs(for_loss).to(self.score_dtype)
+            return one.expand(len(batch[self.target.field]), *one.shape)
 
-        found = answering(self.trivial_outputs(for_loss=False))
-        if self.spec.class_weights:
-            found[LOSS] = answering(self.trivial_outputs(for_loss=True))[LOSS]
-        return found
+        found = self.metrics(torch.cat([self.score(outputs(b, False), b) for b in batches]))
+        # Any other loss of the user's may read outputs that only their model has.
+        if not isinstance(self.loss, LossSpec) or self._user_loss.like_torch:
+            losses = [example_losses(self, outputs(batch, True), batch) for batch in batches]
+            total = sum(each.sums.double().sum() for each in losses)
+            found = {LOSS: total / sum(each.counts.double().sum() for each in losses)} | found
+        return {name: as_json(value) for name, value in found.items()}
 
     # The user's code is imported on first use, as predicting needs none of it.
     @cached_property
     def user_metrics(self) -> list[UserMetric]:
-        return [UserMetric(f"task.metrics.{at}", spec) for at, spec in self._user_specs.items()]
+        specs, weighted = self._user_specs.items(), bool(self.data.weight)
+        return [UserMetric(f"task.metrics.{at}", spec, weighted) for at, spec in specs]
 
     @cached_property
     def _user_loss(self) -> UserLoss:
         assert isinstance(self.loss, LossSpec)
         return UserLoss(self.loss)
+
+    def _call_user_loss(self, outputs: Outputs, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """A loss like torch's gets the prediction alone. Any other gets all of the outputs."""
+        if self._user_loss.like_torch:
+            outputs = self.torch_layout(self.shaped(self._main(outputs), targets))
+        elif isinstance(outputs, Tensor) and outputs.numel() == targets.numel():
+            # Or `[examples, 1]` would broadcast against `[examples]`.
+            outputs = self.shaped(outputs, targets)
+        return self._user_loss(outputs, self.loss_targets(targets))
 
     def _main(self, outputs: Outputs) -> Tensor:
         """The output that predicts the label."""
@@ -177,13 +213,9 @@ class SupervisedTask(Task, ABC):
             )
         return outputs
 
-    def wrong_shape(self, outputs: Tensor) -> OutputShapeError:
-        wanted = f"{self.target.width:,} outputs"
-        if self.target.shape and self.target.kind != "multilabel":
-            each = "" if self.name == "regression" else f", with {wanted} for each"
-            wanted = f"an output for a target of shape {list(self.target.shape)}{each}, in"
+    def wrong_shape(self, outputs: Tensor, wanted: str) -> OutputShapeError:
         found = list(outputs.shape[1:])
-        return OutputShapeError(f"The task needs {wanted} an example; it gives {found}.")
+        return OutputShapeError(f"The task needs {wanted} for an example; it gives {found}.")
 
     def _check_loss(self, problems: Problems) -> None:
         spec, loss = self.spec, self.loss
@@ -214,11 +246,12 @@ class SupervisedTask(Task, ABC):
         for name in self.own_metrics:
             if name not in known:
                 problems.add("task.metrics", _why_not(name, known, self.name))
-        names = [LOSS, *self.metric_names]
+        taken = {LOSS, *self.own_metrics}
         for at, spec in self._user_specs.items():
-            if names.count(name := metric_name(spec)) > 1:
+            if (name := spec.logged_name) in taken:
                 reason = f"Another metric is logged as {name}. Give this one a `name`."
-                raise refuse(f"task.metrics.{at}", reason)
+                problems.add(f"task.metrics.{at}", reason)
+            taken.add(name)
 
 
 def _fingerprint(spec: LossSpec | MetricSpec) -> str:

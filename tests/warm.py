@@ -6,10 +6,6 @@ import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 from pydantic import BaseModel
 
-import trainer.builder.sharded_assembly
-import trainer.modes.apply
-import trainer.modes.fit  # noqa: F401
-
 
 def _build_validators(model):
     if model.__module__.startswith("trainer."):

@@ -17,12 +17,13 @@ SCORES = {
 RANKINGS = {"auc": reference.roc_auc_score, "average_precision": reference.average_precision_score}
 
 
-def assert_measures(expected, kind, logits, true, **options):
+def assert_measures(expected, kind, logits, true, weights=None, **options):
     classes = [f"c{at}" for at in range(logits.shape[1])]
     task = task_of(kind, classes, metrics=list(expected), **options)
-    found = measure(task, torch.tensor(logits), torch.tensor(true))
+    weights = None if weights is None else torch.tensor(weights)
+    found = measure(task, torch.tensor(logits), torch.tensor(true), weights=weights)
     for name, value in expected.items():
-        assert found[name] == pytest.approx(value), name
+        assert np.ravel(found[name]).tolist() == pytest.approx(np.ravel(value).tolist()), name
 
 
 def f_scores(true, predicted, averages, **options):
@@ -82,6 +83,53 @@ def test_multilabel(seed):
     del expected["hamming"]
     absent = np.zeros((len(true), 1), int)
     assert_measures(expected, "multilabel", np.c_[logits, absent - 1], np.c_[true, absent])
+
+
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("seed", range(3))
+def test_weighted_classes(seed, count):
+    chance = np.random.default_rng(seed)
+    true = np.r_[:count, chance.integers(count, size=40)]
+    logits = chance.normal(size=(len(true), count)) + np.eye(count)[true]
+    by = {"sample_weight": np.r_[np.ones(count), chance.integers(5, size=40) / 3]}  # some are 0
+    predicted, shares = logits.argmax(axis=1), torch.tensor(logits).softmax(dim=1).numpy()
+    plain = {"": "binary" if count == 2 else "macro"}
+    expected = f_scores(true, predicted, MEANS | plain | {"_per_class": None}, **by)
+    expected["accuracy"] = reference.accuracy_score(true, predicted, **by)
+    expected["balanced_accuracy"] = reference.balanced_accuracy_score(true, predicted, **by)
+    expected["perplexity"] = np.exp(reference.log_loss(true, shares, **by))
+    expected["confusion_matrix"] = reference.confusion_matrix(true, predicted, **by)
+    for name, rank in RANKINGS.items():
+        each = [rank(true == at, shares[:, at], **by) for at in range(count)]
+        expected |= {name: each[1] if count == 2 else np.mean(each), f"{name}_per_class": each}
+    if count > 2:
+        expected["top_2"] = reference.top_k_accuracy_score(true, shares, k=2, **by)
+    assert_measures(expected, "classification", logits, true, by["sample_weight"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_weighted_multilabel(seed):
+    chance = np.random.default_rng(seed)
+    true = np.r_[np.eye(4), chance.random((20, 4)) < 0.3].astype(int)
+    logits = chance.integers(-3, 3, true.shape) + 1.0 * true
+    by = {"sample_weight": chance.random(len(true))}
+    expected = f_scores(true, logits > 0, MEANS | {"_samples": "samples"}, **by)
+    expected |= {name: rank(true, logits, **by) for name, rank in RANKINGS.items()}
+    expected["accuracy"] = reference.accuracy_score(true, logits > 0, **by)
+    expected["hamming"] = reference.hamming_loss(true, logits > 0, **by)
+    assert_measures(expected, "multilabel", logits, true, by["sample_weight"])
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_weighted_numbers(shape):
+    chance = np.random.default_rng(0)
+    (true, predicted), weights = chance.normal(size=(2, 30, *shape)), chance.random(30)
+    scores = {"mae": reference.mean_absolute_error, "mse": reference.mean_squared_error}
+    scores |= {"r2": reference.r2_score, "loss": reference.mean_squared_error}
+    expected = {name: f(true, predicted, sample_weight=weights) for name, f in scores.items()}
+    task = task_of("regression", target={"shape": shape}, metrics=list(scores))
+    found = measure(task, *map(torch.tensor, (predicted, true)), [9, 21], torch.tensor(weights))
+    assert found == pytest.approx(expected)
 
 
 def test_a_positive_class_that_is_nowhere_has_no_score():

@@ -1,9 +1,8 @@
-"""A run's model, opened for use."""
+"""Builds a run's model again, with its task and its stored weights."""
 
 from dataclasses import dataclass
 from typing import cast
 
-import torch
 from torch import nn
 
 from trainer.builder.preprocessing_file import load_preprocessing
@@ -13,7 +12,6 @@ from trainer.data import Preprocessing
 from trainer.errors import RunError
 from trainer.models import build_model
 from trainer.rundir.paths import RunDir
-from trainer.runtime.calling import Forward
 from trainer.schema.run import RunSpec
 from trainer.tasks import Task, build_task
 from trainer.tasks.wiring import connect
@@ -21,22 +19,13 @@ from trainer.tasks.wiring import connect
 
 @dataclass(frozen=True)
 class Trained:
+    """A run's model on the CPU, in evaluation mode."""
+
     model: nn.Module
     task: Task
     preprocessing: Preprocessing
     description: str
     """Which weights these are, in words."""
-
-
-@dataclass(frozen=True)
-class Opened:
-    """A trained model as a function, whatever computes it."""
-
-    forward: Forward
-    device: torch.device
-    task: Task
-    preprocessing: Preprocessing
-    description: str
 
 
 def model_for(spec: RunSpec, fitted: Preprocessing, task: Task) -> nn.Module:
@@ -47,7 +36,7 @@ def model_for(spec: RunSpec, fitted: Preprocessing, task: Task) -> nn.Module:
 
 
 def open_trained(spec: RunSpec) -> Trained:
-    """The model of `run_dir` with the chosen `weights`, on the CPU. The run is only read."""
+    """Load the model of `run_dir` with the chosen `weights`. The run is only read."""
     assert spec.run_dir is not None
     run = RunDir(spec.run_dir)
     fitted = load_preprocessing(run, KeyFile(spec.checkpoint.key_file))

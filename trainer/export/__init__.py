@@ -1,1 +1,1 @@
-"""Weights and graphs for other programs: safetensors, MindSpore `.ckpt`, ONNX, `torch.export`."""
+"""Writes weights and graphs for other programs: safetensors, `.ckpt`, ONNX and `torch.export`."""

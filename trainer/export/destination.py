@@ -22,7 +22,7 @@ def is_stream(output: Path) -> bool:
 
 
 def descriptor_of(output: Path) -> int | None:
-    """The descriptor of this process to which `output` leads."""
+    """Find the descriptor of this process to which `output` leads."""
     descriptors = Path("/proc/self/fd").resolve()
     for _ in range(_MOST_LINKS):
         if not output.is_symlink():
@@ -35,7 +35,7 @@ def descriptor_of(output: Path) -> int | None:
 
 @contextmanager
 def creating(output: Path) -> Iterator[BinaryIO]:
-    """The open output. A symbolic link stays, and its target is written."""
+    """Open the output for writing. A symbolic link stays, and its target is written."""
     with writing(output):
         if is_stream(output):
             # Opened anew, a descriptor's file would lose what `>>` is to add to.

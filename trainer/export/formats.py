@@ -15,11 +15,13 @@ JSON = ".json"
 
 
 def check_format(spec: RunSpec, output: Path) -> None:
+    """Refuse an ending that names no format, or one whose sources or libraries are missing."""
     problems, suffix = Problems(), output.suffix.lower()
     if suffix not in (suffixes := [*WEIGHT_FORMATS, *GRAPH_FORMATS, JSON]):
         hint = did_you_mean(suffix, suffixes)
         problems.add("output", f"Its ending chooses the format: {', '.join(suffixes)}.{hint}")
-    if suffix in GRAPH_FORMATS and spec.run_dir is None and spec.data.path is None:
+    has_data = spec.data.type == "custom" or spec.data.path is not None
+    if suffix in GRAPH_FORMATS and spec.run_dir is None and not has_data:
         problems.add(
             "input",
             f"A {suffix} file holds the network and its preprocessing too, not only weights.\n"

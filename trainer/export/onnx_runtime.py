@@ -1,11 +1,10 @@
-"""Running an exported graph on ONNX Runtime."""
+"""Runs an exported graph on ONNX Runtime."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,46 +12,74 @@ from trainer.checkpoint.encrypted_text import decrypt_text
 from trainer.checkpoint.inputs import KeyFile
 from trainer.data import Preprocessing
 from trainer.errors import refuse
-from trainer.export.onnx_graph import INPUT, OUTPUT, PREPROCESSING_PROPERTY
+from trainer.export.onnx_graph import INPUT, PREPROCESSING_PROPERTY, USAGE_PROPERTY, GraphUsage
 from trainer.extras import require
+from trainer.runtime.calling import Outputs
 from trainer.signature import TokenInputs
-from trainer.wording import excerpt
+from trainer.wording import excerpt, listing
 
 _KEY = "weights"
 _FATAL_ONLY = 4
 
 
-def open_onnx(
-    path: str | Path, key_file: str | None = None, threads: int = 1
-) -> tuple[Callable[[Tensor], Tensor], Preprocessing]:
-    """The forward pass, on the CPU, and the preprocessing of a file that `mode=export` wrote."""
+def open_onnx(path: str | Path, key_file: str | None = None, threads: int = 1) -> "OnnxModel":
+    """Open a file that `mode=export` wrote, on the CPU."""
     session = _session(Path(path), threads)
-    stored = session.get_modelmeta().custom_metadata_map.get(PREPROCESSING_PROPERTY)
-    if stored is None:
+    metadata = session.get_modelmeta().custom_metadata_map
+    if (stored := metadata.get(PREPROCESSING_PROPERTY)) is None:
         raise refuse(_KEY, f"{path} holds no preprocessing: it was not written by mode=export.")
     content = decrypt_text(stored.encode(), Path(path), KeyFile(key_file))
     preprocessing = Preprocessing.parse(content, str(path))
-    inputs = [(node.name, tuple(node.shape[1:])) for node in session.get_inputs()]
-    outputs = [node.name for node in session.get_outputs()]
-    if inputs != [(INPUT, tuple(preprocessing.input_shape))] or outputs != [OUTPUT]:
+    try:
+        usage = GraphUsage.model_validate_json(metadata.get(USAGE_PROPERTY, "{}"))
+    except ValidationError:
+        raise refuse(_KEY, f"The metadata of {path} is damaged. Export it again.") from None
+    model = OnnxModel(session, preprocessing, usage)
+    if not model.is_consistent():
         raise refuse(_KEY, f"The graph in {path} does not fit its preprocessing. Export it again.")
-
-    def forward(batch: Tensor) -> Tensor:
-        (result,) = session.run([OUTPUT], {INPUT: batch.numpy(force=True)})
-        return torch.from_numpy(result)
-
-    if isinstance(tokens := preprocessing.features.inputs, TokenInputs):
-        return partial(_at_full_length, forward, tokens), preprocessing
-    return forward, preprocessing
+    return model
 
 
-def _at_full_length(
-    forward: Callable[[Tensor], Tensor], tokens: TokenInputs, batch: Tensor
-) -> Tensor:
-    """The graph takes one length. No model's output depends on the padding to its right."""
-    length = batch.shape[1]
-    outputs = forward(functional.pad(batch, (0, tokens.length - length), value=tokens.padding or 0))
-    return outputs[:, :length] if outputs.ndim == 3 else outputs
+class OnnxModel:
+    """A graph that is called as its model was, and returns the same structure."""
+
+    def __init__(self, session: Any, preprocessing: Preprocessing, usage: GraphUsage) -> None:
+        self.preprocessing, self.usage = preprocessing, usage
+        self._session = session
+        self._shapes = {node.name: tuple(node.shape[1:]) for node in session.get_inputs()}
+        inputs = preprocessing.signature.inputs
+        self._tokens = inputs if isinstance(inputs, TokenInputs) else None
+
+    def is_consistent(self) -> bool:
+        """Say whether the graph's inputs and outputs are those that its metadata describes."""
+        outputs, fields = self.usage.outputs, self.preprocessing.info.inputs
+        count = len(outputs) if isinstance(outputs, list) else outputs or 1
+        shapes = {name: field.shape for name, field in fields.items()}
+        if len(shapes) == 1:
+            shapes[INPUT] = next(iter(shapes.values()))
+        # The user's task may feed the model anything.
+        fits = self.usage.task_code or self._shapes.items() <= shapes.items()
+        return bool(fits) and count == len(self._session.get_outputs())
+
+    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Outputs:
+        if len(args) > len(self._shapes) or (kwargs and kwargs.keys() != self._shapes.keys()):
+            raise refuse(
+                _KEY,
+                f"The graph takes only {listing(list(self._shapes))}. It has no input for a label, "
+                "so a model that needs one for its loss is scored with the run's own weights.",
+            )
+        given = kwargs or dict(zip(self._shapes, args, strict=False))
+        length = None
+        if (tokens := self._tokens) and self._shapes.get(INPUT) == tokens.shape:
+            # The graph takes one length. No model's output depends on the padding to its right.
+            length, padding = given[INPUT].shape[1], tokens.padding or 0
+            given[INPUT] = functional.pad(given[INPUT], (0, tokens.length - length), value=padding)
+        arrays = self._session.run(None, {name: t.numpy(force=True) for name, t in given.items()})
+        outputs = [torch.from_numpy(array) for array in arrays]
+        outputs = [each[:, :length] if each.ndim == 3 else each for each in outputs]
+        if isinstance(keys := self.usage.outputs, list):
+            return dict(zip(keys, outputs, strict=True))
+        return outputs[0] if keys is None else tuple(outputs)
 
 
 def _session(path: Path, threads: int) -> Any:

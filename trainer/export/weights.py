@@ -1,4 +1,4 @@
-"""Weights alone, under the names that they have."""
+"""Writes weights alone, under the names that they have."""
 
 from typing import BinaryIO
 

@@ -1,1 +1,1 @@
-"""Using a trained model: from records to answers and generated text."""
+"""Using a trained model: `opening.open_run` gives a `run.Run`, which scores, answers and writes."""

@@ -1,4 +1,4 @@
-"""`mode=predict` for a language model: a prompt, continued one token at a time."""
+"""Has a language model continue a prompt, one token at a time."""
 
 import re
 from dataclasses import dataclass
@@ -23,13 +23,16 @@ class Prompt:
     """The last ones, as many as the model can see."""
 
 
-def read_prompt(spec: RunSpec, features: TextFeatures, notices: list[str]) -> Prompt:
+def read_prompt(spec: RunSpec, notices: list[str]) -> tuple[str, str]:
+    """Return the key that gives the prompt, `prompt` or `input`, and its text."""
     if spec.input is None:
-        key, text = "prompt", str(spec.prompt)
-    else:
-        # The line feed that ends a file is the editor's.
-        passage = read_passage(spec.data, Path(spec.input), "input", notices)
-        key, text = "input", "".join(passage.blocks()).removesuffix("\n")
+        return "prompt", str(spec.prompt)
+    passage = read_passage(spec.data, Path(spec.input), "input", notices)
+    # The line feed that ends a file is the editor's.
+    return "input", "".join(passage.blocks()).removesuffix("\n")
+
+
+def encode_prompt(text: str, key: str, features: TextFeatures, notices: list[str]) -> Prompt:
     tokens, context = features.encode_running(text), features.inputs.length
     if not len(tokens):
         raise refuse(key, "The tokenizer finds no token in it.")
@@ -49,7 +52,7 @@ def continue_prompt(
     spec: GenerateSpec,
     device: torch.device,
 ) -> str:
-    """The prompt as it was given, and what the model adds to it."""
+    """Return the prompt as it was given, and what the model adds to it."""
     tokenizer, context = features.tokenizer, features.inputs.length
     never = [t for t in (tokenizer.padding, tokenizer.unknown) if t not in (None, tokenizer.end)]
     generator = torch.Generator().manual_seed(spec.seed)
@@ -68,7 +71,7 @@ def continue_prompt(
 
 
 def for_terminal(text: str) -> str:
-    """Control characters spelt out, all but line feeds and tabs."""
+    """Spell out control characters, all but line feeds and tabs."""
     return re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text)
 
 

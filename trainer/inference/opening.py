@@ -1,25 +1,38 @@
-"""Opening the model that `eval` and `predict` use: whole, from ONNX, or split among workers."""
+"""Opens the model that a command names: whole, from an ONNX file, or sharded among workers."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 
-from trainer.builder import open_trained
-from trainer.builder.trained import Opened
+from trainer.builder.trained import open_trained
 from trainer.config.inputs import idle_parallel_keys
 from trainer.config.layers import COMMAND_LINE, SAVED
 from trainer.config.request import Request
-from trainer.errors import Problems
+from trainer.data.cache import confidential
+from trainer.errors import Problems, refuse
+from trainer.export.onnx_graph import GraphUsage
 from trainer.export.onnx_runtime import open_onnx
+from trainer.inference.run import Run
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device, occupy
 from trainer.schema.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec
 from trainer.schema.run import RunSpec
+from trainer.schema.task import AutoTaskSpec, TaskSpec
 from trainer.tasks import build_task
+from trainer.wording import excerpt
 
 
-def open_model(request: Request) -> AbstractContextManager[Opened]:
+@contextmanager
+def open_run(request: Request) -> Iterator[Run]:
+    """Open `run_dir` or `weights` for use. With a key, nothing read meanwhile is cached."""
+    with _open(request) as run, confidential(bool(request.spec.checkpoint.key_file)):
+        yield run
+
+
+def _open(request: Request) -> AbstractContextManager[Run]:
     if (parallel := _asked_layout(request)) is None:
         return nullcontext(_open_whole(request.spec, _threads(request, workers=1)))
     from trainer.inference.sharded_model import open_sharded
@@ -70,13 +83,40 @@ def _is_onnx(spec: RunSpec) -> bool:
     return str(spec.weights).lower().endswith(".onnx")
 
 
-def _open_whole(spec: RunSpec, threads: int) -> Opened:
+def _open_whole(spec: RunSpec, threads: int) -> Run:
     if isinstance(spec.weights, str) and _is_onnx(spec):
         torch.set_num_threads(1)  # it only scores
-        forward, fitted = open_onnx(spec.weights, spec.checkpoint.key_file, threads)
-        task = build_task(spec.task, fitted.info)
-        return Opened(forward, torch.device("cpu"), task, fitted, spec.weights)
+        graph = open_onnx(spec.weights, spec.checkpoint.key_file, threads)
+        task = build_task(_task_of_graph(spec, graph.usage), graph.preprocessing.info)
+        task.wiring = graph.usage.wiring
+        return Run(spec, graph, torch.device("cpu"), task, graph.preprocessing, spec.weights)
     device = occupy(choose_device(spec.device).type, slot=0, threads=threads)
     trained = open_trained(spec)
     model = trained.model.to(device)
-    return Opened(model, device, trained.task, trained.preprocessing, trained.description)
+    return Run(spec, model, device, trained.task, trained.preprocessing, trained.description)
+
+
+def _task_of_graph(spec: RunSpec, usage: GraphUsage) -> TaskSpec:
+    """With no run, the file says what the command does not. Its code is never imported."""
+    task = spec.task
+    if spec.run_dir is not None or task.type == "custom":
+        return task
+    if usage.task_code:
+        code = excerpt(usage.task_code)
+        reason = (
+            f"The graph is for the task {code}. Give run_dir=, or name it: task._target_={code}"
+        )
+        raise refuse("task", reason)
+    if task == AutoTaskSpec():
+        try:
+            task = TypeAdapter[TaskSpec](TaskSpec).validate_python({"type": usage.task})
+        except ValidationError:
+            reason = f"The graph is for the task {excerpt(usage.task)}, which this version lacks."
+            raise refuse("weights", reason) from None
+    if usage.loss is None or getattr(task, "loss", None) != "auto":
+        return task
+    if spec.mode != "predict":  # which only needs to know what the outputs stand for
+        code = excerpt(usage.loss.target)
+        reason = f"The graph was trained with {code}. Give run_dir=, or name it:"
+        raise refuse("task.loss", f"{reason} task.loss._target_={code}")
+    return task.model_copy(update={"loss": usage.loss})

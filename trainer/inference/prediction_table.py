@@ -1,4 +1,4 @@
-"""Writes a task's answers as a table."""
+"""Writes a task's answers as a table of text."""
 
 import csv
 import io
@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.data.preprocessing import Preprocessing
+from trainer.errors import refuse
 from trainer.wording import quoted
 
 _CELLS_AT_ONCE = 2**16
+_MOST_COLUMNS = 2**14  # as many as a spreadsheet has
 _DIGITS = 7  # what float32 holds
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # A sign followed by no operator, name or bracket computes nothing.
@@ -30,7 +33,7 @@ def format_predictions(
     show: Callable[[str], str] = str,
     header: bool = True,
 ) -> Iterator[bytes]:
-    """Blocks of UTF-8: the carried columns, and then the columns of a task's answers.
+    """Yield blocks of UTF-8: the carried columns, and then the columns of a task's answers.
 
     `show` is applied to all text from the user's files.
     """
@@ -38,9 +41,9 @@ def format_predictions(
     def cell(text: str) -> str:
         return not_a_formula(show(text))
 
-    own = answer_columns(answers)
+    own = _flat_columns(answers)
     if header:
-        names = [*_apart_from(list(own), list(carried)), *own]
+        names = [*apart_from(list(own), list(carried)), *own]
         yield _format_rows([list(map(cell, names))], separator)
     step = max(1, _CELLS_AT_ONCE // (len(carried) + len(own)))
     for start in range(0, len(next(iter(own.values()))), step):
@@ -49,34 +52,36 @@ def format_predictions(
         yield _format_rows([list(row) for row in zip(*columns, strict=True)], separator)
 
 
-def answer_columns(answers: Mapping[str, Any]) -> dict[str, Column]:
+def as_column(values: Any) -> Column:
+    """Convert an answer to an array of numbers, or else to a list."""
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, np.ndarray):
+        return values if values.dtype.kind in "biuf" else values.tolist()
+    return list(values)
+
+
+def _flat_columns(answers: Mapping[str, Any]) -> dict[str, Column]:
     """An answer of several numbers for each example becomes `NAME_0`, `NAME_1` and so on."""
     columns: dict[str, Column] = {}
     for name, values in answers.items():
-        values = values.numpy(force=True) if isinstance(values, Tensor) else values
-        if isinstance(values, np.ndarray) and values.shape[1:] not in ((), (1,)):
-            flat = values.reshape(len(values), math.prod(values.shape[1:]))
-            columns |= {f"{name}_{at}": column for at, column in enumerate(flat.T)}
+        if isinstance(column := as_column(values), list):
+            columns[name] = column
+        elif (width := math.prod(column.shape[1:])) == 1:
+            columns[name] = column.ravel()
+        elif width <= _MOST_COLUMNS:
+            flat = column.reshape(len(column), width)
+            columns |= {f"{name}_{at}": numbers for at, numbers in enumerate(flat.T)}
         else:
-            columns[name] = values.ravel() if isinstance(values, np.ndarray) else list(values)
+            reason = (
+                f"The answer {name} has {width:,} numbers for each example, too many for a table."
+            )
+            raise refuse("output", f"{reason} Write arrays: output=NAME.npz.")
     return columns
 
 
-def first_not_finite(answers: Mapping[str, Any]) -> int | None:
-    """The first example whose answer holds a NaN or an infinity."""
-    rows = []
-    for values in answers.values():
-        if isinstance(values, Tensor):
-            rows += (~values.isfinite()).nonzero()[:1, 0].tolist()
-        else:
-            rows += [
-                at for at, v in enumerate(values) if isinstance(v, float) and not math.isfinite(v)
-            ]
-    return min(rows, default=None)
-
-
 def formula_notices(carried: Mapping[str, list[str]], fitted: Preprocessing) -> list[str]:
-    """What `format_predictions` will not write as it was, which matters to a join."""
+    """Say what `format_predictions` will not write as it was, which matters to a join."""
     places = {"The header": list(carried), "The prediction column": fitted.classes or []}
     places |= {f"Column {quoted(name)}": texts for name, texts in carried.items()}
     return [
@@ -99,8 +104,8 @@ def _written(value: Any, cell: Callable[[str], str]) -> str:
     return repr(value) if type(value) in (int, float) else cell(str(value))
 
 
-def _apart_from(own: list[str], names: list[str]) -> list[str]:
-    """`names`, with a prefix on those that one of our `own` columns has too."""
+def apart_from(own: list[str], names: list[str]) -> list[str]:
+    """Return `names`, with a prefix on those that one of the `own` columns has too."""
     reserved = {name.casefold() for name in own}
     taken = reserved | {name.casefold() for name in names}
     renamed = []
@@ -114,7 +119,7 @@ def _apart_from(own: list[str], names: list[str]) -> list[str]:
 
 
 def not_a_formula(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
+    """Put an apostrophe before a cell that starts like a formula, or a spreadsheet would run it."""
     if text.startswith(_FORMULA_STARTS) and not _HARMLESS.fullmatch(text):
         return f"'{text}"
     return text

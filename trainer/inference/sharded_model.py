@@ -16,11 +16,11 @@ from torch._C._distributed_c10d import FileStore
 
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.sharded_assembly import warm_up
-from trainer.builder.trained import Opened
 from trainer.checkpoint.inputs import KeyFile
 from trainer.distributed.group import GroupBrokenError
 from trainer.distributed.torch_group import TorchGroup
 from trainer.errors import EXIT_FAILED, InputError, RunError
+from trainer.inference.run import Run
 from trainer.inference.sharded_weights import partition_to_serve, read_own_slices
 from trainer.parallel.partition import Partition
 from trainer.parallel.serving import Serving
@@ -34,8 +34,8 @@ from trainer.tasks import build_task
 
 
 @contextlib.contextmanager
-def open_sharded(spec: RunSpec) -> Iterator[Opened]:
-    """The model of `run_dir`, on the workers of `spec.parallel`."""
+def open_sharded(spec: RunSpec) -> Iterator[Run]:
+    """Open the model of `run_dir` on the workers of `spec.parallel`."""
     assert spec.run_dir is not None
     torch.set_num_threads(1)  # a thread pool would not survive a fork
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # nor would CUDA
@@ -59,7 +59,7 @@ def open_sharded(spec: RunSpec) -> Iterator[Opened]:
         try:
             serving, device, description = _join(*meeting, group)
             description += f", split among {ranks} workers"
-            yield Opened(serving.forward, device, task, fitted, description)
+            yield Run(spec, serving.forward, device, task, fitted, description)
         except GroupBrokenError:
             raise RunError("A worker that held a part of the model has ended.") from None
 

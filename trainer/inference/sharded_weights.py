@@ -1,4 +1,4 @@
-"""A run's model, opened for use under a layout. No rank holds more than its slices."""
+"""Divides a run's model among workers for `eval` or `predict`. Each reads only its slices."""
 
 from typing import cast
 
@@ -17,22 +17,29 @@ from trainer.rundir.paths import RunDir
 from trainer.schema.run import RunSpec
 from trainer.signature import Field
 from trainer.tasks import Task
+from trainer.tasks.wiring import without_label
 
 _ATTEMPTS = 5
 
 
 def partition_to_serve(spec: RunSpec, fitted: Preprocessing, task: Task) -> Partition:
-    fields = dict(task.data.inputs)
-    if target := task.data.target:
+    """Lay the model out over the workers, by a batch like those that the mode will give it."""
+    fields, target = dict(task.data.inputs), task.data.target
+    if target and spec.mode != "predict":
         fields[target.field] = Field(target.shape, "int64" if target.classes else "float32")
     batch = {n: torch.ones(2, *f.shape, dtype=getattr(torch, f.dtype)) for n, f in fields.items()}
-    return partition_for(spec, meta_model_for(spec, fitted, task, batch), spec.parallel.ranks)
+    if spec.mode != "predict":
+        return partition_for(spec, meta_model_for(spec, fitted, task, batch), spec.parallel.ranks)
+    with without_label(task, "predict"):
+        meta_model = meta_model_for(spec, fitted, task, batch)
+    with without_label(task, "predict"):  # now that the task knows what `forward` takes
+        return partition_for(spec, meta_model, spec.parallel.ranks)
 
 
 def read_own_slices(
     spec: RunSpec, partition: Partition, group: Group
 ) -> tuple[dict[str, Tensor], str]:
-    """Collective: this rank's part of `weights`, and in words which they are. All fail alike."""
+    """Read this rank's part of `weights`, and say which they are. A collective: all fail alike."""
     assert spec.run_dir is not None
     run, which = RunDir(spec.run_dir), cast(Which, spec.weights)
     slices = {

@@ -45,8 +45,10 @@ MODES = {
     "check": Mode(
         "check", "check", "Validate and print the plan. output= writes a recipe or layout."
     ),
-    "eval": Mode("apply", "evaluate", "Score run_dir= on its held-out data, or on input=."),
-    "predict": Mode("apply", "predict", "Write the predictions of run_dir= for input= to output=."),
+    "eval": Mode("eval", "evaluate", "Score run_dir= on its held-out data, or on input=."),
+    "predict": Mode(
+        "predict", "predict", "Write the predictions of run_dir= for input= to output=."
+    ),
     "export": Mode("export", "export", "Write the model of run_dir=, or input=, to output=."),
     "inspect": Mode("inspect", "inspect", "List and verify the checkpoint input=."),
     "report": Mode("report", "report", "Write report.html for the run or sweep in run_dir=."),

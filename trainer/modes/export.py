@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
-
 from trainer.builder.dataset import dataset_for
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.trained import model_for
@@ -16,6 +14,7 @@ from trainer.data import Preprocessing
 from trainer.errors import EXIT_DONE, refuse
 from trainer.export.destination import creating
 from trainer.export.formats import GRAPH_FORMATS, JSON, WEIGHT_FORMATS
+from trainer.export.program import Exportable
 from trainer.export.weights import PREPROCESSING
 from trainer.interchange.sources import WeightSource, open_source, stored_weights
 from trainer.interchange.warm_start import load_exactly
@@ -44,10 +43,9 @@ def export(request: Request) -> int:
         with creating(output) as file:
             WEIGHT_FORMATS[suffix](file, source)
     else:
-        preprocessing = _preprocessing(spec)
-        model = _model(spec, preprocessing, source)
+        trained = _with_weights(spec, source)
         with creating(output) as file:
-            GRAPH_FORMATS[suffix](file, model, preprocessing, spec.checkpoint.key_file)
+            GRAPH_FORMATS[suffix](file, trained)
     announce(output, f"Exported {source.description} to {output}")
     if source.encrypted:
         announce(output, f"note: the source is encrypted, but {output.name} is not.")
@@ -81,8 +79,9 @@ def _preprocessing(spec: RunSpec) -> Preprocessing:
     return dataset_for(spec, None).preprocessing
 
 
-def _model(spec: RunSpec, fitted: Preprocessing, source: WeightSource) -> nn.Module:
+def _with_weights(spec: RunSpec, source: WeightSource) -> Exportable:
+    fitted = _preprocessing(spec)
     task = build_task(spec.task, fitted.info)
     model = model_for(spec, fitted, task)
     load_exactly(model, source, "run_dir" if spec.input is None else "input")
-    return model
+    return Exportable(spec, model, task, fitted)

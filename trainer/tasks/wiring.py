@@ -1,6 +1,7 @@
 """Matches the fields of a batch to the arguments of a model's `forward`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from inspect import Parameter, signature
 
 from torch import nn
@@ -8,7 +9,7 @@ from torch import nn
 from trainer.errors import did_you_mean, refuse
 from trainer.signature import DataInfo
 from trainer.tasks.base import Task, Wiring
-from trainer.wording import listing
+from trainer.wording import headline, listing
 
 _LABEL_NAMES = ("target", "targets", "label", "labels", "y")
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -59,6 +60,30 @@ def takes_label(task: Task) -> bool:
     """Say whether `forward` gets the label, when there is one."""
     target, wiring = task.data.target, task.wiring
     return bool(target and wiring and target.field in wiring.fields.values())
+
+
+@contextmanager
+def without_label(task: Task, purpose: str) -> Iterator[None]:
+    """Around code that runs on a batch with no label: refuse a model or task that needs one."""
+    target = task.data.target
+    if task.wiring and task.wiring.needs_label:
+        raise refuse(
+            "model",
+            f"Its forward needs the label, so it cannot {purpose}. Give that argument the default "
+            "None, and return the prediction when it is None. The run's weights will still fit.",
+        )
+    try:
+        yield
+    except (TypeError, AttributeError, LookupError, NameError, ValueError, RuntimeError) as error:
+        if takes_label(task):
+            reason = f"Its forward fails without the label, so it cannot {purpose}."
+            raise refuse("model", f"{reason} {headline(error)}") from None
+        if target and isinstance(error, KeyError) and error.args == (target.field,):
+            reason = (
+                f"It reads the label {target.field} outside its losses, so it cannot {purpose}."
+            )
+            raise refuse("task", reason) from None
+        raise
 
 
 def _label_argument(label: str, unfilled: Mapping[str, Parameter], guess: bool) -> str | None:

@@ -113,7 +113,7 @@ def test_a_model_is_traced_for_training_and_for_export(words, graphs):
 
     dataset = plan_of(*words).dataset
     tokens = torch.tensor(dataset.train.inputs[:3])
-    exported = trace(eager.model, dataset.preprocessing).module()
+    exported = trace(eager.model, plan_of(*words).task).module()
     torch.testing.assert_close(exported(tokens), eager.model(tokens))
 
 

@@ -9,8 +9,8 @@ import torch
 
 from trainer.console import progress_bar
 from trainer.data import cache
-from trainer.engine import evaluate
-from trainer.modes import apply
+from trainer.inference import run
+from trainer.tasks.classification import Classification
 
 PREDICT = "mode=predict run_dir=run input=long.csv"
 ROWS = 5000
@@ -32,27 +32,27 @@ def predictions(command):
 
 
 def test_blocks_change_no_prediction_and_a_large_table_is_not_cached(command, monkeypatch, home):
-    monkeypatch.setattr(apply, "_BLOCK_ROWS", ROWS)
+    monkeypatch.setattr(run, "_BLOCK_ROWS", ROWS)
     whole = predictions(command)
     assert [line.split(",")[0] for line in whole.splitlines()[1:]] == [f"r{n}" for n in range(ROWS)]
     monkeypatch.setenv("TRAIN_CACHE", str(home / "cache"))
     monkeypatch.setattr(cache, "IN_MEMORY_BYTES", 0)
     for rows in (1, 700):
-        monkeypatch.setattr(apply, "_BLOCK_ROWS", rows)
+        monkeypatch.setattr(run, "_BLOCK_ROWS", rows)
         assert predictions(command) == whole
     assert not list(home.glob("cache/**/*.bin"))
 
 
 def test_a_late_row_that_is_not_finite_leaves_the_earlier_file(command, monkeypatch):
-    earlier, predict, blocks = predictions(command), evaluate.predict, []
+    earlier, decode, blocks = predictions(command), Classification.decode, []
 
-    def spoil_the_second_block(*arguments):
-        blocks.append(outputs := predict(*arguments))
+    def spoil_the_second_block(task, outputs):
+        blocks.append(outputs)
         if len(blocks) == 2:
             outputs[4] = torch.nan
-        return outputs
+        return decode(task, outputs)
 
-    monkeypatch.setattr(evaluate, "predict", spoil_the_second_block)
+    monkeypatch.setattr(Classification, "decode", spoil_the_second_block)
     printed = command(f"{PREDICT} output=out.csv", status=1)
     assert f"data row {len(blocks[0]) + 5:,}" in printed
     assert Path("out.csv").read_text() == earlier

@@ -19,7 +19,7 @@ OF_POSITIVE_CLASS = (*RECALL_WEIGHTS, *RANKINGS)
 
 
 def choice_columns(logits: Tensor, labels: Tensor, with_odds: bool) -> Tensor:
-    """Reduce `[predictions, classes]` and the true classes to the rows that `ClassChoices` takes."""
+    """Reduce `[predictions, classes]` and the true classes to the rows of `ClassChoices`."""
     labels = labels.long().reshape(-1, 1)
     true, log_probabilities = labels.clamp(min=0), logits.double().log_softmax(dim=1)
     own = logits.gather(1, true)

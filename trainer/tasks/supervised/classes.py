@@ -36,7 +36,7 @@ class ClassCounts:
         return bool(sizes) and max(sizes) >= _RARE_RATIO * min(sizes)
 
     def log_shares(self, classes: int) -> Tensor:
-        """Return the log of each share. Classes with no example share one, so none is impossible."""
+        """Return the log of each share. Absent classes share one example, so none is ruled out."""
         sizes = torch.tensor(self.by_class or [1] * classes, dtype=torch.float64)
         return sizes.clamp(min=1 / classes).log().log_softmax(dim=0)
 

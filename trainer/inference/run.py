@@ -1,0 +1,174 @@
+"""A trained model, opened for use: it turns examples into scores and answers."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from trainer.data import Preprocessing, prepare, read_examples
+from trainer.data.input_rows import InputRows, open_rows
+from trainer.data.sources import Arrays, Rows, Source
+from trainer.data.text.features import TextFeatures
+from trainer.engine.batch import to_device
+from trainer.engine.evaluate import chunk_size, evaluate
+from trainer.errors import RunError, refuse
+from trainer.inference.generate import continue_prompt, encode_prompt
+from trainer.runtime.calling import Forward, Outputs, tensors_in
+from trainer.runtime.device import seed_generator
+from trainer.schema.run import RunSpec
+from trainer.signature import INPUTS, Field
+from trainer.tasks.base import Answers, Batch, Task, batch_size
+from trainer.tasks.wiring import without_label
+
+Progress = Callable[[int], None]
+"""Is told how many more examples are done."""
+
+_BLOCK_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Run:
+    """A model with its task and preprocessing, whatever computes it. It only reads the run.
+
+    A method that takes `notices` adds to them what was skipped or assumed in reading.
+    """
+
+    spec: RunSpec
+    forward: Forward
+    device: torch.device
+    task: Task
+    preprocessing: Preprocessing
+    description: str
+    """Which weights these are, in words."""
+
+    def held_out(self) -> dict[str, Source]:
+        """Read the run's data again, and return those of `valid` and `test` that it has."""
+        data, fitted = self.spec.data, self.preprocessing
+        if data.type != "custom" and data.path is None:
+            return {}
+        dataset = prepare(data, fitted.task_type, fitted)
+        splits = {"valid": dataset.valid, "test": dataset.test}
+        return {name: split for name, split in splits.items() if split is not None}
+
+    def read_examples(self, path: Path, notices: list[str]) -> Source:
+        """Read examples to score, with their labels if the run has any."""
+        return read_examples(self.spec.data, path, "input", self.preprocessing, notices)
+
+    def read_inputs(self, path: Path, notices: list[str]) -> tuple[Source, dict[str, list[str]]]:
+        """Read examples to answer, and the columns of text that their predictions repeat."""
+        rows = open_rows(self.spec.data, path, "input", self.preprocessing, notices)
+        return _Inputs(rows, self.preprocessing), rows.carried
+
+    def score(self, source: Source, progress: Progress | None = None) -> dict[str, Any]:
+        """Compute the task's metrics, as an evaluation in training does."""
+
+        def forward(*args: Tensor, **kwargs: Tensor) -> Outputs:
+            outputs = self.forward(*args, **kwargs)
+            if progress:
+                progress(len(tensors_in((args, kwargs))[0]))
+            return outputs
+
+        return evaluate(forward, self.task, source, self.device)
+
+    def answers(self, source: Source, progress: Progress | None = None) -> Iterator[Answers]:
+        """Yield the task's answers in order, a forward pass at a time, all with the same columns.
+
+        For no examples there is one pass, which names the columns.
+        """
+        shapes: dict[str, tuple[int, ...]] = {}
+        for start, batch in self._batches(source):
+            seed_generator(self.device, start)  # for a model that samples
+            with torch.no_grad(), without_label(self.task, "predict"):
+                answers = self.task.answer(self.forward, batch)
+            shapes = shapes or self._shapes_of(answers)
+            self._check(answers, shapes, start, batch_size(batch))
+            yield {name: answers[name] for name in shapes}
+            if progress:
+                progress(batch_size(batch))
+
+    def generate(self, text: str, key: str, notices: list[str]) -> str:
+        """Continue a text, if the task `generates`. `key` is where the text is from."""
+        features = cast(TextFeatures, self.preprocessing.features)
+        prompt = encode_prompt(text, key, features, notices)
+        return continue_prompt(prompt, self.forward, features, self.spec.generate, self.device)
+
+    def _batches(self, source: Source) -> Iterator[tuple[int, Batch]]:
+        """Each batch with its first row. Rows are encoded in blocks, as that is faster."""
+        fields, size = self.task.data.inputs, chunk_size(self.task.data)
+        block = size * math.ceil(_BLOCK_ROWS / size) if source.lengths is None else size
+        for first in range(0, max(len(source), 1), block):
+            rows = slice(first, first + block)
+            arrays = source.take(rows)
+            cut = self.task.answers_ignore_padding and len(source)
+            length = source.bucket_of(rows) if cut else None
+            for start in range(first, max(min(first + block, len(source)), 1), size):
+                chunk = {name: arrays[name][start - first :][:size] for name in fields}
+                yield start, to_device(chunk, fields, length, self.device)
+
+    def _shapes_of(self, answers: Answers) -> dict[str, tuple[int, ...]]:
+        if not isinstance(answers, Mapping):
+            reason = f"Its answer must be a mapping of columns, not a {type(answers).__name__}."
+            raise refuse("task", reason)
+        if not answers:
+            reason = "It returns nothing with an item for each example, so it predicts nothing."
+            raise refuse("model", f"{reason} Return a mapping that has the prediction too.")
+        return {name: _item_shape(column) for name, column in answers.items()}
+
+    def _check(
+        self, answers: Answers, shapes: Mapping[str, tuple[int, ...]], start: int, size: int
+    ) -> None:
+        for name, shape in shapes.items():
+            column = answers.get(name)
+            if column is None or _length(column) != size or _item_shape(column) != shape:
+                reason = f"Its answer {name} must have an item of one shape for each example."
+                raise refuse(
+                    "task", f"{reason} For {size:,} rows from row {start + 1:,} it has not."
+                )
+        if broken := [row for name in shapes for row in _first_not_finite(answers[name])]:
+            raise RunError(
+                f"The model's output is not finite for data row {start + min(broken) + 1:,}, so "
+                f"the predictions were abandoned. It used {self.description}."
+            )
+
+
+def _length(column: Any) -> int | None:
+    is_single = getattr(column, "ndim", 1) == 0 or not hasattr(column, "__len__")
+    return None if is_single or isinstance(column, str) else len(column)
+
+
+def _item_shape(column: Any) -> tuple[int, ...]:
+    return tuple(getattr(column, "shape", ())[1:])
+
+
+def _first_not_finite(column: Any) -> list[int]:
+    """The first example whose answer holds a NaN or an infinity, if there is one."""
+    if isinstance(column, Tensor):
+        return (~column.isfinite()).nonzero()[:1, 0].tolist()
+    return [at for at, v in enumerate(column) if isinstance(v, float) and not math.isfinite(v)][:1]
+
+
+class _Inputs(Source):
+    """`InputRows` as a source."""
+
+    def __init__(self, rows: InputRows, fitted: Preprocessing) -> None:
+        self._rows, self._fields = rows, fitted.info.inputs
+        if isinstance(fitted.features, TextFeatures):
+            self.lengths = fitted.features.buckets_of(rows.take(slice(None)))
+
+    def __len__(self) -> int:
+        return self._rows.count
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return self._fields
+
+    @property
+    def arrays(self) -> Arrays:
+        return {}
+
+    def take(self, rows: Rows, keys: object = None) -> Arrays:
+        return {INPUTS: self._rows.take(cast(slice, rows))}

@@ -1,0 +1,90 @@
+"""`mode=eval`: score a trained model on held-out data, or on `input`. The run is only read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainer.builder.comparison import comparison
+from trainer.config.output import announce, check_output
+from trainer.config.request import Request
+from trainer.data.sources import Source
+from trainer.errors import EXIT_DONE, Problems, refuse
+from trainer.export.destination import creating
+from trainer.inference.console import print_notices, showing_progress
+from trainer.inference.opening import open_run
+from trainer.inference.run import Run
+from trainer.report.baseline import baseline_scores, legend, verdict
+from trainer.rundir.files import strict_json
+from trainer.wording import counted, printable
+
+
+def evaluate(request: Request) -> int:
+    """Print the metrics. `output` gets them as JSON."""
+    spec, problems = request.spec, Problems()
+    with open_run(request) as run:
+        if spec.output:
+            with problems.collect():
+                check_output(request, Path(spec.output))
+        with problems.collect():
+            splits = _splits(run)
+        problems.raise_if_any()
+        with showing_progress(spec, sum(map(len, splits.values()))) as progress:
+            metrics = {
+                f"{split}/{name}": value
+                for split, source in splits.items()
+                for name, value in run.score(source, progress).items()
+            }
+        lines = _report(run, splits, metrics)
+    if spec.output:
+        with creating(Path(spec.output)) as file:
+            file.write(f"{strict_json(metrics, indent=2)}\n".encode())
+        announce(Path(spec.output), *lines)
+    else:
+        print(*lines, sep="\n")
+    return EXIT_DONE
+
+
+def _splits(run: Run) -> dict[str, Source]:
+    if run.spec.input:
+        notices: list[str] = []
+        source = run.read_examples(Path(run.spec.input), notices)
+        print_notices(notices)
+        return {"input": source}
+    if splits := run.held_out():
+        return splits
+    raise refuse("input", "There are no held-out rows to score. Give labelled data: input=FILE.")
+
+
+def _report(run: Run, splits: dict[str, Source], metrics: dict[str, Any]) -> list[str]:
+    sizes = " and ".join(counted(len(split), f"{name} row") for name, split in splits.items())
+    classes = run.preprocessing.classes or []
+    context = comparison(run.task, classes, splits, metrics)
+    lines = [printable(f"Scored {sizes} with {run.description}."), *legend(context)]
+    lines += _metric_lines(metrics, baseline_scores(context), classes)
+    return list(filter(None, [*lines, verdict(context)]))
+
+
+def _metric_lines(
+    metrics: dict[str, Any], trivial: dict[str, float], classes: list[str]
+) -> Iterator[str]:
+    """A line for each number, and for each item of a list: by class, if it has one for each."""
+    metric_width = max(map(len, metrics))
+    for metric, value in metrics.items():
+        if not isinstance(value, list):
+            beside = f"  baseline {_shown(trivial[metric])}" if metric in trivial else ""
+            yield f"{metric:<{metric_width}}  {_shown(value):<11}{beside}".rstrip()
+            continue
+        yield metric
+        by_class = len(classes) == len(value)
+        names = [printable(classes[at]) if by_class else str(at) for at in range(len(value))]
+        rows = [list(map(_shown, row if isinstance(row, list) else [row])) for row in value]
+        name_width = max(map(len, names), default=0)
+        width = max((len(cell) for row in rows for cell in row), default=0)
+        for name, row in zip(names, rows, strict=True):
+            yield f"  {name:<{name_width}}  {' '.join(cell.rjust(width) for cell in row)}"
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

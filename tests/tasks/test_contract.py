@@ -1,4 +1,4 @@
-"""What every task must do. The tasks come from the schema, so a new one needs an entry in `WORDS`."""
+"""What every task must do. The schema lists them, so a new one needs an entry in `WORDS`."""
 
 import json
 from dataclasses import replace

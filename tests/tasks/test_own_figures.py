@@ -1,4 +1,4 @@
-"""Whole runs agree with torch's and scikit-learn's own figures, however their batches are divided."""
+"""Whole runs agree with torch's and scikit-learn's figures, however their batches are divided."""
 
 import pytest
 import torch

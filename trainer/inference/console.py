@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from trainer.callbacks.progress import RowProgress
+from trainer.console.progress_bar import RowProgress
 from trainer.console.screen import Screen
 from trainer.schema.run import RunSpec
 from trainer.wording import printable

@@ -14,11 +14,10 @@ from trainer.data.input_rows import InputRows, open_rows
 from trainer.data.sources import Arrays, Rows, Source
 from trainer.data.text.features import TextFeatures
 from trainer.engine.batch import to_device
-from trainer.engine.evaluate import chunk_size, evaluate
+from trainer.engine.evaluate import chunk_size, evaluate, seeded
 from trainer.errors import RunError, refuse
 from trainer.inference.generate import continue_prompt, encode_prompt
 from trainer.runtime.calling import Forward, Outputs, tensors_in
-from trainer.runtime.device import seed_generator
 from trainer.schema.run import RunSpec
 from trainer.signature import INPUTS, Field
 from trainer.tasks.base import Answers, Batch, Task, batch_size
@@ -81,8 +80,7 @@ class Run:
         """
         shapes: dict[str, tuple[int, ...]] = {}
         for start, batch in self._batches(source):
-            seed_generator(self.device, start)  # for a model that samples
-            with torch.no_grad(), without_label(self.task, "predict"):
+            with torch.no_grad(), seeded(self.device, start), without_label(self.task, "predict"):
                 answers = self.task.answer(self.forward, batch)
             shapes = shapes or self._shapes_of(answers)
             self._check(answers, shapes, start, batch_size(batch))

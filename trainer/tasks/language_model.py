@@ -20,7 +20,7 @@ _TEXTS_AT_ONCE = 1024
 class LanguageModel(SupervisedTask):
     """Outputs are logits by place. A negative target is padding; all others weigh the same."""
 
-    name = "language_model"
+    name = "a language model"
     own_losses = ("cross_entropy", "focal")
     lower_is_better = ("perplexity",)
     generates = True

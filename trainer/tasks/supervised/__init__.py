@@ -33,6 +33,7 @@ class SupervisedTask(Task, ABC):
     """
 
     name: str
+    """As messages call it."""
     own_losses: Sequence[str]
     """The first is the default."""
     lower_is_better: Sequence[str] = ()
@@ -231,7 +232,8 @@ class SupervisedTask(Task, ABC):
         if spec.focal_gamma != SupervisedSpec().focal_gamma and loss != "focal":
             problems.add("task.focal_gamma", "It is for task.loss=focal.")
         if spec.class_weights and not (self.target.classes and self.counts.by_class):
-            reason = f"It needs the classes of training data, and this {self.name} task has none."
+            kind = self.target.kind
+            reason = f"It needs the classes of training data, and this {kind} task has none."
             problems.add("task.class_weights", reason)
         elif spec.class_weights and isinstance(loss, LossSpec):
             problems.add("task.class_weights", "It is for a built-in loss. Weigh within your own.")

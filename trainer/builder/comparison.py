@@ -6,7 +6,6 @@ from typing import Any
 from trainer.data.sources import Source
 from trainer.tasks import Task
 from trainer.tasks.baseline import baseline
-from trainer.tasks.supervised import SupervisedTask
 
 
 def comparison(
@@ -17,6 +16,6 @@ def comparison(
 ) -> dict[str, Any]:
     """Fields of a summary. Without `classes`, they name none."""
     fields = baseline(task, {name: each.arrays for name, each in splits.items() if each}, metrics)
-    if classes and isinstance(task, SupervisedTask) and task.positive_class is not None:
+    if classes and task.positive_class is not None:
         fields["positive_class"] = classes[task.positive_class]
     return fields

@@ -108,6 +108,8 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
         read += [f"parallel.{name}" for name in (*DEGREES, "columns", "rows", "layers")]
     if spec.mode == "eval":
         read += ["task"] if spec.input else ["task", "data"]
+    if spec.mode == "predict" and spec.run_dir is None:
+        read += ["task.type", "task.target", "task.args"]  # An ONNX file cannot vouch for code.
     if spec.mode == "export" and spec.input is None:
         read += ["checkpoint.metadata"]
     elif spec.mode == "export" and spec.run_dir is None:

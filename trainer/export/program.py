@@ -50,7 +50,7 @@ def trace(model: nn.Module, task: Task) -> ExportedProgram:
     """Trace the forward pass in evaluation mode, for any number of examples with no label."""
     inputs, _ = example_call(model, task)
     args, kwargs = arguments_of(inputs)
-    shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    shapes: Any = torch.export.ShapesCollection()
     for tensor in (*args, *kwargs.values()):
         shapes[tensor] = {0: _BATCH} if tensor.shape[:1] == (2,) else {}
     with model.register_forward_hook(lambda _, __, outputs: _plain(outputs)):

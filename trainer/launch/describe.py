@@ -12,7 +12,8 @@ from trainer.engine.timeline import Timeline
 from trainer.launch.preparation import Preparation
 from trainer.layout.mesh import AXES
 from trainer.schema.task import SupervisedSpec
-from trainer.wording import counted
+from trainer.tasks.wiring import unused_inputs
+from trainer.wording import counted, listing
 
 
 def opening_lines(preparation: Preparation) -> list[str]:
@@ -29,6 +30,7 @@ def opening_lines(preparation: Preparation) -> list[str]:
         on_data, task, warm_start = [note] * bool(withheld), dataset.task_type, warm_start[:1]
     return [
         *(f"note: {notice}" for notice in (*on_data, *notices(plan))),
+        *_unused_field_notes(plan),
         *_warm_up_notes(plan, timeline),
         _entry("task", task),
         _entry("data", dataset.describe()[0].removeprefix("rows: ")),
@@ -69,6 +71,11 @@ def _timeline(preparation: Preparation) -> Timeline:
     """A run that resumes may have taken its steps so far at another batch size."""
     timeline, progress = preparation.plan.timeline, preparation.progress
     return timeline.from_here(progress["step"], progress["position"]) if progress else timeline
+
+
+def _unused_field_notes(plan: Plan) -> list[str]:
+    unused = unused_inputs(plan.task)
+    return [f"note: the model's forward does not take: {listing(unused)}."] if unused else []
 
 
 def _warm_up_notes(plan: Plan, timeline: Timeline) -> list[str]:

@@ -105,6 +105,7 @@ def fill_the_disk():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     precede("pathlib:Path.open", refuse)
+    precede("trainer.rundir.files:_PartialFile.__init__", lambda _, path, mode: refuse(path))
 
 
 def test_a_full_disk_is_told_once_by_each_and_fails_nothing(tmp_path):

@@ -80,3 +80,17 @@ def test_the_plan_counts_the_steps_that_are_left_at_a_new_batch_size(tmp_path):
     assert "length     36 steps, 3 to an epoch" in printed
     launch = json.loads(file.read_text())
     assert (launch["first_version"], launch["version"]) == ("0.1.9", version("train"))
+
+
+def test_the_command_is_composed_once_and_keeps_what_was_settled(tmp_path, monkeypatch):
+    request = load_request([*TABLE, "checkpoint.mirror=copy"], tmp_path)
+    monkeypatch.setattr("trainer.config.compose.parse_arguments", None)
+    spec = prepare_run(request.settle({"checkpoint.mirror": None})).plan.spec
+    assert (spec.batch_size, spec.checkpoint.mirror) == (64, None)
+
+
+def test_a_reference_follows_the_models_default_unless_the_default_rests_on_it(tmp_path):
+    spec = prepared(tmp_path, *TABLE, "log_every=${batch_size}").plan.spec
+    assert spec.log_every.amount == spec.batch_size == 64
+    with pytest.raises(InputError, match="model: It refers to a key"):
+        prepared(tmp_path, *TABLE, "model.width=${batch_size}")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from trainer.config.request import Change
+from trainer.config.changes import Change
 from trainer.rundir.paths import RunDir
 from trainer.schema.base import Role
 

@@ -1,14 +1,24 @@
-"""What each `auto` comes to: a function of the config and the machine, never of a timing."""
+"""The values that a config leaves open: the model's defaults, and what each `auto` comes to.
 
+They are functions of the config, the data and the machine, never of a timing.
+"""
+
+import math
 from typing import Any
 
 import psutil
 
-from trainer.builder.plan import Plan
+from trainer.builder.plan import Plan, timeline_for
+from trainer.data import Dataset
 from trainer.engine.feed import MAX_BLOCK_STEPS
 from trainer.engine.learner import trainable_sizes
+from trainer.engine.timeline import Timeline
+from trainer.models import advise
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device
+from trainer.schema.run import RunSpec
+from trainer.schema.schedule import ExponentialSpec
+from trainer.schema.shape import Tree
 from trainer.tasks import task_type
 
 # Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
@@ -24,6 +34,29 @@ _EAGER_FLOPS_PER_THREAD_AND_LAYER = 2.5e7
 _FLOPS_PER_SINK = 5e9
 _LARGEST_EAGER_SINK = 256
 _LIKELY_EPOCHS_IF_OPEN_ENDED = 30
+_MOST_DECAYS = 4
+
+
+def model_defaults(spec: RunSpec, dataset: Dataset, batch_size_is_set: bool) -> Tree:
+    """The training settings that the model suggests for this data and this length of run."""
+    defaults = dict(advise(spec.model, dataset.preprocessing.signature).config)
+    if "batch_size" in defaults and not batch_size_is_set:
+        defaults["batch_size"] = max(defaults["batch_size"], spec.micro_batch_size or 1)
+        spec = spec.model_copy(update={"batch_size": defaults["batch_size"]})
+    # Early stopping ends a run that learns no more, so its length is only a limit.
+    if "schedule" in defaults and not (spec.open_ended or spec.callbacks.early_stopping):
+        timeline = timeline_for(spec, len(dataset.train))
+        defaults["schedule"] = _stretched(defaults["schedule"], timeline)
+    return defaults
+
+
+def _stretched(schedule: Tree, timeline: Timeline) -> Tree:
+    """Slow a decay that would leave most of this run with too small a rate to learn."""
+    if schedule.get("type") != "exponential":
+        return schedule
+    every = ExponentialSpec.model_validate(schedule).every.steps(timeline.steps_per_epoch) or 0
+    least = math.ceil(timeline.last_step / _MOST_DECAYS)
+    return schedule if every >= least else schedule | {"every": least}
 
 
 def settle_autos(plan: Plan) -> dict[str, Any]:
@@ -42,7 +75,7 @@ def settle_autos(plan: Plan) -> dict[str, Any]:
 
 
 def sink_size(plan: Plan) -> int:
-    """`auto` keeps a sink to about a tenth of a second, so that the logs stay fresh."""
+    """The most steps in a sink. `auto` is about a tenth of a second, so that logs stay fresh."""
     size = plan.spec.sink.size
     if size == "auto":
         largest = MAX_BLOCK_STEPS if plan.spec.sink.compile is True else _LARGEST_EAGER_SINK
@@ -51,6 +84,7 @@ def sink_size(plan: Plan) -> int:
 
 
 def spares(plan: Plan) -> int:
+    """The number of idle workers that each host keeps ready."""
     spec, wanted = plan.spec, plan.spec.fault_tolerance.spares
     if not spec.fault_tolerance.replace_workers:
         return 0

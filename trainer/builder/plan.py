@@ -1,6 +1,5 @@
-"""Everything that a run needs before it has a device: the second round of checks."""
+"""The plan of a run: its data, task, model and optimizer, built and checked on the CPU."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -22,7 +21,7 @@ from trainer.engine.objective import Objective
 from trainer.engine.order import Division
 from trainer.engine.pass_context import PassContext
 from trainer.engine.timeline import OPEN_ENDED_EPOCHS, Timeline
-from trainer.errors import Problems
+from trainer.errors import InputError, Problems
 from trainer.layout.placement import Layout
 from trainer.models import advise
 from trainer.optim import Optimizer, build_optimizer
@@ -30,9 +29,7 @@ from trainer.parallel.state_layout import layout_of, whole_state
 from trainer.schema.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.schema.interval import Interval
 from trainer.schema.run import RunSpec
-from trainer.schema.schedule import ExponentialSpec
 from trainer.schema.task import AutoTaskSpec, SupervisedSpec
-from trainer.signature import Advice
 from trainer.tasks import Task, build_task
 
 if TYPE_CHECKING:
@@ -41,12 +38,11 @@ if TYPE_CHECKING:
 # Separable data improves its loss by ever smaller amounts, for as long as it is allowed to.
 _IMPLICIT_EARLY_STOPPING = EarlyStoppingSpec(min_delta=1e-4)
 _PASSES_PER_STAGE = 2
-_MOST_DECAYS = 4
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Built once by the supervisor; its workers inherit it."""
+    """All that a run needs before it has a device. The supervisor builds it; workers inherit it."""
 
     spec: RunSpec
     dataset: Dataset
@@ -58,10 +54,10 @@ class Plan:
     custom_callbacks: list[Callback | Observer]
     functions: Functions
     partition: "Partition | None" = None
-    """None unless the mesh splits the model."""
+    """None unless the model is sharded."""
 
     def under(self, spec: RunSpec) -> Self:
-        """The same data and model, for a spec with its `auto`s settled or its advice taken."""
+        """The same plan with another spec, which must ask for the same data, task and model."""
         if spec.optimizer == self.spec.optimizer:
             return replace(self, spec=spec)
         return replace(self, spec=spec, optimizer=build_optimizer(spec.optimizer, self.model))
@@ -73,7 +69,7 @@ class Plan:
 
     @cached_property
     def layout(self) -> Layout | None:
-        """None unless the mesh splits the model."""
+        """None unless the model is sharded."""
         if self.partition is None:
             return None
         return layout_of(self.partition.mesh, self.partition.placements, self.whole_state)
@@ -104,26 +100,12 @@ class Plan:
         return self.stopping_objective if self.restores_best else self.objective
 
     @property
-    def advice(self) -> Advice:
-        advice = advise(self.spec.model, self.dataset.preprocessing.signature)
-        # Early stopping ends a run that learns no more, so its length is only a limit.
-        if self.spec.open_ended or self.spec.callbacks.early_stopping:
-            return advice
-        return _stretched(advice, self.timeline)
-
-    @property
     def ranks(self) -> int:
         return self.spec.parallel.workers * self.spec.parallel.nodes
 
     @property
     def timeline(self) -> Timeline:
-        spec, examples = self.spec, len(self.dataset.train)
-        length = (
-            Interval(spec.steps, "steps")
-            if spec.steps
-            else Interval(spec.epochs or OPEN_ENDED_EPOCHS, "epochs")
-        )
-        return Timeline(examples, min(spec.batch_size, examples), length)
+        return timeline_for(self.spec, len(self.dataset.train))
 
     def division(self, ranks: int) -> Division:
         return _division(self.spec, len(self.dataset.train), ranks)
@@ -132,7 +114,8 @@ class Plan:
     def early_stopping(self) -> EarlyStoppingSpec | None:
         if self.spec.callbacks.early_stopping or not self.spec.open_ended:
             return self.spec.callbacks.early_stopping
-        patience = self.advice.patience or _IMPLICIT_EARLY_STOPPING.patience
+        advice = advise(self.spec.model, self.dataset.preprocessing.signature)
+        patience = advice.patience or _IMPLICIT_EARLY_STOPPING.patience
         return _IMPLICIT_EARLY_STOPPING.model_copy(update={"patience": patience})
 
     @property
@@ -140,40 +123,44 @@ class Plan:
         return sum(parameter.numel() for parameter in self.model.parameters())
 
 
-def _stretched(advice: Advice, timeline: Timeline) -> Advice:
-    """Slow an advised decay that would leave most of this run with too small a rate to learn."""
-    schedule = advice.config.get("schedule", {})
-    if schedule.get("type") != "exponential":
-        return advice
-    every = ExponentialSpec.model_validate(schedule).every.steps(timeline.steps_per_epoch) or 0
-    least = math.ceil(timeline.last_step / _MOST_DECAYS)
-    if every >= least:
-        return advice
-    return replace(advice, config=advice.config | {"schedule": schedule | {"every": least}})
+def timeline_for(spec: RunSpec, examples: int) -> Timeline:
+    """The steps and epochs of a run on so many training examples."""
+    length = (
+        Interval(spec.steps, "steps")
+        if spec.steps
+        else Interval(spec.epochs or OPEN_ENDED_EPOCHS, "epochs")
+    )
+    return Timeline(examples, min(spec.batch_size, examples), length)
 
 
-def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
-    """Raises an `InputError` with every problem that can be seen from here."""
+def read_data(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
+    """Prepare the data. If it is refused, so is all that can be checked without it."""
+    try:
+        return dataset_for(spec, fitted)
+    except InputError as error:
+        problems = Problems()
+        _parts_without_data(spec, problems)
+        raise InputError(*dict.fromkeys([*problems.found, *error.problems])) from None
+
+
+def build_plan(spec: RunSpec, dataset: Dataset | None = None) -> Plan:
+    """Build the task, model, optimizer and user callbacks, and try them on a few examples.
+
+    Without a `dataset`, the data is read first. Raises an `InputError` with every problem.
+    """
+    if dataset is None:
+        dataset = read_data(spec, None)
     problems = Problems()
+    callbacks, functions = _parts_without_data(spec, problems)
     with problems.collect():
-        checks.check(spec.checkpoint)
-    with problems.collect():
-        callbacks = custom_callbacks(spec.callbacks)
-    with problems.collect():
-        functions = named_functions(spec.callbacks)
-    if spec.optimizer.type == "custom" and spec.sink.compile is True:
-        problems.add("sink.compile", "A third-party optimizer cannot be compiled. Leave it out.")
-    with problems.collect():
-        dataset = dataset_for(spec, fitted)
-        fitted = dataset.preprocessing
         task = _task_for(spec, dataset, problems)
         _check_batches(spec, dataset, problems)
         if spec.parallel.ranks_per_copy > 1:
             _check_layout_keys(spec, problems)
-            partition, cost = _split_model(spec, dataset, task)
+            partition, cost = _sharded_model(spec, dataset, task)
             model = partition.structure.model
         else:
-            partition, model = None, model_for(spec, fitted, task)
+            partition, model = None, model_for(spec, dataset.preprocessing, task)
             with problems.collect():
                 PassContext(model, spec.precision, spec.recompute)  # for its check of the patterns
             cost = try_model(model, task, dataset, spec.model.type == "custom")
@@ -187,8 +174,25 @@ def build_plan(spec: RunSpec, fitted: Preprocessing | None) -> Plan:
     return Plan(spec, dataset, task, model, cost, optimizer, callbacks, functions, partition)
 
 
+def _parts_without_data(
+    spec: RunSpec, problems: Problems
+) -> tuple[list[Callback | Observer], Functions]:
+    """Check what does not depend on the data, and build the user's callbacks and functions."""
+    callbacks: list[Callback | Observer] = []
+    functions: Functions = {}
+    with problems.collect():
+        checks.check(spec.checkpoint)
+    with problems.collect():
+        callbacks = custom_callbacks(spec.callbacks)
+    with problems.collect():
+        functions = named_functions(spec.callbacks)
+    if spec.optimizer.type == "custom" and spec.sink.compile is True:
+        problems.add("sink.compile", "A third-party optimizer cannot be compiled. Leave it out.")
+    return callbacks, functions
+
+
 def _task_for(spec: RunSpec, dataset: Dataset, problems: Problems) -> Task:
-    """With a bad loss or metric name, the rest can still be checked on the default task."""
+    """Build the task. If its loss or a metric is bad, the default one lets the checks go on."""
     data = dataset.preprocessing.info
     if not isinstance(spec.task, SupervisedSpec):
         return build_task(spec.task, data)
@@ -207,7 +211,7 @@ def _check_averaged_loss(spec: RunSpec, task: Task, problems: Problems) -> None:
         problems.add(key, f"{reason} Take no mean in the model, or leave this key out.")
 
 
-def _split_model(spec: RunSpec, dataset: Dataset, task: Task) -> tuple["Partition", Cost]:
+def _sharded_model(spec: RunSpec, dataset: Dataset, task: Task) -> tuple["Partition", Cost]:
     from trainer.builder.sharding import meta_model_for, partition_for
 
     source = dataset.train

@@ -1,15 +1,14 @@
-"""From arguments to a validated spec.
+"""From a command's arguments to a validated spec.
 
 A new run stacks its recipes, the chosen group options and the command line's values. A run that
-exists stacks its saved config and its recipes' edits in place of the recipes. The model's advice
-fills what is left. Then references are resolved, paths anchored, and every check that needs no
-torch is made.
+exists stacks its saved config and its recipes' edits in place of the recipes. Then references are
+resolved, paths anchored, and every check that needs no torch is made.
 """
 
 import copy
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,56 +28,63 @@ from trainer.config.references import escaped, resolve
 from trainer.config.saved import Launch, SavedRun, read_saved, without
 from trainer.config.targets import check_arguments, untrusted
 from trainer.config.values import Edit, Reference
-from trainer.errors import InputError, Problems
+from trainer.errors import InputError, Problems, refuse
 from trainer.rundir.paths import RunDir
 from trainer.schema.base import Role
 from trainer.schema.checks import TRAINING_MODES, cross_check
 from trainer.schema.parallel import DEGREES
 from trainer.schema.run import RunSpec
-from trainer.schema.shape import Key, Tree, dotted, leaves, shape_at, value_at
+from trainer.schema.shape import ROOT, Key, Tree, dotted, leaves, shape_at, value_at
 from trainer.schema.validation import validate
+
+MODEL_DEFAULT = "the model's default"
+
+_NEEDED_FOR_DEFAULTS = ("run_dir", "data", "model")
 
 
 @dataclass(frozen=True)
 class Command:
+    """The arguments of one command, and where it is typed."""
+
     words: tuple[str, ...]
     home: Path
-    """Where it is typed."""
     run_dir: str | None = None
     """Chosen by the launcher, for a command that names none."""
-    advice: Tree = field(default_factory=dict)
-    """The model's own defaults, for the keys that no layer sets."""
     files: Files = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Composition:
+    """A command's validated config, with the layers and the saved run that it came from."""
+
     spec: RunSpec
     saved: SavedRun | None
     launch: Launch
     stack: Stack
     unresolved: dict[Key, str]
+    """The spelling of each value that comes from the environment."""
 
 
 def compose(command: Command) -> Composition:
-    """Raises `InputError` with every problem found, each with its value and origin."""
-    library, problems = Library(command.home, command.files), Problems()
+    """Stack and validate the layers. Raises `InputError` with every problem that is found."""
+    home, problems = command.home, Problems()
+    library = Library(home, command.files)
     arguments = parse_arguments(command.words, library, problems)
     typed = load_typed(arguments, library, problems)
     given = typed.layers
     if command.run_dir is not None:
         given.append(Layer({"run_dir": command.run_dir}, "chosen for this run"))
 
-    recipes, saved = Recipes(command.home), None
+    recipes, saved = Recipes(home), None
     with problems.collect():
         # These two modes read a file, and have no use for the defaults of training.
         wanted = arguments.values.get("mode") not in ("inspect", "report")
-        names = _with_primary(arguments.recipes, wanted and library.holds(command.home / PRIMARY))
+        names = _with_primary(arguments.recipes, wanted and library.holds(home / PRIMARY))
         recipes = load_recipes(library, names, arguments.options)
     # A recipe that only the run remembers is no word of the user's.
     named = [*given, *(recipes.layers if arguments.recipes else ())]
-    stack, advice = Stack().push(*recipes.layers, *given), command.advice
-    mode, run_dir = _invocation(stack, command.home)
+    stack = Stack().push(*recipes.layers, *given)
+    mode, run_dir = _invocation(stack, home)
     if run_dir is not None and mode != "report" and exists(RunDir(run_dir).config):
         with problems.collect():
             saved = read_saved(RunDir(run_dir))
@@ -90,22 +96,62 @@ def compose(command: Command) -> Composition:
             stated = {dotted(key) for key, _ in leaves(recipes.values)} | launch.stated
             stack = Stack(chosen=stated)
             stack.push(_base(saved, run_dir), *recipes.only(Role.PLACEMENT), *layers, *given)
-            advice = _still_advised(advice, stack, saved)
-            _follow_length(advice, stack, saved)
 
     if saved is None:
-        name_types(stack, command.home)
-    stack.fill(Layer(advice, "the model's default"))
-    if saved is not None:
+        name_types(stack, home)
+    else:
         _keep_settled(stack, saved)
         if mode in TRAINING_MODES:
             _make_room_for_layout(stack, saved)
-    spec, unresolved = _validated(stack, saved, command.home, problems)
+    spec, unresolved = _validated(stack, saved, home, problems)
     if saved is not None:
         problems.found += untrusted(spec, [layer.values for layer in named])
     if problems.found:
-        raise InputError(*located(problems.found, stack, command.home))
+        raise InputError(*located(problems.found, stack, home))
     return Composition(spec, saved, _launch(spec, saved, recipes, typed), stack, unresolved)
+
+
+def with_model_defaults(composition: Composition, defaults: Tree, home: Path) -> Composition:
+    """Fill the keys that no layer sets with the model's `defaults`, which follow from the data."""
+    stack, saved, problems = copy.deepcopy(composition.stack), composition.saved, Problems()
+    defaults = {name: value for name, value in defaults.items() if _same_type(stack, name, value)}
+    if saved is not None:
+        defaults = _without_unset_in_run(defaults, stack, saved)
+        _reset_decay_for_new_length(defaults, stack, saved)
+    stack.fill(Layer(defaults, MODEL_DEFAULT))
+    spec, unresolved = _validated(stack, saved, home, problems)
+    if problems.found:
+        raise InputError(*located(problems.found, stack, home))
+    for name in _NEEDED_FOR_DEFAULTS:
+        if getattr(spec, name) != getattr(composition.spec, name):
+            reason = "It refers to a key whose default the model chooses only later. Set that key."
+            raise refuse(name, reason)
+    return replace(composition, spec=spec, stack=stack, unresolved=unresolved)
+
+
+def _same_type(stack: Stack, group: str, defaults: Any) -> bool:
+    """Whether the config leaves a group at the type that the model's defaults are meant for."""
+    meant = value_at(defaults, ("type",), ROOT.child(group).default_type)
+    return value_at(stack.tree, (group, "type")) in (None, meant)
+
+
+def _without_unset_in_run(defaults: Tree, stack: Stack, saved: SavedRun) -> Tree:
+    """Drop the keys that the run's types had unset when it was saved, so that they stay unset."""
+    kept = Stack()
+    for key, value in leaves(defaults):
+        its_type = (key[0], "type")
+        if value_at(saved.tree, key) is not None or stack.origins.get(its_type) != SAVED:
+            kept.push(Layer(nested(key, value), SAVED))
+    return kept.tree
+
+
+def _reset_decay_for_new_length(defaults: Tree, stack: Stack, saved: SavedRun) -> None:
+    """Unset a saved rate of decay that was the model's default, as that depends on the length."""
+    key = ("schedule", "every")
+    is_default = value_at(defaults, key) is not None and dotted(key) not in stack.chosen
+    changed = any(stack.tree.get(name) != saved.tree.get(name) for name in ("epochs", "steps"))
+    if is_default and changed and stack.origins.get(key) == SAVED:
+        stack.push(Layer(nested(key, Edit.RESET), SAVED))
 
 
 def _with_primary(names: list[str], primary: bool) -> list[str]:
@@ -133,26 +179,8 @@ def _invocation(stack: Stack, home: Path) -> tuple[Any, str | None]:
     return tree.get("mode", "fit"), anchored(str(run_dir), home) if is_path else None
 
 
-def _still_advised(advice: Tree, stack: Stack, saved: SavedRun) -> Tree:
-    """Without the keys that the run's types did not have when it was saved: they stay unset."""
-    kept = Stack()
-    for key, value in leaves(advice):
-        its_type = (key[0], "type")
-        if value_at(saved.tree, key) is not None or stack.origins.get(its_type) != SAVED:
-            kept.push(Layer(nested(key, value), SAVED))
-    return kept.tree
-
-
-def _follow_length(advice: Tree, stack: Stack, saved: SavedRun) -> None:
-    """A model's default rate of decay depends on the run's length, so a new length resets it."""
-    key = ("schedule", "every")
-    advised = value_at(advice, key) is not None and dotted(key) not in stack.chosen
-    changed = any(stack.tree.get(name) != saved.tree.get(name) for name in ("epochs", "steps"))
-    if advised and changed and stack.origins.get(key) == SAVED:
-        stack.push(Layer(nested(key, Edit.RESET), SAVED))
-
-
 def _base(saved: SavedRun, run_dir: str) -> Layer:
+    """The saved config as the lowest layer, with the paths that moved along with the run."""
     tree = without(saved.tree, Role.PLACEMENT)
     if saved.launch.run_dir:
         follow = partial(followed, old_run_dir=saved.launch.run_dir, new_run_dir=run_dir)
@@ -161,7 +189,7 @@ def _base(saved: SavedRun, run_dir: str) -> Layer:
 
 
 def _keep_settled(stack: Stack, saved: SavedRun) -> None:
-    """An `auto` is settled once, however often the command or the recipe says it again."""
+    """Give each `auto` the value that the run settled on, however often it is said again."""
     for key, value in leaves(saved.tree):
         shape = shape_at(key, stack.tree)
         if "auto" not in shape.choices or value_at(stack.tree, key, shape.default) != "auto":
@@ -173,7 +201,7 @@ def _keep_settled(stack: Stack, saved: SavedRun) -> None:
 
 
 def _make_room_for_layout(stack: Stack, saved: SavedRun) -> None:
-    """A run on one host gives up its number of workers for a new layout that does not divide it."""
+    """Unset the saved number of workers of a run on one host, if a new layout does not fit it."""
     degrees = [value_at(stack.tree, ("parallel", name), 1) for name in DEGREES]
     before = saved.spec.parallel
     if (
@@ -188,6 +216,7 @@ def _make_room_for_layout(stack: Stack, saved: SavedRun) -> None:
 def _validated(
     stack: Stack, saved: SavedRun | None, home: Path, problems: Problems
 ) -> tuple[RunSpec, dict[Key, str]]:
+    """Resolve and check the stack. Returns the spec, and `Composition.unresolved`."""
     # With a layer missing, a check across keys could complain of what that layer would set.
     whole = not problems.found
     resolved = resolve(stack.tree)
@@ -221,7 +250,7 @@ def _validated(
 
 
 def _anchored(key: Key, text: str, home: Path) -> str:
-    """A path such as `data/${oc.env:SET}.csv` is saved unresolved, but still absolute."""
+    """Make a path such as `data/${oc.env:SET}.csv` absolute, without resolving it."""
     start, opening, rest = text.partition("${")
     if not shape_at(key).path or not start or "://" in start or start.startswith(("/", "~")):
         return text
@@ -229,6 +258,7 @@ def _anchored(key: Key, text: str, home: Path) -> str:
 
 
 def _launch(spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: Typed) -> Launch:
+    """The record of how this config came about, for `launch.json`."""
     before = typed.recorded(saved.launch if saved else Launch(options={}))
     own = [name for name in recipes.files if name != PRIMARY]
     source = own[-1] if own else spec.data.path or "run"

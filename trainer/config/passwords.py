@@ -44,12 +44,13 @@ def missing_passwords(spec: RunSpec) -> Iterator[Problem]:
 
 
 def for_recording(spec: RunSpec, unresolved: Mapping[Key, str]) -> RunSpec:
-    """With the values that are only recorded as they were spelled, and without passwords."""
-    tree = spec.model_dump(mode="json")
+    """Put back the `${...}` spelling of values that are only recorded, and hide passwords there."""
+    groups = {key[0] for key in _ONLY_RECORDED}
+    tree = spec.model_dump(mode="json", include=groups)
     for key, value in list(leaves(tree)):
         if _is_only_recorded(key):
             value_at(tree, key[:-1])[key[-1]] = concealed(unresolved.get(key, value), key)
-    return RunSpec.model_validate(tree)
+    return spec.updated(tree)
 
 
 def _is_only_recorded(key: Key) -> bool:

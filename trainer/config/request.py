@@ -1,13 +1,14 @@
 """What a command asks for: a validated spec, and how it relates to the run that it names."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from trainer.config.changes import Change, find_changes
-from trainer.config.compose import Command, Composition, compose
+from trainer.config.compose import Command, Composition, compose, with_model_defaults
 from trainer.config.layers import SAVED
 from trainer.config.library import Files
 from trainer.config.origins import located
@@ -15,7 +16,7 @@ from trainer.config.passwords import for_recording
 from trainer.config.paths import anchored
 from trainer.config.saved import environment_digests, without, written
 from trainer.config.yaml_file import dump_yaml
-from trainer.errors import Problem, refuse
+from trainer.errors import Problem
 from trainer.export.destination import creating
 from trainer.rundir.files import write_json, write_text
 from trainer.rundir.paths import RunDir
@@ -23,8 +24,6 @@ from trainer.schema.base import Role
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import concealed
 from trainer.schema.shape import ROOT, Key, Shape, Tree, dotted, value_at
-
-__all__ = ["Change", "Request", "load_request"]
 
 
 def load_request(
@@ -35,17 +34,19 @@ def load_request(
     Commands that share their `files` see each recipe and option as the first of them did.
     """
     command = Command(tuple(words), home or Path.cwd(), files={} if files is None else files)
-    return Request(command, compose(command))
+    composition = compose(command)
+    return Request(command, composition, composition.spec)
 
 
 @dataclass(frozen=True)
 class Request:
+    """A command with its composed config, and the values that the launch has settled since."""
+
     command: Command
     composition: Composition
-
-    @property
-    def spec(self) -> RunSpec:
-        return self.composition.spec
+    spec: RunSpec
+    """The composition's, with the `settled` values."""
+    settled: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def saved(self) -> RunSpec | None:
@@ -56,7 +57,7 @@ class Request:
     def changes(self) -> list[Change]:
         """The saved config against `spec`. A placement key shows once its `auto` is settled."""
         saved = self.composition.saved
-        return find_changes(saved, self.spec, self.composition.unresolved) if saved else []
+        return find_changes(saved, self.spec, self._unresolved) if saved else []
 
     @property
     def name(self) -> str:
@@ -71,62 +72,57 @@ class Request:
         """The problems, with a value and an origin added to each subject that is a key."""
         return located(problems, self.composition.stack, self.command.home)
 
+    def sets(self, *key: str) -> bool:
+        """Whether the command, a recipe or the saved run gives this key a value."""
+        return key in self.composition.stack.origins
+
     def settle(self, values: Mapping[str, Any]) -> "Request":
         """Set dotted keys. Where a key was `auto`, a resume will keep what it came to."""
-        tree = self.spec.model_dump(mode="json")
-        settled, unresolved = {}, dict(self.composition.unresolved)
-        for name, value in values.items():
-            *above, last = key = tuple(name.split("."))
-            node = value_at(tree, tuple(above))
-            if node[last] == "auto":
-                settled[name] = value
-            if node[last] != value:
-                unresolved.pop(key, None)
-            node[last] = value
-        launch = self.composition.launch
-        composition = replace(
-            self.composition,
-            spec=RunSpec.model_validate(tree),
-            launch=launch.model_copy(update={"settled": launch.settled | settled}),
-            unresolved=unresolved,
-        )
-        return replace(self, composition=composition)
+        return replace(self, spec=self.spec.updated(values), settled={**self.settled, **values})
 
     def at(self, run_dir: str | Path) -> "Request":
         """The same request for this directory. To see a run that is there already, `reload`."""
         path = anchored(str(run_dir), self.command.home)
         return replace(self.settle({"run_dir": path}), command=replace(self.command, run_dir=path))
 
-    def advised(self, advice: Tree) -> "Request":
-        """With a model's advice in place of the schema's defaults. Forgets `settle`."""
-        stated = self.composition.stack.tree
-        # Advice is given for one type of optimizer or schedule.
-        usable = {
-            name: value
-            for name, value in advice.items()
-            if value_at(stated, (name, "type"))
-            in (None, value_at(value, ("type",), ROOT.child(name).default_type))
-        }
-        if "batch_size" in usable:
-            usable["batch_size"] = max(usable["batch_size"], self.spec.micro_batch_size or 1)
-        request = replace(self, command=replace(self.command, advice=usable)).reload()
-        if request.spec.run_dir != self.spec.run_dir:
-            reason = "It refers to a key whose default the model chooses only later. Set that key."
-            raise refuse("run_dir", reason)
-        return request
+    def with_model_defaults(self, defaults: Tree) -> "Request":
+        """Put the model's `defaults` in the place of the schema's."""
+        if not defaults:
+            return self
+        composition = with_model_defaults(self.composition, defaults, self.command.home)
+        return replace(self, composition=composition, spec=composition.spec.updated(self.settled))
 
     def reload(self) -> "Request":
-        """Compose again, as the run directory may have changed. Forgets `settle`."""
-        return replace(self, composition=compose(self.command))
+        """Start again from the command, as another one may have written the run directory."""
+        composition = compose(self.command)
+        return Request(self.command, composition, composition.spec)
+
+    @cached_property
+    def _replaced(self) -> dict[str, Any]:
+        """What each settled key held before, where that differs."""
+        composed = self.composition.spec.model_dump(mode="json") if self.settled else {}
+        before = {name: value_at(composed, tuple(name.split("."))) for name in self.settled}
+        return {name: value for name, value in before.items() if value != self.settled[name]}
+
+    @property
+    def _autos(self) -> dict[str, Any]:
+        """What each `auto` came to, in this launch or an earlier one."""
+        now = {name: self.settled[name] for name, old in self._replaced.items() if old == "auto"}
+        return self.composition.launch.settled | now
+
+    @property
+    def _unresolved(self) -> dict[Key, str]:
+        spellings = self.composition.unresolved.items()
+        return {key: text for key, text in spellings if dotted(key) not in self._replaced}
 
     def spec_for_workers(self) -> RunSpec:
-        """They store `checkpoint.metadata` and the like, in which there may be a secret."""
-        return for_recording(self.spec, self.composition.unresolved)
+        """The spec without secrets in the keys that workers store, like `checkpoint.metadata`."""
+        return for_recording(self.spec, self._unresolved)
 
     def save(self, run: RunDir) -> None:
         """Write `launch.json`, and then `config.yaml`, which makes the directory a run."""
-        tree, unresolved = self.spec.model_dump(mode="json"), self.composition.unresolved
-        launch = concealed(self.composition.launch.model_dump()) | {
+        tree, unresolved = self.spec.model_dump(mode="json"), self._unresolved
+        launch = concealed(self.composition.launch.model_dump() | {"settled": self._autos}) | {
             "run_dir": str(run.known_as.absolute()),
             "digests": environment_digests(tree, unresolved),
             "version": version("train"),
@@ -148,14 +144,14 @@ class Request:
         now = self.spec.model_dump(mode="json")
         autos = {
             name: "auto"
-            for name, value in self.composition.launch.settled.items()
+            for name, value in self._autos.items()
             if value_at(now, tuple(name.split("."))) == value
         }
-        tree = without(self.settle(autos).spec.model_dump(mode="json"), Role.INVOCATION)
+        tree = without(self.spec.updated(autos).model_dump(mode="json"), Role.INVOCATION)
         # A value at the schema's default is kept if it was stated: the model's default may differ.
         origins, typed = self.composition.stack.origins, self.composition.launch.stated
         stated = {key for key, origin in origins.items() if origin != SAVED or dotted(key) in typed}
-        values = _own(written(tree, self.composition.unresolved), ROOT, stated)
+        values = _own(written(tree, self._unresolved), ROOT, stated)
         with creating(path) as file:
             file.write(f"# train +experiment={path.stem}\n{dump_yaml(values)}".encode())
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from trainer.config.request import Change
+from trainer.config.changes import Change
 from trainer.errors import InputError, RunError, refuse
 from trainer.rundir.files import read_json
 from trainer.rundir.logs import read_rows

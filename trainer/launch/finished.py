@@ -5,7 +5,8 @@ from typing import Any
 
 from trainer.builder.plan import Plan
 from trainer.checkpoint.result import read_weights, result_path
-from trainer.config.request import Change, Request
+from trainer.config.changes import Change
+from trainer.config.request import Request
 from trainer.errors import Problems, RunError
 from trainer.launch.preparation import Preparation
 from trainer.rundir.files import read_json

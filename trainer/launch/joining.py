@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer.builder.plan import Plan, build_plan
+from trainer.builder.plan import Plan, build_plan, read_data
 from trainer.config.layers import SAVED
 from trainer.config.request import Request
 from trainer.console.screen import Screen
@@ -86,7 +86,8 @@ def _plan_from(
             say("note: Only the first host's checkpoint.key_file counts.")
     choose_device(spec.device, spec.parallel.workers)
     with confidential(briefing["encrypted"]):
-        plan = build_plan(spec, Preprocessing.parse(briefing["preprocessing"], "the first host"))
+        fitted = Preprocessing.parse(briefing["preprocessing"], "the first host")
+        plan = build_plan(spec, read_data(spec, fitted))
     if plan.partition:
         from trainer.builder.sharded_assembly import warm_up
 

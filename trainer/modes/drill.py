@@ -27,7 +27,6 @@ from trainer.rundir.logs import Row, read_rows
 from trainer.rundir.paths import RunDir
 from trainer.schema.fault_tolerance import FaultKind, InjectionSpec
 from trainer.schema.run import RunSpec
-from trainer.schema.shape import value_at
 from trainer.state import Lap
 from trainer.supervisor import cluster
 from trainer.supervisor.recorder import Recorder
@@ -157,11 +156,7 @@ def _scratch() -> Iterator[Path]:
 
 def _changed(plan: Plan, values: Mapping[str, Any]) -> Plan:
     """The plan with dotted keys set, which must be ones that its data and model do not rest on."""
-    tree = plan.spec.model_dump(mode="json")
-    for name, value in values.items():
-        *above, last = name.split(".")
-        value_at(tree, tuple(above))[last] = value
-    return plan.under(RunSpec.model_validate(tree))
+    return plan.under(plan.spec.updated(values))
 
 
 def shortened(plan: Plan) -> Plan:

@@ -190,8 +190,10 @@ class _Launch:
 
 def _job_directory(preparation: Preparation, job: str) -> Path:
     # Without what each `auto` came to, as a requeued job may get another machine.
-    request = preparation.request.reload()
-    digest = settings_digest(request.spec, preparation.plan.dataset.preprocessing.fingerprint)
+    request = preparation.request
+    digest = settings_digest(
+        request.composition.spec, preparation.plan.dataset.preprocessing.fingerprint
+    )
     return claim_directory(Path("runs", request.name, job), digest)
 
 

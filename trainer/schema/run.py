@@ -1,6 +1,9 @@
 """The root of the schema."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field
 
@@ -125,3 +128,13 @@ class RunSpec(Spec):
     def open_ended(self) -> bool:
         """Whether the run has no set length, and so stops early and keeps its best weights."""
         return self.epochs is None and self.steps is None
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """A copy with dotted keys set. Only the groups that they are in are validated again."""
+        if not values:
+            return self
+        tree = self.model_dump(mode="json", include={name.partition(".")[0] for name in values})
+        for name, value in values.items():
+            *above, last = name.split(".")
+            reduce(getitem, above, tree)[last] = value
+        return self.model_validate(dict(self) | tree)

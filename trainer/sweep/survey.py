@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainer.checkpoint.result import result_path
-from trainer.config.request import Request, load_request
+from trainer.config.request import Request
 from trainer.errors import InputError, refuse
 from trainer.launch.finished import refuse_unused_changes
 from trainer.launch.preparation import prepare_run
@@ -73,7 +73,7 @@ class Surveyor:
         if request.saved:
             return self._prepare(request)
         # No check goes by the seed, so new runs that differ only in that read the data once.
-        stated = list(request.composition.stack.origins)  # A model's advice fills in the rest.
+        stated = list(request.composition.stack.origins)  # A model's defaults fill in the rest.
         likeness = f"{request.spec.model_dump_json(exclude={'seed', 'run_dir'})}{stated}"
         if likeness not in self._new_runs:
             self._new_runs[likeness] = self._prepare(request)
@@ -81,9 +81,7 @@ class Surveyor:
 
     def _prepare(self, request: Request) -> _Prepared:
         if self._capacity is None:
-            # A login node may lack the jobs' GPUs.
-            command = request.command
-            request = load_request([*command.words, "device=cpu"], command.home, command.files)
+            request = request.settle({"device": "cpu"})  # A login node may lack the jobs' GPUs.
         refuse_unused_changes(preparation := prepare_run(request))
         plan = preparation.plan
         if plan.spec.parallel.nodes > 1 or plan.spec.parallel.rendezvous:

@@ -77,7 +77,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "text.txt")
         text.write_text("".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz \n", k=4000)))
-        split, whole = (
+        sharded, whole = (
             measure(text, shard, options.shard, options.layers, options.width)
             for shard in (options.shard, 1)
         )
@@ -85,7 +85,7 @@ def main() -> int:
     print("|---|---|---|---|---|")
     shares = []
     for name in LAUNCHES:
-        (one, _), (rank, supervisor) = whole[name], split[name]
+        (one, _), (rank, supervisor) = whole[name], sharded[name]
         shares.append(rank / one)
         cells = f"{one / MIB:,.0f} | {rank / MIB:,.0f} | {rank / one:.0%} | {supervisor / MIB:,.0f}"
         print(f"| {name} | {cells} |")

@@ -71,6 +71,7 @@ def boost(path: Path, seed: int) -> float:
 
     from trainer.data import prepare
     from trainer.schema.data import TableSpec
+    from trainer.signature import INPUTS, TARGET
 
     spec = TableSpec(
         path=str(path), label="label", valid=0, test=TEST_FRACTION, split_seed=seed, normalize=False
@@ -78,8 +79,8 @@ def boost(path: Path, seed: int) -> float:
     data = prepare(spec, "classification")
     assert data.test is not None
     model = HistGradientBoostingClassifier(random_state=0)
-    model.fit(data.train.inputs, data.train.targets)
-    return float(model.score(data.test.inputs, data.test.targets))
+    model.fit(data.train.arrays[INPUTS], data.train.arrays[TARGET])
+    return float(model.score(data.test.arrays[INPUTS], data.test.arrays[TARGET]))
 
 
 def main() -> None:

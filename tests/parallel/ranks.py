@@ -156,9 +156,9 @@ def _run(work, plans, size):
         return found
 
 
-def assert_follows(split, whole, tolerance=2e-5):
+def assert_follows(sharded, whole, tolerance=2e-5):
     """Two results of `trained`: the same log and the same state, but for rounding."""
-    (rows, state), (whole_rows, whole_state) = split, whole
+    (rows, state), (whole_rows, whole_state) = sharded, whole
     assert [list(row) for row in rows] == [list(row) for row in whole_rows]
     for name in {name for row in rows for name in row if name.endswith("loss")}:
         losses = ([row[name] for row in log if name in row] for log in (rows, whole_rows))

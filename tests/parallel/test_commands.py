@@ -9,14 +9,14 @@ from safetensors.numpy import load_file
 
 from tests import support
 from tests.engine.training.launcher import fit
-from tests.parallel.ranks import GPT, MLP, PIPELINE, SHARD, TENSOR
+from tests.parallel.ranks import GPT, MLP, PIPELINE, SHARD, TABLE, TENSOR
 
 QUICK = ("device=cpu", "steps=3", "fault_tolerance.spares=0")
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    run = tmp_path_factory.mktemp("split") / "run"
+    run = tmp_path_factory.mktemp("sharded") / "run"
     assert "layout     shard 2" in fit(run, *MLP, *QUICK, SHARD, "ema.decay=0.5")
     return run
 
@@ -36,9 +36,9 @@ def test_a_run_is_scored_whole_unless_the_command_names_a_layout(run):
 
 def test_predictions_are_those_of_the_whole_model(run):
     words = ("mode=predict", f"input={support.DIGITS}")
-    whole, split = (command(run, *words, *layout).stdout for layout in ([], [SHARD, TENSOR]))
-    assert whole.partition("\n")[0] == split.partition("\n")[0]
-    tables = [np.loadtxt(text.splitlines()[1:], delimiter=",") for text in (whole, split)]
+    whole, sharded = (command(run, *words, *layout).stdout for layout in ([], [SHARD, TENSOR]))
+    assert whole.partition("\n")[0] == sharded.partition("\n")[0]
+    tables = [np.loadtxt(text.splitlines()[1:], delimiter=",") for text in (whole, sharded)]
     assert len(tables[0]) == 1797
     np.testing.assert_allclose(*tables, atol=1e-5)
 
@@ -65,7 +65,7 @@ def test_damage_that_only_another_rank_meets_is_reported(run, tmp_path):
     assert "is damaged" in failed.stderr and "Traceback" not in failed.stderr
 
 
-def test_a_split_model_starts_from_another_runs_weights(run, tmp_path):
+def test_a_sharded_model_starts_from_another_runs_weights(run, tmp_path):
     words = (*MLP, *QUICK, TENSOR, f"model.init_from={run}", "model.freeze=['fc1.*']")
     fit(tmp_path / "next", *words)
     before, after = (load_file(path / "model.safetensors") for path in (run, tmp_path / "next"))
@@ -74,8 +74,16 @@ def test_a_split_model_starts_from_another_runs_weights(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_split_language_model_writes_the_same_text(tmp_path):
+def test_a_sharded_language_model_writes_the_same_text(tmp_path):
     fit(run := tmp_path / "run", *GPT, *QUICK, PIPELINE, "recompute=true")
     words = ("mode=predict", "prompt=the", "generate.tokens=20")
     whole = command(run, *words).stdout
     assert len(whole) > 20 and command(run, *words, SHARD, TENSOR, PIPELINE).stdout == whole
+
+
+def test_a_loss_that_is_a_mean_is_scored_as_by_the_whole_model(tmp_path):
+    model = ("model._target_=tests.engine.parts.Autoencoder", "task=from_model")
+    fit(run := tmp_path / "run", *TABLE, *model, *QUICK, "data.valid=0.005")
+    command(run, "mode=eval", "trust_code=true", "output=scores.json", SHARD)
+    found = json.loads((tmp_path / "scores.json").read_text())
+    assert found == pytest.approx(support.summary(run)["metrics"], abs=1e-6)

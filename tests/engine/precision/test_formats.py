@@ -45,7 +45,7 @@ def test_chosen_layers_keep_their_format_and_evaluation_is_fp32(monkeypatch, wor
 
     monkeypatch.setattr(nn.functional, "linear", watched)
     learner = run.to(1).learner
-    learner.forward_with(learner.current)(torch.tensor(run.plan.dataset.train.inputs[:2]))
+    learner.forward_with(learner.current)(torch.tensor(run.plan.dataset.train.arrays["inputs"][:2]))
 
     assert seen == [*expected, FULL, FULL, FULL]
 

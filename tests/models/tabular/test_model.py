@@ -8,7 +8,15 @@ from trainer.errors import InputError
 from trainer.models import advise, build_model, design_model
 from trainer.runtime.noise import PositionalNoise
 from trainer.schema.model.tabular import TabularSpec
-from trainer.signature import ArrayInputs, Block, ImageInputs, Signature, TableInputs, TokenInputs
+from trainer.signature import (
+    MEMBERS,
+    ArrayInputs,
+    Block,
+    ImageInputs,
+    Signature,
+    TableInputs,
+    TokenInputs,
+)
 
 NUMBER, FLAG = Block("number", 1), Block("flag", 1)
 MIXED = TableInputs((NUMBER, FLAG, Block("category", 3), Block("words", 6), NUMBER))
@@ -37,7 +45,7 @@ def noise(*shape):
 )
 def test_a_prediction_is_the_mean_of_members_that_differ(task, link):
     model, inputs = tabular(task=task, members=5, dropout=0, word_dropout=0), noise(7, 12)
-    members = link(model(inputs))
+    members = link(model(inputs)[MEMBERS])
     assert members.shape == (7, 5, 3)
     assert members.std(dim=1).median() > 0.01
     torch.testing.assert_close(link(model.eval()(inputs)), members.mean(dim=1))
@@ -58,7 +66,7 @@ def test_every_input_and_every_parameter_of_any_table_counts(seed):
     model = tabular(table, examples=10 ** rng.randint(0, 7), frequencies=rng.choice(["auto", 0]))
     inputs = noise(16, *table.shape).requires_grad_()
     with PositionalNoise(torch.arange(16)):
-        model(inputs).square().sum().backward()
+        model(inputs)[MEMBERS].square().sum().backward()
     assert inputs.grad.abs().sum(dim=0).all()
     assert all(parameter.grad.any() for parameter in model.parameters())
 
@@ -66,11 +74,11 @@ def test_every_input_and_every_parameter_of_any_table_counts(seed):
 def test_a_row_gets_the_same_dropout_in_any_batch():
     model, inputs, keys = tabular(dropout=0.5), noise(8, 12), torch.arange(8)
     with PositionalNoise(keys):
-        whole = model(inputs)
+        whole = model(inputs)[MEMBERS]
     with PositionalNoise(keys[5:]):
-        torch.testing.assert_close(model(inputs[5:]), whole[5:])
+        torch.testing.assert_close(model(inputs[5:])[MEMBERS], whole[5:])
     with PositionalNoise(keys + 8):
-        assert not torch.allclose(model(inputs), whole)
+        assert not torch.allclose(model(inputs)[MEMBERS], whole)
 
 
 def test_a_wild_number_acts_as_a_large_one():

@@ -11,7 +11,7 @@ from trainer.checkpoint.format.weights_file import read_safetensors
 
 pytestmark = pytest.mark.slow
 
-SPLIT = ("parallel.shard=2", "fault_tolerance.verify_every=10", "checkpoint.every=25")
+SHARDED = ("parallel.shard=2", "fault_tolerance.verify_every=10", "checkpoint.every=25")
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def machines(tmp_path):
 def test_hosts_use_their_own_keys_and_the_first_ones_weights_and_one_is_lost(machines, tmp_path):
     train(*RECIPE, "steps=5", "seed=1", "run_dir=start", cwd=tmp_path)
     start = f"model.init_from={tmp_path / 'start'}"
-    keys = [*SPLIT, "steps=150"]
+    keys = [*SHARDED, "steps=150"]
     train(*RECIPE, *keys, start, "run_dir=alone", cwd=tmp_path)
     key_files = [write_key(home / "key") for home in machines.homes]
 
@@ -44,15 +44,17 @@ def test_hosts_use_their_own_keys_and_the_first_ones_weights_and_one_is_lost(mac
 
 
 def test_a_host_without_the_key_is_refused_before_the_first_step(machines):
-    first = machines.train(0, *SPLIT, f"checkpoint.key_file={write_key(machines.homes[0] / 'key')}")
-    second = machines.train(1, *SPLIT)
+    first = machines.train(
+        0, *SHARDED, f"checkpoint.key_file={write_key(machines.homes[0] / 'key')}"
+    )
+    second = machines.train(1, *SHARDED)
     assert "do not have the first host's key" in first.ends_with(2)
     second.ends_with(2)
     assert machines.step() == 0
 
 
 def test_the_first_host_saves_the_slices_of_one_that_stays_away(machines):
-    keys = [*SPLIT, "steps=100000", "checkpoint.every=null"]
+    keys = [*SHARDED, "steps=100000", "checkpoint.every=null"]
     second = machines.train(1, *keys)
     first = machines.train(0, *keys, "fault_tolerance.join_timeout=30s")
     machines.wait_for_steps(15)

@@ -1,4 +1,4 @@
-"""Where the ranks of a split model find a lost slice, whenever its holder dies."""
+"""Where the ranks of a sharded model find a lost slice, whenever its holder dies."""
 
 import itertools
 

@@ -93,7 +93,7 @@ def plain_loop(plan, make_optimizer):
         own.requires_grad_(given.requires_grad).data.copy_(given.data)
     optimizer = make_optimizer(model)
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    inputs, targets = map(torch.tensor, (plan.dataset.train.inputs, plan.dataset.train.targets))
+    inputs, targets = (torch.tensor(plan.dataset.train.arrays[n]) for n in ("inputs", "target"))
     losses = []
     for step in range(1, STEPS + 1):
         batch = batch_of(plan.spec.seed, plan.timeline, step)

@@ -11,7 +11,7 @@ from trainer.engine.update import Verdict
 
 
 def as_traced(run, monkeypatch):
-    for module in ("engine.step", "engine.update", "runtime.noise"):
+    for module in ("engine.batch", "engine.scalars", "engine.step", "runtime.noise"):
         monkeypatch.setattr(f"trainer.{module}.is_readable", lambda tensor: False)
     run.sink.operands = tree_map(lambda tensor: tensor, run.sink.operands)
     assert run.sink.operands.state is not run.learner.update_state

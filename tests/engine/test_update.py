@@ -112,7 +112,7 @@ def test_the_plain_and_the_traced_form_give_the_same_bits(name):
 @pytest.mark.parametrize("sink_size", [1, 3, 50])
 @pytest.mark.parametrize("name", [*SETTINGS, "torch"])
 def test_empty_steps_are_as_if_they_had_not_been(name, sink_size):
-    nadam = CustomOptimizerSpec.model_validate({"_target_": "torch.optim.NAdam"})
+    nadam = CustomOptimizerSpec(target="torch.optim.NAdam")
     settings = SETTINGS.get(name, (nadam, None, EmaSpec()))
     steps = [("empty", 0), *some_steps(Random(sink_size), settings[1] is not None)]
     with_them, without = Stepper(*settings), Stepper(*settings)

@@ -36,7 +36,7 @@ def test_a_built_in_model_refuses_data_with_no_label(kind):
 
 @pytest.mark.parametrize(("signature", "width"), [(LABELLED, 5), (UNLABELLED, 3)])
 def test_a_users_model_is_offered_only_the_sizes_that_exist(signature, width):
-    model = build(spec_of("custom", _target_="tests.engine.parts.Autoencoder"), signature)
+    model = build(spec_of("custom", target="tests.engine.parts.Autoencoder"), signature)
     assert model.encode.weight.shape == (width, 64)
 
 

@@ -61,7 +61,7 @@ def test_whatever_shapes_the_graph_makes_another_entry(operator_log_of):
     assert len({operator_log_of(change) for change in changes}) == len(changes)
 
 
-def test_a_rehearsal_tells_apart_operands_constants_and_places():
+def test_the_operator_log_tells_apart_operands_constants_and_places():
     constants = torch.ones(2), torch.tensor([1.0, 2.0])
     functions = [
         lambda a, b: a - b,

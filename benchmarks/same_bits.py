@@ -181,12 +181,13 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="the configs to run; by default all")
     parser.add_argument("--against", type=Path, required=True, help="a checkout of another version")
     parser.add_argument("--set", nargs="+", default=[], help="more keys for every run")
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
     options, commands = parser.parse_args(), configs()
     if unknown := set(options.names) - commands.keys():
         parser.error(f"no such config: {', '.join(unknown)}. There are: {', '.join(commands)}")
     failed = False
     with contextlib.ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        home = Path(options.keep or stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         write_data(home)
         this, other = (
             stack.enter_context(contextlib.closing(Version(checkout, home, name)))

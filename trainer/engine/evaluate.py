@@ -5,18 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from trainer.data.sources import Arrays, Rows, Source
+from trainer.data.sources import Rows, Source
 from trainer.distributed.group import Group
-from trainer.engine.batch import load, to_device
+from trainer.engine.batch import load
 from trainer.engine.order import Integers
 from trainer.runtime.calling import Forward, call
 from trainer.runtime.device import seed_generator
 from trainer.signature import DataInfo
-from trainer.tasks.base import Answers, Task
+from trainer.tasks.base import Task
 from trainer.tasks.losses import ExampleLosses, example_losses
 from trainer.tasks.scoring import Scores, score_batch, summarize
 
@@ -100,19 +98,3 @@ def losses_of(
 
     sums, counts, _ = zip(*(losses(rows[c]) for c in _chunks(task.data, len(rows))), strict=True)
     return ExampleLosses(torch.cat(sums).cpu(), torch.cat(counts).cpu(), {})
-
-
-def predict(
-    forward: Forward,
-    task: Task,
-    inputs: Arrays,
-    device: torch.device,
-    lengths: NDArray[np.int64] | None = None,
-) -> Iterator[Answers]:
-    """The task's answers, a forward pass at a time. `lengths` are as in a `Source`."""
-    for chunk in _chunks(task.data, len(next(iter(inputs.values())))):
-        length = None if lengths is None else int(lengths[chunk].max(initial=1))
-        arrays = {name: array[chunk] for name, array in inputs.items()}
-        with torch.no_grad(), seeded(device, chunk.start):
-            answers = task.answer(forward, to_device(arrays, task.data.inputs, length, device))
-        yield answers

@@ -26,10 +26,11 @@ def test_hydras_keys_that_change_nothing_are_no_arguments(project, group, more):
     [
         ("_partial_: true", "Only an optimizer"),
         ("args: {_partial_: true}", "Only an optimizer"),
-        ("_args_: [1]", "by name"),
+        ("_args_: 1", "a list"),
         ("_convert_: none", "plain lists"),
-        ("inner: {_target_: a.B}", "cannot be a _target_"),
-        ("inner: [{deep: {_target_: a.B}}]", "cannot be a _target_"),
+        ("inner: {_target_: B}", "import path"),
+        ("inner: [{deep: {_target_: a.B, _partial_: maybe}}]", "true or false"),
+        ("inner: {_target_: a.B, flag: no}", "in quotes"),
         *((f"flag: {text}", "in quotes") for text in ("no", "Off", "010", "1:30", "[0x1F]")),
     ],
 )
@@ -46,3 +47,9 @@ def test_plain_values_arrive_with_their_kinds_and_survive_a_resume(project):
     made = Plugin("model", project.request("run_dir=a trust_code=true").spec.model).create()
     expected = {"size": 3, "a": "no", "b": False, "c": 1e-3, "d": "010", "e": {"_target_": "a.B"}}
     assert vars(made) == expected
+
+
+def test_an_argument_named_like_a_built_in_key_is_not_read_as_that_key(project):
+    project.recipe(f"model: {{{ANYTHING}, layers: [2, relu], lora: true, hidden: 4, norm: false}}")
+    arguments = project.request("+experiment=r").spec.model.args
+    assert arguments == {"size": 3, "layers": [2, "relu"], "lora": True, "hidden": 4, "norm": False}

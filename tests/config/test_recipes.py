@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support import DIGITS, ROOT
-from trainer.config.library import GROUPS
+from trainer.config.library import GROUPS, Library
 from trainer.schema import shape
 
 
@@ -18,7 +18,7 @@ def test_each_type_and_callback_is_an_option():
     for group in GROUPS:
         node = shape.ROOT.child(group)
         for name in node.switches if node.is_switch_map else node.types.keys() - {"custom"}:
-            assert (ROOT / "conf" / group / f"{name}.yaml").is_file(), f"{group}={name}"
+            assert name in Library(ROOT).options(group)
 
 
 def test_each_shipped_option_composes(project):

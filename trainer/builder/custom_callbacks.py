@@ -28,9 +28,10 @@ Functions = dict[tuple[str, str], Callable[..., Any]]
 
 def named_functions(spec: CallbacksSpec) -> Functions:
     problems, found = Problems(), {}
-    for key, path in spec.functions.items():
-        arguments = ("moment",) if key[0] == "hooks" else ("lr", "step")
-        with problems.collect():
-            found[key] = function_at(".".join(("callbacks", *key)), path, *arguments)
+    for name, arguments in {"hooks": ("moment",), "lr_function": ("lr", "step")}.items():
+        node = getattr(spec, name)
+        for (key,), path in node.import_paths().items() if node else ():
+            with problems.collect():
+                found[name, key] = function_at(f"callbacks.{name}.{key}", path, *arguments)
     problems.raise_if_any()
     return found

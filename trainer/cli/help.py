@@ -27,7 +27,8 @@ _FLAGS = {
 
 def help_text(home: Path) -> str:
     library = Library(home)
-    recipes = {name: _first_comment(file) for name, file in library.options(EXPERIMENT).items()}
+    files = library.option_files(EXPERIMENT)
+    recipes = {name: _first_comment(file) for name, file in files.items()}
     groups = {group: ", ".join(library.options(group)) for group in GROUPS}
     sections = {
         "Recipes (+experiment=NAME; yours go in ./recipes)": recipes,

@@ -13,7 +13,9 @@ from trainer.config.values import Bare, Edit, all_off, interpret
 from trainer.config.yaml_file import MAX_DEPTH
 from trainer.errors import Problems, nearest, refuse
 from trainer.rundir.paths import RunDir
-from trainer.schema.shape import ROOT, Key, Shape, Tree, shape_at
+from trainer.schema.base import Key
+from trainer.schema.custom import TARGET
+from trainer.schema.shape import ROOT, Shape, Tree, shape_at
 
 _ARGUMENT = re.compile(r"(~|\+{0,2})([^=]*)(?:=(.*))?", re.DOTALL)
 _INDEX = re.compile(r"\[(\d+)\]")
@@ -108,7 +110,7 @@ def _key(name: str) -> Key:
     parts = name.split(".")
     for length in range(1, min(len(parts), MAX_DEPTH)):
         entry = shape_at(tuple(parts[:length])).entry
-        if entry and not entry.nodes:
+        if entry and not entry.nodes and not entry.takes(Any):
             return (*parts[:length], ".".join(parts[length:]))
     return tuple(_INDEX.sub(r".\1", name).split("."))
 
@@ -124,7 +126,8 @@ def _parse(text: str, shape: Shape) -> Any:
     several = shape.item and text[-1] == "]" and "," in text
     if text[0] == "[" and (several or not is_text):
         return parse_flow(text)
-    if text[0] == "{" and (not is_text or (shape.nodes and text[-1] == "}")):
+    is_node = (shape.nodes or text.startswith("{" + TARGET)) and text[-1] == "}"
+    if text[0] == "{" and (not is_text or is_node):
         return parse_flow(text)
     scalar = unquoted(text)
     if isinstance(scalar, Bare) and "," in text and "${" not in text and not is_text:

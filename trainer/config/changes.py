@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.config.saved import SavedRun, environment_digests, written
-from trainer.schema.base import Role
+from trainer.schema.base import Key, Role
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import concealed
-from trainer.schema.shape import Key, dotted, shape_at, value_at
+from trainer.schema.shape import dotted, shape_at, value_at
 
 
 @dataclass(frozen=True)
@@ -57,5 +57,5 @@ def _differing(old: Any, new: Any, key: Key) -> Iterator[Key]:
         return
     for name in old | new:
         # Keys that only one type has come and go with the type.
-        if (name in old and name in new) or shape_at(key).entry:
+        if (name in old and name in new) or not shape_at(key).nodes:
             yield from _differing(old.get(name), new.get(name), (*key, name))

@@ -26,15 +26,20 @@ from trainer.config.paths import anchored, exists, followed, map_paths
 from trainer.config.recipes import Recipes, load_recipes, remembered_recipes
 from trainer.config.references import escaped, resolve
 from trainer.config.saved import Launch, SavedRun, read_saved, without
-from trainer.config.targets import check_arguments, untrusted
+from trainer.config.targets import (
+    assign_shared_keys,
+    check_arguments,
+    keep_text_arguments,
+    untrusted,
+)
 from trainer.config.values import Edit, Reference
 from trainer.errors import InputError, Problems, refuse
 from trainer.rundir.paths import RunDir
-from trainer.schema.base import Role
+from trainer.schema.base import Key, Role
 from trainer.schema.checks import TRAINING_MODES, cross_check
 from trainer.schema.parallel import DEGREES
 from trainer.schema.run import RunSpec
-from trainer.schema.shape import ROOT, Key, Tree, dotted, leaves, shape_at, value_at
+from trainer.schema.shape import ROOT, Tree, dotted, leaves, shape_at, value_at
 from trainer.schema.validation import validate
 
 MODEL_DEFAULT = "the model's default"
@@ -63,6 +68,8 @@ class Composition:
     stack: Stack
     unresolved: dict[Key, str]
     """The spelling of each value that comes from the environment."""
+    marked: set[Key]
+    """The keys of `_target_` nodes that were spelled `_KEY_`, to keep them from the class."""
 
 
 def compose(command: Command) -> Composition:
@@ -97,10 +104,12 @@ def compose(command: Command) -> Composition:
             stack = Stack(chosen=stated)
             stack.push(_base(saved, run_dir), *recipes.only(Role.PLACEMENT), *layers, *given)
 
+    marked = assign_shared_keys(stack, saved, mode, problems)
     if saved is None:
         name_types(stack, home)
     else:
         _keep_settled(stack, saved)
+        keep_text_arguments(stack, saved)
         if mode in TRAINING_MODES:
             _make_room_for_layout(stack, saved)
     spec, unresolved = _validated(stack, saved, home, problems)
@@ -108,7 +117,8 @@ def compose(command: Command) -> Composition:
         problems.found += untrusted(spec, [layer.values for layer in named])
     if problems.found:
         raise InputError(*located(problems.found, stack, home))
-    return Composition(spec, saved, _launch(spec, saved, recipes, typed), stack, unresolved)
+    launch = _launch(spec, saved, recipes, typed)
+    return Composition(spec, saved, launch, stack, unresolved, marked)
 
 
 def with_model_defaults(composition: Composition, defaults: Tree, home: Path) -> Composition:
@@ -227,7 +237,7 @@ def _validated(
     training = spec.mode in TRAINING_MODES
     unresolvable = set(map(dotted, resolved.failures))
     problems.found += [*stack.problems, *missing_passwords(spec)]
-    problems.found += check_arguments(resolved.tree, stack.origins, SAVED)
+    problems.found += check_arguments(resolved.tree, stack.origins)
     problems.found += [found for found in validated.problems if found.subject not in unresolvable]
     problems.found += [
         failure

@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.layers import COMMAND_LINE, Layer, nested
-from trainer.config.library import EXPERIMENT, GROUPS, PRIMARY, Library
+from trainer.config.library import EXPERIMENT, GROUPS, PRIMARY, Library, builtin_option
 from trainer.config.values import interpret
 from trainer.config.yaml_file import parse_yaml
 from trainer.errors import refuse
@@ -46,7 +46,7 @@ def load_layers(
 
     What it chooses from the `replaced` groups is left out.
     """
-    if library.find(group, name) is None and name not in ROOT.child(group).types:
+    if library.find(group, name) is None and builtin_option(group, name) is None:
         raise library.no_such(group, name, COMMAND_LINE)
     repository = _Repository(library, group, name, replaced)
     try:
@@ -113,7 +113,9 @@ class _Repository(ConfigRepository):
 
     def config_exists(self, config_path: str) -> bool:
         group, _, name = config_path.partition("/")
-        return config_path in self.files or self.library.find(group, name) is not None
+        return config_path in self.files or bool(
+            self.library.find(group, name) or builtin_option(group, name)
+        )
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         if config_path.endswith("/None"):
@@ -142,8 +144,8 @@ class _Repository(ConfigRepository):
             group, name = "", group
         path = self.library.find(group, self.names.get(config_path, name))
         if path is None:
-            if name in ROOT.child(group).types:
-                return _File(self.latest, None, [], {"type": name})
+            if values := builtin_option(group, name):
+                return _File(f"option {group}={name}", None, [], values)
             raise self.library.no_such(group, name, self.latest)
         label = self.library.label(path)
         text = self.library.files[path] or ""

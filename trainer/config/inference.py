@@ -1,42 +1,39 @@
-"""The types of `data` and `model`, where a new run's config does not name them."""
+"""Inferring the types of `data` and `model`, where a new run's config does not name them."""
 
 import re
-from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainer.config.layers import Stack
 from trainer.config.paths import anchored
 from trainer.config.references import resolve
+from trainer.schema.base import DataClues, Suitability
 from trainer.schema.custom import CUSTOM
-from trainer.schema.model.suited import can_read, suited_models
-from trainer.schema.shape import ROOT, Shape
-
-_ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
+from trainer.schema.shape import ROOT, Shape, Tree
 
 
 def name_types(stack: Stack, home: Path) -> None:
+    """Set `data.type` and `model.type` where they are unset, by each type's `suitability`."""
     data = resolve(stack.tree).tree.get("data")
-    data = data if isinstance(data, dict) else {}
-    data_type = str(_name_type(stack, "data", _suited_data(data, home), ROOT.child("data").types))
-    others = [name for name in ROOT.child("model").types if can_read(name, data_type)]
-    _name_type(stack, "model", suited_models(data_type, labelled="label" in data), others)
+    clues = _clues(data if isinstance(data, dict) else {}, home)
+    data_type = _name_type(stack, "data", clues)
+    _name_type(stack, "model", replace(clues, type=str(data_type)))
 
 
-def _suited_data(data: dict[str, Any], home: Path) -> list[str]:
+def _clues(data: Tree, home: Path) -> DataClues:
+    clues = DataClues(labelled="label" in data)
     if not isinstance(data.get("path"), str) or not data["path"]:
-        return ["table"]
+        return clues
     path = Path(anchored(data["path"], home))
-    name = re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())
-    if name.endswith(_ARRAY_SUFFIXES) or (_is_folder(path) and any(path.glob("*.npy"))):
-        return ["arrays", "images"]
-    if _is_folder(path):
-        from trainer.data.table.parts import holds_only_tables  # slow to import
+    clues = replace(clues, name=re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower()))
+    if not _is_folder(path):
+        return clues
+    if any(path.glob("*.npy")):
+        return replace(clues, folder="arrays")
+    from trainer.data.table.parts import holds_only_tables  # slow to import
 
-        return ["table"] if holds_only_tables(path) else ["images"]
-    if name.endswith("-ubyte"):
-        return ["images"]
-    return ["text"] if name.endswith(".txt") and "label" not in data else ["table"]
+    return replace(clues, folder="tables" if holds_only_tables(path) else "other")
 
 
 def _is_folder(path: Path) -> bool:
@@ -46,19 +43,20 @@ def _is_folder(path: Path) -> bool:
         return False
 
 
-def _name_type(stack: Stack, group: str, suited: list[str], others: Iterable[str]) -> Any:
-    """The first type that has all the node's keys: a suited one, or else one of the `others`."""
+def _name_type(stack: Stack, group: str, clues: DataClues) -> Any:
+    """Take the most suitable type that has all the node's keys, or else the most suitable."""
     node, shape = stack.tree.setdefault(group, {}), ROOT.child(group)
     if not isinstance(node, dict):
         return None
+    suits = {name: kind.suitability(clues) for name, kind in shape.types.items() if name != CUSTOM}
+    ranked = sorted((n for n in suits if suits[n] > Suitability.NONE), key=lambda n: -suits[n])
     # A key that no type has is a typo, and says nothing.
     stated = {key: value for key, value in node.items() if key in shape.names}
-    candidates = (name for name in [*suited, *others] if name != CUSTOM)
-    fitting = (name for name in candidates if _fits(stated, shape.narrowed({"type": name})))
-    return node.setdefault("type", next(fitting, suited[0]))
+    fitting = (name for name in ranked if _fits(stated, shape.narrowed({"type": name})))
+    return node.setdefault("type", next(fitting, ranked[0]))
 
 
-def _fits(node: dict[str, Any], shape: Shape) -> bool:
+def _fits(node: Tree, shape: Shape) -> bool:
     # `layers` is a number for one type, and a list for another.
     return all(
         key in shape.names and (shape.child(key).item or not isinstance(value, list))

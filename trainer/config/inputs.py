@@ -8,11 +8,11 @@ from trainer.config.changes import Change
 from trainer.config.layers import COMMAND_LINE, SAVED
 from trainer.config.paths import exists, is_url, neighbour_hint
 from trainer.errors import Problem
-from trainer.schema.base import Role
+from trainer.schema.base import Key, Role
 from trainer.schema.checks import TRAINING_MODES
 from trainer.schema.parallel import DEGREES, ParallelSpec
 from trainer.schema.run import RunSpec
-from trainer.schema.shape import Key, dotted, leaves, shape_at, within
+from trainer.schema.shape import dotted, leaves, shape_at, within
 from trainer.schema.wording import spelled
 
 _DESTINATIONS = (
@@ -49,7 +49,8 @@ def missing_data(spec: RunSpec, doubtful: Collection[Key], label: bool) -> Itera
         if spec.run_dir is not None:
             reason += "\nrun_dir holds no run to resume." + _run_hint(spec.run_dir)
         yield Problem("data.path", reason)
-    if spec.data.type == "table" and (label or spec.data.path is None) and not spec.data.label:
+    asks = spec.needs_label and (label or spec.data.path is None)
+    if asks and spec.data.type == "table" and not spec.data.label:
         yield Problem("data.label", "Name the column to predict: data.label=COLUMN.")
 
 

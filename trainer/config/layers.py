@@ -4,11 +4,12 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.config.targets import spelled_out
-from trainer.config.values import MISSING, Edit, ItemEdits
+from trainer.config.values import MISSING, Edit, ItemEdits, as_argument
 from trainer.errors import Problem
+from trainer.schema.base import Key
 from trainer.schema.checks import RIVALS
-from trainer.schema.shape import ROOT, Key, Shape, Tree, dotted, leaves, value_at, within
+from trainer.schema.custom import CUSTOM, TARGET, shared_keys
+from trainer.schema.shape import ROOT, Shape, Tree, dotted, leaves, value_at, within
 
 COMMAND_LINE = "command line"
 SAVED = "saved config"
@@ -16,6 +17,8 @@ SAVED = "saved config"
 
 @dataclass(frozen=True)
 class Layer:
+    """Values from one source: a file, the command line or a saved run."""
+
     values: Tree
     origin: str
 
@@ -47,7 +50,7 @@ class Stack:
                 self.push(Layer(nested(key, value), layer.origin))
 
     def _merge(self, node: Tree, update: Tree, shape: Shape, at: Key, origin: str) -> None:
-        update = spelled_out(update, node, shape)
+        update = _with_args(update, node, shape)
         if isinstance(update.get("type"), str):
             self._drop_foreign_keys(node, update["type"], shape, at)
         elif update.get("type") is Edit.RESET and self.origins.get((*at, "type")) == SAVED:
@@ -57,13 +60,18 @@ class Stack:
             key, child = (*at, name), shape.child(name)
             if value is Edit.RESET:
                 self._forget(node, key)
+                # A key that the node shares with its class may have gone to the class.
+                if name in shared_keys(at, shape.target_node) and type(node.get("args")) is dict:
+                    self._forget(node["args"], (*at, "args", name))
             # As in Hydra, a file's `???` asks for a value, and leaves one that is there.
             elif value != MISSING or node.get(name) is None or origin == COMMAND_LINE:
                 node[name] = self._merged(node.get(name), value, child, key, origin)
 
     def _merged(self, old: Any, new: Any, shape: Shape, key: Key, origin: str) -> Any:
         self.origins[key] = origin
-        if isinstance(new, ItemEdits):
+        # The schema does not know which arguments of a user's class are lists.
+        by_index = isinstance(new, dict) and new and all(name.isdecimal() for name in new)
+        if isinstance(new, ItemEdits) or (by_index and isinstance(old, list)):
             return self._edit_items(old, new, shape, key, origin)
         if isinstance(new, dict):
             node = old if isinstance(old, dict) else {}
@@ -105,7 +113,7 @@ class Stack:
             self._forget(node, key)
 
     def _forget_defaults(self, node: Tree, at: Key) -> None:
-        """A saved config holds the defaults of its type, which nobody chose for another."""
+        """Unset the defaults that a saved config spells out, as they are those of its own type."""
         for key in [(*at, name) for name in node]:
             stated = any(f"{name}.".startswith(f"{dotted(key)}.") for name in self.chosen)
             if self.origins[key] == SAVED and not stated:
@@ -117,6 +125,39 @@ class Stack:
 
 
 def nested(key: Key, value: Any) -> Any:
+    """A tree that holds only `value`, at `key`."""
     for name in reversed(key):
         value = {name: value}
     return value
+
+
+def _with_args(update: Tree, node: Tree, shape: Shape) -> Tree:
+    """A layer's `update` of `node`, with the arguments of a `_target_` moved under `args`."""
+    if shape.is_switch_map:
+        return _custom_callbacks(update, node)
+    if (kind := shape.target_node) is None:
+        return update
+    update = dict(update)
+    if TARGET in update:
+        update["target"] = update.pop(TARGET)
+        if shape.types:
+            update.setdefault("type", CUSTOM)
+    if shape.types and update.get("type", node.get("type")) != CUSTOM:
+        return update
+    own = {name: value for name, value in update.items() if name in kind.model_fields}
+    arguments = {name: as_argument(value) for name, value in update.items() if name not in own}
+    if arguments and isinstance(own.setdefault("args", {}), dict):
+        own["args"] = own["args"] | arguments
+    return own
+
+
+def _custom_callbacks(update: Tree, node: Tree) -> Tree:
+    """An `update` of `callbacks`, with the user's own moved under `custom`."""
+    known = node[CUSTOM] if isinstance(node.get(CUSTOM), dict) else {}
+    moved = {
+        name: value
+        for name, value in update.items()
+        if name in known or (isinstance(value, dict) and TARGET in value)
+    }
+    rest = {name: value for name, value in update.items() if name not in moved}
+    return rest | {CUSTOM: moved} if moved else rest

@@ -7,7 +7,8 @@ import trainer
 from trainer.config.paths import anchored, displayed, exists
 from trainer.config.yaml_file import read_text
 from trainer.errors import InputError, nearest, refuse
-from trainer.schema.shape import ROOT
+from trainer.schema.custom import CUSTOM
+from trainer.schema.shape import ROOT, Tree
 
 EXPERIMENT = "experiment"
 PRIMARY = "conf/config.yaml"
@@ -23,8 +24,23 @@ Files = dict[Path, str | None]
 """The text of each config file that was read, and None for each that was looked for in vain."""
 
 
+def builtin_options(group: str) -> dict[str, Tree]:
+    """The options that need no file: one names each type, and one turns each callback on."""
+    shape = ROOT.child(group)
+    if shape.is_switch_map:
+        return {name: {name: {}} for name in shape.switches}
+    return {name: {"type": name} for name in shape.types}
+
+
+def builtin_option(group: str, name: str) -> Tree | None:
+    """The values of one, which may be named like a file. A file of that name comes first."""
+    return builtin_options(group).get(name.removesuffix(".yaml"))
+
+
 @dataclass(frozen=True)
 class Library:
+    """Finds and reads config files."""
+
     home: Path
     """Where the command is typed."""
     files: Files = field(default_factory=dict)
@@ -49,7 +65,11 @@ class Library:
             self.files[file] = read_text(file, self.label(file)) if exists(file) else None
         return self.files[file] is not None
 
-    def options(self, group: str) -> dict[str, Path]:
+    def options(self, group: str) -> list[str]:
+        """The names of a group's options, or of the recipes."""
+        return sorted({*self.option_files(group), *builtin_options(group)} - {CUSTOM})
+
+    def option_files(self, group: str) -> dict[str, Path]:
         found: dict[str, Path] = {}
         for folder in self.folders(group):
             for suffix in SUFFIXES:
@@ -65,7 +85,8 @@ class Library:
         return displayed(str(file), self.home)
 
     def no_such(self, group: str, name: str, origin: str) -> InputError:
-        options = list(dict.fromkeys([*self.options(group), *ROOT.child(group).types]))
+        """The error for an option or a recipe that does not exist."""
+        options = self.options(group)
         kind = "recipe" if group == EXPERIMENT else "option"
         key = f"+{group}" if group == EXPERIMENT else group
         reason = f"There is no such {kind}."

@@ -6,7 +6,8 @@ from pathlib import Path
 from trainer.config.layers import SAVED, Stack
 from trainer.config.paths import displayed
 from trainer.errors import Problem
-from trainer.schema.shape import Key, dotted, shape_at, value_at
+from trainer.schema.base import Key
+from trainer.schema.shape import dotted, shape_at, value_at
 from trainer.schema.wording import spelled
 
 LONGEST_VALUE_SHOWN = 200

@@ -26,7 +26,7 @@ _EXPORT_ON_EXIT = "callbacks.on_request_exit.export"
 _OUTPUT_KEYS = ("output", _EXPORT_ON_EXIT)
 _MODEL_KEYS = ("input", "model.init_from.path", "model.name", "data.tokenizer")
 """They may name the folder of a model or a tokenizer."""
-# These are read without being named, as labels are beside their inputs, and no mode writes one.
+# These are read without being named, as labels are beside their inputs.
 _ARRAYS_OR_CODE = re.compile(r"(?i).*((\.np[yz]|-ubyte)(\.\w+)?|\.py)")
 # No model is loaded from these.
 _RESULTS = (".onnx", ".pt2", ".html", ".htm")
@@ -86,7 +86,7 @@ def _as_input(request: Request, output: Path) -> str | None:
             if os.path.samestat(status, file.stat()):
                 return what
     if _ARRAYS_OR_CODE.fullmatch(output.resolve().name) or _is_picture(output):
-        return "a picture, an array or Python code, which a run may read and no mode writes"
+        return "a picture, an array or Python code, which a run may read"
     # A run does not record the files that its recipes include.
     if output.resolve().suffix in SUFFIXES and request.spec.mode != "check":
         return "a recipe, which only mode=check writes"

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from trainer.config.references import Resolved
 from trainer.errors import Problem
 from trainer.schema import redaction
-from trainer.schema.base import Role
+from trainer.schema.base import Key, Role
 from trainer.schema.checks import TRAINING_MODES
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import HIDDEN, concealed, passwords
-from trainer.schema.shape import Key, dotted, leaves, shape_at, value_at, within
+from trainer.schema.shape import dotted, leaves, shape_at, value_at, within
 
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
 _ONLY_RECORDED = (
@@ -62,4 +62,10 @@ def _is_needed(spec: RunSpec, key: Key) -> bool:
         return not _is_only_recorded(key)
     if key[0] == "data":
         return spec.mode == "eval" and spec.input is None
-    return key[:2] == ("model", "args") and spec.mode in ("eval", "predict", "export")
+    if key[0] == "task" and spec.mode == "eval":
+        return True
+    return key[:2] in (("model", "args"), ("task", "args")) and spec.mode in (
+        "eval",
+        "predict",
+        "export",
+    )

@@ -11,9 +11,9 @@ from trainer.config.library import EXPERIMENT, Library
 from trainer.config.references import resolvers_in
 from trainer.config.saved import Launch
 from trainer.config.values import Edit, Reference
-from trainer.schema.base import Role
+from trainer.schema.base import Key, Role
 from trainer.schema.secrets import concealed
-from trainer.schema.shape import Key, Tree, dotted, leaves, shape_at
+from trainer.schema.shape import Tree, dotted, leaves, shape_at
 
 _INFERRED = (("data", "type"), ("model", "type"))
 """They have no one default to go back to, so a run keeps its own."""

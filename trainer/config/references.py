@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.config.library import SHIPPED
-from trainer.config.values import MISSING, MISSING_OR_ESCAPED, Bare, Reference, interpret
+from trainer.config.values import MISSING, MISSING_OR_ESCAPED, Bare, Reference, Unquoted, interpret
 from trainer.errors import Problem, did_you_mean
-from trainer.schema.shape import Key, Tree, all_keys, dotted, shape_at, value_at
+from trainer.schema.base import Key
+from trainer.schema.custom import PARTIAL
+from trainer.schema.shape import Tree, all_keys, dotted, shape_at, value_at
 from trainer.schema.wording import spelled
 
 MAX_LENGTH = 10_000
@@ -40,6 +42,8 @@ def resolvers_in(text: str) -> list[str]:
 
 @dataclass
 class Resolved:
+    """A tree without references, and what became of them."""
+
     tree: Tree = field(default_factory=dict)
     unresolved: dict[Key, str] = field(default_factory=dict)
     """The spelling of each value that depends on the machine, and so is saved as it was given."""
@@ -48,6 +52,7 @@ class Resolved:
 
 
 def resolve(tree: Tree) -> Resolved:
+    """Replace every reference in a copy of the tree by its value."""
     resolved = Resolved()
     inliner = _Inliner(tree)
 
@@ -57,17 +62,20 @@ def resolve(tree: Tree) -> Resolved:
                 value = inliner.inlined(value, key)
             if isinstance(value, Reference):
                 resolved.unresolved[key] = str(value)
-                return _evaluate(value, key)
+                value = _evaluate(value, key)
+                return str(value) if isinstance(value, Unquoted) else value
         except ValueError as error:
             resolved.failures[key] = Problem(dotted(key), str(error))
             return _ABSENT
         if isinstance(value, dict):
+            if value.get(PARTIAL) is True:  # As in Hydra, `???` is then left to the caller.
+                value = {name: item for name, item in value.items() if not _is_missing(item)}
             node = {name: visit(item, (*key, name)) for name, item in value.items()}
             return {name: item for name, item in node.items() if item is not _ABSENT}
         if isinstance(value, list):
             items = [visit(item, (*key, str(index))) for index, item in enumerate(value)]
             return _ABSENT if _ABSENT in items else items
-        return value
+        return str(value) if isinstance(value, Unquoted) else value
 
     resolved.tree = visit(tree, ())
     return resolved
@@ -113,6 +121,9 @@ class _Inliner:
         return self.known[target]
 
     def _value(self, key: Key) -> Any:
+        # `${model.width}` may mean an argument of `model._target_`, which stands under `args`.
+        places = (key, *((*key[:at], "args", *key[at:]) for at in range(1, len(key))))
+        key = next((k for k in places if value_at(self.tree, k, _ABSENT) is not _ABSENT), key)
         value, shape = value_at(self.tree, key, _ABSENT), shape_at(key, self.tree)
         if value is _ABSENT and shape.field is None:
             hint = did_you_mean(dotted(key), map(dotted, all_keys()))
@@ -153,6 +164,10 @@ def _plain(text: str, key: Key) -> Any:
     """One text stands for a list of one, where the key takes only lists."""
     shape = shape_at(key)
     return [text] if shape.item and not shape.scalars and text not in shape.choices else text
+
+
+def _is_missing(value: Any) -> bool:
+    return isinstance(value, Reference) and value == MISSING
 
 
 def _missing(key: Key) -> ValueError:

@@ -14,16 +14,16 @@ from trainer.config.library import Files
 from trainer.config.origins import located
 from trainer.config.passwords import for_recording
 from trainer.config.paths import anchored
-from trainer.config.saved import environment_digests, without, written
+from trainer.config.saved import environment_digests, mark_own_keys, without, written
 from trainer.config.yaml_file import dump_yaml
 from trainer.errors import Problem
 from trainer.export.destination import creating
 from trainer.rundir.files import write_json, write_text
 from trainer.rundir.paths import RunDir
-from trainer.schema.base import Role
+from trainer.schema.base import Key, Role
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import concealed
-from trainer.schema.shape import ROOT, Key, Shape, Tree, dotted, value_at
+from trainer.schema.shape import ROOT, Shape, Tree, dotted, value_at
 
 
 def load_request(
@@ -129,7 +129,8 @@ class Request:
         }
         if self.saved is None:
             launch["first_version"] = launch["version"]
-        config = dump_yaml(written(without(tree, Role.INVOCATION), unresolved))
+        values = written(without(tree, Role.INVOCATION), unresolved)
+        config = dump_yaml(mark_own_keys(values, self.composition.marked))
         # If a crash parts the two, an edit of the recipe must not pass for applied.
         if run.holds_run():
             write_text(run.config, config)
@@ -152,6 +153,7 @@ class Request:
         origins, typed = self.composition.stack.origins, self.composition.launch.stated
         stated = {key for key, origin in origins.items() if origin != SAVED or dotted(key) in typed}
         values = _own(written(tree, self._unresolved), ROOT, stated)
+        mark_own_keys(values, self.composition.marked)
         with creating(path) as file:
             file.write(f"# train +experiment={path.stem}\n{dump_yaml(values)}".encode())
 

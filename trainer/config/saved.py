@@ -1,7 +1,7 @@
 """What a run directory remembers of its config: `config.yaml` and `launch.json`."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,11 @@ from trainer.config.values import MISSING_OR_ESCAPED, Reference, interpret
 from trainer.config.yaml_file import parse_yaml, read_bytes, read_text
 from trainer.errors import refuse
 from trainer.rundir.paths import RunDir
-from trainer.schema.base import Role
+from trainer.schema.base import Key, Role
+from trainer.schema.custom import RECURSIVE, nested_targets, shared_keys
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import concealed
-from trainer.schema.shape import ROOT, Key, Tree, dotted, shape_at, value_at
+from trainer.schema.shape import ROOT, Shape, Tree, dotted, shape_at, target_nodes, value_at
 from trainer.schema.validation import validate
 
 
@@ -56,10 +57,14 @@ class Launch(BaseModel):
 
 @dataclass(frozen=True)
 class SavedRun:
+    """A run's stored config, as a tree and validated, with the record of its launches."""
+
     tree: Tree
     spec: RunSpec
     unresolved: dict[Key, str]
     launch: Launch
+    marked: set[Key]
+    """The keys of `_target_` nodes that it spells `_KEY_`. In `tree` they are plain."""
 
 
 def digest(value: Any) -> str:
@@ -67,9 +72,13 @@ def digest(value: Any) -> str:
 
 
 def read_saved(run: RunDir) -> SavedRun:
+    """Read and validate the config of a run. Nothing that it names is imported."""
     shown = str(run.config)
     tree = _as_data(interpret(parse_yaml(read_text(run.config, shown), shown), ROOT))
     tree = without(tree, Role.INVOCATION)
+    launch, marked = _read_launch(run), _unmark_own_keys(tree)
+    if launch.version is None and run.launch.exists():
+        _keep_nested_targets_plain(tree)
     # A variable that is no longer set matters only if this launch needs its key.
     resolved = resolve(tree)
     validated = validate(resolved.tree)
@@ -77,7 +86,35 @@ def read_saved(run: RunDir) -> SavedRun:
         lines = "".join(f"\n{p.subject}: {p.reason}" for p in validated.problems[:10])
         reason = "This is not the config of a run, or it is damaged or from a newer version."
         raise refuse(shown, reason + lines)
-    return SavedRun(tree, validated.spec, resolved.unresolved, _read_launch(run))
+    return SavedRun(tree, validated.spec, resolved.unresolved, launch, marked)
+
+
+def _keep_nested_targets_plain(tree: Tree) -> None:
+    """Migrate a run from before 0.2.0, whose classes got a nested `_target_` as a mapping."""
+    for _, node, _ in target_nodes(tree):
+        if isinstance(node.get("args"), dict) and any(nested_targets(node["args"])):
+            node["args"].setdefault(RECURSIVE, False)
+
+
+def mark_own_keys(tree: Tree, marked: Collection[Key]) -> Tree:
+    """Spell the shared keys of `_target_` nodes so that, in a recipe, no class would get them."""
+    for at, node, kind in target_nodes(tree):
+        for name in shared_keys(at, kind):
+            if name in node and node[name] == Shape(nodes=(kind,)).child(name).dumped_default:
+                del node[name]
+            elif name in node and (*at, name) in marked:
+                node[f"_{name}_"] = node.pop(name)
+    return tree
+
+
+def _unmark_own_keys(tree: Tree) -> set[Key]:
+    marked = set()
+    for at, node, kind in target_nodes(tree):
+        for name in shared_keys(at, kind):
+            if f"_{name}_" in node:
+                node[name] = node.pop(f"_{name}_")
+                marked.add((*at, name))
+    return marked
 
 
 def _read_launch(run: RunDir) -> Launch:
@@ -91,7 +128,7 @@ def _read_launch(run: RunDir) -> Launch:
 
 
 def _as_data(value: Any) -> Any:
-    """In a saved config, `???` is text, and so is a `${` that is not one of our resolvers."""
+    """Read `???` as text, and likewise a `${` that is not one of our resolvers."""
     if isinstance(value, dict):
         return {name: _as_data(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -137,7 +174,7 @@ def _off_by_default(key: Key) -> bool:
 
 
 def environment_digests(tree: Tree, unresolved: Mapping[Key, str]) -> dict[str, str]:
-    """For the values from the environment that shape the result. Files are known by content."""
+    """Hash the values from the environment that shape the result. Files are known by content."""
     return {
         dotted(key): digest(value)
         for key in unresolved

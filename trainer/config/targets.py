@@ -1,120 +1,183 @@
-"""`_target_` nodes: their short form, and whether a saved run's may be imported."""
+"""`_target_` nodes in a config: who gets which key, what is refused, and what may be imported."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trainer.config.values import Disputed, Listed
-from trainer.errors import Problem
+from trainer.config.flow import parse_flow
+from trainer.config.layers import SAVED, Layer, Stack, nested
+from trainer.config.references import resolve
+from trainer.config.saved import SavedRun
+from trainer.config.values import Bare, Disputed, Edit, Unquoted, as_argument, interpret
+from trainer.errors import Problem, Problems
+from trainer.plugins import parameter_for
+from trainer.schema.base import Key
 from trainer.schema.checks import TRAINING_MODES
-from trainer.schema.custom import CUSTOM, TARGET, TargetSpec
+from trainer.schema.custom import (
+    ARGS,
+    CONVERT,
+    NO_IMPORT_PATH,
+    PARTIAL,
+    RECURSIVE,
+    TARGET,
+    code_targets,
+    is_import_path,
+    shared_keys,
+)
 from trainer.schema.run import RunSpec
-from trainer.schema.shape import Key, Shape, Tree, dotted, leaves, shape_at, value_at, within
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.shape import Shape, Tree, dotted, target_nodes, value_at
+from trainer.schema.wording import spelled
+
+_CALLED_LATER = (("optimizer",), ("task", "loss"), ("task", "metrics"))
+"""These get more arguments than the config gives, so `_partial_` says nothing new."""
 
 
-def spelled_out(update: Tree, node: Tree, shape: Shape) -> Tree:
-    """A layer's `update` of `node`, with a class's arguments under `args`."""
-    if shape.is_switch_map:
-        return _custom_callbacks(update, node)
-    kind = next((kind for kind in shape.nodes if issubclass(kind, TargetSpec)), None)
-    if kind is None:
-        return update
-    update = dict(update)
-    if TARGET in update:
-        update["target"] = update.pop(TARGET)
-        if shape.types:
-            update.setdefault("type", CUSTOM)
-    if shape.types and update.get("type", node.get("type")) != CUSTOM:
-        return update
-    own = {name: value for name, value in update.items() if name in kind.model_fields}
-    arguments = {name: _as_given(value) for name, value in update.items() if name not in own}
-    if arguments and isinstance(own.setdefault("args", {}), dict):
-        own["args"] = own["args"] | arguments
-    return own
+def assign_shared_keys(
+    stack: Stack, saved: SavedRun | None, mode: Any, problems: Problems
+) -> set[Key]:
+    """Give each of `shared_keys` to the class or to the node. Returns those spelled `_KEY_`.
+
+    A saved run has decided already, so only a new run's class is imported to ask it.
+    """
+    marked = set(saved.marked if saved else ())
+    for at, node, kind in list(target_nodes(stack.tree)):
+        for name in shared_keys(at, kind):
+            key, alias = (*at, name), (*at, "args", f"_{name}_")
+            if name in node and stack.origins[key] != SAVED:
+                with problems.collect() if mode in TRAINING_MODES else Problems().collect():
+                    _offer_to_class(stack, key, saved, mode)
+            if (value := value_at(stack.tree, alias, Edit.RESET)) is not Edit.RESET:
+                origin = stack.origins[alias]
+                stack.push(
+                    Layer(nested(alias, Edit.RESET), origin), Layer(nested(key, value), origin)
+                )
+                marked.add(key)
+    return marked
 
 
-def _as_given(value: Any) -> Any:
-    # A built-in type has a list of that name, which is nothing to this class.
-    return value[0] if isinstance(value, Listed) else value
+def _offer_to_class(stack: Stack, key: Key, saved: SavedRun | None, mode: Any) -> None:
+    """Move the key under `args`, if the class takes it."""
+    at, name = key[:-1], key[-1]
+    argument = (*at, "args", name)
+    if saved is not None:
+        if (before := value_at(saved.tree, argument, Edit.RESET)) is Edit.RESET:
+            return
+        is_text, own = isinstance(before, str), value_at(saved.tree, key, Edit.RESET)
+    else:
+        path = value_at(resolve(stack.tree).tree, (*at, "target"))
+        if mode in ("inspect", "report") or not is_import_path(path):
+            return
+        if mode in TRAINING_MODES:
+            from trainer.runtime.device import stay_forkable  # it imports torch
 
-
-def _custom_callbacks(update: Tree, node: Tree) -> Tree:
-    known = node[CUSTOM] if isinstance(node.get(CUSTOM), dict) else {}
-    moved = {
-        name: value
-        for name, value in update.items()
-        if name in known or (isinstance(value, dict) and TARGET in value)
-    }
-    rest = {name: value for name, value in update.items() if name not in moved}
-    return rest | {CUSTOM: moved} if moved else rest
-
-
-def check_arguments(tree: Tree, origins: Mapping[Key, str], saved: str) -> Iterator[Problem]:
-    """Refuse what a class would not get as it was meant. Origin `saved` marks a run's own keys."""
-    for at in origins:
-        if at[-1] != "args" or not any(issubclass(n, TargetSpec) for n in shape_at(at[:-1]).nodes):
-            continue
-        arguments = value_at(tree, at)
-        for key, origin in origins.items():
-            if within(key, at) and key != at and origin != saved:
-                name = key[len(at) :]
-                if reason := _misread(name, value_at(arguments, name), arguments, at[0]):
-                    yield Problem(dotted(key), reason)
-
-
-def _misread(key: Key, value: Any, arguments: Any, group: str) -> str | None:
-    if isinstance(value, Disputed):
-        return (
-            f"For a class's argument, {value} may be text or a truth value or number. Write true, "
-            "false or a decimal number, or put the text in quotes."
+            stay_forkable()
+        if (parameter := parameter_for(dotted(at), path, name)) is None:
+            return
+        is_text, own = parameter.annotation in (str, "str"), Edit.RESET
+        stack.notices.append(
+            f"{dotted(key)} goes to {path}, which takes it. "
+            f"For train's own key, write {dotted(at)}._{name}_."
         )
-    if len(key) > 1 and key[-1] == TARGET and value_at(arguments, ("_recursive_",)) is not False:
-        return f"An argument cannot be a {TARGET}. Name a function that makes both."
-    # An optimizer is always made later, once there are parameters.
-    if key == ("_partial_",) and value is not False and (group, value) != ("optimizer", True):
-        return "Only an optimizer can be partial: this class is called at once. Leave it out."
-    if key == ("_convert_",) and value not in ("all", "partial", "object"):
+    value, origin = value_at(stack.tree, key), stack.origins[key]
+    if not isinstance(value, Unquoted):
+        value = as_argument(value)
+    elif not is_text:
+        with contextlib.suppress(ValueError):
+            value = interpret(parse_flow(value) if value[0] in "[{" else Bare(value), Shape())
+    stack.push(Layer(nested(key, own), SAVED), Layer(nested(argument, value), origin))
+
+
+def keep_text_arguments(stack: Stack, saved: SavedRun) -> None:
+    """Migrate a run from before 0.2.0, where `norm: true` reached a class as the text `true`."""
+    for at, node, _ in target_nodes(saved.tree) if saved.launch.first_version is None else ():
+        for name, before in node.get("args", {}).items():
+            now = value_at(stack.tree, key := (*at, "args", name))
+            if isinstance(now, bool) and isinstance(before, str) and before.lower() == spelled(now):
+                stack.push(Layer(nested(key, before), SAVED))
+
+
+def check_arguments(tree: Tree, origins: Mapping[Key, str]) -> Iterator[Problem]:
+    """Refuse the arguments that a class would not get as they were meant."""
+    for at, node, _ in target_nodes(tree):
+        arguments, key = node.get("args"), (*at, "args")
+        if not isinstance(arguments, dict):
+            continue
+        found = list(_misread(arguments, key, is_call=True))
+        if arguments.get(PARTIAL) is True and at[:2] not in _CALLED_LATER:
+            reason = "Only an optimizer, a loss, a metric or an argument can be partial."
+            found.append(((*key, PARTIAL), f"{reason} This class is called at once. Leave it out."))
+        yield from (Problem(dotted(k), reason) for k, reason in found if origins.get(k) != SAVED)
+
+
+def _misread(
+    value: Any, key: Key, is_call: bool = False, recursive: bool = True
+) -> Iterator[tuple[Key, str]]:
+    if isinstance(value, Disputed):
+        yield (
+            key,
+            (
+                f"For a class's argument, {value} may be text or a truth value or number. "
+                "Write true, false or a decimal number, or put the text in quotes."
+            ),
+        )
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _misread(item, (*key, str(index)), recursive=recursive)
+    elif isinstance(value, dict):
+        is_call = is_call or (recursive and TARGET in value)
+        recursive = recursive and not (is_call and value.get(RECURSIVE) is False)
+        for name, item in value.items():
+            if is_call and (reason := _wrong_for_hydra(name, item)):
+                yield (*key, name), reason
+            else:
+                yield from _misread(item, (*key, name), recursive=recursive)
+
+
+def _wrong_for_hydra(name: str, value: Any) -> str | None:
+    if name == TARGET and not is_import_path(value):
+        return NO_IMPORT_PATH
+    if name in (PARTIAL, RECURSIVE) and not isinstance(value, bool):
+        return "Expected true or false."
+    if name == ARGS and not isinstance(value, list):
+        return "Expected a list of the positional arguments."
+    if name == CONVERT and value not in ("all", "partial", "object"):
         return "Arguments arrive as plain lists and dicts, as under `all`. Leave it out."
-    if key == ("_args_",) and value != []:
-        return "Arguments are passed by name. Give each its name, or name a function that does."
     return None
 
 
 def untrusted(spec: RunSpec, named_again: list[Tree]) -> Iterator[Problem]:
-    """A run directory is data: it cannot make us import what the user has not named."""
+    """Refuse the code that this mode would import, and that only the saved run names."""
     if spec.trust_code:
         return
-    vouched = {
-        value for tree in named_again for key, value in leaves(tree) if _is_target(key, value)
-    }
-    for key, target in _imported(spec):
-        if target not in vouched:
+    vouched = set(_named_code(named_again, ()))
+    for node, key, path in code_targets(spec):
+        if path not in vouched and _is_imported(spec, node):
             yield Problem(
                 dotted(key),
-                f"The run names the code {target}, and importing it runs it. If you trust the run, "
-                f"add trust_code=true, or name it again: {dotted(key)}={target}",
+                f"The run names the code {path}, and importing it runs it. If you trust the run, "
+                f"add trust_code=true, or name it again: {dotted(key)}={path}",
             )
 
 
-def _is_target(key: Key, value: Any) -> bool:
-    names_function = key[:2] in (("callbacks", "hooks"), ("callbacks", "lr_function"))
-    return (names_function or key[-1] in (TARGET, "target")) and isinstance(value, str)
+def _named_code(value: Any, key: Key) -> Iterator[str]:
+    """The import paths in layers, which need not be whole or valid."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _named_code(item, (*key, name))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _named_code(item, key)
+    elif isinstance(value, str) and (
+        key[-1] in (TARGET, "target")
+        or key[:2] in (("callbacks", "hooks"), ("callbacks", "lr_function"))
+    ):
+        yield value
 
 
-def _imported(spec: RunSpec) -> Iterator[tuple[Key, str]]:
-    nodes: dict[Key, object] = {} if spec.mode == "inspect" else {("model",): spec.model}
-    if spec.mode in TRAINING_MODES or (spec.mode == "eval" and spec.input is None):
-        nodes["data",] = spec.data
-
-    if spec.mode not in ("inspect", "report"):
-        nodes["task",] = spec.task
-    if spec.mode in (*TRAINING_MODES, "eval") and isinstance(spec.task, SupervisedSpec):
-        nodes["task", "loss"] = spec.task.loss
-        nodes |= {("task", "metrics", str(at)): each for at, each in enumerate(spec.task.metrics)}
+def _is_imported(spec: RunSpec, node: Key) -> bool:
+    """Whether this mode imports the code of the node with this key."""
     if spec.mode in TRAINING_MODES:
-        nodes["optimizer",] = spec.optimizer
-        nodes |= {("callbacks", name): node for name, node in spec.callbacks.custom.items()}
-        yield from ((("callbacks", *key), path) for key, path in spec.callbacks.functions.items())
-    for key, node in nodes.items():
-        if isinstance(node, TargetSpec):
-            yield (*key, TARGET), node.target
+        return True
+    if node in (("model",), ("task",)):
+        return spec.mode not in ("inspect", "report")
+    return spec.mode == "eval" and (node[0] == "task" or (node[0] == "data" and not spec.input))

@@ -4,7 +4,7 @@ import re
 from enum import Enum
 from typing import Any
 
-from trainer.schema.custom import CUSTOM
+from trainer.schema.custom import CUSTOM, TARGET
 from trainer.schema.shape import Shape, Tree
 from trainer.schema.wording import spelled
 
@@ -12,6 +12,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _DIGIT_GROUPS = re.compile(r"(?<=[0-9])_(?=[0-9])")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLS = ("true", "false", "True", "False")
 _NULLS = ("null", "Null", "NULL", "~", "")
 _DISPUTED = re.compile(
     r"yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF|\.(nan|NaN|NAN)"
@@ -35,6 +36,10 @@ class Disputed(str):
     """`no`, `010` or `1:30` for a key of no known kind: text, but to YAML 1.1 something else."""
 
 
+class Unquoted(str):
+    """`3`, `true` or `[a]` that is text for a built-in key, but would not be for an argument."""
+
+
 class Edit(Enum):
     RESET = "default"
     """In place of a value: forget what earlier layers said."""
@@ -48,9 +53,19 @@ class Listed(list[Any]):
     """One value, for a key that takes a list."""
 
 
+class Expanded(dict[str, Any]):
+    """A node that was given as one scalar, such as `relu` for `{type: relu}`."""
+
+    text: str
+
+
 def interpret(value: Any, shape: Shape) -> Any:
     """Give bare scalars their kind and spell shorthands out. What is wrong is left as it is."""
+    if isinstance(value, Disputed | Unquoted | Expanded):
+        return value
     if isinstance(value, dict):
+        if TARGET in value and shape.target_node is None:
+            shape = Shape()  # An argument of a user's class, named like a built-in type's key.
         node = {str(name): interpret(item, shape.child(name)) for name, item in value.items()}
         by_index = shape.item and node and all(name.isdecimal() for name in node)
         return ItemEdits(node) if by_index else node
@@ -59,18 +74,35 @@ def interpret(value: Any, shape: Shape) -> Any:
             return {str(name): {} for name in value} or all_off(shape)
         items = [_item(item, shape.item or Shape()) for item in value]
         return Listed(items) if isinstance(value, Listed) else items
-    if not isinstance(value, str) or isinstance(value, Disputed):
+    if not isinstance(value, str):
         return value
     if shape.nodes and value != MISSING:
-        return _node(value, shape)
+        if not isinstance(meant := _node(value, shape), dict):
+            return meant
+        expanded = Expanded(meant)
+        expanded.text = value
+        return expanded
     scalar = _scalar(value, shape)
     if shape.item and not shape.scalars and scalar is not None and scalar not in shape.choices:
         return scalar if isinstance(scalar, Reference) else Listed([_item(value, shape.item)])
     return scalar
 
 
+def as_argument(value: Any) -> Any:
+    """Undo the shorthands of a built-in type's key, for a class's argument of the same name."""
+    if isinstance(value, Listed):
+        return as_argument(value[0])
+    if isinstance(value, Expanded):
+        return interpret(value.text, Shape())
+    if isinstance(value, Unquoted) and value in _BOOLS:
+        return _TRUTH[value.lower()]
+    if isinstance(value, dict):
+        return type(value)({name: as_argument(item) for name, item in value.items()})
+    return [as_argument(item) for item in value] if isinstance(value, list) else value
+
+
 def all_off(shape: Shape) -> Tree:
-    """The value of a switchboard that turns every node off, third-party ones too."""
+    """The value of `callbacks` that turns every node off, third-party ones too."""
     return dict.fromkeys(shape.switches) | {CUSTOM: Edit.RESET}
 
 
@@ -120,15 +152,20 @@ def _scalar(text: str, shape: Shape) -> Any:
     if is_text and not shape.takes(int, float):
         return str(text)
     number = as_number(text if is_text else _DIGIT_GROUPS.sub("", text))
-    return str(text) if number is None else number
+    if number is not None:
+        return number
+    return Unquoted(text) if isinstance(text, Bare) and text in _BOOLS else str(text)
 
 
 def _if_spelled_alike(text: str, shape: Shape) -> Any:
-    """Where text will do, `007` and `1.10` stay text: as numbers they would lose something."""
+    """Read a number only if that loses nothing: where text will do, `007` and `1.10` stay text."""
     if text.lower() in ("true", "false") and shape.takes(bool):
         return _TRUTH[text.lower()]
     value = as_number(text)
-    return value if shape.takes(type(value)) and spelled(value) == text else str(text)
+    if shape.takes(type(value)) and spelled(value) == text:
+        return value
+    is_only_text = value is None and text not in _BOOLS and text[0] not in "[{"
+    return str(text) if is_only_text else Unquoted(text)
 
 
 def as_number(text: str) -> int | float | None:

@@ -41,7 +41,7 @@ from trainer.report.baseline import baseline_scores, legend, verdict
 from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import check_in_place, held, holding, locked
 from trainer.rundir.paths import RunDir
-from trainer.schema.custom import TargetSpec
+from trainer.schema.custom import code_targets
 from trainer.schema.redaction import redacted
 from trainer.schema.run import RunSpec
 from trainer.supervisor import cluster
@@ -258,9 +258,7 @@ def summarize(
 def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     steps, reason, saved = summary["steps"], summary["reason"], summary["saved_step"]
     where = shlex.quote(f"run_dir={as_typed(run.path)}")
-    nodes = (spec.data, spec.model, spec.task, getattr(spec.task, "loss", None), spec.optimizer)
-    nodes += (*getattr(spec.task, "metrics", ()), *spec.callbacks.custom.values())
-    if spec.callbacks.functions or any(isinstance(node, TargetSpec) for node in nodes):
+    if code_targets(spec):
         where += " trust_code=true"
     speaks = spec.task.type == "language_model"
     source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"

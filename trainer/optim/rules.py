@@ -120,3 +120,4 @@ def build_rule(spec: RuleSpec) -> Rule:
             return Rmsprop(spec)
         case AdagradSpec():
             return Adagrad(spec)
+    raise NotImplementedError(spec.type)

@@ -42,6 +42,7 @@ def _decay(spec: ScheduleSpec, length: int, steps_per_epoch: int) -> Callable[[i
         case ExponentialSpec(gamma=gamma):
             every = spec.every.steps(steps_per_epoch) or 1
             return lambda done: math.pow(gamma, done / every)
+    raise NotImplementedError(spec.type)
 
 
 def _annealed(spec: AnnealingSpec, shape: Callable[[int], float]) -> Callable[[int], float]:

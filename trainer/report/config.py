@@ -7,8 +7,9 @@ from pydantic_core import to_jsonable_python
 
 from trainer.report.markup import Html, note, section, table, tag
 from trainer.report.values import shortened, spelled
+from trainer.schema.base import Key
 from trainer.schema.secrets import masked
-from trainer.schema.shape import ROOT, Key, Shape, dotted
+from trainer.schema.shape import ROOT, Shape, dotted
 
 Difference = tuple[str, str, str]
 """A key, its value and its default, all spelled."""

@@ -1,12 +1,70 @@
 """What every node of the schema is made of."""
 
-from enum import Enum
-from typing import Annotated, Any, Literal
+import pkgutil
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from functools import reduce
+from importlib import import_module
+from operator import or_
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+Key = tuple[str, ...]
+"""The parts of a dotted key."""
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """A key whose value does not go with that of another."""
+
+    key: str
+    reason: str
+    others: tuple[str, ...] = ()
+    """The other keys that the verdict rests on."""
+
+
+class RunFacts(Protocol):
+    """What a node may know of the rest of its config."""
+
+    @property
+    def open_ended(self) -> bool: ...
+
+    @property
+    def needs_label(self) -> bool: ...
+
+    @property
+    def data(self) -> "Spec": ...
+
+
+@dataclass(frozen=True)
+class DataClues:
+    """What is known of the data before it is read, from which unnamed types are inferred."""
+
+    name: str = ""
+    """Of the file or folder, in lower case and without an ending such as `.gz`."""
+    folder: Literal["arrays", "tables", "other"] | None = None
+    """What it holds, if it is a folder."""
+    labelled: bool = False
+    """Whether `data.label` is given."""
+    type: str | None = None
+    """`data.type`, which is inferred before the model's."""
+
+
+class Suitability(IntEnum):
+    """How well a type suits the data. The best that has all of the config's keys is taken."""
+
+    NONE = 0
+    POSSIBLE = 1
+    GOOD = 2
+    BEST = 3
+
 
 class Spec(BaseModel):
+    """A node of the config. A field's docstring is its text in the reference."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -15,6 +73,50 @@ class Spec(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    def conflicts(self, run: RunFacts) -> Iterable[Conflict]:
+        """The rules across keys that this node breaks. Only modes that train ask."""
+        return ()
+
+    def import_paths(self) -> dict[Key, str]:
+        """The code that this node names, by key below the node."""
+        return {}
+
+    @classmethod
+    def suitability(cls, data: DataClues) -> Suitability:
+        """For a kind of data or a model: how well it suits a config that names no type."""
+        return Suitability.POSSIBLE
+
+
+def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Spec]]:
+    """Every node in `value` with its key, parents first."""
+    children: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, Spec):
+        yield key, value
+        children = value
+    elif isinstance(value, dict | list):
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+    for name, child in children:
+        yield from walk(child, (*key, str(name)))
+
+
+def union_of(base: type[Spec], module: str, default: type[Spec]) -> Any:
+    """The union of the subclasses of `base` with a `type` that a module or a package defines.
+
+    The `default` comes first and `_target_`'s node last, as the first of equals is inferred.
+    """
+    modules = [sys.modules[module]]
+    found = pkgutil.iter_modules(getattr(modules[0], "__path__", []), f"{module}.")
+    modules += [import_module(each.name) for each in found]
+    nodes = [
+        node
+        for each in modules
+        for node in vars(each).values()
+        if isinstance(node, type) and issubclass(node, base) and node.__module__ == each.__name__
+        if "type" in node.model_fields
+    ]
+    nodes.sort(key=lambda node: (node is not default, "target" in node.model_fields))
+    return Annotated[reduce(or_, nodes), Field(discriminator="type")]
 
 
 class Role(Enum):

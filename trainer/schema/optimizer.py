@@ -1,10 +1,10 @@
 """`optimizer`: the update rule. The rules and their defaults are PyTorch's, unless noted."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trainer.schema.base import Role, Spec, Text
+from trainer.schema.base import Role, Spec, Text, union_of
 from trainer.schema.custom import CustomSpec
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -23,7 +23,12 @@ class GroupSpec(Spec):
     """In place of `optimizer.weight_decay`."""
 
 
-class BaseOptimizerSpec(Spec):
+class RuleSpec(Spec):
+    """What every built-in optimizer has."""
+
+    if TYPE_CHECKING:
+        type: Any = None  # Each subclass declares its own.
+
     lr: float = Field(default=1e-3, gt=0)
     """The learning rate at the schedule's peak. A model may bring its own default."""
 
@@ -37,7 +42,7 @@ class BaseOptimizerSpec(Spec):
     """Settings by parameter name. A parameter belongs to the first group that matches it."""
 
 
-class BaseAdamSpec(BaseOptimizerSpec):
+class BaseAdamSpec(RuleSpec):
     betas: list[Decay] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
     """Decay rates of the gradient's running mean and of its square's."""
 
@@ -60,7 +65,7 @@ class AdamSpec(BaseAdamSpec):
     type: Annotated[Literal["adam"], Role.FIXED] = "adam"
 
 
-class SgdSpec(BaseOptimizerSpec):
+class SgdSpec(RuleSpec):
     """Stochastic gradient descent."""
 
     type: Annotated[Literal["sgd"], Role.FIXED] = "sgd"
@@ -81,7 +86,7 @@ class SgdSpec(BaseOptimizerSpec):
         return self
 
 
-class RmspropSpec(BaseOptimizerSpec):
+class RmspropSpec(RuleSpec):
     """RMSprop."""
 
     type: Annotated[Literal["rmsprop"], Role.FIXED] = "rmsprop"
@@ -99,7 +104,7 @@ class RmspropSpec(BaseOptimizerSpec):
     """Added to the denominator."""
 
 
-class AdagradSpec(BaseOptimizerSpec):
+class AdagradSpec(RuleSpec):
     """Adagrad."""
 
     type: Annotated[Literal["adagrad"], Role.FIXED] = "adagrad"
@@ -124,5 +129,7 @@ class CustomOptimizerSpec(CustomSpec):
     """Settings by parameter name. A parameter belongs to the first group that matches it."""
 
 
-RuleSpec = AdamWSpec | AdamSpec | SgdSpec | RmspropSpec | AdagradSpec
-OptimizerSpec = Annotated[RuleSpec | CustomOptimizerSpec, Field(discriminator="type")]
+if TYPE_CHECKING:
+    OptimizerSpec = RuleSpec | CustomOptimizerSpec
+else:
+    OptimizerSpec = union_of(Spec, __name__, default=AdamWSpec)

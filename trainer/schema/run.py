@@ -129,6 +129,10 @@ class RunSpec(Spec):
         """Whether the run has no set length, and so stops early and keeps its best weights."""
         return self.epochs is None and self.steps is None
 
+    @property
+    def needs_label(self) -> bool:
+        return self.task.label_request.required
+
     def updated(self, values: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set. Only the groups that they are in are validated again."""
         if not values:

@@ -1,14 +1,18 @@
 """`schedule`: the learning rate over the run."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from trainer.schema.base import Spec
+from trainer.schema.base import Conflict, RunFacts, Spec, union_of
 from trainer.schema.interval import EVERY_EPOCH, Interval, Span, SpanOrZero
 
 
 class BaseScheduleSpec(Spec):
+    if TYPE_CHECKING:
+        type: Any = None  # Each subclass declares its own.
+
     warmup: SpanOrZero = Interval(0, "steps")
     """Steps or epochs over which the rate rises linearly to its peak."""
 
@@ -18,6 +22,11 @@ class AnnealingSpec(BaseScheduleSpec):
 
     final_factor: float = Field(default=0.0, ge=0, le=1)
     """Where the rate ends, as a share of its peak."""
+
+    def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
+        if run.open_ended:
+            reason = "This schedule is laid out over the whole run. Set epochs or steps."
+            yield Conflict("schedule.type", reason, ("epochs", "steps"))
 
 
 class ConstantSpec(BaseScheduleSpec):
@@ -71,7 +80,7 @@ class ExponentialSpec(BaseScheduleSpec):
     """What is left of the rate after `every`."""
 
 
-ScheduleSpec = Annotated[
-    ConstantSpec | CosineSpec | LinearSpec | StepSpec | ExponentialSpec | WsdSpec,
-    Field(discriminator="type"),
-]
+if TYPE_CHECKING:
+    ScheduleSpec = BaseScheduleSpec
+else:
+    ScheduleSpec = union_of(BaseScheduleSpec, __name__, default=ConstantSpec)

@@ -6,15 +6,13 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from trainer.schema.base import Mark, Role
-from trainer.schema.custom import CUSTOM
+from trainer.schema.base import Key, Mark, Role, Spec
+from trainer.schema.custom import CUSTOM, TargetSpec
 from trainer.schema.interval import Interval
 from trainer.schema.run import RunSpec
 
-Key = tuple[str, ...]
 Tree = dict[str, Any]
 """A config, or a part of one, as nested plain values."""
 
@@ -31,7 +29,7 @@ class Scalar:
 class Shape:
     """All that one key accepts. An unknown key's shape accepts nothing."""
 
-    nodes: tuple[type[BaseModel], ...] = ()
+    nodes: tuple[type[Spec], ...] = ()
     scalars: tuple[Scalar, ...] = ()
     choices: tuple[Any, ...] = ()
     item: "Shape | None" = None
@@ -60,7 +58,7 @@ class Shape:
     def known(self) -> bool:
         return bool(self.nodes or self.scalars or self.choices or self.item or self.entry)
 
-    def takes(self, *kinds: type) -> bool:
+    def takes(self, *kinds: Any) -> bool:
         return any(scalar.kind in kinds for scalar in self.scalars)
 
     @property
@@ -69,13 +67,18 @@ class Shape:
         return list(dict.fromkeys(name for node in self.nodes for name in node.model_fields))
 
     @property
-    def types(self) -> dict[str, type[BaseModel]]:
+    def types(self) -> dict[str, type[Spec]]:
         return {
             name: node
             for node in self.nodes
             if "type" in node.model_fields
             for name in _field_shape(node, "type").choices
         }
+
+    @property
+    def target_node(self) -> type[TargetSpec] | None:
+        """The node that a `_target_` makes of this key, if it takes one."""
+        return next((node for node in self.nodes if issubclass(node, TargetSpec)), None)
 
     @property
     def is_switch_map(self) -> bool:
@@ -85,7 +88,7 @@ class Shape:
 
     @property
     def switches(self) -> list[str]:
-        """The names of a switchboard's built-in nodes."""
+        """The names of the built-in nodes of a mapping like `callbacks`."""
         return [name for name in self.names if name != CUSTOM]
 
     @property
@@ -150,14 +153,14 @@ def _shape(annotation: Any, metadata: tuple[Any, ...] = ()) -> Shape:
         return replace(shape, entry=_shape(arguments[1]))
     if annotation is NoneType:
         return replace(shape, nullable=True)
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+    if isinstance(annotation, type) and issubclass(annotation, Spec):
         return replace(shape, nodes=(annotation,))
     bounds = {name: getattr(m, name) for m in marks for name in _BOUNDS if hasattr(m, name)}
     return replace(shape, scalars=(Scalar(annotation, bounds),))
 
 
 @cache
-def _field_shape(node: type[BaseModel], name: str) -> Shape:
+def _field_shape(node: type[Spec], name: str) -> Shape:
     field = node.model_fields[name]
     return replace(_shape(field.annotation, tuple(field.metadata)), field=field)
 
@@ -207,3 +210,17 @@ def dotted(key: Key) -> str:
 
 def within(key: Key, prefix: Key) -> bool:
     return key[: len(prefix)] == prefix
+
+
+def target_nodes(
+    value: Any, shape: Shape = ROOT, key: Key = ()
+) -> Iterator[tuple[Key, Tree, type[TargetSpec]]]:
+    """Each `_target_` node of a config tree: its key, its values and its class in the schema."""
+    if not (shape.known and isinstance(value, dict | list)):
+        return
+    shape = shape.narrowed(value)
+    if isinstance(value, dict) and len(shape.nodes) == 1 and shape.target_node:
+        yield key, value, shape.target_node
+        return
+    for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from target_nodes(item, shape.child(str(name)), (*key, str(name)))

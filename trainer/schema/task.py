@@ -3,11 +3,11 @@
 Each type of task is built by the module of its name in `trainer.tasks`.
 """
 
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from trainer.schema.base import Auto, Role, Spec, Text
+from trainer.schema.base import Auto, Role, Spec, Text, union_of
 from trainer.schema.custom import CustomSpec, TargetSpec
 
 # YAML reads the class `1` as a number.
@@ -45,6 +45,9 @@ class MetricSpec(TargetSpec):
 
 class BaseTaskSpec(Spec):
     """What the node of every task has."""
+
+    if TYPE_CHECKING:
+        type: Any = None  # Each subclass declares its own.
 
     label: ClassVar[LabelRequest] = LabelRequest()
 
@@ -139,16 +142,10 @@ class CustomTaskSpec(BaseTaskSpec, CustomSpec):
     label = LabelRequest(required=False, scaled=False)
 
 
-TaskSpec = Annotated[
-    AutoTaskSpec
-    | ClassificationSpec
-    | MultilabelSpec
-    | RegressionSpec
-    | LanguageModelSpec
-    | FromModelSpec
-    | CustomTaskSpec,
-    Field(discriminator="type"),
-]
+if TYPE_CHECKING:
+    TaskSpec = BaseTaskSpec
+else:
+    TaskSpec = union_of(BaseTaskSpec, __name__, default=AutoTaskSpec)
 
 
 class ObjectiveSpec(Spec):

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trainer.errors import Problem, did_you_mean
+from trainer.schema.base import Key
 from trainer.schema.run import RunSpec
-from trainer.schema.shape import ROOT, Key, Shape, Tree, dotted, shape_at, value_at
+from trainer.schema.shape import ROOT, Shape, Tree, dotted, shape_at, value_at
 from trainer.schema.wording import accepted, either, spelled, unknown_key
 
 MAX_EXPLAINED = 100

@@ -1,14 +1,15 @@
-"""The schema's rules in plain words, for error messages and the reference."""
+"""The schema's rules in plain words, for error messages."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from trainer.errors import nearest
+from trainer.schema.base import Key
 from trainer.schema.interval import Interval
-from trainer.schema.shape import Key, Scalar, Shape, all_keys, dotted
+from trainer.schema.shape import Scalar, Shape, all_keys, dotted
 
 # Upper bounds from here on only guard against overflow; nobody needs to hear of them.
-_HUGE = 10**15
+HUGE = 10**15
 _LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 _NOUNS = {
     int: "a whole number",
@@ -74,7 +75,7 @@ def _scalar(scalar: Scalar, path: bool, exact: bool) -> str:
     limits = [
         f"{_LIMITS[name]} {bound:,}"
         for name in _LIMITS
-        if (bound := scalar.bounds.get(name)) is not None and (exact or bound < _HUGE)
+        if (bound := scalar.bounds.get(name)) is not None and (exact or bound < HUGE)
     ]
     return f"{noun} ({', '.join(limits)})" if limits else noun
 

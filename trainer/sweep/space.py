@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from trainer.config.arguments import assignment, is_for_hydra
 from trainer.config.library import EXPERIMENT, GROUPS, Library
 from trainer.errors import Problems, refuse
-from trainer.schema.base import Role
+from trainer.schema.base import Key, Role
 from trainer.schema.run import REPEATS
-from trainer.schema.shape import Key, dotted, shape_at
+from trainer.schema.shape import dotted, shape_at
 from trainer.sweep import MAX_POINTS
 from trainer.sweep.grammar import Choices, SearchInterval, parse_values
 from trainer.sweep.point import Point
@@ -128,5 +128,5 @@ def _with_value(word: str, text: str) -> str:
 def _names(key: Key, library: Library) -> list[str]:
     shape = shape_at(key)
     if dotted(key) in (EXPERIMENT, *GROUPS):
-        return sorted({*library.options(dotted(key)), *shape.types})
+        return library.options(dotted(key))
     return sorted(map(str, shape.choices))

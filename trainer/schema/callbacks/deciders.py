@@ -1,14 +1,16 @@
 """Callbacks that steer a run: its learning rate, its evaluations and its end."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.schema.base import Count, Natural, PathText, Role, Spec, Text
+from trainer.schema.base import Conflict, Count, Key, Natural, PathText, Role, RunFacts, Spec, Text
 from trainer.schema.custom import ImportPath
 from trainer.schema.interval import Interval, Span
 
 TRAIN_LOSS = "train/loss"
+NO_LENGTH = "With neither epochs nor steps, the run ends by early stopping"
 
 
 class MonitoringSpec(Spec):
@@ -73,12 +75,31 @@ class LrMilestonesSpec(Spec):
     rates: list[Annotated[float, Field(ge=0)]] = Field(default_factory=list)
     """In place of `factor`: what `optimizer.lr` becomes at each milestone."""
 
+    def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
+        key, amounts = "callbacks.lr_milestones", [span.amount for span in self.at]
+        if not amounts:
+            yield Conflict(f"{key}.at", "List the steps or epochs, such as [30epochs,60epochs].")
+        elif len({span.unit for span in self.at}) > 1 or amounts != sorted(set(amounts)):
+            yield Conflict(f"{key}.at", "They must be all steps or all epochs, and ascending.")
+        elif self.rates and len(self.rates) != len(amounts):
+            reason = f"Give one for each of the {len(amounts)} milestones."
+            yield Conflict(f"{key}.rates", reason, (f"{key}.at",))
+        if self.rates and self.factor != LrMilestonesSpec().factor:
+            yield Conflict(f"{key}.factor", "rates is set too. Give one of the two.")
+
 
 class LrFunctionSpec(Spec):
     """Take the learning rate from a function of yours."""
 
     function: ImportPath | None = None
     """`f(lr, step)` is given the scheduled rate, and returns the one to use. It must be pure."""
+
+    def import_paths(self) -> dict[Key, str]:
+        return {("function",): self.function} if self.function else {}
+
+    def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
+        if not self.function:
+            yield Conflict("callbacks.lr_function.function", "Name one, such as my_module.rate.")
 
 
 class EvaluateAtSpec(Spec):
@@ -92,6 +113,14 @@ class EvaluateAtSpec(Spec):
 
     only: bool = True
     """The lists take the place of `eval_every`. With false they add to it."""
+
+    def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
+        key = "callbacks.evaluate_at"
+        if not self.epochs and not self.steps:
+            yield Conflict(f"{key}.epochs", "List some epochs, such as [1,5,10], or steps.")
+        if self.only and run.open_ended:
+            reason = f"{NO_LENGTH}, which needs evaluations that go on. Set it to false."
+            yield Conflict(f"{key}.only", reason, ("epochs", "steps"))
 
 
 class HooksSpec(Spec):
@@ -131,6 +160,14 @@ class HooksSpec(Spec):
     def functions(self) -> dict[str, str]:
         return {name: path for name, path in self if name.startswith("on_") and path}
 
+    def import_paths(self) -> dict[Key, str]:
+        return {(event,): path for event, path in self.functions.items()}
+
+    def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
+        if not self.functions:
+            reason = "Name a function for an event: callbacks.hooks.on_eval_end=my_module.notify."
+            yield Conflict("callbacks.hooks", reason)
+
 
 class OnRequestExitSpec(Spec):
     """More ways to ask for a stop, and more to do before it."""
@@ -161,12 +198,3 @@ class DeciderCallbacks(Spec):
     def monitoring(self) -> dict[str, MonitoringSpec]:
         """Those that decide by a metric."""
         return {name: node for name, node in self if isinstance(node, MonitoringSpec)}
-
-    @property
-    def functions(self) -> dict[tuple[str, str], str]:
-        """The import paths that these name, by their keys under `callbacks`."""
-        hooks = self.hooks.functions if self.hooks else {}
-        paths = {("hooks", event): path for event, path in hooks.items()}
-        if self.lr_function and self.lr_function.function:
-            paths["lr_function", "function"] = self.lr_function.function
-        return paths

@@ -1,9 +1,8 @@
 """`data`: what to train on."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-from pydantic import Field
-
+from trainer.schema.base import Spec, union_of
 from trainer.schema.data.arrays import ArraysSpec
 from trainer.schema.data.custom import CustomDataSpec
 from trainer.schema.data.images import ImagesSpec
@@ -12,6 +11,7 @@ from trainer.schema.data.text import TextSpec
 
 __all__ = ["ArraysSpec", "DataSpec", "ImagesSpec", "TableSpec", "TextSpec"]
 
-DataSpec = Annotated[
-    TableSpec | ImagesSpec | TextSpec | ArraysSpec | CustomDataSpec, Field(discriminator="type")
-]
+if TYPE_CHECKING:
+    DataSpec = TableSpec | ImagesSpec | TextSpec | ArraysSpec | CustomDataSpec
+else:
+    DataSpec = union_of(Spec, __name__, default=TableSpec)

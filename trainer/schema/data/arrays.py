@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from trainer.schema.base import Text
+from trainer.schema.base import DataClues, Suitability, Text
 from trainer.schema.data.parted import PartedDataSpec
 
 
@@ -22,3 +22,8 @@ class ArraysSpec(PartedDataSpec):
 
     `last_axis` goes by each index of the last axis, as suits time × sensors.
     """
+
+    @classmethod
+    def suitability(cls, data: DataClues) -> Suitability:
+        is_array = data.name.endswith((".npy", ".npz", ".safetensors")) or data.folder == "arrays"
+        return Suitability.BEST if is_array else Suitability.POSSIBLE

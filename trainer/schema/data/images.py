@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.schema.base import Auto, Count, Natural, Role, Text
+from trainer.schema.base import Auto, Count, DataClues, Natural, Role, Suitability, Text
 from trainer.schema.data.parted import PartedDataSpec
 from trainer.schema.data.reading import ReadingSpec
 
@@ -38,3 +38,9 @@ class ImagesSpec(ReadingSpec, PartedDataSpec):
 
     flip: bool = False
     """In training, half of the pictures are mirrored left to right."""
+
+    @classmethod
+    def suitability(cls, data: DataClues) -> Suitability:
+        named = not data.folder and data.name.endswith(("-ubyte", ".npy", ".npz", ".safetensors"))
+        likely = named or data.folder in ("arrays", "other")
+        return Suitability.GOOD if likely else Suitability.POSSIBLE

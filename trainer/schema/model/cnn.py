@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.schema.base import Auto, Count
+from trainer.schema.base import Auto, Count, DataClues, Suitability
 from trainer.schema.model.base import BaseModelSpec
 
 Channels = Annotated[Count, Field(le=2**14)]
@@ -27,3 +27,7 @@ class CnnSpec(BaseModelSpec):
 
     dropout: float = Field(default=0.1, ge=0, lt=1)
     """The share of the dense layer's outputs that is zeroed in training."""
+
+    @classmethod
+    def suitability(cls, data: DataClues) -> Suitability:
+        return Suitability.BEST if data.type == "images" else Suitability.POSSIBLE

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trainer.schema.base import Count
+from trainer.schema.base import Count, DataClues, Suitability
 from trainer.schema.model.base import BaseModelSpec
 
 
@@ -30,3 +30,9 @@ class GptSpec(BaseModelSpec):
         if self.width % self.heads:
             raise ValueError(f"width={self.width} must be a multiple of heads={self.heads}.")
         return self
+
+    @classmethod
+    def suitability(cls, data: DataClues) -> Suitability:
+        if data.type != "text":
+            return Suitability.NONE
+        return Suitability.POSSIBLE if data.labelled else Suitability.BEST

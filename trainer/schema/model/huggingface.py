@@ -1,10 +1,11 @@
 """`model=huggingface`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.schema.base import Count, Spec, Text
+from trainer.schema.base import Conflict, Count, RunFacts, Spec, Text
 from trainer.schema.model.base import BaseModelSpec
 
 
@@ -33,3 +34,11 @@ class HuggingFaceSpec(BaseModelSpec):
     """A model on the Hugging Face Hub, or a folder. A resume does not read it."""
 
     lora: LoraSpec | None = None
+
+    def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
+        if self.name is None:
+            reason = "Name a folder, or a model on the Hub: model.name=distilbert/distilgpt2."
+            yield Conflict("model.name", reason)
+        if getattr(run.data, "tokenizer", None) in ("characters", "words"):
+            reason = "A pretrained model understands only its own tokens. Use auto."
+            yield Conflict("data.tokenizer", reason, ("model.type",))

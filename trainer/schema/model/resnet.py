@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.schema.base import Auto, Count
+from trainer.schema.base import Auto, Count, DataClues, Suitability
 from trainer.schema.model.base import BaseModelSpec
 from trainer.schema.model.cnn import Channels
 
@@ -24,3 +24,7 @@ class ResnetSpec(BaseModelSpec):
 
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """The share of the pooled features that is zeroed in training."""
+
+    @classmethod
+    def suitability(cls, data: DataClues) -> Suitability:
+        return Suitability.GOOD if data.type == "images" else Suitability.POSSIBLE

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.schema.base import Auto, Count, Natural
+from trainer.schema.base import Auto, Count, DataClues, Natural, Suitability
 from trainer.schema.model.base import BaseModelSpec
 
 
@@ -30,3 +30,7 @@ class TabularSpec(BaseModelSpec):
 
     word_dropout: float = Field(default=0.4, ge=0, lt=1)
     """The share of a free text's terms that is left out in training."""
+
+    @classmethod
+    def suitability(cls, data: DataClues) -> Suitability:
+        return Suitability.BEST if data.type == "table" else Suitability.NONE

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trainer.schema.base import Count, Natural
+from trainer.schema.base import Count, DataClues, Natural, Suitability
 from trainer.schema.model.base import BaseModelSpec
 
 
@@ -21,3 +21,9 @@ class TextClassifierSpec(BaseModelSpec):
 
     dropout: float = Field(default=0.3, ge=0, lt=1)
     """The share of embeddings and pooled features that is zeroed in training."""
+
+    @classmethod
+    def suitability(cls, data: DataClues) -> Suitability:
+        if data.type != "text":
+            return Suitability.NONE
+        return Suitability.BEST if data.labelled else Suitability.POSSIBLE

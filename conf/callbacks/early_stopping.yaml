@@ -1,1 +1,0 @@
-early_stopping: {}

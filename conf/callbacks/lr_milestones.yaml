@@ -1,1 +1,0 @@
-lr_milestones: {}

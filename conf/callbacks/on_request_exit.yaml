@@ -1,1 +1,0 @@
-on_request_exit: {}

@@ -1,1 +1,0 @@
-reduce_lr_on_plateau: {}

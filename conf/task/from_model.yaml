@@ -1,1 +1,0 @@
-type: from_model

@@ -1,4 +1,4 @@
-"""All that a resume needs."""
+"""The training state: all that a resume needs, besides the frozen tensors."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Progress:
     """Why the state is not the one that an undisturbed run of the present config would have."""
 
     def add_recent(self, losses: Sequence[Sequence[float]]) -> None:
-        """Step by step, so that the sum does not depend on where sinks were cut."""
+        """Add to `recent_loss` step by step, so that the sum does not depend on the sinks."""
         total, count = self.recent_loss
         for step in losses:
             total += step[0]
@@ -113,6 +113,7 @@ class TrainState:
         return Snapshot(self.progress.step, self.tensors, asdict(self.progress))
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Copy a snapshot into the live tensors and the progress, if it has every tensor."""
         for name, tensor in self.tensors.items():
             stored = snapshot.tensors.get(name)
             if stored is None or (stored.shape, stored.dtype) != (tensor.shape, tensor.dtype):

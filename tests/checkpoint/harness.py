@@ -5,7 +5,7 @@ from contextlib import closing
 
 import torch
 
-from trainer.checkpoint.format.manifest import seal
+from trainer.checkpoint.format.manifest import with_hash_line
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import CheckpointStore
 from trainer.rundir.paths import RunDir
@@ -64,7 +64,7 @@ def flip_bit(path, offset=-1, bit=0):
 def reseal(directory, fields):
     """Write a manifest with these fields and a correct hash."""
     fields = {name: value for name, value in fields.items() if name != "sha256"}
-    (directory / "manifest.json").write_bytes(seal(json.dumps(fields)[1:]))
+    (directory / "manifest.json").write_bytes(with_hash_line(json.dumps(fields)[1:]))
 
 
 def tree(path):

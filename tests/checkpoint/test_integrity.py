@@ -12,7 +12,7 @@ import pytest
 
 from tests.checkpoint.harness import Bench, flip_bit, reseal, same, state, tree, write_key
 from trainer.checkpoint.format.damage import Damaged
-from trainer.checkpoint.format.manifest import NewerFormat, parse_manifest, seal
+from trainer.checkpoint.format.manifest import NewerFormat, parse_manifest, with_hash_line
 from trainer.checkpoint.reader import read_checkpoint
 from trainer.errors import InputError, RunError
 
@@ -80,7 +80,7 @@ def test_every_flipped_bit_of_a_manifest_is_damage(tmp_path):
             parse_manifest(bytes(changed), "here")
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"layout": {"kind": "sharded", "ranks": 2}}])
+@pytest.mark.parametrize("change", [{"version": 3}, {"layout": {"kind": "sharded", "ranks": 2}}])
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, change):
     bench = Bench(tmp_path, keep=1).save(2)
     reseal(bench.directory(2), bench.manifest(2) | change)
@@ -145,7 +145,7 @@ def test_a_small_file_cannot_unfold_into_a_huge_tensor(tmp_path):
 )
 def test_well_sealed_nonsense_is_damage(members):
     with pytest.raises(Damaged):
-        parse_manifest(seal(members), "here")
+        parse_manifest(with_hash_line(members), "here")
 
 
 ODD_VALUES = [

@@ -77,6 +77,10 @@ def test_onnx_runtime_agrees_with_predict(command, home, run):
     # With nothing of ours but the manual.
     session = onnxruntime.InferenceSession(home / "model.onnx")
     fitted = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
+    if run == "secret":
+        assert fitted.keys() == {"encrypted"}
+        command("mode=export", f"run_dir={run}", "output=fitted.json")
+        fitted = json.loads((home / "fitted.json").read_text())
     encode = documented("encode")
     inputs = np.array([encode(row, fitted) for row in table(home / "fruit.csv")], np.float32)
     for size in (1, 2, 200):

@@ -86,7 +86,9 @@ class Rank:
     def whole_state(self):
         learner = self.assembly.learner
         if self.plan.layout is None:
-            return {name: tensor.numpy().copy() for name, tensor in learner.state.tensors.items()}
+            return {
+                name: tensor.numpy().copy() for name, tensor in learner.stored_tensors().items()
+            }
         return {name: learner.whole(name).numpy().copy() for name in self.plan.layout.placements}
 
 

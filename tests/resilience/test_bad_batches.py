@@ -22,7 +22,7 @@ def table(tmp_path_factory):
         lines.append(f"{a:.4f},{b:.4f},{1000 if len(lines) + 1 == BAD_LINE else a - b:.4f}")
     path = tmp_path_factory.mktemp("data") / "table.csv"
     path.write_text("\n".join(lines) + "\n")
-    return f"data.path={path}", "data.valid=0", "parallel.workers=2", "epochs=2"
+    return f"data.path={path}", "task=regression", "data.valid=0", "parallel.workers=2", "epochs=2"
 
 
 def make_the_outlier_nonfinite():

@@ -19,7 +19,7 @@ IMPATIENT = "fault_tolerance.hang_timeout=3s"
 
 OUR_LINE = re.compile(
     r"(run|task|data|model|length|workers|report|predict|resume)  |step \d|valid/|Fault: "
-    r"|Recovered in |Finished "
+    r"|Recovered in |Finished |The baseline "
 )
 
 

@@ -64,7 +64,7 @@ def assert_all_at(replicas, step):
 
 
 @pytest.fixture
-def team():
+def ranks():
     """Three ranks at step 15, last verified at step 10."""
     replicas = [fresh() for _ in range(3)]
     assert converge(replicas) == [Origin.START] * 3
@@ -76,42 +76,42 @@ def team():
     return replicas
 
 
-def test_the_survivor_that_got_furthest_is_the_source(team):
-    advance(team[2], 16)
-    team[0] = fresh()
+def test_the_survivor_that_got_furthest_is_the_source(ranks):
+    advance(ranks[2], 16)
+    ranks[0] = fresh()
 
-    assert converge(team) == [Origin.REPLICA] * 3
-    assert_all_at(team, 16)
-
-
-def test_a_rank_with_bad_memory_is_no_source(team):
-    advance(team[0], 16)
-    team[0].trust = Trust.LOST
-
-    assert converge(team) == [Origin.REPLICA] * 3
-    assert_all_at(team, 15)
+    assert converge(ranks) == [Origin.REPLICA] * 3
+    assert_all_at(ranks, 16)
 
 
-def test_the_disk_is_the_last_resort(team):
+def test_a_rank_with_bad_memory_is_no_source(ranks):
+    advance(ranks[0], 16)
+    ranks[0].trust = Trust.LOST
+
+    assert converge(ranks) == [Origin.REPLICA] * 3
+    assert_all_at(ranks, 15)
+
+
+def test_the_disk_is_the_last_resort(ranks):
     newcomers = [fresh(), fresh()]
 
-    assert converge(newcomers, team[0].state.snapshot()) == [Origin.CHECKPOINT] * 2
+    assert converge(newcomers, ranks[0].state.snapshot()) == [Origin.CHECKPOINT] * 2
     assert_all_at(newcomers, 15)
 
 
 @pytest.mark.parametrize(("size", "named"), [(3, 1), (2, None)])
-def test_a_corruption_is_named_by_a_majority_and_undone_either_way(team, size, named):
-    corrupt(team[1])
-    errors = together(team[:size], Replica.verify)
+def test_a_corruption_is_named_by_a_majority_and_undone_either_way(ranks, size, named):
+    corrupt(ranks[1])
+    errors = together(ranks[:size], Replica.verify)
 
     assert [(type(error), error.rank) for error in errors] == [(CorruptionError, named)] * size
-    regrouped = [fresh(), team[1]]
+    regrouped = [fresh(), ranks[1]]
     assert converge(regrouped) == [Origin.SNAPSHOT] * 2
     assert_all_at(regrouped, 10)
 
 
-def test_a_corruption_counts_when_only_the_dead_saw_it(team):
-    regrouped = [team[0], fresh(), team[2]]
+def test_a_corruption_counts_when_only_the_dead_saw_it(ranks):
+    regrouped = [ranks[0], fresh(), ranks[2]]
     for replica in regrouped:
         replica.taint()
 
@@ -119,21 +119,21 @@ def test_a_corruption_counts_when_only_the_dead_saw_it(team):
     assert_all_at(regrouped, 10)
 
 
-def test_a_damaged_snapshot_is_replaced_by_a_peers(team):
-    (buffer,) = team[0]._snapshots.buffers.values()
+def test_a_damaged_snapshot_is_replaced_by_a_peers(ranks):
+    (buffer,) = ranks[0]._snapshots.buffers.values()
     buffer.snapshot().tensors["model/weight"][0] = 99
-    team[1].taint()
+    ranks[1].taint()
 
-    assert converge(team) == [Origin.SNAPSHOT] * 3
-    assert_all_at(team, 10)
+    assert converge(ranks) == [Origin.SNAPSHOT] * 3
+    assert_all_at(ranks, 10)
 
 
-def test_conditions_that_only_one_rank_has_noted_are_no_corruption(team):
-    team[0].state.progress.conditions = {"the number of workers": 3}
+def test_conditions_that_only_one_rank_has_noted_are_no_corruption(ranks):
+    ranks[0].state.progress.conditions = {"the number of workers": 3}
 
-    assert converge(team) == [Origin.REPLICA] * 3
-    assert_all_at(team, 15)
-    assert together(team, Replica.verify) == [None] * 3
+    assert converge(ranks) == [Origin.REPLICA] * 3
+    assert_all_at(ranks, 15)
+    assert together(ranks, Replica.verify) == [None] * 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])

@@ -1,4 +1,4 @@
-"""What can be known of the checkpoint settings before training, without any network."""
+"""Checks the checkpoint settings before training, without using the network."""
 
 import math
 
@@ -15,6 +15,7 @@ _PIECE_BYTES = 85
 
 
 def check(spec: CheckpointSpec) -> None:
+    """Refuse an unusable key file or mirror."""
     problems = Problems()
     with problems.collect():
         optional_key(spec.key_file)
@@ -25,7 +26,7 @@ def check(spec: CheckpointSpec) -> None:
 
 
 def check_layout(layout: Layout) -> None:
-    """Refuse one that could never be saved, as its manifest would be too large."""
+    """Refuse a layout that could never be saved, as its manifest would be too large."""
     size = 0
     for name, placement in layout.placements.items():
         parts = [1] * len(placement.shape)

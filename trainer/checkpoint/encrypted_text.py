@@ -1,4 +1,4 @@
-"""Text under a key, as a line of JSON, for the places that hold only text."""
+"""Encrypts text as a line of JSON, for the places that hold only text."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ def is_encrypted(content: bytes) -> bool:
 
 
 def encrypt_text(text: str, key_file: str | None) -> str:
-    """Without a key, the text as it is. The same text and key give the same bytes."""
+    """Encrypt `text` if there is a key. The same text and key give the same bytes."""
     if key_file is None:
         return text
     key, parts = load_key(key_file), [text.encode()]
@@ -26,7 +26,7 @@ def encrypt_text(text: str, key_file: str | None) -> str:
 
 
 def decrypt_text(content: bytes, source: Path, key_file: KeyFile) -> bytes:
-    """What is not encrypted comes back as it is, and the key is then not read."""
+    """Decrypt `content`. What is not encrypted comes back as it is, and needs no key."""
     if not (match := _ENCRYPTED.fullmatch(content)) or len(match[1]) % 4:
         return content
     with reading(source, key_file):

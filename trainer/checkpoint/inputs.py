@@ -14,13 +14,15 @@ from trainer.wording import excerpt
 
 @dataclass(frozen=True)
 class KeyFile:
+    """The path of a key file, if any, and the setting to name in an error."""
+
     path: str | None
     setting: str = "checkpoint.key_file"
     """The config key that names the file, or would."""
 
 
 class DamagedSource(InputError):
-    """The format is known, and the bytes are not what was written."""
+    """An input is in a known format, but its bytes are not what was written."""
 
     def __init__(self, path: Path, clause: str) -> None:
         self.clause = excerpt(clause, limit=1000).removesuffix(".")

@@ -3,11 +3,13 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
+
+from torch import Tensor
 
 from trainer.checkpoint.format import encryption
 from trainer.checkpoint.format.damage import Damaged, open_stored
@@ -22,14 +24,15 @@ from trainer.checkpoint.format.manifest import (
 )
 from trainer.checkpoint.format.regions import Slice, meet, parse_region, whole
 from trainer.checkpoint.format.streaming import (
-    Form,
     ReadTarget,
     Routes,
     SafetensorsHeader,
     Stream,
+    TensorMeta,
     new_target,
 )
 from trainer.checkpoint.format.tensors import DTYPES
+from trainer.errors import RunError
 from trainer.layout.placement import Region, shape_of
 from trainer.state import Snapshot
 
@@ -51,29 +54,33 @@ def load(
     key: Key | None,
     prefix: str = "",
     slices: Mapping[str, Slice] | None = None,
+    skipped: Container[str] = (),
 ) -> Snapshot:
-    """With `slices`, whose names lack the prefix, only those are read and returned."""
+    """Load the tensors under `prefix` that are not `skipped`, or only `slices` of them.
+
+    The names of `slices` lack the prefix.
+    """
     reader = Reader(directory, manifest, key)
     if slices is None:
         names = [name for name in [*manifest.tensors, *manifest.tied] if name.startswith(prefix)]
-        shapes = {name: reader.form(name).shape for name in names}
+        shapes = {name: reader.meta(name).shape for name in names if name not in skipped}
         wanted = {name: Slice(shape, whole(shape)) for name, shape in shapes.items()}
     else:
         wanted = {prefix + name: part for name, part in slices.items()}
     targets: dict[str, ReadTarget] = {}
     for name, part in wanted.items():
         if (owner := manifest.owner(name)) not in targets:
-            form = reader.form(name) if owner in manifest.tensors else None
-            if form and form.shape == part.shape:
+            meta = reader.meta(name) if owner in manifest.tensors else None
+            if meta and meta.shape == part.shape:
                 reader.locate(owner, part.region)  # it is really there, before room is made for it
-            targets[owner] = new_target(name, form, part)
+            targets[owner] = new_target(name, meta, part)
     reader.fill(targets)
     tensors = {name: targets[manifest.owner(name)].tensor for name in wanted}
     return Snapshot(manifest.step, tensors, manifest.progress)
 
 
 class Reader:
-    """It opens only the files that hold a part of what is asked for."""
+    """Reads tensors of one checkpoint, opening only the files that hold what is asked for."""
 
     def __init__(self, directory: Path, manifest: Manifest, key: Key | None) -> None:
         self._directory = directory
@@ -83,36 +90,36 @@ class Reader:
             self._key = encryption.matching_key(key, manifest.key_id, directory)
         self._headers: dict[str, SafetensorsHeader] = {}
 
-    def form(self, name: str) -> Form:
+    def meta(self, name: str) -> TensorMeta:
         stored = self._manifest.tensors[self._manifest.owner(name)]
         if stored.dtype not in DTYPES:
             raise _misfit(name)
-        return Form(DTYPES[stored.dtype], tuple(stored.shape))
+        return TensorMeta(DTYPES[stored.dtype], tuple(stored.shape))
 
     def locate(self, name: str, region: Region | None = None) -> dict[Piece, Region]:
-        """The pieces of a stored tensor that hold any of `region`, and which part each is."""
-        form, pieces = self.form(name), self._manifest.tensors[name].pieces
+        """Find the pieces of a tensor that overlap `region`, each with its own region."""
+        meta, pieces = self.meta(name), self._manifest.tensors[name].pieces
         if self._manifest.sliced:
-            found = {piece: parse_region(piece.region or "", form.shape) for piece in pieces}
+            found = {piece: parse_region(piece.region or "", meta.shape) for piece in pieces}
             found = {p: part for p, part in found.items() if region is None or meet(part, region)}
         elif len(pieces) == 1:
-            found = {pieces[0]: whole(form.shape)}
+            found = {pieces[0]: whole(meta.shape)}
         else:
             found, top = {}, 0
             for piece in pieces:
-                height = math.prod(self._stored_form(piece).shape[:1])
-                found[piece] = ((range(top, top + height),), *whole(form.shape[1:]))
+                height = math.prod(self._stored_meta(piece).shape[:1])
+                found[piece] = ((range(top, top + height),), *whole(meta.shape[1:]))
                 top += height
-            if (top,) != form.shape[:1]:
+            if (top,) != meta.shape[:1]:
                 raise _misfit(name)
         for piece, part in found.items():
-            if self._stored_form(piece) != Form(form.dtype, shape_of(part)):
+            if self._stored_meta(piece) != TensorMeta(meta.dtype, shape_of(part)):
                 self._verify_file(piece.file)
                 raise _misfit(name)
         return found
 
     def fill(self, targets: Mapping[str, ReadTarget]) -> None:
-        """If this raises, the targets hold garbage."""
+        """Read into the targets and verify the files. If this raises, they hold garbage."""
         routes: dict[str, dict[str, list[tuple[Region, ReadTarget]]]] = defaultdict(dict)
         for name, target in targets.items():
             for piece, region in self.locate(self._manifest.owner(name), target.region).items():
@@ -121,24 +128,38 @@ class Reader:
         for file, wanted in routes.items():
             self._read(file, wanted)
 
+    def read_into(
+        self, tensors: Mapping[str, Tensor], slices: Mapping[str, Slice] | None = None
+    ) -> None:
+        """Fill live tensors, which are whole or the given `slices`. They must fit exactly."""
+        slices = slices or {n: Slice(tuple(t.shape), whole(t.shape)) for n, t in tensors.items()}
+        for name, tensor in tensors.items():
+            stored = self._manifest.owner(name) in self._manifest.tensors
+            if not stored or self.meta(name) != TensorMeta(tensor.dtype, slices[name].shape):
+                raise RunError(
+                    f"The state of step {self._manifest.step} does not fit this run: it has no "
+                    f"{name} of shape {list(slices[name].shape)} and type {tensor.dtype}."
+                )
+        self.fill({name: ReadTarget(slices[name].region, t) for name, t in tensors.items()})
+
     def verify(self) -> None:
-        """Check all of it, and keep none."""
+        """Check every file and tensor, keeping none in memory."""
         for name in self._manifest.tensors:
             self.locate(name)
         for file in self._manifest.files:
             self._read(file, {})
 
-    def _stored_form(self, piece: Piece) -> Form:
+    def _stored_meta(self, piece: Piece) -> TensorMeta:
         if piece.file not in self._headers:
             with self._open(piece.file) as (stream, _):
                 self._headers[piece.file] = header = stream.header()
-                stored = sum(form.nbytes for form in header.forms.values())
+                stored = sum(meta.nbytes for meta in header.metas.values())
                 if stored > self._manifest.files[piece.file].size:
                     raise Damaged(f"{piece.file} is smaller than its tensors")
-        if (form := self._headers[piece.file].forms.get(piece.key)) is None:
+        if (meta := self._headers[piece.file].metas.get(piece.key)) is None:
             self._verify_file(piece.file)
             raise Damaged(f"{piece.file} lacks the tensor {piece.key[:100]!r}")
-        return form
+        return meta
 
     def _read(self, file: str, routes: Routes) -> None:
         with self._open(file) as (stream, source):
@@ -149,11 +170,11 @@ class Reader:
         check_hash(file, source.digest.hexdigest(), self._manifest.files[file])
 
     @contextmanager
-    def _open(self, name: str) -> Iterator[tuple[Stream, "_Hashed"]]:
+    def _open(self, name: str) -> Iterator[tuple[Stream, "_HashingReader"]]:
         try:
-            with open_stored(self._directory / name) as file:
+            with open_stored(self._manifest.path_of(self._directory, name)) as file:
                 check_size(name, file, self._manifest.files[name])
-                source = _Hashed(file)
+                source = _HashingReader(file)
                 chunks = iter(partial(source.read, 2**18), b"")
                 if self._key:
                     chunks = encryption.decrypt(source, self._key, name)
@@ -163,11 +184,11 @@ class Reader:
             raise
 
     def _verify_file(self, name: str) -> None:
-        """Whatever else is wrong with a file, a changed byte is the cause to name."""
-        verify_file(self._directory / name, self._manifest.files[name])
+        """Check a file's hash: whatever else is wrong, a changed byte is the cause to name."""
+        verify_file(self._manifest.path_of(self._directory, name), self._manifest.files[name])
 
 
-class _Hashed:
+class _HashingReader:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.digest = hashlib.sha256()

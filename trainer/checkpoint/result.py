@@ -1,4 +1,4 @@
-"""The run's result, `model.safetensors`, and the choice of weights for those who only read."""
+"""Writes the run's result, `model.safetensors`, and reads the weights that `weights=` names."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,7 +25,7 @@ from trainer.state import AVERAGE, BEST, MODEL, Snapshot
 Which = Literal["last", "best"] | int | None
 Weights = tuple[dict[str, Tensor], str]
 """The tensors under their plain names, and in words which they are."""
-ShardRecovery = Mapping[str, Slice] | None
+Slices = Mapping[str, Slice] | None
 
 
 def _paths(run: RunDir) -> tuple[Path, Path]:
@@ -77,17 +77,17 @@ class _Wanted:
     key: Key | None
     prefixes: tuple[str, ...]
     """The first that a checkpoint has is read."""
-    slices: ShardRecovery
+    slices: Slices
 
 
 def read_weights(
     run: RunDir,
     spec: CheckpointSpec,
     which: Which,
-    slices: ShardRecovery = None,
+    slices: Slices = None,
     averaged: bool = False,
 ) -> Weights:
-    """What `weights=` names, or `slices` of it. It only reads, and the run may be live.
+    """Read what `weights=` names, or `slices` of it. Nothing is written, and the run may be live.
 
     If `averaged`, a checkpoint's moving average stands in for its weights.
     """
@@ -117,8 +117,9 @@ def read_weights(
 
 
 def _current_result(
-    run: RunDir, checkpoint_dir: CheckpointDirectory, key: Key | None, slices: ShardRecovery
+    run: RunDir, checkpoint_dir: CheckpointDirectory, key: Key | None, slices: Slices
 ) -> Weights | None:
+    """Read the result, unless there is none or the run has trained on since."""
     if not (path := result_path(run)):
         return None
     try:
@@ -131,8 +132,8 @@ def _current_result(
     if not step.isdecimal():
         return tensors, "the run's result"
     # The result may be of an earlier, better step than the final checkpoint, which is pinned.
-    newest = list(checkpoint_dir.labels().values())[-1:]
-    if any(label.step > int(step) and not label.pinned for label in newest):
+    newest = list(checkpoint_dir.infos().values())[-1:]
+    if any(info.step > int(step) and not info.pinned for info in newest):
         return None
     return tensors, f"the run's result, of step {step}"
 
@@ -150,7 +151,7 @@ def _at_step(checkpoint_dir: CheckpointDirectory, wanted: _Wanted, step: int) ->
 
 
 def _newest(checkpoint_dir: CheckpointDirectory, wanted: _Wanted) -> tuple[Snapshot, list[int]]:
-    """The newest good checkpoint, and the damaged steps after it."""
+    """Read the newest good checkpoint, and list the damaged steps after it."""
     damaged: dict[int, Damaged] = {}
     while steps := [step for step in checkpoint_dir.steps() if step not in damaged]:
         try:
@@ -165,7 +166,7 @@ def _newest(checkpoint_dir: CheckpointDirectory, wanted: _Wanted) -> tuple[Snaps
 
 
 def _read_live(checkpoint_dir: CheckpointDirectory, wanted: _Wanted, step: int) -> Snapshot | None:
-    """None if there is no such step. What the writer prunes or replaces meanwhile is no damage."""
+    """Read a step, or give None if it is gone. Being pruned or replaced meanwhile is no damage."""
     while step in checkpoint_dir.steps():
         manifest = None
         try:

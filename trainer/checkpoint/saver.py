@@ -13,14 +13,14 @@ from typing import Any
 from torch import Tensor
 
 from trainer.checkpoint.format.arrays import Array
-from trainer.checkpoint.format.manifest import Label
+from trainer.checkpoint.format.manifest import CheckpointInfo, FrozenIndex
 from trainer.checkpoint.format.tensors import to_array, untie
-from trainer.checkpoint.mirror import Follower
+from trainer.checkpoint.mirror import BackgroundUploader
 from trainer.checkpoint.retention import best_steps, scores_by
-from trainer.checkpoint.sharded import Team
-from trainer.checkpoint.staging import Staging
+from trainer.checkpoint.sharded import ShardGroup
+from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.writer import Draft, Receipt, Share, Writer
+from trainer.checkpoint.writer import SaveRequest, Shard, Writer, WriteResult
 from trainer.checkpoint.writer_process import WriterProcess
 from trainer.distributed.collectives import announce
 from trainer.distributed.group import GroupBrokenError
@@ -34,7 +34,10 @@ _QUIET_SECONDS = 60
 
 
 class Saver:
-    """Used from one thread. One save is under way at a time, so memory is bounded by one copy."""
+    """Saves states, in the background if asked. It is used from one thread.
+
+    One save is under way at a time, so memory is bounded by one copy.
+    """
 
     def __init__(
         self,
@@ -43,8 +46,8 @@ class Saver:
         objective: str | None = None,
     ) -> None:
         """`objective` is what the scores of its saves measure."""
-        self.team: Team | None = None
-        """With one, `save` is a collective, and each rank writes its share."""
+        self.shards: ShardGroup | None = None
+        """With one, `save` is a collective, and each rank writes its shard."""
         self._store = store
         self._spec = store.spec
         self._clock = clock
@@ -52,11 +55,13 @@ class Saver:
         self._writer = Writer(store.checkpoint_dir, store.spec, store.key, store.emit)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[Any] | None = None
-        self._under_way: Label | None = None
+        self._under_way: CheckpointInfo | None = None
         self._warned_at = -math.inf
-        self._staging: Staging | None = None
+        self._staging: StagingBuffer | None = None
         self._process: WriterProcess | None = None
-        self._follower = Follower(store.run, store.spec, store.emit) if store.spec.mirror else None
+        self._uploader = (
+            BackgroundUploader(store.run, store.spec, store.emit) if store.spec.mirror else None
+        )
 
     def reserve(self, snapshot: Snapshot) -> None:
         """Ready the buffer in the background, so that the first save is as quick as the rest."""
@@ -64,7 +69,7 @@ class Saver:
             return
         self.wait()
         tensors, _ = _selected(snapshot, whole=not self._spec.weights_only)
-        tensors = self.team.share(tensors)[0] if self.team else tensors
+        tensors = self.shards.own_part(tensors)[0] if self.shards else tensors
         # The first save tries again, and reports it.
         with suppress(*_SAVE_ERRORS):
             self._pending = self._thread.submit(self._staging_for(tensors).touch)
@@ -73,9 +78,9 @@ class Saver:
         """Whether a checkpoint with this score would be one of the `checkpoint.best`."""
         if not self._spec.best or not math.isfinite(score):
             return False
-        # Read first: by the time the shelf is listed, this save may have ended.
+        # Read first: by the time the directory is listed, this save may have ended.
         under_way = self._under_way
-        scores = scores_by(self._objective, self._store.checkpoint_dir.labels().values())
+        scores = scores_by(self._objective, self._store.checkpoint_dir.infos().values())
         if under_way and under_way.score is not None:
             scores[under_way.step] = under_way.score
         last = max(scores, default=0) + 1
@@ -88,6 +93,7 @@ class Saver:
         required: bool = False,
         pinned: bool = False,
         lent: bool = False,
+        frozen: FrozenIndex | None = None,
     ) -> None:
         """Store `snapshot`, whose tensors may change once this returns, unless they are `lent`.
 
@@ -97,10 +103,10 @@ class Saver:
         began = time.perf_counter()
         self.wait()
         whole = required or pinned or self._wants_whole_state(snapshot.step)
-        team, token = self.team, secrets.token_hex(4)
-        if team:
-            whole, token = announce(team.group, [whole, token])
-        label = Label(
+        shards, token = self.shards, secrets.token_hex(4)
+        if shards:
+            whole, token = announce(shards.group, [whole, token])
+        info = CheckpointInfo(
             step=snapshot.step,
             time=self._clock(),
             contents="state" if whole else "weights",
@@ -109,24 +115,29 @@ class Saver:
             pinned=pinned,
         )
         tensors, tied = _selected(snapshot, whole)
-        draft = Draft(label, json.loads(strict_json(snapshot.progress)), {}, tied)
-        if team:
-            tensors, slices = team.share(tensors)
-            draft = replace(draft, share=Share(token, team.group.rank, slices))
+        progress = json.loads(strict_json(snapshot.progress))
+        request = SaveRequest(info, progress, {}, tied, frozen=frozen)
+        if shards:
+            tensors, slices = shards.own_part(tensors)
+            request = replace(request, shard=Shard(token, shards.group.rank, slices))
         waits = required or self._spec.background == "none"
         in_place = waits or (lent and self._spec.background == "thread")
         try:
-            draft = replace(draft, arrays=self._view(tensors) if in_place else self._stage(tensors))
+            request = replace(
+                request, arrays=self._view(tensors) if in_place else self._stage(tensors)
+            )
         except _SAVE_ERRORS as error:
-            failure = self._conclude(draft, _failure(error), team, began, None, required)
+            failure = self._conclude(request, _failure(error), shards, began, None, required)
         else:
             if not waits:
-                self._under_way, stall = label, time.perf_counter() - began
-                self._pending = self._thread.submit(self._write_behind, draft, team, began, stall)
+                self._under_way, stall = info, time.perf_counter() - began
+                self._pending = self._thread.submit(
+                    self._write_behind, request, shards, began, stall
+                )
                 return
-            receipt = _attempt(lambda: self._writer.write(draft))
-            failure = self._conclude(draft, receipt, team, began, None, required)
-        if required and (failure := announce(team.group, failure) if team else failure):
+            result = _attempt(lambda: self._writer.write(request))
+            failure = self._conclude(request, result, shards, began, None, required)
+        if required and (failure := announce(shards.group, failure) if shards else failure):
             raise RunError(failure)
 
     def wait(self) -> None:
@@ -143,8 +154,8 @@ class Saver:
         finally:
             self._release()
             self._thread.shutdown()
-            if self._follower:
-                self._follower.close()
+            if self._uploader:
+                self._uploader.close()
 
     def _wants_whole_state(self, step: int) -> bool:
         if not self._spec.weights_only:
@@ -164,10 +175,12 @@ class Saver:
         staging.fill(tensors)
         return staging.arrays
 
-    def _staging_for(self, tensors: Mapping[str, Tensor]) -> Staging:
+    def _staging_for(self, tensors: Mapping[str, Tensor]) -> StagingBuffer:
         if self._staging is None or not self._staging.fits(tensors):
             self._release()
-            self._staging = staging = Staging(tensors, shared=self._spec.background == "process")
+            self._staging = staging = StagingBuffer(
+                tensors, shared=self._spec.background == "process"
+            )
             if staging.descriptor is not None:
                 self._process = WriterProcess(self._writer, staging.descriptor, staging.offsets)
         return self._staging
@@ -179,79 +192,82 @@ class Saver:
             self._staging.release()
         self._process = self._staging = None
 
-    def _write_behind(self, draft: Draft, team: Team | None, began: float, stall: float) -> None:
+    def _write_behind(
+        self, request: SaveRequest, shards: ShardGroup | None, began: float, stall: float
+    ) -> None:
         try:
-            receipt = _attempt(lambda: (self._process or self._writer).write(draft))
-            self._conclude(draft, receipt, team, began, stall, required=False)
+            result = _attempt(lambda: (self._process or self._writer).write(request))
+            self._conclude(request, result, shards, began, stall, required=False)
         except GroupBrokenError:
-            self._store.emit("checkpoint_abandoned", step=draft.label.step)
+            self._store.emit("checkpoint_abandoned", step=request.info.step)
         finally:
             self._under_way = None
 
     def _conclude(
         self,
-        draft: Draft,
-        own: Receipt,
-        team: Team | None,
+        request: SaveRequest,
+        own: WriteResult,
+        shards: ShardGroup | None,
         began: float,
         stall: float | None,
         required: bool,
     ) -> str | None:
-        """Why the save failed, if it did. Of a team, only the leader learns that."""
-        receipt = own
-        if team and draft.share:
-            mail, token = team.mail, draft.share.token
-            if not team.group.leads:
-                mail.post(token, own.model_dump())
+        """Commit a sharded save, and log the outcome. Returns the failure, on the leader alone."""
+        result = own
+        if shards and request.shard:
+            channel, token = shards.channel, request.shard.token
+            if not shards.group.leads:
+                channel.post(token, own.model_dump())
                 return None
 
-            def receipts() -> list[Receipt]:
-                return [own, *map(Receipt.model_validate, mail.collect(token))]
+            def results() -> list[WriteResult]:
+                return [own, *map(WriteResult.model_validate, channel.collect(token))]
 
-            receipt = _attempt(lambda: self._writer.commit(draft, receipts))
-        if receipt.failure:
-            return self._failed(draft.label, receipt.failure, required)
+            result = _attempt(lambda: self._writer.commit(request, results))
+        if result.failure:
+            return self.report_failure(request.info.step, result.failure, required)
         if required:
             self._writer.prune()
         stall = time.perf_counter() - began if stall is None else stall
-        self._saved(draft.label, receipt.written, began, stall)
+        self._saved(request.info, result.written, began, stall)
         return None
 
-    def _saved(self, label: Label, written: int, began: float, stall: float) -> None:
+    def _saved(self, info: CheckpointInfo, written: int, began: float, stall: float) -> None:
         self._warned_at = -math.inf
         self._store.emit(
             "checkpoint_saved",
-            step=label.step,
+            step=info.step,
             stall_seconds=stall,
             seconds=time.perf_counter() - began,
             bytes_written=written,
-            contents=label.contents,
+            contents=info.contents,
         )
-        if self._follower:
-            self._follower.notify()
+        if self._uploader:
+            self._uploader.notify()
 
-    def _failed(self, label: Label, reason: str, required: bool) -> str:
+    def report_failure(self, step: int, reason: str, required: bool) -> str:
+        """Log that a save has failed, and return the message for the user."""
         message = (
-            f"Step {label.step} could not be saved in {self._store.checkpoint_dir.path}: {reason}. "
+            f"Step {step} could not be saved in {self._store.checkpoint_dir.path}: {reason}. "
             "The earlier checkpoints are kept."
         )
         warning = {}
         if not required and time.monotonic() - self._warned_at >= _QUIET_SECONDS:
             self._warned_at = time.monotonic()
             warning["message"] = f"{message} Training goes on, and the next save will try again."
-        self._store.emit("checkpoint_failed", step=label.step, reason=reason, **warning)
+        self._store.emit("checkpoint_failed", step=step, reason=reason, **warning)
         return message
 
 
-def _attempt(write: Callable[[], Receipt]) -> Receipt:
+def _attempt(write: Callable[[], WriteResult]) -> WriteResult:
     try:
         return write()
     except _SAVE_ERRORS as error:
         return _failure(error)
 
 
-def _failure(error: BaseException) -> Receipt:
-    return Receipt(failure=str(error).rstrip(".") or "out of memory")
+def _failure(error: BaseException) -> WriteResult:
+    return WriteResult(failure=str(error).rstrip(".") or "out of memory")
 
 
 def _selected(snapshot: Snapshot, whole: bool) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -1,4 +1,4 @@
-"""The ranks of a split model, which write and read each checkpoint together."""
+"""Checkpoints of a sharded model, which its ranks write and read together."""
 
 import math
 import secrets
@@ -14,7 +14,7 @@ from trainer.checkpoint.format.damage import Damaged
 from trainer.checkpoint.format.encryption import Key, matching_key
 from trainer.checkpoint.format.manifest import Manifest
 from trainer.checkpoint.format.regions import Slice, rows_of, whole
-from trainer.checkpoint.format.streaming import Form, ReadTarget
+from trainer.checkpoint.format.streaming import ReadTarget
 from trainer.checkpoint.format.tensors import DTYPES, dtype_name, untie
 from trainer.checkpoint.format.weights_file import WholeWeights
 from trainer.checkpoint.reader import Reader
@@ -31,36 +31,41 @@ from trainer.wording import first_few
 _MOST_NAMED = 8
 
 
-class Mail(Protocol):
-    """A way to the leader for any thread, as a group's collectives are for the main one alone."""
+class LeaderChannel(Protocol):
+    """Sends values to the leader from any thread. Collectives are for the main thread alone."""
 
     def post(self, topic: str, value: Any) -> None: ...
 
     def collect(self, topic: str) -> list[Any]:
-        """From all other ranks. Raises `GroupBrokenError` if the group ends first."""
+        """Wait for all other ranks' values. Raises `GroupBrokenError` if the group ends first."""
         ...
 
 
 @dataclass(frozen=True)
-class Team:
+class ShardGroup:
+    """The ranks of a sharded model, and how they divide the reading and writing of its slices."""
+
     group: Group
     layout: Layout
-    mail: Mail
-    able: Collection[int]
+    channel: LeaderChannel
+    storing_ranks: Collection[int]
     """The ranks that see the run directory, and have its key."""
 
     def divisions(
         self, tensors: Mapping[str, Tensor]
     ) -> Iterator[tuple[Holders, dict[int, dict[str, range]]]]:
-        """For each lot that this rank holds, the rows of `tensors` that each holder sees to."""
+        """For each tensor group of this rank, yield its holders and the rows that each stores."""
         for holders, names in tensor_groups(self.layout).items():
             if self.group.rank in holders:
                 held = {name: tensors[name] for name in names if name in tensors}
                 sizes = {name: (len(t) if t.ndim else 1, t.nbytes) for name, t in held.items()}
-                yield holders, divide(sizes, [rank for rank in holders if rank in self.able])
+                yield (
+                    holders,
+                    divide(sizes, [rank for rank in holders if rank in self.storing_ranks]),
+                )
 
-    def share(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Slice]]:
-        """The views of `tensors` that this rank writes or reads, and what each is a part of."""
+    def own_part(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Slice]]:
+        """Return the views that this rank writes or reads, and the slice that each is."""
         views, slices = {}, {}
         for _, division in self.divisions(tensors):
             for name, rows in division.get(self.group.rank, {}).items():
@@ -79,9 +84,14 @@ def rows_in(tensor: Tensor, rows: range) -> Tensor:
     return tensor[rows.start : rows.stop] if tensor.ndim else tensor
 
 
-def find_able(group: Group, layout: Layout, run: RunDir, key: Key | None) -> frozenset[int]:
-    """On several hosts. Refuses a run in which some slice has no holder that can store it."""
-    name, key_id = announce(group, group.leads and [_leave_mark(run), key and key.id])
+def find_storing_ranks(
+    group: Group, layout: Layout, run: RunDir, key: Key | None
+) -> frozenset[int]:
+    """Find the ranks that see the run directory and have its key, on several hosts.
+
+    Refuses a run in which some slice has no such holder.
+    """
+    name, key_id = announce(group, group.leads and [_create_marker(run), key and key.id])
     try:
         own = [(run.path / name).exists(), (key and key.id) == key_id]
     except OSError:
@@ -91,9 +101,14 @@ def find_able(group: Group, layout: Layout, run: RunDir, key: Key | None) -> fro
     finally:
         if group.leads:
             (run.path / name).unlink(missing_ok=True)
-    able = frozenset(rank for rank, answer in enumerate(answers) if all(answer))
+    storing_ranks = frozenset(rank for rank, answer in enumerate(answers) if all(answer))
     needed = sorted(
-        {rank for ranks in tensor_groups(layout) if able.isdisjoint(ranks) for rank in ranks}
+        {
+            rank
+            for ranks in tensor_groups(layout)
+            if storing_ranks.isdisjoint(ranks)
+            for rank in ranks
+        }
     )
     problems, why = Problems(), "No other rank holds their slices, so they must write them."
     if blind := [rank for rank in needed if not answers[rank][0]]:
@@ -109,52 +124,48 @@ def find_able(group: Group, layout: Layout, run: RunDir, key: Key | None) -> fro
             "Give every host the same key, or none.",
         )
     problems.raise_if_any()
-    return able
+    return storing_ranks
 
 
-def _leave_mark(run: RunDir) -> str:
-    """A file of a new name, since a copy of the directory would have all the others."""
-    mark = run.path / f".shared-{secrets.token_hex(8)}"
+def _create_marker(run: RunDir) -> str:
+    """Create a file with a new name, since a copy of the directory would have all the others."""
+    marker = run.path / f".shared-{secrets.token_hex(8)}"
     try:
         for earlier in run.path.glob(".shared-" + "[0-9a-f]" * 16):
             earlier.unlink(missing_ok=True)
-        mark.touch()
+        marker.touch()
     except OSError as error:
         raise RunError(f"{run.path} cannot be written to: {error.strerror}.") from None
-    return mark.name
+    return marker.name
 
 
 def restore_into(
-    tensors: Mapping[str, Tensor], store: CheckpointStore, team: Team
+    tensors: Mapping[str, Tensor],
+    store: CheckpointStore,
+    shards: ShardGroup,
+    frozen: Collection[str] = (),
 ) -> Snapshot | None:
-    """A collective `store.restore`, straight into this rank's `tensors`.
+    """Run `store.restore` as a collective, straight into this rank's `tensors`.
 
     The snapshot has those of them that were stored. If this raises, they hold garbage.
     """
-    group = team.group
+    group = shards.group
 
     def attempt(step: int, names: list[str]) -> tuple[dict[str, Tensor], str | None]:
         stored = {name: tensors[name] for name in names if name in tensors}
-        distinct, damage = untie(stored)[0], None
-        try:
-            _read_share(distinct, store, team, step)
-        except Damaged as error:
-            damage = str(error)
-        if not (damage := next(filter(None, poll(group, damage)), None)):
-            _pass_on(distinct, team)
-        return stored, damage
+        return stored, read_into(stored, store, shards, step)
 
     def lead(directory: Path, manifest: Manifest) -> Snapshot:
         if manifest.key_id:
             matching_key(store.key, manifest.key_id, directory)
-        names = [n for n in team.layout.placements if manifest.owner(n) in manifest.tensors]
+        names = [n for n in shards.layout.placements if manifest.owner(n) in manifest.tensors]
         stored, damage = attempt(*announce(group, [manifest.step, names]))
         if damage:
             raise Damaged(damage)
         return Snapshot(manifest.step, stored, manifest.progress)
 
     if group.leads:
-        snapshot = store.restore(lead)
+        snapshot = store.restore(lead, frozen)
         announce(group, None)
         announce(group, snapshot and [snapshot.step, snapshot.progress])
         return snapshot
@@ -165,30 +176,32 @@ def restore_into(
     return Snapshot(found[0], stored, found[1]) if found else None
 
 
-def _read_share(
-    tensors: Mapping[str, Tensor], store: CheckpointStore, team: Team, step: int
-) -> None:
-    views, slices = team.share(tensors)
-    if not views:
-        return
-    reader = Reader(
-        store.checkpoint_dir.directory(step), store.checkpoint_dir.manifest(step), store.key
-    )
-    for name, view in views.items():
-        if reader.form(name) != Form(view.dtype, slices[name].shape):
-            raise RunError(
-                f"The state of step {step} does not fit this run: it has no {name} "
-                f"of shape {list(slices[name].shape)} and type {view.dtype}."
-            )
-    reader.fill({name: ReadTarget(slices[name].region, view) for name, view in views.items()})
+def read_into(
+    tensors: Mapping[str, Tensor], store: CheckpointStore, shards: ShardGroup | None, step: int
+) -> str | None:
+    """Fill `tensors` from one checkpoint. Returns the damage that any rank found, if one did.
+
+    With `shards` it is a collective: one holder reads each row, and sends it to the others.
+    """
+    distinct, damage, directory = untie(tensors)[0], None, store.checkpoint_dir
+    views, slices = shards.own_part(distinct) if shards else (distinct, None)
+    try:
+        if views:
+            reader = Reader(directory.directory(step), directory.manifest(step), store.key)
+            reader.read_into(views, slices)
+    except Damaged as error:
+        damage = str(error)
+    if shards and not (damage := next(filter(None, poll(shards.group, damage)), None)):
+        _broadcast_parts(distinct, shards)
+    return damage
 
 
-def _pass_on(tensors: Mapping[str, Tensor], team: Team) -> None:
-    for holders, division in team.divisions(tensors):
+def _broadcast_parts(tensors: Mapping[str, Tensor], shards: ShardGroup) -> None:
+    for holders, division in shards.divisions(tensors):
         if len(holders) > 1:
-            peers = team.group.subgroup(holders)
-            for reader, share in division.items():
-                for name, rows in share.items():
+            peers = shards.group.subgroup(holders)
+            for reader, own_part in division.items():
+                for name, rows in own_part.items():
                     peers.broadcast(raw(rows_in(tensors[name], rows)), holders.index(reader))
 
 
@@ -198,7 +211,10 @@ def with_whole_weights(
     group: Group,
     use: Callable[[WholeWeights], object],
 ) -> None:
-    """A collective. `slices` are under the model's plain names; only the leader calls `use`."""
+    """Have the leader call `use` with whole weights, which are gathered one tensor at a time.
+
+    It is a collective. `slices` are under the model's plain names.
+    """
     dtypes: dict[str, str] = {}
     tied: dict[str, str] = {}
     own = {name: dtype_name(tensor.dtype) for name, tensor in slices.items()}, untie(slices)[1]

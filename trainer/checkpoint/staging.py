@@ -15,10 +15,12 @@ from trainer.checkpoint.format.tensors import dtype_name
 _ALIGNMENT = 64
 
 
-class Staging:
+class StagingBuffer:
+    """Host memory for one copy of some tensors. It is pinned if they are on a GPU."""
+
     def __init__(self, tensors: Mapping[str, Tensor], shared: bool) -> None:
         """Make room for tensors like these; if `shared`, in memory that a child can map."""
-        self._form = _form(tensors)
+        self._meta = _meta(tensors)
         self.offsets: dict[str, int] = {}
         size = 0
         for name, tensor in tensors.items():
@@ -42,7 +44,7 @@ class Staging:
         )
 
     def fits(self, tensors: Mapping[str, Tensor]) -> bool:
-        return _form(tensors) == self._form
+        return _meta(tensors) == self._meta
 
     def touch(self) -> None:
         """Fault the pages in, which takes several times as long as a copy. Frees the GIL."""
@@ -56,14 +58,14 @@ class Staging:
             torch.cuda.current_stream(gpu).synchronize()
 
     def release(self) -> None:
-        """The memory itself goes with the last view of it."""
+        """Unpin and close the buffer. The memory itself goes with the last view of it."""
         if self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())
         if self.descriptor is not None:
             os.close(self.descriptor)
 
 
-def _form(tensors: Mapping[str, Tensor]) -> list[object]:
+def _meta(tensors: Mapping[str, Tensor]) -> list[object]:
     return [(name, tensor.dtype, tensor.shape, tensor.device) for name, tensor in tensors.items()]
 
 

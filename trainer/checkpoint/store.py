@@ -1,7 +1,8 @@
-"""A run's checkpoints, as the process that trains sees them."""
+"""Finds and restores the newest good checkpoint of a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from trainer.checkpoint import mirror, reader
 from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.format.damage import Damaged
 from trainer.checkpoint.format.encryption import matching_key, optional_key
-from trainer.checkpoint.format.manifest import Manifest
+from trainer.checkpoint.format.manifest import Manifest, verify_file
+from trainer.checkpoint.format.migration import migrate_progress
 from trainer.checkpoint.writer import Emit, set_aside
 from trainer.errors import RunError
 from trainer.rundir.logs import read_rows
@@ -22,7 +24,7 @@ Read = Callable[[Path, Manifest], Snapshot]
 
 
 class CheckpointStore:
-    """Making one writes nothing, and of its methods only `restore` may."""
+    """A run's checkpoints, with their key and settings. Only `restore` may write."""
 
     def __init__(self, run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
         self.run = run
@@ -32,8 +34,8 @@ class CheckpointStore:
         self.checkpoint_dir = CheckpointDirectory(run.checkpoints)
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint with a sound manifest, ascending."""
-        return list(self.checkpoint_dir.labels())
+        """List the steps that have a checkpoint with a sound manifest, in ascending order."""
+        return list(self.checkpoint_dir.infos())
 
     def newest_progress(self) -> dict[str, Any] | None:
         """The progress that `restore` will give, unless it finds that checkpoint damaged."""
@@ -43,12 +45,15 @@ class CheckpointStore:
                     return manifest.progress
         return None
 
-    def restore(self, read: Read | None = None) -> Snapshot | None:
-        """The newest good state; None only if the run never stored one. Sets damage aside."""
-        read = read or partial(reader.load, key=self.key)
-        snapshot = self._newest_good(read)
+    def restore(self, read: Read | None = None, frozen: Collection[str] = ()) -> Snapshot | None:
+        """Load the newest good state, and set damaged ones aside. None if the run never saved.
+
+        The tensors named in `frozen` are left out, as they are loaded on their own.
+        """
+        read = read or partial(reader.load, key=self.key, skipped=frozen)
+        snapshot = self._newest_good(read, frozen)
         if snapshot is None and mirror.fetch_newest(self.run, self.spec, self.emit):
-            snapshot = self._newest_good(read)
+            snapshot = self._newest_good(read, frozen)
         if snapshot is None:
             self._refuse_to_start_over()
         # Weights of steps that are about to be trained again, perhaps to other values.
@@ -62,7 +67,7 @@ class CheckpointStore:
         for step in undone:
             with suppress(OSError):
                 self.checkpoint_dir.set_aside(step, "undone")
-        return snapshot
+        return snapshot and replace(snapshot, progress=migrate_progress(snapshot.progress))
 
     def check(self) -> None:
         """Refuse a wrong key, or a run whose checkpoints are gone, before anything is written."""
@@ -89,13 +94,15 @@ class CheckpointStore:
                 "run_dir, with model.init_from."
             )
 
-    def _newest_good(self, read: Read) -> Snapshot | None:
+    def _newest_good(self, read: Read, frozen: Collection[str]) -> Snapshot | None:
         # Nothing is moved until the search has ended: it may yet end in a wrong key.
         found, damaged = None, {}
         for step in reversed(self.checkpoint_dir.steps()):
             try:
                 if (manifest := self.checkpoint_dir.manifest(step)).resumable:
-                    found = read(self.checkpoint_dir.directory(step), manifest)
+                    directory = self.checkpoint_dir.directory(step)
+                    _verify_own_files(directory, manifest, frozen)
+                    found = read(directory, manifest)
                     break
             except Damaged as damage:
                 damaged[step] = damage
@@ -108,3 +115,11 @@ class CheckpointStore:
                     f"and cannot be set aside: {error.strerror}."
                 ) from None
         return found
+
+
+def _verify_own_files(directory: Path, manifest: Manifest, names: Collection[str]) -> None:
+    """Verify the unshared files that hold these tensors: version 1 kept frozen ones in those."""
+    tensors = (manifest.tensors[name] for name in names if name in manifest.tensors)
+    for file in sorted({piece.file for tensor in tensors for piece in tensor.pieces}):
+        if not manifest.is_frozen(file):
+            verify_file(directory / file, manifest.files[file])

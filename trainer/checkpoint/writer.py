@@ -1,10 +1,9 @@
 """Writing one checkpoint durably, and pruning after it."""
 
 import hashlib
-import os
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +12,20 @@ from typing import Any, Protocol
 from pydantic import BaseModel, ConfigDict
 
 from trainer.checkpoint import retention
-from trainer.checkpoint.directory import CheckpointDirectory
+from trainer.checkpoint.directory import CheckpointDirectory, write_synced
 from trainer.checkpoint.format import encryption
 from trainer.checkpoint.format import manifest as manifests
 from trainer.checkpoint.format.arrays import Array, encode
 from trainer.checkpoint.format.damage import Damaged, open_stored
 from trainer.checkpoint.format.encryption import Bytes, Key
-from trainer.checkpoint.format.manifest import Label, Manifest, Piece, StoredFile, StoredTensor
+from trainer.checkpoint.format.manifest import (
+    CheckpointInfo,
+    FrozenIndex,
+    Manifest,
+    Piece,
+    StoredFile,
+    StoredTensor,
+)
 from trainer.checkpoint.format.packing import Entry, pack
 from trainer.checkpoint.format.regions import Slice, format_region, rows_of
 from trainer.errors import RunError
@@ -37,8 +43,8 @@ class Emit(Protocol):
 
 
 @dataclass(frozen=True)
-class Share:
-    """One rank's part in a checkpoint that several write."""
+class Shard:
+    """One rank's part of a checkpoint that several ranks write."""
 
     token: str
     """Eight hex digits that name the save."""
@@ -48,18 +54,20 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A checkpoint, or a share of one, that is yet to be written."""
+class SaveRequest:
+    """A checkpoint, or a shard of one, that is yet to be written."""
 
-    label: Label
+    info: CheckpointInfo
     progress: dict[str, Any]
     arrays: Mapping[str, Array]
     tied: dict[str, str]
-    share: Share | None = None
+    shard: Shard | None = None
+    frozen: FrozenIndex | None = None
+    """The frozen tensors, which are stored already."""
 
 
-class Receipt(BaseModel):
-    """What came of a draft. That of a share has all that the manifest must say of it."""
+class WriteResult(BaseModel):
+    """The outcome of a write. That of a shard has all that the manifest must say of it."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -72,6 +80,8 @@ class Receipt(BaseModel):
 
 
 class Writer:
+    """Writes and prunes checkpoints. It works on bytes, so a process without torch can run it."""
+
     def __init__(
         self, checkpoint_dir: CheckpointDirectory, spec: CheckpointSpec, key: Key | None, emit: Emit
     ) -> None:
@@ -83,10 +93,10 @@ class Writer:
         self._unpruned: list[int] = []
         """The steps saved since the last pruning."""
 
-    def write(self, draft: Draft) -> Receipt:
-        """Store `draft`; a share still awaits `commit`. An error leaves the others untouched."""
+    def write(self, request: SaveRequest) -> WriteResult:
+        """Store a checkpoint, or a shard that awaits `commit`. An error harms no other."""
         try:
-            return self._write(draft)
+            return self._write(request)
         except OSError:
             self.prune()  # the disk may be full of what has expired
             raise
@@ -97,67 +107,74 @@ class Writer:
             return
         saved, self._unpruned = self._unpruned[-1], []
         try:
-            labels = self.checkpoint_dir.labels()
-            expired = retention.expired(labels, self.spec, saved)
-            self._kept = len(labels) - len(expired)
+            infos = self.checkpoint_dir.infos()
+            expired = retention.expired(infos, self.spec, saved)
+            self._kept = len(infos) - len(expired)
             for step in expired:
                 self.checkpoint_dir.remove(step)
+            self.checkpoint_dir.prune_frozen()
         except (OSError, RunError) as error:
             self.emit("prune_failed", message=f"An old checkpoint could not be removed: {error}")
 
-    def _write(self, draft: Draft) -> Receipt:
-        step, share = draft.label.step, draft.share
-        if not self._unpruned and (share is None or share.rank == 0):
-            self.checkpoint_dir.sweep(spared=share.token if share else None)
-        if share is None:
+    def _write(self, request: SaveRequest) -> WriteResult:
+        step, shard = request.info.step, request.shard
+        if not self._unpruned and (shard is None or shard.rank == 0):
+            self.checkpoint_dir.sweep(spared=shard.token if shard else None)
+        if shard is None:
             with self.checkpoint_dir.staging(step) as staged:
-                receipt = self._write_tensors(draft, staged, secrets.token_hex(4))
-                return self._publish(draft, staged, receipt)
-        if not draft.arrays:
-            return Receipt()
-        staged = self.checkpoint_dir.open_staging(step, share.token)
-        suffix = f"{(int(share.token, 16) + share.rank) % 16**8:08x}"
-        receipt = self._write_tensors(draft, staged, suffix)
+                result = self._write_tensors(request, staged, secrets.token_hex(4))
+                return self._publish(request, staged, result)
+        if not request.arrays:
+            return WriteResult()
+        staged = self.checkpoint_dir.open_staging(step, shard.token)
+        suffix = f"{(int(shard.token, 16) + shard.rank) % 16**8:08x}"
+        result = self._write_tensors(request, staged, suffix)
         sync_directory(staged)
-        return receipt
+        return result
 
-    def commit(self, draft: Draft, receipts: Callable[[], Sequence[Receipt]]) -> Receipt:
-        """Make a checkpoint of all the ranks' shares. Unless that succeeds, they are removed."""
-        assert draft.share is not None
-        with self.checkpoint_dir.staging(draft.label.step, draft.share.token) as staged:
-            total = _sum(receipts())
+    def commit(
+        self, request: SaveRequest, results: Callable[[], Sequence[WriteResult]]
+    ) -> WriteResult:
+        """Publish the shards of all ranks as one checkpoint, or remove them if any has failed."""
+        assert request.shard is not None
+        with self.checkpoint_dir.staging(request.info.step, request.shard.token) as staged:
+            total = _sum(results())
             if total.failure:
                 self.prune()
                 return total
             for name, stored in total.files.items():
                 with open_stored(staged / name) as file:
                     manifests.check_size(name, file, stored)
-            return self._publish(draft, staged, total)
+            return self._publish(request, staged, total)
 
-    def _publish(self, draft: Draft, staged: Path, receipt: Receipt) -> Receipt:
+    def _publish(self, request: SaveRequest, staged: Path, result: WriteResult) -> WriteResult:
+        frozen = request.frozen or FrozenIndex(files={}, tensors={}, tied={})
+        for name in frozen.files:
+            self.checkpoint_dir.link_frozen(name, staged)
         manifest = Manifest(
-            **self._merged(draft.label).model_dump(),
-            layout=manifests.SLICED if draft.share else manifests.WHOLE,
+            version=2 if frozen.files else 1,
+            **self._merged(request.info).model_dump(),
+            layout=manifests.SLICED if request.shard else manifests.WHOLE,
             key_id=self.key.id if self.key else None,
             metadata=self.spec.metadata,
-            progress=draft.progress,
-            tensors=receipt.tensors,
-            files=receipt.files,
-            tied=receipt.tied,
+            progress=request.progress,
+            tensors=result.tensors | frozen.listed(sliced=request.shard is not None),
+            files=result.files | frozen.files,
+            tied=result.tied | frozen.tied,
         )
         last = write_synced(staged / manifests.NAME, [manifest.encode()])
         self.checkpoint_dir.commit(staged, manifest)
         self._unpruned.append(manifest.step)
         if len(self._unpruned) * _KEPT_PER_SAVE >= self._kept:
             self.prune()
-        return Receipt(written=receipt.written + last.size)
+        return WriteResult(written=result.written + last.size)
 
-    def _write_tensors(self, draft: Draft, staged: Path, suffix: str) -> Receipt:
+    def _write_tensors(self, request: SaveRequest, staged: Path, suffix: str) -> WriteResult:
         reusable = self._reusable() if self.spec.deduplicate else None
         files = _Files(staged, suffix, self.key, reusable)
-        slices = draft.share.slices if draft.share else {}
+        slices = request.shard.slices if request.shard else {}
         pieces: dict[str, list[Piece]] = defaultdict(list)
-        for stem, entries in pack(draft.arrays, self.spec.deduplicate).items():
+        for stem, entries in pack(request.arrays, self.spec.deduplicate).items():
             file = files.add(stem, encode({entry.key: entry.array for entry in entries}))
             for entry in entries:
                 region = _region(entry, slices[entry.tensor]) if slices else None
@@ -166,31 +183,33 @@ class Writer:
             name: StoredTensor(
                 dtype=array.dtype, shape=list(slices.get(name, array).shape), pieces=pieces[name]
             )
-            for name, array in draft.arrays.items()
+            for name, array in request.arrays.items()
         }
-        return Receipt(written=files.written, files=files.stored, tensors=tensors, tied=draft.tied)
+        return WriteResult(
+            written=files.written, files=files.stored, tensors=tensors, tied=request.tied
+        )
 
-    def _merged(self, label: Label) -> Label:
-        """A step that is saved again keeps its claims to be retained."""
-        if not self.checkpoint_dir.directory(label.step).exists():
-            return label
+    def _merged(self, info: CheckpointInfo) -> CheckpointInfo:
+        """Carry over the score and the pin of a step that is saved again."""
+        if not self.checkpoint_dir.directory(info.step).exists():
+            return info
         try:
-            before = self.checkpoint_dir.manifest(label.step)
+            before = self.checkpoint_dir.manifest(info.step)
         except Damaged as damage:
-            set_aside(self.checkpoint_dir, label.step, damage, self.emit)
-            return label
-        scored = before if label.score is None else label
+            set_aside(self.checkpoint_dir, info.step, damage, self.emit)
+            return info
+        scored = before if info.score is None else info
         claims = {"score": scored.score, "objective": scored.objective}
-        return label.model_copy(update=claims | {"pinned": label.pinned or before.pinned})
+        return info.model_copy(update=claims | {"pinned": info.pinned or before.pinned})
 
     def _reusable(self) -> dict[str, tuple[Path, StoredFile]]:
-        """By fingerprint, the files of the last checkpoint and of the last with a whole state."""
-        newest = self.checkpoint_dir.newest_labels()
+        """Index by fingerprint the files of the last checkpoint, and of the last whole state."""
+        newest = self.checkpoint_dir.newest_infos()
         last = next(newest, None)
         whole = last if last and last.resumable else next((n for n in newest if n.resumable), None)
         return {
             stored.fingerprint: (self.checkpoint_dir.directory(step) / name, stored)
-            for step in sorted({label.step for label in (whole, last) if label})
+            for step in sorted({info.step for info in (whole, last) if info})
             for name, stored in self.checkpoint_dir.manifest(step).files.items()
             if stored.fingerprint
         }
@@ -202,26 +221,26 @@ def _region(entry: Entry, of: Slice) -> str:
     return format_region(rows_of(of.region, range(entry.top, entry.top + entry.array.shape[0])))
 
 
-def _sum(receipts: Sequence[Receipt]) -> Receipt:
+def _sum(results: Sequence[WriteResult]) -> WriteResult:
     pieces: dict[str, list[Piece]] = defaultdict(list)
     tensors: dict[str, StoredTensor] = {}
-    for receipt in receipts:
-        tensors |= receipt.tensors
-        for name, tensor in receipt.tensors.items():
+    for result in results:
+        tensors |= result.tensors
+        for name, tensor in result.tensors.items():
             pieces[name] += tensor.pieces
-    return Receipt(
-        written=sum(receipt.written for receipt in receipts),
-        failure=next((receipt.failure for receipt in receipts if receipt.failure), None),
-        files={name: file for receipt in receipts for name, file in receipt.files.items()},
+    return WriteResult(
+        written=sum(result.written for result in results),
+        failure=next((result.failure for result in results if result.failure), None),
+        files={name: file for result in results for name, file in result.files.items()},
         tensors={
             name: t.model_copy(update={"pieces": pieces[name]}) for name, t in tensors.items()
         },
-        tied={name: owner for receipt in receipts for name, owner in receipt.tied.items()},
+        tied={name: owner for result in results for name, owner in result.tied.items()},
     )
 
 
 class _Files:
-    """The tensor files of one checkpoint. One that exists already is hard-linked, not written.
+    """Writes the tensor files of one checkpoint, and hard-links any that exists already.
 
     So every checkpoint directory is complete in itself, and removing one breaks no other.
     """
@@ -277,18 +296,8 @@ def _link(path: Path, earlier: tuple[Path, StoredFile] | None) -> StoredFile | N
     return None
 
 
-def write_synced(path: Path, parts: Iterable[Bytes]) -> StoredFile:
-    digest = hashlib.sha256()
-    with path.open("xb", buffering=2**18) as file:
-        for part in parts:
-            digest.update(part)
-            file.write(part)
-        file.flush()
-        os.fsync(file.fileno())
-        return StoredFile(size=file.tell(), sha256=digest.hexdigest())
-
-
 def set_aside(checkpoint_dir: CheckpointDirectory, step: int, damage: Damaged, emit: Emit) -> None:
+    """Set a damaged checkpoint aside, and log it."""
     aside = checkpoint_dir.set_aside(step)
     emit(
         "checkpoint_damaged",

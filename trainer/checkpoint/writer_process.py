@@ -8,16 +8,19 @@ from typing import Any
 from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.format.arrays import Array
 from trainer.checkpoint.format.encryption import Key
-from trainer.checkpoint.format.manifest import Label
+from trainer.checkpoint.format.manifest import CheckpointInfo, FrozenIndex
 from trainer.checkpoint.format.regions import Slice, format_region, parse_region
-from trainer.checkpoint.writer import Draft, Emit, Receipt, Share, Writer
+from trainer.checkpoint.writer import Emit, SaveRequest, Shard, Writer, WriteResult
 from trainer.errors import RunError
 from trainer.process.children import HelperProcess, serve
 from trainer.schema.checkpoint import CheckpointSpec
 
 
 class WriterProcess:
-    """Call `write` from one thread only, which outlives this: the child dies with that thread."""
+    """Has a child process write what is in a shared staging buffer.
+
+    Call `write` from one thread only, which outlives this: the child dies with that thread.
+    """
 
     def __init__(self, writer: Writer, descriptor: int, offsets: Mapping[str, int]) -> None:
         self._writer = writer
@@ -25,27 +28,28 @@ class WriterProcess:
         self._offsets = offsets
         self._child: HelperProcess | None = None
 
-    def write(self, draft: Draft) -> Receipt:
+    def write(self, request: SaveRequest) -> WriteResult:
         writer = self._writer
         if self._child is None or not self._child.alive:
             self.close()
             self._child = HelperProcess(__name__, [self._descriptor])
-        request = {
-            "shelf": str(writer.checkpoint_dir.path.absolute()),
+        message = {
+            "directory": str(writer.checkpoint_dir.path.absolute()),
             "spec": writer.spec.model_dump(mode="json"),
             "key": writer.key.secret.hex() if writer.key else None,
             "descriptor": self._descriptor,
-            "label": draft.label.model_dump(),
-            "progress": draft.progress,
-            "tied": draft.tied,
-            "share": draft.share and _pack(draft.share),
+            "info": request.info.model_dump(),
+            "progress": request.progress,
+            "tied": request.tied,
+            "frozen": request.frozen and request.frozen.model_dump(),
+            "shard": request.shard and _pack(request.shard),
             "arrays": {
                 name: (array.dtype, array.shape, self._offsets[name], len(array.data))
-                for name, array in draft.arrays.items()
+                for name, array in request.arrays.items()
             },
         }
         try:
-            return Receipt.model_validate(self._child.ask(request, writer.emit))
+            return WriteResult.model_validate(self._child.ask(message, writer.emit))
         except RunError:
             # The cause may be the child's own, such as a limit that it inherited.
             self.close()
@@ -57,42 +61,43 @@ class WriterProcess:
             self._child = None
 
 
-class _Server:
-    """The child's side. It keeps its mapping, and what it knows of the shelf, between saves."""
+class _WriterServer:
+    """The child's side. It keeps its writer and its mapping of the buffer between saves."""
 
     def __init__(self) -> None:
         self._opened: tuple[Writer, memoryview] | None = None
 
-    def __call__(self, request: dict[str, Any], emit: Emit) -> dict[str, Any]:
+    def __call__(self, message: dict[str, Any], emit: Emit) -> dict[str, Any]:
         if self._opened is None:
-            key = Key(bytes.fromhex(request["key"])) if request["key"] else None
-            spec = CheckpointSpec.model_validate(request["spec"])
+            key = Key(bytes.fromhex(message["key"])) if message["key"] else None
+            spec = CheckpointSpec.model_validate(message["spec"])
             self._opened = (
-                Writer(CheckpointDirectory(Path(request["shelf"])), spec, key, emit),
-                memoryview(mmap.mmap(request["descriptor"], 0, access=mmap.ACCESS_READ)),
+                Writer(CheckpointDirectory(Path(message["directory"])), spec, key, emit),
+                memoryview(mmap.mmap(message["descriptor"], 0, access=mmap.ACCESS_READ)),
             )
         writer, memory = self._opened
         arrays = {
             name: Array(dtype, tuple(shape), memory[start : start + length])
-            for name, (dtype, shape, start, length) in request["arrays"].items()
+            for name, (dtype, shape, start, length) in message["arrays"].items()
         }
-        label = Label(**request["label"])
-        share = request["share"] and _unpack(*request["share"])
-        draft = Draft(label, request["progress"], arrays, request["tied"], share)
-        return writer.write(draft).model_dump()
+        info = CheckpointInfo(**message["info"])
+        shard = message["shard"] and _unpack(*message["shard"])
+        frozen = message["frozen"] and FrozenIndex.model_validate(message["frozen"])
+        request = SaveRequest(info, message["progress"], arrays, message["tied"], shard, frozen)
+        return writer.write(request).model_dump()
 
 
-def _pack(share: Share) -> list[Any]:
-    slices = {name: (part.shape, format_region(part.region)) for name, part in share.slices.items()}
-    return [share.token, share.rank, slices]
+def _pack(shard: Shard) -> list[Any]:
+    slices = {name: (part.shape, format_region(part.region)) for name, part in shard.slices.items()}
+    return [shard.token, shard.rank, slices]
 
 
-def _unpack(token: str, rank: int, slices: dict[str, Any]) -> Share:
+def _unpack(token: str, rank: int, slices: dict[str, Any]) -> Shard:
     parts = {
         n: Slice(tuple(shape), parse_region(text, shape)) for n, (shape, text) in slices.items()
     }
-    return Share(token, rank, parts)
+    return Shard(token, rank, parts)
 
 
 if __name__ == "__main__":
-    serve(_Server())
+    serve(_WriterServer())

@@ -1,17 +1,15 @@
 """Keeps a resumed run from comparing new scores with ones of another meaning."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from trainer.checkpoint.format.migration import is_same_score
 from trainer.engine.objective import Objective
 from trainer.schema.callbacks.deciders import TRAIN_LOSS
 from trainer.state import Progress
 
 BEST_WEIGHTS, BEST_CHECKPOINTS = "best weights", "best checkpoints"
 """What goes by an objective, besides the callbacks."""
-
-_ROUNDING = 1e-4
 
 
 def adopt_objectives(
@@ -33,9 +31,7 @@ def adopt_objectives(
     def has_changed(name: str) -> bool:
         if before:
             return before.get(name, now[name]) != now[name]
-        # A checkpoint that records no definitions: the same weights must get the same score.
-        metric = objectives[name].metric.replace(TRAIN_LOSS, "valid/loss")
-        return not _same(progress.best_metrics.get(metric), rescored.get(metric))
+        return not is_same_score(objectives[name].metric, progress.best_metrics, rescored)
 
     changed = list(filter(has_changed, objectives))
     for name in changed:
@@ -50,9 +46,3 @@ def adopt_objectives(
         progress.metrics, progress.metrics_step = {}, None
     progress.objectives = before | now
     return changed
-
-
-def _same(old: float | None, new: float | None) -> bool:
-    if old is None or new is None:
-        return old is new
-    return math.isclose(old, new, rel_tol=_ROUNDING)

@@ -16,7 +16,10 @@ from trainer.state import AVERAGE, BEST, MODEL, OPTIMIZER, Snapshot, TrainState
 
 
 class LearnerState(TrainState):
-    """Where a snapshot has none, a loss scale starts afresh, and an average from its weights."""
+    """A state with the update's own tensors, some of which a resume may switch on or off.
+
+    Where a snapshot has none, a loss scale starts afresh, and an average from its weights.
+    """
 
     def __init__(
         self,
@@ -43,11 +46,12 @@ class LearnerState(TrainState):
 
 
 def trainable_sizes(model: nn.Module) -> dict[str, int]:
+    """Map each trainable parameter's name to its number of values."""
     return {name: p.numel() for name, p in model.named_parameters() if p.requires_grad}
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
-    """For every name of a parameter or buffer, its first. A tied one has several."""
+    """Map every name of a parameter or buffer to its first name. A tied one has several."""
     first: dict[Tensor, str] = {}
     tensors = [
         *model.named_parameters(remove_duplicate=False),
@@ -57,7 +61,7 @@ def first_names(model: nn.Module) -> dict[str, str]:
 
 
 class Learner:
-    """Takes a model over: its trainable parameters become views of one flat vector.
+    """Holds a model's weights and optimizer state. Trainable parameters view one flat vector.
 
     So the update is one kernel and the gradient one bucket, however many layers there are.
     """
@@ -97,23 +101,43 @@ class Learner:
         self.delivered = self.average if self.ema.delivered else self.current
         """What is evaluated, and becomes the best weights and the result."""
         self.best = _copy_keeping_ties(self.current, shared=self.constants.values())
-        self.state = LearnerState(self._state_tensors(), self.update_state, self.average)
+        self.frozen_names = [
+            name
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if not parameter.requires_grad and name in self.current
+        ]
+        self.frozen = {name: self.current[name] for name in self.frozen_names}
+        """Parameters that never change. `current`, `average` and `best` share them, in the type
+        that the model gave them, and they are no part of the state."""
+        self.copy_prefixes = (BEST, AVERAGE) if self.average else (BEST,)
+        """Those, besides `model/`, under which the state has a copy of the weights."""
+        average = self._without_frozen(self.average)
+        self.state = LearnerState(self._state_tensors(), self.update_state, average)
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds: the state, and the frozen tensors under every prefix."""
+        prefixes = (MODEL, *self.copy_prefixes)
+        frozen = {p + name: tensor for p in prefixes for name, tensor in self.frozen.items()}
+        weights = {MODEL + name: tensor for name, tensor in self.current.items()}
+        return {**weights, **self.state.tensors, **frozen}
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """View a flat vector as the trainable parameters."""
         return by_name(flat, self.optimizer.shapes)
 
     def keep_as_best(self) -> None:
-        for name, tensor in self.best.items():
+        """Copy the delivered weights to `best`."""
+        for name, tensor in self._without_frozen(self.best).items():
             tensor.copy_(self.delivered[name])
 
     def scaling(self) -> dict[str, float]:
-        """What the log says of the loss scale now, if there is one."""
+        """The log's fields for the present loss scale, if there is one."""
         if not self.scaler:
             return {}
         return scaling_row(*map(float, self.scaler.logged(self.update_state.scaling)))
 
     def forward_with(self, tensors: Mapping[str, Tensor]) -> Forward:
-        """The model in evaluation mode, on `current`, `average` or `best`."""
+        """Make a function that runs the model in evaluation mode on the given weights."""
         on_device = {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
         def forward(*args: Tensor, **kwargs: Tensor) -> Outputs:
@@ -135,10 +159,13 @@ class Learner:
         at = {_place(self.current[name]): average for name, average in averages.items()}
         return {name: at.get(_place(tensor), tensor) for name, tensor in self.current.items()}
 
+    def _without_frozen(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in tensors.items() if name not in self.frozen}
+
     def _state_tensors(self) -> dict[str, Tensor]:
         sections: Sequence[tuple[str, Mapping[str, Tensor]]] = [
-            (MODEL, self.current),
-            (BEST, self.best),
+            (MODEL, self._without_frozen(self.current)),
+            (BEST, self._without_frozen(self.best)),
             (OPTIMIZER, self.optimizer.name_slots(self.slots)),
         ]
         return {prefix + name: t for prefix, tensors in sections for name, t in tensors.items()}
@@ -147,7 +174,7 @@ class Learner:
 def _copy_keeping_ties(
     tensors: Mapping[str, Tensor], shared: Iterable[Tensor]
 ) -> dict[str, Tensor]:
-    """Copies in host memory. The `shared` tensors never change, and so need none."""
+    """Copy tensors to host memory, except the `shared` ones, which never change."""
     copies = {_place(tensor): tensor for tensor in shared}
     for tensor in tensors.values():
         if _place(tensor) not in copies:

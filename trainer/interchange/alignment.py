@@ -8,6 +8,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Axis:
+    """How one dimension of a source's tensor maps to the new model's."""
+
     dimension: int
     old_size: int
     places: list[int | None]
@@ -16,6 +18,8 @@ class Axis:
 
 @dataclass
 class Alignment:
+    """The dimensions to rearrange in a warm start, and what could not be matched."""
+
     axes: dict[str, list[Axis]] = field(default_factory=dict)
     """By the name of a tensor."""
     mismatches: list[str] = field(default_factory=list)
@@ -34,7 +38,7 @@ class Alignment:
         return name in self.axes and list(tensor.shape) == shape
 
     def rearranged(self, name: str, tensor: Tensor, initial: Tensor) -> Tensor:
-        """`initial`, with each entry that the source has in place of its own."""
+        """Copy `initial`, and put in each entry that the source's `tensor` has."""
         old, new = ([torch.arange(size) for size in each.shape] for each in (tensor, initial))
         for axis in self.axes[name]:
             shared = [(at, place) for at, place in enumerate(axis.places) if place is not None]

@@ -29,6 +29,8 @@ _FORMATS = "a run, a checkpoint directory, a safetensors file or a MindSpore .ck
 
 
 class Kind(Enum):
+    """What a path of stored weights holds."""
+
     RUN = "run"
     CHECKPOINT = "checkpoint"
     SAFETENSORS = "safetensors"
@@ -38,6 +40,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class WeightSource:
+    """Verified weights, with what is known of where they came from."""
+
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     description: str
@@ -49,7 +53,7 @@ class WeightSource:
 
 
 def kind_of(path: Path) -> Kind:
-    """What `path` holds. Anything else is refused, with the reason."""
+    """Tell what `path` holds from its content. Anything unknown is refused, with the reason."""
     with reading(path):
         if path.is_dir():
             return _directory_kind(path)
@@ -75,7 +79,7 @@ def kind_of(path: Path) -> Kind:
 
 
 def stored_weights(weights: str | int | None) -> Which:
-    """`weights=`, where an ONNX file will not do."""
+    """Narrow `weights=` to a run's own weights, and refuse an ONNX file."""
     match weights:
         case "last" | "best" | int() | None:
             return weights

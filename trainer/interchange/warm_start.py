@@ -60,11 +60,11 @@ class Report:
         ]
 
     def fields(self) -> dict[str, Any]:
-        """Plain JSON, with every name."""
+        """The report as plain JSON, with every name."""
         return {**vars(self), "other_shape": list(self.other_shape)}
 
     def differences(self) -> dict[str, str]:
-        """By kind, a sentence on what keeps the source from matching the model."""
+        """Say, by kind, what keeps the source from matching the model."""
         sentences = {
             "missing": f"Nothing from {self.source} is there for {_listed(self.missing)}.",
             "unexpected": f"The model has no place for {_listed(self.unexpected)}.",
@@ -77,6 +77,7 @@ class Report:
 
 
 def key_file_of(spec: InitFromSpec, default_key_file: str | None) -> KeyFile:
+    """Choose the key of a warm start's source: its own, or else the run's."""
     if spec.key_file is None and default_key_file is not None:
         return KeyFile(default_key_file)
     return KeyFile(spec.key_file, f"{_KEY}.key_file")
@@ -138,7 +139,7 @@ def _refuse_unplaced(alignment: Alignment, loaded: Mapping[str, Tensor]) -> None
 
 
 def _apply_rules(source: WeightSource, spec: InitFromSpec) -> dict[str, str]:
-    """For each name after the rules, the name in the file."""
+    """Filter and rename the source's tensors. Maps each new name to that in the file."""
     problems = Problems()
 
     def unmatched(rule: str, text: str, names: Iterable[str]) -> None:
@@ -184,7 +185,7 @@ def _apply_rules(source: WeightSource, spec: InitFromSpec) -> dict[str, str]:
 def _compare(
     source: WeightSource, names: Mapping[str, str], targets: Mapping[str, Tensor]
 ) -> tuple[Report, dict[str, Tensor]]:
-    """The report, and the source's tensors under their new `names`."""
+    """Compare the source with the model. Returns the report, and the tensors by new name."""
     offered = {
         new: source.tensors[old]
         for new, old in names.items()
@@ -214,7 +215,7 @@ def _compare(
 
 
 def _kind(tensor: Tensor) -> tuple[bool, bool, bool]:
-    """Floats convert to floats and integers to integers; quantized weights would turn to noise."""
+    """Classify a type. Only like kinds convert, as quantized weights would turn to noise."""
     return tensor.is_floating_point(), tensor.is_complex(), tensor.dtype is torch.bool
 
 

@@ -1,4 +1,4 @@
-"""Which of its holders stores each slice, and which ranks keep copies of it."""
+"""Finds the ranks that hold equal slices, and divides the storing of those among them."""
 
 import math
 from collections import defaultdict
@@ -12,9 +12,10 @@ Holders = tuple[int, ...]
 
 
 def tensor_groups(layout: Layout) -> dict[Holders, list[str]]:
-    """For each set of ranks that hold equal slices, the tensors that those slices are of.
+    """Map each set of ranks that hold equal slices to the tensors that the slices are of.
 
-    A lot is what is compared, copied and stored as one. Every rank finds them in the same order.
+    Such a tensor group is compared, copied and stored as one. Every rank finds them in the same
+    order.
     """
     found: dict[Holders, list[str]] = defaultdict(list)
     for name, placement in sorted(layout.placements.items()):
@@ -26,26 +27,26 @@ def tensor_groups(layout: Layout) -> dict[Holders, list[str]]:
 def divide(
     tensors: Mapping[str, tuple[int, int]], ranks: Sequence[int]
 ) -> dict[int, dict[str, range]]:
-    """The rows that each rank takes of `tensors`, which gives each one's rows and bytes.
+    """Assign rows of `tensors`, which gives each one's rows and bytes, evenly to `ranks`.
 
-    They are laid end to end and cut into equal stretches. So no rank is off its share by more
-    than a row, and there are fewer new pieces than ranks.
+    They are laid end to end and cut into equal stretches. So no rank is off its part by more than a
+    row, and there are fewer new pieces than ranks.
     """
     total = max(sum(size for _, size in tensors.values()), 1)
-    shares: dict[int, dict[str, range]] = {rank: {} for rank in ranks}
+    parts: dict[int, dict[str, range]] = {rank: {} for rank in ranks}
     position = 0
     for name, (rows, size) in tensors.items():
         row, start = size // max(rows, 1), 0
         if not size:
-            shares[ranks[0]][name] = range(rows)
+            parts[ranks[0]][name] = range(rows)
         while size and start < rows:
             index = (position + start * row) * len(ranks) // total
             edge = -(-(index + 1) * total // len(ranks))
             stop = min(-(-(edge - position) // row), rows)
-            shares[ranks[index]][name] = range(start, stop)
+            parts[ranks[index]][name] = range(start, stop)
             start = stop
         position += size
-    return shares
+    return parts
 
 
 @cache

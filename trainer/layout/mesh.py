@@ -19,6 +19,8 @@ class Coordinates(NamedTuple):
 
 @dataclass(frozen=True)
 class Mesh:
+    """The degree of each kind of parallelism, as a grid of ranks."""
+
     pipeline: int = 1
     replicas: int = 1
     shard: int = 1
@@ -34,7 +36,7 @@ class Mesh:
 
     @property
     def batch_parts(self) -> int:
-        """Ranks that differ only in pipeline and tensor see the same examples."""
+        """How many parts a batch has. Ranks that differ only in pipeline and tensor share one."""
         return self.replicas * self.shard
 
     def degree(self, axis: Axis) -> int:
@@ -47,6 +49,7 @@ class Mesh:
         return Coordinates(*divmod(rank, self.replicas), shard, tensor)
 
     def batch_part(self, rank: int) -> int:
+        """The part of each batch that `rank` sees."""
         return rank // self.tensor % self.batch_parts
 
     def groups(self, *axes: Axis) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Where a model comes apart."""
+"""Where tensor parallelism and a pipeline may divide a model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -24,6 +24,8 @@ class Cut:
 
 @dataclass(frozen=True)
 class Placement:
+    """How one tensor is divided among the ranks."""
+
     shape: tuple[int, ...]
     """Of the whole tensor."""
     cuts: tuple[Cut, ...] = ()
@@ -32,7 +34,7 @@ class Placement:
     """The pipeline stages that hold it; None for all."""
 
     def region(self, mesh: Mesh, rank: int) -> Region | None:
-        """None if the rank's stage does not hold the tensor. A region may be empty."""
+        """The part that `rank` holds, which may be empty. None if its stage lacks the tensor."""
         place = mesh.coordinates(rank)
         if self.stages is not None and place.pipeline not in self.stages:
             return None
@@ -43,7 +45,7 @@ class Placement:
         return tuple(region)
 
     def holders(self, mesh: Mesh) -> dict[Region, list[int]]:
-        """Each distinct slice that is not empty, with the ranks that hold it."""
+        """Map each distinct slice that is not empty to the ranks that hold it."""
         cutting = {cut.axis for cut in self.cuts}
         stages = range(mesh.pipeline) if self.stages is None else self.stages
         per_stage = mesh.size // mesh.pipeline
@@ -59,7 +61,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Layout:
-    """A whole `TrainState` over a mesh."""
+    """The placement of every tensor that a checkpoint holds."""
 
     mesh: Mesh
     placements: Mapping[str, Placement]
@@ -72,7 +74,7 @@ def shape_of(region: Region) -> tuple[int, ...]:
 
 @cache
 def _groups(mesh: Mesh, axes: tuple[Axis, ...]) -> list[list[int]]:
-    """Within the first stage."""
+    """Group the ranks of the first stage that differ only along `axes`."""
     return replace(mesh, pipeline=1).groups(*axes)
 
 

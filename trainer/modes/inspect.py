@@ -98,7 +98,7 @@ def _verify_step(checkpoint_dir: CheckpointDirectory, step: int, key_file: KeyFi
 def _verify(directory: Path, manifest: Manifest, key_file: KeyFile) -> str:
     if manifest.key_id and key_file.path is None:
         for name, stored in manifest.files.items():
-            verify_file(directory / name, stored)
+            verify_file(manifest.path_of(directory, name), stored)
         return "the hashes match (not decrypted: there is no checkpoint.key_file)"
     Reader(directory, manifest, optional_key(key_file.path) if manifest.key_id else None).verify()
     return "the hashes match"

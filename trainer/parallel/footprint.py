@@ -28,6 +28,8 @@ _FLOAT_BYTES = 4
 
 @dataclass(frozen=True)
 class Footprint:
+    """The bytes that one rank needs to train and to predict."""
+
     train: Bytes
     predict: Bytes
 
@@ -41,7 +43,10 @@ def footprints(
     activations: float,
     passes: int,
 ) -> list[Footprint]:
-    """For each rank. `units` are gathered on their own. `activations` are the values of a pass."""
+    """Estimate each rank's memory.
+
+    `units` are the modules that are gathered on their own, and `activations` the values of a pass.
+    """
     mesh = layout.mesh
     distinct = {tensor: name for name, tensor in reversed(list(state.items()))}
 
@@ -53,6 +58,7 @@ def footprints(
 
     parameters = {MODEL + name: parameter for name, parameter in model.named_parameters()}
     gradients = tally(name for name, parameter in parameters.items() if parameter.requires_grad)
+    frozen = tally(name for name, parameter in parameters.items() if not parameter.requires_grad)
     stored = {
         "weights": under(MODEL),
         "gradients": gradients,
@@ -91,8 +97,9 @@ def footprints(
         # With their gradients. A pipeline's earlier stages have more passes under way.
         working = 2 * (at_once if spec.parallel.shard_weights else whole_stage)
         under_way = min(passes, mesh.pipeline - stage) / mesh.pipeline
+        changing = sum(own.values()) - own["gradients"] - _bytes(frozen, mesh, rank)
         train = own | {
-            "copies": _copies(spec, mesh, sum(own.values()) - own["gradients"]),
+            "copies": _copies(spec, mesh, changing),
             "working": working + _UPDATE_TEMPORARIES * updated,
             "activations": int(activations * under_way) * _FLOAT_BYTES,
         }
@@ -103,13 +110,13 @@ def footprints(
 
 
 def _copies(spec: RunSpec, mesh: Mesh, state: int) -> int:
-    """Of the state: for recovery, or else for a save in the background."""
+    """The bytes of the state's copies: for recovery, or else for a save in the background."""
     if mesh.size == 1 or not spec.fault_tolerance.repair:
         return 0 if spec.checkpoint.background == "none" else state // mesh.replicas
     one_host = spec.parallel.nodes > 1 and mesh.size // mesh.pipeline <= spec.parallel.workers
-    guards = mesh.splits_model and (mesh.replicas == 1 or one_host)
+    backs_up = mesh.splits_model and (mesh.replicas == 1 or one_host)
     # Its own snapshot; a neighbour's, and that one's successor as it arrives.
-    return state * (3 if guards else 1)
+    return state * (3 if backs_up else 1)
 
 
 def _bytes(tensors: _Tally, mesh: Mesh, rank: int) -> int:

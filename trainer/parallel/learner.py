@@ -20,7 +20,7 @@ from trainer.state import Progress
 
 
 class ShardedLearner(Learner):
-    """Its `model` is only a holder of the slices. `network` is what computes."""
+    """A learner of one rank's slices. `model` only holds them, and `network` computes."""
 
     def __init__(
         self, spec: RunSpec, partition: Partition, rank: int, device: torch.device
@@ -35,7 +35,7 @@ class ShardedLearner(Learner):
         super().__init__(
             holder, build_optimizer(spec.optimizer, holder), device, scaler_for(spec), spec.ema
         )
-        for tensors in (self.current, self.average, self.best, self.buffers):
+        for tensors in (self.current, self.average, self.best, self.buffers, self.frozen):
             for name in tensors.keys() - shapes.keys():
                 del tensors[name]
         self.state.tensors = {
@@ -49,22 +49,23 @@ class ShardedLearner(Learner):
         self.rebuild_network()
 
     def rebuild_network(self) -> None:
-        """After an error in a pass, which leaves the engines in its middle."""
+        """Build the network anew, as an error in a pass leaves torch's engines halfway."""
         self.network = Network(self.partition, self.relay, self.device, self._shard_weights)
 
     @torch.no_grad()
-    def initialize(self) -> None:
+    def initialize(self, with_frozen: bool = True) -> None:
         """Make the state that of step 0: the same values as on one worker."""
         structure = self.partition.structure
         initial = structure.meta_model.initial
         buffers = dict(initial.model.named_buffers())
-        for name in dict.fromkeys(structure.first_names[name] for name in self.current):
+        names = self.current if with_frozen else self._without_frozen(self.current)
+        for name in dict.fromkeys(structure.first_names[name] for name in names):
             whole = buffers[name] if name in buffers else initial.value(name)
             region = self.partition.placements[name].region(self.relay.mesh, self.relay.rank)
             for source, target in paired(whole, self.current[name], region or ()):
                 target.copy_(source)
         for copies in (self.best, self.average):
-            for name, tensor in copies.items():
+            for name, tensor in self._without_frozen(copies).items():
                 tensor.copy_(self.current[name])
         for slot in self.slots:
             slot.zero_()
@@ -73,7 +74,7 @@ class ShardedLearner(Learner):
         self.state.progress = Progress()
 
     def forward_with(self, tensors: Mapping[str, Tensor]) -> Forward:
-        """Each call is collective. Ranks that share a part of the batch give the same inputs."""
+        """Make a collective forward function. Ranks of one batch part give the same inputs."""
         on_device = {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
         def forward(*args: Tensor, **kwargs: Tensor) -> Outputs:
@@ -83,13 +84,13 @@ class ShardedLearner(Learner):
         return forward
 
     def whole(self, name: str) -> Tensor:
-        """Collective: a tensor of the state, put together on every rank."""
+        """Gather a tensor of the state on every rank, as a collective."""
         plain = plain_name(name)
-        local = self.state.tensors.get(name)
+        local = self.stored_tensors().get(name)
         return self.state.tensors[name] if plain is None else self.gathered(plain, local)
 
     def gathered(self, name: str, local: Tensor | None) -> Tensor:
-        """Collective: put together a tensor that is laid out as the model's `name` is."""
+        """Gather a tensor that is sharded as the model's `name` is, as a collective."""
         relay, placement = self.relay, self.partition.placements[name]
         dtype = self._dtypes[name]
         whole = torch.empty(placement.shape, dtype=dtype, device=self.device)

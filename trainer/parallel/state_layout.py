@@ -15,7 +15,7 @@ from trainer.state import OPTIMIZER
 
 
 def whole_state(spec: RunSpec, model: nn.Module) -> dict[str, Tensor]:
-    """The tensors of a one-worker run's state, on the meta device. Tied names have one tensor."""
+    """Build all that a checkpoint holds, on the meta device. Tied names have one tensor."""
     holder = holder_of(model, lambda name: (1,))
     optimizer = build_optimizer(spec.optimizer, holder)
     learner = Learner(holder, optimizer, torch.device("cpu"), scaler_for(spec), spec.ema)
@@ -26,14 +26,14 @@ def whole_state(spec: RunSpec, model: nn.Module) -> dict[str, Tensor]:
             tensor.data_ptr(),
             tensor.new_empty(shapes.get(plain_name(name) or "", ()), device="meta"),
         )
-        for name, tensor in learner.state.tensors.items()
+        for name, tensor in learner.stored_tensors().items()
     }
 
 
 def layout_of(
     mesh: Mesh, placements: Mapping[str, Placement], state: Mapping[str, Tensor]
 ) -> Layout:
-    """`placements` are by the model's names. What they leave out is whole on every rank."""
+    """Place a state's tensors as the model's `placements` say. The rest is whole on every rank."""
     return Layout(
         mesh,
         {
@@ -44,14 +44,14 @@ def layout_of(
 
 
 def plain_name(name: str) -> str | None:
-    """The model's tensor that one of the state is laid out as. None for the guard's scalars."""
+    """The model's tensor that a tensor of the state is laid out as. None for the guard's."""
     if name.startswith("guard/"):
         return None
     return name.split("/", 2 if name.startswith(OPTIMIZER) else 1)[-1]
 
 
 def holder_of(model: nn.Module, shape: Callable[[str], tuple[int, ...]]) -> nn.Module:
-    """Zeros under the model's names, in its order, tied and frozen as its own tensors are."""
+    """Build a module of zeros with the model's names, order, ties and frozen parameters."""
     holder, made = nn.Module(), dict[Tensor, Tensor]()
     for name, tensor in model.state_dict(keep_vars=True).items():
         *path, last = name.split(".")

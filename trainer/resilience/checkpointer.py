@@ -1,21 +1,26 @@
-"""A worker's access to the checkpoints, which keeps broken weights out of them."""
+"""Saves and loads a worker's checkpoints, and keeps broken weights out of them."""
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 
+from trainer.checkpoint.format.damage import Damaged
+from trainer.checkpoint.format.weights_file import WholeWeights
+from trainer.checkpoint.frozen import Fetch, FrozenFiles
 from trainer.checkpoint.result import discard_result, result_path
 from trainer.checkpoint.saver import Saver
-from trainer.checkpoint.sharded import Team, restore_into
+from trainer.checkpoint.sharded import ShardGroup, read_into, restore_into, with_whole_weights
 from trainer.checkpoint.store import CheckpointStore
 from trainer.distributed.collectives import announce, poll
 from trainer.distributed.group import Group
 from trainer.engine.objective import Objective
 from trainer.errors import RunError
 from trainer.process.heartbeat import Heartbeat
-from trainer.state import MODEL, Snapshot, TrainState
+from trainer.resilience.frozen import FrozenTensors
+from trainer.state import AVERAGE, BEST, MODEL, Snapshot, TrainState
 
 _DIVERGED_FACTOR = 100
 """Times the loss at the start."""
@@ -24,18 +29,26 @@ _REQUIRED_SAVE_PAUSES = (0.1, 1.0)
 
 
 class Checkpointer:
-    """It outlives groups. The leader alone has one, unless the model is split: then all ranks do,
-    they make the same calls together, and the leader decides."""
+    """Saves and loads checkpoints, refusing broken weights. It outlives worker groups.
+
+    Rank 0 owns it. Under sharding every rank does: they make the same calls together, and rank 0
+    decides.
+    """
 
     def __init__(
         self,
         store: CheckpointStore,
         objective: Objective,
-        gauge: Callable[[], float],
+        probe_loss: Callable[[], float],
         heartbeat: Heartbeat,
         flush: Callable[[], None],
+        frozen: FrozenTensors,
+        copy_prefixes: Sequence[str],
     ) -> None:
-        """`gauge` gives a loss of the live weights. `flush` returns once the logs are written."""
+        """`probe_loss` scores the live weights, and `flush` returns once the logs are written.
+
+        `copy_prefixes` are those, besides `model/`, under which a checkpoint has the whole model.
+        """
         self.store = store
         self.borrows = False
         """Whether it writes from a verified snapshot's memory, and so needs no copy of its own."""
@@ -45,22 +58,28 @@ class Checkpointer:
         self._flush = flush
         self._saver = Saver(store, objective=objective.definition)
         self._saved = set(store.steps())
-        self._gauge = gauge
+        self._probe_loss = probe_loss
         self._sane_loss = math.inf
         self._start_step: int | None = None
         self._diverging = False
+        self._frozen = frozen
+        self._frozen_files = FrozenFiles(store, frozen.names)
+        self._copy_prefixes = copy_prefixes
 
-    def join(self, team: Team, verifies: bool) -> None:
-        self._saver.team, self._group = team, team.group
+    def join(self, shards: ShardGroup, verifies: bool) -> None:
+        """Save and load together with the other ranks of a new sharded group."""
+        self._saver.shards, self._group = shards, shards.group
         self._saved = set(self.store.steps())  # the last group's death may have ended a save
         self.borrows = verifies and self.store.spec.background == "thread"
 
     def reserve(self, state: TrainState) -> None:
-        """Get ready to save a run that goes on from `state`."""
+        """Get ready to save: note the starting loss, store frozen tensors and allocate."""
         if not any(poll(self._group, self._start_step is None)):
             return
         with self._heartbeat.slowly("evaluating"):
-            loss = self._gauge()
+            loss = self._probe_loss()
+        with self._heartbeat.slowly("saving"):
+            self._store_frozen()  # if it fails, the first save tries again and reports it
         if self._start_step is None:
             self._start_step = state.progress.step
             self._sane_loss = _DIVERGED_FACTOR * max(loss, 1.0)
@@ -72,14 +91,39 @@ class Checkpointer:
             self._saver.wait()
 
     def load(self, state: TrainState) -> Snapshot | None:
+        """Load the newest good checkpoint. A sharded one is read straight into `state`."""
         with self._heartbeat.slowly("loading"):
             self._saver.wait()
-            team = self._saver.team
-            snapshot = (
-                restore_into(state.tensors, self.store, team) if team else self.store.restore()
-            )
+            frozen = {p + n for p in (MODEL, BEST, AVERAGE) for n in self._frozen.names}
+            if shards := self._saver.shards:
+                snapshot = restore_into(state.tensors, self.store, shards, frozen)
+            else:
+                snapshot = self.store.restore(frozen=frozen)
         self._saved = set(self.store.steps())
         return snapshot
+
+    def load_frozen(self, first_weights: Callable[[], Fetch]) -> bool:
+        """Fill the frozen tensors from the newest checkpoint. False if the run has none yet."""
+        self._saver.wait()
+        leads, files = self._group.leads, self._frozen_files
+        if (step := announce(self._group, files.step_to_read() if leads else None)) is None:
+            return False
+        tensors = {MODEL + name: tensor for name, tensor in self._frozen.tensors.items()}
+        read = partial(read_into, tensors, self.store, self._saver.shards, step)
+        if damage := read():
+            try:
+                if leads:
+                    files.repair(step, first_weights)
+                damage = None
+            except (Damaged, OSError) as error:
+                damage = str(error)
+            damage = announce(self._group, damage) or read()
+        if damage:
+            raise RunError(
+                f"The frozen weights of step {step:,} are damaged: {damage}.\nPut a good copy of "
+                f"the file in {self.store.checkpoint_dir.frozen}. No checkpoint was changed."
+            )
+        return True
 
     def deserves_save(self, state: TrainState) -> bool:
         """Whether this step was evaluated, and is one of the `checkpoint.best`."""
@@ -93,6 +137,10 @@ class Checkpointer:
         final: bool = False,
         lent: Snapshot | None = None,
     ) -> None:
+        """Save the state, or a `lent` copy of it, unless it is saved already or has diverged.
+
+        A `required` save is durable on return, or raises `RunError`. A `final` one is never pruned.
+        """
         step = state.progress.step
         if not step or announce(self._group, step in self._saved and not required):
             return
@@ -105,7 +153,15 @@ class Checkpointer:
                 self._flush()
             for pause in (*(_REQUIRED_SAVE_PAUSES if required else ()), None):
                 try:
-                    self._saver.save(snapshot, self._score(state), required, final, bool(lent))
+                    if not self._secure_frozen(step, required):
+                        return
+                    index = self._frozen_files.index
+                    frozen = index.also_under(self._copy_prefixes) if index else None
+                    score = self._score(state)
+                    self._saver.save(snapshot, score, required, final, bool(lent), frozen)
+                    if required:
+                        # The last chance to repair them from memory. It is slow, so it comes last.
+                        self._secure_frozen(step, required, hashed=True)
                     break
                 except RunError:
                     if pause is None:
@@ -119,10 +175,47 @@ class Checkpointer:
         with self._heartbeat.slowly("saving"):
             self._saver.close()
 
+    def _secure_frozen(self, step: int, required: bool, hashed: bool = False) -> bool:
+        """Store the frozen tensors if need be, and report a failure as that of the save."""
+        if (failure := self._store_frozen(hashed)) is None:
+            return True
+        if self._group.leads:
+            failure = self._saver.report_failure(step, failure, required)
+        if required:
+            raise RunError(announce(self._group, failure))
+        return False
+
+    def _store_frozen(self, hashed: bool = False) -> str | None:
+        """Write the frozen tensors unless the disk has them. Returns the reason of a failure."""
+        group, files, failure = self._group, self._frozen_files, None
+        if not self._frozen.names or announce(group, group.leads and files.are_stored(hashed)):
+            return None
+        self._saver.wait()
+        is_new = announce(group, files.index is None)
+
+        def store(weights: WholeWeights) -> None:
+            nonlocal failure
+            try:
+                files.store(weights)
+            except (OSError, RunError, MemoryError) as error:
+                failure = str(error).rstrip(".") or "out of memory"
+
+        if shards := self._saver.shards:
+            with_whole_weights(self._frozen.tensors, shards.layout, group, store)
+        else:
+            store(WholeWeights.of(self._frozen.tensors))
+        # New files have no earlier hash to prove them right.
+        if is_new and not all(poll(group, self._frozen.are_intact())):
+            files.index, failure = None, "the frozen weights have changed in memory"
+        reason: str | None = announce(group, failure)
+        return reason
+
     def _is_fit_to_save(self, snapshot: Snapshot, required: bool) -> bool:
-        """Weights that have blown up would push good checkpoints out, and be resumed from."""
+        """Reject weights that have blown up, which would push good checkpoints out."""
         finite = all(poll(self._group, _are_finite(snapshot.under(MODEL))))
-        loss, sane = announce(self._group, [self._gauge() if finite else math.inf, self._sane_loss])
+        loss, sane = announce(
+            self._group, [self._probe_loss() if finite else math.inf, self._sane_loss]
+        )
         if required and not math.isfinite(loss):
             raise RunError(
                 f"The weights or their loss are non-finite after step {snapshot.step:,}, which was "
@@ -136,7 +229,7 @@ class Checkpointer:
         return not diverging
 
     def _discard_result(self, step: int) -> None:
-        """A run that trains further keeps its old result until it has saved something newer."""
+        """Remove the result of a run that trains further, once it has saved something newer."""
         if result_path(self.store.run):
             self._saver.wait()
             if step in self.store.steps():

@@ -1,4 +1,4 @@
-"""Saying what a fault was."""
+"""Tells kinds of faults apart, and finds the examples behind a bad step."""
 
 import math
 
@@ -14,7 +14,7 @@ from trainer.tasks.base import Task
 from trainer.wording import first_few
 
 _MOST_NAMED = 40
-_GAUGE_EXAMPLES = 7
+_PROBE_EXAMPLES = 7
 
 
 def is_memory_error(error: BaseException) -> bool:
@@ -22,9 +22,9 @@ def is_memory_error(error: BaseException) -> bool:
     return "uncorrectable ECC" in str(error)
 
 
-def middle_loss(learner: Learner, task: Task, source: Source) -> float:
-    """The median loss of a few fixed examples: it shows broken weights, but no broken example."""
-    rows = np.linspace(0, len(source) - 1, min(_GAUGE_EXAMPLES, len(source)), dtype=np.int64)
+def median_loss(learner: Learner, task: Task, source: Source) -> float:
+    """The median loss of a few fixed examples, which shows broken weights but no bad example."""
+    rows = np.linspace(0, len(source) - 1, min(_PROBE_EXAMPLES, len(source)), dtype=np.int64)
     forward = learner.forward_with(learner.current)
     losses, counts, _ = losses_of(forward, task, source, rows, learner.device)
     return float(
@@ -35,7 +35,7 @@ def middle_loss(learner: Learner, task: Task, source: Source) -> float:
 def describe_batch(
     forward: Forward, task: Task, source: Source, batch: Integers, device: torch.device
 ) -> tuple[list[int], str]:
-    """The batch's lines in the data file, and in words those that are most likely at fault."""
+    """List a batch's lines in the data file, and say which are most likely at fault."""
     losses = losses_of(forward, task, source, batch, device).sums
     lines = torch.from_numpy(source.origins[batch])
     text = f"Its examples are on lines {_listed(lines)} of the data."

@@ -1,4 +1,4 @@
-"""Whether a run's weights are still a function of its config alone."""
+"""Tracks whether a run's weights are still a function of its config alone."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,6 @@ from typing import Any
 
 from trainer.engine.compile import ARITHMETIC
 from trainer.schema.base import Role
-from trainer.schema.parallel import DEGREES
 from trainer.schema.redaction import comparable
 from trainer.schema.run import RunSpec
 from trainer.schema.schedule import AnnealingSpec
@@ -17,21 +16,13 @@ _DECIDING = ("callbacks.", "objective.", "eval_every")
 _DECIDED_BY = ("objective.", "eval_every", "callbacks.evaluate_at")
 _PLATEAU = "reduce_lr_on_plateau"
 _RATE_CALLBACKS = (_PLATEAU, "lr_milestones", "lr_function")
-_OFF_UNLESS_NOTED: dict[str, Any] = {
-    "ema.decay": None,
-    "recompute": False,
-    "task.label_smoothing": 0.0,
-    **{f"parallel.{degree}": 1 for degree in DEGREES},
-    **{f"the {name} callback": None for name in _RATE_CALLBACKS},
-}
-"""What checkpoints from before these keys were trained under."""
 _LENGTH = "the run's length"
 _KERNELS = "the version of the compiled kernels"
 _ASKED = "last step"
 
 
 def shaping_keys(spec: RunSpec) -> dict[str, Any]:
-    """The config's part in the bits. It is the same for every group, so it is worked out once."""
+    """Collect the config's keys that affect the bits. They are the same for every group."""
     tree = spec.model_dump(mode="json")
     decides = spec.open_ended or spec.callbacks.monitoring
     # Each as one key, so that turning it on or off is a change too.
@@ -47,12 +38,12 @@ def shaping_keys(spec: RunSpec) -> dict[str, Any]:
 
 
 def machine_keys(machines: Sequence[Mapping[str, str]]) -> dict[str, str]:
-    """The machines' part in the bits, from each rank's description of its own."""
+    """Merge the ranks' descriptions of their machines, which affect the bits too."""
     return {name: " and ".join(sorted({m[name] for m in machines})) for name in machines[0]}
 
 
 def mishaps(failed_to_compile: bool, machines: Sequence[Mapping[str, str]]) -> dict[str, str]:
-    """What keeps even a run's first step from following from its config, by condition."""
+    """Find what keeps even a run's first step from following from its config, by condition."""
     found = {
         name: "differs between the hosts"
         for name in machines[0]
@@ -66,7 +57,7 @@ def mishaps(failed_to_compile: bool, machines: Sequence[Mapping[str, str]]) -> d
 def conditions(
     spec: RunSpec, keys: dict[str, Any], ranks: int, compiled: bool, last_step: int
 ) -> dict[str, Any]:
-    """All that shapes the bits of the next steps."""
+    """Collect all that affects the bits of the next steps."""
     found = keys | {"sink.compile": compiled, _ASKED: last_step}
     if not spec.parallel.reproducible:
         found["the number of workers"] = ranks
@@ -84,9 +75,7 @@ def adopt(
     mishaps: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Put the state under new conditions. Returns why that makes it inexact, if it does."""
-    before, now = comparable(_OFF_UNLESS_NOTED | progress.conditions), comparable(now)
-    if before.get("sink.compile") and before.get("device") == "cpu":
-        before.setdefault(_KERNELS, 1)
+    before, now = comparable(progress.conditions), comparable(now)
     # A key that only one side has came with a type or a release, and is no change of its own.
     changed = [name for name in before if name not in now or before[name] != now[name]]
     reasons = []

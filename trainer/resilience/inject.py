@@ -18,6 +18,8 @@ from trainer.schema.fault_tolerance import FaultKind, InjectionSpec
 
 
 class Injector(Callback):
+    """Causes each configured fault once, just before its step."""
+
     name = "injector"
 
     def __init__(self, entries: Sequence[InjectionSpec], claim: Callable[[int], bool]) -> None:
@@ -27,11 +29,15 @@ class Injector(Callback):
         self._file_size_limits: tuple[int, int] | None = None
         self._poisoned_step: int | None = None
         """Stays until that step is judged, as another fault may end it first."""
+        self._judged_step = 0
 
     def prepare(self, group: Group, operands: Operands) -> None:
         self._group = group
         self._operands = operands
         operands.injected_factor.fill_(1)
+        if any(entry.kind == "nonfinite" for entry in self._entries):
+            # One rank's verdict can end the group before the poisoned rank has reached its own.
+            self.note_verdict(max(step for (step,) in group.share([self._judged_step])))
 
     def next_due(self, step: int) -> int | None:
         return min((e.step - 1 for e in self._entries if e.step - 1 > step), default=None)
@@ -51,10 +57,13 @@ class Injector(Callback):
         self.note_verdict(boundary.step)
 
     def note_verdict(self, step: int) -> None:
+        """Stop spoiling the gradient of a step, once that step has been judged."""
+        self._judged_step = step
         if self._poisoned_step is not None and step >= self._poisoned_step:
             self._poisoned_step = None
 
     def on_event(self, event: str) -> None:
+        """End a full disk once a save has failed on it."""
         if event == "checkpoint_failed" and self._file_size_limits:
             _limit_file_size(self._file_size_limits)
             self._file_size_limits = None

@@ -1,4 +1,4 @@
-"""Who holds each part of the state, and who keeps a copy of it for them."""
+"""Decides which ranks hold each part of the state, and which keep a backup of it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,28 +10,33 @@ from trainer.state import Snapshot
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """Tensors that are equal on all of some ranks. Unless the model is split, one has them all."""
+    """Tensors that are equal on some ranks. Without sharding, one group has the whole state."""
 
     holders: Holders
     names: tuple[str, ...]
-    guardian: int | None = None
+    backup: int | None = None
     """A further rank that keeps its snapshot, if one worker or one host has no replica of it."""
 
     @property
-    def keepers(self) -> Holders:
-        return self.holders if self.guardian is None else (*self.holders, self.guardian)
+    def snapshot_ranks(self) -> Holders:
+        return self.holders if self.backup is None else (*self.holders, self.backup)
 
     def of(self, snapshot: Snapshot) -> Snapshot:
+        """Select this group's tensors from a snapshot."""
         tensors = {name: snapshot.tensors[name] for name in self.names}
         return Snapshot(snapshot.step, tensors, snapshot.progress)
 
 
 def replicated(names: Iterable[str], ranks: int) -> list[TensorGroup]:
+    """Make the one tensor group of a model that every rank holds whole."""
     return [TensorGroup(tuple(range(ranks)), tuple(names))]
 
 
 def sliced(layout: Layout, per_host: int) -> list[TensorGroup]:
-    """Sorted so that handing them to their guardians takes a few rounds, not one for each rank."""
+    """Make the tensor groups of a sharded model, and give a backup to each that needs one.
+
+    They are sorted so that sending them to their backups takes a few rounds, not one for each rank.
+    """
     ranks = layout.mesh.size
     stride = per_host if per_host < ranks else 1
     found = []

@@ -1,4 +1,4 @@
-"""When the state is verified and saved. Nothing is saved that was not verified first."""
+"""Decides when the state is verified and saved."""
 
 from dataclasses import dataclass
 
@@ -13,14 +13,16 @@ from trainer.schema.run import RunSpec
 
 @dataclass
 class SaveCallback(Callback):
+    """Verifies and saves the state when either is due. Nothing is saved before it is verified."""
+
     spec: RunSpec
     timeline: Timeline
     replica: Replica
     group: Group
     checkpointer: Checkpointer | None
-    """Only the leader has one, unless the model is split."""
+    """Only the leader has one, unless the model is sharded."""
 
-    name = "keeper"
+    name = "save"
 
     def next_due(self, step: int) -> int | None:
         intervals = [self.spec.checkpoint.every]

@@ -1,4 +1,4 @@
-"""What a rank of a split model can do for its own state, since no other has all of it."""
+"""What recovery needs from a rank of a sharded model, whose state no other rank has whole."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ Totals = tuple[int, list[float]]
 
 @dataclass(frozen=True)
 class ShardRecovery:
+    """A sharded rank's tensor groups, and the actions that bring its own state up to date."""
+
     tensor_groups: list[TensorGroup]
     shard_checksum: ShardChecksum | None
     step_totals: Callable[[], Totals | None]

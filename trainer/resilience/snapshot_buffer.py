@@ -15,14 +15,14 @@ from trainer.engine.shard_checksum import word_sum
 from trainer.state import Snapshot
 
 _ALIGNMENT = 8
-_PARCEL_BYTES = 4 * 2**20
+_CHUNK_BYTES = 4 * 2**20
 
 Outline = Mapping[str, Any]
 """By name, a tensor's type and shape, or the name that it is tied to. It is plain JSON."""
 
 
 def checksum(snapshot: Snapshot) -> int:
-    """Differs whenever a single bit does."""
+    """A checksum of the tensors and the progress, which any flipped bit changes."""
     return digest([tensor_sums(snapshot), snapshot.progress])
 
 
@@ -31,12 +31,13 @@ def tensor_sums(snapshot: Snapshot) -> list[int]:
 
 
 def digest(value: object) -> int:
-    """Of any JSON value, and small enough for an int64 tensor."""
+    """Hash any JSON value to a number that fits an int64 tensor."""
     text = json.dumps(value, sort_keys=True)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
 
 def outline(snapshot: Snapshot) -> Outline:
+    """Describe the tensors of a snapshot, so that a buffer can be made for them."""
     tied = untie(snapshot.tensors)[1]
     return {
         name: tied.get(name) or (str(tensor.dtype).removeprefix("torch."), tensor.shape)
@@ -45,7 +46,7 @@ def outline(snapshot: Snapshot) -> Outline:
 
 
 class SnapshotBuffer:
-    """It lives in host memory, so it outlasts a fault of the device's."""
+    """A snapshot in host memory, where it outlasts a fault of the device."""
 
     def __init__(self, contents: Outline) -> None:
         like = {
@@ -80,24 +81,24 @@ class SnapshotBuffer:
         return Snapshot(progress["step"], self._tensors, progress)
 
     def broadcast(self, group: Group, source: int) -> None:
-        """Every rank's capsule becomes that of `source`. If this fails, the others are garbage."""
+        """Copy the buffer of `source` to every rank. If this fails, theirs hold garbage."""
         self._progress, self._checksum = announce(group, [self._progress, self._checksum], source)
         group.broadcast(self._bytes, source)
 
     @staticmethod
     def send(snapshot: Snapshot, its_checksum: int, group: Group, rank: int) -> None:
-        """A parcel at a time, so that the sender needs no copy of the whole."""
+        """Send a snapshot a chunk at a time, so that the sender needs no copy of the whole."""
         contents = outline(snapshot)
         tell(group, [contents, json.dumps(snapshot.progress), its_checksum], rank)
         distinct = [
             t for name, t in snapshot.tensors.items() if not isinstance(contents[name], str)
         ]
-        for parcel in _parcels(distinct):
+        for chunk in _chunks(distinct):
             pieces = []
-            for tensor in parcel:
+            for tensor in chunk:
                 padding = torch.zeros(_room_for(tensor) - tensor.nbytes, dtype=torch.uint8)
                 pieces += [raw(tensor.cpu().contiguous()), padding]
-            group.send(torch.cat(pieces[:-1]) if len(parcel) > 1 else pieces[0], rank)
+            group.send(torch.cat(pieces[:-1]) if len(chunk) > 1 else pieces[0], rank)
 
     @staticmethod
     def receive(group: Group, rank: int) -> "SnapshotBuffer":
@@ -105,7 +106,7 @@ class SnapshotBuffer:
         buffer = SnapshotBuffer(contents)
         buffer._progress, buffer._checksum = rest
         start = 0
-        for *others, last in _parcels(buffer._distinct.values()):
+        for *others, last in _chunks(buffer._distinct.values()):
             last_start = start + sum(map(_room_for, others))
             group.receive(buffer._bytes[start : last_start + last.nbytes], rank)
             start = last_start + _room_for(last)
@@ -116,14 +117,14 @@ def _room_for(tensor: Tensor) -> int:
     return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
-def _parcels(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Small tensors travel together, as each transfer waits for both ranks."""
-    parcels: list[list[Tensor]] = []
+def _chunks(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group small tensors into one transfer, as each transfer waits for both ranks."""
+    chunks: list[list[Tensor]] = []
     room = 0
     for tensor in filter(Tensor.numel, tensors):
         if tensor.nbytes > room:
-            parcels.append([])
-            room = _PARCEL_BYTES
-        parcels[-1].append(tensor)
+            chunks.append([])
+            room = _CHUNK_BYTES
+        chunks[-1].append(tensor)
         room -= tensor.nbytes
-    return parcels
+    return chunks

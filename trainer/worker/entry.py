@@ -1,4 +1,4 @@
-"""The start of a worker's process."""
+"""The entry point of a worker's process."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from typing import NoReturn
 from trainer.builder.plan import Plan
 from trainer.process.channel import Channel
 from trainer.process.heartbeat import Heartbeat
-from trainer.worker.fault_report import account_of
+from trainer.worker.fault_report import describe_error
 from trainer.worker.link import Link
 from trainer.worker.worker import Worker
 
@@ -26,7 +26,7 @@ def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoRetur
         with heartbeat.slowly("starting"):
             worker = Worker(plan, link, heartbeat, slot, address)
     except Exception as error:
-        link.send("raised", kind="exception", **account_of(error))
+        link.send("raised", kind="exception", **describe_error(error))
         with heartbeat:
             while True:
                 signal.pause()

@@ -1,4 +1,4 @@
-"""What the supervisor is told of a fault."""
+"""Describes a fault for the supervisor."""
 
 import traceback
 from typing import Any
@@ -10,7 +10,8 @@ from trainer.engine.sink import TornStateError
 from trainer.resilience.diagnosis import describe_batch
 
 
-def account_of(error: Exception) -> dict[str, Any]:
+def describe_error(error: Exception) -> dict[str, Any]:
+    """Give the step, the reason and the stack of an exception."""
     cause = error.__cause__ if isinstance(error, TornStateError) and error.__cause__ else error
     return {
         "step": vars(error).get(FAULT_STEP),
@@ -19,8 +20,8 @@ def account_of(error: Exception) -> dict[str, Any]:
     }
 
 
-def blame_examples(assembly: Assembly, step: int) -> dict[str, Any]:
-    """Of a bad step. It is a collective if the model is split."""
+def describe_bad_batch(assembly: Assembly, step: int) -> dict[str, Any]:
+    """Name the examples of a bad step. It is a collective if the model is sharded."""
     plan, learner = assembly.plan, assembly.learner
     batch = batch_of(plan.spec.seed, assembly.timeline, step)
     with assembly.heartbeat.slowly("evaluating"):

@@ -1,4 +1,4 @@
-"""A worker's line to the supervisor: orders in, reports and heartbeats out."""
+"""A worker's connection to the supervisor: orders in, reports and heartbeats out."""
 
 import base64
 import itertools
@@ -21,7 +21,7 @@ HEARTBEAT_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Order:
-    """A place in a group. A newer order ends the group before it."""
+    """A rank in a new worker group, and what to do there. It ends the group before it."""
 
     generation: int
     rank: int
@@ -37,6 +37,8 @@ class Order:
 
 
 class Link:
+    """Receives the supervisor's messages in one thread, and sends heartbeats in another."""
+
     def __init__(self, channel: Channel, heartbeat: Heartbeat) -> None:
         self.stop_requested = False
         self.signal_received: int | None = None
@@ -48,7 +50,7 @@ class Link:
         self._followed: Order | None = None
         self._group: Group | None = None
         self._published: dict[str, bytes] = {}
-        self._mail: dict[str, list[Any]] = {}
+        self._posted: dict[str, list[Any]] = {}
         self._replies: dict[int, Any] = {}
         self._questions = itertools.count()
         self.send = channel.send
@@ -58,6 +60,7 @@ class Link:
             threading.Thread(target=task, name=task.__name__, daemon=True).start()
 
     def next_order(self) -> Order:
+        """Wait for an order that this worker has not followed yet."""
         with self._heartbeat, self._changed:
             self._changed.wait_for(lambda: self._order is not self._followed)
             assert self._order is not None
@@ -72,6 +75,7 @@ class Link:
                 group.interrupt()
 
     def ask(self, question: str, **fields: Any) -> Any:
+        """Send a question to the supervisor, and wait for its answer."""
         number = next(self._questions)
         self.send(question, number=number, **fields)
         with self._heartbeat, self._changed:
@@ -90,17 +94,17 @@ class Link:
             return self._published[key]
 
     def collect(self, order: Order, topic: str) -> list[Any]:
-        """What all the other ranks have posted to the leader."""
+        """Wait for the values that all other ranks post to the leader under `topic`."""
 
         def complete() -> bool:
-            return len(self._mail.get(topic, ())) == order.size - 1
+            return len(self._posted.get(topic, ())) == order.size - 1
 
         with self._changed:
             self._changed.wait_for(lambda: complete() or self._order is not order)
-            whole, letters = complete(), self._mail.pop(topic, [])
+            whole, values = complete(), self._posted.pop(topic, [])
         if not whole:
             raise GroupBrokenError("interrupted")
-        return letters
+        return values
 
     def _listen(self) -> None:
         while (messages := self._channel.receive()) is not None:
@@ -120,7 +124,7 @@ class Link:
             case "published":
                 self._published[message["key"]] = base64.b64decode(message["value"])
             case "mail":
-                self._mail.setdefault(message["topic"], []).append(message["value"])
+                self._posted.setdefault(message["topic"], []).append(message["value"])
             case "reply":
                 self._replies[message["number"]] = message["answer"]
             case "stop":
@@ -144,7 +148,9 @@ class Link:
 
 
 @dataclass(frozen=True)
-class LinkMail:
+class SupervisorRelay:
+    """A `LeaderChannel` whose values pass through the supervisor."""
+
     link: Link
     order: Order
 
@@ -156,7 +162,7 @@ class LinkMail:
 
 
 class LinkStore(Store):
-    """Where one group's ranks find each other. It opens no port, and a new order aborts it."""
+    """The store in which a group's ranks meet. It opens no port, and a new order aborts it."""
 
     def __init__(self, link: Link, order: Order) -> None:
         super().__init__()

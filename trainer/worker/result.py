@@ -1,5 +1,7 @@
-"""What a run delivers when it ends: its last metrics, and its weights."""
+"""Scores and stores what a run delivers when it ends."""
 
+import contextlib
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,14 +10,15 @@ from trainer.checkpoint.result import write_result
 from trainer.checkpoint.sharded import with_whole_weights
 from trainer.checkpoint.writer import Emit
 from trainer.distributed.group import Group
+from trainer.rundir.files import strict_json, write_text
 from trainer.rundir.paths import RunDir
-from trainer.tasks.diagnostics import set_aside
+from trainer.tasks.scoring import DIAGNOSTICS
 
 
 def closing_metrics(
     assembly: Assembly, group: Group, finished: bool, trained: bool
 ) -> dict[str, Any]:
-    """A collective. Those of a finished run carry their diagnostics, for `deliver`."""
+    """Compute the last metrics, as a collective. A finished run's carry its diagnostics."""
     if finished:
         return assembly.score(assembly.result()[0], group, diagnosed=True)
     on_exit = assembly.plan.spec.callbacks.on_request_exit
@@ -29,7 +32,7 @@ def deliver(
 ) -> tuple[dict[str, Any], int]:
     """Store the result and its diagnostics. Returns its plain metrics, and its step.
 
-    The leader calls it, or if the model is split, all ranks.
+    The leader calls it, or under sharding all ranks.
     """
     plan, (weights, step) = assembly.plan, assembly.result()
     write = partial(write_result, run, plan.spec.checkpoint, step=step, emit=emit)
@@ -39,4 +42,18 @@ def deliver(
         else:
             write(weights)
     confidential = plan.spec.checkpoint.key_file is not None
-    return set_aside(metrics, run, step, confidential) if group.leads else metrics, step
+    return _store_diagnostics(metrics, run, step, confidential) if group.leads else metrics, step
+
+
+def _store_diagnostics(
+    metrics: Mapping[str, Any], run: RunDir, step: int, confidential: bool
+) -> dict[str, Any]:
+    """Write the diagnoses among `metrics` to their file, if it can be, and return the rest."""
+    names = [name for name in metrics if name.endswith(f"/{DIAGNOSTICS}")]
+    for name in names if confidential else ():
+        metrics[name].get("residuals", {}).pop("points", None)  # they hold true labels
+    if splits := {name.partition("/")[0]: metrics[name] for name in names if metrics[name]}:
+        with contextlib.suppress(OSError):
+            content = {"format": 1, "step": step, "splits": splits}
+            write_text(run.diagnostics, strict_json(content) + "\n")
+    return {name: value for name, value in metrics.items() if name not in names}

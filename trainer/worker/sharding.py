@@ -1,17 +1,22 @@
-"""What a worker needs for saving and recovery when the model is split."""
+"""What a worker needs for saving and recovery when the model is sharded."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
+from trainer.builder.assembly import Assembly
 from trainer.builder.plan import Plan
 from trainer.checkpoint.format.regions import whole
 from trainer.checkpoint.format.streaming import ReadTarget
-from trainer.checkpoint.sharded import Mail, Team, find_able
+from trainer.checkpoint.frozen import Fetch
+from trainer.checkpoint.sharded import LeaderChannel, ShardGroup, find_storing_ranks
 from trainer.checkpoint.store import CheckpointStore
 from trainer.distributed.collectives import announce, raw
 from trainer.distributed.group import Group
+from trainer.layout.placement import Layout
+from trainer.parallel.state_layout import plain_name
 from trainer.resilience import redundancy
 from trainer.resilience.shard_recovery import ShardRecovery
 from trainer.state import MODEL
@@ -20,11 +25,15 @@ if TYPE_CHECKING:
     from trainer.builder.sharded_assembly import ShardedAssembly
 
 
-def slices_of(assembly: "ShardedAssembly") -> ShardRecovery:
+def shard_recovery_for(assembly: "ShardedAssembly") -> ShardRecovery:
+    """Collect what recovery needs from a sharded learner and its sink."""
     plan, learner, sink = assembly.plan, assembly.learner, assembly.sink(assembly.plan.ranks)
     assert plan.layout is not None
+    frozen = set(learner.frozen_names)
+    changing = {n: p for n, p in plan.layout.placements.items() if plain_name(n) not in frozen}
+    layout = Layout(plan.layout.mesh, changing)
     return ShardRecovery(
-        tensor_groups=redundancy.sliced(plan.layout, plan.spec.parallel.workers),
+        tensor_groups=redundancy.sliced(layout, plan.spec.parallel.workers),
         shard_checksum=sink.shard_checksum,
         step_totals=lambda: sink.totals,
         finish_step=sink.finish_step,
@@ -34,23 +43,36 @@ def slices_of(assembly: "ShardedAssembly") -> ShardRecovery:
 
 
 def _initialize(assembly: "ShardedAssembly", group: Group) -> None:
-    """A collective. Weights that come from a file have been read on the first host alone."""
+    """Give all ranks the state of step 0. Only the first host has read weights from files."""
     plan, learner = assembly.plan, assembly.learner
-    assert plan.partition is not None and plan.layout is not None
-    learner.initialize()
+    assert plan.partition is not None
+    learner.initialize(with_frozen=False)
     model = plan.spec.model
     loaded = model.init_from is not None or model.type == "huggingface"
-    if plan.spec.parallel.nodes == 1 or not announce(group, loaded):
-        return
+    if plan.spec.parallel.nodes > 1 and announce(group, loaded):
+        names = plan.partition.structure.first_names.keys() - set(learner.frozen_names)
+        scatter(assembly, group, names, initial_values(plan))
+
+
+def initial_values(plan: Plan) -> Fetch:
+    """Make the function that gives a whole tensor of step 0, as this process knows it."""
+    assert plan.partition is not None
     structure = plan.partition.structure
     initial = structure.meta_model.initial
-    buffers = dict(initial.model.named_buffers())
-    for name in dict.fromkeys(structure.first_names.values()):
+    buffers = dict(initial.model.named_buffers(remove_duplicate=False))
+    return lambda n: buffers[n] if n in buffers else initial.value(structure.first_names[n])
+
+
+def scatter(assembly: Assembly, group: Group, names: Iterable[str], fetch: Fetch) -> None:
+    """Give each rank its slices of the model's tensors, which the leader alone fetches."""
+    plan, learner = assembly.plan, assembly.learner
+    assert plan.partition is not None and plan.layout is not None
+    for name in sorted({plan.partition.structure.first_names[name] for name in names}):
         if (like := plan.whole_state.get(MODEL + name)) is None or not like.numel():
             continue
         values = torch.empty_like(like, device="cpu")
         if group.leads:
-            values.copy_(buffers[name] if name in buffers else initial.value(name))
+            values.copy_(fetch(name))
         group.broadcast(raw(values), 0)
         region = plan.layout.placements[MODEL + name].region(plan.layout.mesh, group.rank)
         for copies in (learner.current, learner.best, learner.average):
@@ -58,9 +80,13 @@ def _initialize(assembly: "ShardedAssembly", group: Group) -> None:
                 ReadTarget(region, copies[name]).take(whole(values.shape), values)
 
 
-def form_team(plan: Plan, group: Group, store: CheckpointStore, mail: Mail) -> Team:
-    """A collective."""
+def form_shard_group(
+    plan: Plan, group: Group, store: CheckpointStore, channel: LeaderChannel
+) -> ShardGroup:
+    """Find, as a collective, the ranks that will store the checkpoints."""
     assert plan.layout is not None
     if plan.spec.parallel.nodes == 1:
-        return Team(group, plan.layout, mail, range(group.size))
-    return Team(group, plan.layout, mail, find_able(group, plan.layout, store.run, store.key))
+        return ShardGroup(group, plan.layout, channel, range(group.size))
+    return ShardGroup(
+        group, plan.layout, channel, find_storing_ranks(group, plan.layout, store.run, store.key)
+    )

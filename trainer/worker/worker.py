@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from trainer.builder.assembly import Assembly, ReplicatedAssembly
 from trainer.builder.plan import Plan
+from trainer.checkpoint.sharded import ShardGroup
 from trainer.checkpoint.store import CheckpointStore
-from trainer.distributed.collectives import poll
+from trainer.distributed.collectives import announce, poll
 from trainer.distributed.group import Group, GroupBrokenError
 from trainer.distributed.torch_group import TorchGroup
 from trainer.engine.callback import Callback
@@ -20,7 +21,8 @@ from trainer.errors import InputError, RunError
 from trainer.process.heartbeat import Heartbeat
 from trainer.resilience import exactness
 from trainer.resilience.checkpointer import Checkpointer
-from trainer.resilience.diagnosis import is_memory_error, middle_loss
+from trainer.resilience.diagnosis import is_memory_error, median_loss
+from trainer.resilience.frozen import FrozenCheck, FrozenTensors, Loader
 from trainer.resilience.inject import Injector
 from trainer.resilience.replica import CorruptionError, Replica, Trust
 from trainer.resilience.save_callback import SaveCallback
@@ -29,16 +31,19 @@ from trainer.rundir.logs import Row
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import describe_machine, occupy
 from trainer.state import Lap, TrainState
-from trainer.worker.fault_report import account_of, blame_examples
-from trainer.worker.link import Link, LinkMail, LinkStore, Order
+from trainer.worker.fault_report import describe_bad_batch, describe_error
+from trainer.worker.frozen import load_inherited, load_reread, reread_first_weights
+from trainer.worker.link import Link, LinkStore, Order, SupervisorRelay
 from trainer.worker.result import closing_metrics, deliver
-from trainer.worker.sharding import form_team, slices_of
+from trainer.worker.sharding import form_shard_group, shard_recovery_for
 
 if TYPE_CHECKING:
     from trainer.builder.sharded_assembly import ShardedAssembly
 
 
 class Worker:
+    """Joins each group that the supervisor orders, restores its state, and trains or saves."""
+
     def __init__(
         self, plan: Plan, link: Link, heartbeat: Heartbeat, slot: int, address: str
     ) -> None:
@@ -58,12 +63,14 @@ class Worker:
             plan, self._device, heartbeat
         )
         self._replica = Replica(TrainState({}), spec.fault_tolerance.repair)
-        """Empty until the worker has a learner, which for a split model takes a rank."""
+        """Empty until the worker has a learner, which for a sharded model takes a rank."""
+        self._frozen = FrozenTensors({}, (), None, self._emit)
         self._injector = Injector(
             spec.fault_tolerance.inject, lambda index: link.ask("claim", index=index)
         )
         self._shaping_keys = exactness.shaping_keys(spec)
         self._group = Group()
+        self._shards: ShardGroup | None = None
         self._store: LinkStore | None = None
         try:
             if plan.layout is None:
@@ -74,6 +81,7 @@ class Worker:
         link.send("ready")
 
     def serve(self) -> NoReturn:
+        """Follow orders for ever, and report whatever ends each."""
         while True:
             order = self._link.next_order()
             try:
@@ -107,10 +115,19 @@ class Worker:
         spec = spec if self._group.leads else spec.model_copy(update={"mirror": None})
         store = CheckpointStore(self._run, spec, self._emit)
         learner, plan = self._assembly.learner, self._plan
-        gauge = partial(middle_loss, learner, plan.task, plan.dataset.train)
-        return Checkpointer(
-            store, plan.objective, gauge, self._heartbeat, lambda: self._link.ask("flush")
+        probe_loss = partial(median_loss, learner, plan.task, plan.dataset.train)
+        checkpointer = Checkpointer(
+            store,
+            plan.objective,
+            probe_loss,
+            self._heartbeat,
+            lambda: self._link.ask("flush"),
+            self._frozen,
+            learner.copy_prefixes,
         )
+        if self._shards:
+            checkpointer.join(self._shards, self._replica.verifies)
+        return checkpointer
 
     def _emit(self, event: str, /, **fields: Any) -> None:
         self._injector.on_event(event)
@@ -132,9 +149,11 @@ class Worker:
         self._link.send("uncompiled", generation=generation, reason=reason, inherent=inherent)
 
     def _adopt_state(self) -> None:
-        if (state := self._assembly.learner.state) is not self._state:
-            slices = slices_of(self._sharded) if self._sharded else None
-            self._replica = Replica(state, self._replica.verifies, slices)
+        learner, layout = self._assembly.learner, self._plan.layout
+        if (state := learner.state) is not self._state:
+            self._frozen = FrozenTensors(learner.frozen, learner.frozen_names, layout, self._emit)
+            shard_recovery = shard_recovery_for(self._sharded) if self._sharded else None
+            self._replica = Replica(state, self._replica.verifies, shard_recovery)
             if "_checkpointer" in vars(self):
                 self._close_checkpointer()  # it was another rank's
 
@@ -147,9 +166,10 @@ class Worker:
             self._replica.taint()
         if order.goal == "train":
             self._prepare_sink(order.size, order.compiled)
-        group = self._join(order)
+        group, halted = self._join(order), self._replica.trust is Trust.LOST
         with self._heartbeat.slowly("loading"):
             origin = self._replica.converge(group, lambda: self._checkpointer.load(self._state))
+        self._restore_frozen(halted)
         progress = self._state.progress
         self._link.send(
             "joined",
@@ -168,6 +188,21 @@ class Worker:
                 self._checkpointer.save(self._state, required=True)
         self._conclude(order, group, finished)
 
+    def _restore_frozen(self, halted: bool = False) -> bool:
+        """Check every rank's frozen tensors, and fill them if need be. True if any had to be."""
+        if not self._frozen.names:
+            return False
+
+        def load_stored(group: Group) -> bool:
+            first_weights = partial(reread_first_weights, self._plan)
+            found = self._saves and self._checkpointer.load_frozen(first_weights)
+            return bool(announce(group, found))
+
+        others = (partial(load, self._assembly) for load in (load_inherited, load_reread))
+        loaders: list[Loader] = [load_stored, *others]
+        with self._heartbeat.slowly("loading"):
+            return self._frozen.restore(self._group, self._state.progress, loaders, halted)
+
     def _join(self, order: Order) -> Group:
         self._group.close()
         self._group = (
@@ -179,9 +214,10 @@ class Worker:
             self._group.connect(self._store, self._address, self._device)
         if self._plan.layout:
             self._assembly.bind(self._group)
-            mail = LinkMail(self._link, order)
-            team = form_team(self._plan, self._group, self._checkpointer.store, mail)
-            self._checkpointer.join(team, self._replica.verifies)
+            channel = SupervisorRelay(self._link, order)
+            store = self._checkpointer.store
+            self._shards = form_shard_group(self._plan, self._group, store, channel)
+            self._checkpointer.join(self._shards, self._replica.verifies)
         return self._group
 
     def _train(self, order: Order, group: Group) -> bool:
@@ -203,12 +239,13 @@ class Worker:
             link.send("steps", generation=order.generation, rows=rows, lap=lap and vars(lap))
 
         self._injector.prepare(group, self._assembly.sink(order.size).operands)
-        keeper = SaveCallback(
+        saves = SaveCallback(
             spec, timeline, self._replica, group, self._checkpointer if self._saves else None
         )
+        checks = [FrozenCheck(progress.step, self._restore_frozen)] if self._frozen.names else []
         loop = self._assembly.loop(
             group,
-            callbacks=[self._injector, _FirstStep(progress.step), keeper],
+            callbacks=[self._injector, _FirstStep(progress.step), *checks, saves],
             skip=order.skip,
             # A worker on its own has no collective at which a new order would reach it.
             stop_requested=lambda: link.stop_requested or group.interrupted,
@@ -222,17 +259,20 @@ class Worker:
             self._replica.vote(dict(enumerate(error.fingerprints)), self._state.progress.step + 1)
             raise
         except ShardCorruptedError as error:
-            self._replica.accuse(error.ranks, self._state.progress.step + 1)
+            self._replica.raise_if_corrupt(error.ranks, self._state.progress.step + 1)
             raise
 
     def _conclude(self, order: Order, group: Group, finished: bool) -> None:
-        metrics = closing_metrics(self._assembly, group, finished, order.goal == "train")
-        if not self._saves:
-            return
-        self._close_checkpointer()
-        result_step = None
-        if finished:
-            metrics, result_step = deliver(self._assembly, group, self._run, metrics, self._emit)
+        assembly, result_step = self._assembly, None
+        while True:
+            metrics = closing_metrics(assembly, group, finished, order.goal == "train")
+            if self._saves:
+                self._close_checkpointer()
+            if self._saves and finished:
+                metrics, result_step = deliver(assembly, group, self._run, metrics, self._emit)
+            # Checked after they were written, so that no wrong value can slip into the result.
+            if not (finished and self._restore_frozen()):
+                break
         if group.leads:
             self._link.send(
                 "done",
@@ -255,7 +295,7 @@ class Worker:
                 self._injector.note_verdict(error.step)
                 fault["kind"] = error.verdict.name.lower()
                 try:
-                    fault |= blame_examples(self._assembly, error.step)
+                    fault |= describe_bad_batch(self._assembly, error.step)
                 except GroupBrokenError as broken:
                     self._link.send("broken", generation=order.generation, reason=str(broken))
                     return
@@ -268,7 +308,7 @@ class Worker:
         if memory or isinstance(error, TornStateError):
             self._replica.trust = Trust.LOST
         self._save_if_last_holder()
-        self._link.send("raised", kind="memory" if memory else "exception", **account_of(error))
+        self._link.send("raised", kind="memory" if memory else "exception", **describe_error(error))
 
     def _save_if_last_holder(self) -> None:
         whole = self._plan.layout is None and self._replica.trust is Trust.GOOD

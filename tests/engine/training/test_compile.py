@@ -12,6 +12,7 @@ from tests.engine.precision.running import plan_of
 from tests.engine.training.launcher import SMALL, fit, interrupt, weights
 from tests.forked import Forked
 from tests.support import events, summary, train
+from trainer.checkpoint.format.migration import migrate_progress
 from trainer.engine.compile import ARITHMETIC
 from trainer.resilience import exactness
 from trainer.state import Progress
@@ -135,7 +136,8 @@ def test_hosts_of_two_kinds_are_inexact_from_the_first_step():
 def test_a_run_from_before_our_kernels_goes_on_exactly_only_if_it_is_eager(compiles):
     spec = plan_of(*SMALL).spec
     now = exactness.conditions(spec, exactness.shaping_keys(spec), 1, compiles, last_step=9)
-    progress = Progress(step=5, conditions={k: v for k, v in now.items() if "kernels" not in k})
+    stored = {"step": 5, "conditions": {k: v for k, v in now.items() if "kernels" not in k}}
+    progress = Progress(**migrate_progress(stored))
     reason = f"the version of the compiled kernels went from 1 to {ARITHMETIC} after step 5"
     assert exactness.adopt(progress, now, last_step=9) == [reason] * compiles
     assert exactness.adopt(progress, now, last_step=9) == []

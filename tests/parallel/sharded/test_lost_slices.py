@@ -44,7 +44,7 @@ class Ranks:
                 keep_as_best=lambda: None,
                 initialize=lambda group: self._put(group.rank, 0),
             )
-            self.replicas[rank] = Replica(state, verifies=True, slices=slices)
+            self.replicas[rank] = Replica(state, verifies=True, shard_recovery=slices)
 
     def advance(self, step):
         for rank in range(self.size):
@@ -75,7 +75,7 @@ class Ranks:
         for name, tensor in slices_of(whole_state(step), self.layout, rank).items():
             replica.state.tensors[name].copy_(tensor)
         replica.state.progress.step = step
-        replica.slices.shard_checksum.renew()
+        replica.shard_recovery.shard_checksum.renew()
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_replica_comes_first_then_a_snapshot_and_then_the_disk(
 
 @pytest.mark.parametrize("parcel_bytes", [1, 50, 100])
 def test_a_snapshot_arrives_whole_however_it_is_packed(monkeypatch, parcel_bytes):
-    monkeypatch.setattr("trainer.resilience.snapshot_buffer._PARCEL_BYTES", parcel_bytes)
+    monkeypatch.setattr("trainer.resilience.snapshot_buffer._CHUNK_BYTES", parcel_bytes)
     ranks = Ranks(SHARDED)
     ranks.replace(0)
     ranks.converge()

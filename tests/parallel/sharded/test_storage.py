@@ -15,7 +15,7 @@ from trainer.checkpoint.format.tensors import untie
 from trainer.checkpoint.format.weights_file import read_safetensors
 from trainer.checkpoint.reader import Reader, read_checkpoint
 from trainer.checkpoint.result import write_result
-from trainer.checkpoint.sharded import Team, restore_into, with_whole_weights
+from trainer.checkpoint.sharded import ShardGroup, restore_into, with_whole_weights
 from trainer.checkpoint.writer import Writer
 from trainer.errors import InputError, RunError
 from trainer.layout.mesh import Mesh
@@ -32,13 +32,13 @@ def state(step):
 
 
 def team_of(group, mesh, able=None):
-    return Team(group, layout_on(mesh), group, able or range(mesh.size))
+    return ShardGroup(group, layout_on(mesh), group, able or range(mesh.size))
 
 
 def saving(bench, mesh, *steps, able=None, **options):
     def save(group):
         with bench.saver() as saver:
-            saver.team = team = team_of(group, mesh, able)
+            saver.shards = team = team_of(group, mesh, able)
             for step in steps:
                 own = slices_of(whole_state(step), team.layout, group.rank)
                 saver.save(Snapshot(step, own, {"step": step}), **options)
@@ -152,10 +152,10 @@ def test_a_share_that_cannot_be_written_fails_the_whole_save(tmp_path, monkeypat
     save(bench, TWICE_SHARDED, 1)
     before = tree(bench.run.path)
 
-    def full_on_one(writer, draft):
-        if draft.share.rank == 2:
+    def full_on_one(writer, save):
+        if save.shard.rank == 2:
             raise OSError("No space left on device")
-        return write(writer, draft)
+        return write(writer, save)
 
     monkeypatch.setattr(Writer, "write", full_on_one)
     save(bench, TWICE_SHARDED, 2)

@@ -14,6 +14,8 @@ from trainer.checkpoint.format.encryption import Bytes
 
 @dataclass(frozen=True)
 class Array:
+    """A tensor as bytes, which needs no torch."""
+
     dtype: str
     """As safetensors names it: `F32`."""
     shape: tuple[int, ...]
@@ -21,6 +23,7 @@ class Array:
     """Row-major and little-endian."""
 
     def rows(self, start: int, stop: int) -> "Array":
+        """A view of a range of the first dimension."""
         stop = min(stop, self.shape[0])
         row = len(self.data) // self.shape[0]
         return Array(
@@ -33,18 +36,19 @@ Outline = Mapping[str, tuple[str, tuple[int, ...], int]]
 
 
 def encode(arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> list[Bytes]:
-    """The parts of a safetensors file, without copying. Equal input gives equal bytes."""
+    """Encode a safetensors file as parts, without copying. Equal input gives equal bytes."""
     outline = {name: (array.dtype, array.shape, len(array.data)) for name, array in arrays.items()}
     return [encode_header(outline, metadata), *(arrays[name].data for name in in_order(outline))]
 
 
 def in_order(outline: Outline) -> list[str]:
-    """Wide types first, so that every tensor is aligned."""
+    """Sort tensors as a file stores them: wide types first, so that every one is aligned."""
     widths = {name: size // max(math.prod(shape), 1) for name, (_, shape, size) in outline.items()}
     return sorted(outline, key=lambda name: (-widths[name], name))
 
 
 def encode_header(outline: Outline, metadata: Mapping[str, str] | None) -> bytes:
+    """Encode the length and the JSON header of a safetensors file."""
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     start = 0
     for name in in_order(outline):

@@ -1,4 +1,4 @@
-"""Telling damaged files from files that merely cannot be read just now."""
+"""The error for damaged files, which is kept apart from a passing failure to read them."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ class Damaged(RunError):
 
 @contextmanager
 def open_stored(path: Path) -> Iterator[BinaryIO]:
-    """Open a file of a checkpoint. A link could lead anywhere, and a pipe would never end."""
+    """Open a checkpoint's file, refusing a link, which could lead anywhere, or an endless pipe."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):

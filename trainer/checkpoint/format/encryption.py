@@ -33,6 +33,8 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class Key:
+    """A run's secret, from which a key for each purpose is derived."""
+
     secret: bytes = field(repr=False)
 
     def derive(self, purpose: bytes, salt: bytes | None = None) -> bytes:
@@ -44,7 +46,7 @@ class Key:
         return self.derive(b"key id")[:_KEY_ID].hex()
 
     def fingerprint(self, parts: Iterable[Bytes]) -> bytes:
-        """A hash that only the key's holder can compute, so it confirms no outsider's guess."""
+        """Hash `parts` with the key (HMAC), so that an outsider cannot confirm a guess."""
         digest = hmac.new(self.derive(b"fingerprint"), digestmod="sha256")
         for part in parts:
             digest.update(part)
@@ -52,6 +54,7 @@ class Key:
 
 
 def load_key(path: str | Path) -> Key:
+    """Read a key file: 32 raw bytes or 64 hex digits."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(1024)
@@ -79,7 +82,7 @@ def optional_key(path: str | Path | None) -> Key | None:
 
 
 def matching_key(key: Key | None, key_id: str, source: str | Path) -> Key:
-    """`key`, if it is the one that `source` was encrypted with."""
+    """Return `key`, or refuse it if `source` was encrypted with another."""
     if key is None:
         raise refuse(_SUBJECT, f"{source} is encrypted. Name the file that holds its key.")
     if key.id != key_id:
@@ -88,7 +91,7 @@ def matching_key(key: Key | None, key_id: str, source: str | Path) -> Key:
 
 
 def encrypt(parts: Iterable[Bytes], key: Key, salt: bytes | None = None) -> Iterator[bytes]:
-    """The encrypted file, in pieces. A given `salt` must never serve two different contents."""
+    """Encrypt `parts` into the chunks of a file. A `salt` must never serve two contents."""
     salt = salt or os.urandom(_SALT)
     header = _checked(MAGIC + bytes.fromhex(key.id) + salt)
     cipher = AESGCM(key.derive(b"file", salt))
@@ -98,7 +101,7 @@ def encrypt(parts: Iterable[Bytes], key: Key, salt: bytes | None = None) -> Iter
 
 
 def decrypt(file: Readable, key: Key | None, name: str) -> Iterator[bytes]:
-    """The plain content, in pieces. It is whole only if the iteration ends without an error."""
+    """Decrypt a file chunk by chunk. It is whole only if the iteration ends without an error."""
     header = file.read(_HEADER)
     if len(header) < _HEADER or header != _checked(header[:-_CHECK]):
         raise Damaged(f"{name} has a damaged header")
@@ -108,10 +111,10 @@ def decrypt(file: Readable, key: Key | None, name: str) -> Iterator[bytes]:
     cipher = AESGCM(matching_key(key, key_id.hex(), name).derive(b"file", salt))
     index, last = 0, False
     while not last:
-        sealed = file.read(CHUNK + _TAG)
-        last = len(sealed) < CHUNK + _TAG
+        encrypted = file.read(CHUNK + _TAG)
+        last = len(encrypted) < CHUNK + _TAG
         try:
-            yield cipher.decrypt(_nonce(index, last), sealed, header)
+            yield cipher.decrypt(_nonce(index, last), encrypted, header)
         except InvalidTag:
             raise Damaged(f"{name} is changed or cut in its chunk {index}") from None
         index += 1
@@ -126,7 +129,7 @@ def _nonce(index: int, last: bool) -> bytes:
 
 
 def _chunks(parts: Iterable[Bytes]) -> Iterator[bytearray]:
-    """Full chunks, then one that is shorter and may be empty."""
+    """Regroup `parts` into full chunks, and a last one that is shorter and may be empty."""
     chunk = bytearray()
     for part in parts:
         rest = memoryview(part)

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal, Self
 
@@ -18,25 +19,30 @@ from pydantic import (
 )
 
 from trainer.checkpoint.format.damage import Damaged, open_stored
-from trainer.checkpoint.format.regions import parse_region, size_of
+from trainer.checkpoint.format.migration import migrate_manifest
+from trainer.checkpoint.format.regions import format_region, parse_region, size_of, whole
 from trainer.errors import RunError
+from trainer.state import MODEL
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
+"""The newest that is read. A checkpoint without frozen tensors is still written as version 1."""
+FROZEN = "frozen"
+"""The folder, beside the checkpoints, of the frozen tensors' files. Their names start with it."""
 MAX_BYTES = 64 * 2**20
 TENSOR_FILE = re.compile(r"[a-z]{1,32}(-[0-9]{1,9})?\.[0-9a-f]{8}\.safetensors(\.enc)?")
 """The only file names that a manifest may hold, so none can point outside its directory."""
 
 WHOLE = {"kind": "whole"}
 SLICED = {"kind": "sliced"}
-_SEAL = re.compile(rb'\{"sha256": "([0-9a-f]{64})",\n')
+_HASH_LINE = re.compile(rb'\{"sha256": "([0-9a-f]{64})",\n')
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class NewerFormat(RunError):
-    """The checkpoint is sound, but not for this version to read, replace or remove."""
+    """A later release wrote the checkpoint, so this one must not read, replace or remove it."""
 
 
 class _Node(BaseModel):
@@ -45,6 +51,8 @@ class _Node(BaseModel):
 
 
 class StoredFile(_Node):
+    """The size and hashes of one file."""
+
     size: Size
     sha256: Digest
     """Of the bytes on disk, so a checkpoint can be verified without its key."""
@@ -53,6 +61,8 @@ class StoredFile(_Node):
 
 
 class Piece(_Node):
+    """Where a tensor, or a part of one, is stored: a file, and a key in it."""
+
     file: str
     key: str
     region: Annotated[str, Field(max_length=4096)] | None = None
@@ -64,14 +74,16 @@ class Piece(_Node):
 
 
 class StoredTensor(_Node):
+    """The type and shape of a tensor, and its pieces."""
+
     dtype: str
     shape: Annotated[list[Size], Field(max_length=64)]
     pieces: Annotated[list[Piece], Field(min_length=1)]
     """Those without a region are joined along the first dimension."""
 
 
-class Label(_Node):
-    """What a save says of itself."""
+class CheckpointInfo(_Node):
+    """The small part of a manifest that retention goes by."""
 
     step: Size
     time: float
@@ -88,8 +100,33 @@ class Label(_Node):
         return self.contents == "state"
 
 
-class Manifest(Label):
-    version: Literal[1] = 1
+class FrozenIndex(_Node):
+    """The part of a manifest that describes the frozen tensors. Each is stored in one piece."""
+
+    files: dict[str, StoredFile]
+    tensors: dict[str, StoredTensor]
+    tied: dict[str, str]
+
+    def also_under(self, prefixes: Iterable[str]) -> "FrozenIndex":
+        """The same tensors, tied to their names under further prefixes, such as `best/`."""
+        owners = {name: name for name in self.tensors} | self.tied
+        tied = {p + name.removeprefix(MODEL): to for p in prefixes for name, to in owners.items()}
+        return self.model_copy(update={"tied": self.tied | tied})
+
+    def listed(self, sliced: bool) -> dict[str, StoredTensor]:
+        """The tensors as a manifest lists them: a sliced one gives every piece a region."""
+        listed = {}
+        for name, tensor in self.tensors.items():
+            region = format_region(whole(tensor.shape)) if sliced else None
+            pieces = [piece.model_copy(update={"region": region}) for piece in tensor.pieces]
+            listed[name] = tensor.model_copy(update={"pieces": pieces})
+        return listed
+
+
+class Manifest(CheckpointInfo):
+    """All that a checkpoint holds, and where."""
+
+    version: Literal[1, 2] = 1
     layout: dict[str, str] = WHOLE
     key_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
     metadata: dict[str, str | bool | int | float]
@@ -120,33 +157,52 @@ class Manifest(Label):
     def sliced(self) -> bool:
         return self.layout == SLICED
 
+    def is_frozen(self, file: str) -> bool:
+        """Whether a file holds frozen tensors, and so is shared by all of a run's checkpoints."""
+        return self.version >= 2 and file.startswith(f"{FROZEN}-")
+
+    def path_of(self, directory: Path, file: str) -> Path:
+        """Where a file is read. A frozen one is linked into `directory` only where links work."""
+        if self.is_frozen(file) and not os.path.lexists(directory / file):
+            return directory.absolute().parent / FROZEN / file
+        return directory / file
+
+    def frozen_index(self) -> FrozenIndex | None:
+        """The frozen tensors under their `model/` names, or None if none has a shared file."""
+        files = {name: stored for name, stored in self.files.items() if self.is_frozen(name)}
+        tensors = {name: t for name, t in self.tensors.items() if t.pieces[0].file in files}
+        tied = {n: to for n, to in self.tied.items() if to in tensors and n.startswith(MODEL)}
+        return FrozenIndex(files=files, tensors=tensors, tied=tied) if files else None
+
     def owner(self, name: str) -> str:
         """The name that a tensor is stored under."""
         return self.tied.get(name, name)
 
-    def label(self) -> Label:
-        return Label(**{name: getattr(self, name) for name in Label.model_fields})
+    def info(self) -> CheckpointInfo:
+        return CheckpointInfo(**{name: getattr(self, name) for name in CheckpointInfo.model_fields})
 
     def encode(self) -> bytes:
+        """The bytes of `manifest.json`."""
         fields = {"version": self.version} | self.model_dump()
         lines = (f"{json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in fields.items())
-        content = seal(" " + ",\n ".join(lines) + "\n}\n")
+        content = with_hash_line(" " + ",\n ".join(lines) + "\n}\n")
         if len(content) > MAX_BYTES:
             raise RunError(f"The manifest would be larger than {MAX_BYTES >> 20} MiB.")
         return content
 
 
-def seal(members: str) -> bytes:
+def with_hash_line(members: str) -> bytes:
     """Open a JSON object with a line that holds the hash of all that follows."""
     rest = members.encode()
     return b'{"sha256": "%s",\n%s' % (hashlib.sha256(rest).hexdigest().encode(), rest)
 
 
 def parse_manifest(content: bytes, source: str | Path) -> Manifest:
+    """Verify, migrate and validate a manifest. Raises `Damaged` or `NewerFormat`."""
     if len(content) > MAX_BYTES:
         raise Damaged(f"{NAME} is larger than {MAX_BYTES >> 20} MiB")
     # The hash comes first: a flipped bit must not pass for a newer version.
-    first = _SEAL.match(content)
+    first = _HASH_LINE.match(content)
     if not first or hashlib.sha256(content[first.end() :]).hexdigest() != first[1].decode():
         raise Damaged(f"{NAME} does not match its hash")
     try:
@@ -161,7 +217,8 @@ def parse_manifest(content: bytes, source: str | Path) -> Manifest:
             f"{source} has format version {version}, and this train reads up to {VERSION}. "
             "Upgrade train; the checkpoint was left as it is."
         )
-    if fields.get("layout", WHOLE) not in (WHOLE, SLICED):
+    fields = migrate_manifest(fields)
+    if fields["layout"] not in (WHOLE, SLICED):
         raise NewerFormat(
             f"{source} has a layout that this train cannot read. "
             "Upgrade train; the checkpoint was left as it is."

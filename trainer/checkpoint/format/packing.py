@@ -1,4 +1,4 @@
-"""Which tensor goes into which file. The file is the unit that checkpoints can share."""
+"""Decides which tensor goes into which file. The file is the unit that checkpoints can share."""
 
 import re
 from collections import defaultdict
@@ -20,6 +20,8 @@ _UNGROUPED = "state"
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor, or a block of its rows, as an entry of a file."""
+
     tensor: str
     key: str
     """Its name in the file. Without `model/` or `best/`, equal weights make equal files."""
@@ -29,7 +31,7 @@ class Entry:
 
 
 def pack(arrays: Mapping[str, Array], deduplicate: bool) -> dict[str, list[Entry]]:
-    """The entries of each file, by the file's stem. A tensor's blocks come in order."""
+    """Assign tensors to files, by the file's stem. A tensor's blocks come in order."""
     groups: dict[str, list[Entry]] = defaultdict(list)
     for name in sorted(arrays):
         match = _GROUPED.fullmatch(name)

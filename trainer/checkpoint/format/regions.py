@@ -1,4 +1,4 @@
-"""Parts of tensors: how they are named in a manifest, and where two of them meet."""
+"""Regions of tensors: their text in a manifest, and where two of them overlap."""
 
 import itertools
 import math
@@ -15,12 +15,15 @@ _RUN = re.compile(r"([0-9]{1,18}):([0-9]{1,18})")
 
 @dataclass(frozen=True)
 class Slice:
+    """A region of a tensor, with the shape of the whole."""
+
     shape: tuple[int, ...]
     """Of the whole tensor."""
     region: Region
 
 
 def whole(shape: Sequence[int]) -> Region:
+    """The region that covers a whole tensor."""
     return tuple((range(size),) for size in shape)
 
 
@@ -29,7 +32,7 @@ def size_of(region: Region) -> int:
 
 
 def rows_of(region: Region, rows: range) -> Region:
-    """Some of the rows of a region, counted as its holder stores them. A scalar is one row."""
+    """Narrow a region to some rows, counted as its holder stores them. A scalar is one row."""
     if not region:
         return region
     runs = (run[max(rows.start - at, 0) : max(rows.stop - at, 0)] for at, run in _placed(region[0]))
@@ -37,12 +40,13 @@ def rows_of(region: Region, rows: range) -> Region:
 
 
 def overlaps(one: Region, other: Region) -> Iterator[tuple[Index, Index]]:
-    """Each box that lies in both, as an index into a tensor that stores `one`, and into `other`."""
+    """Yield each box in both regions, as indices into a tensor of `one` and one of `other`."""
     for box in itertools.product(*map(_common, one, other)):
         yield tuple(here for here, _ in box), tuple(there for _, there in box)
 
 
 def meet(one: Region, other: Region) -> bool:
+    """Whether two regions overlap."""
     return all(map(_common, one, other))
 
 
@@ -51,7 +55,7 @@ def format_region(region: Region) -> str:
 
 
 def parse_region(text: str, shape: Sequence[int]) -> Region:
-    """Raises `ValueError` unless it is a part of a tensor of this shape."""
+    """Parse a region. Raises `ValueError` unless it lies in a tensor of this shape."""
     dimensions = text.split(",") if text else []
     if len(dimensions) != len(shape):
         raise ValueError("a piece does not have its tensor's dimensions")
@@ -70,7 +74,7 @@ def _parse_runs(text: str, size: int) -> Runs:
 
 
 def _placed(runs: Runs) -> Iterator[tuple[int, range]]:
-    """Each run, after the position at which it is stored."""
+    """Pair each run with the position at which it is stored."""
     return zip(itertools.accumulate(map(len, runs), initial=0), runs, strict=False)
 
 

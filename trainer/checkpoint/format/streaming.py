@@ -23,7 +23,9 @@ _MAX_HEADER_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorMeta:
+    """The type and shape of a tensor."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -35,20 +37,20 @@ class Form:
 @dataclass(frozen=True)
 class SafetensorsHeader:
     raw: bytes
-    forms: dict[str, Form]
+    metas: dict[str, TensorMeta]
     """In the order of their bytes."""
     metadata: dict[str, str]
 
 
 @dataclass(frozen=True)
 class ReadTarget:
-    """Where a region of a tensor is to go."""
+    """A tensor to fill, with the region of the whole that it stands for."""
 
     region: Region
     tensor: Tensor
 
     def take(self, region: Region, values: Tensor) -> None:
-        """Copy in what belongs here of `values`, which are another region of the same tensor."""
+        """Copy in the overlap with `values`, which are another region of the same tensor."""
         for here, there in overlaps(self.region, region):
             self.tensor[here].copy_(values[there])
 
@@ -57,16 +59,19 @@ Routes = Mapping[str, Sequence[tuple[Region, ReadTarget]]]
 """By key in a file: the region that is stored there, with each target that wants of it."""
 
 
-def new_target(name: str, form: Form | None, wanted: Slice) -> ReadTarget:
-    if form is None or form.shape != wanted.shape:
+def new_target(name: str, meta: TensorMeta | None, wanted: Slice) -> ReadTarget:
+    """Allocate a target for a slice, or raise if the stored tensor is absent or differs."""
+    if meta is None or meta.shape != wanted.shape:
         raise RunError(f"The stored weights have no {name} of shape {list(wanted.shape)}.")
     try:
-        return ReadTarget(wanted.region, torch.zeros(shape_of(wanted.region), dtype=form.dtype))
+        return ReadTarget(wanted.region, torch.zeros(shape_of(wanted.region), dtype=meta.dtype))
     except RuntimeError:
         raise RunError(f"There is no room for {name[:100]!r}, as it is stored.") from None
 
 
 class Stream:
+    """Parses a safetensors file from chunks of its bytes: first `header`, then `deliver`."""
+
     def __init__(self, chunks: Iterable[bytes], name: str) -> None:
         self._chunks = iter(chunks)
         self._rest = memoryview(b"")
@@ -81,23 +86,23 @@ class Stream:
         try:
             fields = json.loads(text.decode())
             metadata = dict(fields.pop("__metadata__", None) or {})
-            return SafetensorsHeader(bytes(start + text), _forms(fields), metadata)
+            return SafetensorsHeader(bytes(start + text), _metas(fields), metadata)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._invalid("its header is malformed") from None
 
     def deliver(self, header: SafetensorsHeader, routes: Routes) -> None:
-        """Read to the end."""
-        for key, form in header.forms.items():
-            if not form.nbytes:
+        """Read to the end of the file, and copy each tensor to the targets that `routes` names."""
+        for key, meta in header.metas.items():
+            if not meta.nbytes:
                 continue
-            height = form.shape[0] if form.shape else 1
-            row = form.nbytes // height
+            height = meta.shape[0] if meta.shape else 1
+            row = meta.nbytes // height
             for start in range(0, height, step := max(BLOCK_BYTES // row, 1)):
                 rows = range(start, min(start + step, height))
                 block = self._read(len(rows) * row)
                 for stored, target in routes.get(key, ()):
                     region = rows_of(stored, rows)
-                    values = torch.frombuffer(block, dtype=form.dtype)
+                    values = torch.frombuffer(block, dtype=meta.dtype)
                     target.take(region, values.view(shape_of(region)))
         if self._rest or any(self._chunks):
             raise self._invalid("it goes on after its last tensor")
@@ -118,13 +123,13 @@ class Stream:
         return Damaged(f"{self._name} is not a valid safetensors file ({reason})")
 
 
-def _forms(fields: dict[str, Any]) -> dict[str, Form]:
-    forms, position = {}, 0
+def _metas(fields: dict[str, Any]) -> dict[str, TensorMeta]:
+    metas, position = {}, 0
     for key, field in sorted(fields.items(), key=lambda item: item[1]["data_offsets"]):
         if not all(type(size) is int and 0 <= size < 2**63 for size in field["shape"]):
             raise ValueError(key)
-        forms[key] = form = Form(DTYPES[field["dtype"]], tuple(field["shape"]))
-        if field["data_offsets"] != [position, position + form.nbytes]:
+        metas[key] = meta = TensorMeta(DTYPES[field["dtype"]], tuple(field["shape"]))
+        if field["data_offsets"] != [position, position + meta.nbytes]:
             raise ValueError(key)
-        position += form.nbytes
-    return forms
+        position += meta.nbytes
+    return metas

@@ -1,4 +1,4 @@
-"""Between torch's tensors and stored bytes."""
+"""Converts torch's tensors to stored bytes, and finds the tied ones."""
 
 from collections.abc import Mapping
 
@@ -30,7 +30,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def untie(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The distinct tensors, and for each other name of one, the name it is stored under."""
+    """Return the distinct tensors, and a map from each further name to the name that is kept."""
     distinct: dict[str, Tensor] = {}
     tied: dict[str, str] = {}
     owners: dict[object, str] = {}
@@ -46,12 +46,13 @@ def untie(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, s
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """The name that safetensors has for a type."""
     if dtype not in _NAMES:
         raise RunError(f"A tensor of type {dtype} cannot be stored as safetensors.")
     return _NAMES[dtype]
 
 
 def to_array(tensor: Tensor) -> Array:
-    """The tensor's own memory if it is on the CPU and contiguous, else a copy."""
+    """View a tensor as bytes. It is copied unless it is on the CPU and contiguous."""
     flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
     return Array(dtype_name(tensor.dtype), tuple(tensor.shape), flat.view(torch.uint8).numpy().data)

@@ -1,4 +1,4 @@
-"""A file of weights that stands alone, read slice by slice."""
+"""A safetensors file that records its own hash and ties, such as a run's result."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ UNHASHED = "0" * 64
 
 
 def decode(content: bytes, name: str) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, exactly as stored."""
+    """Decode the tensors of a safetensors file, exactly as stored."""
     try:
         return {
             key: _tensor(view["data"], DTYPES[view["dtype"]], view["shape"])
@@ -48,7 +48,7 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: list[int]) -> Tensor:
 
 @dataclass(frozen=True)
 class WholeWeights:
-    """Weights to be stored, of which only one need be in memory at a time."""
+    """Weights to be stored, which are fetched one at a time so that one need fit in memory."""
 
     outline: Outline
     tied: Mapping[str, str]
@@ -61,7 +61,7 @@ class WholeWeights:
         return WholeWeights(outline, tied, distinct.__getitem__)
 
     def header(self, metadata: Mapping[str, str]) -> bytes:
-        """Of a safetensors file that stands alone: it records its own ties and hash."""
+        """Encode the header, with the ties and the file's hash. It fetches every tensor."""
         tied = json.dumps(dict(sorted(self.tied.items())))
         noted = {**metadata, _TIED: tied} if self.tied else dict(metadata)
         digest = hashlib.sha256()
@@ -70,12 +70,14 @@ class WholeWeights:
         return encode_header(self.outline, {**noted, SHA256: digest.hexdigest()})
 
     def parts(self, header: bytes) -> Iterator[Bytes]:
+        """Yield the bytes of the file. It fetches every tensor."""
         yield header
         for name in in_order(self.outline):
             yield to_array(self.fetch(name)).data
 
 
 def encode_weights(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[Bytes]:
+    """Encode a whole file as parts, without copying tensors that are on the CPU."""
     weights = WholeWeights.of(tensors)
     return list(weights.parts(weights.header(metadata)))
 
@@ -87,6 +89,7 @@ def is_encrypted(file: BinaryIO) -> bool:
 
 
 def pop_ties(metadata: dict[str, str], stored: Container[str], path: Path) -> dict[str, str]:
+    """Take the map of tied names out of a file's metadata, and check it."""
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
         tied: dict[str, str] = json.loads(metadata.pop(_TIED, "{}"))
         if all(owner in stored for owner in tied.values()):
@@ -97,7 +100,7 @@ def pop_ties(metadata: dict[str, str], stored: Container[str], path: Path) -> di
 def read_safetensors(
     path: Path, key: Key | None = None
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and metadata of any safetensors file, plain or encrypted by us.
+    """Read the tensors and metadata of any safetensors file, plain or encrypted by us.
 
     A file from `encode_weights` is verified, and its tied weights come back as one tensor.
     """
@@ -124,16 +127,16 @@ def read_safetensors(
 def read_slices(
     path: Path, key: Key | None, slices: Mapping[str, Slice]
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """As `read_safetensors`, but only these parts are ever in memory."""
+    """Read like `read_safetensors`, with only the given slices ever in memory."""
     try:
         header = Stream(_plain(path, key), str(path)).header()
         metadata = dict(header.metadata)
         recorded = metadata.pop(SHA256, None)
-        tied = pop_ties(metadata, header.forms, path)
+        tied = pop_ties(metadata, header.metas, path)
         targets: dict[str, ReadTarget] = {}
         for name, part in slices.items():
             if (owner := tied.get(name, name)) not in targets:
-                targets[owner] = new_target(name, header.forms.get(owner), part)
+                targets[owner] = new_target(name, header.metas.get(owner), part)
 
         digest = hashlib.sha256(header.raw.replace((recorded or "").encode(), UNHASHED.encode(), 1))
 
@@ -147,7 +150,7 @@ def read_slices(
         stream = Stream(hashed(), str(path))
         if stream.header() != header:
             raise Damaged(f"{path} changed while it was read")
-        stream.deliver(header, {n: [(whole(header.forms[n].shape), t)] for n, t in targets.items()})
+        stream.deliver(header, {n: [(whole(header.metas[n].shape), t)] for n, t in targets.items()})
     except OSError as error:
         raise refuse(str(path), f"It cannot be read: {error.strerror}.") from None
     if recorded and digest.hexdigest() != recorded:

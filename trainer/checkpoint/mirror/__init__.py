@@ -6,7 +6,8 @@ The functions leave no thread or connection behind, so a process may fork after 
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainer.checkpoint.mirror.follower import Follower, report_failure
+from trainer.checkpoint.format.manifest import StoredFile
+from trainer.checkpoint.mirror.background import BackgroundUploader, report_failure
 from trainer.checkpoint.mirror.operations import perform
 from trainer.checkpoint.writer import Emit
 from trainer.errors import InputError, RunError
@@ -14,10 +15,11 @@ from trainer.rundir.paths import RunDir
 from trainer.schema.checkpoint import CheckpointSpec
 
 __all__ = [
-    "Follower",
+    "BackgroundUploader",
     "check_free",
     "check_owner",
     "claim_for_sweep",
+    "fetch_frozen",
     "fetch_newest",
     "recover",
     "update",
@@ -37,6 +39,11 @@ def fetch_newest(run: RunDir, spec: CheckpointSpec, emit: Emit) -> bool:
     return perform("fetch_newest", run, spec, emit)
 
 
+def fetch_frozen(run: RunDir, spec: CheckpointSpec, name: str, stored: StoredFile) -> None:
+    """Download one file of frozen tensors, or raise `RunError`."""
+    perform("fetch_frozen", run, spec, lambda *_, **__: None, name=name, stored=stored.model_dump())
+
+
 def check_owner(run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
     """Refuse a mirror that holds another run. One that is out of reach is only a warning."""
     try:
@@ -46,7 +53,7 @@ def check_owner(run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
 
 
 def check_free(parent: Path, spec: CheckpointSpec, emit: Emit) -> None:
-    """`check_owner` for a new run, before it is given a directory in `parent`."""
+    """Run `check_owner` for a new run, before it is given a directory in `parent`."""
     check_owner(RunDir(parent / ".new"), spec, emit)
 
 

@@ -1,4 +1,4 @@
-"""What a mirror holds. It has the layout of a run directory."""
+"""Names and lists what a mirror holds. It has the layout of a run directory."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,16 +12,23 @@ from trainer.checkpoint.mirror.remote import Remote
 from trainer.rundir.paths import RunDir
 
 _CHECKPOINTS = "checkpoints"
+FROZEN = f"{_CHECKPOINTS}/{manifests.FROZEN}"
+"""The folder of the frozen tensors. A mirror has no link to them in each checkpoint."""
 
 
 def records(run: RunDir) -> list[Path]:
-    """What a resume needs besides a checkpoint. The config is last: it makes a directory a run."""
+    """List what a resume needs besides a checkpoint. The config is last, as it makes a run."""
     return [run.metrics, run.events, run.preprocessing, run.launch, run.config]
 
 
 def outcomes(run: RunDir) -> list[Path]:
-    """What a run writes as it ends, and removes when it goes on."""
+    """List what a run writes as it ends, and removes when it goes on."""
     return [run.model, encryption.encrypted_path(run.model), run.history, run.summary]
+
+
+def resend_marker(run: RunDir, name: str) -> Path:
+    """The file that marks the mirror's copy of a frozen file as damaged, and to be sent again."""
+    return run.path / FROZEN / f"{name}.resend"
 
 
 def folder(step: int) -> str:
@@ -33,12 +40,12 @@ def manifest_name(step: int) -> str:
 
 
 def steps(remote: Remote) -> list[int]:
-    """Ascending, with uploads that were cut short."""
+    """List the mirror's steps in ascending order, including uploads that were cut short."""
     return sorted(int(match[1]) for n in remote.names(_CHECKPOINTS) if (match := STEP.fullmatch(n)))
 
 
 def read_manifest(remote: Remote, step: int) -> Manifest | None:
-    """None if there is none, which is an unfinished upload and no damage."""
+    """Read a step's manifest. None means an unfinished upload, which is no damage."""
     try:
         content = b"".join(at_most(manifests.MAX_BYTES, remote.chunks(manifest_name(step))))
     except FileNotFoundError:
@@ -50,7 +57,7 @@ def read_manifest(remote: Remote, step: int) -> Manifest | None:
 
 
 def at_most(limit: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Stops after the chunk that passes `limit`, so that too long a file still shows as one."""
+    """Yield chunks up to the one that passes `limit`, so that too long a file shows as such."""
     for chunk in chunks:
         yield chunk
         limit -= len(chunk)

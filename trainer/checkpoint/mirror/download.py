@@ -1,18 +1,21 @@
-"""From a mirror back to a run. It needs no key: the hashes are of the stored bytes."""
+"""Copies from a mirror back to a run. It needs no key, as the hashes are of the stored bytes."""
 
-from trainer.checkpoint.directory import CheckpointDirectory
+from contextlib import suppress
+
+from trainer.checkpoint.directory import CheckpointDirectory, write_synced
 from trainer.checkpoint.format import manifest as manifests
 from trainer.checkpoint.format.damage import Damaged
-from trainer.checkpoint.format.manifest import Manifest
+from trainer.checkpoint.format.manifest import Manifest, StoredFile
 from trainer.checkpoint.mirror import catalog, ownership
 from trainer.checkpoint.mirror.remote import Remote
-from trainer.checkpoint.writer import Emit, write_synced
+from trainer.checkpoint.writer import Emit
 from trainer.errors import RunError
 from trainer.rundir.files import replacing
 from trainer.rundir.paths import RunDir
 
 
 def recover(run: RunDir, remote: Remote, emit: Emit) -> bool:
+    """Download a whole run. False if the mirror holds none."""
     owner = ownership.read_owner(remote, run)
     present = remote.names("")
     if owner is None or run.config.name not in present:
@@ -32,6 +35,7 @@ def recover(run: RunDir, remote: Remote, emit: Emit) -> bool:
 
 
 def fetch_newest(run: RunDir, remote: Remote, emit: Emit) -> bool:
+    """Download the newest good state. False if the mirror has none."""
     if ownership.read_owner(remote, run) is None:
         return False
     fetched = _fetch(run, remote, emit, only_newest=True)
@@ -41,8 +45,20 @@ def fetch_newest(run: RunDir, remote: Remote, emit: Emit) -> bool:
     return bool(fetched)
 
 
+def fetch_frozen(run: RunDir, remote: Remote, name: str, stored: StoredFile) -> None:
+    """Download one file of frozen tensors. Raises `Damaged` if the mirror has no good copy."""
+    if name not in remote.names(catalog.FROZEN):
+        raise Damaged("it is missing there")
+    chunks = catalog.at_most(stored.size, remote.chunks(f"{catalog.FROZEN}/{name}"))
+    try:
+        CheckpointDirectory(run.checkpoints).put_frozen(name, stored, chunks)
+    except Damaged:
+        catalog.resend_marker(run, name).touch()
+        raise
+
+
 def _fetch(run: RunDir, remote: Remote, emit: Emit, only_newest: bool) -> list[Manifest]:
-    """All good checkpoints, newest first, or only the newest that can be resumed."""
+    """Download all good checkpoints, newest first, or only the newest that can be resumed."""
     checkpoint_dir = CheckpointDirectory(run.checkpoints)
     checkpoint_dir.sweep()
     fetched, damaged = [], False
@@ -51,7 +67,7 @@ def _fetch(run: RunDir, remote: Remote, emit: Emit, only_newest: bool) -> list[M
             manifest = catalog.read_manifest(remote, step)
             if manifest is None or (only_newest and not manifest.resumable):
                 continue
-            _download(checkpoint_dir, remote, manifest)
+            _download(run, remote, manifest)
         except Damaged as damage:
             damaged = True
             message = f"Step {step} in the mirror {remote} is damaged: {damage}."
@@ -68,11 +84,19 @@ def _fetch(run: RunDir, remote: Remote, emit: Emit, only_newest: bool) -> list[M
     return fetched
 
 
-def _download(checkpoint_dir: CheckpointDirectory, remote: Remote, manifest: Manifest) -> None:
-    folder = catalog.folder(manifest.step)
+def _download(run: RunDir, remote: Remote, manifest: Manifest) -> None:
+    checkpoint_dir, folder = CheckpointDirectory(run.checkpoints), catalog.folder(manifest.step)
     present = remote.names(folder)
     with checkpoint_dir.staging(manifest.step) as staged:
         for name, stored in manifest.files.items():
+            if manifest.is_frozen(name):
+                tried = (checkpoint_dir.frozen / name, catalog.resend_marker(run, name))
+                # The checkpoint is good without it: loading may find the tensors elsewhere.
+                with suppress(Damaged):
+                    if not any(path.exists() for path in tried):
+                        fetch_frozen(run, remote, name, stored)
+                checkpoint_dir.link_frozen(name, staged)
+                continue
             if name not in present:
                 raise Damaged(f"{name} is missing")
             chunks = catalog.at_most(stored.size, remote.chunks(f"{folder}/{name}"))

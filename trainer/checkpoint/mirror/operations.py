@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
+from trainer.checkpoint.format.manifest import StoredFile
 from trainer.checkpoint.mirror import download, ownership
 from trainer.checkpoint.mirror.remote import is_url, open_remote, shown
 from trainer.checkpoint.mirror.upload import Uploader
@@ -16,13 +17,14 @@ from trainer.process.children import HelperProcess
 from trainer.rundir.paths import RunDir
 from trainer.schema.checkpoint import CheckpointSpec
 
-Operation = Literal["check", "claim_for_sweep", "upload", "recover", "fetch_newest"]
+Operation = Literal["check", "claim_for_sweep", "upload", "recover", "fetch_newest", "fetch_frozen"]
 T = TypeVar("T")
 
 RETRY_SECONDS = (0.2, 1.0, 3.0)
 
 
 def with_retries(attempt: Callable[[], T], location: str) -> T:
+    """Call `attempt`, and again after a pause for each of its first few `OSError`s."""
     pauses = iter(RETRY_SECONDS)
     while True:
         try:
@@ -34,11 +36,14 @@ def with_retries(attempt: Callable[[], T], location: str) -> T:
             time.sleep(pause)
 
 
-def perform(operation: Operation, run: RunDir, spec: CheckpointSpec, emit: Emit) -> bool:
-    """The operation's answer; False if the run has no mirror."""
+def perform(
+    operation: Operation, run: RunDir, spec: CheckpointSpec, emit: Emit, **arguments: Any
+) -> bool:
+    """Run an operation and return its answer. False if the run has no mirror."""
     if spec.mirror is None:
         return False
     request = {"operation": operation, "run": str(run.path), "spec": spec.model_dump(mode="json")}
+    request |= arguments
     if not is_url(spec.mirror):
         return answer(request, emit)
     child = HelperProcess(__package__)
@@ -49,6 +54,7 @@ def perform(operation: Operation, run: RunDir, spec: CheckpointSpec, emit: Emit)
 
 
 def answer(request: dict[str, Any], emit: Emit) -> bool:
+    """Carry out the request of `perform`, in this process."""
     run, spec = RunDir(request["run"]), CheckpointSpec.model_validate(request["spec"])
 
     operation: Operation = request["operation"]
@@ -70,5 +76,8 @@ def answer(request: dict[str, Any], emit: Emit) -> bool:
                 return download.recover(run, remote, emit)
             case "fetch_newest":
                 return download.fetch_newest(run, remote, emit)
+            case "fetch_frozen":
+                download.fetch_frozen(run, remote, request["name"], StoredFile(**request["stored"]))
+                return True
 
     return with_retries(attempt, location)

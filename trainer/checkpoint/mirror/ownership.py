@@ -15,6 +15,8 @@ NAME = "mirror.json"
 
 
 class Owner(BaseModel):
+    """The run that a mirror belongs to."""
+
     run_id: str
     directory: str
     """Where the run was when it last wrote to the mirror."""
@@ -37,7 +39,7 @@ def _run_id(run: RunDir) -> str | None:
 
 
 def read_owner(remote: Remote, run: RunDir) -> Owner | None:
-    """None if the mirror is free. Refuses one that `run` could never use."""
+    """Read whose mirror it is; None if it is free. Refuses one that `run` could never use."""
     if remote.is_inside(run.path):
         raise refuse(SUBJECT, f"{remote} would be lost with the run directory. Name another.")
     names = remote.names("")
@@ -85,6 +87,7 @@ def claim_for_sweep(remote: Remote) -> None:
 
 
 def adopt(run: RunDir, owner: Owner) -> None:
+    """Record in `run` that it is the mirror's owner."""
     write_json(run.path / NAME, owner.model_dump())
 
 

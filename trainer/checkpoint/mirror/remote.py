@@ -23,15 +23,18 @@ _FSTAB = Path("/etc/fstab")
 
 
 class Remote(Protocol):
-    """Names are relative, with `/`. Failures are an `OSError`. As text, it is its location."""
+    """A mirror's storage. Names are relative, with `/`, and failures are an `OSError`.
+
+    As text, it is its location.
+    """
 
     def is_inside(self, directory: Path) -> bool: ...
 
     def why_unavailable(self) -> str | None:
-        """For a mirror that shows no files: why its storage may be missing, and not just new."""
+        """Say why a mirror that shows no files may be unmounted, and not just new."""
 
     def names(self, folder: str) -> list[str]:
-        """What is directly in `folder`; nothing if it does not exist."""
+        """List what is directly in `folder`; nothing if it does not exist."""
 
     def chunks(self, name: str) -> Iterator[bytes]: ...
 
@@ -50,7 +53,7 @@ def is_url(location: str) -> bool:
 
 
 def shown(location: str) -> str:
-    """Without any password: messages go to the run's log."""
+    """Strip a location of any password, as messages go to the run's log."""
     return re.sub(r"(?<=://)[^/]*@", "", location)
 
 
@@ -83,7 +86,7 @@ def open_remote(location: str) -> Remote:
 
 
 class _Directory:
-    """Not through fsspec, whose local files are neither synced nor replaced atomically."""
+    """A local mirror. fsspec's local files are neither synced nor replaced atomically."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -157,7 +160,7 @@ def _maybe_unmounted(remote: Remote) -> str:
 
 @contextmanager
 def _as_os_error() -> Iterator[None]:
-    """Each driver raises its own library's errors, which share no base class."""
+    """Turn a driver's errors, which share no base class, into an `OSError`."""
     try:
         yield
     except OSError:
@@ -167,6 +170,8 @@ def _as_os_error() -> Iterator[None]:
 
 
 class _Url:
+    """A mirror that fsspec reaches."""
+
     def __init__(self, url: str) -> None:
         check_driver(url)
         protocol = url.partition("://")[0]

@@ -1,10 +1,11 @@
-"""From a run to its mirror. A checkpoint's manifest is sent last and removed first."""
+"""Copies from a run to its mirror. A checkpoint's manifest is sent last and removed first."""
 
 import io
 import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from trainer.checkpoint import retention
@@ -21,6 +22,8 @@ _HELD = ".mirroring"
 
 
 class Uploader:
+    """Sends what the mirror lacks, and prunes it by the run's rules."""
+
     def __init__(self, run: RunDir, remote: Remote, spec: CheckpointSpec, emit: Emit) -> None:
         self.run = run
         self.remote = remote
@@ -35,18 +38,21 @@ class Uploader:
         """Bring the mirror up to date. After an `OSError` it can be tried again."""
         ownership.claim(self.remote, self.run)
         self._refresh()
-        labels = self.checkpoint_dir.labels()
+        infos = self.checkpoint_dir.infos()
         present = self.remote.names("")
         for path in catalog.outcomes(self.run):
             if path.name in present and not path.exists():
                 self.remote.remove(path.name)
         # A checkpoint is of no use without the records up to it, nor a result without its state.
         self._send_changed(catalog.records(self.run), present)
-        for step, label in reversed(labels.items()):
-            if step not in self._mirrored or self._mirrored[step].label() != label:
+        for step, info in reversed(infos.items()):
+            if step not in self._mirrored or self._mirrored[step].info() != info:
                 self._send_checkpoint(step)
+        if infos and (newest := self._mirrored.get(max(infos))):
+            with suppress(Damaged):
+                self._send_frozen(newest)  # the mirror may have lost one since
         self._send_changed(catalog.outcomes(self.run), present)
-        self._prune(local=set(labels))
+        self._prune(local=set(infos))
 
     def _refresh(self) -> None:
         known, self._mirrored = self._mirrored, {}
@@ -77,6 +83,7 @@ class Uploader:
             return
         try:
             with self._held(manifest) as directory:
+                self._send_frozen(manifest)
                 self._send_files(directory, manifest)
         except Damaged as damage:
             # What the writer has pruned or replaced meanwhile is not damaged.
@@ -96,13 +103,26 @@ class Uploader:
         except Damaged:
             return None
 
+    def _send_frozen(self, manifest: Manifest) -> None:
+        """Send those of a checkpoint's frozen files that the mirror lacks or has damaged."""
+        names = list(filter(manifest.is_frozen, manifest.files))
+        present = self.remote.names(catalog.FROZEN) if names else []
+        for name in names:
+            marker, path = catalog.resend_marker(self.run, name), self.checkpoint_dir.frozen / name
+            if name not in present or marker.exists():
+                verify_file(path, manifest.files[name])
+                with path.open("rb") as file:
+                    self.remote.put(f"{catalog.FROZEN}/{name}", file)
+                marker.unlink(missing_ok=True)
+
     def _send_files(self, directory: Path, manifest: Manifest) -> None:
         there = {
             stored.sha256: f"{catalog.folder(step)}/{name}"
             for step, earlier in self._mirrored.items()
             for name, stored in earlier.files.items()
         }
-        for name, stored in manifest.files.items():
+        for name in filterfalse(manifest.is_frozen, manifest.files):
+            stored = manifest.files[name]
             target = f"{catalog.folder(manifest.step)}/{name}"
             if stored.fingerprint and stored.sha256 in there:
                 with suppress(OSError):
@@ -114,7 +134,7 @@ class Uploader:
 
     @contextmanager
     def _held(self, manifest: Manifest) -> Iterator[Path]:
-        """Links to the files. Else a mirror that is slower than pruning would never get one."""
+        """Hold links to a checkpoint's files, so that pruning cannot outrun a slow mirror."""
         directory, held = (
             self.checkpoint_dir.directory(manifest.step),
             self.checkpoint_dir.path / _HELD,
@@ -122,7 +142,7 @@ class Uploader:
         shutil.rmtree(held, ignore_errors=True)
         with suppress(OSError):
             held.mkdir()
-            for name in manifest.files:
+            for name in filterfalse(manifest.is_frozen, manifest.files):
                 (held / name).hardlink_to(directory / name)
             directory = held
         try:
@@ -143,6 +163,15 @@ class Uploader:
                 unlisted = step < newest and step not in self._mirrored
                 if unlisted and catalog.read_manifest(self.remote, step) is None:
                     self._remove_files(step)
+        self._prune_frozen()
+
+    def _prune_frozen(self) -> None:
+        used = {n for m in self._mirrored.values() for n in filter(m.is_frozen, m.files)}
+        # A step without a readable manifest may need any of them.
+        if used and self._mirrored.keys() >= set(catalog.steps(self.remote)):
+            for name in set(self.remote.names(catalog.FROZEN)) - used:
+                if TENSOR_FILE.fullmatch(name):
+                    self.remote.remove(f"{catalog.FROZEN}/{name}")
 
     def _remove_files(self, step: int, spared: Iterable[str] = ()) -> None:
         folder = catalog.folder(step)

@@ -47,7 +47,7 @@ def cipher_of(head: bytes) -> str | None:
 
 
 def read_keys(key_file: str, subject: str) -> list[bytes]:
-    """Each key that the file can stand for: 32 hex digits are 16 bytes, and also 32 raw ones."""
+    """Read each key that the file can mean: 32 hex digits are 16 bytes, and also 32 raw ones."""
     try:
         with Path(key_file).open("rb") as file:
             content = file.read(_MAX_KEY_FILE_BYTES)

@@ -41,6 +41,7 @@ class _Entry:
 
 
 def parse(messages: memoryview) -> Contents:
+    """Decode all entries, and join those that are slices of one tensor."""
     contents = Contents()
     for name, group in groupby(_entries(messages), key=lambda entry: entry.name):
         first, *others = group

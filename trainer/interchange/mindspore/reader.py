@@ -16,7 +16,7 @@ def is_ckpt(head: bytes) -> bool:
 
 
 def read_ckpt(path: Path, keys: list[bytes]) -> tuple[Contents, str]:
-    """The contents, and in words what vouches for them. An encrypted file takes any of `keys`.
+    """Read a `.ckpt`, and say in words how it was checked. If encrypted, any of `keys` may fit.
 
     Raises `Malformed`, `Unsupported` or `KeyMismatch`.
     """

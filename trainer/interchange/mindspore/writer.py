@@ -58,7 +58,7 @@ def _messages(
 
 
 def _entry_header(name: str, dtype: str, dims: Sequence[int], content_bytes: int) -> bytes:
-    """All of an entry but its content, which comes last and so needs no copy."""
+    """Encode all of an entry but its content, which comes last and so needs no copy."""
     tensor = (
         b"".join(integer_field(format.TENSOR_DIMS, size) for size in dims)
         + bytes_field(format.TENSOR_DTYPE, dtype.encode())

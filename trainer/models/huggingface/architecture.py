@@ -1,4 +1,4 @@
-"""Which network a name and a task come to, and its config."""
+"""Chooses the transformers class for a model's name and the task, and builds it."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,6 @@ import torch
 from trainer.errors import refuse
 from trainer.extras import require
 from trainer.hub import model_config, reading
-from trainer.schema.model import HuggingFaceSpec
 from trainer.signature import ImageInputs, Signature, TokenInputs
 
 KEY = "model.name"
@@ -20,14 +19,14 @@ _NAMING_CODE = ("auto_map", "custom_pipelines", "quantization_config", "_impleme
 _OFFSET_PLACES = ("roberta", "camembert", "mpnet", "longformer")
 
 
-def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
-    assert spec.name is not None  # the schema's cross-check requires it
+def describe(name: str, signature: Signature) -> dict[str, Any]:
+    """Read a model's config and pixel scale, check them against the data, and return them."""
     inputs = signature.inputs
     if not isinstance(inputs, TokenInputs | ImageInputs):
         raise refuse("model.type", "huggingface takes text or images: data=text or data=images.")
-    config = model_config(KEY, spec.name)
-    with reading(KEY, spec.name, "config") as name:
-        pixels = _pixel_scale(name) if isinstance(inputs, ImageInputs) else None
+    config = model_config(KEY, name)
+    with reading(KEY, name, "config") as path:
+        pixels = _pixel_scale(path) if isinstance(inputs, ImageInputs) else None
     if getattr(config, "quantization_config", None):
         raise refuse(KEY, "Its weights are quantized, and cannot be trained. Name the full model.")
     _network_for(config, signature)
@@ -43,7 +42,7 @@ def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
 
 
 def construct(signature: Signature, saved: dict[str, Any]) -> Any:
-    """The network with random weights."""
+    """Build the network with random weights, from a saved config."""
     require("model.type", "huggingface", "transformers")
     from transformers import CONFIG_MAPPING
 
@@ -89,7 +88,7 @@ def _check_tokens(config: Any, inputs: TokenInputs) -> None:
 
 
 def _pixel_scale(name: str) -> dict[str, Any] | None:
-    """How pixels were scaled in pretraining. The processor's own class would need torchvision."""
+    """Read how pixels were scaled in pretraining. The processor's class would need torchvision."""
     from transformers.utils import cached_file
 
     path = cached_file(
@@ -106,7 +105,7 @@ def _pixel_scale(name: str) -> dict[str, Any] | None:
 
 
 def _inert(config: dict[str, Any]) -> dict[str, Any]:
-    """Without private entries, and those that could have transformers import something."""
+    """Drop a config's private entries, and those that could have transformers import something."""
     return {
         name: _inert(value) if isinstance(value, dict) else value
         for name, value in config.items()

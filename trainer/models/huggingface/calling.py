@@ -15,7 +15,10 @@ Arguments = Callable[[Any, Tensor], dict[str, Tensor]]
 
 
 def make_plain(model: Any, signature: Signature, pixels: dict[str, Any] | None) -> nn.Module:
-    """Its class is swapped for a subclass, as a wrapper would put a prefix on every name."""
+    """Give a model a `forward` from one tensor to its logits.
+
+    Its class is swapped for a subclass, as a wrapper would put a prefix on every name.
+    """
     inputs, network = signature.inputs, type(model)
     if isinstance(inputs, ImageInputs):
         arguments = _image_arguments(model, inputs, pixels)
@@ -45,7 +48,7 @@ def _text_arguments(inputs: TokenInputs) -> Arguments:
 
 
 def _image_arguments(model: Any, inputs: ImageInputs, pixels: dict[str, Any] | None) -> Arguments:
-    """Images come scaled by the data's own statistics, and the model is used to others."""
+    """Resize images, and rescale them from the data's statistics to the model's."""
     channels, found = getattr(model.config, "num_channels", 3), inputs.shape[0]
     if found not in (1, channels):
         raise refuse(KEY, f"It takes images of {channels} channel(s), and these have {found}.")

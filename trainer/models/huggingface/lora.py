@@ -11,7 +11,7 @@ from trainer.schema.model.huggingface import LoraSpec
 
 
 def add_lora(model: Any, spec: LoraSpec, train_head: bool) -> None:
-    """In place. An adapted layer's own weights move to `NAME.base_layer`."""
+    """Add adapters in place. An adapted layer's own weights move to `NAME.base_layer`."""
     require("model.lora", "huggingface", "peft")
     from peft import LoraConfig, inject_adapter_in_model
 

@@ -1,4 +1,4 @@
-"""The pretrained weights."""
+"""Loads the pretrained weights."""
 
 import copy
 import json
@@ -18,12 +18,12 @@ _NAMED = 3
 
 
 def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
-    """A head that the files lack, or hold in another size, keeps its seeded weights."""
+    """Load the files' weights. A head that they lack, or have in another size, stays seeded."""
     assert spec.name is not None
     with reading(KEY, spec.name, "weights") as name:
         from transformers.utils import logging
 
-        folder = _fetch(name)
+        folder = weights_folder(name)
         _refuse_pickles(folder)
         logging.disable_progress_bar()
         # transformers knows the older names of each model's tensors.
@@ -50,8 +50,8 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
             own[name].copy_(tensor)
 
 
-def _fetch(name: str) -> Path:
-    """The folder of the safetensors files. transformers would ask the Hub to convert a pickle."""
+def weights_folder(name: str) -> Path:
+    """Fetch the safetensors files alone, as transformers would ask the Hub to convert a pickle."""
     from huggingface_hub import snapshot_download
 
     if Path(name).is_dir():
@@ -61,7 +61,7 @@ def _fetch(name: str) -> Path:
 
 
 def _refuse_pickles(folder: Path) -> None:
-    """transformers would open whatever an index lists."""
+    """Refuse weights that are not safetensors, as transformers opens whatever an index lists."""
     index = folder / _INDEX
     parts = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else []
     if not all(part.endswith(".safetensors") for part in parts):

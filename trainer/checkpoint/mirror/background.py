@@ -11,8 +11,8 @@ from trainer.rundir.paths import RunDir
 from trainer.schema.checkpoint import CheckpointSpec
 
 
-class Follower:
-    """Saves that come faster than the mirror takes them are skipped, never queued."""
+class BackgroundUploader:
+    """Updates the mirror in a thread. Saves that come faster than it can are skipped."""
 
     def __init__(self, run: RunDir, spec: CheckpointSpec, emit: Emit) -> None:
         assert spec.mirror
@@ -28,7 +28,7 @@ class Follower:
         self._thread.start()
 
     def notify(self) -> None:
-        """There is a new checkpoint, and the logs on disk reach as far."""
+        """Ask for an update: there is a new checkpoint, and the logs on disk reach as far."""
         with self._changed:
             self._behind = True
             self._changed.notify()

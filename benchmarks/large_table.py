@@ -23,12 +23,12 @@ MOST_RATIO = 12
 
 _PREPARE = """
 import sys, time
-import trainer.data.table.source
+import trainer.data.readers.table
 from trainer.data import prepare
 from trainer.schema.data import TableSpec
 spec = TableSpec(path=sys.argv[1], label="label")
 start = time.process_time()
-prepare(spec, "auto")
+prepare(spec)
 print(time.process_time() - start)
 """
 

@@ -71,12 +71,13 @@ def boost(path: Path, seed: int) -> float:
 
     from trainer.data import prepare
     from trainer.schema.data import TableSpec
+    from trainer.schema.task import LabelRequest
     from trainer.signature import INPUTS, TARGET
 
     spec = TableSpec(
         path=str(path), label="label", valid=0, test=TEST_FRACTION, split_seed=seed, normalize=False
     )
-    data = prepare(spec, "classification")
+    data = prepare(spec, LabelRequest("classification"))
     assert data.test is not None
     model = HistGradientBoostingClassifier(random_state=0)
     model.fit(data.train.arrays[INPUTS], data.train.arrays[TARGET])

@@ -1,4 +1,4 @@
-"""What the data tells a model about itself. `data` and `models` know each other only by this."""
+"""Describes the data to models and tasks, which know nothing else of the `data` package."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence

@@ -7,9 +7,11 @@ import random
 import numpy as np
 import pytest
 
-from trainer.data import prepare, read_inputs
+from trainer.data import open_rows, prepare
 from trainer.errors import InputError
 from trainer.schema.data import TableSpec
+from trainer.schema.task import LabelRequest
+from trainer.signature import INPUTS, TARGET
 
 HEADER = ["body_mass", "length", "town", "kind"]
 
@@ -48,7 +50,7 @@ def write(folder, content, name="table.csv"):
 
 def load(folder, content, /, label="kind", task="auto", fitted=None, **options):
     spec = TableSpec(path=str(write(folder, content)), label=label, **options)
-    return prepare(spec, task, fitted)
+    return prepare(spec, LabelRequest(task), fitted)
 
 
 def refusal(folder, content, **options):
@@ -64,8 +66,12 @@ def two_kinds(count):
 
 def assert_same_examples(one, other):
     for name in ("train", "valid"):
-        np.testing.assert_array_equal(getattr(one, name).inputs, getattr(other, name).inputs)
-        np.testing.assert_array_equal(getattr(one, name).targets, getattr(other, name).targets)
+        np.testing.assert_array_equal(
+            getattr(one, name).arrays[INPUTS], getattr(other, name).arrays[INPUTS]
+        )
+        np.testing.assert_array_equal(
+            getattr(one, name).arrays[TARGET], getattr(other, name).arrays[TARGET]
+        )
     assert one.preprocessing.fingerprint == other.preprocessing.fingerprint
 
 
@@ -80,3 +86,14 @@ def later_refusal(folder, dataset, content, **options):
     with pytest.raises(InputError) as caught:
         later_inputs(folder, dataset, content, **options)
     return "\n".join(f"{p.subject}: {p.reason}" for p in caught.value.problems)
+
+
+def read_inputs(spec, path, key, fitted, notices):
+    """All the inputs of the examples to predict, and the carried columns."""
+    rows = open_rows(spec, path, key, fitted, notices)
+    return rows.take(slice(None))[INPUTS], rows.carried
+
+
+def content(source):
+    """Equal for sources with the same examples."""
+    return {name: (each.shape, each.tobytes()) for name, each in source.take(slice(None)).items()}

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from tests.data.images.pictures import classes, prepared, save
-from tests.data.tables import load, refusal, write
+from tests.data.pictures import classes, prepared, save
+from tests.data.tables import content, load, refusal, write
 from tests.support import summary, train
 from trainer.data import cache, prepare
-from trainer.data.split import split_rows
+from trainer.data.holdout import split_rows
 from trainer.schema.data import ArraysSpec, TableSpec, TextSpec
+from trainer.signature import INPUTS, TARGET
 
 WORDS = ["amber", "birch", "cedar", "dune", "elm", "fern", "gorse", "heath", "iris", "juniper"]
 
@@ -49,7 +50,7 @@ def assert_plain_split(dataset, labels):
     assert (dataset.valid.origins - 2).tolist() == split_rows(strata, 0.2, 0, 0)[1].tolist()
 
 
-INPUTS = {
+MADE_UP = {
     "numbers": lambda draw: measurements(draw, 100),
     "one number": lambda draw: {"m": draw.normal(size=100)},
     "answers": lambda draw: answers(draw, 100),
@@ -58,17 +59,17 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("inputs", INPUTS)
+@pytest.mark.parametrize("inputs", MADE_UP)
 @pytest.mark.parametrize("seed", range(3))
 def test_copies_of_a_row_stay_in_one_split_and_a_resume_finds_it_again(tmp_path, inputs, seed):
     draw = np.random.default_rng(seed)
-    table, source = repeated(draw, INPUTS[inputs](draw))
+    table, source = repeated(draw, MADE_UP[inputs](draw))
     dataset = load(tmp_path, table, test=0.1)
     assert_apart(dataset, source)
     assert len(dataset.valid) == pytest.approx(len(source) / 5, abs=4)
     assert any("Copies are kept in one split" in notice for notice in dataset.notices)
     again = load(tmp_path, table, test=0.1, fitted=dataset.preprocessing)
-    assert again.valid.digest() == dataset.valid.digest()
+    assert content(again.valid) == content(dataset.valid)
 
 
 def test_an_id_a_label_or_a_spelling_does_not_tell_copies_apart(tmp_path):
@@ -103,7 +104,7 @@ def test_an_oversampled_class_is_in_both_sets_with_other_examples(tmp_path):
     table["kind"] = np.where(source < 10, "rare", "usual")
     dataset = load(tmp_path, table)
     assert_apart(dataset, source)
-    assert np.bincount(dataset.valid.targets).tolist() == [60, 60]
+    assert np.bincount(dataset.valid.arrays[TARGET]).tolist() == [60, 60]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -175,7 +176,7 @@ def test_a_held_out_file_is_compared_by_the_training_files_date_order(tmp_path):
     days = {"day": [f"{day:02}/03/2024" for day in range(1, 29)], "kind": ["cat", "dog"] * 14}
     valid = write(tmp_path, {name: cells[:6] for name, cells in days.items()}, "valid.csv")
     spec = TableSpec(path=str(write(tmp_path, days)), valid=str(valid), label="kind")
-    assert prepare(spec, "auto").seen == {"data.valid": 6}
+    assert prepare(spec).seen == {"data.valid": 6}
 
 
 def test_copies_of_a_text(tmp_path):
@@ -183,10 +184,10 @@ def test_copies_of_a_text(tmp_path):
     table, source = repeated(draw, {"text": sentences(draw, 50)})
     table["text"] = [t.title().replace(" ", "  ", at % 2) for at, t in enumerate(table["text"])]
     spec = TextSpec(path=str(write(tmp_path, table)), label="kind")
-    dataset = prepare(spec, "auto")
+    dataset = prepare(spec)
     assert_apart(dataset, source)
-    assert prepare(spec, "auto", dataset.preprocessing).valid.digest() == dataset.valid.digest()
-    assert prepare(spec.model_copy(update={"valid": spec.path}), "auto").seen == {"data.valid": 200}
+    assert content(prepare(spec, fitted=dataset.preprocessing).valid) == content(dataset.valid)
+    assert prepare(spec.model_copy(update={"valid": spec.path})).seen == {"data.valid": 200}
 
 
 @pytest.mark.parametrize("shape", [(5,), (9, 9), (5000,)])
@@ -196,19 +197,19 @@ def test_copies_in_an_array(tmp_path, shape):
     x = draw.normal(size=(40, *shape)).astype(np.float32)[source]
     np.savez(tmp_path / "a.npz", x=x, y=draw.normal(size=120))
     spec = ArraysSpec(path=str(tmp_path / "a.npz"))
-    dataset = prepare(spec, "auto")
+    dataset = prepare(spec)
     assert_apart(dataset, source, first_line=0)
-    assert dataset.train.targets.mean() == pytest.approx(0, abs=1e-6)
-    assert prepare(spec, "auto", dataset.preprocessing).valid.digest() == dataset.valid.digest()
+    assert dataset.train.arrays[TARGET].mean() == pytest.approx(0, abs=1e-6)
+    assert content(prepare(spec, fitted=dataset.preprocessing).valid) == content(dataset.valid)
     np.savez(tmp_path / "b.npz", x=np.stack([x[0], x[1], -x[2]]).astype(">f8"), y=[0.5, 1, 2])
     held_out = spec.model_copy(update={"valid": str(tmp_path / "b.npz")})
-    assert prepare(held_out, "auto").seen == {"data.valid": 2}
+    assert prepare(held_out).seen == {"data.valid": 2}
 
 
 def test_an_array_of_few_values_is_split_one_by_one(tmp_path):
     x = np.random.default_rng(0).integers(2, size=(300, 7))
     np.savez(tmp_path / "a.npz", x=x, y=x[:, 0])
-    dataset = prepare(ArraysSpec(path=str(tmp_path / "a.npz")), "auto")
+    dataset = prepare(ArraysSpec(path=str(tmp_path / "a.npz")))
     assert dataset.valid.origins.tolist() == split_rows(x[:, 0], 0.2, 0, 0)[1].tolist()
 
 
@@ -223,9 +224,11 @@ def test_copies_of_a_picture_in_any_format(tmp_path, monkeypatch, in_memory):
     dataset = prepared(tmp_path / "set")
     assert_apart(dataset, np.arange(60) // 3, first_line=0)
     for split in (dataset.train, dataset.valid):
-        assert np.array_equal(split.inputs, originals[split.origins // 3].transpose(0, 3, 1, 2))
+        assert np.array_equal(
+            split.arrays[INPUTS], originals[split.origins // 3].transpose(0, 3, 1, 2)
+        )
     again = prepared(tmp_path / "set", fitted=dataset.preprocessing)
-    assert np.array_equal(again.valid.inputs, dataset.valid.inputs)
+    assert np.array_equal(again.valid.arrays[INPUTS], dataset.valid.arrays[INPUTS])
 
 
 def test_pictures_in_the_folders_of_two_parts_are_counted(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.data.tables import assert_same_examples, load, refusal, two_kinds
-from trainer.data.split import Folds, split_groups, split_rows, split_times
+from trainer.data.holdout import Folds, split_groups, split_rows, split_times
 from trainer.schema.data import TableSpec
 
 

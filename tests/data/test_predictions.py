@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.data.tables import HEADER, load, sample_rows, two_kinds, write
-from trainer.data import read_inputs
+from tests.data.tables import HEADER, load, read_inputs, sample_rows, two_kinds, write
 from trainer.errors import InputError
 from trainer.inference.prediction_table import format_predictions, formula_notices
 from trainer.schema.data import TableSpec
 from trainer.schema.task import AutoTaskSpec
+from trainer.signature import INPUTS
 from trainer.tasks import build_task
 
 TABLE = [HEADER, *sample_rows()]
@@ -32,7 +32,7 @@ def test_new_rows_are_encoded_like_training_rows(tmp_path):
     inputs, carried = read_inputs(
         TableSpec(), write(tmp_path, rows), "input", dataset.preprocessing, []
     )
-    np.testing.assert_array_equal(inputs, dataset.train.inputs)
+    np.testing.assert_array_equal(inputs, dataset.train.arrays[INPUTS])
     assert list(carried) == ["ticket", "length"]
     assert carried["ticket"][:2] == ["001", "002"]
 
@@ -107,9 +107,9 @@ def test_a_later_file_follows_the_decimal_mark_of_training(tmp_path, separator):
     for row, expected in [("2.500 3", [2500, 3]), ("2.500 3.5", [2.5, 3.5])]:
         new = write(tmp_path, f"area rooms kind\n{row} cat\n".replace(" ", separator), "new.csv")
         assert read_inputs(TableSpec(), new, "input", fitted, [])[0].tolist() == [expected]
-        assert load(tmp_path, german, valid=str(new), normalize=False).valid.inputs.tolist() == [
-            expected
-        ]
+        assert load(tmp_path, german, valid=str(new), normalize=False).valid.arrays[
+            INPUTS
+        ].tolist() == [expected]
 
 
 @pytest.mark.parametrize(

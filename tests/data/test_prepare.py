@@ -1,330 +1,277 @@
-"""Columns, labels, splits and the saved preprocessing."""
-
-import json
-import random
-import subprocess
-import sys
-from collections import Counter
+"""What the one pipeline gives every kind of data: folds, groups, times, weights, and no label."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
-from tests import support
-from tests.data.tables import (
-    HEADER,
-    as_text,
-    assert_same_examples,
-    load,
-    refusal,
-    sample_rows,
-    two_kinds,
-    write,
-)
-from trainer.data import Preprocessing, prepare, read_inputs
-from trainer.data.split import _random_keys, split_rows
-from trainer.data.table import matrix
-from trainer.data.table.encoders import MAX_CATEGORIES
+from tests.data.pictures import classes, save
+from tests.data.tables import content, write
+from trainer.data import Preprocessing, open_rows, prepare, prepare_like, read_examples
 from trainer.errors import InputError
-from trainer.schema.data import TableSpec
+from trainer.schema.data import ArraysSpec, ImagesSpec, TableSpec, TextSpec
+from trainer.schema.data.custom import CustomDataSpec
+from trainer.schema.task import LabelRequest
+from trainer.signature import INPUTS, TARGET, WEIGHT
 
-ROWS = sample_rows()
-TABLE = [HEADER, *ROWS]
-
-
-def test_inputs_are_what_one_would_compute_by_hand(tmp_path):
-    columns = {"x": [1, 3, "", 8], "c": ["b", "a", "b", "?"], "kind": two_kinds(4)}
-    train = load(tmp_path, columns, valid=0.0).train
-    z = (np.array([1, 3, 3, 8]) - 4) / np.std([1, 3, 8])
-    expected = np.column_stack([[0, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1], z, [0, 0, 1, 0]])
-    np.testing.assert_allclose(train.inputs, expected, rtol=1e-6)
-    assert (train.inputs.dtype, train.targets.dtype) == (np.float32, np.int64)
-    assert train.targets.tolist() == [0, 1, 0, 1]
-    assert train.origins.tolist() == [2, 3, 4, 5]
-
-
-def test_held_out_rows_do_not_reach_the_preprocessing(tmp_path):
-    before = load(tmp_path, TABLE, test=0.2)
-    rows = [list(row) for row in TABLE]
-    for line in [*before.valid.origins, *before.test.origins]:
-        rows[line - 1][:3] = ["", "99", "Elsewhere"]
-    after = load(tmp_path, rows, test=0.2)
-    assert after.preprocessing.features == before.preprocessing.features
-    assert not np.array_equal(after.valid.inputs, before.valid.inputs)
+COUNT = 48
+DRAW = np.random.default_rng(0)
+X = DRAW.normal(size=(COUNT, 3)).round(4)
+COLUMNS = {
+    "y": np.arange(COUNT) % 2,
+    "site": np.arange(COUNT) // 4,
+    "when": DRAW.permutation(COUNT),
+    "w": np.arange(COUNT) / 4,
+}
+OPTIONAL = LabelRequest(required=False, scaled=False)
 
 
-def test_without_normalizing_numbers_are_fed_as_they_are(tmp_path):
-    columns = {"b": [0.0625, 1e9], "kind": two_kinds(2), "a": [-3, -3]}
-    train = load(tmp_path, columns, valid=0.0, normalize=False).train
-    assert train.inputs.tolist() == [[0.0625, -3], [1e9, -3]]
+def table(folder, columns, **keys):
+    path = write(folder, {"x": X[:, 0], **columns})
+    return TableSpec(**{"path": str(path), "label": "y"} | keys)
 
 
-@pytest.mark.parametrize("usual", [list(range(199)), [0] * 194 + [1, 2, 3, 4, 5]])
-def test_one_wild_value_does_not_flatten_its_column(tmp_path, usual):
-    dataset = load(tmp_path, {"x": [*usual, 1e30], "kind": two_kinds(200)}, valid=0.0)
-    assert np.ptp(dataset.train.inputs[:-1]) > 3
-    assert np.abs(dataset.train.inputs).max() <= 12
-    assert '"1e+30", line 201' in dataset.notices[0]
+def texts(folder, columns, **keys):
+    path = write(folder, {"note": [f"item {at} of the list" for at in range(COUNT)], **columns})
+    return TextSpec(**{"path": str(path), "label": "y", "text": "note"} | keys)
 
 
-def test_constant_and_nearly_constant_columns_stay_small(tmp_path):
-    columns = {"flat": [0.1] * 1000, "rare": [0] * 999 + [1], "kind": two_kinds(1000)}
-    fitted = load(tmp_path, columns, valid=0.0).preprocessing
-    new = write(tmp_path, {"flat": [0.1, 16], "rare": [1, 16]}, "new.csv")
-    inputs, _ = read_inputs(TableSpec(), new, "input", fitted, [])
-    assert inputs[:, 0].tolist() == [0, 0]
-    np.testing.assert_allclose(inputs[:, 1], [6, 12], atol=0.01)
+def pictures(folder, columns, **keys):
+    pixels = np.random.default_rng(1).integers(256, size=(COUNT, 4, 4), dtype=np.uint8)
+    names = [save(folder / f"{at}.png", each).name for at, each in enumerate(pixels)]
+    path = write(folder, {"file": names, **columns})
+    return ImagesSpec(**{"path": str(path), "label": "y"} | keys)
 
 
-def test_identifiers_are_left_out_unless_declared(tmp_path):
-    columns = {
-        "CustomerId": list(range(300)),
-        "remark": [f"note-{at}" for at in range(300)],
-        "paid": list(range(300)),
-        "zip": [75001, 13001, 69001] * 100,
-        "kind": two_kinds(300),
+def arrays(folder, columns, **keys):
+    np.savez(folder / "a.npz", **{"x": X} | columns)
+    return ArraysSpec(**{"path": str(folder / "a.npz"), "label": "y"} | keys)
+
+
+every_kind = pytest.mark.parametrize("kind", [table, texts, pictures, arrays])
+
+
+def rows_of(source, kind):
+    return source.origins - (0 if kind is arrays else 2)
+
+
+def refusal(spec, *arguments):
+    with pytest.raises(InputError) as caught:
+        prepare(spec, *arguments)
+    return str(caught.value)
+
+
+def reloaded(dataset):
+    return Preprocessing.parse(dataset.preprocessing.model_dump_json(), "saved")
+
+
+@every_kind
+def test_folds_validate_on_each_example_once(tmp_path, kind):
+    folds = [prepare(kind(tmp_path, COLUMNS, folds=3, fold=at, test=0.25)) for at in range(3)]
+    held_out = [folds[0].test, *(dataset.valid for dataset in folds)]
+    assert sorted(np.concatenate([rows_of(each, kind) for each in held_out])) == list(range(COUNT))
+    for dataset in folds:
+        assert len(dataset.train) == 24 and not {*dataset.train.origins} & {*dataset.valid.origins}
+
+
+@every_kind
+def test_no_group_is_divided(tmp_path, kind):
+    dataset = prepare(spec := kind(tmp_path, COLUMNS, group="site"))
+    train, valid = ({*COLUMNS["site"][rows_of(s, kind)]} for s in (dataset.train, dataset.valid))
+    assert len(valid) == 2 and not train & valid
+    assert content(prepare(spec, fitted=reloaded(dataset)).valid) == content(dataset.valid)
+
+
+@every_kind
+def test_the_latest_examples_are_held_out(tmp_path, kind):
+    dataset = prepare(kind(tmp_path, COLUMNS, time="when", valid=0.25, test=0.25))
+    splits = dataset.train, dataset.valid, dataset.test
+    times = [sorted(COLUMNS["when"][rows_of(each, kind)]) for each in splits]
+    assert times == [list(range(24)), list(range(24, 36)), list(range(36, 48))]
+
+
+def test_an_array_of_dates_is_a_time(tmp_path):
+    dates = np.datetime64("2024-01-01", "ns") + COLUMNS["when"] * np.timedelta64(1, "D")
+    dataset = prepare(arrays(tmp_path, COLUMNS | {"when": dates}, time="when", valid=0.25))
+    assert sorted(COLUMNS["when"][dataset.valid.origins]) == list(range(36, 48))
+
+
+@every_kind
+def test_weights_are_a_field_and_no_input(tmp_path, kind):
+    plain = prepare(kind(tmp_path, {"y": COLUMNS["y"]}))
+    spec = kind(tmp_path, {"y": COLUMNS["y"], "w": COLUMNS["w"]}, weight="w")
+    fitted = reloaded(dataset := prepare(spec))
+    assert fitted.info.weight == WEIGHT and list(fitted.info.inputs) == [INPUTS]
+    for source in (dataset.train, dataset.valid):
+        assert source.fields[WEIGHT].dtype == "float32"
+        assert np.array_equal(source.arrays[WEIGHT], COLUMNS["w"][rows_of(source, kind)])
+    assert np.array_equal(dataset.train.arrays[INPUTS], plain.train.arrays[INPUTS])
+    path = next(tmp_path.glob("*.npz"), tmp_path / "table.csv")
+    assert np.array_equal(
+        read_examples(spec, path, "input", fitted, []).arrays[WEIGHT], COLUMNS["w"]
+    )
+
+    kind(tmp_path, {"y": COLUMNS["y"], "w": COLUMNS["w"] + 1})
+    assert "the run began with" in refusal(spec, LabelRequest(), fitted)
+
+    kind(tmp_path, {"y": COLUMNS["y"]})
+    assert list(open_rows(spec, path, "input", fitted, []).take(slice(3))) == [INPUTS]
+    scored = read_examples(spec, path, "input", fitted, notices := [])
+    assert (scored.arrays[WEIGHT] == 1).all() and "weighs 1" in notices[-1]
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("value", "words"), [(-1, "negative"), (np.nan, "is missing"), (np.inf, "infinite")]
+)
+def test_a_bad_weight_is_refused_with_its_place(tmp_path, kind, value, words):
+    weights = np.where(np.arange(COUNT) == 5, value, 1.0)
+    message = refusal(kind(tmp_path, COLUMNS | {"w": weights}, weight="w"))
+    assert words in message and ("index 5" if kind is arrays else "line 7") in message
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"weight": "y"}, "data.weight: It is the label"),
+        ({"group": "y"}, "data.group: It is the label"),
+        ({"group": "sites"}, 'Did you mean "site"?'),
+        ({"weight": "none"}, "weighs 0"),
+    ],
+)
+def test_a_column_that_cannot_serve_is_refused(tmp_path, kind, keys, words):
+    assert words in refusal(kind(tmp_path, COLUMNS | {"none": np.zeros(COUNT)}, **keys))
+
+
+@pytest.mark.parametrize("key", ["group", "time", "weight"])
+def test_data_without_columns_refuses_the_keys_that_name_one(tmp_path, key):
+    story = write(tmp_path, "once upon a time " * 40, "story.txt")
+    for spec in (
+        ImagesSpec(path=str(classes(tmp_path / "photos")), **{key: "a"}),
+        TextSpec(path=str(story), **{key: "a"}),
+        CustomDataSpec(target=f"{__name__}.examples", **{key: "a"}),
+    ):
+        assert f"data.{key}: It names a column" in refusal(spec)
+
+
+def test_folders_and_datasets_get_folds(tmp_path):
+    folder = str(classes(tmp_path, each=24))
+    for make, keys in (
+        (ImagesSpec, {"path": folder}),
+        (CustomDataSpec, {"target": f"{__name__}.examples"}),
+    ):
+        folds = [prepare(make(folds=4, fold=at, **keys)).valid.origins for at in range(4)]
+        assert sorted(np.concatenate(folds)) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("fold", range(3))
+def test_a_fold_of_running_text_is_a_stretch_that_no_window_crosses(tmp_path, fold):
+    path = write(tmp_path, "a" * 99 + "\n" + "b" * 99 + "\n" + "c" * 99 + "\n", "story.txt")
+    spec = TextSpec(path=str(path), context=8, stride=3, folds=3, fold=fold)
+    dataset = prepare(spec)
+    train, features = dataset.train.take(slice(None)), dataset.preprocessing.features
+    assert set(features.tokenizer.alphabet) == set("abc\n") - {"abc"[fold]}
+    assert fold != 1 or all(len(set(row[row > 2])) == 1 for row in train[TARGET])
+    assert set(dataset.train.origins) == {1, 2, 3} - {fold + 1} and set(dataset.valid.origins) == {
+        fold + 1
     }
-    dataset = load(tmp_path, columns)
-    assert dataset.preprocessing.features.unused == ["CustomerId", "remark"]
-    assert dataset.preprocessing.input_shape == (2,)
-    assert "data.columns.remark=category" in dataset.notices[1]
-
-    kinds = {"CustomerId": "number", "remark": "category", "zip": "category"}
-    declared = load(tmp_path, columns, columns=kinds)
-    widths = [encoder.width for encoder in declared.preprocessing.features.encoders]
-    assert widths == [1, 1, MAX_CATEGORIES + 1, 3]
-    assert declared.valid.inputs[:, 2 + MAX_CATEGORIES].all()
+    rows = np.array([len(dataset.train) - 1, 0, 5])
+    assert np.array_equal(dataset.train.take(rows)[INPUTS], train[INPUTS][rows])
+    assert content(prepare(spec, fitted=reloaded(dataset)).train) == content(dataset.train)
 
 
-def test_spellings_are_merged_aloud_unless_declared(tmp_path):
-    columns = {"x": list(range(6)), "kind": ["Co", "Co", "CO", "CO", "Co", "Fe"]}
-    merged = load(tmp_path, columns, valid=0.0)
-    assert merged.preprocessing.classes == ["Co", "Fe"]
-    assert '"CO" is read as "Co"' in merged.notices[0]
-    apart = load(tmp_path, columns, valid=0.0, columns={"kind": "category"})
-    assert apart.train.targets.tolist() == [1, 1, 0, 0, 1, 2]
+def examples(labelled=True, ids=False):
+    inputs = (X * 1e4).astype(np.int64) + 2**40 if ids else X
+    return list(zip(inputs, COLUMNS["y"], strict=True)) if labelled else list(inputs)
 
 
-@pytest.mark.parametrize(
-    ("name", "values", "task", "classes"),
-    [
-        ("y", [10, 2, "2.0", 9] * 10, "auto", ["2", "9", "10"]),
-        ("y", ["a", "A", "None", "-"] * 10, "auto", ["-", "A", "None", "a"]),
-        ("y", ["007", "010"] * 20, "auto", ["007", "010"]),
-        ("y", [2**53, 2**53 + 1] * 20, "classification", [str(2**53), str(2**53 + 1)]),
-        ("y", [0.5, 1.5] * 20, "classification", ["0.5", "1.5"]),
-        ("y", [1, 2, 2, "3+"] * 10, "classification", ["1", "2", "3+"]),
-        ("class", list(range(30)) * 3, "auto", [str(value) for value in range(30)]),
-        ("age", list(range(30)) * 3, "auto", None),
-        ("y", [0.5, 1.5, 2.5, 3] * 10, "auto", None),
-        ("y", list(range(100, 1100, 100)), "auto", None),
-        ("y", [0, 1] * 20, "regression", None),
-    ],
-)
-def test_the_task_follows_the_label(tmp_path, name, values, task, classes):
-    dataset = load(tmp_path, {"x": list(range(len(values))), name: values}, name, task)
-    assert dataset.preprocessing.classes == classes
-    assert dataset.task_type == ("classification" if classes else "regression")
-    assert (name if task == "auto" else "task.type") in dataset.task_reason
-
-
-def test_a_declared_category_may_be_spelt_like_a_missing_cell(tmp_path):
-    columns = {"x": [1, 2, 3, 4], "kind": ["NA", "EU", "", "NA"]}
-    dataset = load(tmp_path, columns, valid=0.0, columns={"kind": "category"})
-    assert dataset.preprocessing.classes == ["EU", "NA"]
-    assert dataset.train.targets.tolist() == [1, 0, 1]
-
-
-@pytest.mark.parametrize(
-    ("labels", "task", "words"),
-    [
-        (["1.1", "1.10", "1.2", "1.2"], "classification", "1.10 joined the class"),
-        ([1, 2.5, 3, 4, 5, 1e9], "regression", 'line 7, column "kind": the label "1000000000.0"'),
-    ],
-)
-def test_a_doubtful_label_gets_a_notice(tmp_path, labels, task, words):
-    columns = {"x": list(range(len(labels))), "kind": labels}
-    (notice,) = load(tmp_path, columns, task=task, valid=0.0).notices
-    assert words in notice
-
-
-def test_regression_targets_are_standardized_by_the_training_rows(tmp_path):
-    dataset = load(tmp_path, TABLE, label="body_mass")
-    fitted, targets = dataset.preprocessing, dataset.train.targets
-    assert targets.dtype == np.float32
-    np.testing.assert_allclose([targets.mean(), targets.std()], [0, 1], atol=1e-6)
-    restored = dataset.valid.targets * fitted.target_scale + fitted.target_mean
-    np.testing.assert_allclose(
-        restored, [int(TABLE[n - 1][0]) for n in dataset.valid.origins], 1e-6
+@every_kind
+def test_a_task_that_needs_no_label_gets_no_target(tmp_path, kind):
+    spec = kind(tmp_path, {"w": COLUMNS["w"]}, label=None, weight="w")
+    fitted = reloaded(dataset := prepare(spec, OPTIONAL))
+    assert (fitted.info.target, fitted.signature.task, fitted.signature.outputs) == (
+        None,
+        "none",
+        0,
     )
+    assert list(dataset.train.fields) == [INPUTS, WEIGHT] and "label: none" in dataset.describe()
+    assert content(prepare(spec, OPTIONAL, fitted).train) == content(dataset.train)
+    assert content(prepare_like(fitted, spec, dataset).train) == content(dataset.train)
+    path = next(tmp_path.glob("*.npz"), tmp_path / "table.csv")
+    assert len(read_examples(spec, path, "input", fitted, [])) == COUNT
+    assert len(open_rows(spec, path, "input", fitted, [])) == COUNT
+    assert "label" in refusal(spec)
 
 
-def test_rows_without_a_label_are_counted(tmp_path):
-    dataset = load(tmp_path, [*TABLE, [1000, 1, "Orléans", ""], [1000, 1, "Orléans", "NA"]])
-    assert_same_examples(dataset, load(tmp_path, TABLE))
-    assert any("2 rows without a label (NA, empty)" in notice for notice in dataset.notices)
+def test_a_label_that_no_key_could_name_stays_the_target(tmp_path):
+    def kind_of(spec):
+        return prepare(spec, OPTIONAL).label_kind
+
+    assert kind_of(ImagesSpec(path=str(classes(tmp_path / "two")))) == "classification"
+    assert kind_of(ImagesSpec(path=str(tmp_path / "two" / "dark"))) == "none"
+    split = prepare(ImagesSpec(path=str(classes(tmp_path / "parts", ("train", "val")))), OPTIONAL)
+    assert (split.label_kind, len(split.train), len(split.valid)) == ("none", 5, 5)
+    story = write(tmp_path, "once upon a time " * 40, "story.txt")
+    assert kind_of(TextSpec(path=str(story))) == "language_model"
+    assert kind_of(CustomDataSpec(target=f"{__name__}.examples")) == "classification"
+    bare = CustomDataSpec(target=f"{__name__}.examples", args={"labelled": False})
+    assert kind_of(bare) == "none" and "not a pair" in refusal(bare)
 
 
-@pytest.mark.parametrize(
-    ("labels", "task", "subject", "words"),
-    [
-        (["cat"] * 30, "auto", "data.label", "single class"),
-        ([2.5] * 30, "regression", "data.label", "single class or value"),
-        ([""] * 30, "auto", "data.label", "empty"),
-        ([f"r{at}" for at in range(30)], "auto", "data.label", "in every row"),
-        ([f"r{at}" for at in range(1001)] * 2, "auto", "data.label", "limit is 1,000"),
-        (two_kinds(30), "regression", "task.type", "needs numbers"),
-        ([1, 2, "three"], "auto", 'table.csv, line 4, column "kind"', "task=classification"),
-        (two_kinds(2), "auto", "data.valid", "too few to train on"),
-    ],
-)
-def test_an_unusable_label_is_refused(tmp_path, labels, task, subject, words):
-    columns = {"x": list(range(len(labels))), "kind": labels}
-    assert words in refusal(tmp_path, columns, task=task)[subject]
+@every_kind
+def test_an_unscaled_label_keeps_its_units(tmp_path, kind):
+    labels = 100 + X[:, 1]
+    dataset = prepare(kind(tmp_path, {"y": labels}), LabelRequest(scaled=False))
+    own, target = labels[rows_of(dataset.train, kind)], reloaded(dataset).info.target
+    assert dataset.train.arrays[TARGET] == pytest.approx(own)
+    assert (target.mean, target.scale, target.centre) == (0, 1, pytest.approx(own.mean()))
 
 
-def test_all_problems_come_at_once_with_the_nearest_names(tmp_path):
-    reasons = refusal(
-        tmp_path,
-        [*TABLE, ["heavy", 1, "Aix", "cat"]],
-        label="Kind",
-        ignore=["twon"],
-        columns={"lenght": "number"},
-        valid=str(tmp_path / "tabel.csv"),
+def test_ids_stay_integers_for_a_model_that_takes_them(tmp_path):
+    ids = 2**40 + np.arange(3 * COUNT).reshape(-1, 3)
+    spec = arrays(tmp_path, {"x": ids, "y": COLUMNS["y"]}, normalize=False)
+    fitted = reloaded(dataset := prepare(spec, keep_integers=True))
+    assert fitted.info.inputs[INPUTS].dtype == fitted.signature.inputs.dtype == "int64"
+    assert np.array_equal(
+        prepare(spec, fitted=fitted).train.arrays[INPUTS], ids[dataset.train.origins]
     )
-    assert len(reasons) == 5
-    assert 'Did you mean "kind"?' in reasons["data.label"]
-    assert 'Did you mean "town"?' in reasons["data.ignore"]
-    assert 'Did you mean "length"?' in reasons["data.columns.lenght"]
-    assert 'Did you mean "table.csv"?' in reasons["data.valid"]
-    assert '"heavy"' in reasons['table.csv, line 42, column "body_mass"']
+    assert prepare(spec).train.fields[INPUTS].dtype == "float32"
+    own = CustomDataSpec(target=f"{__name__}.examples", args={"ids": True})
+    assert prepare(own, keep_integers=True).train.fields[INPUTS].dtype == "int64"
+    np.save(tmp_path / "later.npy", [[1, 2, 3.5]])
+    with pytest.raises(InputError, match=r"index \[0, 2\]: The model takes int64"):
+        open_rows(spec, tmp_path / "later.npy", "input", fitted, [])
 
 
-def test_a_matrix_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(matrix, "MAX_VALUES", 100)
-    assert "limit of 100 values" in refusal(tmp_path, TABLE)["table.csv"]
+def test_a_target_may_be_an_array_of_numbers(tmp_path):
+    y = X[:, :, None] * [1, 2] + 50
+    y[7] = np.nan
+    dataset = prepare(spec := arrays(tmp_path, {"y": y}))
+    target, train = reloaded(dataset).info.target, dataset.train
+    assert (target.kind, target.shape, target.width) == ("regression", (3, 2), 6)
+    assert train.arrays[TARGET] * target.scale + target.mean == pytest.approx(y[train.origins])
+    assert len(train) + len(dataset.valid) == COUNT - 1
+    y[9, 1, 0] = np.nan
+    assert "index [9, 1, 0]" in refusal(arrays(tmp_path, {"y": y}))
+    arrays(tmp_path, {"y": X})
+    with pytest.raises(InputError, match=r"shape \[3\], and the model's \[3, 2\]"):
+        read_examples(spec, tmp_path / "a.npz", "input", dataset.preprocessing, [])
 
 
-def test_held_out_files_are_read_by_column_name(tmp_path):
-    reordered = [[*reversed(row), "x"] for row in TABLE]
-    valid = str(write(tmp_path, reordered, "valid.csv"))
-    dataset = load(tmp_path, TABLE, valid=valid)
-    np.testing.assert_array_equal(dataset.valid.inputs, dataset.train.inputs)
-    np.testing.assert_array_equal(dataset.valid.targets, dataset.train.targets)
-
-    write(tmp_path, [HEADER, [1000, 1, "Aix", "cow"]], "valid.csv")
-    assert (
-        "not a class" in refusal(tmp_path, TABLE, valid=valid)['valid.csv, line 2, column "kind"']
-    )
+def test_a_target_may_have_a_class_for_each_place(tmp_path):
+    y = np.random.default_rng(2).choice([-100, 0, 1, 2], (COUNT, 2, 5))
+    dataset = prepare(arrays(tmp_path, {"y": y}))
+    target, own = reloaded(dataset).info.target, y[dataset.train.origins]
+    assert (target.kind, target.shape, target.width) == ("classification", (2, 5), 3)
+    assert np.array_equal(dataset.train.arrays[TARGET], own.clip(min=-1))
+    assert target.counts == [(own == number).sum() for number in range(3)]
+    halves = arrays(tmp_path, {"y": y / 2 + 1})
+    assert "no class number" in refusal(halves, LabelRequest("classification"))
 
 
-def test_the_split_keys_are_splitmix64():
-    # The published first outputs for seed 1234567.
-    assert _random_keys(2, 1234567).tolist() == [6457827717110365317, 3203168211198807973]
-
-
-def test_the_split_never_changes():
-    _, valid, test = split_rows(np.arange(20) % 2, 0.2, 0.1, seed=0)
-    assert (valid.tolist(), test.tolist()) == ([1, 2, 4, 5], [0, 3])
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_split_is_a_stratified_partition(seed):
-    draw = random.Random(seed)
-    sizes = [1, 2, 200, *(draw.randrange(3, 200) for _ in range(4))]
-    strata = np.repeat(np.arange(len(sizes)), sizes)
-    draw.shuffle(strata)
-    fractions = draw.uniform(0.05, 0.4), draw.uniform(0.05, 0.4)
-    train, valid, test = split_rows(strata, *fractions, seed)
-    assert sorted([*train, *valid, *test]) == list(range(len(strata)))
-    assert set(strata[train]) == set(strata)
-    for rows, fraction in zip((valid, test), fractions, strict=True):
-        assert len(rows) == round(fraction * len(strata))
-        counts = Counter(strata[rows].tolist())
-        assert all(abs(counts[at] - fraction * size) < 1.5 for at, size in enumerate(sizes))
-    assert split_rows(strata, fractions[0], 0, seed)[1].tolist() == valid.tolist()
-    assert split_rows(strata, *fractions, seed + 1)[1].tolist() != valid.tolist()
-
-
-def test_a_resaved_file_is_the_same_data(tmp_path):
-    first = load(tmp_path, TABLE)
-    first.preprocessing.save(tmp_path / "preprocessing.json")
-    fitted = Preprocessing.load(tmp_path / "preprocessing.json")
-    assert fitted == first.preprocessing
-    rows = [[*reversed(row), "new"] for row in [[name.upper() for name in HEADER], *ROWS]]
-    again = load(tmp_path, as_text(rows, delimiter="\t").encode("utf-16"), fitted=fitted)
-    assert_same_examples(again, first)
-
-
-@pytest.mark.parametrize(
-    ("table", "options", "key"),
-    [
-        (TABLE[:-1], {}, "data.path"),
-        ([HEADER, *reversed(ROWS)], {}, "data.path"),
-        ([*TABLE[:-1], ["1234", *ROWS[-1][1:]]], {}, "data.path"),
-        ([*TABLE[:-1], [*ROWS[-1][:3], "cow"]], {}, "data.path"),
-        ([row[1:] for row in TABLE], {}, "data.path"),
-        (TABLE, {"valid": 0.3}, "data.valid"),
-        (TABLE, {"valid": 0.0}, "data.valid"),
-        (TABLE, {"test": 0.1}, "data.test"),
-        (TABLE, {"task": "regression"}, "task.type"),
-    ],
-)
-def test_other_data_is_refused_by_key_on_resume(tmp_path, table, options, key):
-    fitted = load(tmp_path, TABLE).preprocessing
-    subjects = refusal(tmp_path, table, fitted=fitted, **options)
-    assert [subject for subject in subjects if not subject.startswith("table.csv")] == [key]
-
-
-def test_a_changed_held_out_file_is_refused_on_resume(tmp_path):
-    test = str(write(tmp_path, TABLE[:9], "test.csv"))
-    fitted = load(tmp_path, TABLE, test=test).preprocessing
-    write(tmp_path, TABLE[:8], "test.csv")
-    assert list(refusal(tmp_path, TABLE, fitted=fitted, test=test)) == ["data.test"]
-
-
-def test_damaged_or_newer_preprocessing_is_refused(tmp_path):
-    saved = load(tmp_path, TABLE).preprocessing.model_dump()
-    for text, words in [
-        (json.dumps(saved | {"format": 3, "new": 1}), "has format 3"),
-        (json.dumps(saved | {"label": {}}), "damaged at label"),
-        (json.dumps(saved)[:50], "damaged"),
-    ]:
-        with pytest.raises(InputError, match=words):
-            Preprocessing.load(write(tmp_path, text, "preprocessing.json"))
-
-
-def test_preparing_imports_no_torch_and_survives_a_fork():
-    program = f"""
-import os, sys
-from trainer.data import prepare
-from trainer.schema.data import TableSpec
-spec = TableSpec(path={str(support.DIGITS)!r}, label="label")
-fitted = prepare(spec, "auto").preprocessing
-assert "torch" not in sys.modules and fitted.input_shape == (64,)
-if not os.fork():
-    os._exit(len(prepare(spec, "auto", fitted).valid) != 359)
-sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-"""
-    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "label", "rows", "classes", "width"),
-    [
-        ("penguins", "species", 344, ["Adelie", "Chinstrap", "Gentoo"], 15),
-        ("adult", "income", 32_561, ["<=50K", ">50K"], 107),
-        ("diamonds", "price", 53_940, None, 26),
-    ],
-)
-def test_real_tables(name, label, rows, classes, width):
-    dataset = prepare(TableSpec(path=str(support.shared(f"data/{name}.csv")), label=label), "auto")
-    assert len(dataset.train) + len(dataset.valid) == rows
-    assert dataset.preprocessing.classes == classes
-    assert dataset.train.inputs.shape[1] == width
-
-
-def test_a_table_of_free_text_alone_is_read_as_words():
-    spec = TableSpec(path=str(support.shared("data/banking77.csv")), label="category")
-    fitted = prepare(spec, "auto").preprocessing
-    assert [block.kind for block in fitted.features.inputs.blocks] == ["words"]
-    assert len(fitted.classes) == 77
+@pytest.mark.parametrize("kind", [table, texts])
+def test_records_in_memory_are_read_as_their_file_is(tmp_path, kind):
+    fitted = prepare(spec := kind(tmp_path, {"y": COLUMNS["y"]})).preprocessing
+    records = pa.table({"x": X[:, 0], "note": [f"item {at} of the list" for at in range(COUNT)]})
+    from_file = open_rows(spec, tmp_path / "table.csv", "input", fitted, [])
+    assert content(open_rows(spec, records, "input", fitted, [])) == content(from_file)

@@ -99,10 +99,10 @@ def test_a_program_takes_any_batch_and_holds_no_pickle(command, home):
     program = torch.export.load(home / "model.pt2", extra_files=extra).module()
     fitted = Preprocessing.parse(extra["preprocessing.json"], "model.pt2")
     assert fitted == Preprocessing.load(home / "run/preprocessing.json")
-    model = support.mlp(*fitted.input_shape, 3, hidden=[16], norm="batch").eval()
+    model = support.mlp(*fitted.signature.inputs.shape, 3, hidden=[16], norm="batch").eval()
     model.load_state_dict(weights)
     for size in (1, 2, 1000):
-        inputs = torch.randn(size, *fitted.input_shape)
+        inputs = torch.randn(size, *fitted.signature.inputs.shape)
         assert_same(program(inputs), model(inputs))
     with zipfile.ZipFile(home / "model.pt2") as archive:
         members = [archive.read(name) for name in archive.namelist()]

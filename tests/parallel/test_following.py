@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.data.text import samples
+from tests.data.readers.text import samples
 from tests.parallel.ranks import (
     GPT,
     LAYOUTS,

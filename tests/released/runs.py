@@ -94,8 +94,8 @@ def examples_of(name, home):
         "batches": [
             {
                 "rows": train.origins[batch].tolist(),
-                "inputs": _digest(train.inputs[batch]),
-                "targets": _digest(train.targets[batch]),
+                "inputs": _digest(train.arrays["inputs"][batch]),
+                "targets": _digest(train.arrays["target"][batch]),
             }
             for batch in batches
         ],

@@ -29,7 +29,7 @@ def make_the_outlier_nonfinite():
     """Data is checked as it is read, so no file can do this."""
 
     def poison(feed, split, *_):
-        split.inputs[split.origins == BAD_LINE] = float("nan")
+        split.arrays["inputs"][split.origins == BAD_LINE] = float("nan")
 
     harness.precede("trainer.engine.feed:Feed.__init__", poison)
 

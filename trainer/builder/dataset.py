@@ -1,45 +1,54 @@
-"""The data of a run, with what its model makes of it."""
+"""Prepares the data of a run, and designs its model for that data."""
 
 from dataclasses import replace
+from typing import Any
 
 from trainer import hub
 from trainer.builder.warm_start import source_preprocessing
-from trainer.data import Dataset, Preprocessing, prepare, prepare_like
-from trainer.data.cache import confidential
+from trainer.data import Dataset, Preprocessing, confidential, prepare, prepare_like
 from trainer.errors import InputError
 from trainer.models import design_model
+from trainer.schema.custom import CUSTOM
 from trainer.schema.data import ImagesSpec, TextSpec
 from trainer.schema.model import HuggingFaceSpec
 from trainer.schema.run import RunSpec
+from trainer.signature import Signature
 
 
 def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
+    """Prepare a run's data. For a new run, `fitted` is None and the model is designed too."""
     with confidential(spec.checkpoint.key_file is not None):
         if fitted:
-            return prepare(spec.data, spec.task.label_request.kind, fitted)
+            return prepare(spec.data, spec.task.label_request, fitted)
         dataset, earlier = _fit(spec), source_preprocessing(spec)
         if earlier:
             dataset = prepare_like(earlier, spec.data, dataset)
     fitted = dataset.preprocessing
-    blueprint = design_model(spec.model, fitted.signature)
-    if earlier and earlier.blueprint.keys() == blueprint.keys():
-        # Sizes that follow from the data would not fit the source's weights.
-        autos = (name for name in blueprint if getattr(spec.model, name, None) == "auto")
-        blueprint |= {name: earlier.blueprint[name] for name in autos}
+    blueprint = _design(spec, fitted.signature, earlier.blueprint if earlier else {})
+    # The blueprint is saved and exported in the same file as the preprocessing.
     return replace(dataset, preprocessing=fitted.model_copy(update={"blueprint": blueprint}))
 
 
+def _design(spec: RunSpec, signature: Signature, earlier: dict[str, Any]) -> dict[str, Any]:
+    """The model's blueprint. `earlier` is that of a warm start's source."""
+    blueprint = design_model(spec.model, signature)
+    if earlier.keys() == blueprint.keys():
+        # Sizes that follow from the data would not fit the source's weights.
+        autos = (name for name in blueprint if getattr(spec.model, name, None) == "auto")
+        blueprint |= {name: earlier[name] for name in autos}
+    return blueprint
+
+
 def _fit(spec: RunSpec) -> Dataset:
-    data, model = spec.data, spec.model
+    """Fit the data, with the picture size and the tokenizer of a pretrained model."""
+    data, model, request = spec.data, spec.model, spec.task.label_request
     if isinstance(data, ImagesSpec) and data.size == "auto" and isinstance(model, HuggingFaceSpec):
         data = data.model_copy(update={"size": _image_size(model) or "auto"})
     takes_models_tokenizer = isinstance(data, TextSpec) and data.tokenizer == "auto"
     if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
-        return prepare(data, spec.task.label_request.kind)
+        return prepare(data, request, keep_integers=model.type == CUSTOM)
     try:
-        return prepare(
-            data.model_copy(update={"tokenizer": model.name}), spec.task.label_request.kind
-        )
+        return prepare(data.model_copy(update={"tokenizer": model.name}), request)
     except InputError as error:
         problems = (
             replace(problem, subject="model.name")
@@ -51,6 +60,6 @@ def _fit(spec: RunSpec) -> Dataset:
 
 
 def _image_size(model: HuggingFaceSpec) -> int | list[int] | None:
-    """Pictures are decoded at the size that the model takes, and so are not resized twice."""
+    """The size that the model takes, so that pictures are not resized twice."""
     size = getattr(hub.model_config("model.name", str(model.name)), "image_size", None)
     return list(size) if isinstance(size, tuple) else size

@@ -1,4 +1,4 @@
-"""A run's `preprocessing.json`. It holds categories, class names and words, so a key covers it."""
+"""Loads and saves `preprocessing.json`. It holds categories and words, so a key encrypts it."""
 
 from trainer.checkpoint.encrypted_text import decrypt_text, encrypt_text, is_encrypted
 from trainer.checkpoint.inputs import KeyFile, reading
@@ -8,7 +8,7 @@ from trainer.rundir.paths import RunDir
 
 
 def load_preprocessing(run: RunDir, key_file: KeyFile) -> Preprocessing:
-    """That of any run. The key is read only if the file is encrypted."""
+    """Load a run's preprocessing. The key is read only if the file is encrypted."""
     path = run.preprocessing
     with reading(path):
         content = path.read_bytes()
@@ -16,7 +16,7 @@ def load_preprocessing(run: RunDir, key_file: KeyFile) -> Preprocessing:
 
 
 def save_preprocessing(run: RunDir, preprocessing: Preprocessing, key_file: str | None) -> None:
-    """A run that exists keeps what it has, but a plain file is encrypted once there is a key."""
+    """Save a new run's preprocessing. An existing file is kept, and encrypted if there is a key."""
     path = run.preprocessing
     if run.holds_run():
         if key_file and not is_encrypted(content := path.read_bytes()):

@@ -10,8 +10,7 @@ from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.checkpoint.encrypted_text import decrypt_text
 from trainer.checkpoint.format import encryption
 from trainer.checkpoint.inputs import reading
-from trainer.data import Preprocessing
-from trainer.data.inheritance import mismatches, names_of
+from trainer.data import Preprocessing, mismatches, names_of
 from trainer.export.weights import PREPROCESSING
 from trainer.interchange.alignment import Alignment
 from trainer.interchange.sources import Kind, kind_of
@@ -22,7 +21,7 @@ from trainer.schema.run import RunSpec
 
 
 def source_preprocessing(spec: RunSpec) -> Preprocessing | None:
-    """That of the run that `model.init_from` is, is a part of, or was exported from."""
+    """The preprocessing of the run that `model.init_from` is, is in, or was exported from."""
     source = spec.model.init_from
     if source is None or not source.align:
         return None

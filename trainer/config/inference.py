@@ -31,7 +31,7 @@ def _clues(data: Tree, home: Path) -> DataClues:
         return clues
     if any(path.glob("*.npy")):
         return replace(clues, folder="arrays")
-    from trainer.data.table.parts import holds_only_tables  # slow to import
+    from trainer.data.formats.tables.parts import holds_only_tables  # slow to import
 
     return replace(clues, folder="tables" if holds_only_tables(path) else "other")
 

@@ -138,7 +138,7 @@ def _data_files(path: Path, key: str) -> list[Path]:
     if exists(path):
         folder = path if path.is_dir() else path.parent
         return [file for file in folder.glob("*") if _ARRAYS_OR_CODE.fullmatch(file.name)]
-    from trainer.data.table.parts import find_parts
+    from trainer.data.formats.tables.parts import find_parts
 
     with contextlib.suppress(InputError):
         return find_parts(path, key)
@@ -162,7 +162,7 @@ def _run_files(run: RunDir) -> list[Path]:
 
 def _is_picture(path: Path) -> bool:
     """By content, so that no folder has to be walked, nor a table of paths read."""
-    from trainer.data.images.decode import PictureError, read_header
+    from trainer.data.formats.pictures.decode import PictureError, read_header
 
     with contextlib.suppress(PictureError):
         return bool(read_header(path))

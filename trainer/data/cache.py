@@ -31,14 +31,16 @@ _confidential = ContextVar("confidential", default=False)
 
 
 @dataclass(frozen=True)
-class Stored:
+class HashedArray:
+    """An array, with the SHA-256 of its bytes."""
+
     array: NDArray[Any]
     digest: str
 
 
 @contextlib.contextmanager
 def confidential(wanted: bool) -> Iterator[None]:
-    """In this block, files that `store` writes have no name, and so end with their processes."""
+    """Leave the files that `store` writes in this block unnamed, so that they end with the run."""
     token = _confidential.set(wanted or _confidential.get())
     try:
         yield
@@ -52,8 +54,8 @@ def store(
     blocks: Iterable[NDArray[Any]],
     identity: Callable[[], object],
     source_bytes: int = 0,
-) -> Stored:
-    """The array whose bytes `blocks` hold, in order. They are not drawn if it is in the cache.
+) -> HashedArray:
+    """Join `blocks` into an array, in memory or mapped. A cached one is used without drawing them.
 
     `identity` gives all that the contents depend on; its `repr` is hashed. A large `source_bytes`
     has a small array cached too, as it is slow to make.
@@ -65,7 +67,9 @@ def store(
         for chunk in chunks:
             content[at : at + len(chunk)] = chunk
             at += len(chunk)
-        return Stored(content.view(dtype).reshape(shape), hashlib.sha256(content.data).hexdigest())
+        return HashedArray(
+            content.view(dtype).reshape(shape), hashlib.sha256(content.data).hexdigest()
+        )
 
     directory = cache_directory("data")
     try:
@@ -73,13 +77,15 @@ def store(
         if _confidential.get():
             with tempfile.TemporaryFile(dir=directory) as file:
                 digest = _fill(file, directory, size, chunks)
-                return Stored(np.memmap(file, dtype, "r", shape=shape), digest)
+                return HashedArray(np.memmap(file, dtype, "r", shape=shape), digest)
         facts = _FORMAT, shape, np.dtype(dtype).str, identity()
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         # One process prepares; other runs wait for its result.
         with FileLock(directory / f"{key}.lock"):
             entry = _find(directory, key) or _write(directory, key, size, chunks)
-            return Stored(np.memmap(entry, dtype, "r", shape=shape), entry.stem.partition("-")[2])
+            return HashedArray(
+                np.memmap(entry, dtype, "r", shape=shape), entry.stem.partition("-")[2]
+            )
     except OSError as error:
         raise refuse(
             "TRAIN_CACHE",
@@ -89,6 +95,7 @@ def store(
 
 
 def check_size(size: int, subject: str, way_out: str = "") -> None:
+    """Refuse prepared data of more than `MAX_BYTES`."""
     if size > MAX_BYTES:
         raise refuse(
             subject, f"That comes to {_gib(size)}; the limit is {_gib(MAX_BYTES)}.{way_out}"
@@ -96,6 +103,7 @@ def check_size(size: int, subject: str, way_out: str = "") -> None:
 
 
 def in_blocks(rows: NDArray[np.int64], bytes_each: int) -> Iterator[NDArray[np.int64]]:
+    """Cut `rows` into blocks that fit in memory."""
     step = max(1, _BLOCK_BYTES // bytes_each)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
@@ -152,7 +160,7 @@ def _fill(file: IO[bytes], directory: Path, size: int, chunks: Iterator[NDArray[
 
 
 def _remove_unused(directory: Path) -> None:
-    """A run that has a removed file mapped goes on reading it."""
+    """Delete entries that were not used for a month. A run that has one mapped can go on."""
     for path in [*directory.glob("*.bin"), *directory.glob("*.partial")]:
         with contextlib.suppress(OSError):
             if path.stat().st_mtime < time.time() - _KEPT_SECONDS:

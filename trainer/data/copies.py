@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.data.parts import PART_NAMES, TRAIN
-from trainer.data.split import mix_bits
-from trainer.data.table.cells import Floats, Indices
+from trainer.data.cells import Floats, Indices
+from trainer.data.splits import SPLIT_NAMES, TRAIN
 
 Values: TypeAlias = NDArray[Any] | pa.Array
 """One input of every example: numbers, or else texts or hashes."""
@@ -24,21 +23,21 @@ _COMMON = 0.1
 
 
 def number_copies(columns: Iterable[Values], count: int) -> Indices:
-    """A number for each example, which it shares with its copies alone.
+    """Give each example a number that it shares with its copies alone.
 
     They count from 0, in order of first appearance. No column is drawn once all examples differ.
     """
-    groups = np.zeros(count, np.int64)
+    groups = None
     for values in columns:
         codes, distinct = _encode(values)
-        groups, _ = _encode(groups * len(distinct) + codes)
+        groups = codes if groups is None else _encode(groups * len(distinct) + codes)[0]
         if not has_copies(groups):
             break
-    return groups
+    return np.arange(count) if groups is None else groups
 
 
 def has_copies(groups: Indices) -> bool:
-    return bool(groups.max() < len(groups) - 1)
+    return bool(groups.max(initial=-1) < len(groups) - 1)
 
 
 def first_of_each(groups: Indices) -> Indices:
@@ -88,9 +87,9 @@ def count_seen(sets: Mapping[str, Iterable[Values]], notices: list[str]) -> dict
 
     `sets` has the columns of each, by config key.
     """
-    if len(sets) == 1:
+    columns = zip(*sets.values(), strict=True)
+    if len(sets) == 1 or (first := next(columns, None)) is None:
         return {}
-    first = next(columns := zip(*sets.values(), strict=True))
     sizes = dict(zip(sets, map(len, first), strict=True))
     groups = number_copies(map(_join, chain([first], columns)), sum(sizes.values()))
     by_set = dict(zip(sizes, np.split(groups, np.cumsum([*sizes.values()])[:-1]), strict=True))
@@ -98,7 +97,7 @@ def count_seen(sets: Mapping[str, Iterable[Values]], notices: list[str]) -> dict
     trained_on[by_set.pop(TRAIN)] = True
     seen = {key: int(trained_on[own].sum()) for key, own in by_set.items()}
     notices += [
-        f"{count:,} of the {sizes[key]:,} {PART_NAMES[key]} examples "
+        f"{count:,} of the {sizes[key]:,} {SPLIT_NAMES[key]} examples "
         f"{'is also a training example' if count == 1 else 'are also training examples'}, "
         "so the score may be better than on new data."
         for key, count in seen.items()
@@ -108,6 +107,7 @@ def count_seen(sets: Mapping[str, Iterable[Values]], notices: list[str]) -> dict
 
 
 def describe_copies(groups: Indices) -> str:
+    """The notice that copies are kept in one split."""
     copies = len(groups) - int(groups.max()) - 1
     return (
         f"{copies:,} of {len(groups):,} examples {'repeats' if copies == 1 else 'repeat'} the "
@@ -116,7 +116,7 @@ def describe_copies(groups: Indices) -> str:
 
 
 def comparable_texts(cells: pa.Array) -> pa.Array:
-    """Equal for texts that differ only in letter case and spacing."""
+    """Normalize texts, so that letter case and spacing make no difference."""
     return pc.binary_join(pc.utf8_split_whitespace(pc.utf8_lower(cells)), " ").cast(
         pa.large_string()
     )
@@ -134,7 +134,7 @@ def hash_rows(blocks: Iterable[NDArray[Any]]) -> NDArray[np.uint64]:
 
 
 def comparable_numbers(values: NDArray[Any]) -> NDArray[Any]:
-    """With one pattern of bits for zero, and one for NaN."""
+    """Normalize floats to one pattern of bits for zero, and one for NaN."""
     return np.where(np.isnan(values), np.nan, values + 0.0) if values.dtype.kind == "f" else values
 
 
@@ -148,3 +148,12 @@ def _encode(values: Values) -> tuple[Indices, pa.Array]:
         values = pa.array(comparable_numbers(values))
     encoded = values.dictionary_encode()
     return np.asarray(encoded.indices, np.int64), encoded.dictionary
+
+
+def mix_bits(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function, in place."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    state ^= state >> np.uint64(31)
+    return state

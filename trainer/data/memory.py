@@ -37,13 +37,13 @@ def available_memory() -> tuple[int, str]:
 
 
 def check_memory(needed: int, path: Path, key: str) -> None:
-    """`needed` is in bytes, beyond what is held already."""
+    """Refuse a file that needs more bytes than are left."""
     if shortage := _shortage(needed):
         raise refuse(key, f"{path} {shortage}. {_WAY_OUT}")
 
 
 def check_examples(count: int, path: Path) -> None:
-    """For examples whose inputs need not fit in memory, though what is known of each must."""
+    """Refuse more examples than memory has room to list, even if their inputs are mapped."""
     if shortage := _shortage(_MEMORY_PER_EXAMPLE * count):
         raise refuse(str(path), f"With {count:,} examples it {shortage}. {_WAY_OUT}")
 

@@ -2,99 +2,86 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import Field, ValidationError
 
-from trainer.data.arrays.features import ArraysFeatures
-from trainer.data.images.features import ImagesFeatures
-from trainer.data.labels import ClassLabel, Label, NumberLabel
-from trainer.data.saved import Saved
-from trainer.data.table.features import TableFeatures
-from trainer.data.table.multilabel import MultiLabel
-from trainer.data.text.features import TextFeatures
-from trainer.data.text.label import NextToken
+from trainer.data.columns.array import ArraysFeatures
+from trainer.data.columns.base import Shown
+from trainer.data.columns.image import ImagesFeatures
+from trainer.data.columns.labels import ClassLabel, NumberLabel
+from trainer.data.columns.multilabel import MultiLabel
+from trainer.data.columns.table import TableFeatures
+from trainer.data.columns.tokens import NextToken, TextFeatures
+from trainer.data.migration import migrated
+from trainer.data.saved import CURRENT_RULES, FileRules, Saved
+from trainer.data.sources import Arrays
 from trainer.errors import refuse
 from trainer.rundir.files import write_json
-from trainer.signature import INPUTS, DataInfo, Signature, Target, TokenInputs
-from trainer.signature import Field as ExampleField
+from trainer.signature import TARGET, WEIGHT, DataInfo, Signature
 
 FORMAT: Final = 2
 
+AnyLabel = ClassLabel | NumberLabel | MultiLabel | NextToken
+
 
 class Preprocessing(Saved):
-    """`features`, its encoders and `label` are tagged by `type`: a new kind is a new tag."""
+    """The contents of `preprocessing.json`. Its parts are tagged by `type`."""
 
-    format: Literal[1, 2] = FORMAT
-    """A field that format 1 lacks has a default that means what format 1 did."""
+    format: Literal[2] = FORMAT
     features: Annotated[
         TableFeatures | ImagesFeatures | TextFeatures | ArraysFeatures, Field(discriminator="type")
     ]
-    label: Annotated[Label | MultiLabel | NextToken, Field(discriminator="type")]
+    label: Annotated[AnyLabel, Field(discriminator="type")] | None
     task_reason: str
+    weight: str | None = None
+    """The column or array of the examples' weights."""
     digests: dict[str, str]
     """By config key, a hash of the examples that it gave."""
+    file_rules: FileRules = CURRENT_RULES
     copies_together: bool = False
     """Whether the random split keeps the copies of an example in one set."""
-    compared_columns: dict[str, str] = Field(default_factory=dict)
-    """The columns in which a table's copies are equal, each with the type of its encoder."""
     examples: int = 0
     """In the training split."""
     class_counts: list[int] = Field(default_factory=list)
     """The training examples of each class, or for a language model how often each token comes."""
     blueprint: dict[str, Any] = Field(default_factory=dict)
-    """What the model's own `design` made of this data."""
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return self.features.inputs.shape
+    """The model's, and only stored here: nothing in this package reads or writes it."""
 
     @property
     def info(self) -> DataInfo:
         """The data as a task sees it."""
-        inputs, classes = self.features.inputs, self.classes or ()
-        padded = isinstance(inputs, TokenInputs) and inputs.padding is not None
-        shapes = {"multilabel": (len(classes),), "language_model": inputs.shape}
-        target = Target(
-            kind=self.task_type,
-            shape=shapes.get(self.task_type, ()),
-            classes=classes,
-            counts=self.class_counts,
-            vocabulary=self.vocabulary or 0,
-            mean=self.target_mean,
-            scale=self.target_scale,
-            centre=self.target_mean,
-        )
-        fields = {INPUTS: ExampleField(inputs.shape, inputs.dtype, padded)}
-        return DataInfo(fields, target, examples=self.examples)
+        target = None
+        if self.label:
+            target = replace(self.label.target(self.features.inputs), counts=self.class_counts)
+        return DataInfo(self.features.fields, target, self.weight and WEIGHT, self.examples)
 
     @property
     def signature(self) -> Signature:
         """The data as a model sees it."""
-        target = self.info.target
-        kind, width = (target.kind, target.width) if target else ("none", 0)
-        return Signature(self.features.inputs, kind, width, self.examples)
+        width = target.width if (target := self.info.target) else 0
+        return Signature(self.features.inputs, self.label_kind, width, self.examples)
 
     @property
-    def task_type(self) -> str:
-        return self.label.type
+    def label_kind(self) -> str:
+        """The `Target.kind`, or `none`."""
+        return self.label.type if self.label else "none"
 
     @property
     def classes(self) -> list[str] | None:
-        return self.label.classes if isinstance(self.label, ClassLabel | MultiLabel) else None
+        return list(target.classes) or None if (target := self.info.target) else None
 
-    @property
-    def target_mean(self) -> float:
-        return self.label.mean if isinstance(self.label, NumberLabel) else 0.0
-
-    @property
-    def target_scale(self) -> float:
-        return self.label.scale if isinstance(self.label, NumberLabel) else 1.0
-
-    @property
-    def vocabulary(self) -> int | None:
-        return self.label.vocabulary if isinstance(self.label, NextToken) else None
+    def show(self, examples: Arrays) -> Shown:
+        """Turn encoded examples back into text. Pictures give only their labels."""
+        shown: Shown = []
+        labels = list(map(self.label.show, examples[TARGET])) if self.label else [None]
+        if None not in labels:
+            shown.append(("label", list(map(str, labels))))
+        if self.weight:
+            shown.append(("weight", [f"{weight:.6g}" for weight in examples[WEIGHT]]))
+        return shown + self.features.show(examples)
 
     @property
     def fingerprint(self) -> str:
@@ -113,9 +100,9 @@ class Preprocessing(Saved):
 
     @classmethod
     def parse(cls, text: str | bytes, source: str) -> Self:
-        """From JSON. `source` names its file in messages."""
+        """Read JSON of any known format. `source` names its file in messages."""
         try:
-            return cls.model_validate_json(text)
+            return cls.model_validate_json(migrated(text))
         except ValidationError as error:
             faults = error.errors()
         for fault in faults:

@@ -1,16 +1,16 @@
-"""When two texts mean the same."""
+"""Normalizes names and values, so that two spellings of one compare equal."""
 
 import re
 import unicodedata
 
 
 def name_key(name: str) -> str:
-    """Equal for `Body Mass`, `body_mass` and `BODY-MASS`."""
+    """Normalize a column's name: `Body Mass`, `body_mass` and `BODY-MASS` are one."""
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def value_key(text: str) -> str:
-    """Equal for `Male`, `male.` and `MALE`, and for `12` and `12.0`. A lone letter keeps case."""
+    """Normalize a cell: `Male` is `male.`, and `12` is `12.0`. A lone letter keeps its case."""
     text = " ".join(unicodedata.normalize("NFKC", text).split())
     text = re.sub(r"(?<=[^\W\d]{2})\.$|^(-?\d+)\.0+$", r"\1", text)
     return text.casefold() if len(text) > 1 else text

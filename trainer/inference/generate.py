@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainer.data.text.corpus import read_passage
-from trainer.data.text.features import TextFeatures
+from trainer.data import TextFeatures, read_passage
 from trainer.errors import RunError, refuse
 from trainer.runtime.calling import Forward
 from trainer.schema.generate import GenerateSpec

@@ -11,7 +11,7 @@ from trainer.builder.trained import open_trained
 from trainer.config.inputs import idle_parallel_keys
 from trainer.config.layers import COMMAND_LINE, SAVED
 from trainer.config.request import Request
-from trainer.data.cache import confidential
+from trainer.data import confidential
 from trainer.errors import Problems, refuse
 from trainer.export.onnx_graph import GraphUsage
 from trainer.export.onnx_runtime import open_onnx

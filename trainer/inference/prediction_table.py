@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.data.preprocessing import Preprocessing
+from trainer.data import Preprocessing
 from trainer.errors import refuse
 from trainer.wording import quoted
 

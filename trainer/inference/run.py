@@ -9,17 +9,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from trainer.data import Preprocessing, prepare, read_examples
-from trainer.data.input_rows import InputRows, open_rows
-from trainer.data.sources import Arrays, Rows, Source
-from trainer.data.text.features import TextFeatures
+from trainer.data import Preprocessing, TextFeatures, open_rows, prepare, read_examples
+from trainer.data.sources import Source
 from trainer.engine.batch import to_device
 from trainer.engine.evaluate import chunk_size, evaluate, seeded
 from trainer.errors import RunError, refuse
 from trainer.inference.generate import continue_prompt, encode_prompt
 from trainer.runtime.calling import Forward, Outputs, tensors_in
 from trainer.schema.run import RunSpec
-from trainer.signature import INPUTS, Field
 from trainer.tasks.base import Answers, Batch, Task, batch_size
 from trainer.tasks.wiring import without_label
 
@@ -49,7 +46,7 @@ class Run:
         data, fitted = self.spec.data, self.preprocessing
         if data.type != "custom" and data.path is None:
             return {}
-        dataset = prepare(data, fitted.task_type, fitted)
+        dataset = prepare(data, fitted=fitted)
         splits = {"valid": dataset.valid, "test": dataset.test}
         return {name: split for name, split in splits.items() if split is not None}
 
@@ -60,7 +57,7 @@ class Run:
     def read_inputs(self, path: Path, notices: list[str]) -> tuple[Source, dict[str, list[str]]]:
         """Read examples to answer, and the columns of text that their predictions repeat."""
         rows = open_rows(self.spec.data, path, "input", self.preprocessing, notices)
-        return _Inputs(rows, self.preprocessing), rows.carried
+        return rows, rows.carried
 
     def score(self, source: Source, progress: Progress | None = None) -> dict[str, Any]:
         """Compute the task's metrics, as an evaluation in training does."""
@@ -147,26 +144,3 @@ def _first_not_finite(column: Any) -> list[int]:
     if isinstance(column, Tensor):
         return (~column.isfinite()).nonzero()[:1, 0].tolist()
     return [at for at, v in enumerate(column) if isinstance(v, float) and not math.isfinite(v)][:1]
-
-
-class _Inputs(Source):
-    """`InputRows` as a source."""
-
-    def __init__(self, rows: InputRows, fitted: Preprocessing) -> None:
-        self._rows, self._fields = rows, fitted.info.inputs
-        if isinstance(fitted.features, TextFeatures):
-            self.lengths = fitted.features.buckets_of(rows.take(slice(None)))
-
-    def __len__(self) -> int:
-        return self._rows.count
-
-    @property
-    def fields(self) -> Mapping[str, Field]:
-        return self._fields
-
-    @property
-    def arrays(self) -> Arrays:
-        return {}
-
-    def take(self, rows: Rows, keys: object = None) -> Arrays:
-        return {INPUTS: self._rows.take(cast(slice, rows))}

@@ -19,7 +19,7 @@ from trainer.wording import counted, listing
 def opening_lines(preparation: Preparation) -> list[str]:
     """What `fit` prints before it trains."""
     plan, dataset, timeline = preparation.plan, preparation.plan.dataset, _timeline(preparation)
-    on_data, task = dataset.notices, f"{dataset.task_type} ({dataset.task_reason.rstrip('.')})"
+    on_data, task = dataset.notices, f"{dataset.label_kind} ({dataset.task_reason.rstrip('.')})"
     if not isinstance(plan.spec.task, SupervisedSpec):
         task = getattr(plan.spec.task, "target", plan.spec.task.type)
     warm_start = preparation.warm_start.lines() if preparation.warm_start else []
@@ -27,7 +27,7 @@ def opening_lines(preparation: Preparation) -> list[str]:
     if plan.spec.checkpoint.key_file and plan.spec.mode == "fit" and not sys.stdout.isatty():
         withheld = len(on_data) + len(warm_start[1:])
         note = f"with a key, the log leaves out {counted(withheld, 'note')}. See mode=check."
-        on_data, task, warm_start = [note] * bool(withheld), dataset.task_type, warm_start[:1]
+        on_data, task, warm_start = [note] * bool(withheld), dataset.label_kind, warm_start[:1]
     return [
         *(f"note: {notice}" for notice in (*on_data, *notices(plan))),
         *_unused_field_notes(plan),

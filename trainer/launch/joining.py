@@ -12,8 +12,7 @@ from trainer.builder.plan import Plan, build_plan, read_data
 from trainer.config.layers import SAVED
 from trainer.config.request import Request
 from trainer.console.screen import Screen
-from trainer.data import Preprocessing
-from trainer.data.cache import confidential
+from trainer.data import Preprocessing, confidential
 from trainer.errors import Problems, refuse
 from trainer.process.channel import Message
 from trainer.runtime.device import choose_device, stay_forkable

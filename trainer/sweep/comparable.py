@@ -10,8 +10,9 @@ import numpy as np
 
 from trainer.builder.objectives import VALID, numeric_metrics
 from trainer.builder.plan import Plan
-from trainer.data import parts
+from trainer.data import splits
 from trainer.engine.objective import Objective
+from trainer.signature import Target
 from trainer.sweep.point import Point, Values
 
 _SPLIT_KEYS = ("path", "target", "valid", "test", "split_seed", "folds", "fold", "group", "time")
@@ -37,7 +38,8 @@ class Validation:
             return None
         data, fitted = plan.spec.data, plan.dataset.preprocessing
         # The loss of a regression is in deviations of the training labels.
-        unit = {"loss": f" in units of {fitted.target_scale}"}
+        target = plan.task.data.target or Target("none")
+        unit = {"loss": f" in units of {target.scale}"}
         metrics = {
             VALID + name: Objective(
                 VALID + name, higher, meaning=plan.task.meaning(name) + unit.get(name, "")
@@ -47,17 +49,16 @@ class Validation:
         }
         own = plan.objective
         # A score per token depends on what the tokens are.
-        label = fitted.digests[parts.VALID] if fitted.vocabulary else getattr(data, "label", None)
+        label = fitted.digests[splits.VALID] if target.vocabulary else getattr(data, "label", None)
         keys = ("valid",) if isinstance(data.valid, str) else _SPLIT_KEYS
-        coding = fitted.classes, fitted.target_mean, fitted.target_scale
+        coding = fitted.classes, target.mean, target.scale
         examples = hashlib.sha256(repr(coding).encode())
-        target = plan.task.data.target
-        for array in (valid.origins, valid.arrays.get(target.field if target else "", ())):
+        for array in (valid.origins, valid.arrays.get(target.field, ())):
             examples.update(np.ascontiguousarray(array).data)
         return cls(
             Objective(own.metric, own.higher_is_better, meaning=metrics[own.metric].meaning),
             tuple(metrics.values()),
-            repr((fitted.task_type, label)),
+            repr((fitted.label_kind, label)),
             repr([getattr(data, key, None) for key in keys]),
             examples.hexdigest(),
         )

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.data.text import samples
+from tests.data.readers.text import samples
 from tests.support import train
 from trainer.models import build_model, design_model, load_pretrained
 from trainer.models.huggingface.frozen import MODEL_TYPES, WideningLinear

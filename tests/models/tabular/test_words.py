@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 from pydantic import ValidationError
 
-from trainer.data.table import words
-from trainer.data.table.cells import Column
-from trainer.data.table.words import WordsEncoder
+from trainer.data.cells import Column
+from trainer.data.columns import words
+from trainer.data.columns.words import WordsEncoder
 
 
 def column(texts):
@@ -87,4 +87,4 @@ def test_it_is_saved_whole():
     encoder = fit(["my card", "my cards"])
     assert WordsEncoder.model_validate_json(encoder.model_dump_json()) == encoder
     with pytest.raises(ValidationError, match="differ in number"):
-        WordsEncoder(column="note", terms=["a"], weights=[])
+        WordsEncoder(column="note", terms=["a"], weights=[], characters=1)

@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
-from trainer.schema.base import Role, Seed
+from trainer.schema.base import Role
 from trainer.schema.custom import CustomSpec
-from trainer.schema.data.base import Fraction
+from trainer.schema.data.base import Fraction, SplitSpec
 
 
-class CustomDataSpec(CustomSpec):
+class CustomDataSpec(SplitSpec, CustomSpec):
     """A third-party dataset of (input, label) pairs, named by `data._target_`."""
 
     valid: Annotated[Fraction, Role.NEUTRAL] = 0.2
@@ -15,12 +15,6 @@ class CustomDataSpec(CustomSpec):
 
     test: Annotated[Fraction, Role.NEUTRAL] = 0.0
     """The share of the examples that is the test set."""
-
-    split_seed: Seed = 0
-    """Chooses the held-out examples."""
-
-    allow_drift: Annotated[bool, Role.NEUTRAL] = False
-    """Use an `input` even if its values are far from the training data's."""
 
     @property
     def path(self) -> None:

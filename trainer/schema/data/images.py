@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainer.schema.base import Auto, Count, DataClues, Natural, Role, Suitability, Text
-from trainer.schema.data.parted import PartedDataSpec
+from trainer.schema.data.base import PresplitDataSpec
 from trainer.schema.data.reading import ReadingSpec
 
 MAX_SIDE = 2048
@@ -13,7 +13,7 @@ MAX_SIDE = 2048
 Side = Annotated[Count, Field(le=MAX_SIDE)]
 
 
-class ImagesSpec(ReadingSpec, PartedDataSpec):
+class ImagesSpec(ReadingSpec, PresplitDataSpec):
     """Pictures: a folder per class, a table of paths, or IDX files."""
 
     type: Literal["images"] = "images"

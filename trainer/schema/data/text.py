@@ -35,13 +35,18 @@ class TextSpec(ReadingSpec, BaseDataSpec):
     stride: Count | Auto = "auto"
     """Tokens between the starts of a language model's training examples. `auto` is `context`."""
 
+    @property
+    def running(self) -> bool:
+        """Whether it is one running text for a language model, and no table."""
+        return self.label is None and self.text is None
+
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
         is_corpus = data.name.endswith(".txt") and not data.folder and not data.labelled
         return Suitability.BEST if is_corpus else Suitability.POSSIBLE
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
-        label, is_corpus = ("data.label",), self.label is None and self.text is None
+        label, is_corpus = ("data.label",), self.running
         if self.label is None and self.text is not None and run.needs_label:
             yield Conflict("data.label", "data.text names a table's column. Name its label too.")
         if is_corpus and self.tokenizer == "words":

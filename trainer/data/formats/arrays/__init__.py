@@ -1,0 +1,1 @@
+"""Finds the inputs and labels in npy, npz and safetensors files."""

@@ -1,0 +1,1 @@
+"""Finds pictures in folders, tables of paths and IDX files, and decodes them."""

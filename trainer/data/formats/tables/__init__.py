@@ -1,0 +1,1 @@
+"""Reads CSV, JSON, Parquet and xlsx files into a `Table` of text. Start at `reading.py`."""

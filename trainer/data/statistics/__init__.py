@@ -1,0 +1,1 @@
+"""Robust statistics: outliers, and whether later data is like the training data."""

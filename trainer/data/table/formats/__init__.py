@@ -1,1 +1,0 @@
-"""Each module reads one kind of file into a `Table` of text."""

@@ -36,7 +36,7 @@ _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
-class _Call:
+class _TargetCall:
     """An imported target with its arguments, which may be calls themselves."""
 
     def __init__(self, key: str, path: Any, node: Mapping[str, Any], recursive: bool) -> None:
@@ -84,7 +84,7 @@ class _Call:
                 self.problems.add(f"{self.key}.{p.name}", f"{self.path} needs this argument.")
 
     def _check_type(self, name: str, parameter: Parameter, value: Any) -> None:
-        if not isinstance(value, _Call) and (wanted := _mismatch(parameter, value)):
+        if not isinstance(value, _TargetCall) and (wanted := _mismatch(parameter, value)):
             reason = f"{self.path} takes {wanted} here, not {value!r}."
             self.problems.add(f"{self.key}.{name}", reason)
 
@@ -101,7 +101,7 @@ class _Call:
             raise refuse(self.key, f"{self.path} raised {describe(error)}") from None
 
 
-class Plugin(_Call):
+class Plugin(_TargetCall):
     """A `_target_` node that has been imported, and whose arguments fit at every level."""
 
     def __init__(
@@ -150,7 +150,7 @@ class Plugin(_Call):
 
 
 def _with_calls(key: str, value: Any, recursive: bool, problems: Problems) -> Any:
-    """A copy of an argument with a checked `_Call` for each `_target_` in it."""
+    """A copy of an argument with a checked `_TargetCall` for each `_target_` in it."""
     if isinstance(value, list):
         return [_with_calls(f"{key}.{at}", v, recursive, problems) for at, v in enumerate(value)]
     if not isinstance(value, dict):
@@ -159,7 +159,7 @@ def _with_calls(key: str, value: Any, recursive: bool, problems: Problems) -> An
         recursive = value.get(RECURSIVE, recursive)
         return {n: _with_calls(f"{key}.{n}", v, recursive, problems) for n, v in value.items()}
     with problems.collect():
-        call = _Call(key, value[TARGET], value, recursive)
+        call = _TargetCall(key, value[TARGET], value, recursive)
         call.check(complete=not call.is_partial)
         return call
     return value
@@ -170,7 +170,7 @@ def _instantiated(value: Any) -> Any:
         return [_instantiated(item) for item in value]
     if isinstance(value, dict):
         return {name: _instantiated(item) for name, item in value.items()}
-    if isinstance(value, _Call):
+    if isinstance(value, _TargetCall):
         return value.bound() if value.is_partial else value.create()
     return value
 

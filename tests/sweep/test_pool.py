@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 
 from trainer.process.signals import Signals
+from trainer.sweep.checking import PointChecker
 from trainer.sweep.composing import compose_point
 from trainer.sweep.point import Point
 from trainer.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool
-from trainer.sweep.survey import Surveyor
 
 
 def most_at_once(capacity, jobs, work=lambda index: 0):
@@ -72,5 +72,5 @@ def test_auto_threads_are_a_share_of_the_cores(
 ):
     monkeypatch.setattr("trainer.builder.autos._threads", lambda plan: 8)
     point = Point((), ("+experiment=digits", "device=cpu", word))
-    needs = Surveyor(Capacity(8, jobs=jobs), points).survey(compose_point(point, tmp_path, None))
+    needs = PointChecker(Capacity(8, jobs=jobs), points).check(compose_point(point, tmp_path, None))
     assert (needs.words[-1], needs.cores) == (f"threads={threads}", cores)

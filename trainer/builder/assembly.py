@@ -1,4 +1,4 @@
-"""A plan on a device: the objects that one worker trains with."""
+"""The objects that one worker trains with, built from a plan on its device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.builder import deciders, monitors, recorders
+from trainer.builder import deciders
 from trainer.builder.autos import sink_size
+from trainer.builder.callbacks import worker_callbacks
 from trainer.builder.contexts import WorkerContext
 from trainer.builder.objectives import TEST, VALID
 from trainer.builder.plan import Plan
@@ -89,7 +90,7 @@ class Assembly(ABC):
             *steering.callbacks,
             *(custom for custom in plan.custom_callbacks if isinstance(custom, Callback)),
             *callbacks,
-            *(made for kind in (monitors, recorders, deciders) for made in kind.in_worker(context)),
+            *worker_callbacks(context),
         ]
 
         steering.adopt(context, partial(self.score, self.learner.best, group, [VALID]))
@@ -157,7 +158,7 @@ class Assembly(ABC):
 
 
 class ReplicatedAssembly(Assembly):
-    """For a worker that holds the whole model."""
+    """The assembly of a worker that holds the whole model."""
 
     def __init__(self, plan: Plan, device: torch.device, heartbeat: Heartbeat) -> None:
         super().__init__(plan, heartbeat)
@@ -169,7 +170,7 @@ class ReplicatedAssembly(Assembly):
         self._sinks: dict[int, ReplicatedSink] = {}
 
     def sink(self, ranks: int) -> ReplicatedSink:
-        """A worker's share of a batch, and so its graph, depends on the size of its group."""
+        """Build the sink once for each group size, which sets a worker's share of a batch."""
         if ranks not in self._sinks:
             plan, division = self.plan, self.plan.division(ranks)
             source = plan.dataset.train

@@ -14,7 +14,7 @@ def comparison(
     splits: Mapping[str, Source | None],
     metrics: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Fields of a summary. Without `classes`, they name none."""
+    """The summary fields that put scores in context. Without `classes`, they name none."""
     fields = baseline(task, {name: each.arrays for name, each in splits.items() if each}, metrics)
     if classes and task.positive_class is not None:
         fields["positive_class"] = classes[task.positive_class]

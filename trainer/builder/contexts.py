@@ -18,7 +18,7 @@ from trainer.rundir.paths import RunDir
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """A worker's place in one group. Its callbacks are made anew for every group."""
+    """What a worker's callbacks are built from. They are built anew for every group."""
 
     plan: Plan
     learner: Learner
@@ -37,13 +37,13 @@ class WorkerContext:
 
     @property
     def run(self) -> RunDir:
-        """Only the leader's host is sure to see it."""
+        """The run directory, which only the leader's host is sure to see."""
         return held(RunDir(self.plan.spec.run_dir or "."))
 
 
 @dataclass(frozen=True)
 class SupervisorContext:
-    """The supervisor's side. Its observers last for the whole launch."""
+    """What the supervisor's observers are built from. They last for the whole launch."""
 
     plan: Plan
     run: RunDir

@@ -11,6 +11,7 @@ from trainer.schema.callbacks import CallbacksSpec
 
 
 def custom_callbacks(spec: CallbacksSpec) -> list[Callback | Observer]:
+    """Instantiate each `callbacks.NAME._target_`."""
     problems, made = Problems(), []
     for name, target in spec.custom.items():
         if target is not None:
@@ -27,6 +28,7 @@ Functions = dict[tuple[str, str], Callable[..., Any]]
 
 
 def named_functions(spec: CallbacksSpec) -> Functions:
+    """Import the functions of `hooks` and `lr_function`, by their keys under `callbacks`."""
     problems, found = Problems(), {}
     for name, arguments in {"hooks": ("moment",), "lr_function": ("lr", "step")}.items():
         node = getattr(spec, name)

@@ -1,4 +1,4 @@
-"""The callbacks that steer a run."""
+"""Building the callbacks that set a run's learning rate, its evaluations and its end."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ _TRIED_STEPS = 100
 
 @dataclass(frozen=True)
 class Steering:
+    """A run's schedule and evaluation steps, with the callbacks that decide by a metric."""
+
     schedule: Schedule
     evaluations: Calendar
     callbacks: list[Callback]
@@ -51,7 +53,10 @@ class Steering:
         return cls(schedule, _evaluations(plan, timeline), callbacks, objectives)
 
     def adopt(self, context: WorkerContext, score_best: Callable[[], dict[str, Any]]) -> None:
-        """Collective. Go on from a state that may have been steered by other rules."""
+        """Reconcile a restored state with the present objectives, and record what is inexact.
+
+        All ranks must call it.
+        """
         progress = context.learner.state.progress
         reasons: list[str] = []
         step = progress.step
@@ -86,14 +91,14 @@ def _warmup(plan: Plan, timeline: Timeline) -> int:
 
 
 def _fault(key: str, reason: str) -> Exception:
-    """Unlike a refusal, a fault saves the steps that are done."""
+    """Make an error that saves the steps that are done, as a refusal would not."""
     return ValueError(f"{key}: {reason}")
 
 
 def planned_schedule(
     plan: Plan, timeline: Timeline, failure: Callable[[str, str], Exception] = refuse
 ) -> Schedule:
-    """As far as it is known before the run."""
+    """The learning-rate factor by step, without the reductions that depend on metrics."""
     wanted, lr = plan.spec.callbacks, plan.spec.optimizer.lr
     schedule = build_schedule(plan.spec.schedule, timeline.last_step, timeline.steps_per_epoch)
     if wanted.lr_milestones:
@@ -112,6 +117,7 @@ def _evaluations(plan: Plan, timeline: Timeline) -> Calendar:
 
 
 def check(plan: Plan, problems: Problems) -> None:
+    """Refuse settings of these callbacks that do not fit the built run."""
     wanted = plan.spec.callbacks
     if wanted.lr_function:
         with problems.collect():
@@ -136,7 +142,7 @@ def check(plan: Plan, problems: Problems) -> None:
 
 
 def notices(plan: Plan) -> Iterator[str]:
-    """Keys that will do nothing. They are let be, as a short trial of a recipe has such keys."""
+    """Notes on keys that will do nothing. They are allowed, as short trials have such keys."""
     wanted, timeline = plan.spec.callbacks, plan.timeline
     last = timeline.last_step
     if wanted.evaluate_at:
@@ -152,7 +158,7 @@ def notices(plan: Plan) -> Iterator[str]:
 
 
 def in_worker(context: WorkerContext) -> list[Callback]:
-    """Hooks come last in the loop's list, so that `on_train_end` follows the final save."""
+    """Build the hooks. They come last, so that `on_train_end` follows the final save."""
     plan, learner = context.plan, context.learner
     if (spec := plan.spec.callbacks.hooks) is None:
         return []

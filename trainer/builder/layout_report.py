@@ -1,4 +1,4 @@
-"""A plan's layout with no workers: where each tensor is, and what each rank needs."""
+"""Describing a plan's layout without starting workers."""
 
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -16,6 +16,8 @@ from trainer.state import MODEL
 
 @dataclass(frozen=True)
 class LayoutReport:
+    """Which ranks hold each tensor, and the memory that each rank needs."""
+
     mesh: Mesh
     placements: dict[str, Placement]
     """Of the model's tensors, by their plain names."""

@@ -1,4 +1,4 @@
-"""The callbacks that measure speed."""
+"""Building the callbacks that measure speed."""
 
 import hashlib
 import os
@@ -25,6 +25,7 @@ from trainer.schema.parallel import split_address
 
 
 def check(plan: Plan, problems: Problems) -> None:
+    """Refuse settings of these callbacks that do not fit the built run or this host."""
     wanted = plan.spec.callbacks
     for name in ("flops", "cluster_monitor", "prometheus"):
         spec = getattr(wanted, name)
@@ -43,6 +44,7 @@ def check(plan: Plan, problems: Problems) -> None:
 
 
 def in_worker(context: WorkerContext) -> list[Callback]:
+    """Build the parts that measure."""
     plan, group, heartbeat, post = context.plan, context.group, context.heartbeat, context.post
     wanted, device = plan.spec.callbacks, context.learner.device
     callbacks: list[Callback] = []
@@ -70,6 +72,7 @@ def in_worker(context: WorkerContext) -> list[Callback]:
 
 
 def in_supervisor(context: SupervisorContext) -> list[Observer]:
+    """Build the parts that report."""
     plan, screen, emit = context.plan, context.screen, context.emit
     wanted = plan.spec.callbacks
     observers: list[Observer] = []

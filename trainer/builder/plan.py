@@ -69,7 +69,7 @@ class Plan:
 
     @cached_property
     def layout(self) -> Layout | None:
-        """None unless the model is sharded."""
+        """Where each tensor of a sharded model is held. None if the model is not sharded."""
         if self.partition is None:
             return None
         return layout_of(self.partition.mesh, self.partition.placements, self.whole_state)

@@ -1,4 +1,4 @@
-"""The callbacks that record a run for other tools. Their libraries load only if wanted."""
+"""Building the callbacks that record a run for other tools. Their libraries load only if wanted."""
 
 import re
 from functools import partial
@@ -28,6 +28,7 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def check(plan: Plan, problems: Problems) -> None:
+    """Refuse settings of these callbacks that do not fit the built run or the installed extras."""
     wanted = plan.spec.callbacks
     if wanted.summary:
         with problems.collect():
@@ -88,6 +89,7 @@ def _stops(plan: Plan, spec: LandscapeSpec) -> TrajectorySteps:
 
 
 def in_worker(context: WorkerContext) -> list[Callback]:
+    """Build the parts that collect tensors."""
     wanted = context.plan.spec.callbacks
     callbacks: list[Callback] = []
     if wanted.summary:
@@ -98,11 +100,11 @@ def in_worker(context: WorkerContext) -> list[Callback]:
 
 
 def _collector(context: WorkerContext, spec: SummarySpec) -> Callback:
-    plan, is_split = context.plan, context.plan.partition is not None
+    plan, is_sharded = context.plan, context.plan.partition is not None
     measurements, dumps = collector.calendars(spec, context.timeline, plan.spec.open_ended)
     if plan.spec.checkpoint.key_file:
         spec = spec.model_copy(update={"samples": 0})
-    wants_gradients = not is_split if spec.gradients is None else spec.gradients
+    wants_gradients = not is_sharded if spec.gradients is None else spec.gradients
     return collector.Collector(
         spec=spec,
         measurements=measurements,
@@ -110,7 +112,7 @@ def _collector(context: WorkerContext, spec: SummarySpec) -> Callback:
         names=collector.chosen_parameters(plan.model, spec.histograms),
         weight=partial(_whole_weight, context),
         gradients=context.sink.gradients if wants_gradients else None,
-        collective=is_split,
+        collective=is_sharded,
         source=plan.dataset.train,
         seed=plan.spec.seed,
         group=context.group,
@@ -153,6 +155,7 @@ def _landscape(context: WorkerContext, spec: LandscapeSpec) -> Callback:
 
 
 def in_supervisor(context: SupervisorContext) -> list[Observer]:
+    """Build the parts that write and send."""
     wanted = context.plan.spec.callbacks
     if not (wanted.summary or wanted.mlflow or wanted.landscape):
         return []

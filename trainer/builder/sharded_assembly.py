@@ -1,4 +1,4 @@
-"""A plan on a device, under a layout."""
+"""The objects that one worker of a sharded model trains with."""
 
 import torch
 
@@ -16,12 +16,12 @@ _MANY_PARAMETERS = 2**22
 
 
 def warm_up(partition: Partition) -> None:
-    """Work out what all ranks need alike."""
+    """Compute the cached values that all ranks need, before the workers are forked."""
     _ = partition.structure.meta_model.initial, partition.placements, partition.units
 
 
 class ShardedAssembly(Assembly):
-    """It has no learner until it has taken a rank."""
+    """The assembly of a worker that holds a part of the model. `take_rank` builds its learner."""
 
     learner: ShardedLearner
 
@@ -41,9 +41,9 @@ class ShardedAssembly(Assembly):
         self.learner = ShardedLearner(plan.spec, plan.partition, rank, self._device)
         if initial:
             self.learner.initialize()
-        split, division = plan.dataset.train, plan.division(plan.ranks)
+        source, division = plan.dataset.train, plan.division(plan.ranks)
         self._sink = ShardedSink(
-            plan.spec, self.learner, plan.task, split, division, self.heartbeat
+            plan.spec, self.learner, plan.task, source, division, self.heartbeat
         )
         self._rank = rank
 

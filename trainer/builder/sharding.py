@@ -1,4 +1,4 @@
-"""From a spec to a model laid over its mesh. Importing this module takes a second or two."""
+"""Dividing a model among the ranks of its mesh. Importing this module takes a second or two."""
 
 from functools import partial
 
@@ -17,6 +17,8 @@ from trainer.tasks.wiring import connect
 
 
 def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batch) -> MetaModel:
+    """Build the model on the meta device, with `batch` as the example to trace."""
+
     def example_for(model: nn.Module) -> Inputs:
         connect(task, model)
         return task.feed(batch)
@@ -26,7 +28,7 @@ def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batc
 
 
 def partition_for(spec: RunSpec, meta_model: MetaModel, batch_size: int) -> Partition:
-    """Patterns in the config take the place of the model's own."""
+    """Choose how to divide the model. Patterns in the config replace the model's own."""
     parallel, own = spec.parallel, parallel_plan_of(spec.model)
     vouched = not (parallel.columns or parallel.rows)
     parallel_plan = ParallelPlan(

@@ -27,6 +27,8 @@ _OR_SWEEP = "\nFor a run with each of them, add -m."
 
 @dataclass
 class Arguments:
+    """A parsed command line."""
+
     recipes: list[str] = field(default_factory=list)
     options: dict[str, list[str]] = field(default_factory=dict)
     """By group, the options that take the place of the recipes' choice."""
@@ -38,6 +40,7 @@ class Arguments:
 
 
 def parse_arguments(words: Sequence[str], library: Library, problems: Problems) -> Arguments:
+    """Parse each argument. One that is malformed goes to `problems`, and is left out."""
     arguments = Arguments()
     for word in words:
         with problems.collect():

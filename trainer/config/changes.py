@@ -14,7 +14,7 @@ from trainer.schema.shape import dotted, shape_at, value_at
 
 @dataclass(frozen=True)
 class Change:
-    """`old` and `new` are plain JSON, and hold no value from the environment."""
+    """A key that differs from the saved run. Its values hold nothing from the environment."""
 
     key: str
     old: Any
@@ -23,6 +23,7 @@ class Change:
 
 
 def find_changes(saved: SavedRun, spec: RunSpec, unresolved: Mapping[Key, str]) -> list[Change]:
+    """List the keys in which `spec` differs from the saved run."""
     before, now = saved.spec.model_dump(mode="json"), spec.model_dump(mode="json")
     keys = list(_differing(concealed(before), concealed(now), ()))
     for name, digest in environment_digests(now, unresolved).items():

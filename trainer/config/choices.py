@@ -1,4 +1,4 @@
-"""The group options of a command line, which take the place of earlier choices."""
+"""The layers of a command line. Its group options take the place of earlier choices."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from trainer.config.arguments import Arguments
 from trainer.config.layers import COMMAND_LINE, Layer, Stack, nested
 from trainer.config.library import Library
 from trainer.config.recipes import Recipes, load_options, removed
-from trainer.config.saved import Launch
+from trainer.config.saved import LaunchRecord
 from trainer.config.values import Edit, interpret
 from trainer.errors import Problems
 from trainer.schema.shape import ROOT, dotted, leaves, within
 
 
 @dataclass(frozen=True)
-class Typed:
-    """The layers of a command line."""
+class CommandLayers:
+    """The cleared groups, chosen options and values of a command line."""
 
     cleared: Layer
     options: dict[str, list[Layer]]
@@ -27,11 +27,11 @@ class Typed:
         chosen = [layer for layers in self.options.values() for layer in layers]
         return [self.cleared, *chosen, *self.rest]
 
-    def replaced(self, launch: Launch) -> Collection[str]:
+    def replaced(self, launch: LaunchRecord) -> Collection[str]:
         """The groups in which the choice of a run's recipes no longer counts."""
         return () if launch.options is None else {*launch.options, *self.options}
 
-    def undoing(self, launch: Launch, recipes: Recipes) -> list[Layer]:
+    def undoing(self, launch: LaunchRecord, recipes: Recipes) -> list[Layer]:
         """Give the keys of a run's earlier options back to its recipes, or to their defaults."""
         earlier = [key for group in self.options for key in (launch.options or {}).get(group, ())]
         old = Stack().push(*(Layer(nested(key, True), COMMAND_LINE) for key in earlier)).tree
@@ -43,8 +43,8 @@ class Typed:
             if any(within(key, undone) for undone in keys)
         ]
 
-    def recorded(self, launch: Launch) -> Launch:
-        """The launch with this command line's keys added."""
+    def recorded(self, launch: LaunchRecord) -> LaunchRecord:
+        """The launch record with this command line's keys added."""
         if launch.options is None:
             own, options = self.layers, None
         else:
@@ -58,7 +58,10 @@ class Typed:
         return launch.model_copy(update=update)
 
 
-def load_typed(arguments: Arguments, library: Library, problems: Problems) -> Typed:
+def load_command_layers(
+    arguments: Arguments, library: Library, problems: Problems
+) -> CommandLayers:
+    """Read the options that the arguments choose."""
     options: dict[str, list[Layer]] = {}
     rest: list[Layer] = []
     for group, names in arguments.options.items():
@@ -68,4 +71,4 @@ def load_typed(arguments: Arguments, library: Library, problems: Problems) -> Ty
         with problems.collect():
             rest += load_options(library, group, [name], arguments.options)
     rest.append(Layer(interpret(arguments.values, ROOT), COMMAND_LINE))
-    return Typed(Layer(arguments.cleared, COMMAND_LINE), options, rest)
+    return CommandLayers(Layer(arguments.cleared, COMMAND_LINE), options, rest)

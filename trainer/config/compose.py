@@ -16,7 +16,7 @@ from typing import Any
 from trainer.config import inputs
 from trainer.config.arguments import parse_arguments
 from trainer.config.changes import find_changes
-from trainer.config.choices import Typed, load_typed
+from trainer.config.choices import CommandLayers, load_command_layers
 from trainer.config.inference import name_types
 from trainer.config.layers import SAVED, Layer, Stack, nested
 from trainer.config.library import PRIMARY, Files, Library
@@ -25,7 +25,7 @@ from trainer.config.passwords import missing_passwords, register_secrets
 from trainer.config.paths import anchored, exists, followed, map_paths
 from trainer.config.recipes import Recipes, load_recipes, remembered_recipes
 from trainer.config.references import escaped, resolve
-from trainer.config.saved import Launch, SavedRun, read_saved, without
+from trainer.config.saved import LaunchRecord, SavedRun, read_saved, without
 from trainer.config.targets import (
     assign_shared_keys,
     check_arguments,
@@ -64,7 +64,7 @@ class Composition:
 
     spec: RunSpec
     saved: SavedRun | None
-    launch: Launch
+    launch: LaunchRecord
     stack: Stack
     unresolved: dict[Key, str]
     """The spelling of each value that comes from the environment."""
@@ -77,7 +77,7 @@ def compose(command: Command) -> Composition:
     home, problems = command.home, Problems()
     library = Library(home, command.files)
     arguments = parse_arguments(command.words, library, problems)
-    typed = load_typed(arguments, library, problems)
+    typed = load_command_layers(arguments, library, problems)
     given = typed.layers
     if command.run_dir is not None:
         given.append(Layer({"run_dir": command.run_dir}, "chosen for this run"))
@@ -88,7 +88,7 @@ def compose(command: Command) -> Composition:
         wanted = arguments.values.get("mode") not in ("inspect", "report")
         names = _with_primary(arguments.recipes, wanted and library.holds(home / PRIMARY))
         recipes = load_recipes(library, names, arguments.options)
-    # A recipe that only the run remembers is no word of the user's.
+    # A recipe that only the run remembers does not vouch for the code that it names.
     named = [*given, *(recipes.layers if arguments.recipes else ())]
     stack = Stack().push(*recipes.layers, *given)
     mode, run_dir = _invocation(stack, home)
@@ -169,7 +169,7 @@ def _with_primary(names: list[str], primary: bool) -> list[str]:
 
 
 def _recipes_of_run(
-    names: list[str], typed: Typed, launch: Launch, library: Library, run_dir: str
+    names: list[str], typed: CommandLayers, launch: LaunchRecord, library: Library, run_dir: str
 ) -> Recipes:
     """The named recipes, or else the run's. A primary config counts if the run began with one."""
     if not names:
@@ -267,9 +267,11 @@ def _anchored(key: Key, text: str, home: Path) -> str:
     return f"{escaped(str(home))}/{start}{opening}{rest}"
 
 
-def _launch(spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: Typed) -> Launch:
+def _launch(
+    spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: CommandLayers
+) -> LaunchRecord:
     """The record of how this config came about, for `launch.json`."""
-    before = typed.recorded(saved.launch if saved else Launch(options={}))
+    before = typed.recorded(saved.launch if saved else LaunchRecord(options={}))
     own = [name for name in recipes.files if name != PRIMARY]
     source = own[-1] if own else spec.data.path or "run"
     update: dict[str, Any] = {"name": before.name or Path(source).stem or "run"}

@@ -42,7 +42,7 @@ class _File:
 def load_layers(
     library: Library, group: str, name: str, replaced: Collection[str]
 ) -> tuple[list[Layer], set[str]]:
-    """A recipe or a group option, after all that it inherits; and the groups that it overrides.
+    """Load a recipe or an option after all that it inherits. Also returns the overridden groups.
 
     What it chooses from the `replaced` groups is left out.
     """
@@ -66,8 +66,11 @@ def load_layers(
 
 
 def _in_order(result: DefaultsList) -> list[tuple[str, str]]:
-    """Hydra puts a group before all recipes, where the body of a parent recipe would undo a
-    child's `override`. So each option moves to just before the recipe that chose it."""
+    """Order the files so that each option comes just before the recipe that chose it.
+
+    Hydra puts a group before all recipes, where the body of a parent recipe would undo a child's
+    `override`.
+    """
     entries = [(entry.config_path or "", entry.package or "") for entry in result.defaults]
     for group, metadata in result.overrides.override_metadata.items():
         chosen = [entry for entry in entries if entry[0].startswith(f"{group}/")]

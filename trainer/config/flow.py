@@ -16,7 +16,7 @@ _OPENERS, _CLOSERS = "([{", ")]}"
 
 
 def unquoted(text: str) -> str:
-    """One scalar: what is inside its quotes, or all of it."""
+    """Read one scalar: the text inside its quotes, or all of it as `Bare`."""
     match = _QUOTED.fullmatch(text)
     if not match:
         return Bare(text)
@@ -26,7 +26,7 @@ def unquoted(text: str) -> str:
 
 
 def parse_flow(text: str) -> Any:
-    """A list or a mapping. Raises `ValueError` with the reason."""
+    """Parse a list or a mapping. Raises `ValueError` with the reason."""
     return _value(text.strip(), depth=0)
 
 

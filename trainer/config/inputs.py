@@ -24,6 +24,7 @@ _DESTINATIONS = (
 
 
 def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem]:
+    """Refuse the input paths that do not exist."""
     for key, value in leaves(spec.model_dump(mode="json")):
         shape = shape_at(key)
         is_path = shape.path and isinstance(value, str) and value not in shape.choices
@@ -35,6 +36,7 @@ def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem
 
 
 def missing_data(spec: RunSpec, doubtful: Collection[Key], label: bool) -> Iterator[Problem]:
+    """Refuse a training run with no data. With `label`, also a table with no label."""
     # A mistyped `data.pth` has been reported, and is no reason to ask for `data.path` too.
     if spec.mode not in TRAINING_MODES or any(
         key[:1] in (("data",), ("mode",)) for key in doubtful
@@ -57,7 +59,7 @@ def missing_data(spec: RunSpec, doubtful: Collection[Key], label: bool) -> Itera
 def without_a_run(
     spec: RunSpec, origins: Mapping[Key, str], doubtful: Collection[Key]
 ) -> Iterator[Problem]:
-    """For a mode that does not train, when there is no saved run to read."""
+    """Check the keys of a mode that does not train, when there is no saved run to read."""
     if spec.run_dir is not None and spec.mode != "report":  # which takes sweeps too
         there = exists(spec.run_dir)
         what = "It holds no run: it has no config.yaml." if there else "It does not exist."
@@ -79,6 +81,7 @@ def _run_hint(run_dir: str) -> str:
 def refused_changes(
     spec: RunSpec, changes: list[Change], origins: Mapping[Key, str], doubtful: Collection[Key]
 ) -> Iterator[Problem]:
+    """Refuse changes of a saved run that would falsify its state, or that the mode ignores."""
     mode = spec.mode
     for change in changes:
         key = tuple(change.key.split("."))
@@ -122,7 +125,7 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
 
 
 def idle_parallel_keys(parallel: ParallelSpec, origins: Mapping[Key, str]) -> list[Problem]:
-    """Only typed ones: a recipe or a run may describe its model for every layout."""
+    """Refuse typed `parallel` keys that have no effect. A recipe may serve every layout."""
     return [
         Problem(f"parallel.{key}", f"It has no use without parallel.{degree}. Set that too.")
         for key, degree in parallel.idle_keys().items()

@@ -16,7 +16,7 @@ _ABSENT = object()
 
 
 def located(problems: Iterable[Problem], stack: Stack, home: Path) -> list[Problem]:
-    """`data.label` becomes `data.label=Species (recipes/penguins.yaml)`. Repeats are dropped."""
+    """Add its value and origin to each key: `data.label=Species (recipes/penguins.yaml)`."""
     # A name may hold a dot, so a subject cannot simply be split.
     keys = {dotted(key): key for key in stack.origins}
     result = []

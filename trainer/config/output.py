@@ -50,7 +50,7 @@ def check_output(request: Request, output: Path) -> None:
 
 
 def announce(output: Path, *lines: str) -> None:
-    """Tell of an output that is written. The lines keep out of it, and are no reason to fail."""
+    """Report that an output is written: on standard error, if it went to standard output."""
     screen = Screen(sys.stderr if descriptor_of(output) == 1 else None)
     screen.say("\n".join(map(printable, lines)))
 
@@ -113,7 +113,7 @@ def _inputs(request: Request, output: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _saved_run(request: Request) -> SavedRun | None:
-    """`mode=report` is composed without it, as it needs no sound config."""
+    """The run's saved config, which `mode=report` is composed without."""
     if request.composition.saved is None and request.spec.run_dir:
         with contextlib.suppress(InputError):
             return read_saved(RunDir(request.spec.run_dir))
@@ -121,7 +121,7 @@ def _saved_run(request: Request) -> SavedRun | None:
 
 
 def _named_paths(spec: RunSpec) -> Iterator[tuple[str, str]]:
-    """Any text that is given to a user's class may be a path too."""
+    """The paths in a spec by key, with any text that is given to a user's class."""
     for key, value in leaves(spec.model_dump(mode="json")):
         name = dotted(key)
         if name not in _OUTPUT_KEYS and (shape_at(key).path or _may_be_folder(name)):
@@ -146,7 +146,7 @@ def _data_files(path: Path, key: str) -> list[Path]:
 
 
 def _folder_files(path: Path, output: Path, home: Path) -> list[Path]:
-    """Which files of a folder a library or a user's class reads is unknown, so all count."""
+    """The files of a folder that a library or a user's class may read."""
     if not exists(path) or not path.is_dir():
         return []
     if RunDir(path).holds_run():
@@ -161,7 +161,7 @@ def _run_files(run: RunDir) -> list[Path]:
 
 
 def _is_picture(path: Path) -> bool:
-    """By content, so that no folder has to be walked, nor a table of paths read."""
+    """Whether a file's content is a picture. That spares walking folders and tables of paths."""
     from trainer.data.formats.pictures.decode import PictureError, read_header
 
     with contextlib.suppress(PictureError):

@@ -23,7 +23,7 @@ _ONLY_RECORDED = (
 
 
 def register_secrets(resolved: Resolved) -> None:
-    """Keep them out of messages. Paths and a class's arguments are the values that may hold one."""
+    """Have the secrets in paths and in a class's arguments redacted from messages."""
     spellings = [
         text
         for key, text in resolved.unresolved.items()
@@ -33,7 +33,7 @@ def register_secrets(resolved: Resolved) -> None:
 
 
 def missing_passwords(spec: RunSpec) -> Iterator[Problem]:
-    """Those that were hidden when the config was saved, and that this command needs."""
+    """Refuse the passwords that the saved config hides, and that this command needs."""
     for key, text in passwords(spec.model_dump(mode="json")):
         if text == HIDDEN and _is_needed(spec, key):
             yield Problem(

@@ -17,11 +17,12 @@ def is_url(text: str) -> bool:
 
 
 def exists(path: str | Path) -> bool:
-    """False, and no exception, for a name that is too long or out of reach."""
+    """Whether a path exists. A name that is too long or out of reach gives False."""
     return os.path.exists(path)  # noqa: PTH110
 
 
 def anchored(text: str, home: Path) -> str:
+    """Make a path absolute, as seen from `home`. A URL stays as it is."""
     if not text or is_url(text) or "\0" in text:
         return text
     # Unlike `Path.expanduser`, this leaves `~$draft.csv` alone.
@@ -53,7 +54,7 @@ def followed(text: str, old_run_dir: str, new_run_dir: str) -> str:
 
 
 def displayed(text: str, home: Path) -> str:
-    """Relative to where the command was typed, if it lies below."""
+    """Shorten a path below `home` to a relative one."""
     return str(Path(text).relative_to(home)) if Path(text).is_relative_to(home) else text
 
 
@@ -69,6 +70,7 @@ def neighbour_hint(text: str) -> str:
 
 
 def as_typed(path: Path) -> str:
+    """Spell a path so that it can be typed in the current directory."""
     inside = path.is_relative_to(Path.cwd())
     relative = os.path.relpath(path)
     return relative if inside and not relative.startswith("~") else str(path)

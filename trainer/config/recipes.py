@@ -9,7 +9,7 @@ from typing import Any
 from trainer.config.layers import Layer, Stack, nested
 from trainer.config.library import EXPERIMENT, Library
 from trainer.config.references import resolvers_in
-from trainer.config.saved import Launch
+from trainer.config.saved import LaunchRecord
 from trainer.config.values import Edit, Reference
 from trainer.schema.base import Key, Role
 from trainer.schema.secrets import concealed
@@ -21,6 +21,8 @@ _INFERRED = (("data", "type"), ("model", "type"))
 
 @dataclass(frozen=True)
 class Recipes:
+    """The files and layers of a command's recipes."""
+
     home: Path
     files: dict[str, str] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)
@@ -30,7 +32,7 @@ class Recipes:
         return Stack().push(*self.layers).tree
 
     def only(self, *roles: Role) -> list[Layer]:
-        """The keys of these roles, which a saved run does not supply."""
+        """The layers of the keys with these roles, which a saved run does not supply."""
         stack = Stack().push(*self.layers)
         return [
             Layer(nested(key, value), stack.origins[key])
@@ -38,7 +40,7 @@ class Recipes:
             if shape_at(key).role in roles
         ]
 
-    def edits(self, launch: Launch, typed: Collection[str]) -> list[Layer]:
+    def edits(self, launch: LaunchRecord, typed: Collection[str]) -> list[Layer]:
         """The result keys that differ from what the run last saw in its recipes.
 
         A key that is gone from them stays if it is among the `typed`.
@@ -79,9 +81,9 @@ def load_recipes(library: Library, names: Sequence[str], replaced: Collection[st
 
 
 def remembered_recipes(
-    launch: Launch, here: Library, run_dir: str, replaced: Collection[str]
+    launch: LaunchRecord, here: Library, run_dir: str, replaced: Collection[str]
 ) -> Recipes:
-    """The run's recipes: where they were, or here if the whole project was moved or copied."""
+    """Load a run's recipes from where they were, or from here if the project moved."""
     if launch.home is not None:
         then = Library(Path(launch.home), here.files)
         copied = relpath(run_dir, here.home) == relpath(launch.run_dir or run_dir, then.home)

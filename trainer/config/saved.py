@@ -20,8 +20,8 @@ from trainer.schema.shape import ROOT, Shape, Tree, dotted, shape_at, target_nod
 from trainer.schema.validation import validate
 
 
-class Launch(BaseModel):
-    """How the config came about, which a resume needs and `config.yaml` cannot tell."""
+class LaunchRecord(BaseModel):
+    """`launch.json`: how the config came about, which a resume needs to know."""
 
     name: str | None = None
     first_version: str | None = None
@@ -62,7 +62,7 @@ class SavedRun:
     tree: Tree
     spec: RunSpec
     unresolved: dict[Key, str]
-    launch: Launch
+    launch: LaunchRecord
     marked: set[Key]
     """The keys of `_target_` nodes that it spells `_KEY_`. In `tree` they are plain."""
 
@@ -117,11 +117,11 @@ def _unmark_own_keys(tree: Tree) -> set[Key]:
     return marked
 
 
-def _read_launch(run: RunDir) -> Launch:
+def _read_launch(run: RunDir) -> LaunchRecord:
     if not run.launch.exists():
-        return Launch()
+        return LaunchRecord()
     try:
-        return Launch.model_validate_json(read_bytes(run.launch, str(run.launch)))
+        return LaunchRecord.model_validate_json(read_bytes(run.launch, str(run.launch)))
     except ValidationError:
         reason = "It is damaged. Delete it to go on from config.yaml alone."
         raise refuse(str(run.launch), reason) from None

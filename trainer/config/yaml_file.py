@@ -44,7 +44,7 @@ def read_text(path: Path, shown: str) -> str:
 
 
 def parse_yaml(text: str, shown: str) -> Tree:
-    """The file's mapping. Each scalar in it is a string, and `Bare` if it had no quotes."""
+    """Parse a file's mapping. Each scalar in it is a string, and `Bare` if it had no quotes."""
     try:
         _check_events(text, shown)
         root = yaml.compose(text, yaml.CSafeLoader)
@@ -83,7 +83,7 @@ def _at(shown: str, place: Any, reason: str) -> InputError:
 
 
 def _check_events(text: str, shown: str) -> None:
-    """The event stream is flat, so limits can be held before the parser recurses."""
+    """Enforce the limits on the flat event stream, before the parser recurses."""
     depth = values = 0
     for event in yaml.parse(text, yaml.CSafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)

@@ -1,4 +1,4 @@
-"""The plan in words."""
+"""The lines that describe a prepared run to the user."""
 
 import sys
 from collections.abc import Mapping
@@ -68,7 +68,7 @@ def plan_lines(preparation: Preparation, layout: Mapping[str, str]) -> list[str]
 
 
 def _timeline(preparation: Preparation) -> Timeline:
-    """A run that resumes may have taken its steps so far at another batch size."""
+    """The timeline from the resume point, as earlier steps may have had another batch size."""
     timeline, progress = preparation.plan.timeline, preparation.progress
     return timeline.from_here(progress["step"], progress["position"]) if progress else timeline
 
@@ -133,7 +133,7 @@ def _precision(plan: Plan) -> str:
 
 
 def _further_training(preparation: Preparation) -> list[str]:
-    """What a new length does to the learning rate."""
+    """Say what a new length does to the learning rate."""
     progress, spec = preparation.progress, preparation.plan.spec
     if not progress or not any(c.key in ("epochs", "steps") for c in preparation.request.changes):
         return []

@@ -35,7 +35,10 @@ _DATA_FILES = ("data.path", "data.valid", "data.test")
 
 
 def settings_digest(spec: RunSpec, *more: object) -> str:
-    """Without the data's paths, as a requeued job may copy its files to another place."""
+    """Hash the settings that identify a command's run within a job.
+
+    The data's paths are left out, as a requeued job may copy its files to another place.
+    """
     settings = {
         name: value
         for key, value in leaves(spec.model_dump(mode="json"))
@@ -47,7 +50,7 @@ def settings_digest(spec: RunSpec, *more: object) -> str:
 
 
 def claim_directory(first: Path, digest: str) -> Path:
-    """`find_directory`, having taken `first` if it was free."""
+    """Claim `first` for these settings if it is free, and return their directory."""
     try:
         first.mkdir(parents=True, exist_ok=True)
         with (first / JOB_MARKER).open("a") as marker:
@@ -60,13 +63,14 @@ def claim_directory(first: Path, digest: str) -> Path:
 
 
 def find_directory(first: Path, digest: str) -> Path:
-    """`first`, unless other settings have it. Then a name beside it that follows from `digest`."""
+    """The directory of these settings: `first`, or if others have it, one named by `digest`."""
     own = first.with_name(f"{first.name}-{digest[:8]}")
     taken = read_json(first / JOB_MARKER).get("settings", digest) != digest
     return own if taken or own.exists() else first
 
 
 def refuse_foreign_files(run: RunDir, spec: RunSpec, changes: Sequence[Change]) -> None:
+    """Refuse to start if the run would overwrite or delete files that no run wrote."""
     cleared = _cleared_folders(run, spec)
     if not run.holds_run():
         _refuse_for_new_run(run, list(cleared.values()))
@@ -81,7 +85,7 @@ def refuse_foreign_files(run: RunDir, spec: RunSpec, changes: Sequence[Change]) 
 
 
 def _cleared_folders(run: RunDir, spec: RunSpec) -> dict[str, Path]:
-    """These callbacks clear their folders of steps that the run has not reached."""
+    """By callback, the folders from which it deletes steps that the run has not reached."""
     folders = {"summary": run.exported_tensors, "landscape": run.landscape_weights}
     return {
         f"callbacks.{name}": path for name, path in folders.items() if getattr(spec.callbacks, name)
@@ -94,7 +98,7 @@ def _was_on(run: RunDir, key: str) -> bool:
 
 
 def _refuse_for_new_run(run: RunDir, cleared: list[Path]) -> None:
-    """A directory with no config is no run, and what a run would overwrite there is not ours."""
+    """Refuse a directory that has a run's file names but no config."""
     ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
     ours += [run.timing, run.diagnostics, run.landscape, run.report, *cleared]
     # A start that crashed before it wrote the config leaves these two, with one of these fields.
@@ -109,6 +113,7 @@ def _refuse_for_new_run(run: RunDir, cleared: list[Path]) -> None:
 
 
 def new_directory(name: str) -> Path:
+    """Create `runs/NAME/TIME`."""
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in itertools.count(1):
         path = Path.cwd() / "runs" / name / (stamp if attempt == 1 else f"{stamp}-{attempt}")
@@ -124,7 +129,7 @@ def new_directory(name: str) -> Path:
 
 @contextlib.contextmanager
 def removed_if_unused(run: RunDir, is_ours: bool) -> Iterator[None]:
-    """A launch that fails before it has made a run takes away the directory that it made."""
+    """Remove the directory that this launch made, if it fails before it has written a run."""
     try:
         yield
     except (InputError, RunError):

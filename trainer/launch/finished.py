@@ -1,4 +1,4 @@
-"""A command on a run that has no step left to take."""
+"""Checks for a command on a run that has no step left to take."""
 
 import contextlib
 from typing import Any
@@ -30,7 +30,10 @@ def is_complete(request: Request, run: RunDir) -> bool:
 
 
 def refuse_unused_changes(preparation: Preparation) -> None:
-    """The old result must not pass for that of settings under which no step was taken."""
+    """Refuse changed settings under which no step would be taken.
+
+    The old result would pass for theirs.
+    """
     plan, progress, changes = preparation.plan, preparation.progress, preparation.request.changes
     if progress is None or _goes_on(plan, progress, changes):
         return

@@ -34,7 +34,7 @@ _EACH_HOSTS_OWN = (
 
 
 def briefing(plan: Plan) -> Message:
-    """What further hosts are told. It leaves out what only the leader uses, such as the key."""
+    """The message that gives further hosts the config, without what only the first uses."""
     return {
         "software": _software(),
         "spec": plan.spec.model_dump(mode="json", exclude=_LEADERS_ONLY),
@@ -44,6 +44,7 @@ def briefing(plan: Plan) -> Message:
 
 
 def join(request: Request, token: bytes) -> int:
+    """Train on this host with the first host's config, and return the exit status."""
     stay_forkable()
     placement = cluster.placement(request.spec.parallel)
     origins = request.composition.stack.origins
@@ -63,7 +64,7 @@ def _software() -> str:
 def _plan_from(
     own: RunSpec, stated: Collection[str], say: Callable[[str], None], briefing: Message
 ) -> Plan:
-    """The first host's config, on this host's copy of the data, which must match."""
+    """Build the first host's plan on this host's copy of the data, which must match."""
     if (software := briefing["software"]) != _software():
         raise refuse("parallel.rendezvous", f"The first host runs {software}; this, {_software()}.")
     data = briefing["spec"]["data"]

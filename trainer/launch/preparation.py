@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.builder import deciders, monitors, recorders
 from trainer.builder.autos import model_defaults, settle_autos
+from trainer.builder.callbacks import check_callbacks
 from trainer.builder.first_weights import load_first_weights
 from trainer.builder.plan import Plan, build_plan, read_data
 from trainer.builder.preprocessing_file import load_preprocessing
@@ -53,8 +53,7 @@ def prepare_run(request: Request) -> Preparation:
     with problems.collect():
         request = request.settle(settle_autos(plan) | _eager_if_sharded(request, plan))
         plan = plan.under(request.spec)
-        for callbacks in (deciders, monitors, recorders):
-            callbacks.check(plan, problems)
+        check_callbacks(plan, problems)
     with problems.collect():
         check_export_on_exit(request)
     store = CheckpointStore(run, spec.checkpoint, lambda event, /, **_: None) if run else None
@@ -81,7 +80,7 @@ def _eager_if_sharded(request: Request, plan: Plan) -> dict[str, Any]:
     composition, key = request.composition, "sink.compile"
     saved = composition.stack.origins.get(("sink", "compile")) == SAVED
     if request.spec.sink.compile is True and not (saved and key in composition.launch.settled):
-        raise refuse(key, "A model that is split among workers runs eagerly. Leave it out.")
+        raise refuse(key, "A sharded model runs eagerly. Leave it out.")
     return {key: False}
 
 

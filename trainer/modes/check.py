@@ -109,7 +109,7 @@ def _layout_entries(report: LayoutReport) -> dict[str, str]:
 
 
 def _folded(placements: Mapping[str, Placement]) -> Iterator[tuple[str, Placement]]:
-    """Tensors of numbered layers that are placed alike get one name: `blocks.{0 to 7}.weight`."""
+    """Give numbered layers that are placed alike one name: `blocks.{0 to 7}.weight`."""
     alike: dict[tuple[str, str, Placement], list[int]] = defaultdict(list)
     for name, placement in placements.items():
         if found := _NUMBERED.fullmatch(name):
@@ -125,7 +125,7 @@ def _folded(placements: Mapping[str, Placement]) -> Iterator[tuple[str, Placemen
 
 
 def _memory(report: LayoutReport) -> list[str]:
-    """For the first rank of each stage, which has its largest slices."""
+    """Describe the memory of each stage's first rank, which has its largest slices."""
     mesh, lines = report.mesh, ["estimated for each rank, above the interpreter's own"]
     per_stage = mesh.size // mesh.pipeline
     for first in range(0, mesh.size, per_stage):

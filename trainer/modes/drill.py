@@ -42,6 +42,8 @@ _TITLES = ("fault", "rank", "noticed in", "recovered in", "steps lost", "restore
 
 
 class StoppedError(Exception):
+    """A signal has ended the drill."""
+
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
@@ -49,6 +51,8 @@ class StoppedError(Exception):
 
 @dataclass(frozen=True)
 class Scenario:
+    """One fault to inject, with the plan that injects it."""
+
     injection: InjectionSpec
     plan: Plan
     obstacle: str | None
@@ -57,6 +61,8 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Trial:
+    """The outcome of one short run."""
+
     failure: str | None
     """Why it did not finish."""
     result: str | None
@@ -71,6 +77,8 @@ class Trial:
 
 
 class DrillVerdict(Enum):
+    """How the weights after a fault compare with those of the clean run."""
+
     IDENTICAL = "identical"
     NOT_TRIED = "not tried"
     DIFFERENT = "DIFFERENT"
@@ -81,6 +89,8 @@ class DrillVerdict(Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of the drill's table."""
+
     kind: str
     verdict: DrillVerdict
     remark: str | None = None
@@ -140,7 +150,7 @@ def _run_scenarios(plan: Plan, scratch: Path, signals: Signals, screen: Screen) 
 
 @contextmanager
 def _scratch() -> Iterator[Path]:
-    """A directory that also takes the temporary files of workers, who get no chance to tidy up."""
+    """Make a temporary directory that is also `TMPDIR`, as killed workers cannot clean up."""
     variable, default = os.environ.get("TMPDIR"), tempfile.tempdir
     with tempfile.TemporaryDirectory(prefix="train-drill-") as scratch:
         os.environ["TMPDIR"] = tempfile.tempdir = scratch
@@ -160,6 +170,7 @@ def _changed(plan: Plan, values: Mapping[str, Any]) -> Plan:
 
 
 def shortened(plan: Plan) -> Plan:
+    """The plan cut to a few steps on this host, with no faults of its own."""
     if plan.partition and plan.spec.parallel.nodes > 1 and plan.spec.device != "cpu":
         raise refuse(
             "parallel.nodes",
@@ -227,7 +238,7 @@ def _obstacle(kind: FaultKind, plan: Plan) -> str | None:
 
 
 def _run_trial(plan: Plan, scratch: Path, signals: Signals) -> Trial:
-    """Raises `StoppedError` on a signal, with no wait for a save that nobody would read."""
+    """Train in a temporary directory. A signal raises `StoppedError`, with no final save."""
     with tempfile.TemporaryDirectory(dir=scratch) as directory:
         run, stopwatch = RunDir(Path(directory)), _Stopwatch()
         plan = plan.under(plan.spec.model_copy(update={"run_dir": directory}))

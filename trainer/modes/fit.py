@@ -11,9 +11,9 @@ from typing import Any
 
 import psutil
 
+from trainer.builder.callbacks import build_observers
 from trainer.builder.comparison import comparison
 from trainer.builder.contexts import SupervisorContext
-from trainer.builder.observers import build_observers
 from trainer.builder.plan import Plan
 from trainer.builder.preprocessing_file import save_preprocessing
 from trainer.checkpoint import checks, mirror
@@ -55,16 +55,19 @@ Summary = dict[str, Any]
 
 
 def fit(request: Request) -> int:
+    """Train as the first host or as a further one, and return the exit status."""
     if cluster.is_surplus_task():
         return EXIT_DONE
     placed = request.settle(cluster.placement(request.spec.parallel)).spec
     token, listener = cluster.read_token(placed.parallel), None
     if placed.parallel.nodes > 1 and not (listener := cluster.listen_if_first(placed.parallel)):
         return joining.join(request, token)
-    return _Launch(token, listener).lead(request)
+    return _FirstHost(token, listener).lead(request)
 
 
-class _Launch:
+class _FirstHost:
+    """The launch on the host that owns the run directory and supervises the run."""
+
     def __init__(self, token: bytes, listener: socket.socket | None) -> None:
         self._token = token
         self._listener = listener
@@ -72,6 +75,7 @@ class _Launch:
         self._began_at = time.time()
 
     def lead(self, request: Request) -> int:
+        """Choose and lock the directory, prepare the run, and train it if steps are left."""
         # A new run gets no directory until it has passed every check.
         existing = request.spec.run_dir and (request.saved or request.spec.checkpoint.mirror)
         preparation = None if existing else prepare_run(request)
@@ -95,6 +99,7 @@ class _Launch:
             return self._train(preparation, run)
 
     def _reopen(self, request: Request, run: RunDir) -> Request:
+        """Compose again under the lock, after restoring a lost directory from its mirror."""
         if not run.holds_run() and request.spec.checkpoint.mirror:
             checks.check(request.spec.checkpoint)
             mirror.recover(run, request.spec.checkpoint, self._tell)
@@ -174,7 +179,12 @@ class _Launch:
         if listener:
             silence = plan.spec.fault_tolerance.hang_timeout.amount
             rendezvous = Rendezvous(
-                listener, self._token, supervisor, joining.briefing(plan), silence, recorder.event
+                listener,
+                self._token,
+                supervisor,
+                joining.briefing(plan),
+                silence,
+                recorder.event,
             )
         try:
             supervisor.start()
@@ -189,6 +199,7 @@ class _Launch:
 
 
 def _job_directory(preparation: Preparation, job: str) -> Path:
+    """Claim the directory that this command has within a scheduler's job."""
     # Without what each `auto` came to, as a requeued job may get another machine.
     request = preparation.request
     digest = settings_digest(
@@ -226,7 +237,7 @@ def _export_on_exit(request: Request, step: int | None, emit: Callable[..., None
 def summarize(
     plan: Plan, outcome: Outcome, recorder: Recorder, stored: dict[str, Any] | None
 ) -> Summary:
-    """`stored` is the progress of the newest checkpoint, for when no worker had a last word."""
+    """Build `summary.json`. `stored`, the newest checkpoint's progress, stands in for a report."""
     report = outcome.report or {}
     progress = report.get("progress") or stored or {}
     metrics, dataset = report.get("metrics", progress.get("metrics", {})), plan.dataset
@@ -256,6 +267,7 @@ def summarize(
 
 
 def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
+    """The lines that end a run: its outcome, its scores, and the commands to type next."""
     steps, reason, saved = summary["steps"], summary["reason"], summary["saved_step"]
     where = shlex.quote(f"run_dir={as_typed(run.path)}")
     if code_targets(spec):

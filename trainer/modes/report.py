@@ -49,7 +49,7 @@ def report(request: Request) -> int:
 def leave_report(
     run: RunDir, say: Callable[[str], None], summary: dict[str, Any] | None = None
 ) -> None:
-    """The result is safe by now, so nothing that goes wrong here may fail the run."""
+    """Write `report.html`. The result is safe by now, so a failure is only reported."""
     try:
         write_report(run, finite_or_none(summary))
     except Exception as error:

@@ -76,6 +76,7 @@ def _generation(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
 
 
 def generation_keys(stated: Collection[Key]) -> list[str]:
+    """The keys of `generate` among the `stated` ones."""
     return sorted(f"generate.{key[1]}" for key in stated if len(key) == 2 and key[0] == "generate")
 
 

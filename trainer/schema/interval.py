@@ -29,6 +29,8 @@ _LARGEST = 10**15
 
 @dataclass(frozen=True)
 class Interval:
+    """A length in steps, epochs or seconds."""
+
     amount: float
     unit: Unit
 

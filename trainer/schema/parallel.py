@@ -17,6 +17,7 @@ Degree = Annotated[Count, Field(le=MAX_RANKS)]
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Parse `HOST:PORT`. Raises `ValueError`."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError("Expected HOST:PORT, such as node1:29400.")
@@ -92,7 +93,7 @@ class ParallelSpec(Spec):
 
     @property
     def ranks_per_copy(self) -> int:
-        """Above 1, the model is split and the run has a layout."""
+        """The workers that hold one copy of the model. Above 1, it is sharded."""
         return self.shard * self.tensor * self.pipeline
 
     def idle_keys(self) -> dict[str, str]:

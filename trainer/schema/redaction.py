@@ -25,7 +25,7 @@ def register(config: dict[str, Any], variables: Iterable[str]) -> None:
 
 
 def redacted(value: Any) -> Any:
-    """Text with `HIDDEN` for a password, and `${NAME}` for a variable. Other values stay."""
+    """Replace passwords in text by `HIDDEN`, and secret variables by `${NAME}`."""
     if not isinstance(value, str):
         return value
     for secret in sorted(_stand_ins, key=len, reverse=True):
@@ -34,7 +34,7 @@ def redacted(value: Any) -> Any:
 
 
 def comparable(value: Any, key: tuple[str, ...] = ()) -> Any:
-    """Config values to store and compare. In `args`, text from the environment is hashed."""
+    """Make config values safe to store and compare. In `args`, secret text is hashed."""
     if isinstance(value, dict):
         return {name: comparable(item, (*key, name)) for name, item in value.items()}
     if isinstance(value, list):

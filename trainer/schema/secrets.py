@@ -48,7 +48,7 @@ def is_password_name(name: str) -> bool:
 
 
 def concealed(value: Any, key: tuple[str, ...] = ()) -> Any:
-    """A part of a config, with `HIDDEN` for each password. A `${...}` is none, and stays."""
+    """Replace each password in a part of a config by `HIDDEN`. A `${...}` is none, and stays."""
     if isinstance(value, dict):
         return {name: concealed(item, (*key, name)) for name, item in value.items()}
     if isinstance(value, list):
@@ -74,7 +74,7 @@ def passwords(value: Any, key: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
 
 
 def without_passwords(text: str) -> str:
-    """With `HIDDEN` for the password of each URL."""
+    """Replace the password of each URL by `HIDDEN`."""
     for pattern in _IN_TEXT:
         text = pattern.sub(_hidden, text)
     return text
@@ -94,14 +94,14 @@ def _is_named_password(value: Any, key: tuple[str, ...]) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """For a page or a record that is shared: without the user, password and query of any URL."""
+    """Remove the user, password and query of any URL, for a page that is shared."""
     if "://" not in text:
         return text
     return _QUERY.sub(rf"\1{HIDDEN}", _USER.sub("", without_passwords(text)))
 
 
 def masked(key: str, value: Any) -> Any:
-    """For a page or a record that is shared: without all that has a name like a secret's."""
+    """Hide every value with a name like a secret's, for a page that is shared."""
     if _SUSPECT_NAME.search(key) and value is not None:
         return HIDDEN
     if isinstance(value, dict):

@@ -21,6 +21,8 @@ _BOUNDS = ("ge", "gt", "le", "lt", "min_length", "max_length")
 
 @dataclass(frozen=True)
 class Scalar:
+    """A plain type that a key accepts, with its bounds."""
+
     kind: Any
     bounds: Mapping[str, float]
 
@@ -199,6 +201,7 @@ def leaves(tree: Tree, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def all_keys(shape: Shape = ROOT, prefix: Key = ()) -> Iterator[Key]:
+    """Every key of the schema, over all types."""
     for name in shape.names:
         yield (*prefix, name)
         yield from all_keys(shape.child(name), (*prefix, name))
@@ -209,6 +212,7 @@ def dotted(key: Key) -> str:
 
 
 def within(key: Key, prefix: Key) -> bool:
+    """Whether `key` is `prefix`, or lies below it."""
     return key[: len(prefix)] == prefix
 
 

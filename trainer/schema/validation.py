@@ -22,6 +22,8 @@ _ABSENT = object()
 
 @dataclass(frozen=True)
 class Validated:
+    """A spec that validates, and what had to be removed for that."""
+
     spec: RunSpec
     """With the default in place of each bad value."""
 
@@ -32,6 +34,7 @@ class Validated:
 
 
 def validate(tree: Tree) -> Validated:
+    """Validate a tree, removing each bad value until the rest is valid."""
     tree = copy.deepcopy(tree)
     reasons: dict[Key, str] = {}
     removed: list[Key] = []
@@ -44,7 +47,7 @@ def validate(tree: Tree) -> Validated:
         else:
             problems = [Problem(dotted(key), reason) for key, reason in reasons.items()]
             return Validated(spec, problems, removed)
-        # Taking a bad value out may upset its node, which is no news.
+        # Removing a bad value may make its node invalid, which needs no second report.
         upset = {key[:length] for key in removed for length in range(len(key) + 1)}
         for key, errors in found.items():
             if key not in upset:
@@ -59,7 +62,7 @@ def validate(tree: Tree) -> Validated:
 
 
 def _name_default_types(tree: Any, shape: Shape) -> None:
-    """pydantic wants a union's tag spelled out, even where the default type is meant."""
+    """Spell out each union's default type, as pydantic needs the tag."""
     if isinstance(tree, dict):
         if len(shape.nodes) > 1 and shape.default_type:
             tree.setdefault("type", shape.default_type)

@@ -50,6 +50,7 @@ def spelled(value: Any) -> str:
 
 
 def either(words: Iterable[str]) -> str:
+    """Join words as `a, b or c`."""
     *first, last = dict.fromkeys(words)
     return f"{', '.join(first)} or {last}" if first else last
 

@@ -1,4 +1,4 @@
-"""`train -m`, up to where torch is needed: a typo is refused at once."""
+"""The entry to `train -m`. It composes every point before torch is imported."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +7,13 @@ from trainer.config.library import Library
 from trainer.errors import EXIT_DONE, refuse
 from trainer.launch.directory import claim_directory, find_directory, settings_digest
 from trainer.supervisor import cluster
-from trainer.sweep.composing import compose_point, first_request, for_each
-from trainer.sweep.passwords import refuse_stored_passwords
+from trainer.sweep.composing import compose_point, first_request, for_each, refuse_stored_passwords
 from trainer.sweep.settings import read_settings
 from trainer.sweep.space import parse_space
 
 
 def sweep(words: Sequence[str], home: Path) -> int:
+    """Check and run the sweep that the arguments describe, and return the exit status."""
     if cluster.is_surplus_task():
         return EXIT_DONE
     library = Library(home)

@@ -19,7 +19,7 @@ _SPLIT_KEYS = ("path", "target", "valid", "test", "split_seed", "folds", "fold",
 
 
 @dataclass(frozen=True)
-class Validation:
+class ValidationSetup:
     """What a point's validation scores measure."""
 
     objective: Objective
@@ -33,7 +33,7 @@ class Validation:
 
     @classmethod
     def of(cls, plan: Plan) -> Self | None:
-        """None without a validation set."""
+        """Describe a plan's validation. None without a validation set."""
         if (valid := plan.dataset.valid) is None:
             return None
         data, fitted = plan.spec.data, plan.dataset.preprocessing
@@ -75,22 +75,24 @@ def _direction(plan: Plan, name: str) -> bool | None:
 
 @dataclass(frozen=True)
 class Criterion:
+    """The metric that a sweep is ranked by, if there is one."""
+
     objective: Objective | None
     why: str = ""
     """Why there is none, or why it is not the points' own."""
 
 
-def criterion_for(points: Mapping[Point, Validation | None]) -> Criterion:
+def criterion_for(points: Mapping[Point, ValidationSetup | None]) -> Criterion:
     """The points' objective if it compares, or else the first of their metrics that does."""
     # Each fold has its own examples and class weights, so it is compared with the same fold.
-    repeats: dict[Values, list[Validation]] = defaultdict(list)
+    repeats: dict[Values, list[ValidationSetup]] = defaultdict(list)
     for point, validation in points.items():
         if validation:
             repeats[point.repeat].append(validation)
     if not repeats:
         return Criterion(None, "there is no validation set")
 
-    def agree(on: Callable[[Validation], Hashable]) -> bool:
+    def agree(on: Callable[[ValidationSetup], Hashable]) -> bool:
         return all(len(set(map(on, group))) == 1 for group in repeats.values())
 
     if not agree(lambda each: each.label):

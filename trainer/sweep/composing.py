@@ -1,44 +1,51 @@
-"""The first round of checks for the points of a sweep: all that needs no torch."""
+"""Composing the points of a sweep, with all the checks that need no torch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from trainer.config.flow import unquoted
 from trainer.config.layers import SAVED
 from trainer.config.library import Library
 from trainer.config.references import escaped
 from trainer.config.request import Request, load_request
-from trainer.errors import InputError, Problem, refuse
+from trainer.errors import InputError, Problem, Problems, refuse
+from trainer.schema.secrets import HIDDEN, passwords
+from trainer.schema.shape import dotted
 from trainer.sweep.grammar import quoted
 from trainer.sweep.point import Point
 from trainer.sweep.point_command import run_dir_word
+from trainer.sweep.settings import OWN_LAUNCHER, HydraSettings
 
 T = TypeVar("T")
 
 _MIRROR = ("checkpoint", "mirror")
+_WAY_OUT = "Put the password in a variable, and write ${oc.env:NAME} in its place."
 
 
 @dataclass(frozen=True)
-class Composed:
+class ComposedPoint:
+    """A point's arguments, with the request that they compose to."""
+
     words: tuple[str, ...]
     """The point's own, and those that keep it apart from the others."""
     request: Request
 
 
 def for_each(points: Sequence[Point], check: Callable[[Point], T]) -> dict[Point, T]:
-    """Raises an `InputError` with the problems of all the points, each told once."""
+    """Check every point. Raises one `InputError`, which has each problem once."""
     passed = {}
-    troubled: dict[Problem, list[Point]] = defaultdict(list)
+    refused: dict[Problem, list[Point]] = defaultdict(list)
     for point in points:
         try:
             passed[point] = check(point)
         except InputError as error:
             for problem in dict.fromkeys(error.problems):
-                troubled[problem].append(point)
-    if troubled:
-        raise InputError(*(_placed(*entry, len(points)) for entry in troubled.items()))
+                refused[problem].append(point)
+    if refused:
+        raise InputError(*(_placed(*entry, len(points)) for entry in refused.items()))
     return passed
 
 
@@ -51,7 +58,7 @@ def _placed(problem: Problem, points: list[Point], total: int) -> Problem:
 
 
 def first_request(points: Sequence[Point], library: Library) -> Request:
-    """That of any sound point, for the keys that all share: `mode` and the sweep's `run_dir`."""
+    """Compose any valid point, for the keys that all share: `mode` and the sweep's `run_dir`."""
 
     def load(point: Point) -> Request:
         return load_request(point.words, library.home, library.files)
@@ -64,8 +71,8 @@ def first_request(points: Sequence[Point], library: Library) -> Request:
     return for_each(points, load)[points[0]]
 
 
-def compose_point(point: Point, library: Library, directory: Path | None) -> Composed:
-    """A new sweep has no `directory` yet."""
+def compose_point(point: Point, library: Library, directory: Path | None) -> ComposedPoint:
+    """Compose a point with its own directory and mirror. A new sweep has no `directory` yet."""
     words = point.words
     place = [run_dir_word(directory / point.name)] if directory else []
     request = load_request([*words, *place], library.home, library.files)
@@ -82,4 +89,31 @@ def compose_point(point: Point, library: Library, directory: Path | None) -> Com
         words += (f"threads={request.saved.threads}",)
     if words != point.words:
         request = load_request([*words, *place], library.home, library.files)
-    return Composed(words, request)
+    return ComposedPoint(words, request)
+
+
+def refuse_stored_passwords(
+    composed: Mapping[Point, ComposedPoint], settings: HydraSettings
+) -> None:
+    """Refuse typed passwords that would end up in a directory's name or a job's files."""
+    reasons = {}
+    for point, each in composed.items():
+        if settings.launcher != OWN_LAUNCHER:
+            composition = each.request.composition
+            for tree in (composition.stack.tree, composition.launch.recipe_values):
+                for name in (dotted(at) for at, found in passwords(tree) if found != HIDDEN):
+                    reasons[name] = f"{settings.launcher} stores the recipes of each point."
+            for key, _, text in (word.partition("=") for word in each.words):
+                if _has_password(key, text):
+                    reasons[key] = f"{settings.launcher} stores the command of each point."
+        for key, text in point.values:
+            if _has_password(key, text):
+                reasons[key] = "A swept value names a directory, and is stored with the results."
+    problems = Problems()
+    for key, reason in reasons.items():
+        problems.add(key.lstrip("+"), f"{reason}\n{_WAY_OUT}")
+    problems.raise_if_any()
+
+
+def _has_password(key: str, text: str) -> bool:
+    return any(passwords(str(unquoted(text)), tuple(key.split("."))))

@@ -29,6 +29,8 @@ _AS_TEXT = "To pass it as text, put it in inner quotes: \"KEY='TEXT'\"."
 
 @dataclass(frozen=True)
 class Choices:
+    """The listed values of a swept key."""
+
     texts: tuple[str, ...]
     """Each as it would be typed after `KEY=` in a single run."""
     stride: str | None = None
@@ -37,6 +39,8 @@ class Choices:
 
 @dataclass(frozen=True)
 class SearchInterval:
+    """A range of numbers from which a search draws."""
+
     low: float
     high: float
     log: bool
@@ -49,11 +53,15 @@ class SearchInterval:
 
 
 def quoted(text: str) -> str:
+    """Put text in the quotes of Hydra's grammar."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def parse_values(text: str, shape: Shape, names: Sequence[str]) -> str | Choices | SearchInterval:
-    """One value, or many. `glob` chooses from `names`. Raises `ValueError` with the reason."""
+    """Parse an argument's value into one or many. `glob` chooses from `names`.
+
+    Raises `ValueError` with the reason.
+    """
     if text == "," or not isinstance(unquoted(text), Bare):
         return text
     call = _CALL.fullmatch(text)

@@ -18,16 +18,20 @@ Values = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class Point:
+    """One combination of the swept values."""
+
     values: Values
     words: tuple[str, ...]
     """The arguments of the `train` command that it is."""
 
     @property
     def setting(self) -> Values:
+        """The swept values without seeds and folds, over which results are averaged."""
         return tuple((key, text) for key, text in self.values if key not in REPEATS)
 
     @property
     def repeat(self) -> Values:
+        """The swept seeds and folds."""
         return tuple((key, text) for key, text in self.values if key in REPEATS)
 
     @property
@@ -36,9 +40,10 @@ class Point:
 
     @property
     def name(self) -> str:
-        """A function of the values alone, so that a sweep can be reordered and extended.
+        """The name of its directory, which depends on its values alone.
 
-        Where it leaves something out, or a file system might ignore its case, a hash ends it.
+        So a sweep can be reordered and extended. Where the name leaves something out, or a file
+        system might ignore its case, a hash ends it.
         """
         values = sorted(self.values)
         name = ",".join(f"{_slug(key)}={_slug(text)}" for key, text in values)

@@ -15,11 +15,14 @@ LOG = "train.log"
 
 
 def run_dir_word(path: Path) -> str:
+    """The argument `run_dir=PATH`, escaped so that the path stays as it is."""
     return f"run_dir={quoted(escaped(str(path)))}"
 
 
 @dataclass(frozen=True)
 class PointCommand:
+    """All that a fork or a submitted job needs to train one point."""
+
     words: tuple[str, ...]
     library: Library
     """With the recipes and options as they were when the sweep was checked."""

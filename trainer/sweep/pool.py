@@ -19,6 +19,8 @@ _TICK_SECONDS = 0.01
 
 @dataclass(frozen=True)
 class Capacity:
+    """The cores and GPUs that a sweep may use on this host."""
+
     cores: int
     gpus: tuple[str, ...] = ()
     """As `CUDA_VISIBLE_DEVICES` names them."""
@@ -34,6 +36,8 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Job:
+    """Work for one fork, with the cores and GPUs that it takes."""
+
     work: Callable[[], int]
     """Runs in the fork, and returns its exit status."""
     cores: int = 1
@@ -44,6 +48,8 @@ class Job:
 
 
 class Pool:
+    """Runs jobs in forks, within a capacity."""
+
     def __init__(self, capacity: Capacity, signals: Signals) -> None:
         self._capacity = capacity
         self._signals = signals
@@ -75,7 +81,7 @@ class Pool:
         return [gpu for gpu in self._capacity.gpus if gpu not in taken]
 
     def _fits(self, job: Job) -> bool:
-        """A job that is larger than the machine runs alone."""
+        """Whether the job can start now. One that is larger than the machine runs alone."""
         busy = sum(other.cores for other, _ in self._running.values())
         return not self._running or (
             len(self._running) != self._capacity.jobs

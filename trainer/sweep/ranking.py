@@ -36,6 +36,7 @@ def ranked(results: Mapping[Point, Result], objective: Objective | None) -> list
 
 
 def table_lines(results: Mapping[Point, Result], criterion: Criterion) -> list[str]:
+    """The table of settings that a sweep prints at its end."""
     objective = criterion.objective
     settings, keys = ranked(results, objective), list(next(iter(results)).shown)
     varied = [key for key in keys if key not in REPEATS]
@@ -58,7 +59,7 @@ def table_lines(results: Mapping[Point, Result], criterion: Criterion) -> list[s
 
 
 def winner(results: Mapping[Point, Result], objective: Objective | None) -> Point | None:
-    """Of the best setting, the best seed on the last split.
+    """The point to predict with: of the best setting, the best seed on the last split.
 
     The split with the best score is only the easiest. In time, the last fold has the most data.
     """
@@ -71,11 +72,13 @@ def winner(results: Mapping[Point, Result], objective: Objective | None) -> Poin
 
 
 def tally(results: Sequence[Result]) -> str:
+    """Count results by status: `3 finished, 1 failed`."""
     counts = Counter(result.status for result in results)
     return ", ".join(f"{count:,} {status}" for status, count in counts.items())
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
+    """Pad rows of cells to columns."""
     rows = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     padded = (

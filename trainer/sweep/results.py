@@ -1,4 +1,4 @@
-"""What the points came to, and `results.csv`."""
+"""The results of a sweep's points, and `results.csv`."""
 
 import csv
 import io
@@ -19,6 +19,8 @@ Status = Literal["finished", "stopped", "failed", "pending"]
 
 @dataclass(frozen=True)
 class Result:
+    """The status and the scores of one point."""
+
     status: Status
     reason: str = ""
     steps: int | None = None
@@ -27,12 +29,13 @@ class Result:
     exact: bool | None = None
 
     def objective(self, objective: Objective) -> float:
-        """The worst possible value if the run has none."""
+        """The point's value of the objective, or the worst possible if it has none."""
         worst = -math.inf if objective.higher_is_better else math.inf
         return self.metrics.get(objective.metric, worst)
 
 
 def read_result(run: RunDir) -> Result | None:
+    """Read a point's `summary.json`. None if it has none."""
     if not (summary := read_json(run.summary)):
         return None
     metrics = summary["metrics"] if summary["status"] == "finished" else {}
@@ -42,7 +45,7 @@ def read_result(run: RunDir) -> Result | None:
 
 
 def mean_objective(results: Iterable[Result], objective: Objective) -> float:
-    """One repeat without a value makes it the worst: a setting that fails now and then is bad."""
+    """Average the repeats of a setting. If one has no value, the mean is the worst possible."""
     return statistics.fmean(result.objective(objective) for result in results)
 
 
@@ -54,7 +57,7 @@ def metric_names(results: Collection[Result], objective: Objective | None) -> li
 
 
 def results_csv(results: Mapping[Point, Result], objective: Objective | None) -> str:
-    """Nothing in it depends on the clock, or on where the sweep was interrupted."""
+    """The text of `results.csv`, which depends neither on the clock nor on interruptions."""
     keys = list(next(iter(results)).shown)
     names = metric_names(results.values(), objective)
     # `steps` may be a swept key too.

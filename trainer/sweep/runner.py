@@ -1,4 +1,4 @@
-"""Running checked points, and keeping the score."""
+"""Running the checked points of a sweep, and recording their results."""
 
 import signal
 from collections.abc import Mapping
@@ -15,23 +15,25 @@ from trainer.errors import InputError, RunError
 from trainer.process.signals import STOP_SIGNALS, Signals
 from trainer.rundir.files import write_text
 from trainer.rundir.paths import SWEEP_RESULTS, RunDir
+from trainer.sweep.checking import CheckedPoint
 from trainer.sweep.point import Point
 from trainer.sweep.point_command import LOG, PointCommand
 from trainer.sweep.pool import Capacity, Job, Pool
 from trainer.sweep.results import Result, read_result, results_csv
-from trainer.sweep.settings import OWN_LAUNCHER, Settings
-from trainer.sweep.submission import Lifeline, Submitter
-from trainer.sweep.survey import Needs
+from trainer.sweep.settings import OWN_LAUNCHER, HydraSettings
+from trainer.sweep.submission import KeepAliveFile, Submitter
 from trainer.wording import format_metrics
 
 
 class Runner:
+    """Starts points in forks or through a launcher, and keeps `results.csv` current."""
+
     def __init__(
         self,
         library: Library,
         directory: Path,
         objective: Objective | None,
-        settings: Settings,
+        settings: HydraSettings,
         capacity: Capacity,
         signals: Signals,
         total: int,
@@ -46,49 +48,50 @@ class Runner:
         self._screen = Screen()
         self._submitter = None
         if settings.launcher != OWN_LAUNCHER:
-            lifeline = Lifeline(directory / ".lifeline")
-            self._submitter = Submitter(settings, directory, objective, lifeline)
+            keep_alive = KeepAliveFile(directory / ".lifeline")
+            self._submitter = Submitter(settings, directory, objective, keep_alive)
 
-    def run(self, points: Mapping[Point, Needs]) -> None:
+    def run(self, points: Mapping[Point, CheckedPoint]) -> None:
         """Skip the points that are finished, and see the others to their end."""
         self.results |= dict.fromkeys(points, Result("pending"))
-        for point, needs in points.items():
-            if needs.finished and (result := read_result(self._run_dir(point))):
+        for point, checked in points.items():
+            if checked.finished and (result := read_result(self._run_dir(point))):
                 self._note(point, result, "finished earlier")
-        left = {p: needs for p, needs in points.items() if self.results[p].status == "pending"}
+        left = {p: checked for p, checked in points.items() if self.results[p].status == "pending"}
         self._write()
         if self._submitter is None:
-            self._pool.run(self._job({point: needs}) for point, needs in left.items())
+            self._pool.run(self._job({point: checked}) for point, checked in left.items())
         elif left:
             self._submit(self._submitter, left)
 
     def fail(self, point: Point, reason: str) -> None:
-        """For a drawn point that the checks refuse."""
+        """Record a drawn point as failed, because the checks refused it."""
         self._note(point, Result("failed", reason), "was refused")
         self._write()
 
-    def _submit(self, submitter: Submitter, points: Mapping[Point, Needs]) -> None:
+    def _submit(self, submitter: Submitter, points: Mapping[Point, CheckedPoint]) -> None:
         # submitit's local executor has no queue, and would start every point at once.
-        here, lifeline = submitter.settings.on_this_host, submitter.lifeline
-        batches = [{point: needs} for point, needs in points.items()] if here else [points]
-        lifeline.tie()
+        here, keep_alive = submitter.settings.on_this_host, submitter.keep_alive
+        batches = [{point: checked} for point, checked in points.items()] if here else [points]
+        keep_alive.create()
         try:
             self._pool.run(
-                map(self._job, batches), lambda: lifeline.cut() if self._signals.received else None
+                map(self._job, batches),
+                lambda: keep_alive.remove() if self._signals.received else None,
             )
         finally:
-            lifeline.cut()
+            keep_alive.remove()
 
-    def _job(self, points: Mapping[Point, Needs]) -> Job:
-        orders = [
+    def _job(self, points: Mapping[Point, CheckedPoint]) -> Job:
+        commands = [
             PointCommand(n.words, self._library, self._run_dir(p).path) for p, n in points.items()
         ]
-        needs = next(iter(points.values()))
+        checked = next(iter(points.values()))
 
         def on_start() -> None:
-            for order, point in zip(orders, points, strict=True):
+            for command, point in zip(commands, points, strict=True):
                 # From here on, a summary is this launch's.
-                order.run.summary.unlink(missing_ok=True)
+                command.run.summary.unlink(missing_ok=True)
                 self._screen.say(
                     f"{'Resuming' if points[point].begun else 'Starting'} {point.name}"
                 )
@@ -101,16 +104,18 @@ class Runner:
                 self._note(point, result, result.status)
             self._write()
 
-        work = partial(self._submitter.submit, orders) if self._submitter else orders[0].train
-        return Job(work, needs.cores, needs.gpus, on_start, on_exit)
+        work = partial(self._submitter.submit, commands) if self._submitter else commands[0].train
+        return Job(work, checked.cores, checked.gpus, on_start, on_exit)
 
-    def _other_data(self, point: Point, needs: Needs) -> str | None:
+    def _other_data(self, point: Point, checked: CheckedPoint) -> str | None:
         """Why the point's scores cannot be taken for those of the data that the sweep checked."""
         try:
-            used = load_preprocessing(self._run_dir(point), KeyFile(needs.spec.checkpoint.key_file))
+            used = load_preprocessing(
+                self._run_dir(point), KeyFile(checked.spec.checkpoint.key_file)
+            )
         except (InputError, RunError) as error:
             return str(error)
-        if needs.spec.data.path is None or used.fingerprint == needs.fingerprint:
+        if checked.spec.data.path is None or used.fingerprint == checked.fingerprint:
             return None
         return "Its data changed after the sweep began, so its scores do not compare."
 

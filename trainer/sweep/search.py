@@ -22,7 +22,7 @@ from trainer.sweep import MAX_POINTS
 from trainer.sweep.comparable import Criterion
 from trainer.sweep.grammar import Choices, SearchInterval, quoted
 from trainer.sweep.point import Point
-from trainer.sweep.settings import Settings, explained
+from trainer.sweep.settings import HydraSettings, explained
 from trainer.sweep.space import Space, SweepAxis
 
 Trial = list[Point]
@@ -33,7 +33,9 @@ _SIGNIFICANT_DIGITS = 6
 
 
 class Search:
-    def __init__(self, settings: Settings, space: Space) -> None:
+    """Has Optuna draw trials from a space, and feeds it their scores."""
+
+    def __init__(self, settings: HydraSettings, space: Space) -> None:
         self._settings, self._space = settings, space
         self._config, self._context = settings.composed()
         options = self._config.hydra.sweeper
@@ -94,7 +96,7 @@ class Search:
 
 
 class _Dimension:
-    """An axis in words that Hydra's grammar can read, and the way back from what is drawn."""
+    """Translates a swept key into Hydra's grammar, and a drawn value back."""
 
     def __init__(self, axis: SweepAxis, index: int) -> None:
         self.axis = axis

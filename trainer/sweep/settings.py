@@ -43,7 +43,9 @@ _QUIET = ("hydra/job_logging=none", "hydra.output_subdir=null", "hydra.sweep.sub
 
 
 @dataclass(frozen=True)
-class Settings:
+class HydraSettings:
+    """The sweeper and the launcher that the command chooses."""
+
     words: tuple[str, ...] = ()
     sweeper: str = "basic"
     launcher: str = OWN_LAUNCHER
@@ -57,7 +59,7 @@ class Settings:
         return key in map(_key, self.words)
 
     def composed(self, *more: str) -> tuple[DictConfig, HydraContext]:
-        """What Hydra's plugins are set up with. It holds nothing of the runs' config."""
+        """Compose the config of Hydra's plugins. It holds nothing of the runs' config."""
         default = [] if self.states("hydra/launcher") else [f"hydra/launcher={OWN_LAUNCHER}"]
         try:
             with initialize(version_base="1.3", config_path=None, job_name="train"):
@@ -75,9 +77,10 @@ def explained(error: BaseException) -> str:
     return ". ".join(lines) + "."
 
 
-def read_settings(words: Sequence[str]) -> Settings:
+def read_settings(words: Sequence[str]) -> HydraSettings:
+    """Parse and check the arguments that are meant for Hydra."""
     if not words:
-        return Settings()
+        return HydraSettings()
     problems = Problems()
     chosen = {"hydra/sweeper": "basic", "hydra/launcher": OWN_LAUNCHER}
     for word in words:
@@ -88,11 +91,11 @@ def read_settings(words: Sequence[str]) -> Settings:
             chosen[key] = name
     problems.raise_if_any()
     sweeper, launcher = chosen.values()
-    config, _ = Settings(tuple(words)).composed()
+    config, _ = HydraSettings(tuple(words)).composed()
     jobs = config.hydra.launcher.n_jobs if launcher == OWN_LAUNCHER else None
     if jobs is not None and jobs < 1:
         raise refuse(f"hydra.launcher.n_jobs={jobs}", "Expected a whole number (at least 1).")
-    return Settings(tuple(words), sweeper, launcher, jobs)
+    return HydraSettings(tuple(words), sweeper, launcher, jobs)
 
 
 def _key(word: str) -> str:

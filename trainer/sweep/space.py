@@ -20,6 +20,8 @@ _MOST_CORNERS = 128
 
 @dataclass(frozen=True)
 class SweepAxis:
+    """A swept key with its values."""
+
     key: str
     values: Choices | SearchInterval
     word: str
@@ -36,6 +38,8 @@ class SweepAxis:
 
 @dataclass(frozen=True)
 class Space:
+    """A sweep's arguments in order, from which its points are made."""
+
     arguments: tuple[str | SweepAxis, ...]
     hydra_words: tuple[str, ...]
 
@@ -65,7 +69,7 @@ class Space:
         return self._product({axis.key: axis.values.texts for axis in free}, fixed)
 
     def corners(self) -> list[Point]:
-        """What stands in for a search's points before they are drawn."""
+        """The points at the bounds of a search, which are checked before any is drawn."""
         extremes = {
             axis.key: axis.values.texts if axis.key in REPEATS else axis.extremes
             for axis in self.axes
@@ -84,6 +88,7 @@ class Space:
 
 
 def parse_space(words: Sequence[str], library: Library) -> Space:
+    """Find the swept keys among the arguments. Raises `InputError`."""
     problems = Problems()
     arguments: list[str | SweepAxis] = []
     for word in itertools.filterfalse(is_for_hydra, words):
@@ -121,7 +126,7 @@ def _argument(word: str, library: Library) -> str | SweepAxis:
 
 
 def _with_value(word: str, text: str) -> str:
-    """It keeps a leading `+`, with which a callback is added and replaces none."""
+    """Replace an argument's value. A leading `+` stays, as it adds a callback."""
     return f"{word.partition('=')[0]}={text}"
 
 

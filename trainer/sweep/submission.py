@@ -23,13 +23,13 @@ from trainer.sweep.grammar import quoted
 from trainer.sweep.point_command import PointCommand
 from trainer.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool
 from trainer.sweep.results import Result, read_result
-from trainer.sweep.settings import Settings, explained
+from trainer.sweep.settings import HydraSettings, explained
 
 _LOOK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Lifeline:
+class KeepAliveFile:
     """A file that tells submitted jobs that they are still wanted: Hydra cannot cancel them."""
 
     path: Path
@@ -37,14 +37,17 @@ class Lifeline:
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
 
-    def tie(self) -> None:
+    def create(self) -> None:
         write_text(self.path, self.token)
 
-    def cut(self) -> None:
+    def remove(self) -> None:
         self.path.unlink(missing_ok=True)
 
-    def holds(self) -> bool:
-        """On other hosts, jobs outlive a sweep that was killed, until it is run again."""
+    def is_alive(self) -> bool:
+        """Whether the job is still wanted.
+
+        On other hosts, jobs outlive a sweep that was killed, until it is run again.
+        """
         try:
             here = self.host == socket.gethostname()
             dead = here and psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
@@ -57,14 +60,14 @@ class Lifeline:
 class JobFunction:
     """The task function that Hydra calls in each job."""
 
-    orders: Sequence[PointCommand]
+    commands: Sequence[PointCommand]
     objective: Objective | None
-    lifeline: Lifeline
+    keep_alive: KeepAliveFile
     gpus: str | None
 
     def __call__(self, config: DictConfig) -> float | None:
         """Train the point, and return its objective: the worst value, unless it finished."""
-        order, looked_at = self.orders[config.point], time.monotonic()
+        command, looked_at = self.commands[config.point], time.monotonic()
         if self.gpus:
             os.environ[VISIBLE_GPUS] = self.gpus
 
@@ -72,24 +75,26 @@ class JobFunction:
             nonlocal looked_at
             if time.monotonic() - looked_at > _LOOK_SECONDS:
                 looked_at = time.monotonic()
-                if not self.lifeline.holds():
+                if not self.keep_alive.is_alive():
                     signal.raise_signal(signal.SIGTERM)
 
-        if self.lifeline.holds():
+        if self.keep_alive.is_alive():
             with Signals() as signals:
-                Pool(Capacity(cores=1), signals).run([Job(order.train)], look)
-        result = read_result(order.run) or Result("failed")
+                Pool(Capacity(cores=1), signals).run([Job(command.train)], look)
+        result = read_result(command.run) or Result("failed")
         return result.objective(self.objective) if self.objective else None
 
 
 @dataclass(frozen=True)
 class Submitter:
-    settings: Settings
+    """Hands points to a submitit launcher."""
+
+    settings: HydraSettings
     directory: Path
     objective: Objective | None
-    lifeline: Lifeline
+    keep_alive: KeepAliveFile
 
-    def submit(self, orders: Sequence[PointCommand]) -> int:
+    def submit(self, commands: Sequence[PointCommand]) -> int:
         """In a fork: hand the points to the launcher, and wait for them."""
         # A user's own trainer.py must not shadow the package under submitit's `python -m`.
         os.environ["PYTHONSAFEPATH"] = "1"
@@ -102,10 +107,10 @@ class Submitter:
             gpus = os.environ.get(VISIBLE_GPUS)
         directory = quoted(escaped(str(self.directory)))
         config, context = self.settings.composed(f"hydra.sweep.dir={directory}")
-        task = JobFunction(orders, self.objective, self.lifeline, gpus)
+        task = JobFunction(commands, self.objective, self.keep_alive, gpus)
         try:
             launcher = Plugins.instance().instantiate_launcher(context, task, config)
-            launcher.launch([[f"+point={index}"] for index in range(len(orders))], 0)
+            launcher.launch([[f"+point={index}"] for index in range(len(commands))], 0)
         except Exception as error:
             message = f"error: {self.settings.launcher}: {explained(error)}"
             print(message, file=sys.stderr, flush=True)

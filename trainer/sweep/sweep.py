@@ -21,32 +21,34 @@ from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.runtime.device import gpu_count
+from trainer.sweep.checking import CheckedPoint, PointChecker
 from trainer.sweep.comparable import Criterion, criterion_for
-from trainer.sweep.composing import Composed, compose_point, for_each
+from trainer.sweep.composing import ComposedPoint, compose_point, for_each
 from trainer.sweep.point import Point
 from trainer.sweep.pool import Capacity
 from trainer.sweep.ranking import aligned, table_lines, tally, winner
 from trainer.sweep.results import mean_objective
 from trainer.sweep.runner import Runner
 from trainer.sweep.search import Search, Trial
-from trainer.sweep.settings import Settings
+from trainer.sweep.settings import HydraSettings
 from trainer.sweep.space import Space
-from trainer.sweep.survey import Needs, Surveyor
 from trainer.wording import counted
 
 
 class _SearchStoppedError(Exception):
-    """The sampler must not learn from a trial that was only stopped."""
+    """Ends a search at a stopped trial, from which the sampler must not learn."""
 
 
 class Sweep:
+    """Lists or trains the composed points."""
+
     def __init__(
         self,
         library: Library,
         directory: Path | None,
         space: Space,
-        settings: Settings,
-        composed: Mapping[Point, Composed],
+        settings: HydraSettings,
+        composed: Mapping[Point, ComposedPoint],
     ) -> None:
         """`composed` holds the points of a grid, or the corners of a search."""
         self._library = library
@@ -57,19 +59,19 @@ class Sweep:
         self._search = Search(settings, space) if settings.sweeper == "optuna" else None
         self._total = self._search.points if self._search else len(composed)
         self._capacity = Capacity.here(gpu_count(), settings.jobs)
-        self._surveyor = Surveyor(
+        self._checker = PointChecker(
             self._capacity if settings.on_this_host else None,
             self._search.side_by_side if self._search else self._total,
         )
 
     def check(self) -> int:
-        points, _ = self._survey()
+        points, _ = self._check_points()
         keys = list(next(iter(points)).shown)
         rows = [[*keys, "cores", "GPUs", "state", "directory"]]
-        for point, needs in points.items():
-            state = "finished" if needs.finished else "begun" if needs.begun else "new"
+        for point, checked in points.items():
+            state = "finished" if checked.finished else "begun" if checked.begun else "new"
             rows.append(
-                [*point.shown.values(), str(needs.cores), str(needs.gpus), state, point.name]
+                [*point.shown.values(), str(checked.cores), str(checked.gpus), state, point.name]
             )
         if self._search:
             rows = [row[:-2] for row in rows]
@@ -84,7 +86,7 @@ class Sweep:
             if existing:
                 held.enter_context(locked(RunDir(existing)))
                 _refuse_foreign_results(existing)
-            points, criterion = self._survey()
+            points, criterion = self._check_points()
             objective = criterion.objective
             requests = [each.request for each in self._composed.values()]
             mirror.claim_for_sweep(each.spec.checkpoint for each in requests if not each.saved)
@@ -111,10 +113,10 @@ class Sweep:
                 runner.run(points)
             return self._close(runner, criterion, directory, signals.received)
 
-    def _survey(self) -> tuple[dict[Point, Needs], Criterion]:
+    def _check_points(self) -> tuple[dict[Point, CheckedPoint], Criterion]:
         composed = self._composed
-        points = for_each(list(composed), lambda point: self._surveyor.survey(composed[point]))
-        criterion = criterion_for({point: needs.validation for point, needs in points.items()})
+        points = for_each(list(composed), lambda point: self._checker.check(composed[point]))
+        criterion = criterion_for({point: checked.validation for point, checked in points.items()})
         for notice in dict.fromkeys(n for each in composed.values() for n in each.request.notices):
             self._screen.say(f"note: {notice}")
         headline = f"A sweep of {counted(self._total, 'point')}"
@@ -135,13 +137,13 @@ class Sweep:
         self, runner: Runner, directory: Path, objective: Objective, trials: list[Trial]
     ) -> list[float]:
         drawn = dict.fromkeys(point for trial in trials for point in trial)
-        sound = {}
+        valid = {}
         for point in [point for point in drawn if point not in runner.results]:
             try:
-                sound[point] = self._surveyor.survey(compose_point(point, self._library, directory))
+                valid[point] = self._checker.check(compose_point(point, self._library, directory))
             except InputError as error:
                 runner.fail(point, str(error))
-        runner.run(sound)
+        runner.run(valid)
         if any(runner.results[point].status in ("stopped", "pending") for point in drawn):
             raise _SearchStoppedError
         return [mean_objective(map(runner.results.__getitem__, t), objective) for t in trials]
@@ -171,7 +173,7 @@ class Sweep:
 
 
 def _record(criterion: Criterion, marker: Path) -> None:
-    """For the report, which ranks the points from their files alone."""
+    """Store the criterion for the report, which ranks the points from their files alone."""
     if objective := criterion.objective:
         direction = "maximize" if objective.higher_is_better else "minimize"
         write_json(marker, {"metric": objective.metric, "direction": direction})
@@ -180,7 +182,7 @@ def _record(criterion: Criterion, marker: Path) -> None:
 
 
 def _predict_lines(run: RunDir) -> list[str]:
-    """In the run's own words, which know what its model takes."""
+    """The `predict` command that the run itself would print."""
     summary = read_json(run.summary)
     lines = closing_lines(summary, read_saved(run).spec, run) if summary else []
     return [line for line in lines if line.startswith("predict ")]

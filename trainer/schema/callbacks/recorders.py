@@ -30,7 +30,7 @@ class SummarySpec(Spec):
 
     gradients: bool | None = None
     """Every parameter's gradient norm, and the gradients of those in `histograms`. Each time costs
-    one more pass over a batch. By default on, unless the model is split over workers."""
+    one more pass over a batch. By default on, unless the model is sharded."""
 
     tensors_every: Span | None = None
     """Between `samples` and exports. By default 20 times a run, or if it has no set length, after

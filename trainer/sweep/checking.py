@@ -1,4 +1,4 @@
-"""The second round of checks, on the data and the model, and what each point needs to run."""
+"""Checking the points of a sweep against their data and model."""
 
 from dataclasses import dataclass
 
@@ -12,28 +12,32 @@ from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.schema.base import Role
 from trainer.schema.run import RunSpec
-from trainer.sweep.comparable import Validation
-from trainer.sweep.composing import Composed
+from trainer.sweep.comparable import ValidationSetup
+from trainer.sweep.composing import ComposedPoint
 from trainer.sweep.pool import Capacity
 
-_Prepared = tuple[RunSpec, Validation | None, str]
+_Prepared = tuple[RunSpec, ValidationSetup | None, str]
 
 
 @dataclass(frozen=True)
-class Needs:
+class CheckedPoint:
+    """A point that has passed every check, with the resources that it needs."""
+
     words: tuple[str, ...]
     cores: int
     gpus: int
     spec: RunSpec
     """With its `auto`s settled."""
-    validation: Validation | None
+    validation: ValidationSetup | None
     fingerprint: str
     """Of its data."""
     begun: bool
     finished: bool
 
 
-class Surveyor:
+class PointChecker:
+    """Prepares each point as `mode=check` would, and shares the cores among them."""
+
     def __init__(self, capacity: Capacity | None, side_by_side: int) -> None:
         """`capacity` is None if the points will run on other machines.
 
@@ -45,7 +49,7 @@ class Surveyor:
         self._new_runs: dict[str, _Prepared] = {}
         self._claims: dict[tuple[str, str | int], list[str]] = {}
 
-    def survey(self, composed: Composed) -> Needs:
+    def check(self, composed: ComposedPoint) -> CheckedPoint:
         request, words = composed.request, composed.words
         try:
             self._claim(request.spec, [word for word in words if not word.startswith("run_dir=")])
@@ -60,10 +64,12 @@ class Surveyor:
             threads = min(threads, max(1, self._share(self._capacity, gpus) // workers))
             words += (f"threads={threads}",)
         begun = request.saved is not None
-        return Needs(words, workers * threads, gpus, spec, validation, fingerprint, begun, finished)
+        return CheckedPoint(
+            words, workers * threads, gpus, spec, validation, fingerprint, begun, finished
+        )
 
     def _claim(self, spec: RunSpec, point: list[str]) -> None:
-        """Ports and files outside a point's directory."""
+        """Refuse a port or a folder that another point uses."""
         for key, value in spec.callbacks.exclusive.items():
             if self._claims.setdefault((key, value), point) != point:
                 way_out = "Use auto" if isinstance(value, int) else "Leave it out"
@@ -87,7 +93,7 @@ class Surveyor:
         if plan.spec.parallel.nodes > 1 or plan.spec.parallel.rendezvous:
             key = "parallel.nodes" if plan.spec.parallel.nodes > 1 else "parallel.rendezvous"
             raise refuse(key, "Each point of a sweep runs on one host, on ports of its own.")
-        return plan.spec, Validation.of(plan), plan.dataset.preprocessing.fingerprint
+        return plan.spec, ValidationSetup.of(plan), plan.dataset.preprocessing.fingerprint
 
     def _share(self, capacity: Capacity, gpus: int) -> int:
         """The cores that fall to one point."""

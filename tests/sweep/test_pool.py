@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from trainer.config.library import Library
 from trainer.process.signals import Signals
 from trainer.sweep.checking import PointChecker
 from trainer.sweep.composing import compose_point
@@ -72,5 +73,7 @@ def test_auto_threads_are_a_share_of_the_cores(
 ):
     monkeypatch.setattr("trainer.builder.autos._threads", lambda plan: 8)
     point = Point((), ("+experiment=digits", "device=cpu", word))
-    needs = PointChecker(Capacity(8, jobs=jobs), points).check(compose_point(point, tmp_path, None))
+    needs = PointChecker(Capacity(8, jobs=jobs), points).check(
+        compose_point(point, Library(tmp_path), None)
+    )
     assert (needs.words[-1], needs.cores) == (f"threads={threads}", cores)

@@ -39,7 +39,7 @@ def agreement(y_true, y_pred, reduce):
     return reduce(y_true == y_pred)
 
 def plain(size=1): ...
-def folded(fold=9, allow_drift=None): ...
+def folded(fold=9, allow_drift=None, group: str = ""): ...
 def anything(**options): ...
 """
 INNER = """
@@ -264,6 +264,8 @@ def test_a_run_of_the_first_release_keeps_the_arguments_that_it_had(home):
         ("plain data.allow_drift=true", True, {}),
         ("folded data.allow_drift=true data.fold=3", False, {"allow_drift": True, "fold": 3}),
         ("anything data.allow_drift=7", False, {"allow_drift": 7}),
+        ("anything data.weight=0.5 data.time=[1,2]", False, {"weight": 0.5, "time": [1, 2]}),
+        ("folded data.fold=1 data.group=7", False, {"fold": 1, "group": "7"}),
         ("anything data._allow_drift_=true", True, {}),
         ("folded data._allow_drift_=true data.allow_drift=1", True, {"allow_drift": 1}),
     ],

@@ -10,6 +10,7 @@ but those of new runs that are listed in `CORRECTED`.
 
 import argparse
 import contextlib
+import hashlib
 import importlib
 import json
 import os
@@ -26,8 +27,14 @@ SHARED = ROOT.parent / "shared" / "data"
 COMMON = "steps=12 epochs=null threads=1 device=cpu sink.compile=false log_every=1"
 FIRST_STEP_ONLY = ["time_limit=0.001s", "sink.size=1"]
 
-CORRECTED: dict[str, str] = {}
-"""The configs whose new runs differ from those of 0.1.0 on purpose. The changelog has the rest."""
+_WITH_COPIES = """categories folds tabular stopped pictures scans arrays tokens lora own_classes
+    adult regression text_classification"""
+CORRECTED = dict.fromkeys(_WITH_COPIES.split(), "copies of an example stay in one split") | {
+    "dates": "serial dates are dates, and data.time has no trend",
+    "words": "a long text is read whole",
+    "json": "NA among codes is a class",
+}
+"""The configs whose new runs differ from those of 0.1.0 on purpose, and a reason for each."""
 
 _DIGITS = f"data.path={ROOT}/recipes/data/digits.csv data.label=label batch_size=22"
 _MLP = f"{_DIGITS} model=mlp model.hidden=[16,12] model.dropout=0.2"
@@ -74,6 +81,12 @@ def configs() -> dict[str, str]:
             path = f"data.path={SHARED / file} data.valid=0.005" if file else ""
             found[name] = f"+experiment={name} {path}"
     return found | FEATURES
+
+
+def words_of(command: str) -> list[str]:
+    """A config's words, on top of the common ones."""
+    settings = dict(word.split("=", 1) for word in f"{COMMON} {command}".split())
+    return [f"{key}={value}" for key, value in settings.items()]
 
 
 def write_data(home: Path) -> None:
@@ -139,19 +152,22 @@ def serve(checkout: str) -> None:
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 
 
-def bits(run_dir: Path) -> tuple[dict[str, bytes], list[float]]:
+def bits(run_dir: Path) -> str:
+    """A digest of a run's final weights and of every step's loss."""
     from safetensors import deserialize
 
     tensors = deserialize((run_dir / "model.safetensors").read_bytes())
     rows = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
     losses = [row["train/loss"] for row in rows if "train/loss" in row]
-    return {name: tensor["data"] for name, tensor in tensors}, losses
+    digest = hashlib.sha256(repr(losses).encode())
+    for name, data in sorted((name, tensor["data"]) for name, tensor in tensors):
+        digest.update(name.encode() + data)
+    return digest.hexdigest()[:16]
 
 
 def compare(name: str, command: str, this: Version, other: Version, home: Path) -> tuple[bool, str]:
     """Whether the config passes, and what was found."""
-    settings = dict(word.split("=", 1) for word in f"{COMMON} {command}".split())
-    words = [f"{key}={value}" for key, value in settings.items()]
+    words = words_of(command)
     this.start(f"{name}-this", words)
     other.start(f"{name}-other", words)
     refusal, failure = this.failure(), other.failure()
@@ -159,7 +175,7 @@ def compare(name: str, command: str, this: Version, other: Version, home: Path) 
         return False, f"the other version failed, {failure}"
     expected = bits(home / f"{name}-other")
     if not refusal and bits(home / f"{name}-this") == expected:
-        return True, "same"
+        return True, f"same: {expected}"
 
     other.start(f"{name}-resumed", [w for w in words if "time_limit" not in w] + FIRST_STEP_ONLY)
     if failure := other.failure(expected=75):

@@ -50,7 +50,7 @@ class Exchange(ABC):
 
 
 class AllReduceExchange(Exchange):
-    """Each rank adds up its own passes, and an all-reduce adds up the ranks."""
+    """Adds up a rank's own passes, and then the ranks with an all-reduce."""
 
     def __init__(self, size: int, passes: int, ranks: int, device: torch.device) -> None:
         self._passes = passes
@@ -105,7 +105,7 @@ class SharedMemoryExchange(AllReduceExchange):
 
 
 class OrderedExchange(Exchange):
-    """Every rank gathers every micro-batch's contribution and adds them up first to last."""
+    """Gathers all micro-batches and adds them first to last, so the ranks' number is no matter."""
 
     def __init__(self, size: int, passes: int, micro_batches: int, device: torch.device) -> None:
         self._micro_batches = micro_batches

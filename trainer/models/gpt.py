@@ -15,6 +15,8 @@ _INITIAL_DEVIATION = 0.02
 
 
 class Attention(nn.Module):
+    """Causal self-attention with several heads."""
+
     def __init__(self, spec: GptSpec) -> None:
         super().__init__()
         self.head_width = spec.width // spec.heads
@@ -54,6 +56,8 @@ class TransformerBlock(nn.Module):
 
 
 class Gpt(nn.Module):
+    """Maps tokens to the logits of the next token. The head shares the embedding's weights."""
+
     def __init__(self, spec: GptSpec, inputs: TokenInputs) -> None:
         super().__init__()
         self.tokens = nn.Embedding(inputs.vocabulary, spec.width)

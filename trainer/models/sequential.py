@@ -144,6 +144,8 @@ def _reshaped(shape: Shape, wanted: list[int]) -> Shape:
 
 
 class Reshape(nn.Module):
+    """Gives each example another shape."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
@@ -153,6 +155,8 @@ class Reshape(nn.Module):
 
 
 class Permute(nn.Module):
+    """Reorders the axes of each example."""
+
     def __init__(self, axes: Sequence[int]) -> None:
         super().__init__()
         self.axes = (0, *(axis + 1 for axis in axes))
@@ -162,6 +166,8 @@ class Permute(nn.Module):
 
 
 class PoolAll(nn.Module):
+    """Takes each channel's maximum or mean over all its places."""
+
     def __init__(self, largest: bool) -> None:
         super().__init__()
         self.largest = largest

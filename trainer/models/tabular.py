@@ -183,7 +183,7 @@ class Columns(nn.Module):
     ) -> None:
         super().__init__()
         kinds = _kinds_of(table)
-        self._stretches = [(kind, len(list(run))) for kind, run in groupby(kinds)]
+        self._spans = [(kind, len(list(run))) for kind, run in groupby(kinds)]
         self.width = kinds.count("plain")
         self.numbers: Numbers | None = None
         self.words: nn.Module | None = None
@@ -197,7 +197,7 @@ class Columns(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         pieces: dict[str, list[Tensor]] = {}
         start = 0
-        for kind, width in self._stretches:
+        for kind, width in self._spans:
             pieces.setdefault(kind, []).append(inputs[:, start : start + width])
             start += width
         parts = pieces.get("plain", [])

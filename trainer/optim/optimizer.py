@@ -70,7 +70,7 @@ class RuleOptimizer(Optimizer):
             *(spec.weight_decay if g.weight_decay is None else g.weight_decay for g in spec.groups),
         ]
         group_of = assign_groups(spec.groups, list(shapes))
-        self._stretches = [
+        self._spans = [
             (group, sum(shapes[name].numel() for name in names))
             for group, names in groupby(shapes, key=group_of.__getitem__)
         ]
@@ -100,9 +100,9 @@ class RuleOptimizer(Optimizer):
         weights.sub_(self._rule.direction(gradient, slots, numbers[2 * groups :]).mul_(rate))
 
     def _per_weight(self, per_group: Tensors) -> Tensor:
-        if len(self._stretches) == 1:
-            return per_group[self._stretches[0][0]]
-        return torch.cat([per_group[group].expand(size) for group, size in self._stretches])
+        if len(self._spans) == 1:
+            return per_group[self._spans[0][0]]
+        return torch.cat([per_group[group].expand(size) for group, size in self._spans])
 
 
 def assign_groups(groups: Sequence[GroupSpec], names: list[str]) -> dict[str, int]:

@@ -44,6 +44,8 @@ class Rule(ABC):
 
 
 class Adam(Rule):
+    """Adam, and AdamW, whose weight decay is decoupled."""
+
     slots = ("mean", "square")
 
     def __init__(self, spec: AdamSpec | AdamWSpec) -> None:
@@ -66,6 +68,8 @@ class Adam(Rule):
 
 
 class Sgd(Rule):
+    """Stochastic gradient descent with momentum, plain or Nesterov's."""
+
     slots = ("momentum",)
 
     def __init__(self, spec: SgdSpec) -> None:
@@ -81,6 +85,8 @@ class Sgd(Rule):
 
 
 class Rmsprop(Rule):
+    """RMSprop with momentum."""
+
     slots = ("square", "momentum")
 
     def __init__(self, spec: RmspropSpec) -> None:
@@ -97,6 +103,8 @@ class Rmsprop(Rule):
 
 
 class Adagrad(Rule):
+    """Adagrad, with no decay of the rate."""
+
     slots = ("square",)
 
     def __init__(self, spec: AdagradSpec) -> None:

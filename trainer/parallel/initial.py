@@ -71,7 +71,7 @@ class _Store:
     """Stands for a large storage."""
 
     size: int
-    writer: "_Call | None" = None
+    writer: "_RecordedCall | None" = None
     """The latest."""
 
 
@@ -86,14 +86,14 @@ class _View:
 
 
 @dataclass(eq=False)
-class _Call:
+class _RecordedCall:
     """One recorded operation on large tensors."""
 
     number: int
     operation: Any
     arguments: Any
     """With a `_View` for each large tensor, and a copy of each small one."""
-    needs: list["_Call"]
+    needs: list["_RecordedCall"]
     generator: torch.Generator
     random_state: Tensor | None
     made: dict[int, _Store] = field(default_factory=dict)
@@ -118,7 +118,7 @@ class _Call:
 
 @torch.no_grad()
 def _replay(store: _Store) -> UntypedStorage:
-    needed: set[_Call] = set()
+    needed: set[_RecordedCall] = set()
     pending = [store.writer] if store.writer else []
     while pending:
         if (call := pending.pop()) not in needed:
@@ -169,7 +169,7 @@ class _Recorder(TorchDispatchMode):
         for storage in read:
             self._fetch(storage)
         generator = kwargs.get("generator") or torch.default_generator
-        call = _Call(
+        call = _RecordedCall(
             self._calls,
             func,
             tree_map(self.note, (args, kwargs)),

@@ -41,10 +41,10 @@ class StageNoise(PositionalNoise):
         return self._own_part(super()._draw_on_host, count)
 
     def _own_part(self, draw: Callable[[int], _Bits], count: int) -> _Bits:
-        if not self._started or (stretches := self._divided.get(self._drawn)) is None:
+        if not self._started or (outer_size := self._divided.get(self._drawn)) is None:
             return draw(count)
         index, degree = self._part
-        return draw(count * degree).reshape(len(self._keys), stretches, degree, -1)[:, :, index]
+        return draw(count * degree).reshape(len(self._keys), outer_size, degree, -1)[:, :, index]
 
 
 class _Reached(Exception):

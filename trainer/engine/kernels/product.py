@@ -22,6 +22,8 @@ PRODUCT = torch.ops.train.product.default
 
 
 class ProductLayout(NamedTuple):
+    """The shape and strides of an operand."""
+
     shape: Sequence[int]
     strides: Sequence[int]
 

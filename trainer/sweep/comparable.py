@@ -12,7 +12,7 @@ from trainer.builder.objectives import VALID, numeric_metrics
 from trainer.builder.plan import Plan
 from trainer.data import splits
 from trainer.engine.objective import Objective
-from trainer.signature import Target
+from trainer.signature import WEIGHT, Target
 from trainer.sweep.point import Point, Values
 
 _SPLIT_KEYS = ("path", "target", "valid", "test", "split_seed", "folds", "fold", "group", "time")
@@ -53,13 +53,13 @@ class ValidationSetup:
         keys = ("valid",) if isinstance(data.valid, str) else _SPLIT_KEYS
         coding = fitted.classes, target.mean, target.scale
         examples = hashlib.sha256(repr(coding).encode())
-        for array in (valid.origins, valid.arrays.get(target.field, ())):
+        for array in (valid.origins, *(valid.arrays.get(n, ()) for n in (target.field, WEIGHT))):
             examples.update(np.ascontiguousarray(array).data)
         return cls(
             Objective(own.metric, own.higher_is_better, meaning=metrics[own.metric].meaning),
             tuple(metrics.values()),
             repr((fitted.label_kind, label)),
-            repr([getattr(data, key, None) for key in keys]),
+            repr([getattr(data, key, None) for key in (*keys, "weight")]),
             examples.hexdigest(),
         )
 

@@ -112,6 +112,23 @@ def test_micro_batches_change_only_the_rounding(case):
     assert_alike(case.fit("micro", STEPS, "micro_batch_size=5"), case.whole)
 
 
+def test_a_step_with_no_target_is_no_fault(case):
+    """Only 2 of 120 rows have a weight, so most steps have nothing to learn from."""
+    if "data.path=train.csv" not in case.words:
+        pytest.skip("its data has no weights")
+    header, *lines = Path("train.csv").read_text().splitlines()
+    lines = [f"{line.rpartition(',')[0]},{int(at < 2)}" for at, line in enumerate(lines)]
+    Path("sparse.csv").write_text("\n".join([header, *lines, ""]))
+    words = [
+        word.replace(",weight]", "]").replace("train.csv", "sparse.csv") for word in case.words
+    ]
+    sparse = Case(case.home, (*words, "data.weight=weight"))
+    alone, pair = sparse.fit("alone", STEPS), sparse.fit("pair", STEPS, "parallel.workers=2")
+    assert not events(alone, "fault") and not events(pair, "fault")
+    assert summary(alone)["metrics"]["valid/loss"] is not None
+    assert_alike(pair, alone)
+
+
 def test_a_batch_with_no_target_counts_for_nothing(case):
     """Its examples have a weight of 0, or all places of their targets are left out."""
     opened = case.open()

@@ -76,10 +76,10 @@ def test_compiled_it_logs_the_same_terms(home):
     assert last_row(compiled) == pytest.approx(last_row(eager), rel=1e-4)
 
 
-@pytest.mark.slow
-def test_compiled_a_model_that_samples_resumes_bit_for_bit(home):
+def test_a_model_that_samples_runs_eagerly_and_resumes_bit_for_bit(home):
     words = "model.form=samples", "sink.compile=true"
-    fit("parts", *words, steps=5)
+    (fallback,) = events(fit("parts", *words, steps=5), "compile_failed")
+    assert "draws random numbers" in fallback["reason"]
     torch.testing.assert_close(
         weights_of(fit("parts", *words)), weights_of(fit("whole", *words)), rtol=0, atol=0
     )
@@ -93,6 +93,7 @@ def test_monitors_change_no_bit(home, form):
         fit("watched", f"model.form={form}", monitors),
     )
     torch.testing.assert_close(weights_of(watched), weights_of(plain), rtol=0, atol=0)
+    assert (watched / "landscape.json").exists()
     assert not [row for row in rows(watched / "events.jsonl") if row["event"].endswith("failed")]
 
 

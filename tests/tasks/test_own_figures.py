@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sklearn.metrics import cohen_kappa_score, mean_absolute_error
+from sklearn.metrics import cohen_kappa_score, f1_score, log_loss, mean_absolute_error
 from torch.nn import functional
 
 from tests.support import rows, summary, train
@@ -55,3 +55,18 @@ def test_kappa_with_a_smoothed_or_a_focal_loss(home, command, division, loss):
         assert found[f"{split}/loss"] == pytest.approx(expected.item(), abs=1e-5)
     kappa = cohen_kappa_score(table["kind"], table["prediction"])
     assert found["valid/cohen_kappa_score"] == pytest.approx(kappa) and kappa > 0.2
+
+
+@pytest.mark.parametrize("division", DIVISIONS[::2])
+def test_weights_count_in_the_loss_and_in_every_metric(home, command, division):
+    metrics = KAPPA.replace("[", "[f1_macro,")
+    words = *table_words("kind", "weight"), "data.weight=weight", metrics
+    found, *tables = fit(home, command, *words, *division)
+    for split, table in zip(("train", "valid"), tables, strict=True):
+        by = {"sample_weight": numbers(table["weight"])}
+        shares = numbers([table[f"probability_{name}"] for name in ("ant", "bee", "cow")]).T
+        expected = log_loss(table["kind"], shares / shares.sum(axis=1, keepdims=True), **by)
+        assert found[f"{split}/loss"] == pytest.approx(expected, abs=1e-5)
+    pair = table["kind"], table["prediction"]
+    assert found["valid/f1_macro"] == pytest.approx(f1_score(*pair, average="macro", **by))
+    assert found["valid/cohen_kappa_score"] == pytest.approx(cohen_kappa_score(*pair, **by))

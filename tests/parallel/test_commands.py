@@ -29,7 +29,7 @@ def test_a_run_is_scored_whole_unless_the_command_names_a_layout(run):
     scores = support.summary(run)["metrics"]
     for layout in ([], [PIPELINE, "weights=last"]):
         said = command(run, "mode=eval", "output=scores.json", *layout).stdout
-        assert ("split among 2 workers" in said) == bool(layout)
+        assert ("sharded among 2 workers" in said) == bool(layout)
         found = json.loads((run.parent / "scores.json").read_text())
         assert found == pytest.approx(scores, abs=1e-6)
 

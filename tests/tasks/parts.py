@@ -84,6 +84,19 @@ class Autoencoder(nn.Module):
         return {"loss": (self.decode(code) - inputs).square().mean(dim=1), "code": code}
 
 
+class Bigram(nn.Module):
+    def __init__(self, vocab_size: int):
+        super().__init__()
+        self.table = nn.Embedding(vocab_size, vocab_size)
+
+    def forward(self, tokens, targets=None):
+        logits = self.table(tokens)
+        if targets is None:
+            return {"logits": logits}
+        loss = functional.cross_entropy(logits.transpose(1, 2), targets.long(), ignore_index=-1)
+        return {"loss": loss, "count": (targets >= 0).sum()}
+
+
 class WantsMask(nn.Linear):
     def forward(self, inputs, mask):
         return super().forward(inputs) * mask

@@ -124,6 +124,16 @@ def test_a_model_with_no_label_is_scored_and_predicts_from_its_graph(home, comma
     assert numbers(table["loss"]).mean() == pytest.approx(loss)
 
 
+def test_on_running_text_it_continues_a_prompt(home, command):
+    Path("text.txt").write_text("abcd\n" * 200)
+    words = "data.path=text.txt", "data.context=8", f"model._target_={PARTS}.Bigram"
+    train(
+        *words, "task=from_model", *QUICK, "steps=40", "optimizer.lr=0.3", "run_dir=run", cwd=home
+    )
+    asked = "prompt=ab", "generate.tokens=6", "generate.temperature=0"
+    assert command("mode=predict", "run_dir=run", TRUST, *asked) == "abcd\nabc\n"
+
+
 def test_a_label_that_the_model_does_not_take_is_named_in_the_plan(home, command):
     words = *table_words("amount"), "task=from_model", f"model._target_={PARTS}.Autoencoder"
     assert "forward does not take: target" in command(*words, "mode=check")

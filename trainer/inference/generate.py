@@ -1,6 +1,7 @@
 """Has a language model continue a prompt, one token at a time."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from trainer.data import TextFeatures, read_passage
 from trainer.errors import RunError, refuse
-from trainer.runtime.calling import Forward
 from trainer.schema.generate import GenerateSpec
 from trainer.schema.run import RunSpec
 from trainer.wording import counted, printable
@@ -46,7 +46,7 @@ def encode_prompt(text: str, key: str, features: TextFeatures, notices: list[str
 @torch.no_grad()
 def continue_prompt(
     prompt: Prompt,
-    forward: Forward,
+    next_logits: Callable[[Tensor], Tensor],
     features: TextFeatures,
     spec: GenerateSpec,
     device: torch.device,
@@ -58,7 +58,7 @@ def continue_prompt(
     tokens = list(prompt.tokens)
     for _ in range(spec.tokens):
         window = torch.tensor([tokens[-context:]], dtype=torch.int32, device=device)
-        logits = forward(window)[0, -1].cpu().double()
+        logits = next_logits(window)[0].cpu().double()
         if not logits.isfinite().all():
             raise RunError("The model's output is not finite. Nothing was written.")
         logits[torch.tensor(never, dtype=torch.int64)] = -torch.inf

@@ -1,25 +1,32 @@
 """A trained model, opened for use: it turns examples into scores and answers."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
-from trainer.data import Preprocessing, TextFeatures, open_rows, prepare, read_examples
+from trainer.data import InputRows, Preprocessing, TextFeatures, open_rows, prepare, read_examples
 from trainer.data.sources import Source
 from trainer.engine.batch import to_device
 from trainer.engine.evaluate import chunk_size, evaluate, seeded
 from trainer.errors import RunError, refuse
 from trainer.inference.generate import continue_prompt, encode_prompt
+from trainer.inference.prediction_table import Column, as_column
 from trainer.runtime.calling import Forward, Outputs, tensors_in
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Answers, Batch, Task, batch_size
 from trainer.tasks.wiring import without_label
+from trainer.wording import quoted
 
+Records = Sequence[Mapping[str, Any]]
+"""Rows of a table, each with its values by column."""
 Progress = Callable[[int], None]
 """Is told how many more examples are done."""
 
@@ -54,10 +61,15 @@ class Run:
         """Read examples to score, with their labels if the run has any."""
         return read_examples(self.spec.data, path, "input", self.preprocessing, notices)
 
-    def read_inputs(self, path: Path, notices: list[str]) -> tuple[Source, dict[str, list[str]]]:
-        """Read examples to answer, and the columns of text that their predictions repeat."""
-        rows = open_rows(self.spec.data, path, "input", self.preprocessing, notices)
-        return rows, rows.carried
+    def read_inputs(self, given: Path | Records, notices: list[str]) -> InputRows:
+        """Read examples to answer, with the columns of text that their predictions repeat."""
+        rows = given if isinstance(given, Path) else _as_table(given)
+        return open_rows(self.spec.data, rows, "input", self.preprocessing, notices)
+
+    def predict(self, given: Path | Records, notices: list[str]) -> dict[str, Column]:
+        """Answer all the rows at once. Each column is an array of numbers, or else a list."""
+        passes = list(self.answers(self.read_inputs(given, notices)))
+        return {name: _joined([as_column(each[name]) for each in passes]) for name in passes[0]}
 
     def score(self, source: Source, progress: Progress | None = None) -> dict[str, Any]:
         """Compute the task's metrics, as an evaluation in training does."""
@@ -89,7 +101,9 @@ class Run:
         """Continue a text, if the task `generates`. `key` is where the text is from."""
         features = cast(TextFeatures, self.preprocessing.features)
         prompt = encode_prompt(text, key, features, notices)
-        return continue_prompt(prompt, self.forward, features, self.spec.generate, self.device)
+        next_logits = partial(self.task.next_logits, self.forward)
+        with seeded(self.device, self.spec.generate.seed), without_label(self.task, "predict"):
+            return continue_prompt(prompt, next_logits, features, self.spec.generate, self.device)
 
     def _batches(self, source: Source) -> Iterator[tuple[int, Batch]]:
         """Each batch with its first row. Rows are encoded in blocks, as that is faster."""
@@ -128,6 +142,24 @@ class Run:
                 f"The model's output is not finite for data row {start + min(broken) + 1:,}, so "
                 f"the predictions were abandoned. It used {self.description}."
             )
+
+
+def _as_table(records: Records) -> pa.Table:
+    """A key that a record lacks is a missing value."""
+    columns = {}
+    for name in dict.fromkeys(name for record in records for name in record):
+        try:
+            columns[name] = pa.array([record.get(name) for record in records])
+        except (pa.ArrowException, OverflowError) as error:
+            reason = f"The values of {quoted(name)} are not of one type: {error}"
+            raise refuse("input", reason) from None
+    return pa.table(columns)
+
+
+def _joined(parts: list[Column]) -> Column:
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
+    return np.concatenate(parts)
 
 
 def _length(column: Any) -> int | None:

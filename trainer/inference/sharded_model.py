@@ -58,7 +58,7 @@ def open_sharded(spec: RunSpec) -> Iterator[Run]:
         stack.callback(_leave, group)
         try:
             serving, device, description = _join(*meeting, group)
-            description += f", split among {ranks} workers"
+            description += f", sharded among {ranks} workers"
             yield Run(spec, serving.forward, device, task, fitted, description)
         except GroupBrokenError:
             raise RunError("A worker that held a part of the model has ended.") from None

@@ -62,8 +62,9 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
     notices: list[str] = []
     if spec.input is not None:  # or else there is a prompt, by the schema's cross-check
         with problems.collect():
-            source, carried = run.read_inputs(Path(spec.input), notices)
+            source = run.read_inputs(Path(spec.input), notices)
     problems.raise_if_any()
+    carried = source.carried
     print_notices(notices)
     if suffix != _ARRAYS:
         print_notices(formula_notices(carried, run.preprocessing))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.errors import refuse
 from trainer.runtime.calling import Forward, Inputs, Outputs, call
 from trainer.signature import DataInfo
 
@@ -120,8 +121,6 @@ class Task:
     loss_key = "task"
     """The config key that is at fault if the loss is."""
     model_sees_label = False
-    generates = False
-    """Whether `mode=predict` continues a prompt, and does not answer rows."""
     answers_ignore_padding = False
     """Whether padded inputs may be cut short without changing the shape of an answer."""
     score_dtype = torch.float32
@@ -130,6 +129,21 @@ class Task:
     """Of two classes, the one that `f1` and its like are about, if such a metric is in use."""
     trivial_predictor = ""
     """In words, the one answer that the baseline gives to all examples. Empty without one."""
+
+    @property
+    def generates(self) -> bool:
+        """Whether `mode=predict` continues a prompt, and does not answer rows."""
+        return bool(self.data.target and self.data.target.vocabulary)
+
+    def next_logits(self, model: Forward, tokens: Tensor) -> Tensor:
+        """Return the logits of the token that follows each text, if the task `generates`."""
+        outputs = call(model, self.feed(dict.fromkeys(self.data.inputs, tokens)))
+        if isinstance(outputs, Mapping):
+            outputs = outputs.get("logits", outputs.get("prediction"))
+        if not isinstance(outputs, Tensor) or outputs.ndim != 3:
+            reason = "To continue a text, it must return logits of [texts, tokens, vocabulary]"
+            raise refuse("model", f"{reason} when it gets no label, alone or as the entry logits.")
+        return outputs[:, -1]
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
         """Score the trivial predictor on a split's targets and weights."""

@@ -23,7 +23,6 @@ class LanguageModel(SupervisedTask):
     name = "a language model"
     own_losses = ("cross_entropy", "focal")
     lower_is_better = ("perplexity",)
-    generates = True
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
         super().__init__(spec, data)

@@ -27,7 +27,7 @@ from trainer.wording import quoted
 
 Records = Sequence[Mapping[str, Any]]
 """Rows of a table, each with its values by column."""
-Progress = Callable[[int], None]
+OnRows = Callable[[int], None]
 """Is told how many more examples are done."""
 
 _BLOCK_ROWS = 2048
@@ -71,7 +71,7 @@ class Run:
         passes = list(self.answers(self.read_inputs(given, notices)))
         return {name: _joined([as_column(each[name]) for each in passes]) for name in passes[0]}
 
-    def score(self, source: Source, progress: Progress | None = None) -> dict[str, Any]:
+    def score(self, source: Source, progress: OnRows | None = None) -> dict[str, Any]:
         """Compute the task's metrics, as an evaluation in training does."""
 
         def forward(*args: Tensor, **kwargs: Tensor) -> Outputs:
@@ -82,7 +82,7 @@ class Run:
 
         return evaluate(forward, self.task, source, self.device)
 
-    def answers(self, source: Source, progress: Progress | None = None) -> Iterator[Answers]:
+    def answers(self, source: Source, progress: OnRows | None = None) -> Iterator[Answers]:
         """Yield the task's answers in order, a forward pass at a time, all with the same columns.
 
         For no examples there is one pass, which names the columns.

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from tests import support
 from tests.checkpoint.harness import flip_bit, reseal, write_key
 from tests.resilience.harness import RECIPE, assert_identical, fit, inject, precede
+from tests.supervisor import recipe
+from tests.supervisor.machines import Machines
 from trainer.checkpoint.reader import read_checkpoint
 
 FROZEN = ("model.hidden=[256,4]", "model.freeze=[fc1.*]", "checkpoint.every=4", "ema.decay=0.5")
@@ -240,3 +242,32 @@ def test_a_users_frozen_parameters_keep_their_type(student, tmp_path, layout):
 def test_a_model_that_changes_a_frozen_parameter_is_told_to_use_a_buffer(student, tmp_path):
     failed = support.train(*student, "model.drifts=true", cwd=tmp_path, status=1)
     assert "parameter teacher.bias" in failed.stderr and "make it a buffer" in failed.stderr
+
+
+def test_a_pipeline_stage_may_hold_nothing_else(undisturbed, folder):
+    words = (
+        "model.hidden=[256]",
+        *FROZEN[1:],
+        "parallel.pipeline=2",
+        "checkpoint.background=process",
+    )
+    fit(folder, *words, WHOLE, inject(("kill", 7, 0)))
+    assert_identical(folder, undisturbed(*words, WHOLE))
+    assert read_checkpoint(folder / "checkpoints/step-8")[0].under("best/").keys() >= {"fc1.weight"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [(), ("parallel.shard=2",)], ids=["replicas", "sharded"])
+def test_a_further_host_gets_them_without_the_source(tmp_path, layout):
+    words = (*FROZEN[:2], *layout, "steps=150", "checkpoint.every=25")
+    start, _ = seeded_start(tmp_path)
+    alone = (*recipe.RECIPE, *words, start, "parallel.workers=2", "run_dir=alone")
+    support.train(*alone, cwd=tmp_path)
+    with Machines(tmp_path) as machines:
+        first, second = machines.train(0, *words, start), machines.train(1, *words)
+        machines.wait_for_event("checkpoint_saved")
+        second.kill()
+        machines.train(1, *words).ends_with(0)
+        first.ends_with(0)
+    results = (load_file(at / "model.safetensors") for at in (machines.run, tmp_path / "alone"))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

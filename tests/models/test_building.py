@@ -34,6 +34,14 @@ def test_a_built_in_model_refuses_data_with_no_label(kind):
         build(spec_of(kind), UNLABELLED)
 
 
+def test_data_with_several_inputs_has_no_width_and_suits_no_built_in_model():
+    several = replace(LABELLED, inputs={"left": ArrayInputs((2,)), "right": ArrayInputs((3,))})
+    with pytest.raises(InputError, match="mlp takes one input, and these examples have several"):
+        build(spec_of("mlp"), several)
+    with pytest.raises(InputError, match=r"model\.in_features"):
+        build(spec_of("custom", target="tests.engine.parts.Autoencoder"), several)
+
+
 @pytest.mark.parametrize(("signature", "width"), [(LABELLED, 5), (UNLABELLED, 3)])
 def test_a_users_model_is_offered_only_the_sizes_that_exist(signature, width):
     model = build(spec_of("custom", target="tests.engine.parts.Autoencoder"), signature)

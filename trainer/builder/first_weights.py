@@ -14,17 +14,20 @@ def load_first_weights(plan: Plan) -> Report | None:
     """Load pretrained weights and `model.init_from`. Returns the report of the latter."""
     spec, model, source = plan.spec, plan.model, plan.spec.model.init_from
     alignment = alignment_for(spec, plan.dataset.preprocessing)
-    initial = plan.partition.structure.meta_model.initial if plan.partition else None
+    meta_model = plan.partition.structure.meta_model if plan.partition else None
     with contextlib.ExitStack() as stack:
-        if initial and spec.mode != "check":
-            model = initial.model
-            stack.enter_context(initial.loading())
+        # `initial` builds the whole model once, which a check of a huge one must not do.
+        if meta_model and spec.mode != "check":
+            model = meta_model.initial.model
+            stack.enter_context(meta_model.initial.loading())
         load_pretrained(model, spec.model)
         if source is None:
             return None
         first_names = {id(tensor): name for name, tensor in model.named_parameters()}
 
         def value_of(tensor: torch.Tensor) -> torch.Tensor:
-            return initial.value(first_names[id(tensor)]) if initial and tensor.is_meta else tensor
+            if meta_model and tensor.is_meta:
+                return meta_model.initial.value(first_names[id(tensor)])
+            return tensor
 
         return warm_start(model, source, spec.checkpoint.key_file, alignment, value_of)

@@ -12,12 +12,15 @@ from trainer.launch.preparation import Preparation
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
 from trainer.schema.base import Role
+from trainer.schema.parallel import DEGREES
 from trainer.schema.schedule import AnnealingSpec
 from trainer.schema.wording import spelled
 
 _LENGTHS = ("epochs", "steps")
 _CHOOSE_THE_BEST = ("objective.", "eval_every", "callbacks.evaluate_at")
 _CHOOSES_THE_RESULT = "callbacks.early_stopping.restore_best"
+_LAYOUT = {f"parallel.{key}" for key in (*DEGREES, "columns", "rows", "layers", "shard_weights")}
+"""The last checkpoint is loaded, scored and saved again under these, so they need no step."""
 
 
 def is_complete(request: Request, run: RunDir) -> bool:
@@ -66,4 +69,4 @@ def _needs_a_step(change: Change, plan: Plan, stopped_early: bool) -> bool:
         return stopped_early and isinstance(plan.spec.schedule, AnnealingSpec)
     if change.key.startswith(_CHOOSE_THE_BEST):
         return plan.spec.open_ended or plan.restores_best
-    return change.role is Role.SHAPING and change.key != _CHOOSES_THE_RESULT
+    return change.role is Role.SHAPING and change.key not in (_CHOOSES_THE_RESULT, *_LAYOUT)

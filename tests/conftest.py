@@ -7,6 +7,8 @@ import tempfile
 
 import pytest
 
+pytest_plugins = ["tests.tiers", "tests.stable_ids"]
+
 # Inside a job, `train` would take the job's shape for its own.
 _JOB_PREFIXES = ("SLURM_", "TORCHELASTIC_")
 _JOB_VARIABLES = {
@@ -27,6 +29,17 @@ def pytest_configure(config):
         cache = tempfile.mkdtemp(prefix="train-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
         environment.setenv("TRAIN_CACHE", cache)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that live for good, so the collector need not visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture

@@ -1,57 +1,38 @@
-"""Running `train` as a user does, and reading what it leaves behind."""
+"""Data for runs, and readers of what a run leaves behind. `tests.launcher` starts one."""
 
 import json
-import subprocess
-import sys
 import time
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import pytest
+from safetensors.numpy import load_file
 
-from tests.forked import Forked
+from tests.tiers import leave_unit_tier
 
 ROOT = Path(__file__).resolve().parent.parent
 DIGITS = ROOT / "recipes" / "data" / "digits.csv"
-TRAIN = [sys.executable, "-P", "-m", "trainer"]
+
+SMALL = (
+    f"data.path={DIGITS}",
+    "data.label=label",
+    "device=cpu",
+    "model.hidden=[16]",
+    "model.dropout=0.2",
+    "optimizer.lr=3e-3",
+    "batch_size=4",
+    "log_every=1",
+)
+"""A run with no length yet. Its epochs end in a short batch."""
+STEPS_PER_EPOCH = 360
 
 
 def shared(name):
     """A path in the reference data, which a plain clone does not have."""
+    leave_unit_tier("reads the reference data")
     path = ROOT.parent / "shared" / name
     if not path.exists():
         pytest.skip(f"needs the reference data ../shared/{name}")
     return path
-
-
-def train(*arguments, cwd, status=0, env=None, timeout=300, prepare=None):
-    """Run the command to its end, and check its exit status.
-
-    With `env` it starts in a new interpreter, as some variables are read only then.
-    Without, `prepare` is called in its process, first.
-    """
-    if env is None:
-        done = _run_forked(arguments, cwd, timeout, prepare)
-    else:
-        command = [*TRAIN, *map(str, arguments)]
-        done = subprocess.run(
-            command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
-        )
-    assert done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
-    if status == 2:
-        assert "Traceback" not in done.stderr, done.stderr
-    return done
-
-
-def _run_forked(arguments, cwd, timeout, prepare):
-    with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
-        process = Forked(
-            arguments, cwd=cwd, stdout=out.fileno(), stderr=err.fileno(), prepare=prepare
-        )
-        status = process.wait(timeout)
-        process.kill_all()
-        out.seek(0), err.seek(0)
-        return subprocess.CompletedProcess(arguments, status, out.read(), err.read())
 
 
 def rows(path):
@@ -67,6 +48,26 @@ def events(run_dir, name):
 
 def summary(run_dir):
     return json.loads((run_dir / "summary.json").read_text())
+
+
+def saved_steps(run_dir):
+    manifests = run_dir.glob("checkpoints/step-*/manifest.json")
+    return sorted(int(path.parent.name.removeprefix("step-")) for path in manifests)
+
+
+def weights(run_dir):
+    """As bytes, so that equal means bit for bit."""
+    tensors = load_file(run_dir / "model.safetensors")
+    return {name: tensor.tobytes() for name, tensor in tensors.items()}
+
+
+def logged(run_dir, name="train/loss"):
+    """(step, value) for every row that has `name`."""
+    return [(row["step"], row[name]) for row in rows(run_dir / "metrics.jsonl") if name in row]
+
+
+def contents(run_dir):
+    return {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
 
 
 def wait_for(condition, timeout=120):

@@ -1,10 +1,18 @@
 """What the fork server does once, so that no launch of `train` has to."""
 
 import gc
+from importlib import import_module
 
-import pytest  # noqa: F401
-import torch._dynamo  # noqa: F401
 from pydantic import BaseModel
+
+_MODULES = (
+    "torch._dynamo",
+    "tests.launcher",
+    "trainer.builder.sharded_assembly",
+    "trainer.modes.eval",
+    "trainer.modes.fit",
+    "trainer.modes.predict",
+)
 
 
 def _build_validators(model):
@@ -14,5 +22,7 @@ def _build_validators(model):
         _build_validators(subclass)
 
 
+for name in _MODULES:
+    import_module(name)
 _build_validators(BaseModel)
 gc.freeze()

@@ -7,7 +7,7 @@ import random
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests import support
+from tests import launcher, support
 from tests.callbacks.own_task import MARKUP, METRICS, TERMS
 from tests.callbacks.recorders.readers import board, mlflow_run
 from tests.report.pages import Page
@@ -33,7 +33,7 @@ EXPECTED |= {f"valid/{name}": value for name, value in METRICS.items()}
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     home = tmp_path_factory.mktemp("own")
-    done = support.train(
+    done = launcher.train(
         *(*RUN, *OWN_TASK, *OBSERVERS, "callbacks.prometheus={}", "callbacks.landscape.size=3"),
         *("objective.metric=valid/misses", "objective.direction=minimize"),
         *(f"callbacks.mlflow.tracking_uri={home / 'store'}", "run_dir=run"),
@@ -89,7 +89,7 @@ def test_the_report_draws_each_as_text_and_states_the_direction(finished):
 
 
 def test_a_sweep_of_a_models_own_loss_is_ranked_in_the_stated_direction(tmp_path):
-    support.train(
+    launcher.train(
         *("-m", *RUN, "task=from_model", "model._target_=tests.callbacks.own_task.Autoencoder"),
         *("objective.metric=valid/code_size", "objective.direction=minimize", *OBSERVERS),
         *("optimizer.lr=1e-4,1e-1", "run_dir=sweep"),

@@ -3,10 +3,13 @@ import uuid
 
 import pytest
 
+from tests.tiers import leave_unit_tier
+
 
 @pytest.fixture(scope="session")
 def s3_server():
     """An S3-compatible server on loopback."""
+    leave_unit_tier("starts a server")
     server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     yield "http://{}:{}".format(*server.get_host_and_port())

@@ -8,15 +8,15 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import time
 
 import psutil
 import pytest
 
-from tests.checkpoint.harness import MODES, flip_bit, same_tensors, tree, write_key
-from tests.resilience.harness import Run
-from tests.support import TRAIN, events, rows, train, wait_for
+from tests.checkpoint.stores import MODES, flip_bit, same_tensors, tree, write_key
+from tests.injection import Run
+from tests.launcher import TRAIN, Command, train
+from tests.support import events, rows, wait_for
 from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.format.encryption import load_key
 from trainer.checkpoint.format.weights_file import read_safetensors
@@ -49,24 +49,13 @@ def assert_same_run(run_dir, reference):
 
 def kill_when(condition, arguments, cwd, delay):
     """Start the command and kill its process group, unless it finishes first."""
-    with subprocess.Popen(
-        [*TRAIN, *arguments],
-        cwd=cwd,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-    ) as command:
-        family = []
-        try:
-            wait_for(lambda: command.poll() is not None or condition())
-            time.sleep(delay)
-            with contextlib.suppress(psutil.NoSuchProcess):
-                family = psutil.Process(command.pid).children(recursive=True)
-        finally:
-            if command.returncode is None:
-                os.killpg(command.pid, signal.SIGKILL)
-        errors = command.communicate(timeout=60)[1].decode()
-    assert command.returncode in (0, -signal.SIGKILL), errors
+    family = []
+    with Command(*arguments, cwd=cwd, program=TRAIN) as command:
+        wait_for(lambda: command.poll() is not None or condition())
+        time.sleep(delay)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = psutil.Process(command.pid).children(recursive=True)
+    assert command.poll() in (0, -signal.SIGKILL), command.output
     wait_for(lambda: not any(map(is_running, family)), timeout=10)
 
 
@@ -74,7 +63,7 @@ def interrupt(run_dir, arguments, by):
     """Signal the process group soon after step 30 is saved, and well before the end."""
     with Run(run_dir, *arguments, recipe=(), leash=120) as run:
         run.until(lambda: newest(run_dir) >= 30)
-        os.killpg(run.pid, by)
+        run.signal_group(by)
         if by == signal.SIGKILL:
             run.finish(-by)
         else:

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from tests.checkpoint.harness import Bench, flip_bit, same, write_key
+from tests.checkpoint.stores import Bench, flip_bit, same, write_key
 from trainer.checkpoint.format.encryption import optional_key
 from trainer.checkpoint.reader import read_checkpoint
 from trainer.state import Snapshot

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.checkpoint.harness import Bench, raw, same, state, tree, write_key
+from tests.checkpoint.stores import Bench, raw, same, state, tree, write_key
 from trainer.checkpoint.format import encryption
 from trainer.checkpoint.format.damage import Damaged
 from trainer.checkpoint.format.encryption import Key, decrypt, encrypt, load_key
@@ -22,8 +22,8 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(encryption, "CHUNK", CHUNK)
 
 
-def opened(sealed):
-    return b"".join(decrypt(io.BytesIO(sealed), KEY, "file"))
+def opened(ciphertext):
+    return b"".join(decrypt(io.BytesIO(ciphertext), KEY, "file"))
 
 
 def test_any_length_in_any_parts_comes_back(small_chunks):
@@ -34,16 +34,19 @@ def test_any_length_in_any_parts_comes_back(small_chunks):
 
 
 def test_any_change_is_damage_and_never_a_wrong_key(small_chunks):
-    sealed = b"".join(encrypt([bytes(range(2 * CHUNK))], KEY))
+    ciphertext = b"".join(encrypt([bytes(range(2 * CHUNK))], KEY))
     header, one, two, end = encrypt([bytes(range(2 * CHUNK))], KEY)
     assert (len(header), len(one), len(end)) == (HEADER, CHUNK + TAG, TAG)
     changes = [
-        *(sealed[:length] for length in range(len(sealed))),
-        *(sealed[:i] + bytes([sealed[i] ^ 2]) + sealed[i + 1 :] for i in range(len(sealed))),
-        sealed + b"\0",
+        *(ciphertext[:length] for length in range(len(ciphertext))),
+        *(
+            ciphertext[:i] + bytes([ciphertext[i] ^ 2]) + ciphertext[i + 1 :]
+            for i in range(len(ciphertext))
+        ),
+        ciphertext + b"\0",
         header + two + one + end,
         header + one + end,
-        header + sealed[HEADER:],
+        header + ciphertext[HEADER:],
     ]
     for changed in changes:
         with pytest.raises(Damaged):

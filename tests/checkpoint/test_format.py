@@ -12,8 +12,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from tests.checkpoint.harness import Bench, same, same_tensors
-from tests.support import events, train
+from tests.checkpoint.stores import Bench, same, same_tensors
+from tests.launcher import train
+from tests.support import events
 from trainer.checkpoint.format.encryption import Key
 from trainer.checkpoint.format.weights_file import read_safetensors
 from trainer.checkpoint.reader import read_checkpoint
@@ -64,9 +65,9 @@ def test_the_documented_format_is_enough_to_read_an_encrypted_checkpoint(tmp_pat
     manifest = json.loads(text)
     assert manifest["sha256"] == hashlib.sha256(text.partition(b"\n")[2]).hexdigest()
     (piece,) = manifest["tensors"]["model/w"]["pieces"]
-    sealed = (bench.directory(1) / piece["file"]).read_bytes()
-    assert manifest["files"][piece["file"]]["sha256"] == hashlib.sha256(sealed).hexdigest()
-    header, first, last = sealed[:64], sealed[64 : 80 + 2**20], sealed[80 + 2**20 :]
+    ciphertext = (bench.directory(1) / piece["file"]).read_bytes()
+    assert manifest["files"][piece["file"]]["sha256"] == hashlib.sha256(ciphertext).hexdigest()
+    header, first, last = ciphertext[:64], ciphertext[64 : 80 + 2**20], ciphertext[80 + 2**20 :]
     cipher = AESGCM(HKDF(SHA256(), 32, salt=header[24:56], info=b"file").derive(KEY.secret))
     plain = cipher.decrypt(bytes(12), first, header)
     plain += cipher.decrypt(bytes(10) + b"\1\1", last, header)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.checkpoint.harness import Bench, flip_bit, same_tensors, state, write_key
+from tests.checkpoint.stores import Bench, flip_bit, same_tensors, state, write_key
 from trainer.checkpoint import mirror
 from trainer.checkpoint.format import packing
 from trainer.checkpoint.format.weights_file import WholeWeights

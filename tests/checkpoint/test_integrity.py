@@ -10,7 +10,7 @@ import tracemalloc
 
 import pytest
 
-from tests.checkpoint.harness import Bench, flip_bit, reseal, same, state, tree, write_key
+from tests.checkpoint.stores import Bench, flip_bit, rewrite_manifest, same, state, tree, write_key
 from trainer.checkpoint.format.damage import Damaged
 from trainer.checkpoint.format.manifest import NewerFormat, parse_manifest, with_hash_line
 from trainer.checkpoint.reader import read_checkpoint
@@ -83,7 +83,7 @@ def test_every_flipped_bit_of_a_manifest_is_damage(tmp_path):
 @pytest.mark.parametrize("change", [{"version": 3}, {"layout": {"kind": "sharded", "ranks": 2}}])
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, change):
     bench = Bench(tmp_path, keep=1).save(2)
-    reseal(bench.directory(2), bench.manifest(2) | change)
+    rewrite_manifest(bench.directory(2), bench.manifest(2) | change)
     before = tree(bench.directory(2))
     with pytest.raises(NewerFormat, match="Upgrade train"):
         bench.restore()
@@ -94,7 +94,7 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, change):
 
 def test_an_added_field_is_no_newer_format(tmp_path):
     bench = Bench(tmp_path).save(1)
-    reseal(bench.directory(1), bench.manifest(1) | {"host": "node-7"})
+    rewrite_manifest(bench.directory(1), bench.manifest(1) | {"host": "node-7"})
     assert same(bench.restore(), state(1))
 
 
@@ -111,7 +111,7 @@ def test_no_manifest_can_point_outside_its_directory(tmp_path, place):
     for tensor in manifest["tensors"].values():
         for piece in tensor["pieces"]:
             piece["file"] = target if piece["file"] == name else piece["file"]
-    reseal(bench.directory(1), manifest)
+    rewrite_manifest(bench.directory(1), manifest)
 
     with pytest.raises(Damaged, match="no part of a checkpoint"):
         read_checkpoint(bench.directory(1))
@@ -133,7 +133,7 @@ def test_a_small_file_cannot_unfold_into_a_huge_tensor(tmp_path):
     manifest = bench.manifest(1)
     manifest["tensors"]["model/embed"]["pieces"] *= 1000
     manifest["tensors"]["model/embed"]["shape"][0] *= 1000
-    reseal(bench.directory(1), manifest)
+    rewrite_manifest(bench.directory(1), manifest)
     with pytest.raises(Damaged, match="uses a piece twice"):
         read_checkpoint(bench.directory(1))
 
@@ -143,7 +143,7 @@ def test_a_small_file_cannot_unfold_into_a_huge_tensor(tmp_path):
     ['"a": ' + "[" * 100_000, '"version": ' + "9" * 100_000 + "}", '"version": true}', "}", ""],
     ids=["deep", "long number", "boolean version", "no member", "nothing"],
 )
-def test_well_sealed_nonsense_is_damage(members):
+def test_nonsense_with_a_correct_hash_is_damage(members):
     with pytest.raises(Damaged):
         parse_manifest(with_hash_line(members), "here")
 
@@ -189,7 +189,7 @@ def test_fuzzed_checkpoints_end_in_clear_errors_in_bounded_time_and_memory(tmp_p
                 for _ in range(chance.randint(1, 3)):
                     mutate(manifest, chance)
             model.write_bytes(changed)
-            reseal(directory, manifest)
+            rewrite_manifest(directory, manifest)
             began = time.process_time()
             try:
                 snapshot, _ = read_checkpoint(directory)

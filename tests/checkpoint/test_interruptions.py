@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.checkpoint.harness import Bench, same, state, write_key
+from tests.checkpoint.stores import Bench, same, state, write_key
 from trainer.checkpoint import mirror
 from trainer.checkpoint.mirror import operations
 from trainer.checkpoint.reader import read_checkpoint

@@ -10,7 +10,7 @@ import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
-from tests.checkpoint.harness import Bench, flip_bit, same, state, tree, write_key
+from tests.checkpoint.stores import Bench, flip_bit, same, state, tree, write_key
 from trainer.checkpoint import checks, mirror
 from trainer.checkpoint.mirror import operations
 from trainer.checkpoint.mirror import remote as remotes

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 
-from tests.checkpoint.harness import Bench, flip_bit, same_tensors, state, tree, write_key
+from tests.checkpoint.stores import Bench, flip_bit, same_tensors, state, tree, write_key
 from trainer.checkpoint import reader
 from trainer.checkpoint.format.damage import Damaged
 from trainer.checkpoint.result import discard_result, read_weights, write_result

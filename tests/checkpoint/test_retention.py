@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.checkpoint.harness import Bench, same, state
+from tests.checkpoint.stores import Bench, same, state
 from trainer.checkpoint import writer
 from trainer.checkpoint.directory import CheckpointDirectory
 

@@ -16,7 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.checkpoint.harness import MODES, Bench, same, same_tensors, state, tree, write_key
+from tests.checkpoint.stores import MODES, Bench, same, same_tensors, state, tree, write_key
 from tests.support import ROOT, wait_for
 from trainer.checkpoint.format import packing
 from trainer.checkpoint.format.tensors import DTYPES
@@ -221,7 +221,7 @@ def a_thread_awaits_the_child():
 
 WORKER = """
 import sys, threading
-from tests.checkpoint.harness import Bench, state
+from tests.checkpoint.stores import Bench, state
 with Bench(sys.argv[1], background="process").saver() as saver:
     caller = threading.Thread(target=lambda: (saver.save(state(1)), saver.wait()))
     caller.start()

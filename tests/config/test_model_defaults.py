@@ -5,7 +5,8 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.support import DIGITS, summary, train
+from tests.launcher import train
+from tests.support import DIGITS, summary
 from trainer.config.request import load_request
 from trainer.errors import InputError
 from trainer.launch.preparation import prepare_run

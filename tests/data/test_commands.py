@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.data.tables import write
-from tests.support import train
+from tests.launcher import train
 
 MODELS = """
 from torch import nn

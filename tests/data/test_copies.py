@@ -5,7 +5,8 @@ import pytest
 
 from tests.data.pictures import classes, prepared, save
 from tests.data.tables import content, load, refusal, write
-from tests.support import summary, train
+from tests.launcher import train
+from tests.support import summary
 from trainer.data import cache, prepare
 from trainer.data.holdout import split_rows
 from trainer.schema.data import ArraysSpec, TableSpec, TextSpec

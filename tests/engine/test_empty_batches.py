@@ -4,7 +4,8 @@ import pytest
 
 from tests import support
 from tests.engine.precision.running import MLP, RESTLESS, Run
-from tests.engine.training.launcher import fit, logged, weights
+from tests.launcher import fit
+from tests.support import logged, weights
 
 FEW = (
     *MLP[:-1],

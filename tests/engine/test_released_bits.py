@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import same_bits
-from tests.support import train
+from tests.launcher import train
 from trainer.runtime.device import describe_machine
 
 BITS = {

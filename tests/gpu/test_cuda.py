@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import DIGITS, events, rows, summary, train
+from tests.launcher import train
+from tests.support import DIGITS, events, rows, summary
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support import train
+from tests.launcher import train
 from trainer.cli import main
 
 

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests import support
-from tests.support import shared, train
+from tests.launcher import train
+from tests.support import shared
 from trainer.config.request import load_request
 from trainer.errors import InputError
 from trainer.interchange.warm_start import warm_start

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import summary, train
+from tests.launcher import train
+from tests.support import summary
 
 _FROZEN = ("optimizer=sgd", "optimizer.lr=1e-20", "steps=1", "sink.compile=false")
 """A run whose result is the weights that it started from."""

@@ -12,7 +12,7 @@ import torch
 from torch.distributed import FileStore
 
 from tests import support
-from tests.forked import CONTEXT
+from tests.launcher import fork_server
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.builder.sharded_assembly import ShardedAssembly
 from trainer.config.request import load_request
@@ -99,8 +99,9 @@ def trained(rank):
 
 def on_ranks(work, *runs):
     """For each run's arguments, what `work(rank)` returns on each rank."""
-    ours, theirs = CONTEXT.Pipe()
-    process = CONTEXT.Process(target=_lead, args=(work, runs, theirs))
+    context = fork_server()
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_lead, args=(work, runs, theirs))
     process.start()
     theirs.close()
     try:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests import support
-from tests.engine.training.launcher import fit
+from tests import launcher, support
+from tests.launcher import fit
 from tests.parallel.ranks import GPT, MLP, PIPELINE, SHARD, TABLE, TENSOR
 
 QUICK = ("device=cpu", "steps=3", "fault_tolerance.spares=0")
@@ -22,7 +22,7 @@ def run(tmp_path_factory):
 
 
 def command(run, *words, status=0):
-    return support.train(f"run_dir={run}", *words, cwd=run.parent, status=status)
+    return launcher.train(f"run_dir={run}", *words, cwd=run.parent, status=status)
 
 
 def test_a_run_is_scored_whole_unless_the_command_names_a_layout(run):

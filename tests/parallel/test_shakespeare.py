@@ -3,8 +3,9 @@
 import pytest
 
 from tests import support
-from tests.engine.training.launcher import fit, logged
+from tests.launcher import fit
 from tests.parallel.ranks import LAYOUTS
+from tests.support import logged
 
 pytestmark = pytest.mark.slow
 

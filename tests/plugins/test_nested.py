@@ -10,7 +10,8 @@ import hydra
 import pytest
 import yaml
 
-from tests.support import DIGITS, summary, train
+from tests.launcher import train
+from tests.support import DIGITS, summary
 from trainer.config.request import load_request
 from trainer.errors import InputError
 from trainer.plugins import Plugin

@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import DIGITS, summary, train
+from tests.launcher import train
+from tests.support import DIGITS, summary
 from trainer.config.request import load_request
 from trainer.errors import InputError
 from trainer.launch.preparation import prepare_run

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from pyarrow import parquet
 
-from tests.data.readers.text.samples import save_pretrained, write_files
+from tests.models.text.samples import save_pretrained, write_files
 
 WORDS = ["amber", "birch", "cedar", "dune", "elm", "fern"]
 

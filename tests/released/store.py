@@ -9,10 +9,10 @@ import sys
 from contextlib import chdir
 from pathlib import Path
 
+from tests.launcher import train
 from tests.released.inputs import write_inputs
 from tests.released.runs import MORE_STEPS, RUNS, STEPS, examples_of
 from tests.released.surface import surface
-from tests.support import train
 
 _COMMON = f"steps={STEPS} batch_size=8 threads=1 device=cpu sink.compile=false"
 

@@ -7,7 +7,8 @@ import signal
 from importlib import import_module
 from importlib.resources import files
 
-from tests.support import DIGITS, ROOT, rows, train
+from tests.launcher import train
+from tests.support import DIGITS, ROOT, rows
 
 _IMPORTS = (
     "trainer.callbacks.observer.Observer",
@@ -41,7 +42,9 @@ def _keys(shape=None, prefix=""):
         under = f" under {'/'.join(own.types)}" if len(shape.nodes) > 1 else ""
         for name in own.names:
             child, key = own.child(name), f"{prefix}{name}"
-            default = child.default_type if child.nodes else spelled(child.default)
+            # Such a key as `task.loss` takes a node, but its default is one of its choices.
+            is_node = child.nodes and child.default not in child.choices
+            default = child.default_type if is_node else spelled(child.default)
             yield f"key {key}{under}" + (f" = {default}" if default else "")
             yield from (f"key {key}{under} takes {choice}" for choice in child.choices)
             yield from _keys(child, f"{key}.")

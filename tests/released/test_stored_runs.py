@@ -11,8 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.launcher import train
 from tests.released.runs import MORE_STEPS, RUNS, examples_of
-from tests.support import events, train
+from tests.support import events
 
 pytestmark = pytest.mark.parametrize("name", RUNS)
 

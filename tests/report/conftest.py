@@ -5,8 +5,9 @@ import math
 
 import pytest
 
-from tests.engine.training.launcher import SMALL, fit
+from tests.launcher import fit
 from tests.report.pages import SPIKES, made_up
+from tests.support import SMALL
 from trainer.report import write_report
 from trainer.rundir.paths import RunDir
 

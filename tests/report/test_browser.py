@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.report.pages import HOSTILE, made_up
+from tests.tiers import leave_unit_tier
 from trainer.report import write_report
 from trainer.rundir.paths import RunDir
 
@@ -21,6 +22,7 @@ _OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.cli
 
 @pytest.fixture(scope="module")
 def browser():
+    leave_unit_tier("starts a process")
     playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on PATH")

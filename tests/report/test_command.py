@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from tests import support
-from tests.engine.training.launcher import PACED, SMALL, contents, start
+from tests.launcher import PACED, start
 from tests.report.pages import Page, made_up, reported
+from tests.support import SMALL, contents
 from trainer.cli import main
 from trainer.modes.report import leave_report
 from trainer.rundir.paths import RunDir

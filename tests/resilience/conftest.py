@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.resilience.harness import RECIPE, fit
+from tests.injection import RECIPE, fit
 
 
 @pytest.fixture(scope="session")

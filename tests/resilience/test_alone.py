@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from tests import support
-from tests.resilience import harness
-from tests.resilience.harness import Trap, assert_identical, fail, fit, inject
+from tests import injection, launcher, support
+from tests.injection import Trap, assert_identical, fail, fit, inject
 
 ALONE = ("steps=120", "checkpoint.every=20", "checkpoint.background=none")
 
@@ -36,7 +35,7 @@ def fail_once_in_mid_update():
             operands.weights.add_(1)
             fail()
 
-    harness.precede("trainer.engine.step:Step._update", tear)
+    launcher.precede("trainer.engine.step:Step._update", tear)
 
 
 def test_a_half_applied_update_is_never_saved(folder, undisturbed):
@@ -48,7 +47,7 @@ def test_a_half_applied_update_is_never_saved(folder, undisturbed):
 
 
 def test_an_exception_in_an_evaluation_loses_no_step_and_no_row(folder, undisturbed):
-    run = fit(folder, *ALONE, traps=[Trap(harness.EVALUATING, fail)])
+    run = fit(folder, *ALONE, traps=[Trap(injection.EVALUATING, fail)])
 
     assert [(row["step"], row["steps_lost"]) for row in run.events("recovered")] == [(45, 0)]
     assert_identical(folder, undisturbed(*ALONE))

@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from tests import support
-from tests.resilience import harness
-from tests.resilience.harness import assert_identical, fit, inject
+from tests import launcher, support
+from tests.injection import assert_identical, fit, inject
 
 BAD_LINE = 106  # not in the first batch, before which there is no running mean
 SKIPPING = "fault_tolerance.skip_bad_batches=true"
@@ -31,7 +30,7 @@ def make_the_outlier_nonfinite():
     def poison(feed, split, *_):
         split.arrays["inputs"][split.origins == BAD_LINE] = float("nan")
 
-    harness.precede("trainer.engine.feed:Feed.__init__", poison)
+    launcher.precede("trainer.engine.feed:Feed.__init__", poison)
 
 
 def test_a_bad_batch_stops_the_run_and_is_named(folder, table):

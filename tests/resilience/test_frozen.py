@@ -9,9 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import support
-from tests.checkpoint.harness import flip_bit, reseal, write_key
-from tests.resilience.harness import RECIPE, assert_identical, fit, inject, precede
+from tests import launcher, support
+from tests.checkpoint.stores import flip_bit, rewrite_manifest, write_key
+from tests.injection import RECIPE, assert_identical, fit, inject
+from tests.launcher import precede
 from tests.supervisor import recipe
 from tests.supervisor.machines import Machines
 from trainer.checkpoint.reader import read_checkpoint
@@ -100,8 +101,8 @@ def test_every_reader_finds_them_where_the_file_system_has_no_links(undisturbed,
     run = shutil.copytree(undisturbed(*FROZEN, WHOLE), tmp_path / "run")
     for link in run.glob("checkpoints/step-*/frozen-*"):
         link.unlink()
-    assert "fc1.weight" in support.train("mode=inspect", "input=run", cwd=tmp_path).stdout
-    support.train("mode=export", "run_dir=run", "weights=8", "output=8.safetensors", cwd=tmp_path)
+    assert "fc1.weight" in launcher.train("mode=inspect", "input=run", cwd=tmp_path).stdout
+    launcher.train("mode=export", "run_dir=run", "weights=8", "output=8.safetensors", cwd=tmp_path)
     next_run = fit(
         tmp_path / "next", *FROZEN, "steps=1", "seed=1", f"model.init_from={run}/checkpoints/step-8"
     )
@@ -109,7 +110,7 @@ def test_every_reader_finds_them_where_the_file_system_has_no_links(undisturbed,
     for path in (tmp_path / "8.safetensors", next_run.dir / "model.safetensors"):
         assert torch.equal(load_file(path)["fc1.weight"], expected)
     flip_bit(*frozen_files(run))
-    assert "frozen-0" in support.train("mode=inspect", "input=run", cwd=tmp_path, status=1).stdout
+    assert "frozen-0" in launcher.train("mode=inspect", "input=run", cwd=tmp_path, status=1).stdout
 
 
 @pytest.mark.parametrize("layout", [(), TWO, SHARDED], ids=["alone", "replicas", "sharded"])
@@ -170,7 +171,7 @@ def test_the_mirror_has_them_once_and_each_side_repairs_the_other(undisturbed, t
 def test_a_file_that_is_lost_or_rots_in_a_run_is_restored_from_memory(folder, layout):
     run = fit(folder, *FROZEN, *layout, WHOLE, prepare=partial(harm_the_files, folder))
     assert [row["origin"] for row in run.events("frozen_repaired")] == ["memory"] * 2
-    support.train("mode=inspect", f"input={folder}", cwd=folder.parent)
+    launcher.train("mode=inspect", f"input={folder}", cwd=folder.parent)
 
 
 def test_a_key_that_is_added_later_leaves_no_plain_copy(tmp_path, folder):
@@ -178,7 +179,9 @@ def test_a_key_that_is_added_later_leaves_no_plain_copy(tmp_path, folder):
     fit(folder, *FROZEN, HALF, f"checkpoint.mirror={mirror}")
     for place in (folder, mirror):
         final = place / "checkpoints/step-6"  # which would stay for good
-        reseal(final, json.loads((final / "manifest.json").read_text()) | {"pinned": False})
+        rewrite_manifest(
+            final, json.loads((final / "manifest.json").read_text()) | {"pinned": False}
+        )
     key = f"checkpoint.key_file={write_key(tmp_path / 'key')}"
     fit(folder, WHOLE, key, "checkpoint.keep=1", recipe=())
     for place in (folder, mirror):
@@ -229,7 +232,7 @@ def student(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("layout", [(), SHARDED], ids=["alone", "sharded"])
 def test_a_users_frozen_parameters_keep_their_type(student, tmp_path, layout):
-    support.train(*student, *layout, cwd=tmp_path)
+    launcher.train(*student, *layout, cwd=tmp_path)
     stored = load_file(*frozen_files(tmp_path / "run"))
     assert {name: tensor.dtype for name, tensor in stored.items()} == {
         "teacher.weight": torch.bfloat16,
@@ -240,7 +243,7 @@ def test_a_users_frozen_parameters_keep_their_type(student, tmp_path, layout):
 
 
 def test_a_model_that_changes_a_frozen_parameter_is_told_to_use_a_buffer(student, tmp_path):
-    failed = support.train(*student, "model.drifts=true", cwd=tmp_path, status=1)
+    failed = launcher.train(*student, "model.drifts=true", cwd=tmp_path, status=1)
     assert "parameter teacher.bias" in failed.stderr and "make it a buffer" in failed.stderr
 
 
@@ -262,7 +265,7 @@ def test_a_further_host_gets_them_without_the_source(tmp_path, layout):
     words = (*FROZEN[:2], *layout, "steps=150", "checkpoint.every=25")
     start, _ = seeded_start(tmp_path)
     alone = (*recipe.RECIPE, *words, start, "parallel.workers=2", "run_dir=alone")
-    support.train(*alone, cwd=tmp_path)
+    launcher.train(*alone, cwd=tmp_path)
     with Machines(tmp_path) as machines:
         first, second = machines.train(0, *words, start), machines.train(1, *words)
         machines.wait_for_event("checkpoint_saved")

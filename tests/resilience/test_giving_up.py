@@ -3,9 +3,8 @@
 import errno
 import os
 
-from tests import support
-from tests.resilience import harness
-from tests.resilience.harness import Trap, assert_identical, fail, fit, inject
+from tests import injection, launcher, support
+from tests.injection import Trap, assert_identical, fail, fit, inject
 
 THREE = ("parallel.workers=3", "steps=60")
 NO_REPLACEMENTS = "fault_tolerance.replace_workers=false"
@@ -13,7 +12,7 @@ NO_REPLACEMENTS = "fault_tolerance.replace_workers=false"
 
 def test_survivors_save_the_last_step_even_if_one_dies_at_it(folder, undisturbed):
     command = (*THREE, NO_REPLACEMENTS, inject(("kill", 25, 0)))
-    run = fit(folder, *command, traps=[Trap(harness.SAVING)], status=1)
+    run = fit(folder, *command, traps=[Trap(injection.SAVING)], status=1)
 
     assert "Rank 0 was killed by SIGKILL (step 25).\nfault_tolerance.replace_workers" in run.output
     summary = support.summary(folder)
@@ -53,7 +52,7 @@ def test_max_recoveries_puts_the_first_cause_on_top(folder):
 
 
 def test_a_crash_loop_ends_by_itself(folder):
-    always = Trap(harness.EVALUATING, fail, times=99)
+    always = Trap(injection.EVALUATING, fail, times=99)
     run = fit(folder, "parallel.workers=2", "steps=60", traps=[always], status=1)
 
     assert "raised ValueError: a trap's exception" in support.summary(folder)["reason"]
@@ -62,7 +61,7 @@ def test_a_crash_loop_ends_by_itself(folder):
 
 
 def test_workers_that_cannot_start_end_the_run(folder):
-    run = fit(folder, *THREE, traps=[Trap(harness.STARTING, fail, times=99)], status=1)
+    run = fit(folder, *THREE, traps=[Trap(injection.STARTING, fail, times=99)], status=1)
 
     assert support.summary(folder)["reason"].startswith("A starting worker raised ValueError")
     assert not run.events("worker_started")
@@ -75,7 +74,7 @@ def allow_three_forks():
         if next(forks, None) is None:
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
 
-    harness.precede("os:fork", count)
+    launcher.precede("os:fork", count)
 
 
 def test_with_no_replacement_to_be_had_it_saves_and_stops(folder):
@@ -93,4 +92,4 @@ def test_with_no_replacement_to_be_had_it_may_shrink(folder, undisturbed):
     assert support.summary(folder)["inexact_reasons"] == [
         "the number of workers went from 3 to 2 after step 24"
     ]
-    harness.assert_close(folder, undisturbed(*THREE))
+    injection.assert_close(folder, undisturbed(*THREE))

@@ -8,9 +8,8 @@ from datetime import timedelta
 import psutil
 import pytest
 
-from tests import support
-from tests.resilience import harness
-from tests.resilience.harness import Run, Trap, assert_identical, fit, freeze, inject
+from tests import injection, support
+from tests.injection import Run, Trap, assert_identical, fit, freeze, inject
 from trainer.distributed import torch_group
 
 LAST_STEP = 600
@@ -76,7 +75,7 @@ def test_all_at_once_go_back_to_the_start_or_to_a_checkpoint(folder, reference):
 
 
 def test_a_stopped_rank_is_blamed_and_not_those_that_wait_for_it(folder, reference):
-    traps = [Trap(harness.EVALUATING, freeze, rank=0, step=300)]
+    traps = [Trap(injection.EVALUATING, freeze, rank=0, step=300)]
     with Run(folder, *THREE, IMPATIENT, leash=0, traps=traps) as run:
         run.reach(100)
         run.strike(run.ranks()[1], by=signal.SIGSTOP)
@@ -89,13 +88,13 @@ def test_a_stopped_rank_is_blamed_and_not_those_that_wait_for_it(folder, referen
 
 def test_kills_during_saves_and_evaluations(folder, reference):
     traps = [
-        Trap(harness.EVALUATING, rank=0, step=40),
-        Trap(harness.EVALUATING, rank=2, step=130),
-        Trap(harness.SAVING, step=200),
-        Trap(harness.COMPARING, rank=1, step=400),
-        Trap(harness.EVALUATING, rank=1, step=LAST_STEP),
+        Trap(injection.EVALUATING, rank=0, step=40),
+        Trap(injection.EVALUATING, rank=2, step=130),
+        Trap(injection.SAVING, step=200),
+        Trap(injection.COMPARING, rank=1, step=400),
+        Trap(injection.EVALUATING, rank=1, step=LAST_STEP),
         Trap("trainer.checkpoint.directory:CheckpointDirectory.sweep", step=LAST_STEP),
-        Trap(harness.STORING_THE_RESULT),
+        Trap(injection.STORING_THE_RESULT),
     ]
     run = fit(folder, *THREE, "checkpoint.every=200", "checkpoint.background=none", traps=traps)
 
@@ -109,11 +108,11 @@ def test_kills_during_saves_and_evaluations(folder, reference):
 def test_kills_during_recoveries(folder, reference):
     first = [("kill", step, 1) for step in (50, 150, 250, 350, 450)]
     traps = [
-        Trap(harness.PUBLISHING_ITS_ADDRESS, rank=2, step=49),
-        Trap(harness.CONNECTING, rank=0, step=149),
-        Trap(harness.CONNECTING, rank=2, step=249),
-        Trap(harness.SENDING_THE_STATE, rank=0, step=349),
-        Trap(harness.SENDING_THE_STATE, rank=2, step=449),
+        Trap(injection.PUBLISHING_ITS_ADDRESS, rank=2, step=49),
+        Trap(injection.CONNECTING, rank=0, step=149),
+        Trap(injection.CONNECTING, rank=2, step=249),
+        Trap(injection.SENDING_THE_STATE, rank=0, step=349),
+        Trap(injection.SENDING_THE_STATE, rank=2, step=449),
     ]
     run = fit(folder, *THREE, inject(*first), traps=traps)
 
@@ -130,14 +129,14 @@ def give_up_connecting_soon():
 def test_a_connect_that_was_left_behind_ends_in_silence(folder):
     # Which end of a pair waits for the other depends on their ports, hence several tries.
     steps = range(40, 52, 2)
-    traps = [Trap(harness.CONNECTING, rank=0, step=step - 1) for step in steps]
+    traps = [Trap(injection.CONNECTING, rank=0, step=step - 1) for step in steps]
     command = ("parallel.workers=4", "steps=200", inject(*[("kill", step, 1) for step in steps]))
     with Run(folder, *command, leash=0, traps=traps, prepare=give_up_connecting_soon) as run:
 
         def most_threads():
             return max(psutil.Process(pid).num_threads() for pid in run.ranks().values())
 
-        run.until(lambda: harness.last_logged_step(folder))
+        run.until(lambda: injection.last_logged_step(folder))
         before = most_threads()
         run.reach(steps.stop)
         run.until(lambda: most_threads() <= before)
@@ -209,7 +208,7 @@ def test_workers_die_with_the_supervisor_and_the_same_command_resumes(folder, re
         run.until(lambda: run.events("checkpoint_saved"))
         os.kill(run.ranks()[2], signal.SIGSTOP)
         assert len(run.processes()) >= 5
-        os.kill(run.pid, signal.SIGKILL)
+        run.send_signal(signal.SIGKILL)
         run.finish(-signal.SIGKILL)
 
     assert [row["step"] for row in fit(folder, *command).events("resumed")] == [100]
@@ -218,12 +217,12 @@ def test_workers_die_with_the_supervisor_and_the_same_command_resumes(folder, re
 
 def terminate_the_run_and_die():
     os.kill(os.getppid(), signal.SIGTERM)
-    harness.die()
+    injection.die()
 
 
 def test_sigterm_during_a_recovery_saves_the_survivors_state(folder, reference):
     command = (*THREE, inject(("kill", 100, 0)))
-    traps = [Trap(harness.CONNECTING, terminate_the_run_and_die, rank=2, step=99)]
+    traps = [Trap(injection.CONNECTING, terminate_the_run_and_die, rank=2, step=99)]
     fit(folder, *command, traps=traps, status=128 + signal.SIGTERM)
     summary = support.summary(folder)
     assert (summary["status"], summary["saved_step"]) == ("stopped", 99)

@@ -4,8 +4,8 @@ import ctypes
 import os
 import time
 
-from tests.resilience import harness
-from tests.resilience.harness import Trap, fit
+from tests import injection
+from tests.injection import Trap, fit
 
 TWO = ("parallel.workers=2", "steps=60", "fault_tolerance.spares=0")
 IMPATIENT = "fault_tolerance.hang_timeout=1s"
@@ -27,9 +27,9 @@ def hide_the_compiler():
 def test_slow_compiling_evaluating_and_saving(folder):
     traps = [
         Trap("trainer.engine.replicated_sink:compile_step", dawdle_in_native_code),
-        Trap(harness.EVALUATING, dawdle, rank=1),
-        Trap(harness.SAVING, dawdle),
-        Trap(harness.STORING_THE_RESULT, dawdle_in_native_code),
+        Trap(injection.EVALUATING, dawdle, rank=1),
+        Trap(injection.SAVING, dawdle),
+        Trap(injection.STORING_THE_RESULT, dawdle_in_native_code),
     ]
     run = fit(folder, *TWO, IMPATIENT, "sink.compile=true", traps=traps, prepare=hide_the_compiler)
 
@@ -42,7 +42,7 @@ def wait_for_ever():
 
 
 def test_slow_work_has_a_limit_of_its_own(folder):
-    traps = [Trap(harness.EVALUATING, wait_for_ever, rank=1)]
+    traps = [Trap(injection.EVALUATING, wait_for_ever, rank=1)]
     run = fit(folder, *TWO, "fault_tolerance.slow_timeout=4s", traps=traps)
 
     assert [row["reason"] for row in run.events("fault")] == ["has been evaluating for 4s"]

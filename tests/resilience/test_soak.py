@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from tests.resilience.harness import Run, assert_identical
+from tests.injection import Run, assert_identical
 
 KILLS = int(os.environ.get("TRAIN_SOAK_KILLS", "10"))
 SEED = int(os.environ.get("TRAIN_SOAK_SEED", "0"))

@@ -1,13 +1,11 @@
 """What the number of workers changes: only rounding, and with `parallel.reproducible` nothing."""
 
-import os
 import signal
 
 import pytest
 
-from tests import support
-from tests.resilience import harness
-from tests.resilience.harness import Run, assert_close, assert_identical, fit, inject
+from tests import injection, support
+from tests.injection import Run, assert_close, assert_identical, fit, inject
 
 # 719 rows to validate are two chunks for three ranks; an epoch ends in a batch of 2.
 UNEVEN = (
@@ -27,7 +25,7 @@ def test_uneven_batches_and_validation_sets_weigh_as_on_one_worker(folder, undis
 def test_a_run_resumes_on_another_number_of_workers(folder, undisturbed):
     with Run(folder, *UNEVEN, "parallel.workers=3", leash=0) as run:
         run.reach(30)
-        os.kill(run.pid, signal.SIGTERM)
+        run.send_signal(signal.SIGTERM)
         run.until(lambda: run.events("stopped"))
         run.finish(128 + signal.SIGTERM)
     fit(folder, *UNEVEN, "parallel.workers=2")
@@ -42,7 +40,7 @@ def test_batch_statistics_are_equal_on_all_ranks(folder, undisturbed):
     run = fit(folder, *command, "fault_tolerance.verify_every=1", inject(("kill", 20, 0)))
 
     assert run.faults() == [("kill", 0)]
-    result = harness.weights(folder)
+    result = injection.weight_arrays(folder)
     assert result["norm1.num_batches_tracked"] == 50
     assert result["norm1.running_mean"].any()
     assert_identical(folder, undisturbed(*command))

@@ -2,9 +2,9 @@ import signal
 
 import pytest
 
+from tests.launcher import train
 from tests.supervisor.machines import Machines, linked_namespaces
 from tests.supervisor.recipe import RECIPE, outcome
-from tests.support import train
 
 
 @pytest.fixture(autouse=True)

@@ -5,18 +5,15 @@ import functools
 import os
 import secrets
 import shutil
-import signal
 import socket
 import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
-from tests.forked import Forked, enter_network_namespace
-from tests.resilience.harness import Leash
+from tests.launcher import TRAIN, Command, Leash, enter_network_namespace
 from tests.supervisor.recipe import RECIPE
-from tests.support import TRAIN, events, rows, wait_for
+from tests.support import events, rows, wait_for
 
 TOKEN = "correct-horse-battery"
 _ADDRESSES = ("192.0.2.1", "192.0.2.2")  # reserved for examples; the namespaces have no way out
@@ -59,29 +56,6 @@ def linked_namespaces():
         yield Link(names)
 
 
-@dataclass
-class Command:
-    process: Forked | subprocess.Popen
-    log: Path
-
-    @property
-    def output(self):
-        return self.log.read_text()
-
-    def ends_with(self, status):
-        assert self.process.wait(timeout=180) == status, self.output
-        # torchrun logs one of its own when its first host leaves the exit barrier first.
-        ours = [line for line in self.output.splitlines() if "distributed/elastic/" not in line]
-        assert not any("Traceback" in line for line in ours), self.output
-        return self.output
-
-    def kill(self):
-        """The command and its workers at once, as a crash of the host would."""
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-
-
 @contextlib.contextmanager
 def _reserved_port():
     """Bound but not listening: the run can listen on it, and nothing else is given it."""
@@ -94,7 +68,7 @@ def _reserved_port():
 def _rig(namespace, leash):
     if namespace:
         enter_network_namespace(namespace)
-    leash.fit()
+    leash.attach()
 
 
 class Machines(contextlib.ExitStack):
@@ -113,19 +87,14 @@ class Machines(contextlib.ExitStack):
     def execute(self, host, words, **environment):
         log = self.homes[host].parent / f"command-{len(self._commands)}.log"
         namespace = self.link and self.link.namespaces[host]
-        place = {"cwd": self.homes[host], "env": os.environ | {"TRAIN_TOKEN": TOKEN} | environment}
-        with log.open("w") as output:
-            if words[: len(TRAIN)] == TRAIN:
-                rig = functools.partial(_rig, namespace, self.leash)
-                arguments = words[len(TRAIN) :]
-                process = Forked(arguments, stdout=output.fileno(), prepare=rig, **place)
-            else:
-                inside = ["ip", "netns", "exec", namespace] if namespace else []
-                process = subprocess.Popen(
-                    [*inside, *words], stdout=output, stderr=output, start_new_session=True, **place
-                )
-        self._commands.append(command := Command(process, log))
-        self.callback(command.kill)
+        place = {"cwd": self.homes[host], "env": {"TRAIN_TOKEN": TOKEN} | environment, "log": log}
+        if words[: len(TRAIN)] == TRAIN:
+            rig = functools.partial(_rig, namespace, self.leash)
+            command = Command(*words[len(TRAIN) :], prepare=rig, **place)
+        else:
+            inside = ["ip", "netns", "exec", namespace] if namespace else []
+            command = Command(program=[*inside, *words], **place)
+        self._commands.append(self.enter_context(command))
         return command
 
     def words(self, host):

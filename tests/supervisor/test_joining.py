@@ -9,9 +9,10 @@ from contextlib import suppress
 
 import psutil
 
+from tests.launcher import TRAIN
 from tests.supervisor.machines import TOKEN
 from tests.supervisor.recipe import RECIPE, outcome
-from tests.support import DIGITS, TRAIN, events, summary, wait_for
+from tests.support import DIGITS, events, summary, wait_for
 
 JUNK = [
     b"GET / HTTP/1.1\r\n\r\n",
@@ -80,7 +81,7 @@ def test_only_a_matching_host_with_the_token_gets_in(machines, on_one_host):
 def test_one_host_listens_on_loopback_only(machines):
     words = [*RECIPE, "parallel.workers=2", "run_dir=run"]
     machines.leash.allow(0)
-    supervisor = psutil.Process(machines.execute(0, [*TRAIN, *words]).process.pid)
+    supervisor = psutil.Process(machines.execute(0, [*TRAIN, *words]).pid)
     machines.wait_for_step(1)
     addresses = [
         connection.laddr.ip

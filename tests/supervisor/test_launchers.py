@@ -2,8 +2,9 @@
 
 import sys
 
+from tests.launcher import TRAIN
 from tests.supervisor.recipe import RECIPE, outcome
-from tests.support import TRAIN, events
+from tests.support import events
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PROGRAM = ["-m", "trainer", *RECIPE, "run_dir=run"]

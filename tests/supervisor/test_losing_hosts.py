@@ -2,8 +2,9 @@
 
 import signal
 
+from tests.launcher import train
 from tests.supervisor.recipe import RECIPE, outcome
-from tests.support import events, summary, train, wait_for
+from tests.support import events, summary, wait_for
 
 IMPATIENT = "fault_tolerance.hang_timeout=3s"
 
@@ -61,7 +62,7 @@ def test_a_reproducible_run_shrinks_and_grows_again(network, tmp_path):
     network.link.mend()
     network.wait_for_event("resized", count=2)
     network.wait_for_steps(20)
-    second.process.send_signal(signal.SIGTERM)
+    second.send_signal(signal.SIGTERM)
     for command in (first, second):
         command.ends_with(128 + signal.SIGTERM)
     assert [row["workers"] for row in events(network.run, "resized")] == [2, 4]

@@ -3,28 +3,21 @@
 import contextlib
 import functools
 import signal
-import subprocess
 import threading
 
 import psutil
 import pytest
 
-from tests.forked import Forked
-from tests.resilience.harness import STORING_THE_RESULT, precede
-from tests.support import TRAIN, events, rows, summary, wait_for
+from tests.injection import STORING_THE_RESULT
+from tests.launcher import TRAIN, Command, precede
+from tests.support import events, rows, summary, wait_for
 from tests.sweep.results import column, launches
 
 ENDLESS = ("run_dir=s", "steps=1e9", "sink.compile=false")
 
 
-@contextlib.contextmanager
 def started(home, *words):
-    command = [*TRAIN, "-m", "+experiment=digits", *words]
-    with subprocess.Popen(command, cwd=home, stdout=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    return Command("-m", "+experiment=digits", *words, cwd=home, program=TRAIN)
 
 
 def all_gone(processes):
@@ -53,15 +46,11 @@ def test_twelve_points_killed_halfway_give_the_same_metrics(sweep, tmp_path):
     later = column(whole, "directory")[6:]
     command = "-m", "+experiment=digits", *words, "run_dir=killed"
     hold = functools.partial(keep_from_finishing, later)
-    with (tmp_path / "output").open("w") as output:
-        process = Forked(command, cwd=tmp_path, stdout=output.fileno(), prepare=hold)
-    try:
+    with Command(*command, cwd=tmp_path, prepare=hold) as process:
         wait_for((killed / later[0] / "checkpoints" / "step-20" / "manifest.json").exists)
         offspring = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGKILL)
         assert process.wait(60) == -signal.SIGKILL
-    finally:
-        process.kill_all()
     wait_for(lambda: all_gone(offspring), timeout=20)
     statuses = column(killed, "status")
     assert statuses.count("finished") >= 5 and statuses.count("pending") >= 2
@@ -80,7 +69,7 @@ def test_a_live_sweep_is_locked_and_a_signal_stops_it_resumably(sweep, tmp_path)
     with started(tmp_path, *ENDLESS, "seed=0,1,2", "hydra.launcher.n_jobs=1") as process:
         wait_for(lambda: rows(first / "metrics.jsonl"))
         assert "Another train command" in sweep(*ENDLESS, "seed=5,6", status=2)
-        process.terminate()
+        process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 128 + signal.SIGTERM
     assert column(tmp_path / "s", "status") == ["stopped", "pending", "pending"]
     stopped = summary(first)
@@ -96,6 +85,8 @@ def test_a_killed_sweep_leaves_no_submitit_job(tmp_path):
     with started(tmp_path, *ENDLESS, "seed=0,", "hydra/launcher=submitit_local") as process:
         wait_for(lambda: rows(point / "metrics.jsonl"), timeout=300)
         offspring = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGKILL)
+        assert process.wait(60) == -signal.SIGKILL
     wait_for(lambda: all_gone(offspring))
     stopped = summary(point)
     assert (stopped["status"], stopped["saved_step"]) == ("stopped", stopped["steps"])

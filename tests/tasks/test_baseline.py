@@ -7,7 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.support import summary, train
+from tests.launcher import train
+from tests.support import summary
 
 QUICK = ("run_dir=run", "threads=1", "sink.compile=false", "device=cpu")
 VERDICT = "little or no better than the baseline"

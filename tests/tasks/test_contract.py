@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import events, rows, summary, train
+from tests.launcher import train
+from tests.support import events, rows, summary
 from tests.tasks.making import PARTS, QUICK, numbers, read_csv, table_words, weights_of, write_table
 from trainer.builder.trained import open_trained
 from trainer.config.request import load_request

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import events, rows, summary, train
+from tests.launcher import train
+from tests.support import events, rows, summary
 from tests.tasks.making import PARTS, QUICK, numbers, read_csv, table_words, weights_of
 
 TRUST = "trust_code=true"

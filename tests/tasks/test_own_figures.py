@@ -5,7 +5,8 @@ import torch
 from sklearn.metrics import cohen_kappa_score, f1_score, log_loss, mean_absolute_error
 from torch.nn import functional
 
-from tests.support import rows, summary, train
+from tests.launcher import train
+from tests.support import rows, summary
 from tests.tasks.making import QUICK, numbers, read_csv, table_words
 
 DIVISIONS = [(), ("micro_batch_size=7",), ("parallel.workers=2", "micro_batch_size=11")]

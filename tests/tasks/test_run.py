@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import train
+from tests.launcher import train
 from tests.tasks.making import QUICK, numbers, read_csv, table_words
 from trainer.config.request import load_request
 from trainer.errors import InputError

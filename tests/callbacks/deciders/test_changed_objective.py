@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.engine.training.launcher import SMALL, fit, logged, saved_steps
-from tests.support import summary
+from tests.launcher import fit
+from tests.support import SMALL, logged, saved_steps, summary
 from trainer.checkpoint.format.manifest import read_manifest
 
 QUICK = ("sink.compile=false", "threads=1", "eval_every=10")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.training.launcher import SMALL, fit
-from tests.support import events
+from tests.launcher import fit
+from tests.support import SMALL, events
 from trainer.errors import RunError
 
 

@@ -1,14 +1,13 @@
 """Asking a run to stop, and how much it says."""
 
 import json
-import os
 import signal
 
 import pytest
 from safetensors.numpy import load_file
 
-from tests.engine.training.launcher import PACED, SMALL, fit, saved_steps, start, weights
-from tests.support import events, summary
+from tests.launcher import PACED, fit, start
+from tests.support import SMALL, events, saved_steps, summary, weights
 
 RUN = (*SMALL, "sink.compile=false", "steps=300")
 
@@ -66,7 +65,7 @@ def test_a_signal_to_every_process_stops_evaluates_and_exports(number, run_dir):
     stopped = stop(
         run_dir,
         *(keys, "eval_every=900000"),
-        ask=lambda launch: os.killpg(launch.pid, number),
+        ask=lambda launch: launch.signal_group(number),
         status=128 + number,
     )
     fit(run_dir, "mode=eval", "weights=last", "output=scores.json")

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.engine.training.launcher import SMALL, fit, interrupt, logged, weights
-from tests.support import events, summary, train
+from tests.launcher import fit, interrupt, train
+from tests.support import SMALL, events, logged, summary, weights
 from trainer.builder.deciders import notices
 from trainer.builder.plan import build_plan
 from trainer.config.request import load_request

@@ -1,7 +1,7 @@
 """Patience starts after the warm-up, and `restore_best` holds to the run's end."""
 
-from tests.engine.training.launcher import SMALL, fit, interrupt, logged, weights
-from tests.support import events, summary
+from tests.launcher import fit, interrupt
+from tests.support import SMALL, events, logged, summary, weights
 
 EAGER = (*SMALL, "sink.compile=false", "eval_every=10")
 NEVER_BETTER = (

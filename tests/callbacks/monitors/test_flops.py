@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests import support
-from tests.engine.training.launcher import fit
+from tests.launcher import fit
 from trainer.callbacks.flops.counting import count
 from trainer.callbacks.flops.peak import known_peak
 

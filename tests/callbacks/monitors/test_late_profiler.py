@@ -19,8 +19,8 @@ def test_steps_that_passed_without_a_trace_are_told_of(step, trace, missed, tmp_
 
     if trace:
         (tmp_path / f"rank-0-steps-{trace}.json").touch()
-    keeper = TraceWriter(
+    writer = TraceWriter(
         ProfilerSpec(start=5, steps=3), OutputFolder(tmp_path, "profiler", emit), emit
     )
-    keeper.on_start(step, 100)
+    writer.on_start(step, 100)
     assert [f"callbacks.profiler.start above {step}" in text for text in told] == [True] * missed

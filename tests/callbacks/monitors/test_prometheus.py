@@ -10,8 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ValidationError
 
-from tests.engine.training import launcher
-from tests.resilience.harness import Run, fit
+from tests import launcher, support
+from tests.injection import Run, fit
 from tests.support import wait_for
 from trainer.callbacks.prometheus.endpoint import Endpoint
 from trainer.schema.callbacks.monitors import PrometheusSpec
@@ -72,7 +72,7 @@ def test_points_of_a_sweep_share_a_folder_but_no_series_and_labels_stay_text(tmp
     escaped = AWKWARD.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
     recipe = f'callbacks:\n prometheus:\n  dir: {tmp_path}/shared\n  labels:\n   note: "{escaped}"'
     (tmp_path / "recipes" / "watched.yaml").write_text(recipe)
-    words = "-m", "+experiment=watched", *launcher.SMALL, "sink.compile=false", "steps=2,3"
+    words = "-m", "+experiment=watched", *support.SMALL, "sink.compile=false", "steps=2,3"
     launcher.fit(tmp_path / "sweep", *words)
     pages = [parsed(path.read_text()) for path in (tmp_path / "shared").iterdir()]
     assert sorted(page["train_step"].value for page in pages) == [2, 3]
@@ -84,7 +84,7 @@ def test_points_of_a_sweep_share_a_folder_but_no_series_and_labels_stay_text(tmp
 
 def test_points_of_a_sweep_cannot_share_a_folder_of_rank_files(tmp_path):
     words = "callbacks.flops.rank_files=true", "callbacks.flops.dir=shared", "steps=2,3"
-    printed = launcher.fit(tmp_path / "sweep", "-m", *launcher.SMALL, *words, status=2)
+    printed = launcher.fit(tmp_path / "sweep", "-m", *support.SMALL, *words, status=2)
     assert "callbacks.flops.dir" in printed and "cannot share" in printed
 
 

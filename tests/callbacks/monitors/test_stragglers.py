@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests import support
-from tests.resilience.harness import Run, Trap, freeze
+from tests.injection import Run, Trap, freeze
 from trainer.callbacks.cluster_monitor.monitor import ClusterMonitor
 from trainer.console.screen import Screen
 from trainer.schema.callbacks.monitors import ClusterMonitorSpec

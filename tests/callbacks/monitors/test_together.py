@@ -10,7 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests import support
-from tests.resilience.harness import fit, inject, precede
+from tests.injection import fit, inject
+from tests.launcher import precede
 
 RUN = ("parallel.workers=2", "steps=40", "fault_tolerance.spares=0")
 MONITORS = (

@@ -4,7 +4,6 @@ It loses its leader, is rolled back, is stopped by a signal, and is resumed at a
 """
 
 import json
-import os
 import signal
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch.nn import functional
 
 from tests import support
 from tests.callbacks.recorders.readers import board, mlflow_run, texts, written_steps
-from tests.resilience.harness import Run, assert_identical, fit, inject, weights
+from tests.injection import Run, assert_identical, fit, inject, weight_arrays
 
 STEPS = 120
 RUN = ("parallel.workers=2", f"steps={STEPS}", "fault_tolerance.spares=0")
@@ -40,7 +39,7 @@ def run(tmp_path_factory):
     faults = inject(("kill", 11, 0), ("corrupt", 32, 1))
     with Run(folder, *RUN, *observers(folder.parent / "store"), faults, leash=0) as first:
         first.reach(45)
-        os.kill(first.pid, signal.SIGTERM)
+        first.send_signal(signal.SIGTERM)
         first.until(lambda: first.events("stopped"))
         first.finish(128 + signal.SIGTERM)
     assert [kind for kind, _ in first.faults()] == ["kill", "corrupt"]
@@ -73,7 +72,7 @@ def test_no_step_shows_twice_and_none_is_missing(run):
 
 def test_histograms_and_exports_are_of_the_real_tensors(run):
     shown, last = board(run), run / "tensors" / f"step-{STEPS}"
-    for name, tensor in weights(run).items():
+    for name, tensor in weight_arrays(run).items():
         assert np.array_equal(np.load(last / "weights" / f"{name}.npy"), tensor)
         histogram = shown.Histograms(f"weights/{name}")[-1].histogram_value
         assert (histogram.min, histogram.max) == (tensor.min(), tensor.max())

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests import support
-from tests.resilience.harness import fit, precede
+from tests.injection import fit
+from tests.launcher import precede
 from trainer.callbacks.landscape import plane
 from trainer.callbacks.landscape.trajectory import TrajectorySteps
 from trainer.engine.timeline import Timeline

@@ -8,7 +8,7 @@ import pytest
 
 from tests import support
 from tests.callbacks.recorders.readers import mlflow_run
-from tests.resilience.harness import fit
+from tests.injection import fit
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
-"""The observing callbacks on a model that is split over workers."""
+"""The observing callbacks on a model that is sharded over workers."""
 
 import numpy as np
 import pytest
 
 from tests import support
 from tests.callbacks.recorders.readers import board, written_steps
-from tests.resilience.harness import assert_identical, fit, inject
+from tests.injection import assert_identical, fit, inject
 
 pytestmark = pytest.mark.slow
 

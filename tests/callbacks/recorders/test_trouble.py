@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from tests import support
 from tests.callbacks.recorders.readers import board
-from tests.resilience.harness import fit, precede
+from tests.injection import fit
+from tests.launcher import precede
 from trainer.schema.callbacks.recorders import LandscapeSpec, SummarySpec
 
 

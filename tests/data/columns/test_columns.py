@@ -16,7 +16,8 @@ from tests.data.tables import (
     two_kinds,
     write,
 )
-from tests.support import shared, train
+from tests.launcher import train
+from tests.support import shared
 from trainer.data import Preprocessing, cache, prepare
 from trainer.data.columns import matrix
 from trainer.data.parsing import categories

@@ -16,7 +16,7 @@ from tests.data.tables import (
     two_kinds,
     write,
 )
-from tests.support import train
+from tests.launcher import train
 from trainer.errors import InputError
 from trainer.schema.data import TableSpec
 

@@ -9,7 +9,8 @@ from PIL import Image
 
 from tests.data.pictures import prepared, save
 from tests.data.tables import content, read_inputs
-from tests.support import summary, train
+from tests.launcher import train
+from tests.support import summary
 from trainer.data import Preprocessing, prepare, prepare_like, read_examples
 from trainer.errors import InputError
 from trainer.schema.data import ArraysSpec, ImagesSpec

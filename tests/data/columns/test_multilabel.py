@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests import support
+from tests import launcher, support
 from tests.data.tables import load, refusal, write
 from trainer.cli import main
 from trainer.signature import TARGET
@@ -73,9 +73,9 @@ def test_a_weighted_run_learns_resumes_exactly_and_predicts(tmp_path, monkeypatc
     options = ["data.path=table.csv", "data.label=[late,Is Paid]", "task.class_weights=balanced"]
     options += ["data.group=shop", "data.folds=4", "data.fold=1", "model=mlp", "schedule=constant"]
     options += ["optimizer.lr=0.01", "threads=1", "sink.compile=false"]
-    support.train(*options, "steps=60", "run_dir=whole", cwd=tmp_path)
-    support.train(*options, "steps=25", "run_dir=resumed", cwd=tmp_path)
-    support.train("steps=60", "run_dir=resumed", cwd=tmp_path)
+    launcher.train(*options, "steps=60", "run_dir=whole", cwd=tmp_path)
+    launcher.train(*options, "steps=25", "run_dir=resumed", cwd=tmp_path)
+    launcher.train("steps=60", "run_dir=resumed", cwd=tmp_path)
     whole, resumed = (tmp_path / name / "model.safetensors" for name in ("whole", "resumed"))
     assert whole.read_bytes() == resumed.read_bytes()
     assert support.summary(tmp_path / "whole")["metrics"]["valid/accuracy"] == 1

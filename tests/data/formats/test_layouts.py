@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.data.pictures import classes, prepared, save
-from tests.support import shared, train
+from tests.launcher import train
+from tests.support import shared
 from trainer.data import read_examples
 from trainer.data.saved import FileRules
 from trainer.errors import InputError

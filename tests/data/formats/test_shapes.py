@@ -12,7 +12,7 @@ from pyarrow import parquet
 from xopen import xopen
 
 from tests.data.tables import as_text, load, refusal, write
-from tests.support import train
+from tests.launcher import train
 from trainer.data.formats.tables import json_values
 from trainer.data.formats.tables.reading import read_table
 from trainer.errors import InputError

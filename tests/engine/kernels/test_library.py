@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from tests.engine.kernels.products import scattered
+from tests.tiers import leave_unit_tier
 from trainer.engine.compile import ARITHMETIC, compile_for_cpu
 from trainer.runtime import contention
 from trainer.runtime.device import describe_machine
@@ -51,6 +52,7 @@ def step(on):
 
 @pytest.fixture(scope="module")
 def compiled():
+    leave_unit_tier("compiles")
     x = torch.cat([torch.linspace(-87, 88, 20_000), torch.linspace(-5, 5, 20_000)])
     x = torch.cat([torch.tensor(EDGES), x])
     on = {at: scattered(Random(at), *shape).contiguous() for at, shape in enumerate(SHAPES)}

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests import support
+from tests import launcher, support
 from tests.engine.precision.running import MLP, RESTLESS, Run
-from tests.resilience.harness import assert_identical, fit, inject
+from tests.injection import assert_identical, fit, inject
 from trainer.builder.trained import open_trained
 from trainer.config.request import load_request
 
@@ -100,7 +100,7 @@ def test_a_processor_without_the_units_trains_too(models, tmp_path, model, preci
     plain = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
     plain["TRAIN_CACHE"] = str(tmp_path / "cache")
     words = [*models[model], f"precision={precision}", f"sink.compile={compiled}", "steps=40"]
-    support.train(*words, "device=cpu", "log_every=1", "run_dir=run", cwd=tmp_path, env=plain)
+    launcher.train(*words, "device=cpu", "log_every=1", "run_dir=run", cwd=tmp_path, env=plain)
 
     losses = [row["train/loss"] for row in support.rows(tmp_path / "run" / "metrics.jsonl")]
     expected = [total / count for total, count in Run(*models[model]).to(1).losses]

@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.data.readers.text import samples
-from tests.support import train
+from tests.launcher import train
+from tests.models.text import samples
 from trainer.models import build_model, design_model, load_pretrained
 from trainer.models.huggingface.frozen import MODEL_TYPES, WideningLinear
 from trainer.schema.model import HuggingFaceSpec

@@ -4,8 +4,8 @@ import random
 import numpy as np
 import pytest
 
-from tests.engine.training.launcher import fit, weights
-from tests.support import shared, summary
+from tests.launcher import fit
+from tests.support import shared, summary, weights
 from trainer.cli import main
 
 SMALL = ("model.width=16", "model.members=4", "threads=1", "sink.compile=false")

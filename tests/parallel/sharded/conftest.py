@@ -1,3 +1,0 @@
-from tests.resilience.conftest import folder, undisturbed
-
-__all__ = ["folder", "undisturbed"]

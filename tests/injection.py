@@ -40,7 +40,7 @@ PUBLISHING_ITS_ADDRESS = "trainer.worker.link:LinkStore.set"
 CONNECTING = "trainer.worker.link:LinkStore.get"
 SENDING_THE_STATE = "trainer.resilience.snapshot_buffer:SnapshotBuffer.broadcast"
 COMPARING = "trainer.resilience.replica:Replica.verify"
-STARTING = "trainer.worker.worker:occupy"
+STARTING = "trainer.worker.worker:set_up_device"
 
 
 def die():
@@ -187,7 +187,7 @@ def meet_before_injections():
 
     def meet(injector, step):
         if any(entry.step == step for entry in injector._entries):
-            injector._group.share([0])
+            injector._group.gather_ints([0])
 
     precede("trainer.resilience.inject:Injector.before_sink", meet)
 

@@ -133,7 +133,7 @@ def _work_through(work, plans, rank, directory):
     for number, plan in enumerate(plans):
         place = Rank(plan, rank, directory / str(number))
         yield work(place)
-        place.group.share([0])
+        place.group.gather_ints([0])
 
 
 def _run(work, plans, size):

@@ -69,9 +69,9 @@ def harm_the_files(folder):
     """Remove them before the save of step 4, and flip a bit before that of step 12."""
 
     def harm(checkpointer, state, *_):
-        if checkpointer._group.leads and state.progress.step == 4:
+        if checkpointer._group.is_leader and state.progress.step == 4:
             shutil.rmtree(folder / "checkpoints/frozen")
-        if checkpointer._group.leads and state.progress.step == 12:
+        if checkpointer._group.is_leader and state.progress.step == 12:
             (file,) = frozen_files(folder)
             before = file.stat()
             flip_bit(file)

@@ -66,27 +66,27 @@ def test_cores_are_crowded_when_threads_wait_for_them(monkeypatch):
         {main: (3.2, 0.9)},
     ]
     monkeypatch.setattr(contention, "_times", iter(times).__next__)
-    looks = contention._looks()
-    assert [next(looks) for _ in range(4)] == [False, True, True, False]
+    samples = contention._samples()
+    assert [next(samples) for _ in range(4)] == [False, True, True, False]
 
 
 def test_a_busy_spell_lasts_until_it_has_been_calm_for_a_while():
     seen = []
 
-    def looks():
+    def samples():
         for crowded in [True, False, False, True, *[False] * 99]:
             seen.append(contention.busy)
             yield crowded
 
-    spell = threading.Thread(target=contention._ride_out, args=[looks()])
-    spell.start()
-    spell.join()
-    assert seen == [True] * (4 + contention._CALM_LOOKS)
+    adapter = threading.Thread(target=contention._adapt_while_busy, args=[samples()])
+    adapter.start()
+    adapter.join()
+    assert seen == [True] * (4 + contention._CALM_SAMPLES)
     assert not contention.busy
 
 
 def always_crowded():
-    contention._MOST_DELAY, contention._LOOK_SECONDS = -1, 0.002
+    contention._MOST_DELAY, contention._SAMPLE_SECONDS = -1, 0.002
 
 
 def never_crowded():

@@ -141,7 +141,7 @@ class Assembly(ABC):
         task, device = self.plan.task, self.learner.device
         lockstep = self.plan.partition is not None
         metrics: dict[str, Any] = {}
-        with self.heartbeat.slowly("evaluating"):
+        with self.heartbeat.slow_work("evaluating"):
             for prefix in prefixes:
                 if split := splits[prefix]:
                     found = evaluate(

@@ -30,7 +30,7 @@ _EAGER_SECONDS_PER_LAYER = 2.5e-4
 _EAGER_SECONDS_PER_PARAMETER = 1.2e-8
 _FLOPS_PER_THREAD = 5e7
 # An eager step's threads meet at every operator, which on a busy machine takes as long as this.
-_EAGER_FLOPS_PER_THREAD_AND_LAYER = 2.5e7
+_EAGER_FLOPS_PER_THREAD_AND_LAYER = 1.5e7
 _FLOPS_PER_SINK = 5e9
 _LARGEST_EAGER_SINK = 256
 _LIKELY_EPOCHS_IF_OPEN_ENDED = 30

@@ -48,7 +48,7 @@ def in_worker(context: WorkerContext) -> list[Callback]:
     plan, group, heartbeat, post = context.plan, context.group, context.heartbeat, context.post
     wanted, device = plan.spec.callbacks, context.learner.device
     callbacks: list[Callback] = []
-    if wanted.flops and group.leads:
+    if wanted.flops and group.is_leader:
         callbacks.append(
             FlopsCounter(
                 spec=wanted.flops,

@@ -139,8 +139,8 @@ def _landscape(context: WorkerContext, spec: LandscapeSpec) -> Callback:
     plan = context.plan
     return Landscape(
         spec=spec,
-        stops=_stops(plan, spec),
-        trail=TrajectoryStore(context.run.landscape_weights, plan.spec.checkpoint.key_file),
+        kept_steps=_stops(plan, spec),
+        trajectory=TrajectoryStore(context.run.landscape_weights, plan.spec.checkpoint.key_file),
         learner=context.learner,
         result=context.result,
         task=plan.task,
@@ -150,7 +150,7 @@ def _landscape(context: WorkerContext, spec: LandscapeSpec) -> Callback:
         group=context.group,
         heartbeat=context.heartbeat,
         stop_requested=context.stop_requested,
-        complain=failures.from_worker(context.post, "landscape"),
+        warn=failures.from_worker(context.post, "landscape"),
     )
 
 
@@ -166,8 +166,8 @@ def in_supervisor(context: SupervisorContext) -> list[Observer]:
     if wanted.mlflow:
         from trainer.callbacks.mlflow.tracker import Tracker
 
-        complain = partial(told.tell, "mlflow")
-        observers.append(Tracker(wanted.mlflow, context.run, _lineage(context), complain))
+        warn = partial(told.tell, "mlflow")
+        observers.append(Tracker(wanted.mlflow, context.run, _lineage(context), warn))
     return observers
 
 
@@ -175,16 +175,14 @@ def _lineage(context: SupervisorContext) -> Lineage:
     return Lineage.of(context.run, context.plan.dataset, context.plan.parameters)
 
 
-def _summary_writer(
-    context: SupervisorContext, spec: SummarySpec, complain: failures.Complain
-) -> Observer:
+def _summary_writer(context: SupervisorContext, spec: SummarySpec, warn: failures.Warn) -> Observer:
     from trainer.callbacks.summary.writer import SummaryWriter, describe_origins
 
     plan = context.plan
     lineage = _lineage(context) if spec.lineage else None
     origins = describe_origins(lineage, _pipeline(plan) if spec.pipeline else [])
-    graph = _graph(plan, complain) if spec.graph else None
-    return SummaryWriter(spec, context.run, plan.dataset, origins, graph, complain)
+    graph = _graph(plan, warn) if spec.graph else None
+    return SummaryWriter(spec, context.run, plan.dataset, origins, graph, warn)
 
 
 def _pipeline(plan: Plan) -> list[str]:
@@ -199,13 +197,13 @@ def _pipeline(plan: Plan) -> list[str]:
     ]
 
 
-def _graph(plan: Plan, complain: failures.Complain) -> bytes | None:
+def _graph(plan: Plan, warn: failures.Warn) -> bytes | None:
     from trainer.callbacks.summary.graph import graph_of
 
     model = plan.partition.structure.meta_model.stand_in() if plan.partition else plan.model
     try:
         graph = graph_of(model, plan.task.feed(load(plan.dataset.train, slice(2), "cpu")))
     except Exception as error:  # a third party's model may not bear being watched
-        complain(f"The graph is left out ({failures.reason_of(error)}).")
+        warn(f"The graph is left out ({failures.reason_of(error)}).")
         return None
     return bytes(graph.SerializeToString())

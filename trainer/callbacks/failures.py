@@ -8,7 +8,7 @@ from trainer.wording import printable
 
 TOPIC = "callback_failed"
 
-Complain = Callable[[str], None]
+Warn = Callable[[str], None]
 
 
 def reason_of(error: Exception) -> str:
@@ -16,7 +16,7 @@ def reason_of(error: Exception) -> str:
     return (isinstance(error, OSError) and error.strerror) or f"{type(error).__name__}: {error}"
 
 
-def from_worker(post: Callable[..., None], callback: str) -> Complain:
+def from_worker(post: Callable[..., None], callback: str) -> Warn:
     """Make a function by which a worker's callback reports to the supervisor's `FailureLog`."""
     return lambda reason: post(TOPIC, callback=callback, reason=reason)
 

@@ -106,10 +106,10 @@ class Hooks(Callback):
         progress, asked = self.state.progress, False
         total, count = progress.recent_loss
         metrics = {**(fresh or progress.metrics), **({TRAIN_LOSS: total / count} if count else {})}
-        for event in due if self.group.leads or self.spec.ranks == "all" else ():
+        for event in due if self.group.is_leader or self.spec.ranks == "all" else ():
             epoch, rank = self.timeline.epoch(step), self.group.rank
             moment = Moment(event, step, epoch, dict(metrics), self.model, rank, self.run_dir)
-            with self.heartbeat.slowly("hooks"):
+            with self.heartbeat.slow_work("hooks"):
                 try:
                     self.functions[event](moment)
                 except Exception as error:
@@ -117,4 +117,4 @@ class Hooks(Callback):
                     vars(error)[FAULT_STEP] = step
                     raise
             asked |= moment.stop_requested
-        self._asked |= any(wants_to_end for (wants_to_end,) in self.group.share([int(asked)]))
+        self._asked |= any(wants_to_end for (wants_to_end,) in self.group.gather_ints([int(asked)]))

@@ -49,7 +49,7 @@ class OutputFolder:
             for path in self.folder.glob(pattern):
                 path.unlink(missing_ok=True)
 
-    def complain(self, reason: str) -> None:
+    def warn(self, reason: str) -> None:
         """Report a failure, if it is the first."""
         if not self._told:
             self._told = True
@@ -61,4 +61,4 @@ class OutputFolder:
         try:
             yield
         except OSError as error:
-            self.complain(f"{path} cannot be written ({error.strerror})")
+            self.warn(f"{path} cannot be written ({error.strerror})")

@@ -22,7 +22,7 @@ from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.writer import SaveRequest, Shard, Writer, WriteResult
 from trainer.checkpoint.writer_process import WriterProcess
-from trainer.distributed.collectives import announce
+from trainer.distributed.collectives import broadcast_json
 from trainer.distributed.group import GroupBrokenError
 from trainer.errors import RunError
 from trainer.rundir.files import strict_json
@@ -105,7 +105,7 @@ class Saver:
         whole = required or pinned or self._wants_whole_state(snapshot.step)
         shards, token = self.shards, secrets.token_hex(4)
         if shards:
-            whole, token = announce(shards.group, [whole, token])
+            whole, token = broadcast_json(shards.group, [whole, token])
         info = CheckpointInfo(
             step=snapshot.step,
             time=self._clock(),
@@ -137,7 +137,7 @@ class Saver:
                 return
             result = _attempt(lambda: self._writer.write(request))
             failure = self._conclude(request, result, shards, began, None, required)
-        if required and (failure := announce(shards.group, failure) if shards else failure):
+        if required and (failure := broadcast_json(shards.group, failure) if shards else failure):
             raise RunError(failure)
 
     def wait(self) -> None:
@@ -216,7 +216,7 @@ class Saver:
         result = own
         if shards and request.shard:
             channel, token = shards.channel, request.shard.token
-            if not shards.group.leads:
+            if not shards.group.is_leader:
                 channel.post(token, own.model_dump())
                 return None
 

@@ -19,7 +19,7 @@ from trainer.checkpoint.format.tensors import DTYPES, dtype_name, untie
 from trainer.checkpoint.format.weights_file import WholeWeights
 from trainer.checkpoint.reader import Reader
 from trainer.checkpoint.store import CheckpointStore
-from trainer.distributed.collectives import announce, poll, raw
+from trainer.distributed.collectives import as_bytes, broadcast_json, gather_json
 from trainer.distributed.group import Group
 from trainer.errors import Problems, RunError
 from trainer.layout.holders import Holders, divide, tensor_groups
@@ -91,15 +91,15 @@ def find_storing_ranks(
 
     Refuses a run in which some slice has no such holder.
     """
-    name, key_id = announce(group, group.leads and [_create_marker(run), key and key.id])
+    name, key_id = broadcast_json(group, group.is_leader and [_create_marker(run), key and key.id])
     try:
         own = [(run.path / name).exists(), (key and key.id) == key_id]
     except OSError:
         own = [False, True]
     try:
-        answers = poll(group, own)
+        answers = gather_json(group, own)
     finally:
-        if group.leads:
+        if group.is_leader:
             (run.path / name).unlink(missing_ok=True)
     storing_ranks = frozenset(rank for rank, answer in enumerate(answers) if all(answer))
     needed = sorted(
@@ -159,20 +159,20 @@ def restore_into(
         if manifest.key_id:
             matching_key(store.key, manifest.key_id, directory)
         names = [n for n in shards.layout.placements if manifest.owner(n) in manifest.tensors]
-        stored, damage = attempt(*announce(group, [manifest.step, names]))
+        stored, damage = attempt(*broadcast_json(group, [manifest.step, names]))
         if damage:
             raise Damaged(damage)
         return Snapshot(manifest.step, stored, manifest.progress)
 
-    if group.leads:
+    if group.is_leader:
         snapshot = store.restore(lead, frozen)
-        announce(group, None)
-        announce(group, snapshot and [snapshot.step, snapshot.progress])
+        broadcast_json(group, None)
+        broadcast_json(group, snapshot and [snapshot.step, snapshot.progress])
         return snapshot
     stored: dict[str, Tensor] = {}
-    while order := announce(group, None):
+    while order := broadcast_json(group, None):
         stored, _ = attempt(*order)
-    found = announce(group, None)
+    found = broadcast_json(group, None)
     return Snapshot(found[0], stored, found[1]) if found else None
 
 
@@ -191,7 +191,7 @@ def read_into(
             reader.read_into(views, slices)
     except Damaged as error:
         damage = str(error)
-    if shards and not (damage := next(filter(None, poll(shards.group, damage)), None)):
+    if shards and not (damage := next(filter(None, gather_json(shards.group, damage)), None)):
         _broadcast_parts(distinct, shards)
     return damage
 
@@ -202,7 +202,7 @@ def _broadcast_parts(tensors: Mapping[str, Tensor], shards: ShardGroup) -> None:
             peers = shards.group.subgroup(holders)
             for reader, own_part in division.items():
                 for name, rows in own_part.items():
-                    peers.broadcast(raw(rows_in(tensors[name], rows)), holders.index(reader))
+                    peers.broadcast(as_bytes(rows_in(tensors[name], rows)), holders.index(reader))
 
 
 def with_whole_weights(
@@ -218,30 +218,33 @@ def with_whole_weights(
     dtypes: dict[str, str] = {}
     tied: dict[str, str] = {}
     own = {name: dtype_name(tensor.dtype) for name, tensor in slices.items()}, untie(slices)[1]
-    for their_dtypes, their_ties in poll(group, own):
+    for their_dtypes, their_ties in gather_json(group, own):
         dtypes |= their_dtypes
         tied |= their_ties
 
     def fetch(name: str) -> Tensor:
-        placement, dtype = layout.placements[MODEL + announce(group, name)], DTYPES[dtypes[name]]
+        placement, dtype = (
+            layout.placements[MODEL + broadcast_json(group, name)],
+            DTYPES[dtypes[name]],
+        )
         target = ReadTarget(whole(placement.shape), torch.empty(placement.shape, dtype=dtype))
         for region, (source, *_) in placement.holders(layout.mesh).items():
             part = torch.empty(shape_of(region), dtype=dtype) if source else slices[name]
             if source:
-                group.receive(raw(part), source)
+                group.receive(as_bytes(part), source)
             target.take(region, part.detach())
         return target.tensor
 
-    if group.leads:
+    if group.is_leader:
         shapes = {name: layout.placements[MODEL + name].shape for name in dtypes.keys() - tied}
         outline = {
             name: (dtypes[name], shape, math.prod(shape) * DTYPES[dtypes[name]].itemsize)
             for name, shape in shapes.items()
         }
         use(WholeWeights(outline, tied, fetch))
-        announce(group, None)
+        broadcast_json(group, None)
         return
-    while (name := announce(group, None)) is not None:
+    while (name := broadcast_json(group, None)) is not None:
         holders = layout.placements[MODEL + name].holders(layout.mesh).values()
         if any(ranks[0] == group.rank for ranks in holders):
-            group.send(raw(slices[name].cpu()), 0)
+            group.send(as_bytes(slices[name].cpu()), 0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.distributed.group import Group
 
 
-def announce(group: Group, value: Any, source: int = 0) -> Any:
+def broadcast_json(group: Group, value: Any, source: int = 0) -> Any:
     """Broadcast the JSON `value` of rank `source`."""
     if group.size == 1:
         return value
@@ -25,29 +25,29 @@ def announce(group: Group, value: Any, source: int = 0) -> Any:
     return _decode(text)
 
 
-def poll(group: Group, value: Any) -> list[Any]:
+def gather_json(group: Group, value: Any) -> list[Any]:
     """Gather every rank's JSON `value`, in rank order."""
     text = _encode(value)
-    lengths = [length for (length,) in group.share([len(text)])]
+    lengths = [length for (length,) in group.gather_ints([len(text)])]
     texts = group.gather(torch.cat([text, text.new_zeros(max(lengths) - len(text))]))
     return [_decode(text[:length]) for text, length in zip(texts, lengths, strict=True)]
 
 
-def tell(group: Group, value: Any, rank: int) -> None:
+def send_json(group: Group, value: Any, rank: int) -> None:
     """Send a JSON value to `rank`."""
     text = _encode(value)
     group.send(torch.tensor([len(text)]), rank)
     group.send(text, rank)
 
 
-def hear(group: Group, rank: int) -> Any:
+def receive_json(group: Group, rank: int) -> Any:
     """Receive a JSON value from `rank`."""
     group.receive(length := torch.tensor([0]), rank)
     group.receive(text := torch.empty(int(length), dtype=torch.uint8), rank)
     return _decode(text)
 
 
-def raw(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     """View a contiguous tensor's memory as bytes, which every backend can send."""
     return tensor.detach().view(-1).view(torch.uint8)
 
@@ -60,13 +60,13 @@ def _decode(text: Tensor) -> Any:
     return json.loads(text.numpy().tobytes())
 
 
-def form_of(tensor: Tensor) -> list[Any]:
+def describe_tensor(tensor: Tensor) -> list[Any]:
     """Describe a tensor's dtype and shape as JSON."""
     return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
 
 
-def empty_from(form: list[Any], device: torch.device) -> Tensor:
-    """Allocate a tensor from what `form_of` returned."""
+def empty_as_described(form: list[Any], device: torch.device) -> Tensor:
+    """Allocate a tensor from what `describe_tensor` returned."""
     return torch.empty(form[1], dtype=getattr(torch, form[0]), device=device)
 
 
@@ -80,11 +80,13 @@ def broadcast_tensors(group: Group, tensors: Any, source: int, device: torch.dev
         several = [tensors] if isinstance(tensors, Tensor) else tensors
         items = tensors.items() if kind == "mapping" else enumerate(several)
         named = {str(name): t.contiguous() for name, t in items if isinstance(t, Tensor)}
-    kind, forms = announce(group, [kind, [(n, form_of(t)) for n, t in named.items()]], source)
+    kind, forms = broadcast_json(
+        group, [kind, [(n, describe_tensor(t)) for n, t in named.items()]], source
+    )
     if group.rank != source:
-        named = {name: empty_from(form, device) for name, form in forms}
+        named = {name: empty_as_described(form, device) for name, form in forms}
     for tensor in named.values():
-        group.broadcast(raw(tensor), source)
+        group.broadcast(as_bytes(tensor), source)
     if kind == "mapping":
         return named
     return named["0"] if kind == "Tensor" else tuple(named.values())

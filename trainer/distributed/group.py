@@ -22,7 +22,7 @@ class Group:
     interrupted = False
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this is rank 0, which writes checkpoints and the result.
 
         Any worker may get it.
@@ -71,7 +71,7 @@ class Group:
         """
         return self
 
-    def share(self, numbers: list[int]) -> list[list[int]]:
+    def gather_ints(self, numbers: list[int]) -> list[list[int]]:
         """Gather every rank's `numbers`, in rank order."""
         return self.gather(torch.tensor(numbers, dtype=torch.int64)).tolist()
 

@@ -43,13 +43,13 @@ class SharedMemoryPair:
             offer = pair._offer(size)
         except (OSError, AttributeError):  # only Linux has the calls
             offer = [0, 0, 0]
-        offers = group.share(offer)
+        offers = group.gather_ints(offer)
         try:
             pair._accept(size, *offers[1 - group.rank])
             accepted = True
         except (OSError, ValueError):
             accepted = False
-        return pair if group.share([int(accepted)]) == [[1], [1]] else None
+        return pair if group.gather_ints([int(accepted)]) == [[1], [1]] else None
 
     def sum(self, values: Floats) -> None:
         """Replace `values` by their sum over both ranks."""

@@ -46,7 +46,7 @@ class Alarms:
             else now >= self._deadlines.get(alarm, math.inf)
             for alarm in Alarm
         ]
-        votes = zip(*group.share([int(due) for due in own]), strict=True)
+        votes = zip(*group.gather_ints([int(due) for due in own]), strict=True)
         return frozenset(alarm for alarm, vote in zip(Alarm, votes, strict=True) if any(vote))
 
     def restart(self, handled: frozenset[Alarm]) -> None:

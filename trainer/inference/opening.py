@@ -17,7 +17,7 @@ from trainer.export.onnx_graph import GraphUsage
 from trainer.export.onnx_runtime import open_onnx
 from trainer.inference.run import Run
 from trainer.runtime.cores import allowed_cores
-from trainer.runtime.device import choose_device, occupy
+from trainer.runtime.device import choose_device, set_up_device
 from trainer.schema.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec
 from trainer.schema.run import RunSpec
 from trainer.schema.task import AutoTaskSpec, TaskSpec
@@ -90,7 +90,7 @@ def _open_whole(spec: RunSpec, threads: int) -> Run:
         task = build_task(_task_of_graph(spec, graph.usage), graph.preprocessing.info)
         task.wiring = graph.usage.wiring
         return Run(spec, graph, torch.device("cpu"), task, graph.preprocessing, spec.weights)
-    device = occupy(choose_device(spec.device).type, slot=0, threads=threads)
+    device = set_up_device(choose_device(spec.device).type, slot=0, threads=threads)
     trained = open_trained(spec)
     model = trained.model.to(device)
     return Run(spec, model, device, trained.task, trained.preprocessing, trained.description)

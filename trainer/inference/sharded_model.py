@@ -28,7 +28,7 @@ from trainer.process.channel import LOOPBACK
 from trainer.process.children import ForkedProcess
 from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.paths import RunDir
-from trainer.runtime.device import choose_device, occupy
+from trainer.runtime.device import choose_device, set_up_device
 from trainer.schema.run import RunSpec
 from trainer.tasks import build_task
 
@@ -67,7 +67,7 @@ def open_sharded(spec: RunSpec) -> Iterator[Run]:
 def _join(
     spec: RunSpec, partition: Partition, kind: str, store: Path, group: TorchGroup
 ) -> tuple[Serving, torch.device, str]:
-    device = occupy(kind, group.rank, int(spec.threads))
+    device = set_up_device(kind, group.rank, int(spec.threads))
     group.connect(FileStore(str(store)), LOOPBACK, device)
     slices, description = read_own_slices(spec, partition, group)
     return Serving(partition, slices, group, device), device, description

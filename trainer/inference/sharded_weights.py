@@ -9,7 +9,7 @@ from trainer.builder.sharding import meta_model_for, partition_for
 from trainer.checkpoint.format.regions import Slice
 from trainer.checkpoint.result import Which, read_weights
 from trainer.data import Preprocessing
-from trainer.distributed.collectives import poll
+from trainer.distributed.collectives import gather_json
 from trainer.distributed.group import Group
 from trainer.errors import InputError, Problem, RunError
 from trainer.parallel.partition import Partition
@@ -56,7 +56,7 @@ def read_own_slices(
             outcome["problems"] = [vars(problem) for problem in error.problems]
         except RunError as error:
             outcome["failure"] = str(error)
-        outcomes = poll(group, outcome)
+        outcomes = gather_json(group, outcome)
         for found in outcomes:
             if "problems" in found:
                 raise InputError(*(Problem(**problem) for problem in found["problems"]))

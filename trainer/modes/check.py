@@ -25,7 +25,7 @@ from trainer.launch.preparation import prepare_run
 from trainer.layout.placement import Placement
 from trainer.parallel.footprint import ON_HOST, Bytes
 from trainer.process.heartbeat import Heartbeat
-from trainer.runtime.device import occupy
+from trainer.runtime.device import set_up_device
 from trainer.supervisor import cluster
 from trainer.wording import counted, first_few, printable
 
@@ -72,9 +72,9 @@ def _check_output(output: Path, request: Request) -> None:
 
 
 def _try_one_batch(plan: Plan) -> float:
-    sink = ReplicatedAssembly(plan, occupy(plan.spec.device, slot=0, threads=1), Heartbeat()).sink(
-        ranks=1
-    )
+    sink = ReplicatedAssembly(
+        plan, set_up_device(plan.spec.device, slot=0, threads=1), Heartbeat()
+    ).sink(ranks=1)
     sink.follow(Group(), plan.timeline, schedule=lambda step: 1.0)
     sink_result = sink.run(range(1, 2), skipped=0, wants_to_end=lambda: False)
     if isinstance(sink_result.error, BadStepError):

@@ -15,7 +15,13 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from trainer.distributed.collectives import broadcast_tensors, empty_from, form_of, hear, tell
+from trainer.distributed.collectives import (
+    broadcast_tensors,
+    describe_tensor,
+    empty_as_described,
+    receive_json,
+    send_json,
+)
 from trainer.parallel.meta_model import zeros_view
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay, sendable
@@ -75,7 +81,7 @@ class Network:
         stages, number = relay.along("pipeline"), relay.place.pipeline
         states = None
         if number:
-            states = empty_from(hear(stages, number - 1), self._device)
+            states = empty_as_described(receive_json(stages, number - 1), self._device)
             stages.receive(states, number - 1)
         self.stage.eval()
         try:
@@ -86,7 +92,7 @@ class Network:
                 unit.reshard()
         relay.check()
         if number < stages.size - 1:
-            tell(stages, form_of(outputs), number + 1)
+            send_json(stages, describe_tensor(outputs), number + 1)
             stages.send(outputs, number + 1)
         return broadcast_tensors(stages, outputs, stages.size - 1, self._device)
 

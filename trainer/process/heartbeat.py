@@ -24,7 +24,7 @@ class Heartbeat:
         self._accounted = 0.0
 
     @contextmanager
-    def slowly(self, activity: str) -> Iterator[None]:
+    def slow_work(self, activity: str) -> Iterator[None]:
         """Mark work that may take much longer than a step."""
         outer, self.activity = self.activity, activity
         self.ticks += 1

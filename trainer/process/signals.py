@@ -20,7 +20,7 @@ class Signals:
     def __init__(self, on_exit: "OnRequestExitSpec | None" = None) -> None:
         self._numbers = {*STOP_SIGNALS, *([signal.Signals[on_exit.signal]] if on_exit else [])}
         self.received: int | None = None
-        self.insisted = False
+        self.forced = False
         """A second Ctrl-C: do not wait for the save."""
         self._first_at = 0.0
 
@@ -41,4 +41,4 @@ class Signals:
         if self.received is None:
             self.received, self._first_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._first_at > _ECHO_SECONDS:
-            self.insisted = True
+            self.forced = True

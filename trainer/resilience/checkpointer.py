@@ -14,7 +14,7 @@ from trainer.checkpoint.result import discard_result, result_path
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.sharded import ShardGroup, read_into, restore_into, with_whole_weights
 from trainer.checkpoint.store import CheckpointStore
-from trainer.distributed.collectives import announce, poll
+from trainer.distributed.collectives import broadcast_json, gather_json
 from trainer.distributed.group import Group
 from trainer.engine.objective import Objective
 from trainer.errors import RunError
@@ -74,11 +74,11 @@ class Checkpointer:
 
     def reserve(self, state: TrainState) -> None:
         """Get ready to save: note the starting loss, store frozen tensors and allocate."""
-        if not any(poll(self._group, self._start_step is None)):
+        if not any(gather_json(self._group, self._start_step is None)):
             return
-        with self._heartbeat.slowly("evaluating"):
+        with self._heartbeat.slow_work("evaluating"):
             loss = self._probe_loss()
-        with self._heartbeat.slowly("saving"):
+        with self._heartbeat.slow_work("saving"):
             self._store_frozen()  # if it fails, the first save tries again and reports it
         if self._start_step is None:
             self._start_step = state.progress.step
@@ -87,12 +87,12 @@ class Checkpointer:
                 self._saver.reserve(state.snapshot())
 
     def wait(self) -> None:
-        with self._heartbeat.slowly("saving"):
+        with self._heartbeat.slow_work("saving"):
             self._saver.wait()
 
     def load(self, state: TrainState) -> Snapshot | None:
         """Load the newest good checkpoint. A sharded one is read straight into `state`."""
-        with self._heartbeat.slowly("loading"):
+        with self._heartbeat.slow_work("loading"):
             self._saver.wait()
             frozen = {p + n for p in (MODEL, BEST, AVERAGE) for n in self._frozen.names}
             if shards := self._saver.shards:
@@ -105,8 +105,8 @@ class Checkpointer:
     def load_frozen(self, first_weights: Callable[[], Fetch]) -> bool:
         """Fill the frozen tensors from the newest checkpoint. False if the run has none yet."""
         self._saver.wait()
-        leads, files = self._group.leads, self._frozen_files
-        if (step := announce(self._group, files.step_to_read() if leads else None)) is None:
+        leads, files = self._group.is_leader, self._frozen_files
+        if (step := broadcast_json(self._group, files.step_to_read() if leads else None)) is None:
             return False
         tensors = {MODEL + name: tensor for name, tensor in self._frozen.tensors.items()}
         read = partial(read_into, tensors, self.store, self._saver.shards, step)
@@ -117,7 +117,7 @@ class Checkpointer:
                 damage = None
             except (Damaged, OSError) as error:
                 damage = str(error)
-            damage = announce(self._group, damage) or read()
+            damage = broadcast_json(self._group, damage) or read()
         if damage:
             raise RunError(
                 f"The frozen weights of step {step:,} are damaged: {damage}.\nPut a good copy of "
@@ -142,14 +142,14 @@ class Checkpointer:
         A `required` save is durable on return, or raises `RunError`. A `final` one is never pruned.
         """
         step = state.progress.step
-        if not step or announce(self._group, step in self._saved and not required):
+        if not step or broadcast_json(self._group, step in self._saved and not required):
             return
-        with self._heartbeat.slowly("saving"):
+        with self._heartbeat.slow_work("saving"):
             snapshot = lent or state.snapshot()
             if not self._is_fit_to_save(snapshot, required):
                 return
             # A resume cuts the log back to its checkpoint, but cannot fill a gap before it.
-            if self._group.leads:
+            if self._group.is_leader:
                 self._flush()
             for pause in (*(_REQUIRED_SAVE_PAUSES if required else ()), None):
                 try:
@@ -167,31 +167,33 @@ class Checkpointer:
                     if pause is None:
                         raise
                     time.sleep(pause)
-            if self._group.leads and self._start_step not in (None, step):
+            if self._group.is_leader and self._start_step not in (None, step):
                 self._discard_result(step)
         self._saved = {step}
 
     def close(self) -> None:
-        with self._heartbeat.slowly("saving"):
+        with self._heartbeat.slow_work("saving"):
             self._saver.close()
 
     def _secure_frozen(self, step: int, required: bool, hashed: bool = False) -> bool:
         """Store the frozen tensors if need be, and report a failure as that of the save."""
         if (failure := self._store_frozen(hashed)) is None:
             return True
-        if self._group.leads:
+        if self._group.is_leader:
             failure = self._saver.report_failure(step, failure, required)
         if required:
-            raise RunError(announce(self._group, failure))
+            raise RunError(broadcast_json(self._group, failure))
         return False
 
     def _store_frozen(self, hashed: bool = False) -> str | None:
         """Write the frozen tensors unless the disk has them. Returns the reason of a failure."""
         group, files, failure = self._group, self._frozen_files, None
-        if not self._frozen.names or announce(group, group.leads and files.are_stored(hashed)):
+        if not self._frozen.names or broadcast_json(
+            group, group.is_leader and files.are_stored(hashed)
+        ):
             return None
         self._saver.wait()
-        is_new = announce(group, files.index is None)
+        is_new = broadcast_json(group, files.index is None)
 
         def store(weights: WholeWeights) -> None:
             nonlocal failure
@@ -205,15 +207,15 @@ class Checkpointer:
         else:
             store(WholeWeights.of(self._frozen.tensors))
         # New files have no earlier hash to prove them right.
-        if is_new and not all(poll(group, self._frozen.are_intact())):
+        if is_new and not all(gather_json(group, self._frozen.are_intact())):
             files.index, failure = None, "the frozen weights have changed in memory"
-        reason: str | None = announce(group, failure)
+        reason: str | None = broadcast_json(group, failure)
         return reason
 
     def _is_fit_to_save(self, snapshot: Snapshot, required: bool) -> bool:
         """Reject weights that have blown up, which would push good checkpoints out."""
-        finite = all(poll(self._group, _are_finite(snapshot.under(MODEL))))
-        loss, sane = announce(
+        finite = all(gather_json(self._group, _are_finite(snapshot.under(MODEL))))
+        loss, sane = broadcast_json(
             self._group, [self._probe_loss() if finite else math.inf, self._sane_loss]
         )
         if required and not math.isfinite(loss):
@@ -222,7 +224,7 @@ class Checkpointer:
                 "not saved. Lower optimizer.lr, or set optimizer.clip_norm."
             )
         diverging = not required and (loss > sane or not math.isfinite(loss))
-        if diverging and not self._diverging and self._group.leads:
+        if diverging and not self._diverging and self._group.is_leader:
             text = f"The loss has blown up by step {snapshot.step:,}. No saves until it is back."
             self.store.emit("checkpoint_withheld", step=snapshot.step, message=text)
         self._diverging = diverging

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainer.checkpoint.format.tensors import untie
 from trainer.checkpoint.writer import Emit
-from trainer.distributed.collectives import poll, raw
+from trainer.distributed.collectives import as_bytes, gather_json
 from trainer.distributed.group import Group
 from trainer.engine.callback import Boundary, Callback
 from trainer.errors import RunError
@@ -79,7 +79,7 @@ class FrozenTensors:
             self._sums = None
             self._report(changed, group.rank, progress.step, halted)
         own = _Status(self._sums is not None, self._digests, self._reasons)
-        statuses = [_Status(*fields) for fields in poll(group, own)]
+        statuses = [_Status(*fields) for fields in gather_json(group, own)]
         self._digests = max((status.digests for status in statuses), key=len)
         reasons = {reason for status in statuses for reason in status.reasons}
         self._reasons = sorted(reasons) if progress.step else []
@@ -130,7 +130,7 @@ class FrozenTensors:
             peers = group.subgroup(holders)
             source = next(at for at, rank in enumerate(holders) if rank in sources)
             for tensor in tensors.values():
-                peers.broadcast(raw(dense := tensor.contiguous()), source)
+                peers.broadcast(as_bytes(dense := tensor.contiguous()), source)
                 if dense is not tensor:
                     tensor.copy_(dense)
 
@@ -139,7 +139,9 @@ class FrozenTensors:
         held, order = self._held(group), list(self._tensor_groups(group))
         sums = {name: _sum(t) for tensors in held.values() for name, t in tensors.items()}
         own = [(order.index(ranks), digest([sums[n] for n in held[ranks]])) for ranks in held]
-        found = sorted({(number, value) for pairs in poll(group, own) for number, value in pairs})
+        found = sorted(
+            {(number, value) for pairs in gather_json(group, own) for number, value in pairs}
+        )
         digests = [value for _, value in found]
         if len(digests) != len(order) or self._digests not in ([], digests):
             return False
@@ -188,7 +190,7 @@ def _causes(name: str) -> str:
 
 def _sum(tensor: Tensor) -> int:
     """A checksum that any flipped bit changes. Summing single bytes would widen them in a copy."""
-    data = raw(tensor.contiguous())
+    data = as_bytes(tensor.contiguous())
     data = data.clone() if data.storage_offset() % 4 else data
     words, rest = data.split([len(data) // 4 * 4, len(data) % 4])
     return int(words.view(torch.int32).sum(dtype=torch.int32)) + int(rest.sum())

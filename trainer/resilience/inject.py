@@ -37,7 +37,7 @@ class Injector(Callback):
         operands.injected_factor.fill_(1)
         if any(entry.kind == "nonfinite" for entry in self._entries):
             # One rank's verdict can end the group before the poisoned rank has reached its own.
-            self.note_verdict(max(step for (step,) in group.share([self._judged_step])))
+            self.note_verdict(max(step for (step,) in group.gather_ints([self._judged_step])))
 
     def next_due(self, step: int) -> int | None:
         return min((e.step - 1 for e in self._entries if e.step - 1 > step), default=None)

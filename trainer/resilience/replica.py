@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from trainer.distributed.collectives import announce, poll
+from trainer.distributed.collectives import broadcast_json, gather_json
 from trainer.distributed.group import Group
 from trainer.resilience.redundancy import TensorGroup, replicated
 from trainer.resilience.shard_recovery import ShardRecovery, Totals
@@ -92,7 +92,7 @@ class Replica:
             number: checksum(tensor_group.of(live))
             for number, tensor_group in self._held(group).items()
         }
-        answers = poll(group, [self._is_corrupted(), list(sums.items())])
+        answers = gather_json(group, [self._is_corrupted(), list(sums.items())])
         self.raise_if_corrupt(
             [rank for rank, (corrupted, _) in enumerate(answers) if corrupted], live.step
         )
@@ -114,7 +114,9 @@ class Replica:
         inventories = self._gather_inventories(group)
         versions = [inventory.live_version for inventory in inventories]
         if self.shard_recovery and len(set(versions) - {_NOTHING}) > 1:
-            ahead = announce(group, self.state.snapshot().progress, versions.index(max(versions)))
+            ahead = broadcast_json(
+                group, self.state.snapshot().progress, versions.index(max(versions))
+            )
             if self.trust is Trust.GOOD and versions[group.rank] < max(versions):
                 totals = dict(inventory.totals for inventory in inventories if inventory.totals)
                 self.shard_recovery.catch_up(self.state, ahead, totals)
@@ -193,7 +195,7 @@ class Replica:
 
     def _gather_inventories(self, group: Group) -> list[_Inventory]:
         """Gather what all ranks have, and compare it, so that no corrupt rank repairs another."""
-        inventories = [_Inventory(*fields) for fields in poll(group, self._inventory(group))]
+        inventories = [_Inventory(*fields) for fields in gather_json(group, self._inventory(group))]
         if any(inventory.tainted for inventory in inventories):
             self.trust = Trust.TAINTED
             return [
@@ -256,7 +258,7 @@ class Replica:
         ):
             return
         own, received = self.state.snapshot(), []
-        progress = announce(group, own.progress, live[0, version][0])
+        progress = broadcast_json(group, own.progress, live[0, version][0])
         for number, tensor_group in enumerate(self._tensor_groups(group)):
             source = live[number, version][0]
             receivers = [rank for rank in tensor_group.holders if rank not in live[number, version]]
@@ -267,7 +269,7 @@ class Replica:
 
     def _go_back(self, group: Group, version: int) -> None:
         parts = [self._snapshots.buffers[n, version].snapshot() for n in self._held(group)]
-        progress = announce(group, parts[0].progress)
+        progress = broadcast_json(group, parts[0].progress)
         self.state.restore(_joined(self.state.snapshot(), parts, progress))
 
     def _start_over(self, group: Group, load: Load) -> Origin:
@@ -282,7 +284,7 @@ class Replica:
         return Origin.CHECKPOINT if self.state.progress.step else Origin.START
 
     def _start_from_leader(self, group: Group, load: Load) -> None:
-        if group.leads:
+        if group.is_leader:
             if stored := load():
                 self.state.restore(stored)
                 self.trust = Trust.GOOD

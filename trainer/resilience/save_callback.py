@@ -50,8 +50,8 @@ class SaveCallback(Callback):
         if not self.spec.checkpoint.best or state.progress.metrics_step != state.progress.step:
             return False
         verdict = (
-            self.group.leads
+            self.group.is_leader
             and self.checkpointer is not None
             and self.checkpointer.deserves_save(state)
         )
-        return bool(self.group.share([int(verdict)])[0][0])
+        return bool(self.group.gather_ints([int(verdict)])[0][0])

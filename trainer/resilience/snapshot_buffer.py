@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.format.tensors import untie
-from trainer.distributed.collectives import announce, hear, raw, tell
+from trainer.distributed.collectives import as_bytes, broadcast_json, receive_json, send_json
 from trainer.distributed.group import Group
 from trainer.engine.shard_checksum import word_sum
 from trainer.state import Snapshot
@@ -82,14 +82,16 @@ class SnapshotBuffer:
 
     def broadcast(self, group: Group, source: int) -> None:
         """Copy the buffer of `source` to every rank. If this fails, theirs hold garbage."""
-        self._progress, self._checksum = announce(group, [self._progress, self._checksum], source)
+        self._progress, self._checksum = broadcast_json(
+            group, [self._progress, self._checksum], source
+        )
         group.broadcast(self._bytes, source)
 
     @staticmethod
     def send(snapshot: Snapshot, its_checksum: int, group: Group, rank: int) -> None:
         """Send a snapshot a chunk at a time, so that the sender needs no copy of the whole."""
         contents = outline(snapshot)
-        tell(group, [contents, json.dumps(snapshot.progress), its_checksum], rank)
+        send_json(group, [contents, json.dumps(snapshot.progress), its_checksum], rank)
         distinct = [
             t for name, t in snapshot.tensors.items() if not isinstance(contents[name], str)
         ]
@@ -97,12 +99,12 @@ class SnapshotBuffer:
             pieces = []
             for tensor in chunk:
                 padding = torch.zeros(_room_for(tensor) - tensor.nbytes, dtype=torch.uint8)
-                pieces += [raw(tensor.cpu().contiguous()), padding]
+                pieces += [as_bytes(tensor.cpu().contiguous()), padding]
             group.send(torch.cat(pieces[:-1]) if len(chunk) > 1 else pieces[0], rank)
 
     @staticmethod
     def receive(group: Group, rank: int) -> "SnapshotBuffer":
-        contents, *rest = hear(group, rank)
+        contents, *rest = receive_json(group, rank)
         buffer = SnapshotBuffer(contents)
         buffer._progress, buffer._checksum = rest
         start = 0

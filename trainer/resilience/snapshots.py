@@ -54,7 +54,7 @@ class Snapshots:
                 )
         if backed_up:
             # Until every backup rank has the new state, a death may still call for the old one.
-            group.share([0])
+            group.gather_ints([0])
         spare = {} if self._lent else {n: c for (n, _), c in self.buffers.items() if n in sums}
         self._lent = False
         self.keep_only(version)

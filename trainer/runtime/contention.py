@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
-_LOOK_SECONDS = 0.1
+_SAMPLE_SECONDS = 0.1
 _MOST_DELAY = 0.5
 """Seconds that threads may wait for a core, for each second that the main one runs."""
-_CALM_LOOKS = 5
+_CALM_SAMPLES = 5
 """So many in a row end `busy`. Sleeping threads feel less of the load than spinning ones."""
 _SHORTEST_SLICE_NANOSECONDS = 100_000
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
@@ -42,23 +42,23 @@ def watch() -> None:
 
 
 def _watch() -> None:
-    looks = _looks()
-    for crowded in looks:
+    samples = _samples()
+    for crowded in samples:
         if crowded:
             # Its end takes its idle threads with it.
-            spell = threading.Thread(target=_ride_out, args=[looks], daemon=True)
-            spell.start()
-            spell.join()
+            adapter = threading.Thread(target=_adapt_while_busy, args=[samples], daemon=True)
+            adapter.start()
+            adapter.join()
 
 
-def _ride_out(looks: Iterator[bool]) -> None:
+def _adapt_while_busy(samples: Iterator[bool]) -> None:
     """Make threads sleep while they wait, until the cores have been free for a while."""
     global busy
     _stop_spinning()
     _set_time_slice(_SHORTEST_SLICE_NANOSECONDS)
     busy, calm = True, 0
-    while calm < _CALM_LOOKS:
-        calm = 0 if next(looks) else calm + 1
+    while calm < _CALM_SAMPLES:
+        calm = 0 if next(samples) else calm + 1
     _set_time_slice(0)
     busy = False
 
@@ -89,16 +89,16 @@ def _set_time_slice(nanoseconds: int) -> None:
             ctypes.CDLL(None).syscall(call, thread, attributes, 0)
 
 
-def _looks() -> Iterator[bool]:
+def _samples() -> Iterator[bool]:
     """Yield, at intervals, whether the cores were crowded since the last sample."""
     before = _times()
     while True:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_SAMPLE_SECONDS)
         now = _times()
         both = now.keys() & before.keys()
         ran = sum(now[thread][0] - before[thread][0] for thread in both & {os.getpid()})
         waited = sum(now[thread][1] - before[thread][1] for thread in both)
-        if ran + waited > _LOOK_SECONDS / 2:  # or else it was idle or paused, which tells nothing
+        if ran + waited > _SAMPLE_SECONDS / 2:  # or else it was idle or paused, which tells nothing
             yield waited > _MOST_DELAY * ran
             before = now
         else:

@@ -44,7 +44,7 @@ def choose_device(requested: str, processes: int = 1) -> torch.device:
     return torch.device("cpu")
 
 
-def occupy(kind: str, slot: int, threads: int) -> torch.device:
+def set_up_device(kind: str, slot: int, threads: int) -> torch.device:
     """Set this process up as the host's worker number `slot`, and return its device."""
     torch.set_num_threads(threads)
     if threads > 1:

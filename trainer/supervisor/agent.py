@@ -137,7 +137,7 @@ class Agent:
         joined_at = pinged_at = time.monotonic()
         silence = plan.spec.fault_tolerance.hang_timeout.amount
         try:
-            while channel.fileno() >= 0 and not signals.insisted:
+            while channel.fileno() >= 0 and not signals.forced:
                 event_loop.turn()
                 host.tick()
                 if time.monotonic() - pinged_at > PING_SECONDS:

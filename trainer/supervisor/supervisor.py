@@ -303,7 +303,7 @@ class Supervisor:
             self._stop(EXIT_STOPPED, f"time_limit={self._plan.spec.time_limit}")
         if self._stop_files and (file := self._stop_files.request(now)):
             self._stop(EXIT_STOPPED, file)
-        if self._signals.insisted:
+        if self._signals.forced:
             self._outcome = self._ending
 
     def _stop(self, exit_status: int, reason: str) -> None:

@@ -62,7 +62,7 @@ class Pool:
             while self._running or (waiting and not self._signals.received):
                 on_tick()
                 streams.send_waiting()
-                if self._signals.insisted:
+                if self._signals.forced:
                     self._signal(signal.SIGKILL)
                 elif self._signals.received and not passed_on:
                     self._signal(self._signals.received)

@@ -23,7 +23,7 @@ def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoRetur
     link = Link(channel, heartbeat)
     signal.signal(signal.SIGTERM, lambda number, _: setattr(link, "signal_received", number))
     try:
-        with heartbeat.slowly("starting"):
+        with heartbeat.slow_work("starting"):
             worker = Worker(plan, link, heartbeat, slot, address)
     except Exception as error:
         link.send("raised", kind="exception", **describe_error(error))

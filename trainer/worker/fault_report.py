@@ -24,7 +24,7 @@ def describe_bad_batch(assembly: Assembly, step: int) -> dict[str, Any]:
     """Name the examples of a bad step. It is a collective if the model is sharded."""
     plan, learner = assembly.plan, assembly.learner
     batch = batch_of(plan.spec.seed, assembly.timeline, step)
-    with assembly.heartbeat.slowly("evaluating"):
+    with assembly.heartbeat.slow_work("evaluating"):
         forward = learner.forward_with(learner.current)
         lines, text = describe_batch(forward, plan.task, plan.dataset.train, batch, learner.device)
     return {"lines": lines, "reason": text}

@@ -32,7 +32,7 @@ def load_inherited(assembly: Assembly, group: Group) -> bool:
 
 def load_reread(assembly: Assembly, group: Group) -> bool:
     """A `Loader` of the values that the leader builds again."""
-    if group.leads:
+    if group.is_leader:
         fetch = reread_first_weights(assembly.plan)
         for name, tensor in () if assembly.plan.partition else assembly.learner.frozen.items():
             tensor.copy_(fetch(name))

@@ -36,13 +36,15 @@ def deliver(
     """
     plan, (weights, step) = assembly.plan, assembly.result()
     write = partial(write_result, run, plan.spec.checkpoint, step=step, emit=emit)
-    with assembly.heartbeat.slowly("saving"):
+    with assembly.heartbeat.slow_work("saving"):
         if plan.layout:
             with_whole_weights(weights, plan.layout, group, write)
         else:
             write(weights)
     confidential = plan.spec.checkpoint.key_file is not None
-    return _store_diagnostics(metrics, run, step, confidential) if group.leads else metrics, step
+    return _store_diagnostics(
+        metrics, run, step, confidential
+    ) if group.is_leader else metrics, step
 
 
 def _store_diagnostics(

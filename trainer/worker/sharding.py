@@ -13,7 +13,7 @@ from trainer.checkpoint.format.streaming import ReadTarget
 from trainer.checkpoint.frozen import Fetch
 from trainer.checkpoint.sharded import LeaderChannel, ShardGroup, find_storing_ranks
 from trainer.checkpoint.store import CheckpointStore
-from trainer.distributed.collectives import announce, raw
+from trainer.distributed.collectives import as_bytes, broadcast_json
 from trainer.distributed.group import Group
 from trainer.layout.placement import Layout
 from trainer.parallel.state_layout import plain_name
@@ -49,7 +49,7 @@ def _initialize(assembly: "ShardedAssembly", group: Group) -> None:
     learner.initialize(with_frozen=False)
     model = plan.spec.model
     loaded = model.init_from is not None or model.type == "huggingface"
-    if plan.spec.parallel.nodes > 1 and announce(group, loaded):
+    if plan.spec.parallel.nodes > 1 and broadcast_json(group, loaded):
         names = plan.partition.structure.first_names.keys() - set(learner.frozen_names)
         scatter(assembly, group, names, initial_values(plan))
 
@@ -71,9 +71,9 @@ def scatter(assembly: Assembly, group: Group, names: Iterable[str], fetch: Fetch
         if (like := plan.whole_state.get(MODEL + name)) is None or not like.numel():
             continue
         values = torch.empty_like(like, device="cpu")
-        if group.leads:
+        if group.is_leader:
             values.copy_(fetch(name))
-        group.broadcast(raw(values), 0)
+        group.broadcast(as_bytes(values), 0)
         region = plan.layout.placements[MODEL + name].region(plan.layout.mesh, group.rank)
         for copies in (learner.current, learner.best, learner.average):
             if region is not None and name in copies:

@@ -9,7 +9,7 @@ from trainer.builder.assembly import Assembly, ReplicatedAssembly
 from trainer.builder.plan import Plan
 from trainer.checkpoint.sharded import ShardGroup
 from trainer.checkpoint.store import CheckpointStore
-from trainer.distributed.collectives import announce, poll
+from trainer.distributed.collectives import broadcast_json, gather_json
 from trainer.distributed.group import Group, GroupBrokenError
 from trainer.distributed.torch_group import TorchGroup
 from trainer.engine.callback import Callback
@@ -29,7 +29,7 @@ from trainer.resilience.save_callback import SaveCallback
 from trainer.rundir.lock import held
 from trainer.rundir.logs import Row
 from trainer.rundir.paths import RunDir
-from trainer.runtime.device import describe_machine, occupy
+from trainer.runtime.device import describe_machine, set_up_device
 from trainer.state import Lap, TrainState
 from trainer.worker.fault_report import describe_bad_batch, describe_error
 from trainer.worker.frozen import load_inherited, load_reread, reread_first_weights
@@ -53,7 +53,7 @@ class Worker:
         self._link = link
         self._heartbeat = heartbeat
         self._address = address
-        self._device = occupy(spec.device, slot, spec.threads)
+        self._device = set_up_device(spec.device, slot, spec.threads)
         self._sharded: ShardedAssembly | None = None
         if plan.partition:
             from trainer.builder import sharded_assembly  # it takes a second or two
@@ -102,7 +102,7 @@ class Worker:
 
     @property
     def _saves(self) -> bool:
-        return self._group.leads or self._plan.layout is not None
+        return self._group.is_leader or self._plan.layout is not None
 
     @cached_property
     def _run(self) -> RunDir:
@@ -112,7 +112,7 @@ class Worker:
     @cached_property
     def _checkpointer(self) -> Checkpointer:
         spec = self._plan.spec.checkpoint
-        spec = spec if self._group.leads else spec.model_copy(update={"mirror": None})
+        spec = spec if self._group.is_leader else spec.model_copy(update={"mirror": None})
         store = CheckpointStore(self._run, spec, self._emit)
         learner, plan = self._assembly.learner, self._plan
         probe_loss = partial(median_loss, learner, plan.task, plan.dataset.train)
@@ -134,14 +134,14 @@ class Worker:
         self._link.send("event", event=event, fields=fields)
 
     def _prepare_sink(self, ranks: int, compiled: bool) -> None:
-        with self._heartbeat.slowly("loading"):
+        with self._heartbeat.slow_work("loading"):
             sink = self._assembly.sink(ranks)
         if not isinstance(sink, ReplicatedSink):
             return
         if not compiled:
             sink.run_eagerly()
         elif not sink.compiled:
-            with self._heartbeat.slowly("compiling"):
+            with self._heartbeat.slow_work("compiling"):
                 sink.compile()
 
     def _report_uncompiled(self, error: CompileError, generation: int | None) -> None:
@@ -159,7 +159,7 @@ class Worker:
 
     def _follow(self, order: Order) -> None:
         if self._sharded:
-            with self._heartbeat.slowly("starting"):
+            with self._heartbeat.slow_work("starting"):
                 self._sharded.take_rank(order.rank, initial=False)
                 self._adopt_state()
         if order.tainted:
@@ -167,7 +167,7 @@ class Worker:
         if order.goal == "train":
             self._prepare_sink(order.size, order.compiled)
         group, halted = self._join(order), self._replica.trust is Trust.LOST
-        with self._heartbeat.slowly("loading"):
+        with self._heartbeat.slow_work("loading"):
             origin = self._replica.converge(group, lambda: self._checkpointer.load(self._state))
         self._restore_frozen(halted)
         progress = self._state.progress
@@ -196,11 +196,11 @@ class Worker:
         def load_stored(group: Group) -> bool:
             first_weights = partial(reread_first_weights, self._plan)
             found = self._saves and self._checkpointer.load_frozen(first_weights)
-            return bool(announce(group, found))
+            return bool(broadcast_json(group, found))
 
         others = (partial(load, self._assembly) for load in (load_inherited, load_reread))
         loaders: list[Loader] = [load_stored, *others]
-        with self._heartbeat.slowly("loading"):
+        with self._heartbeat.slow_work("loading"):
             return self._frozen.restore(self._group, self._state.progress, loaders, halted)
 
     def _join(self, order: Order) -> Group:
@@ -224,12 +224,12 @@ class Worker:
         spec, link, timeline = self._plan.spec, self._link, self._assembly.timeline
         progress, last_step = self._state.progress, timeline.last_step
         own = describe_machine(self._device)
-        machines = poll(group, own) if spec.parallel.nodes > 1 else [own]
+        machines = gather_json(group, own) if spec.parallel.nodes > 1 else [own]
         keys = self._shaping_keys | exactness.machine_keys(machines)
         now = exactness.conditions(spec, keys, order.size, order.compiled, last_step)
         mishaps = exactness.mishaps(order.compile_mishap, machines)
         reasons = exactness.adopt(progress, now, last_step, mishaps)
-        if group.leads:
+        if group.is_leader:
             for reason in reasons:
                 self._emit("inexact", reason=reason, message=f"The run is not exact: {reason}.")
         if self._saves:
@@ -251,7 +251,9 @@ class Worker:
             stop_requested=lambda: link.stop_requested or group.interrupted,
             report=report,
             post=lambda topic, /, **fields: link.send("note", topic=topic, fields=fields),
-            emit=lambda event, /, **fields: self._emit(event, **fields) if group.leads else None,
+            emit=lambda event, /, **fields: (
+                self._emit(event, **fields) if group.is_leader else None
+            ),
         )
         try:
             return loop.run()
@@ -273,7 +275,7 @@ class Worker:
             # Checked after they were written, so that no wrong value can slip into the result.
             if not (finished and self._restore_frozen()):
                 break
-        if group.leads:
+        if group.is_leader:
             self._link.send(
                 "done",
                 generation=order.generation,
@@ -299,7 +301,7 @@ class Worker:
                 except GroupBrokenError as broken:
                     self._link.send("broken", generation=order.generation, reason=str(broken))
                     return
-                if self._group.leads:
+                if self._group.is_leader:
                     self._checkpointer.wait()  # the run may end here
             self._link.send("verdict", generation=order.generation, fault=fault)
             return

@@ -57,7 +57,7 @@ class FlopsCounter(Callback):
             return
         self._done = True
         try:
-            with self.heartbeat.slowly("profiling"):
+            with self.heartbeat.slow_work("profiling"):
                 model, hardware = map(self._by_rank, self._by_stage())
                 peak, source = self._peak()
         except Exception as error:

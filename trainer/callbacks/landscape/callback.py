@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trainer.callbacks.failures import Complain, reason_of
+from trainer.callbacks.failures import Warn, reason_of
 from trainer.callbacks.landscape.surfaces import SurfaceBuilder, Tensors, View
 from trainer.callbacks.landscape.trajectory import TrajectorySteps, TrajectoryStore
 from trainer.data.sources import Source
@@ -30,8 +30,8 @@ class Landscape(Callback):
     """Stores weights during training, and writes `landscape.json` after the final checkpoint."""
 
     spec: LandscapeSpec
-    stops: TrajectorySteps
-    trail: TrajectoryStore
+    kept_steps: TrajectorySteps
+    trajectory: TrajectoryStore
     learner: Learner
     result: Callable[[], tuple[Tensors, int]]
     task: Task
@@ -41,27 +41,27 @@ class Landscape(Callback):
     group: Group
     heartbeat: Heartbeat
     stop_requested: Callable[[], bool]
-    complain: Complain
+    warn: Warn
     _begun: bool = False
 
     name = "landscape"
 
     def next_due(self, step: int) -> int | None:
-        return self.stops.next_after(step)
+        return self.kept_steps.next_after(step)
 
     def after_sink(self, boundary: Boundary) -> None:
         step, first, self._begun = boundary.step, not self._begun, True
-        due = self.stops.next_after(step - 1) == step
-        if self.group.leads and (first or due):
-            with self.heartbeat.slowly("recording"), self._writing():
+        due = self.kept_steps.next_after(step - 1) == step
+        if self.group.is_leader and (first or due):
+            with self.heartbeat.slow_work("recording"), self._writing():
                 if first and not boundary.finished:
                     self.run.landscape.unlink(missing_ok=True)
-                    self.trail.grids.unlink(missing_ok=True)
-                self.trail.thin_to(self.stops.up_to(step))
+                    self.trajectory.grids.unlink(missing_ok=True)
+                self.trajectory.thin_to(self.kept_steps.up_to(step))
                 if due:
-                    self.trail.keep(step, self._changing(self.learner.delivered))
+                    self.trajectory.keep(step, self._changing(self.learner.delivered))
         if boundary.finished:
-            with self.heartbeat.slowly("recording"):
+            with self.heartbeat.slow_work("recording"):
                 self._draw(step)
 
     def _draw(self, step: int) -> None:
@@ -69,7 +69,7 @@ class Landscape(Callback):
         settings = self.spec.model_dump(mode="json", exclude={"keep_weights"})
         about = {"format": FORMAT, "step": step, "result_step": result_step, "settings": settings}
         # Drawn again, it might lack the weights that were removed after the first time.
-        if not self.group.share([self.group.leads and self._is_drawn(about)])[0][0]:
+        if not self.group.gather_ints([self.group.is_leader and self._is_drawn(about)])[0][0]:
             builder = SurfaceBuilder(
                 self.spec,
                 self.learner.optimizer.shapes,
@@ -77,22 +77,22 @@ class Landscape(Callback):
                 result_step,
                 self._loss_of,
                 self.seed,
-                self.trail,
+                self.trajectory,
                 self.group,
                 self.heartbeat,
                 self.stop_requested,
-                self.complain,
+                self.warn,
             )
-            if self.group.leads and not self.spec.intervals:
+            if self.group.is_leader and not self.spec.intervals:
                 with self._writing():
-                    self.trail.keep(step, self._changing(self.learner.delivered))
+                    self.trajectory.keep(step, self._changing(self.learner.delivered))
             surfaces = builder.surfaces(list(self._views(step, result_step)))
-            if self.group.leads:
+            if self.group.is_leader:
                 with self._writing():
                     write_json(self.run.landscape, about | {"surfaces": surfaces})
-                    self.trail.grids.unlink(missing_ok=True)
-        if self.group.leads and not self.spec.keep_weights and self._is_drawn(about):
-            self.trail.erase()
+                    self.trajectory.grids.unlink(missing_ok=True)
+        if self.group.is_leader and not self.spec.keep_weights and self._is_drawn(about):
+            self.trajectory.erase()
 
     def _is_drawn(self, about: dict[str, Any]) -> bool:
         drawn = read_json(self.run.landscape)
@@ -100,11 +100,13 @@ class Landscape(Callback):
 
     def _views(self, step: int, result_step: int) -> Iterator[View]:
         spec = self.spec
-        path = sorted({*self.stops.up_to(step), result_step, *([] if spec.intervals else [step])})
+        path = sorted(
+            {*self.kept_steps.up_to(step), result_step, *([] if spec.intervals else [step])}
+        )
         result = "the result" + (f" (step {result_step:,})" if result_step != step else "")
         if spec.pca and not spec.intervals:
             yield View("pca", f"The path to {result}", path, on_result=True)
-        for points, steps in zip(spec.listed, self.stops.intervals, strict=True):
+        for points, steps in zip(spec.listed, self.kept_steps.intervals, strict=True):
             title = f"{spec.unit.capitalize()} {points[0]:,} to {points[-1]:,}"
             yield View("pca", title, [stop for stop in steps if stop <= step], on_result=False)
         if spec.random:
@@ -131,4 +133,4 @@ class Landscape(Callback):
         try:
             yield
         except (OSError, InputError) as error:
-            self.complain(f"Its files cannot be written ({reason_of(error)}).")
+            self.warn(f"Its files cannot be written ({reason_of(error)}).")

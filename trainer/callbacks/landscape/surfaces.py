@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from trainer.callbacks.failures import Complain, reason_of
+from trainer.callbacks.failures import Warn, reason_of
 from trainer.callbacks.landscape import plane
 from trainer.callbacks.landscape.trajectory import TrajectoryStore
 from trainer.distributed.group import Group
@@ -48,33 +48,33 @@ class SurfaceBuilder:
     result_step: int
     loss_of: Callable[[Tensors], float]
     seed: int
-    trail: TrajectoryStore
+    trajectory: TrajectoryStore
     group: Group
     heartbeat: Heartbeat
     stop_requested: Callable[[], bool]
-    complain: Complain
+    warn: Warn
     _rows: dict[str, list[list[float | None]]] = field(default_factory=dict)
     """The finished rows of each grid, by a hash of all else about its surface."""
 
     def surfaces(self, views: Sequence[View]) -> list[Surface]:
         """Compute the surfaces. Every rank must call it, and only rank 0 gets them."""
-        self._rows = read_json(self.trail.grids) if self.group.leads else {}
+        self._rows = read_json(self.trajectory.grids) if self.group.is_leader else {}
         found = [surface for view in views if (surface := self._surface(view))]
-        return found if self.group.leads else []
+        return found if self.group.is_leader else []
 
     def _surface(self, view: View) -> Surface | None:
         origin = {name: tensor.to("cpu", copy=True) for name, tensor in self.result.items()}
         directions = torch.zeros(2, sum(map(math.prod, self.shapes.values())))
         axes = torch.zeros(2, self.spec.size, dtype=torch.float64)
         surface: Surface = {}
-        if self.group.leads:
+        if self.group.is_leader:
             try:
                 surface = self._choose(view, origin, directions, axes)
             except (MemoryError, RuntimeError, OSError) as error:
-                self.complain(f'"{view.title}" is left out ({reason_of(error)}).')
+                self.warn(f'"{view.title}" is left out ({reason_of(error)}).')
         name = hashlib.sha256(strict_json(surface).encode()).hexdigest()
         rows = self._rows.setdefault(name, []) if surface else []
-        drawn, done = self.group.share([bool(surface), len(rows)])[0]
+        drawn, done = self.group.gather_ints([bool(surface), len(rows)])[0]
         if not drawn:
             return None
         for tensor in (*origin.values(), directions, axes):
@@ -87,7 +87,7 @@ class SurfaceBuilder:
         points, losses, last = {}, {}, self.result
         for step in view.steps:
             own = view.on_result and step == self.result_step
-            tensors = self.result if own else self.trail.read(step)
+            tensors = self.result if own else self.trajectory.read(step)
             if tensors and self._fits(tensors) and (flat := self._flat(tensors)).isfinite().all():
                 points[step], losses[step], last = flat, self.loss_of(tensors), tensors
             self.heartbeat.ticks += 1
@@ -103,7 +103,7 @@ class SurfaceBuilder:
         if chosen is None:
             few = f"it needs the weights of {FEWEST_POINTS} steps, and has those of {len(flats)}"
             reason = few if len(flats) < FEWEST_POINTS else "the weights have not moved"
-            self.complain(f'"{view.title}" is left out: {reason}.')
+            self.warn(f'"{view.title}" is left out: {reason}.')
             return {}
         directions.copy_(chosen.directions)
         axes.copy_(chosen.axes)
@@ -137,12 +137,14 @@ class SurfaceBuilder:
             group.sum(losses)  # exact, as each comes from one rank
             rows.append(losses.tolist())
             # Asked after a row, so that even the shortest time limit gets somewhere.
-            stops = any(wants_to_end for (wants_to_end,) in group.share([self.stop_requested()]))
-            if group.leads and (stops or time.monotonic() - saved_at > _SAVE_SECONDS):
+            stops = any(
+                wants_to_end for (wants_to_end,) in group.gather_ints([self.stop_requested()])
+            )
+            if group.is_leader and (stops or time.monotonic() - saved_at > _SAVE_SECONDS):
                 saved_at = time.monotonic()
                 with suppress(OSError):  # they can be worked out again
-                    self.trail.directory.mkdir(exist_ok=True)
-                    write_json(self.trail.grids, self._rows)
+                    self.trajectory.directory.mkdir(exist_ok=True)
+                    write_json(self.trajectory.grids, self._rows)
             if stops:
                 raise ClosingStoppedError
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from trainer.callbacks.failures import Complain, reason_of
+from trainer.callbacks.failures import Warn, reason_of
 from trainer.callbacks.lineage import Lineage
 from trainer.callbacks.observer import Observer
 from trainer.process.children import HelperProcess
@@ -27,14 +27,14 @@ _SENDER = "trainer.callbacks.mlflow"
 class Tracker(Observer):
     """Asks a helper process to update MLflow now and then, and waits for it only at the end."""
 
-    def __init__(self, spec: MlflowSpec, run: RunDir, lineage: Lineage, complain: Complain) -> None:
+    def __init__(self, spec: MlflowSpec, run: RunDir, lineage: Lineage, warn: Warn) -> None:
         self._spec = spec
-        self._complain = complain
+        self._warn = warn
         keys, identity = lineage.keys(), uuid.uuid4().hex
         try:
             identity = _stored(run, identity)
         except OSError as error:
-            complain(f"A resume will start another MLflow run ({reason_of(error)}).")
+            warn(f"A resume will start another MLflow run ({reason_of(error)}).")
         self._request = {
             "run_dir": str(run.path),
             "id": identity,
@@ -117,7 +117,7 @@ class Tracker(Observer):
     def _fail(self, reason: str) -> None:
         if not self._failed:
             self._failed = True
-            self._complain(f"MLflow could not be brought up to date ({reason}).")
+            self._warn(f"MLflow could not be brought up to date ({reason}).")
 
 
 def _stored(run: RunDir, identity: str) -> str:

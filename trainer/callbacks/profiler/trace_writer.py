@@ -32,7 +32,7 @@ class TraceWriter(Observer):
                 if int(match[1]) > step:
                     self._files.remove(path.name)
         if step >= self._steps[-1] and not traced:
-            self._files.complain(
+            self._files.warn(
                 f"Nothing is traced, as step {self._steps[-1]:,} is past. "
                 f"Set callbacks.profiler.start above {step:,}"
             )
@@ -45,7 +45,7 @@ class TraceWriter(Observer):
             return
         trace = bytes(self._pieces.pop(rank, b""))
         if "failure" in fields:
-            self._files.complain(fields["failure"])
+            self._files.warn(fields["failure"])
         elif self._files.replace(fields["name"], trace):
             first, last, path = fields["first"], fields["last"], self._files.folder / fields["name"]
             message = f"The trace of steps {first:,} to {last:,} is in {path}."

@@ -59,7 +59,7 @@ class Profiler(Callback):
                 with self._carefully():
                     self._profile = _recording.enter_context(self._new_profile())
             # Or the first step would show one rank waiting for another's profiler to start.
-            self._group.share([0])
+            self._group.gather_ints([0])
         if self._profile:
             _marking.enter_context(record_function(f"ProfilerStep#{step}"))
 
@@ -78,7 +78,7 @@ class Profiler(Callback):
                 self._send(self._profile, self._first, boundary.step)
         self._first = self._profile = None
         # Rank 0 must not end the run before the others have sent theirs.
-        self._group.share([0])
+        self._group.gather_ints([0])
 
     def _new_profile(self) -> profile:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print each start and stop
@@ -104,7 +104,7 @@ class Profiler(Callback):
     @contextlib.contextmanager
     def _carefully(self) -> Iterator[None]:
         try:
-            with self._heartbeat.slowly("profiling"), warnings.catch_warnings(action="ignore"):
+            with self._heartbeat.slow_work("profiling"), warnings.catch_warnings(action="ignore"):
                 yield
         except (OSError, RuntimeError) as error:
             self._post(TOPIC, failure=f"Rank {self._group.rank} has no trace ({error})")

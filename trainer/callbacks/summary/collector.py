@@ -95,11 +95,11 @@ class Collector(Callback):
         return min(dues, default=None)
 
     def before_sink(self, step: int) -> None:
-        if not (self.group.leads or self.collective):
+        if not (self.group.is_leader or self.collective):
             return
         measures, dumps = self.measurements.is_due(step), self.dumps.is_due(step)
         exports = dumps and self.spec.export is not None
-        if dumps and self.group.leads:
+        if dumps and self.group.is_leader:
             rows = batch_of(self.seed, self.dumps.timeline, step)
             if self.spec.samples:
                 self.post(TOPIC, step=step, rows=rows[: self.spec.samples].tolist())
@@ -109,18 +109,18 @@ class Collector(Callback):
                 }
                 self._export(step, "batch", batch)
         if self.gradients and (measures or exports):
-            with self.heartbeat.slowly("recording"):
+            with self.heartbeat.slow_work("recording"):
                 gradients = self.gradients(step)
                 chosen = {name: gradients[name] for name in self.names if name in gradients}
-                if measures and self.group.leads:
+                if measures and self.group.is_leader:
                     norms = _norms(gradients)
                     self.post(TOPIC, step=step, norms=norms, gradients=_histograms(chosen))
-                if exports and self.group.leads:
+                if exports and self.group.is_leader:
                     self._export(step, "gradients", _arrays(chosen))
 
     def after_sink(self, boundary: Boundary) -> None:
         step = boundary.step
-        if self.group.leads and not self._begun:
+        if self.group.is_leader and not self._begun:
             self._begun = True
             for path in self.exports.glob("step-*"):
                 if (number := path.name.removeprefix("step-")).isdecimal() and int(number) > step:
@@ -130,13 +130,13 @@ class Collector(Callback):
         exports = self.spec.export is not None and (at_an_end or self.dumps.is_due(step))
         if not self.names or not (measures or exports):
             return
-        with self.heartbeat.slowly("recording"):
+        with self.heartbeat.slow_work("recording"):
             histograms: dict[str, Any] = {}
             for name in self.names:
                 one = {name: self.weight(name)}
-                if self.group.leads and measures:
+                if self.group.is_leader and measures:
                     histograms |= _histograms(one)
-                if self.group.leads and exports:
+                if self.group.is_leader and exports:
                     self._export(step, "weights", _arrays(one))
             if histograms:
                 self.post(TOPIC, step=step, weights=histograms)
@@ -150,8 +150,8 @@ class Collector(Callback):
                 with replacing(directory / f"{quote(name, safe='')}.npy") as file:
                     np.save(file, array, allow_pickle=False)
         except OSError as error:
-            complain = failures.from_worker(self.post, self.name)
-            complain(f"{self.exports} cannot be written to ({failures.reason_of(error)}).")
+            warn = failures.from_worker(self.post, self.name)
+            warn(f"{self.exports} cannot be written to ({failures.reason_of(error)}).")
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:

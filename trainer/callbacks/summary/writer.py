@@ -8,7 +8,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from trainer.callbacks.failures import Complain, reason_of
+from trainer.callbacks.failures import Warn, reason_of
 from trainer.callbacks.lineage import Lineage
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.summary import collector, samples, values
@@ -36,7 +36,7 @@ class SummaryWriter(Observer):
         dataset: Dataset,
         origins: Sequence[Summary.Value],
         graph: bytes | None,
-        complain: Complain,
+        warn: Warn,
     ) -> None:
         self._spec = spec
         self._run = run
@@ -44,7 +44,7 @@ class SummaryWriter(Observer):
         self._dataset = dataset
         self._origins = origins
         self._graph = graph
-        self._complain = complain
+        self._warn = warn
         self._log: EventLog | None = None
         self._started = False
         self._flushed_at = 0.0
@@ -116,7 +116,7 @@ class SummaryWriter(Observer):
         if not log or not self._started or event.step <= log.latest(kind_of(event)):
             return
         if limit and log.size + event.ByteSize() + _FRAME_BYTES > limit:
-            self._complain(f"The event files have reached max_bytes={limit}; more is left out.")
+            self._warn(f"The event files have reached max_bytes={limit}; more is left out.")
         else:
             log.add(event)
 
@@ -126,7 +126,7 @@ class SummaryWriter(Observer):
             yield
         except OSError as error:
             self._log = None
-            self._complain(f"{self._directory} cannot be written to ({reason_of(error)}).")
+            self._warn(f"{self._directory} cannot be written to ({reason_of(error)}).")
 
 
 def describe_origins(lineage: Lineage | None, pipeline: Sequence[str]) -> list[Summary.Value]:

@@ -118,7 +118,15 @@ class TokenInputs:
         return (self.length,)
 
 
-Inputs = ArrayInputs | TableInputs | ImageInputs | TokenInputs
+@dataclass(frozen=True)
+class SeveralInputs:
+    """Named arrays, which have no one shape or type. `DataInfo.inputs` has those of each."""
+
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+
+
+Inputs = ArrayInputs | TableInputs | ImageInputs | TokenInputs | SeveralInputs
 
 
 @dataclass(frozen=True)

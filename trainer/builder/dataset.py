@@ -23,6 +23,8 @@ def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
         dataset, earlier = _fit(spec), source_preprocessing(spec)
         if earlier:
             dataset = prepare_like(earlier, spec.data, dataset)
+    if dataset.train.streamed and spec.sink.resident is True:
+        dataset.notices.append("sink.resident cannot apply: the dataset is read as training goes.")
     fitted = dataset.preprocessing
     blueprint = _design(spec, fitted.signature, earlier.blueprint if earlier else {})
     # The blueprint is saved and exported in the same file as the preprocessing.

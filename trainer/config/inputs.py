@@ -109,6 +109,7 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
         read += ["data.decimal", "data.date_order", "data.sheet", "data.encoding"]
         read += ["data.header", "data.quotes"]
         read += ["data.missing", "data.time_zone", "data.allow_drift", "threads"]
+        read += [] if spec.input else ["data.readers"]
         read += [f"parallel.{name}" for name in (*DEGREES, "columns", "rows", "layers")]
     if spec.mode == "eval":
         read += ["task"] if spec.input else ["task", "data"]

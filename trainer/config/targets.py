@@ -180,4 +180,6 @@ def _is_imported(spec: RunSpec, node: Key) -> bool:
         return True
     if node in (("model",), ("task",)):
         return spec.mode not in ("inspect", "report")
-    return spec.mode == "eval" and (node[0] == "task" or (node[0] == "data" and not spec.input))
+    if node[0] == "data":
+        return spec.mode in ("eval", "predict") and not (spec.input or spec.prompt)
+    return spec.mode == "eval" and node[0] == "task"

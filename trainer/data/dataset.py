@@ -39,7 +39,8 @@ class Dataset:
             *([f"weights: {printable(fitted.weight)}"] if fitted.weight else []),
             *fitted.features.describe(),
             *(
-                f"{name}: {' × '.join(f'{size:,}' for size in each.shape)}"
+                f"{printable(name)}: "
+                f"{' × '.join(f'{size:,}' for size in each.shape) or 'one number'}"
                 for name, each in fitted.features.fields.items()
             ),
         ]

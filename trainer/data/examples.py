@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data.cells import Column, Indices, Table
@@ -156,6 +157,16 @@ def column_of_array(path: Path, name: str, values: NDArray[Any]) -> Column:
         native = values.astype(np.float64 if kind == "f" else values.dtype.newbyteorder("="))
         cells = pa.array(native).cast(pa.string())
     return Column(path, name, cells.fill_null(""), np.arange(len(values)), "index")
+
+
+def column_of_values(path: Path, name: str, values: NDArray[Any]) -> Column:
+    """As `column_of_array`, for groups, times or weights: a flag is 0 or 1, and a NaN is empty."""
+    column = column_of_array(
+        path, name, values.astype(np.uint8) if values.dtype == bool else values
+    )
+    if values.dtype.kind == "f":
+        return replace(column, cells=pc.if_else(np.isnan(values), "", column.cells))
+    return column
 
 
 def reader_of(column: Column) -> CellReader:

@@ -5,7 +5,7 @@ Splits go by the config key that could name them: `TRAIN`, `VALID` and `TEST`.
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -56,7 +56,8 @@ def prepare(
     """
     if fitted and request.kind not in ("auto", fitted.label_kind):
         raise refuse("task.type", f"The run's task is {fitted.label_kind}, and cannot change.")
-    with _open_reader(spec, ReadContext(request, fitted, keep_integers), TRAIN) as reader:
+    context = ReadContext(request, fitted, keep_integers)
+    with _open_reader(spec.type, spec, context, TRAIN) as reader:
         dataset = _prepare(reader, request, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.
     pa.default_memory_pool().release_unused()
@@ -80,7 +81,7 @@ def read_examples(
     For a model with no run, such as an ONNX file, `spec` may be of another type than `fitted`.
     """
     context = ReadContext(_ANY_LABEL, fitted, notices=notices)
-    with _open_reader(as_type(spec, fitted.features.type), context, key) as reader:
+    with _open_later_reader(spec, fitted, context, key) as reader:
         examples = held_out_split(reader.read(path, key), key, notices)
         chosen = _weighted(reader.select(examples, fitted.label), fitted.weight, key, notices)
         _check_weights(chosen, str(examples.path))
@@ -97,13 +98,22 @@ def open_rows(
     """Check the examples to predict, in a file or in memory. They need no label and no weight."""
     path, records = (rows, None) if isinstance(rows, Path) else (_RECORDS, rows)
     context = ReadContext(_ANY_LABEL, fitted, records=records, notices=notices)
-    with _open_reader(as_type(spec, fitted.features.type), context, key) as reader:
+    with _open_later_reader(spec, fitted, context, key) as reader:
         return reader.open_rows(path, key, fitted.features)
 
 
+def _open_later_reader(
+    spec: DataSpec, fitted: Preprocessing, context: ReadContext, key: str
+) -> AbstractContextManager[AnyReader]:
+    """Open the reader of files for a trained model, which its features name."""
+    features = fitted.features
+    spec = as_type(spec, features.file_type or features.type)
+    return _open_reader(features.type, spec, context, key)
+
+
 @contextmanager
-def _open_reader(spec: DataSpec, context: ReadContext, key: str) -> Iterator[AnyReader]:
-    module = import_module(f"trainer.data.readers.{spec.type}")
+def _open_reader(name: str, spec: DataSpec, context: ReadContext, key: str) -> Iterator[AnyReader]:
+    module = import_module(f"trainer.data.readers.{name}")
     with within_memory(key), closing(module.open_reader(spec, context)) as reader:
         yield reader
 
@@ -163,7 +173,9 @@ def _prepare(reader: AnyReader, request: LabelRequest, fitted: Preprocessing | N
             digests=digests,
             copies_together=copies is not None,
             examples=len(sources[TRAIN]),
-            class_counts=label.count(sources[TRAIN]) if label else [],
+            class_counts=reader.count_classes(splits[TRAIN], sources[TRAIN], label)
+            if label
+            else [],
         )
     # A random split has kept copies apart already, unless they are there by chance.
     chosen = {key: each for key, each in splits.items() if key in given or not at_random}

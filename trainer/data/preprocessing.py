@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 
 from trainer.data.columns.array import ArraysFeatures
 from trainer.data.columns.base import Shown
+from trainer.data.columns.fields import FieldsFeatures
 from trainer.data.columns.image import ImagesFeatures
 from trainer.data.columns.labels import ClassLabel, NumberLabel
 from trainer.data.columns.multilabel import MultiLabel
@@ -20,7 +21,7 @@ from trainer.data.saved import CURRENT_RULES, FileRules, Saved
 from trainer.data.sources import Arrays
 from trainer.errors import refuse
 from trainer.rundir.files import write_json
-from trainer.signature import TARGET, WEIGHT, DataInfo, Signature
+from trainer.signature import DataInfo, Signature
 
 FORMAT: Final = 2
 
@@ -32,7 +33,8 @@ class Preprocessing(Saved):
 
     format: Literal[2] = FORMAT
     features: Annotated[
-        TableFeatures | ImagesFeatures | TextFeatures | ArraysFeatures, Field(discriminator="type")
+        TableFeatures | ImagesFeatures | TextFeatures | ArraysFeatures | FieldsFeatures,
+        Field(discriminator="type"),
     ]
     label: Annotated[AnyLabel, Field(discriminator="type")] | None
     task_reason: str
@@ -53,10 +55,12 @@ class Preprocessing(Saved):
     @property
     def info(self) -> DataInfo:
         """The data as a task sees it."""
-        target = None
+        features, target = self.features, None
         if self.label:
-            target = replace(self.label.target(self.features.inputs), counts=self.class_counts)
-        return DataInfo(self.features.fields, target, self.weight and WEIGHT, self.examples)
+            target = self.label.target(features.inputs)
+            target = replace(target, field=features.target_field, counts=self.class_counts)
+        weight = self.weight and features.weight_field
+        return DataInfo(features.fields, target, weight, self.examples)
 
     @property
     def signature(self) -> Signature:
@@ -76,11 +80,12 @@ class Preprocessing(Saved):
     def show(self, examples: Arrays) -> Shown:
         """Turn encoded examples back into text. Pictures give only their labels."""
         shown: Shown = []
-        labels = list(map(self.label.show, examples[TARGET])) if self.label else [None]
+        target, weight = self.features.target_field, self.features.weight_field
+        labels = list(map(self.label.show, examples[target])) if self.label else [None]
         if None not in labels:
             shown.append(("label", list(map(str, labels))))
         if self.weight:
-            shown.append(("weight", [f"{weight:.6g}" for weight in examples[WEIGHT]]))
+            shown.append(("weight", [f"{each:.6g}" for each in examples[weight]]))
         return shown + self.features.show(examples)
 
     @property

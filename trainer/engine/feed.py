@@ -1,6 +1,7 @@
 """Getting examples to the step: a block of steps at a time, resident or prefetched."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,8 @@ from trainer.schema.execution import SinkSpec
 MAX_BLOCK_STEPS = 1024
 _MAX_BLOCK_EXAMPLES = 2**18
 _MAX_STAGED_BYTES = 32 * 2**20
+_STREAMED_BLOCK_SECONDS = 0.1
+"""How long a streamed block should take to read, as a stop has to wait for it."""
 
 Planner = Callable[[range], tuple[Integers, Integers]]
 """The rows and keys of some steps."""
@@ -26,7 +29,8 @@ class Feed:
     """Owns the tensors that the step reads its batches from.
 
     Resident data is uploaded once, and a block is just indices into it. Otherwise a thread gathers
-    each block's examples ahead of time, and the indices point into that block.
+    each block's examples ahead of time, and the indices point into that block. The blocks of a
+    streamed source start at one step, and grow as far as its speed allows. No bit depends on them.
     """
 
     def __init__(
@@ -45,7 +49,7 @@ class Feed:
         fits = in_memory and (room is None or each * len(source) < room / 4)
         whole = arrays.keys() == fields.keys()
         self.resident = whole and (fits if spec.resident == "auto" else spec.resident)
-        self._depth = 0 if self.resident else spec.prefetch
+        self._depth = spec.prefetch if source.can_prefetch and not self.resident else 0
 
         per_step = division.passes * division.micro
         limit = _MAX_BLOCK_EXAMPLES if self.resident else _MAX_STAGED_BYTES // each
@@ -67,24 +71,25 @@ class Feed:
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._ahead: deque[tuple[range, Future[list[Tensor]]]] = deque()
         self._block = range(0)
+        self._block_steps = 1 if source.streamed else self.capacity
 
     def follow(self, planner: Planner, last_step: int) -> None:
         self._planner = planner
         self._last_step = last_step
         self._block = range(0)
-        self._ahead.clear()
+        self._drop_ahead()
 
     def load(self, step: int) -> range:
         """Make sure that `step` is on the device, and return the block that holds it."""
         if step in self._block:
             return self._block
         self._block = range(0)
-        block = self._block_from(step)
-        if self._ahead and self._ahead[0][0] == block:
-            prepared = self._ahead.popleft()[1].result()
+        if self._ahead and step in self._ahead[0][0]:
+            block, future = self._ahead.popleft()
+            prepared = future.result()
         else:
-            self._ahead.clear()
-            prepared = self._prepare(block)
+            self._drop_ahead()
+            prepared = self._prepare(block := self._block_from(step))
         tables = [self.keys, *([self.rows] if self.resident else self.tables.values())]
         for table, content in zip(tables, prepared, strict=True):
             table[: len(content)].copy_(content, non_blocking=True)
@@ -96,13 +101,21 @@ class Feed:
             self._ahead.append((upcoming, self._pool.submit(self._prepare, upcoming)))
         return block
 
+    def _drop_ahead(self) -> None:
+        while self._ahead:
+            self._ahead.pop()[1].cancel()
+
     def _block_from(self, step: int) -> range:
-        return range(step, min(step + self.capacity, self._last_step + 1))
+        return range(step, min(step + self._block_steps, self._last_step + 1))
 
     def _prepare(self, block: range) -> list[Tensor]:
         rows, keys = self._planner(block)
         if self.resident:
             return [torch.from_numpy(keys), torch.from_numpy(rows)]
+        started = time.perf_counter()
         taken = self._source.take(rows.ravel(), keys.ravel())
+        if self._source.streamed:
+            growth = min(4, _STREAMED_BLOCK_SECONDS / (time.perf_counter() - started))
+            self._block_steps = max(1, min(self.capacity, int(len(block) * growth)))
         tensors = [torch.from_numpy(array) for array in (keys, *map(taken.get, self.tables))]
         return [t.pin_memory() for t in tensors] if self._device.type == "cuda" else tensors

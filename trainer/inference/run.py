@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trainer.data import InputRows, Preprocessing, TextFeatures, open_rows, prepare, read_examples
 from trainer.data.sources import Source
+from trainer.data.sources.arrays import ChainSource
 from trainer.engine.batch import to_device
 from trainer.engine.evaluate import chunk_size, evaluate, seeded
 from trainer.errors import RunError, refuse
@@ -23,7 +24,7 @@ from trainer.runtime.calling import Forward, Outputs, tensors_in
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Answers, Batch, Task, batch_size
 from trainer.tasks.wiring import without_label
-from trainer.wording import quoted
+from trainer.wording import listing, quoted
 
 Records = Sequence[Mapping[str, Any]]
 """Rows of a table, each with its values by column."""
@@ -54,6 +55,7 @@ class Run:
         if data.type != "custom" and data.path is None:
             return {}
         dataset = prepare(data, fitted=fitted)
+        dataset.train.start_readers()
         splits = {"valid": dataset.valid, "test": dataset.test}
         return {name: split for name, split in splits.items() if split is not None}
 
@@ -64,7 +66,24 @@ class Run:
     def read_inputs(self, given: Path | Records, notices: list[str]) -> InputRows:
         """Read examples to answer, with the columns of text that their predictions repeat."""
         rows = given if isinstance(given, Path) else _as_table(given)
-        return open_rows(self.spec.data, rows, "input", self.preprocessing, notices)
+        source = open_rows(self.spec.data, rows, "input", self.preprocessing, notices)
+        taken = self.task.wiring.fields.values() if self.task.wiring else ()
+        if absent := [n for n in self.task.data.inputs if n in taken and n not in source.fields]:
+            raise refuse("input", f"It lacks {listing(absent)}, which the model takes.")
+        return source
+
+    def held_out_inputs(self) -> InputRows:
+        """As `read_inputs`, for the held-out examples of the run's own dataset."""
+        if not (splits := self.held_out()):
+            raise refuse("input", "There are no held-out examples to predict. Give input=FILE.")
+        chain = ChainSource(list(splits.values()))
+        carried = {
+            "split": [name for name, split in splits.items() for _ in range(len(split))],
+            "index": list(map(str, chain.origins.tolist())),
+        }
+        source = InputRows(self.task.data.inputs, chain.take, chain.origins, carried)
+        source.streamed = True
+        return source
 
     def predict(self, given: Path | Records, notices: list[str]) -> dict[str, Column]:
         """Answer all the rows at once. Each column is an array of numbers, or else a list."""
@@ -90,7 +109,7 @@ class Run:
         shapes: dict[str, tuple[int, ...]] = {}
         for start, batch in self._batches(source):
             with torch.no_grad(), seeded(self.device, start), without_label(self.task, "predict"):
-                answers = self.task.answer(self.forward, batch)
+                answers = self._answer(batch)
             shapes = shapes or self._shapes_of(answers)
             self._check(answers, shapes, start, batch_size(batch))
             yield {name: answers[name] for name in shapes}
@@ -105,10 +124,22 @@ class Run:
         with seeded(self.device, self.spec.generate.seed), without_label(self.task, "predict"):
             return continue_prompt(prompt, next_logits, features, self.spec.generate, self.device)
 
+    def _answer(self, batch: Batch) -> Answers:
+        try:
+            return self.task.answer(self.forward, batch)
+        except KeyError as error:
+            for name in self.task.data.inputs.keys() - batch.keys():
+                if error.args == (name,):
+                    reason = f"It lacks {quoted(name)}, which the task reads."
+                    raise refuse("input", reason) from None
+            raise
+
     def _batches(self, source: Source) -> Iterator[tuple[int, Batch]]:
         """Each batch with its first row. Rows are encoded in blocks, as that is faster."""
-        fields, size = self.task.data.inputs, chunk_size(self.task.data)
-        block = size * math.ceil(_BLOCK_ROWS / size) if source.lengths is None else size
+        fields = {n: field for n, field in self.task.data.inputs.items() if n in source.fields}
+        size = chunk_size(self.task.data)
+        in_blocks = source.lengths is None and not source.streamed
+        block = size * math.ceil(_BLOCK_ROWS / size) if in_blocks else size
         for first in range(0, max(len(source), 1), block):
             rows = slice(first, first + block)
             arrays = source.take(rows)

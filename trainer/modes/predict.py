@@ -60,9 +60,11 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
     if (suffix := Path(spec.output or "").suffix.lower()) in _OTHER_FORMATS:
         problems.add("output", f"Predictions are written as .csv, .tsv or .npz, not as {suffix}.")
     notices: list[str] = []
-    if spec.input is not None:  # or else there is a prompt, by the schema's cross-check
-        with problems.collect():
+    with problems.collect():
+        if spec.input is not None:
             source = run.read_inputs(Path(spec.input), notices)
+        elif spec.prompt is None:  # which the schema allows only for a `data._target_`
+            source = run.held_out_inputs()
     problems.raise_if_any()
     carried = source.carried
     print_notices(notices)

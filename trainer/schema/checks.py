@@ -68,7 +68,7 @@ def _generation(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
     if spec.mode != "predict":
         for key in generation_keys(stated):
             yield Conflict(key, f"mode={spec.mode} has no use for it. It is for: predict.")
-    elif spec.input is None and spec.prompt is None:
+    elif spec.input is None and spec.prompt is None and spec.data.type != "custom":
         reason = "mode=predict needs input=FILE, or prompt=TEXT for a language model."
         yield Conflict("input", reason, ("prompt",))
     elif spec.input is not None and spec.prompt is not None:

@@ -20,6 +20,7 @@ def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoRetur
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     heartbeat = Heartbeat()
+    plan.dataset.train.start_readers(heartbeat)  # now, as the link starts threads
     link = Link(channel, heartbeat)
     signal.signal(signal.SIGTERM, lambda number, _: setattr(link, "signal_received", number))
     try:

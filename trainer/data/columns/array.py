@@ -31,6 +31,8 @@ class ArraysFeatures(Features):
     """By index of `mean`, in place of it and `scale`, where far values would flatten the rest."""
     inputs_name: str
     label_name: str | None
+    streamed: bool = False
+    """Of a `data._target_`: whether it is read as training goes, or else once at the start."""
     peaks: ValueProfile | None = None
     """Of the training examples' largest values."""
     columns: list[ValueProfile | None] = Field(default_factory=list)
@@ -69,7 +71,7 @@ class ArraysFeatures(Features):
 
         if form(earlier) != form(self):
             return self
-        own = {"shape", "inputs_name", "label_name"}
+        own = {"shape", "inputs_name", "label_name", "streamed"}
         # Otherwise the new arrays are checked against the old ones, whose scale they get.
         if (
             spec.allow_drift

@@ -19,7 +19,7 @@ from trainer.data.saved import Saved
 from trainer.data.sources import Arrays, Source
 from trainer.data.spelling import name_key
 from trainer.schema.data import DataSpec
-from trainer.signature import INPUTS, Block, Field, Inputs, Target
+from trainer.signature import INPUTS, TARGET, WEIGHT, Block, Field, Inputs, Target
 from trainer.wording import counted, quoted
 
 Encoded = NDArray[np.float32]
@@ -153,6 +153,19 @@ class Features(Saved):
     def fields(self) -> dict[str, Field]:
         """The inputs as a batch holds them."""
         return {INPUTS: Field(self.inputs.shape, self.inputs.dtype)}
+
+    @property
+    def target_field(self) -> str:
+        return TARGET
+
+    @property
+    def weight_field(self) -> str:
+        return WEIGHT
+
+    @property
+    def file_type(self) -> str | None:
+        """The `data.type` whose keys apply to a later file, if it is not the features' own."""
+        return None
 
     @abstractmethod
     def describe(self) -> list[str]:

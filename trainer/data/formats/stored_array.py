@@ -34,6 +34,15 @@ class StoredArray:
     bfloat16: bool = False
     """NumPy lacks that type, so `dtype` is that of its bits."""
 
+    @classmethod
+    def of(cls, path: Path, values: NDArray[Any], digest: str = "") -> "StoredArray":
+        """Wrap values that are at hand. They can be cached only with a `digest` of them."""
+        array = cls(path, values.shape, values.dtype, 0)
+        vars(array)["_contents"] = values
+        if digest:
+            vars(array)["digest"] = digest, values.dtype.str
+        return array
+
     def __str__(self) -> str:
         return str(self.path) + (f", array {quoted(self.member)}" if self.member else "")
 

@@ -144,6 +144,10 @@ class DataReader(ABC, Generic[S, E, F]):
     ) -> tuple[Source, str]:
         """Make a split's source, with the fields of `label_fields`, and a hash of its examples."""
 
+    def count_classes(self, train: Selection[E], source: Source, label: LabelEncoder) -> list[int]:
+        """The `Target.counts` of the training split, of which `source` was made."""
+        return label.count(source)
+
     def check_drift(self, chosen: Selection[E], source: Source, features: F) -> None:
         """Refuse later inputs that are unlike the training inputs, unless that is allowed."""
         return

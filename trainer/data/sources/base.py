@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.process.heartbeat import Heartbeat
 from trainer.signature import Field
 
 Arrays = dict[str, NDArray[Any]]
@@ -22,6 +23,8 @@ class Source(ABC):
     """Each example's line in its file, for messages."""
     lengths: NDArray[Any] | None = None
     """What each example's padded fields may be cut to. They take few distinct values."""
+    streamed = False
+    """Whether `take` runs the user's code, which may need any time."""
 
     @property
     @abstractmethod
@@ -40,6 +43,18 @@ class Source(ABC):
         In training, `keys` has a seed for each, which is new in each epoch. Without them, as in
         evaluation, an example is the same every time.
         """
+
+    @property
+    def can_prefetch(self) -> bool:
+        """Whether another thread may `take` while the model runs."""
+        return True
+
+    def start_readers(self, heartbeat: Heartbeat | None = None) -> None:
+        """Fork the processes that read it and the other splits, if it has any.
+
+        A worker does so before it starts a thread. They end with the process that started them.
+        """
+        return
 
     def __len__(self) -> int:
         return len(self.origins)

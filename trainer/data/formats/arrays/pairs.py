@@ -3,16 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-import numpy as np
-import pyarrow.compute as pc
-
 from trainer.data import cache
 from trainer.data.cells import Column
-from trainer.data.examples import Examples, LabelCells, column_of_array, reader_of
+from trainer.data.examples import Examples, LabelCells, column_of_values, reader_of
 from trainer.data.formats.arrays.files import (
     Catalog,
     archive_catalog,
@@ -87,12 +84,7 @@ class ArrayExamples(Examples):
         if array.shape not in ((len(self),), (len(self), 1)):
             shapes = f"{array} has shape {list(array.shape)}, for {len(self):,} examples"
             raise refuse(key, f"{shapes}. Each needs one value.")
-        values = array.read().ravel()
-        column = column_of_array(
-            array.path, found[0], values.astype(np.uint8) if values.dtype == bool else values
-        )
-        if values.dtype.kind == "f":
-            column = replace(column, cells=pc.if_else(np.isnan(values), "", column.cells))
+        column = column_of_values(array.path, found[0], array.read().ravel())
         return column, reader_of(column)
 
     def named_like(self, name: str) -> list[str]:

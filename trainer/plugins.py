@@ -25,6 +25,10 @@ from trainer.schema.custom import (
     is_import_path,
 )
 
+_PACKAGE = Path(__file__).parent
+SHIPPED = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+"""Holds `conf/` and `recipes/`: the package in a wheel, the checkout in an editable install."""
+
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_PLACE = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NO_ARGUMENTS = (TARGET, ARGS, PARTIAL, RECURSIVE, CONVERT)
@@ -219,8 +223,10 @@ def _locate(key: str, path: str) -> Callable[..., Any]:
     if not is_import_path(path):
         raise refuse(key, NO_IMPORT_PATH)
     # Last, so that a file of the user's cannot take the place of an installed package.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+    # The shipped recipes' code follows, so that the user's copy of it is found first.
+    for folder in map(str, (Path.cwd(), SHIPPED / "recipes" / "code")):
+        if folder not in sys.path:
+            sys.path.append(folder)
     module, _, name = path.rpartition(".")
     try:
         owner = pkgutil.resolve_name(module)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import trainer
 from trainer.config.paths import anchored, displayed, exists
 from trainer.config.yaml_file import read_text
 from trainer.errors import InputError, nearest, refuse
+from trainer.plugins import SHIPPED
 from trainer.schema.custom import CUSTOM
 from trainer.schema.shape import ROOT, Tree
 
@@ -15,10 +15,6 @@ PRIMARY = "conf/config.yaml"
 """Hydra's primary config: the user's own defaults, below every recipe."""
 SUFFIXES = (".yaml", ".yml")
 GROUPS = [name for name in ROOT.names if ROOT.child(name).nodes]
-
-_PACKAGE = Path(trainer.__file__).parent
-SHIPPED = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
-"""Holds `conf/` and `recipes/`: the package in a wheel, the checkout in an editable install."""
 
 Files = dict[Path, str | None]
 """The text of each config file that was read, and None for each that was looked for in vain."""

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.config.library import SHIPPED
 from trainer.config.values import MISSING, MISSING_OR_ESCAPED, Bare, Reference, Unquoted, interpret
 from trainer.errors import Problem, did_you_mean
+from trainer.plugins import SHIPPED
 from trainer.schema.base import Key
 from trainer.schema.custom import PARTIAL
 from trainer.schema.shape import Tree, all_keys, dotted, shape_at, value_at

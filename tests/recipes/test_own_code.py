@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import events, rows, summary, train
+from tests.launcher import train
+from tests.support import events, rows, summary
 
 QUICK = "epochs=null", "steps=12", "eval_every=6", "log_every=4", "device=cpu", "sink.compile=false"
 KILL = "fault_tolerance.inject=[{kind:kill,step:8}]", "checkpoint.every=5"

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import events, summary, train
+from tests.launcher import train
+from tests.support import events, summary, weights
 
 WORDS = (
     *("data._target_=own.Visits", "data.label=outcome", "data.weight=trust"),
@@ -31,18 +32,12 @@ def fit(home, name, *words, status=0):
     return train(*WORDS, f"run_dir={name}", *words, cwd=home, status=status)
 
 
-def weights(home, name):
-    from safetensors.numpy import load_file
-
-    return {key: a.tobytes() for key, a in load_file(home / name / "model.safetensors").items()}
-
-
 def test_no_bit_depends_on_readers_sinks_stops_or_observers(home):
     observers = "callbacks=[summary,flops,landscape]"
     fit(home, "other", "steps=4", "data.readers=0", "sink.size=3")
     fit(home, "other", "data.readers=3", "sink.prefetch=0")
     fit(home, "observed", observers)
-    assert weights(home, "other") == weights(home, "observed") == weights(home, "whole")
+    assert weights(home / "other") == weights(home / "observed") == weights(home / "whole")
     assert summary(home / "other")["metrics"] == summary(home / "whole")["metrics"]
     assert not events(home / "observed", "callback_failed")
 
@@ -51,7 +46,7 @@ def test_a_kill_among_two_workers_changes_no_bit_and_leaves_no_process(home):
     fit(home, "pair", "parallel.workers=2")
     kill = "fault_tolerance.inject=[{kind:kill,step:6,rank:1}]"
     fit(home, "killed", "parallel.workers=2", kill, "data.log=log")
-    assert events(home / "killed", "fault") and weights(home, "killed") == weights(home, "pair")
+    assert events(home / "killed", "fault") and weights(home / "killed") == weights(home / "pair")
     readers = {line.split()[0] for line in (home / "log").read_text().splitlines()}
     assert len(readers) > 4 and not [pid for pid in readers if Path("/proc", pid).exists()]
 
@@ -62,7 +57,7 @@ def test_a_kill_among_two_workers_changes_no_bit_and_leaves_no_process(home):
 def test_a_reader_that_dies_or_is_stuck_is_replaced(home, trouble, words):
     fit(home, trouble, f"data.trouble={trouble}", "fault_tolerance.hang_timeout=2s")
     assert words in json.dumps(events(home / trouble, "fault"))
-    assert weights(home, trouble) == weights(home, "whole")
+    assert weights(home / trouble) == weights(home / "whole")
 
 
 @pytest.mark.parametrize("readers", [0, 1])

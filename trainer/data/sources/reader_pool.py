@@ -92,7 +92,7 @@ class ReaderPool:
         return error if self._heartbeat else refuse(KEY, str(error))
 
     def _loading(self) -> AbstractContextManager[None]:
-        return self._heartbeat.slowly("loading") if self._heartbeat else nullcontext()
+        return self._heartbeat.slow_work("loading") if self._heartbeat else nullcontext()
 
     def _tick(self, index: int = 0) -> None:
         if self._heartbeat:

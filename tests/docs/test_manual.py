@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
+from tests.docs.pages import PAGES, prose
 from tests.support import ROOT, shared
 from trainer.schema import shape
 from trainer.schema.reference import reference
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FILE_ENDINGS = ("safetensors", "onnx", "pt2", "ckpt", "json", "yaml", "py", "csv", "md", "enc")
 
 
@@ -37,9 +37,23 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
             assert anchor in anchors, f"{path}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    pages = [str(page.relative_to(ROOT)) for page in PAGES if page.name != "README.md"]
+    assert [page for page in pages if f"]({page})" not in readme] == []
+
+
+def test_contributing_names_paths_that_exist():
+    paths = re.findall(r"`([\w./]+/[\w.]*)`", (ROOT / "CONTRIBUTING.md").read_text())
+    assert len(paths) > 30
+    roots = ROOT, ROOT / "trainer"
+    missing = [path for path in paths if not any((root / path).exists() for root in roots)]
+    assert [path for path in missing if "NAME" not in path] == []
 
 
 def test_every_mindspore_option_is_mapped():

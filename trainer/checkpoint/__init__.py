@@ -1,4 +1,4 @@
-"""Storing a run's state so that it cannot be lost. docs/checkpoints.md has the format.
+"""Storing a run's state so that it cannot be lost. docs/formats.md has the format.
 
 - `saver.Saver` saves, in the background if asked; `store.CheckpointStore` restores.
 - `result` writes the final model, and reads the weights that eval, predict and export use.

@@ -28,7 +28,7 @@ def test_keys_exist(page):
     assert not exists("optimizer.lrr")
     named = re.findall(rf"[` ]((?:{groups})(?:\.[a-z_0-9]+)+)(?=[`=])", page.read_text())
     unknown = {key for key in named if not exists(key) and not key.endswith(FILE_ENDINGS)}
-    assert not unknown
+    assert unknown <= {"data._label_", "model.activation.negative_slope"}  # of users' classes
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -134,7 +134,7 @@ def test_no_name_for_an_input_is_written(command, home, name, link):
         "mode=eval run_dir=run data.path=new.csv output=parts/a.csv",
         "mode=check +experiment=mine output=recipes/mine.yaml",
         "mode=check +experiment=mine model.init_from=base output=base/config.json",
-        "mode=check +experiment=mine data._target_=a.B data.table=t.json output=t.json",
+        "mode=check +experiment=mine data._target_=builtins.dict data.table=t.json output=t.json",
         "mode=export input=base output=base/model.safetensors",
     ],
 )

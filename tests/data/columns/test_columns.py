@@ -3,6 +3,7 @@
 import json
 import random
 from datetime import datetime, timedelta
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -215,6 +216,26 @@ def test_no_input_of_the_time_column_lies_beyond_training(tmp_path, times, width
     seen, later = dataset.train.arrays[INPUTS], dataset.test.arrays[INPUTS]
     assert seen.shape[1] == width
     assert (later.max(axis=0) <= seen.max(axis=0)).all()
+
+
+def test_numbers_that_count_the_time_are_left_out_and_measurements_stay(tmp_path):
+    draw = random.Random(0)
+    hours = sorted(draw.sample(range(2000), 480))
+    table = {
+        "at": [datetime(2024, 1, 1) + timedelta(hours=hour) for hour in hours],
+        "instant": list(range(480)),
+        "unix": [1_704_067_200 + 3600 * hour for hour in hours],
+        "meter": list(accumulate(draw.randint(1, 9) for _ in hours)),
+        "phase": [hour // 700 for hour in hours],
+        "kind": two_kinds(480),
+    }
+
+    def inputs(**options):
+        return set(load(tmp_path, table, **options).preprocessing.features.names)
+
+    assert inputs(time="at") == {"at", "meter", "phase"}
+    assert inputs(time="at", columns={"instant": "number"}) == {"at", "instant", "meter", "phase"}
+    assert inputs() == table.keys() - {"kind"}
 
 
 def test_only_dates_that_keep_step_with_the_time_lose_their_trend(tmp_path):

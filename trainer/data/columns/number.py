@@ -23,6 +23,7 @@ from trainer.data.parsing.categories import (
 from trainer.data.parsing.codes import are_codes
 from trainer.data.parsing.dates import SERIAL, CellReader
 from trainer.data.parsing.durations import Duration, is_duration
+from trainer.data.parsing.times import read_times
 from trainer.data.parsing.units import Notation, fit_notation, read_numbers
 from trainer.data.statistics.drift import ValueProfile
 from trainer.data.statistics.outliers import (
@@ -48,6 +49,9 @@ _AMOUNT_NAME = re.compile(r"(?i)(per|to)[ _-]?da(te|y)|/ ?day|\d[ _-]?day")
 # A spreadsheet counts days from 1900. These are the years 1927 to 2064.
 _SERIAL_DAYS = (10_000, 60_000)
 _RECENT_DAYS = (36_526, 47_483)  # the years 2000 to 2029
+_FEWEST_TICKS = 20
+_EVEN_SHARE = 0.95  # rows may have been dropped since they were counted
+_LINEAR = 1 - 1e-9
 
 
 class NumberEncoder(Encoder):
@@ -194,7 +198,7 @@ def _fit(
                 f"Column {quoted(column.name)} is read as numbers. If they are a "
                 f"spreadsheet's serial dates, {declaring(column, 'date')}."
             )
-    if not declared and column is fitting.time:
+    if not declared and (column is fitting.time or _counts_the_time(values, fitting)):
         return LeftOut(f"{BEYOND_TRAINING}. To use it, {way_in}")
     if (coded := np.isnan(every) & ~np.isnan(written)).any():
         fitting.remarks.append(
@@ -211,6 +215,22 @@ def _numbers_the_rows(name: str, values: Floats) -> bool:
         and (values == values.round()).all()
         and np.diff(np.sort(values)).all()
     )
+
+
+def _counts_the_time(values: Floats, fitting: Fitting) -> bool:
+    """Whether the numbers are `data.time` over again, as a counter or a timestamp is.
+
+    A measurement is not, however steadily it rises.
+    """
+    if fitting.time is None:
+        return False
+    known = ~np.isnan(values)
+    times, values = read_times(fitting.time, fitting.reader)[fitting.rows][known], values[known]
+    steps = np.diff(values[np.lexsort((values, times))])
+    if (steps < 0).any() or len(rises := steps[steps > 0]) < _FEWEST_TICKS or not np.ptp(times):
+        return False
+    evenly = np.isclose(rises, np.median(rises), atol=0).mean() >= _EVEN_SHARE
+    return bool(evenly or np.corrcoef(times, values)[0, 1] > _LINEAR)
 
 
 def _has_serial_dates(column: Column, values: Floats) -> bool:

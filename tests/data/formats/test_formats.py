@@ -188,6 +188,21 @@ def test_parquet_is_not_unpacked_past_the_limit(tmp_path, monkeypatch):
     assert "limit" in refusal(tmp_path, content)["data.path"]
 
 
+def test_parquet_lists_past_the_limit_are_refused_before_they_are_read(tmp_path, monkeypatch):
+    content = as_parquet([{"x": [0] * 1000, "kind": "cat"}] * 160)
+    monkeypatch.setattr(table_file, "MAX_BYTES", 100_000)
+    monkeypatch.delattr(parquet.ParquetFile, "read_row_group")
+    assert "limit" in refusal(tmp_path, content)["data.path"]
+
+
+def test_parts_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    for year, rows in (("2023", ROWS[:20]), ("2024", ROWS[20:])):
+        (tmp_path / year).mkdir()
+        write(tmp_path / year, [HEADER, *rows], "pets.csv")
+    notices = load_path(tmp_path / "*" / "pets.csv").notices
+    assert "pets.csv: 2 files, 2023/pets.csv to 2024/pets.csv." in notices
+
+
 def load_path(path, **options):
     return prepare(TableSpec(path=str(path), label="kind", **options))
 

@@ -21,6 +21,7 @@ _VALUES_AT_ONCE = 2**18
 _ROWS_MEASURED_AT_ONCE = 256
 _MEMORY_PER_VALUE = 16
 _MEMORY_PER_OBJECT = 100
+_SHORTEST_ITEM = len(", 0")
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
@@ -74,7 +75,8 @@ def _open(source: pa.BufferReader, file: TableFile) -> parquet.ParquetFile:
     metadata = plain.metadata
     # The footer's own total of rows is wrong in the files of some old writers.
     groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
-    file.check_size(sum(group.num_rows for group in groups), metadata.num_columns)
+    rows = sum(group.num_rows for group in groups)
+    file.check_size(rows, metadata.num_columns)
     values, needed, expanding = 0, [0] * len(groups), {}
     for at, column in enumerate(map(metadata.schema.column, range(metadata.num_columns))):
         chunks = [group.column(at) for group in groups]
@@ -91,6 +93,9 @@ def _open(source: pa.BufferReader, file: TableFile) -> parquet.ParquetFile:
             expanding[at] = column.path  # Arrow cannot read these as dictionaries
     if values > table_file.MAX_CELLS:
         raise file.refuse(f"has more than {table_file.MAX_CELLS:,} values, the limit for a table.")
+    # Spelling lists out is slow, so those that cannot fit are refused by their count.
+    further_items = values - rows * metadata.num_columns
+    file.check_size(rows, metadata.num_columns, _SHORTEST_ITEM * max(0, further_items))
     file.check_memory(max(needed, default=0))
     if expanding:
         size, names = 0, list(expanding.values())

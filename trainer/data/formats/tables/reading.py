@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from os.path import commonpath
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,8 @@ def read_table(
     files = find_parts(path, key, rules)
     if len(files) > 1:
         _check_unpacked_size(whole, files)
-        notices.append(f"{path.name}: {len(files):,} files, {files[0].name} to {files[-1].name}.")
+        first, last = (file.relative_to(commonpath(files)) for file in (files[0], files[-1]))
+        notices.append(f"{path.name}: {len(files):,} files, {first} to {last}.")
     tables, rows, size = [], 0, 0
     for file in files:
         table = _read_file(replace(whole, path=file))

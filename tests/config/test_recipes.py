@@ -14,6 +14,11 @@ def test_the_shipped_recipe_finds_its_data(project):
     assert (request.name, request.spec.data.path) == ("digits", str(DIGITS))
 
 
+@pytest.mark.parametrize("pattern", ["sales/*.csv", "sales/**/part-?.csv", "sales/*/a/t.csv"])
+def test_a_run_on_a_pattern_is_named_after_its_folder(project, pattern):
+    assert project.request("data.label=y", f"data.path={pattern}").name == "sales"
+
+
 def test_each_type_and_callback_is_an_option():
     for group in GROUPS:
         node = shape.ROOT.child(group)

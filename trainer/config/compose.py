@@ -10,6 +10,7 @@ import math
 import os
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -274,7 +275,7 @@ def _launch(
     before = typed.recorded(saved.launch if saved else LaunchRecord(options={}))
     own = [name for name in recipes.files if name != PRIMARY]
     source = own[-1] if own else spec.data.path or "run"
-    update: dict[str, Any] = {"name": before.name or Path(source).stem or "run"}
+    update: dict[str, Any] = {"name": before.name or _name_after(Path(source))}
     if recipes.files:
         update |= {
             "home": str(recipes.home),
@@ -282,3 +283,9 @@ def _launch(
             "recipe_values": recipes.values,
         }
     return before.model_copy(update=update)
+
+
+def _name_after(source: Path) -> str:
+    """A file's stem, or a pattern's folder: to a shell, a folder `runs/*` is every run."""
+    plain = takewhile(lambda part: not {"*", "?"} & set(part), source.parts)
+    return Path(*plain).stem or "run"

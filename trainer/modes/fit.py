@@ -49,7 +49,7 @@ from trainer.supervisor.recorder import Recorder
 from trainer.supervisor.rendezvous import Rendezvous
 from trainer.supervisor.stop_files import StopFiles
 from trainer.supervisor.supervisor import Outcome, Supervisor
-from trainer.wording import format_metrics, format_score
+from trainer.wording import counted, format_metrics, format_score
 
 Summary = dict[str, Any]
 
@@ -276,7 +276,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"
     commands = {"predict": f"train mode=predict {where} {source}"}
     if summary["status"] == "finished":
-        headline = f"Finished after {steps:,} steps" + (f": {reason}." if reason else ".")
+        headline = f"Finished after {counted(steps, 'step')}" + (f": {reason}." if reason else ".")
         if summary["result_step"] != steps:
             headline += f" The result is the best weights, of step {summary['result_step']:,}."
         longer = (
@@ -286,7 +286,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     else:
         headline = f"Stopped by {reason}" if summary["status"] == "stopped" else "Failed"
         kept = f"The newest checkpoint is of step {saved:,}" if saved else "Nothing is saved yet"
-        headline += f" after {steps:,} steps. {kept}."
+        headline += f" after {counted(steps, 'step')}. {kept}."
         commands = (commands if saved else {}) | {"resume": f"train {where}"}
     if run.report.is_file():
         commands = {"report": as_typed(run.report)} | commands

@@ -77,6 +77,22 @@ def test_the_metric_means_the_same_at_every_point(sweep, line, note):
     assert [note in text for text in notes] == [True] * bool(note)
 
 
+@pytest.mark.parametrize(
+    ("line", "ranked"),
+    [
+        ("data.missing=[],[unknown]", False),
+        ("data.missing=[],[unknown] data.valid=other.csv", False),
+        ("data.missing=[],[-1]", True),
+    ],
+)
+def test_points_that_skip_different_rows_are_not_ranked(sweep, tmp_path, line, ranked):
+    for name, count in (("answers.csv", 90), ("other.csv", 60)):
+        rows = [f"{at - 1},{('yes', 'no', 'unknown')[at % 3]}\n" for at in range(count)]
+        (tmp_path / name).write_text("".join(["x,y\n", *rows]))
+    printed = sweep(f"mode=check data.path=answers.csv data.label=y {line}", recipe=())
+    assert ("different examples" not in printed) == ranked
+
+
 def test_losses_per_token_of_two_tokenizers_are_not_ranked(sweep, tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
     pairs = tokenizers.ByteLevelBPETokenizer()

@@ -12,10 +12,13 @@ from trainer.builder.objectives import VALID, numeric_metrics
 from trainer.builder.plan import Plan
 from trainer.data import splits
 from trainer.engine.objective import Objective
+from trainer.schema.data.reading import ReadingSpec
 from trainer.signature import WEIGHT, Target
 from trainer.sweep.point import Point, Values
 
 _SPLIT_KEYS = ("path", "target", "valid", "test", "split_seed", "folds", "fold", "group", "time")
+# These decide which rows have a label, and what it is.
+_READING_KEYS = ("missing", "layout", *ReadingSpec.model_fields)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class ValidationSetup:
         # A score per token depends on what the tokens are.
         label = fitted.digests[splits.VALID] if target.vocabulary else getattr(data, "label", None)
         keys = ("valid",) if isinstance(data.valid, str) else _SPLIT_KEYS
+        choice = [getattr(data, key, None) for key in (*keys, *_READING_KEYS, "weight")]
+        # `data.columns` may make a class of `NA`, whose rows are otherwise skipped.
+        choice.append(None if isinstance(data.valid, str) else fitted.classes)
         coding = fitted.classes, target.mean, target.scale
         examples = hashlib.sha256(repr(coding).encode())
         for array in (valid.origins, *(valid.arrays.get(n, ()) for n in (target.field, WEIGHT))):
@@ -59,7 +65,7 @@ class ValidationSetup:
             Objective(own.metric, own.higher_is_better, meaning=metrics[own.metric].meaning),
             tuple(metrics.values()),
             repr((fitted.label_kind, label)),
-            repr([getattr(data, key, None) for key in (*keys, "weight")]),
+            repr(choice),
             examples.hexdigest(),
         )
 

@@ -83,6 +83,25 @@ def test_a_regression_keeps_its_units_from_any_form_of_the_run(zoo, source):
     np.testing.assert_allclose(*values, rtol=1e-5)
 
 
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_a_result_keeps_its_meaning_outside_its_run(zoo, encrypted):
+    (zoo / "key").write_bytes(bytes(range(32)))
+    key = ["checkpoint.key_file=key"] * encrypted
+    common, name = (
+        ("data.label=animal", "model=mlp", *key),
+        "model.safetensors" + ".enc" * encrypted,
+    )
+    train("data.path=old.csv", *common, "steps=20", "run_dir=old", cwd=zoo)
+    (zoo / name).write_bytes((zoo / "old" / name).read_bytes())
+    start = f"model.init_from={name}"
+    train("data.path=new.csv", *common, *_FROZEN, start, "run_dir=new", cwd=zoo)
+    old, new = (predicted(run, "both.csv", zoo) for run in ("old", "new"))
+    assert np.abs(log_odds(old)).min() > 0.01
+    np.testing.assert_allclose(log_odds(new), log_odds(old), atol=1e-3)
+    train("mode=export", f"input={name}", *key, "output=plain.safetensors", cwd=zoo)
+    assert (b"house" in (zoo / "plain.safetensors").read_bytes()) != encrypted
+
+
 def test_other_columns_are_refused_unless_lenient(zoo):
     common = ("data.label=animal", "model=mlp")
     train("data.path=old.csv", *common, "steps=5", "run_dir=old", cwd=zoo)

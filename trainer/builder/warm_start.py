@@ -10,10 +10,10 @@ from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.checkpoint.encrypted_text import decrypt_text
 from trainer.checkpoint.format import encryption
 from trainer.checkpoint.inputs import reading
+from trainer.checkpoint.result import PREPROCESSING
 from trainer.data import Preprocessing, mismatches, names_of
-from trainer.export.weights import PREPROCESSING
 from trainer.interchange.alignment import Alignment
-from trainer.interchange.sources import Kind, kind_of
+from trainer.interchange.sources import Kind, kind_of, open_source
 from trainer.interchange.warm_start import key_file_of
 from trainer.models.axes import Role, axes_of
 from trainer.rundir.paths import RunDir
@@ -21,7 +21,7 @@ from trainer.schema.run import RunSpec
 
 
 def source_preprocessing(spec: RunSpec) -> Preprocessing | None:
-    """The preprocessing of the run that `model.init_from` is, is in, or was exported from."""
+    """The preprocessing of the run that `model.init_from` is, is in, or came from."""
     source = spec.model.init_from
     if source is None or not source.align:
         return None
@@ -30,12 +30,15 @@ def source_preprocessing(spec: RunSpec) -> Preprocessing | None:
         named = path in (run.path, run.model, Path(f"{run.model}{encryption.SUFFIX}"))
         if (named or path.is_relative_to(run.checkpoints)) and run.holds_run():
             return load_preprocessing(run, key_file)
-    if kind_of(Path(source.path)) is Kind.SAFETENSORS:
+    kind, stored = kind_of(Path(source.path)), None
+    if kind is Kind.SAFETENSORS:
         with reading(Path(source.path)), safe_open(path, "numpy") as file:
             stored = (file.metadata() or {}).get(PREPROCESSING)
-        if stored:
-            return Preprocessing.parse(decrypt_text(stored.encode(), path, key_file), source.path)
-    return None
+    elif kind is Kind.ENCRYPTED:
+        stored = open_source(Path(source.path), key_file).metadata.get(PREPROCESSING)
+    if not stored:
+        return None
+    return Preprocessing.parse(decrypt_text(stored.encode(), path, key_file), source.path)
 
 
 def alignment_for(spec: RunSpec, new: Preprocessing) -> Alignment:

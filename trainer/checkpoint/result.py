@@ -27,6 +27,10 @@ Weights = tuple[dict[str, Tensor], str]
 """The tensors under their plain names, and in words which they are."""
 Slices = Mapping[str, Slice] | None
 
+PREPROCESSING = "train.preprocessing"
+"""The entry that tells a warm start what the inputs and outputs of a file of weights mean."""
+_LONGEST_PREPROCESSING = 2**24  # with escapes it must fit in safetensors' header of 100 MB
+
 
 def _paths(run: RunDir) -> tuple[Path, Path]:
     return run.model, encryption.encrypted_path(run.model)
@@ -43,12 +47,19 @@ def write_result(
     tensors: Mapping[str, Tensor] | WholeWeights,
     step: int,
     emit: Emit | None = None,
+    preprocessing: str = "",
 ) -> Path:
-    """Store and mirror the result. The same weights, step and key give the same bytes."""
+    """Store and mirror the result. The same arguments and key give the same bytes.
+
+    The file carries `preprocessing`, so that a copy of it means the same outside the run.
+    """
     key = optional_key(spec.key_file)
     path, other = reversed(_paths(run)) if key else _paths(run)
     weights = tensors if isinstance(tensors, WholeWeights) else WholeWeights.of(tensors)
-    header = weights.header({"step": str(step)})
+    metadata = {"step": str(step)}
+    if 0 < len(preprocessing) <= _LONGEST_PREPROCESSING:
+        metadata[PREPROCESSING] = preprocessing
+    header = weights.header(metadata)
     parts = weights.parts(header)
     try:
         with replacing(path) as file:

@@ -7,8 +7,6 @@ from trainer.errors import refuse
 from trainer.interchange.mindspore.writer import write_ckpt
 from trainer.interchange.sources import WeightSource
 
-PREPROCESSING = "train.preprocessing"
-"""The entry that tells a warm start what the inputs and outputs of exported weights mean."""
 _METADATA = "__metadata__"
 # Readers act on these entries, so another file's strings must not pass for them.
 _RESERVED = ("format", "train.sha256", "train.tied")

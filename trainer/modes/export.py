@@ -8,6 +8,7 @@ from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.trained import model_for
 from trainer.checkpoint.encrypted_text import encrypt_text
 from trainer.checkpoint.inputs import KeyFile
+from trainer.checkpoint.result import PREPROCESSING
 from trainer.config.output import announce, check_export
 from trainer.config.request import Request
 from trainer.data import Preprocessing
@@ -15,7 +16,6 @@ from trainer.errors import EXIT_DONE, refuse
 from trainer.export.destination import creating
 from trainer.export.formats import GRAPH_FORMATS, JSON, WEIGHT_FORMATS
 from trainer.export.program import Exportable
-from trainer.export.weights import PREPROCESSING
 from trainer.interchange.sources import WeightSource, open_source, stored_weights
 from trainer.interchange.warm_start import load_exactly
 from trainer.rundir.paths import RunDir

@@ -2,10 +2,13 @@
 
 import contextlib
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from trainer.builder.assembly import Assembly
+from trainer.checkpoint.encrypted_text import encrypt_text
+from trainer.checkpoint.format.weights_file import WholeWeights
 from trainer.checkpoint.result import write_result
 from trainer.checkpoint.sharded import with_whole_weights
 from trainer.checkpoint.writer import Emit
@@ -35,13 +38,19 @@ def deliver(
     The leader calls it, or under sharding all ranks.
     """
     plan, (weights, step) = assembly.plan, assembly.result()
-    write = partial(write_result, run, plan.spec.checkpoint, step=step, emit=emit)
+    spec = plan.spec.checkpoint
+
+    def write(whole: Mapping[str, Tensor] | WholeWeights) -> None:
+        # Encrypted by itself too, as a conversion of the file keeps its metadata.
+        fitted = encrypt_text(plan.dataset.preprocessing.model_dump_json(), spec.key_file)
+        write_result(run, spec, whole, step, emit, fitted)
+
     with assembly.heartbeat.slow_work("saving"):
         if plan.layout:
             with_whole_weights(weights, plan.layout, group, write)
         else:
             write(weights)
-    confidential = plan.spec.checkpoint.key_file is not None
+    confidential = spec.key_file is not None
     return _store_diagnostics(
         metrics, run, step, confidential
     ) if group.is_leader else metrics, step

@@ -21,4 +21,4 @@ schedule:
   warmup: 400
 
 sink:
-  compile: false  # the score in docs/images.md was measured so; compiling gains about a tenth
+  compile: false  # the score in docs/performance.md was measured so; compiling gains about a tenth

@@ -48,5 +48,5 @@ def sftp_url(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     (root := tmp_path / "served").mkdir()
-    with serving(root) as url:
+    with serving(root, tmp_path / ".ssh" / "known_hosts") as url:
         yield url

@@ -55,8 +55,8 @@ class _Files(paramiko.SFTPServerInterface):
 
 
 @contextmanager
-def serving(root):
-    """Yields the URL of `root`."""
+def serving(root, known_hosts):
+    """Yields the URL of `root`, and puts the server's key into the file `known_hosts`."""
     key, transports = paramiko.ECDSAKey.generate(), []
 
     class Handler(socketserver.BaseRequestHandler):
@@ -69,6 +69,9 @@ def serving(root):
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         Thread(target=server.serve_forever, daemon=True).start()
+        host = f"[127.0.0.1]:{server.server_address[1]}"
+        known_hosts.parent.mkdir(exist_ok=True)
+        known_hosts.write_text(f"{host} {key.get_name()} {key.get_base64()}\n")
         try:
             yield f"sftp://{USER}:{PASSWORD}@127.0.0.1:{server.server_address[1]}"
         finally:

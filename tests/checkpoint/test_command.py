@@ -20,6 +20,7 @@ from tests.support import events, rows, wait_for
 from trainer.checkpoint.directory import CheckpointDirectory
 from trainer.checkpoint.format.encryption import load_key
 from trainer.checkpoint.format.weights_file import read_safetensors
+from trainer.checkpoint.mirror.remote import open_remote
 
 KILLS = int(os.environ.get("CHECKPOINT_KILLS", "2"))
 # Saves come so often that most kills land inside one.
@@ -168,6 +169,18 @@ def test_a_run_is_lost_and_resumed_over_sftp_and_its_password_is_stored_nowhere(
     )
     assert "swordfish" not in said + done.stdout + done.stderr
     assert [name for name, content in tree(tmp_path).items() if b"swordfish" in content] == []
+
+
+@pytest.mark.parametrize("known", ["nothing", "another key"])
+def test_an_sftp_server_with_an_unknown_key_is_refused(tmp_path, sftp_url, known):
+    import paramiko
+
+    known_hosts = tmp_path / ".ssh" / "known_hosts"
+    host, kind, _ = known_hosts.read_text().split()
+    other = paramiko.ECDSAKey.generate().get_base64()
+    known_hosts.write_text("" if known == "nothing" else f"{host} {kind} {other}\n")
+    with pytest.raises(OSError, match=r"is not in ~/\.ssh/known_hosts"):
+        open_remote(f"{sftp_url}/runs/a")
 
 
 def test_an_encrypted_run_is_lost_and_resumed_from_s3(tmp_path, reference, s3_url):

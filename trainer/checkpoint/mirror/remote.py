@@ -175,8 +175,13 @@ class _Url:
     def __init__(self, url: str) -> None:
         check_driver(url)
         protocol = url.partition("://")[0]
+        options = {}
+        if _EXTRAS.get(protocol) == "sftp":
+            from trainer.checkpoint.mirror.known_hosts import KnownHostsOnly
+
+            options["host_key_policy"] = KnownHostsOnly()
         with _as_os_error():
-            self.files, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+            self.files, root = fsspec.url_to_fs(url, skip_instance_cache=True, **options)
         # Not as an argument: some drivers pass theirs on to a library that does not know it.
         self.files.dircache.use_listings_cache = False
         self.root = root.rstrip("/")

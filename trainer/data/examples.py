@@ -45,7 +45,7 @@ class LabelCells:
 
     @classmethod
     def of_array(cls, path: Path, values: NDArray[Any], because: str | None = None) -> Self:
-        """From an array with an example along its first axis."""
+        """Take the labels of an array with an example along its first axis."""
         if values.ndim == 1:
             # By this name, a long run of integers is taken for classes, and one of floats is not.
             name = "target" if values.dtype.kind == "f" else "label"

@@ -114,7 +114,7 @@ def split_groups(
 def split_copies(
     groups: Indices, strata: Indices, valid: float | Folds, test: float, seed: int
 ) -> SplitRows:
-    """As `split_rows`, but the copies of an example, which share a number, stay together."""
+    """Split as `split_rows` does, keeping together an example's copies, which share a number."""
     sizes = np.bincount(groups)
     own = np.empty(len(sizes), np.int64)
     own[groups] = strata

@@ -76,7 +76,7 @@ def _shortage(needed: int) -> str | None:
 
 
 def _cgroup_rooms() -> Iterator[int]:
-    """Of the process's own cgroup and of those above it, as any of them may have a limit."""
+    """The memory left in the process's cgroup and in each above it, as any may have a limit."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, name = line.split(":", 2)
         if controller not in _ACCOUNTS:

@@ -35,7 +35,7 @@ def migrated(text: str | bytes) -> str | bytes:
 
 
 def _upgrade_features(features: dict[str, Any]) -> None:
-    """Every field not set here is an optional step of encoding, which format 1 did not take."""
+    """Convert features of format 1. Fields not set here are steps of encoding that it lacked."""
     if features["type"] == "images":
         features["levels"] = None
     for encoder in features["encoders"] if features["type"] == "table" else []:

@@ -13,7 +13,7 @@ from trainer.signature import Names
 
 
 def inherited(earlier: Preprocessing, new: Preprocessing, spec: DataSpec) -> Preprocessing:
-    """`new`, with all of `earlier` that suits its data and `spec`."""
+    """Return the preprocessing `new`, with all of `earlier` that suits its data and `spec`."""
     features: Features = new.features
     label: LabelEncoder | None = new.label
     if earlier.features.type == new.features.type:

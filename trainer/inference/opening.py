@@ -42,7 +42,7 @@ def _open(request: Request) -> AbstractContextManager[Run]:
 
 
 def _threads(request: Request, workers: int) -> int:
-    """For each worker: the command's number, or else what the run had, within the cores here."""
+    """Each worker's threads: the command's number, or else the run's, within the cores here."""
     threads, cores = request.spec.threads, allowed_cores()
     if threads != "auto":
         if request.composition.stack.origins.get(("threads",), SAVED) != SAVED:
@@ -97,7 +97,7 @@ def _open_whole(spec: RunSpec, threads: int) -> Run:
 
 
 def _task_of_graph(spec: RunSpec, usage: GraphUsage) -> TaskSpec:
-    """With no run, the file says what the command does not. Its code is never imported."""
+    """Find a graph's task: with no run, from the file. Code that it names is never imported."""
     task = spec.task
     if spec.run_dir is not None or task.type == "custom":
         return task

@@ -73,7 +73,7 @@ class Run:
         return source
 
     def held_out_inputs(self) -> InputRows:
-        """As `read_inputs`, for the held-out examples of the run's own dataset."""
+        """Open the held-out examples of the run's own dataset, as `read_inputs` does a file."""
         if not (splits := self.held_out()):
             raise refuse("input", "There are no held-out examples to predict. Give input=FILE.")
         chain = ChainSource(list(splits.values()))
@@ -176,7 +176,7 @@ class Run:
 
 
 def _as_table(records: Records) -> pa.Table:
-    """A key that a record lacks is a missing value."""
+    """Make a table of records. A key that a record lacks is a missing value."""
     columns = {}
     for name in dict.fromkeys(name for record in records for name in record):
         try:

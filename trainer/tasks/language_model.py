@@ -18,7 +18,7 @@ _TEXTS_AT_ONCE = 1024
 
 
 class LanguageModel(SupervisedTask):
-    """Outputs are logits by place. A negative target is padding; all others weigh the same."""
+    """Predicts the next token from logits at each place. A negative target is padding."""
 
     name = "a language model"
     own_losses = ("cross_entropy", "focal")

@@ -18,7 +18,7 @@ from trainer.tasks.supervised.cross_entropy import focal
 
 
 class Multilabel(SupervisedTask):
-    """Outputs are a logit for each class, and targets a zero or a one for each."""
+    """Predicts each class by a logit of its own. Targets are a zero or a one for each."""
 
     name = "multilabel"
     own_losses = ("cross_entropy", "focal")

@@ -93,7 +93,7 @@ def _label_argument(label: str, unfilled: Mapping[str, Parameter], guess: bool) 
 
 
 def _refuse_unfilled(data: DataInfo, unfilled: Mapping[str, Parameter], unused: list[str]) -> None:
-    """An optional argument counts too if a field of nearly its name goes unused."""
+    """Refuse required arguments with no field, and optional ones that nearly spell one."""
     for name, parameter in unfilled.items():
         hint = did_you_mean(name, unused)
         if hint or parameter.default is Parameter.empty:

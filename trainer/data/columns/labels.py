@@ -62,7 +62,7 @@ class _ColumnLabel(LabelEncoder):
 
     @abstractmethod
     def _read_array(self, array: NDArray[Any], path: Path) -> tuple[NDArray[Any], Mask]:
-        """As `read`."""
+        """Parse the labels of an array, and mark the examples that have one."""
 
     def _places(self) -> str:
         return f", in each of {' × '.join(map(str, self.shape))} places" if self.shape else ""

@@ -258,7 +258,7 @@ def changed_data(key: str, what: str, original: str) -> Problem:
 
 
 def changed_text(changed: list[str]) -> Iterator[Problem]:
-    """`DataReader.explain_change` for text."""
+    """Say which splits of a text have changed since the run began."""
     # What is held out of another text is bound to differ.
     for key in [TRAIN] if TRAIN in changed else changed:
         yield changed_data(key, "This gives other text than", "it")

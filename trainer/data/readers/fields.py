@@ -77,7 +77,7 @@ open_reader = FieldsReader
 def named_label_fields(
     chosen: Selection[Any], features: Features, label: LabelEncoder | None
 ) -> Arrays:
-    """As `label_fields`, under the names that the dataset gives them."""
+    """Encode the targets and weights, under the names that the dataset gives them."""
     names = {TARGET: features.target_field, WEIGHT: features.weight_field}
     return {names[role]: array for role, array in label_fields(chosen, label).items()}
 

@@ -53,7 +53,7 @@ class _Roles:
 
 
 class TableReader(DataReader[TableSpec, TableExamples, TableFeatures]):
-    """Its reading of `data.path` sets the columns, and the decimal mark, of every other file."""
+    """Reads tables. `data.path` sets the columns, and the decimal mark, of every other file."""
 
     def __init__(self, spec: TableSpec, context: ReadContext) -> None:
         super().__init__(spec, context)

@@ -38,7 +38,7 @@ class Source(ABC):
 
     @abstractmethod
     def take(self, rows: Rows, keys: NDArray[np.int64] | None = None) -> Arrays:
-        """Every field of the given examples.
+        """Read every field of the given examples.
 
         In training, `keys` has a seed for each, which is new in each epoch. Without them, as in
         evaluation, an example is the same every time.

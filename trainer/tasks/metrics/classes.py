@@ -88,7 +88,7 @@ class ClassChoices:
 
 
 def _log_odds(log_probabilities: Tensor) -> Tensor:
-    """They order examples as probabilities do, without all rounding to 1 for a sure model."""
+    """Convert to log odds, which order examples alike but do not all round to 1 when sure."""
     top = log_probabilities.argmax(dim=1, keepdim=True)
     all_but_top = log_probabilities.scatter(1, top, -torch.inf).logsumexp(dim=1, keepdim=True)
     return log_probabilities - (-log_probabilities.exp()).log1p().scatter(1, top, all_but_top)

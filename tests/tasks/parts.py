@@ -64,6 +64,21 @@ class OwnLoss(nn.Module):
         return {"loss": loss, "error": error, "size": size, "hidden": hidden}
 
 
+class Taught(nn.Module):
+    """A student, and a teacher whose answers would change in training mode."""
+
+    def __init__(self, in_features: int):
+        super().__init__()
+        layers = nn.Linear(in_features, 4), nn.BatchNorm1d(4), nn.Dropout(0.5)
+        self.teacher, self.student = nn.Sequential(*layers).eval(), nn.Linear(in_features, 4)
+
+    def forward(self, inputs):
+        with torch.no_grad():
+            taught, again = self.teacher(inputs), self.teacher(inputs)
+        loss = (self.student(inputs) - taught).square().mean(dim=1)
+        return {"loss": loss, "wavering": (taught - again).abs().mean().item()}
+
+
 class NeedsLabel(OwnLoss):
     def forward(self, inputs, target):
         return super().forward(inputs, target)

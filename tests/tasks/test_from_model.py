@@ -60,6 +60,20 @@ def test_each_form_of_a_loss_trains_alike(home, command):
         )
 
 
+@pytest.mark.parametrize("layout", [(), SHARDED])
+def test_a_frozen_teacher_stays_in_evaluation_mode(home, layout):
+    words = "model.freeze=[teacher.*]", "eval_every=3", *layout
+    run = fit("run", *words, model="Taught", label=None)
+    assert last_row(run)["train/wavering"] == 0
+    assert not weights_of(run)["teacher.1.running_mean"].any()
+
+
+def test_parameters_that_get_no_gradient_are_named_in_the_plan(home, command):
+    words = *table_words(None), "task=from_model", f"model._target_={PARTS}.Taught", "mode=check"
+    assert "no gradient reached: teacher.0.weight, teacher.0.bias, teacher.1" in command(*words)
+    assert "no gradient" not in command(*words, "model.freeze=[teacher.*]")
+
+
 def test_a_model_that_samples_recovers_bit_for_bit(home):
     kill = "fault_tolerance.inject=[{kind:kill,step:6,rank:1}]"
     whole, killed = (

@@ -26,6 +26,23 @@ class OneScore(trainer.Task):
         return outputs.mean()
 
 
+class NoScore(trainer.Task):
+    def losses(self, outputs, batch):
+        return outputs.logsumexp(dim=1)
+
+    def metrics(self, rows):
+        return {"mean": rows.mean()}
+
+
+class OtherField(trainer.Task):
+    def losses(self, outputs, batch):
+        return outputs[:, 0] - batch["y"]
+
+
+def loader():
+    return torch.utils.data.DataLoader([(torch.ones(2), 0)])
+
+
 @pytest.mark.parametrize(
     ("words", "key", "reason"),
     [
@@ -38,6 +55,15 @@ class OneScore(trainer.Task):
         ((*KINDS, f"task.loss._target_={PARTS}.not_reduced"), "task.loss", "has shape [3, 3]"),
         ((*KINDS, f"task.loss._target_={PARTS}.error_rate"), "task.loss", "no gradient"),
         ((*KINDS, f"task.metrics=[{{_target_:{PARTS}.broken_metric}}]"), "task.metrics", "no good"),
+        ((*KINDS, "task.loss._target_=torch.nn.PoissonNLLLoss"), "task.loss", "type=regression"),
+        ((*KINDS, f"task._target_={__name__}.OtherField"), "task", "fields: inputs, target"),
+        ((*AMOUNTS, "model._target_=torch.nn.LazyLinear"), "model", "weight is lazy"),
+        (
+            (*AMOUNTS, "model._target_=torch.nn.Linear", "model.out_features=3"),
+            "model",
+            "set task.type=classification",
+        ),
+        ((f"data._target_={__name__}.loader",), "data._target_", "__len__ and __getitem__"),
         ((*KINDS, "task=from_model"), "model", "one number for each example"),
         ((*KINDS, "task._target_=trainer.Task"), "task", "no method losses"),
         (
@@ -46,6 +72,7 @@ class OneScore(trainer.Task):
             "temperature would not be trained",
         ),
         ((*KINDS, f"task._target_={__name__}.OneScore"), "task", "a row for each"),
+        ((*KINDS, f"task._target_={__name__}.NoScore"), "task", "gets the rows of score"),
         (
             (*AMOUNTS, f"model._target_={PARTS}.WantsMask"),
             "model",

@@ -10,6 +10,7 @@ from torch.nn import functional
 from tests.tasks.making import directions, measure, task_of
 from trainer.errors import InputError
 from trainer.signature import TARGET
+from trainer.tasks.losses import OutputShapeError
 from trainer.tasks.scoring import MetricWarning
 
 
@@ -69,6 +70,47 @@ def test_under_bceloss_the_outputs_are_probabilities():
     assert measure(task, logits.sigmoid(), true) == pytest.approx(measure(plain, logits, true))
     decoded = task.decode(logits.sigmoid().double())
     assert decoded["prediction"] == plain.decode(logits.double())["prediction"]
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+@pytest.mark.parametrize("loss", ["BCEWithLogitsLoss", "BCELoss"])
+def test_under_a_binary_loss_one_output_stands_for_the_second_class(loss, shape):
+    odds, true = randn(20, *shape), (randn(20, *shape).flip(0) > 0).long()
+    if shape:
+        true[::3, 0] = -1
+    options = {"target": {"shape": shape}, "metrics": ["accuracy", "auc"]}
+    plain = task_of("classification", ["no", "yes"], [3, 1], **options)
+    task = task_of(
+        "classification", ["no", "yes"], [3, 1], loss=named(f"torch.nn.{loss}"), **options
+    )
+    logits = torch.stack([-odds / 2, odds / 2], dim=1)
+    expected = measure(plain, logits, true)
+    single = odds.sigmoid() if loss == "BCELoss" else odds
+    for outputs in (single, single[:, None], *([] if loss == "BCELoss" else [logits])):
+        assert measure(task, outputs, true, [7, 13]) == pytest.approx(expected, rel=1e-5)
+    assert task.trivial_metrics({TARGET: true}) == pytest.approx(
+        plain.trivial_metrics({TARGET: true}), rel=1e-5
+    )
+    with pytest.raises(OutputShapeError, match="For one logit, set"):
+        measure(plain, odds[:, None], true)
+
+
+def test_the_weights_of_torchs_losses_may_be_plain_numbers():
+    logits, true = randn(9, 2), torch.arange(9) % 2
+    task = task_of("classification", "ab", loss=named("torch.nn.CrossEntropyLoss", weight=[1, 3]))
+    expected = functional.cross_entropy(logits, true, torch.tensor([1.0, 3.0]))
+    assert measure(task, logits, true)["loss"] == pytest.approx(expected.item())
+    task = task_of("classification", "ab", loss=named("torch.nn.BCEWithLogitsLoss", pos_weight=3))
+    expected = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(3.0))(logits[:, 0], true.float())
+    assert measure(task, logits[:, 0], true)["loss"] == pytest.approx(expected.item())
+
+
+def test_bceloss_takes_a_sure_probability_and_refuses_two():
+    task = task_of("classification", list("ab"), loss=named("torch.nn.BCELoss"), metrics=["auc"])
+    true = torch.tensor([0, 1])
+    assert measure(task, true.float(), true) == {"loss": 0, "auc": 1}
+    with pytest.raises(OutputShapeError, match="needs 1 probability"):
+        measure(task, torch.eye(2), true)
 
 
 def test_a_loss_that_reads_other_outputs_has_no_baseline_but_the_metrics_do():

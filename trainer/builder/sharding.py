@@ -24,7 +24,7 @@ def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batc
         return task.feed(batch)
 
     build = partial(construct_model, spec.model, fitted.signature, fitted.blueprint, spec.seed)
-    return MetaModel(build, example_for)
+    return MetaModel(partial(build, keep_eval=spec.task.has_own_loss), example_for)
 
 
 def partition_for(spec: RunSpec, meta_model: MetaModel, batch_size: int) -> Partition:

@@ -30,7 +30,8 @@ class Trained:
 
 def model_for(spec: RunSpec, fitted: Preprocessing, task: Task) -> nn.Module:
     """Build the model with its initial weights, and tell `task` what it takes."""
-    model = build_model(spec.model, fitted.signature, fitted.blueprint, spec.seed)
+    keep_eval = spec.task.has_own_loss
+    model = build_model(spec.model, fitted.signature, fitted.blueprint, spec.seed, keep_eval)
     connect(task, model)
     return model
 

@@ -23,6 +23,7 @@ from trainer.tasks.base import Batch, Task, batch_size
 from trainer.tasks.baseline import trivial_metrics
 from trainer.tasks.losses import LOSS, LossShapeError, OutputShapeError, example_losses
 from trainer.tasks.scoring import MetricWarning, score_batch, summarize
+from trainer.wording import listing
 
 _SIZES = (3, 2)
 """Two sizes of batch, as one may happen to equal the size of another axis."""
@@ -43,14 +44,14 @@ class Cost:
 def try_model(model: nn.Module, task: Task, dataset: Dataset, users_model: bool) -> Cost:
     """Refuse a model, loss or metric that fails on the data, and tell `task` what it will log."""
     batches, cost = [_examples(dataset.train, size) for size in _SIZES], Cost()
-    with _blaming(task.loss_key), torch.no_grad():
+    with _blaming(task.loss_key, batches[0]), torch.no_grad():
         with _counting(model, cost, _SIZES[0]):
             outputs = _outputs(model, task, batches[0], training=False)
         score_batch(task, outputs, batches[0])
     if users_model or task.has_user_code:
         with _blaming(task.loss_key), torch.enable_grad():
-            for batch in batches:
-                _try_training(model, task, batch)
+            losses = [_try_training(model, task, batch) for batch in batches]
+        task.unreached_parameters = _unreached(model, losses)
     if task.has_user_code:
         with _blaming("task.metrics" if task.metric_names else task.loss_key), torch.no_grad():
             _try_metrics(model, task, dataset.valid or dataset.train)
@@ -89,7 +90,8 @@ def _with_values(output: Tensor) -> Tensor:
     return torch.zeros_like(output, device="cpu", requires_grad=output.requires_grad)
 
 
-def _try_training(model: nn.Module, task: Task, batch: Batch) -> None:
+def _try_training(model: nn.Module, task: Task, batch: Batch) -> Tensor:
+    """Compute the losses as in training, and refuse them unless they can train the model."""
     losses = example_losses(task, _outputs(model, task, batch, training=True), batch)
     task.logged_terms = list(losses.terms)
     if not losses.sums.requires_grad:
@@ -104,6 +106,21 @@ def _try_training(model: nn.Module, task: Task, batch: Batch) -> None:
             if any(gradient is not None for gradient in found):
                 reason = f"Its {name} would not be trained. Put it in the model, or freeze it."
                 raise refuse("task", reason)
+    return losses.sums
+
+
+def _unreached(model: nn.Module, losses: list[Tensor]) -> list[str]:
+    """Name the trained parameters that are not in the graphs of `losses`, with no backward pass."""
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn for loss in losses]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    # Outputs on the meta device were replaced by zeros, which have no graph.
+    trained = ((n, p) for n, p in model.named_parameters() if p.requires_grad and not p.is_meta)
+    return [name for name, parameter in trained if id(parameter) not in reached]
 
 
 def _try_metrics(model: nn.Module, task: Task, source: Source) -> None:
@@ -122,7 +139,7 @@ def _try_metrics(model: nn.Module, task: Task, source: Source) -> None:
 
 
 @contextmanager
-def _blaming(key: str) -> Iterator[None]:
+def _blaming(key: str, batch: Batch | None = None) -> Iterator[None]:
     """Turn an error of the task's into a refusal that names the key at fault."""
     try:
         yield
@@ -133,7 +150,10 @@ def _blaming(key: str) -> Iterator[None]:
     except (LossShapeError, MetricWarning) as error:
         raise refuse(key, str(error)) from None
     except Exception as error:
-        raise refuse(key, f"It raised {describe(error)}") from None
+        reason = f"It raised {describe(error)}"
+        if batch and key == "task" and isinstance(error, KeyError):
+            reason += f"\nA batch's fields: {listing([*batch])}"
+        raise refuse(key, reason) from None
 
 
 @contextmanager

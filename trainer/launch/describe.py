@@ -31,6 +31,7 @@ def opening_lines(preparation: Preparation) -> list[str]:
     return [
         *(f"note: {notice}" for notice in (*on_data, *notices(plan))),
         *_unused_field_notes(plan),
+        *_unreached_parameter_notes(plan),
         *_warm_up_notes(plan, timeline),
         _entry("task", task),
         _entry("data", dataset.describe()[0].removeprefix("rows: ")),
@@ -76,6 +77,15 @@ def _timeline(preparation: Preparation) -> Timeline:
 def _unused_field_notes(plan: Plan) -> list[str]:
     unused = unused_inputs(plan.task)
     return [f"note: the model's forward does not take: {listing(unused)}."] if unused else []
+
+
+def _unreached_parameter_notes(plan: Plan) -> list[str]:
+    if not (names := list(plan.task.unreached_parameters)):
+        return []
+    return [
+        f"note: in a trial, no gradient reached: {listing(names)}. Weight decay still shrinks "
+        "them. To keep them as they are, name them in model.freeze."
+    ]
 
 
 def _warm_up_notes(plan: Plan, timeline: Timeline) -> list[str]:

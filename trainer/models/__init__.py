@@ -15,7 +15,7 @@ That module has `build(spec, signature, blueprint) -> nn.Module`, which reads no
 import contextlib
 from fnmatch import fnmatchcase
 from importlib import import_module
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:
 
 
 def build_model(
-    spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int
+    spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int, keep_eval: bool = False
 ) -> nn.Module:
     """Build a model for one worker, on the CPU. Its weights depend only on the arguments."""
     build, size = _module_for(spec, signature).build, 0
@@ -101,20 +101,38 @@ def build_model(
             f"That is {size:,} parameters; the limit is 2^31 for one worker. "
             "parallel.shard divides them among several.",
         )
-    return construct_model(spec, signature, blueprint, seed)
+    return construct_model(spec, signature, blueprint, seed, keep_eval)
 
 
 def construct_model(
-    spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int
+    spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int, keep_eval: bool = False
 ) -> nn.Module:
-    """Build a model of any size, on the default device, and freeze what `model.freeze` names."""
+    """Build a model of any size, on the default device, and freeze what `model.freeze` names.
+
+    With `keep_eval`, a frozen part that was built in evaluation mode, such as a teacher, stays so.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model: nn.Module = _module_for(spec, signature).build(spec, signature, blueprint)
     if isinstance(signature.inputs, ImageInputs):
         take_images(model, signature.inputs)
     _freeze(model, spec.freeze)
+    if keep_eval:
+        _keep_frozen_parts_in_eval(model)
     return model.train()
+
+
+def _keep_frozen_parts_in_eval(module: nn.Module) -> None:
+    """Stop `train()` from turning on a teacher's dropout, and from moving its batch statistics."""
+    if module.training:
+        for child in module.children():
+            _keep_frozen_parts_in_eval(child)
+    elif {parameter.requires_grad for parameter in module.parameters()} == {False}:
+        vars(module)["train"] = MethodType(_stay_in_eval, module)
+
+
+def _stay_in_eval(module: nn.Module, mode: bool = True) -> nn.Module:
+    return type(module).train(module, False)
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> None:

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from trainer.errors import refuse
 from trainer.models import has_one_input
 from trainer.plugins import Plugin
 from trainer.schema.model.custom import CustomModelSpec
@@ -29,4 +31,8 @@ def build(spec: CustomModelSpec, signature: Signature, blueprint: dict[str, Any]
     if isinstance(inputs, TokenInputs):
         sizes["vocab_size"] = inputs.vocabulary
     model: nn.Module = Plugin("model", spec, sizes).create_a(nn.Module)
+    tensors = *model.named_parameters(), *model.named_buffers()
+    if lazy := [name for name, tensor in tensors if is_lazy(tensor)]:
+        reason = f"Its {lazy[0]} is lazy, and has no size yet. Give the layer its input size,"
+        raise refuse("model", f"{reason} or call the model once in its constructor.")
     return model

@@ -55,6 +55,11 @@ class BaseTaskSpec(Spec):
     def label_request(self) -> LabelRequest:
         return self.label
 
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the loss is the user's code."""
+        return self.type in ("from_model", "custom")
+
 
 class SupervisedSpec(BaseTaskSpec):
     """What every task has that compares a model's outputs with a label."""
@@ -82,16 +87,22 @@ class SupervisedSpec(BaseTaskSpec):
 
     @property
     def label_request(self) -> LabelRequest:
-        return self.label._replace(scaled=not isinstance(self.loss, LossSpec))
+        return self.label._replace(scaled=not self.has_own_loss)
 
     @property
-    def outputs(self) -> Literal["plain", "log_rates", "probabilities"]:
+    def has_own_loss(self) -> bool:
+        return isinstance(self.loss, LossSpec)
+
+    @property
+    def outputs(self) -> Literal["plain", "log_rates", "log_odds", "probabilities"]:
         """What the loss makes a model's outputs stand for. Some of torch's change that."""
         if not isinstance(loss := self.loss, LossSpec):
             return "plain"
         name = loss.target.rpartition(".")[2]
         if name in ("PoissonNLLLoss", "poisson_nll_loss") and loss.args.get("log_input", True):
             return "log_rates"
+        if name in ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"):
+            return "log_odds"
         return "probabilities" if name in ("BCELoss", "binary_cross_entropy") else "plain"
 
 

@@ -111,6 +111,8 @@ class Task:
     """What `losses` gives in training besides the loss."""
     metric_names: Sequence[str] = ()
     """The metrics of one number each that an evaluation gives, besides the loss."""
+    unreached_parameters: Sequence[str] = ()
+    """Those that are not frozen, and on which the loss did not depend when it was tried."""
     averages = False
     """Whether its loss is one mean over a pass, which must then hold no padding."""
 

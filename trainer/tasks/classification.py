@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.runtime.calling import Outputs
 from trainer.schema.task import SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses, Task
@@ -17,9 +18,14 @@ from trainer.tasks.supervised.classes import as_tensor, example_weights, positiv
 from trainer.tasks.supervised.cross_entropy import cross_entropy
 from trainer.tasks.supervised.user_functions import UserMetric
 
+_LEAST_PROBABILITY = 1e-12  # a sigmoid rounds to 0 or 1, whose log odds are not finite
+
 
 class Classification(SupervisedTask):
-    """Outputs are logits, and targets are class numbers. A negative place of one is left out."""
+    """Chooses a class from a logit for each. Targets are class numbers; a negative one is left out.
+
+    Under torch's binary losses, two classes may have one output, which stands for the second.
+    """
 
     name = "classification"
     own_losses = ("cross_entropy", "focal")
@@ -31,6 +37,8 @@ class Classification(SupervisedTask):
         self.trivial_predictor = "the commonest class" if counts.by_class else "the first class"
         if spec.class_weights:
             self.class_weights = example_weights(spec.class_weights, classes, counts)
+        self._binary = len(classes) == 2 and spec.outputs in ("log_odds", "probabilities")
+        self._gives_probability = self._binary and spec.outputs == "probabilities"
         self._positive = None
         if len(classes) == 2:
             self._positive = positive_class(spec.positive_class, classes, counts)
@@ -49,12 +57,25 @@ class Classification(SupervisedTask):
     def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
         """Put the classes last. A model may also give them before the places, as torch does."""
         shape = self.target.shape if targets is None else targets.shape[1:]
+        is_single = outputs.ndim > 0 and outputs.shape[1:] in (shape, (1, *shape), (*shape, 1))
+        if self._binary and is_single:
+            odds = outputs.reshape(len(outputs), *shape)
+            odds = odds.double().logit(_LEAST_PROBABILITY) if self._gives_probability else odds
+            return torch.stack([torch.zeros_like(odds), odds], dim=-1)
+        if self._gives_probability:
+            raise self.wrong_shape(
+                outputs, f"probabilities {[*shape]}" if shape else "1 probability"
+            )
         if outputs.shape[1:] == (self.target.width, *shape):
             return outputs.movedim(1, -1) if shape else outputs
         if outputs.shape[1:] == (*shape, self.target.width):
             return outputs
         wanted = f"{self.target.width:,} outputs"
-        raise self.wrong_shape(outputs, f"{wanted} at each of {[*shape]}" if shape else wanted)
+        wanted += f" at each of {[*shape]}" if shape else ""
+        hint = "For one logit, set task.loss._target_=torch.nn.BCEWithLogitsLoss."
+        raise self.wrong_shape(
+            outputs, wanted, hint if is_single and self.target.width == 2 else ""
+        )
 
     def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
         weights = self._weights_like(outputs)
@@ -73,6 +94,17 @@ class Classification(SupervisedTask):
         # Weighted after the mean, as the bits of stored runs depend on it.
         each = cross_entropy(logits, true.flatten(), self.spec)
         return each.view(true.shape).mean(dim=1) * weights.index_select(0, targets)
+
+    def _call_user_loss(self, outputs: Outputs, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._binary:
+            return super()._call_user_loss(outputs, targets)
+        main = self._main(outputs)
+        first, second = self.shaped(main, targets).unbind(dim=-1)
+        single = main.reshape(targets.shape) if self._gives_probability else second - first
+        each = self._user_loss.unreduced(single, targets.clamp(min=0).to(single.dtype))
+        labelled = targets.reshape(len(targets), -1) >= 0
+        each = torch.where(labelled, each.reshape(labelled.shape), 0)
+        return each.sum(dim=1), labelled.sum(dim=1).to(each.dtype)
 
     def torch_layout(self, outputs: Tensor) -> Tensor:
         return outputs.movedim(-1, 1)
@@ -102,6 +134,8 @@ class Classification(SupervisedTask):
         logits = self.counts.log_shares(self.target.width)
         if for_loss and self.class_weights:  # the least loss leans to the heavy classes
             logits = logits + logits.new_tensor(self.class_weights).log()
+        if self._gives_probability:
+            return logits[1].exp().expand(self.target.shape)
         return logits.view(-1, *[1] * len(self.target.shape)).expand(-1, *self.target.shape)
 
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
@@ -123,14 +157,14 @@ class Classification(SupervisedTask):
         return None if self.class_weights is None else as_tensor(self.class_weights, outputs)
 
     def _choices(self, columns: Tensor, weights: Tensor | None) -> ClassChoices:
-        """Each place of a target is a prediction, with its example's weight."""
+        """Gather the predictions: one for each place of a target, with its example's weight."""
         places = math.prod(self.target.shape)
         weights = None if weights is None else weights.repeat_interleave(places)
         columns = columns.reshape(len(columns) * places, -1)
         return ClassChoices(columns, weights, self.target.width, self._positive)
 
     def _user_metric(self, metric: UserMetric, choices: ClassChoices) -> Any:
-        """Classes go by their numbers. Of two, the positive one is 1, as scikit-learn expects."""
+        """Call it on class numbers. Of two, the positive one is 1, as scikit-learn expects."""
         true, predicted, positive = choices.true, choices.predicted, self._positive
         if positive is not None:
             true, predicted = (true == positive).long(), (predicted == positive).long()

@@ -9,6 +9,9 @@ from trainer.tasks.base import Task
 
 def build(spec: CustomTaskSpec, data: DataInfo) -> Task:
     task: Task = Plugin("task", spec).create_a(Task)
+    if type(task).metrics is not Task.metrics and type(task).score is Task.score:
+        reason = "It has a method metrics, which gets the rows of score(outputs, batch). Add that."
+        raise refuse("task", reason)
     task.data = data
     try:
         task.setup()

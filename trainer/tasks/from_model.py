@@ -13,7 +13,7 @@ from trainer.tasks.wiring import takes_label
 
 
 class FromModel(Task):
-    """The outputs are the loss, or a mapping with `loss` whose entries of one number are logged.
+    """Takes the loss from the outputs, and logs a mapping's other entries of one number.
 
     An entry with a number for each example is a sum over that example's `count`, which is 1 unless
     there is such an entry. A single number is a mean over all that the batch counts.
@@ -24,6 +24,9 @@ class FromModel(Task):
 
     def losses(self, outputs: Outputs, batch: Batch) -> Losses:
         entries = outputs if isinstance(outputs, Mapping) else {LOSS: outputs}
+        if isinstance(loss := entries.get(LOSS), Tensor):  # others may have been through `item()`
+            numbers = {n: v for n, v in entries.items() if isinstance(v, int | float)}
+            entries = {**entries, **{n: loss.new_full((), v) for n, v in numbers.items()}}
         entries = {
             name: value
             for name, value in entries.items()

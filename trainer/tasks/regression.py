@@ -24,7 +24,7 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 
 
 class Regression(SupervisedTask):
-    """Under a built-in loss, outputs and targets are standardized. Metrics never are."""
+    """Predicts numbers. A built-in loss sees them standardized, and metrics in their own units."""
 
     name = "regression"
     own_losses = tuple(_LOSSES)
@@ -51,7 +51,9 @@ class Regression(SupervisedTask):
         """Give the outputs the target's shape, if they have it or are as many numbers in a row."""
         shape = self.target.shape
         if outputs.shape[1:] not in (shape, (math.prod(shape),)) or not outputs.ndim:
-            raise self.wrong_shape(outputs, f"outputs of shape {[*shape]}" if shape else "1 output")
+            wanted = f"outputs of shape {[*shape]}" if shape else "1 output"
+            hint = "The label was read as numbers. If it is classes, set task.type=classification."
+            raise self.wrong_shape(outputs, wanted, hint if outputs.ndim == len(shape) + 2 else "")
         return outputs.reshape(len(outputs), *shape)
 
     def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:

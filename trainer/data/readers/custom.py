@@ -153,7 +153,8 @@ class StreamingReader(DataReader[ArraysSpec, DatasetExamples, AnyFeatures]):
             fields = listing([*dataset.first, *dataset.unused])
             raise refuse("data.label", f"Name the field to predict. The examples have: {fields}")
         if needs_label and not dataset.label:
-            raise refuse(KEY, "Example 0 is not a pair of an input and a label, nor a mapping.")
+            reason = "Example 0 is not a pair of an input and a label, nor a mapping."
+            raise refuse(KEY, f"{reason} To train with no label, set task=from_model.")
         self.refuse_label_in_other_role(lambda name: name == dataset.label)
         check_examples(len(dataset), path)
         if dataset.unused:

@@ -16,6 +16,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.data.sources import Arrays
 from trainer.errors import Problems, did_you_mean, refuse
@@ -117,7 +118,19 @@ class UserDataset:
 
     def new_instance(self) -> Any:
         seed_generators(*[self.spec.split_seed] * 3)
-        return self._plugin.create_a(Sized)
+        made = self._plugin.create()
+        if isinstance(made, IterableDataset | DataLoader):
+            reason = (
+                "It gives examples in an order of its own, which a resume could not repeat. Give a "
+                "dataset with __len__ and __getitem__: batches and their order are made for you."
+            )
+            raise refuse(KEY, reason)
+        if not isinstance(made, Sized):
+            reason = (
+                f"It gives a {type(made).__name__}, not a dataset with __len__ and __getitem__."
+            )
+            raise refuse(KEY, reason)
+        return made
 
     def read(
         self,

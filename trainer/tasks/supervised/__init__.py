@@ -24,6 +24,10 @@ from trainer.tasks.supervised.user_functions import UserLoss, UserMetric
 _TOP_K = re.compile(r"top_\d+")
 _LISTS = ("_per_class", "confusion_matrix")
 _TRIVIAL_VALUES_AT_ONCE = 2**22
+_LOSSES_OF_NUMBERS = {
+    *("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "PoissonNLLLoss"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"),
+}
 
 
 class SupervisedTask(Task, ABC):
@@ -189,7 +193,7 @@ class SupervisedTask(Task, ABC):
         return UserLoss(self.loss)
 
     def _call_user_loss(self, outputs: Outputs, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """A loss like torch's gets the prediction alone. Any other gets all of the outputs."""
+        """Call the user's loss: one like torch's on the prediction, any other on all outputs."""
         if self._user_loss.like_torch:
             outputs = self.torch_layout(self.shaped(self._main(outputs), targets))
         elif isinstance(outputs, Tensor) and outputs.numel() == targets.numel():
@@ -214,9 +218,9 @@ class SupervisedTask(Task, ABC):
             )
         return outputs
 
-    def wrong_shape(self, outputs: Tensor, wanted: str) -> OutputShapeError:
-        found = list(outputs.shape[1:])
-        return OutputShapeError(f"The task needs {wanted} for an example; it gives {found}.")
+    def wrong_shape(self, outputs: Tensor, wanted: str, hint: str = "") -> OutputShapeError:
+        reason = f"The task needs {wanted} for an example; it gives {list(outputs.shape[1:])}."
+        return OutputShapeError(f"{reason} {hint}".rstrip())
 
     def _check_loss(self, problems: Problems) -> None:
         spec, loss = self.spec, self.loss
@@ -227,6 +231,11 @@ class SupervisedTask(Task, ABC):
                 f"{loss} does not suit {self.name}. Use {' or '.join(self.own_losses)}, "
                 f"or set task.type={other}.",
             )
+        path = loss.target if isinstance(loss, LossSpec) else ""
+        name = path.rpartition(".")[2] if path.startswith("torch.") else ""
+        if self.name == "classification" and name in _LOSSES_OF_NUMBERS:
+            reason = f"{name} is for numbers, and the label was read as classes."
+            problems.add("task.loss", f"{reason} Set task.type=regression.")
         if spec.label_smoothing and loss != "cross_entropy":
             problems.add("task.label_smoothing", "It is for task.loss=cross_entropy.")
         if spec.focal_gamma != SupervisedSpec().focal_gamma and loss != "focal":

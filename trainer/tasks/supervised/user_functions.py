@@ -38,6 +38,10 @@ class UserLoss:
         arguments = {name: value for name, value in spec.args.items() if name != "reduction"}
         spec = spec.model_copy(update={"args": arguments})
         plugin = Plugin.for_function(_KEY, spec, {"reduction": "none"}, positional=2)
+        if spec.target.startswith("torch."):  # they want tensors, which YAML cannot spell
+            for name in ("weight", "pos_weight"):
+                if _is_numbers(value := plugin.kwargs.get(name)):
+                    plugin.kwargs[name] = torch.tensor(value, dtype=torch.float32)
         self._function = function = plugin.as_function()
         self.like_torch = "reduction" in plugin.parameters
         """Whether it takes one tensor of predictions, and gives a loss for each of their places."""
@@ -47,15 +51,24 @@ class UserLoss:
 
     def __call__(self, outputs: Outputs, targets: Tensor) -> tuple[Tensor, Tensor]:
         function, size = self._function, len(targets)
-        if isinstance(function, nn.Module):
-            function.to(targets.device)
-        losses = function(outputs, targets)
+        losses = self.unreduced(outputs, targets)
         if (counts := _class_counts(function, targets)) is not None:
             return losses.reshape(size, -1).sum(dim=1), counts.reshape(size, -1).sum(dim=1)
         if self.like_torch and isinstance(losses, Tensor) and losses.shape == targets.shape:
             losses = losses.reshape(size, -1).mean(dim=1)
         losses = one_each(losses, size, "The loss")
         return losses, torch.ones_like(losses)
+
+    def unreduced(self, outputs: Outputs, targets: Tensor) -> Any:
+        """Call the loss, and return its values as they are."""
+        if isinstance(self._function, nn.Module):
+            self._function.to(targets.device)
+        return self._function(outputs, targets)
+
+
+def _is_numbers(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, int | float) for item in items)
 
 
 def _class_counts(function: Any, targets: Tensor) -> Tensor | None:

@@ -63,6 +63,15 @@ def test_a_loss_of_numbers_takes_a_target_of_any_shape(shape):
     assert found["r2"] == pytest.approx(reference.r2_score(flat, outputs), abs=1e-6)
 
 
+@pytest.mark.parametrize("loss", ["torch.nn.NLLLoss", "torch.nn.functional.nll_loss"])
+def test_the_negative_log_likelihood_takes_logits_or_log_probabilities(loss):
+    logits, true = randn(20, 3), torch.arange(20) % 3
+    task = task_of("classification", list("abc"), loss=named(loss))
+    expected = functional.cross_entropy(logits, true).item()
+    for outputs in (logits, logits.log_softmax(dim=1)):
+        assert measure(task, outputs, true)["loss"] == pytest.approx(expected)
+
+
 def test_under_bceloss_the_outputs_are_probabilities():
     logits, true = randn(20, 3), (randn(20, 3).flip(0) > 0).long()
     plain = task_of("multilabel", list("abc"))

@@ -61,9 +61,16 @@ class UserLoss:
 
     def unreduced(self, outputs: Outputs, targets: Tensor) -> Any:
         """Call the loss, and return its values as they are."""
-        if isinstance(self._function, nn.Module):
-            self._function.to(targets.device)
-        return self._function(outputs, targets)
+        function = self._function
+        if isinstance(function, nn.Module):
+            function.to(targets.device)
+        if (
+            isinstance(function, nn.NLLLoss)
+            or getattr(function, "func", None) is functional.nll_loss
+        ):
+            # On logits it would have no minimum. Log-probabilities stay as they are.
+            outputs = outputs.log_softmax(dim=1)
+        return function(outputs, targets)
 
 
 def _is_numbers(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -40,6 +41,18 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_users_code(tmp_path_factory):
+    """Drop what a file's tests imported from their folders, as the next may use the same names."""
+    yield
+    folders = str(tmp_path_factory.getbasetemp())
+    sys.path[:] = [entry for entry in sys.path if not entry.startswith(folders)]
+    for name, module in list(sys.modules.items()):
+        # Not by `getattr`, as some modules import more when they are asked for an attribute.
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folders):
+            del sys.modules[name]
 
 
 @pytest.fixture

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.format.tensors import untie
-from trainer.distributed.collectives import as_bytes, broadcast_json, receive_json, send_json
+from trainer.distributed.collectives import (
+    as_bytes,
+    broadcast_json,
+    describe_tensor,
+    empty_as_described,
+    receive_json,
+    send_json,
+)
 from trainer.distributed.group import Group
 from trainer.engine.shard_checksum import word_sum
 from trainer.state import Snapshot
@@ -40,8 +47,7 @@ def outline(snapshot: Snapshot) -> Outline:
     """Describe the tensors of a snapshot, so that a buffer can be made for them."""
     tied = untie(snapshot.tensors)[1]
     return {
-        name: tied.get(name) or (str(tensor.dtype).removeprefix("torch."), tensor.shape)
-        for name, tensor in snapshot.tensors.items()
+        name: tied.get(name) or describe_tensor(tensor) for name, tensor in snapshot.tensors.items()
     }
 
 
@@ -50,7 +56,7 @@ class SnapshotBuffer:
 
     def __init__(self, contents: Outline) -> None:
         like = {
-            name: torch.empty(form[1], dtype=getattr(torch, form[0]), device="meta")
+            name: empty_as_described(form, torch.device("meta"))
             for name, form in contents.items()
             if not isinstance(form, str)
         }

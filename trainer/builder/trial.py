@@ -43,12 +43,13 @@ class Cost:
 
 def try_model(model: nn.Module, task: Task, dataset: Dataset, users_model: bool) -> Cost:
     """Refuse a model, loss or metric that fails on the data, and tell `task` what it will log."""
-    batches, cost = [_examples(dataset.train, size) for size in _SIZES], Cost()
-    with _blaming(task.loss_key, batches[0]), torch.no_grad():
+    first, cost = _examples(dataset.train, _SIZES[0]), Cost()
+    with _blaming(task.loss_key, first), torch.no_grad():
         with _counting(model, cost, _SIZES[0]):
-            outputs = _outputs(model, task, batches[0], training=False)
-        score_batch(task, outputs, batches[0])
+            outputs = _outputs(model, task, first, training=False)
+        score_batch(task, outputs, first)
     if users_model or task.has_user_code:
+        batches = first, _examples(dataset.train, _SIZES[1])
         with _blaming(task.loss_key), torch.enable_grad():
             losses = [_try_training(model, task, batch) for batch in batches]
         task.unreached_parameters = _unreached(model, losses)

@@ -84,7 +84,6 @@ def sum_losses(task: Task, outputs: Outputs, batch: MicroBatch) -> LossSums:
         real = batch.keys != PADDING
         losses, counts = torch.where(real, losses, 0), counts * real
         terms = [torch.where(real, term, 0) for term in terms]
-    counts = counts.detach() if counts.requires_grad else counts
     return LossSums(_total(losses), _total(counts), [_total(term) for term in terms])
 
 

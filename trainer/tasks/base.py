@@ -22,6 +22,7 @@ _LOWER_IS_BETTER = ("loss", "error", "deviance")
 
 
 def batch_size(batch: Batch) -> int:
+    """The number of examples in a batch, padding included."""
     return len(next(iter(batch.values())))
 
 
@@ -112,7 +113,7 @@ class Task:
     metric_names: Sequence[str] = ()
     """The metrics of one number each that an evaluation gives, besides the loss."""
     unreached_parameters: Sequence[str] = ()
-    """Those that are not frozen, and on which the loss did not depend when it was tried."""
+    """The names of the model's trained parameters that got no gradient in the trial pass."""
     averages = False
     """Whether its loss is one mean over a pass, which must then hold no padding."""
 
@@ -123,6 +124,7 @@ class Task:
     loss_key = "task"
     """The config key that is at fault if the loss is."""
     model_sees_label = False
+    """Whether `forward` may take the label, as a model that computes its own loss does."""
     answers_ignore_padding = False
     """Whether padded inputs may be cut short without changing the shape of an answer."""
     score_dtype = torch.float32

@@ -7,6 +7,10 @@ from typing import Any, Literal
 
 INPUTS, TARGET, WEIGHT = "inputs", "target", "weight"
 """The fields of every built-in kind of data. A user's dataset of mappings names its own."""
+POSITIONS = "positions"
+"""The field of packed tokens: each one's place in its own conversation, which starts at 0."""
+FOLD = "fold"
+"""The field that says which fold an example is in, where one run trains every fold."""
 MEMBERS = "members"
 """The output of an ensemble in training, `[examples, members, outputs]`: each has its own loss."""
 
@@ -112,6 +116,8 @@ class TokenInputs:
     padding: int | None
     """The token that fills a text up on the right; None if every example is full."""
     dtype: str = "int32"
+    packed: bool = False
+    """Whether a row holds several conversations, which the field `POSITIONS` tells apart."""
 
     @property
     def shape(self) -> tuple[int, ...]:

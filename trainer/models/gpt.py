@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from trainer.errors import refuse
 from trainer.layout.parallel_plan import ParallelPlan
+from trainer.models.packing import Packing
+from trainer.models.token_head import TokenHead, score_logits
 from trainer.schema.model.gpt import GptSpec
 from trainer.signature import Advice, Signature, TokenInputs
 
@@ -24,13 +26,17 @@ class Attention(nn.Module):
         self.query_key_value = nn.Linear(spec.width, 3 * spec.width, bias=False)
         self.output = nn.Linear(spec.width, spec.width, bias=False)
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, states: Tensor, packing: Packing | None = None) -> Tensor:
         # Under tensor parallelism, only some of the heads are here.
         parts = self.query_key_value(states).unflatten(2, (3, -1, self.head_width)).unbind(dim=2)
         query, key, value = (part.transpose(1, 2) for part in parts)
-        mixed = functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=self.dropout if self.training else 0.0, is_causal=True
-        )
+        dropout = self.dropout if self.training else 0.0
+        if packing:
+            mixed = packing.attend(query, key, value, dropout)
+        else:
+            mixed = functional.scaled_dot_product_attention(
+                query, key, value, dropout_p=dropout, is_causal=True
+            )
         output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
         return output
 
@@ -49,23 +55,33 @@ class TransformerBlock(nn.Module):
         self.fc2 = nn.Linear(4 * spec.width, spec.width, bias=False)
         self.dropout = nn.Dropout(spec.dropout)
 
-    def forward(self, states: Tensor) -> Tensor:
-        states = states.add(self.dropout(self.attention(self.norm1(states))))
+    def forward(self, states: Tensor, packing: Packing | None = None) -> Tensor:
+        states = states.add(self.dropout(self.attention(self.norm1(states), packing)))
         change = self.dropout(self.fc2(functional.gelu(self.fc1(self.norm2(states)))))
         return states.add(change)
+
+
+class _Blocks(nn.Sequential):
+    def forward(self, input: Tensor, packing: Packing | None = None) -> Tensor:
+        for block in self:
+            input = block(input, packing)
+        return input
 
 
 class Gpt(nn.Module):
     """Maps tokens to the logits of the next token. The head shares the embedding's weights."""
 
-    def __init__(self, spec: GptSpec, inputs: TokenInputs) -> None:
+    scores_targets = True
+
+    def __init__(self, spec: GptSpec, inputs: TokenInputs, chunked_head: bool = True) -> None:
         super().__init__()
         self.tokens = nn.Embedding(inputs.vocabulary, spec.width)
         self.places = nn.Embedding(inputs.length, spec.width)
         self.dropout = nn.Dropout(spec.dropout)
-        self.blocks = nn.Sequential(*(TransformerBlock(spec) for _ in range(spec.layers)))
+        self.blocks = _Blocks(*(TransformerBlock(spec) for _ in range(spec.layers)))
         self.norm = nn.LayerNorm(spec.width, bias=False)
-        self.head = nn.Linear(spec.width, inputs.vocabulary, bias=False)
+        head = TokenHead if chunked_head else nn.Linear
+        self.head = head(spec.width, inputs.vocabulary, bias=False)
         self.head.weight = self.tokens.weight
         for name, weight in self.named_parameters():
             # What the blocks add starts smaller, so that its sum does not grow with depth.
@@ -73,10 +89,24 @@ class Gpt(nn.Module):
             if weight.ndim > 1:
                 nn.init.normal_(weight, std=_INITIAL_DEVIATION / math.sqrt(addends))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        states = self.dropout(self.tokens(tokens) + self.places.weight[: tokens.shape[1]])
-        logits: Tensor = self.head(self.norm(self.blocks(states)))
-        return logits
+    def forward(
+        self, tokens: Tensor, positions: Tensor | None = None, targets: Tensor | None = None
+    ) -> Any:
+        """Return the logits or, given `targets`, their `TokenScores`."""
+        states = self.tokens(tokens)
+        if positions is None:
+            states, packing = states + self.places.weight[: tokens.shape[1]], None
+        else:
+            states, packing = states + self.places(positions), Packing(positions)
+        states = self.norm(self.blocks(self.dropout(states), packing))
+        if isinstance(self.head, TokenHead):
+            return self.head(states, targets)
+        return self.head(states) if targets is None else score_logits(self.head(states), targets)
+
+
+def design(spec: GptSpec, signature: Signature) -> dict[str, Any]:
+    """Chunks round otherwise than whole logits, so a stored run without this entry has none."""
+    return {"chunked_head": True}
 
 
 def build(spec: GptSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
@@ -86,7 +116,7 @@ def build(spec: GptSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.
             "gpt is a language model: it needs data=text with no data.label. "
             "To classify texts, use text_classifier or huggingface.",
         )
-    return Gpt(spec, signature.inputs)
+    return Gpt(spec, signature.inputs, blueprint.get("chunked_head", False))
 
 
 def parallel_plan(spec: GptSpec) -> ParallelPlan:

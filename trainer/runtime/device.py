@@ -126,6 +126,11 @@ def _processor() -> str:
     return f"{maker} {torch.backends.cpu.get_cpu_capability()}, features {features}".strip()
 
 
+def is_traced(tensor: Tensor) -> bool:
+    """Tell whether a tensor has no values, or a trace would take them as constant."""
+    return type(tensor) is not Tensor or tensor.is_meta or is_in_torch_dispatch_mode()
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Tell whether a step may use the tensor's values as plain numbers, which saves operators.
 

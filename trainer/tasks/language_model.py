@@ -7,18 +7,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.errors import refuse
+from trainer.runtime.calling import Outputs
 from trainer.schema.task import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Batch, Losses, Task
 from trainer.tasks.scoring import as_json
 from trainer.tasks.supervised import SupervisedTask
 from trainer.tasks.supervised.cross_entropy import cross_entropy, focal
+from trainer.tasks.token_task import HITS, LOG_PROBS, SUMMED_LOG_PROBS, TokenTask
 
 _TEXTS_AT_ONCE = 1024
 
 
-class LanguageModel(SupervisedTask):
-    """Predicts the next token from logits at each place. A negative target is padding."""
+class LanguageModel(SupervisedTask, TokenTask):
+    """Predicts the next token at each place. A negative target has no loss."""
 
     name = "a language model"
     own_losses = ("cross_entropy", "focal")
@@ -38,6 +40,25 @@ class LanguageModel(SupervisedTask):
 
     def default_metrics(self) -> list[str]:
         return ["perplexity"]
+
+    def losses(self, outputs: Outputs, batch: Batch) -> Losses:
+        if not self.are_scores(outputs):
+            return super().losses(outputs, batch)
+        targets, each = batch[self.target.field], -outputs[LOG_PROBS]
+        if smoothing := self.spec.label_smoothing:
+            spread = -outputs[SUMMED_LOG_PROBS] * (smoothing / self.target.width)
+            each = (1 - smoothing) * each + spread
+        elif self.loss == "focal":
+            each = focal(each, self.spec.focal_gamma)
+        return each.sum(dim=1), (targets >= 0).sum(dim=1).float()
+
+    def score(self, outputs: Outputs, batch: Batch) -> Tensor:
+        if not self.are_scores(outputs):
+            return super().score(outputs, batch)
+        sums = -outputs[LOG_PROBS], outputs[HITS], batch[self.target.field] >= 0
+        columns = [each.sum(dim=1).double() for each in sums]
+        weights = batch.get(self.data.weight or "", torch.ones_like(columns[0]))
+        return torch.stack([weights.double(), *columns], dim=1)
 
     def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
         fits = outputs.ndim == 3 and (targets is None or outputs.shape[1] == targets.shape[1])

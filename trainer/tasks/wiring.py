@@ -7,8 +7,9 @@ from inspect import Parameter, signature
 from torch import nn
 
 from trainer.errors import did_you_mean, refuse
-from trainer.signature import DataInfo
+from trainer.signature import INPUTS, POSITIONS, DataInfo
 from trainer.tasks.base import Task, Wiring
+from trainer.tasks.token_task import TokenTask
 from trainer.wording import headline, listing
 
 _LABEL_NAMES = ("target", "targets", "label", "labels", "y")
@@ -17,19 +18,31 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 def connect(task: Task, model: nn.Module) -> None:
     """Tell `task` which fields `forward` takes, or refuse a mismatch."""
-    if type(task).feed is not Task.feed:
+    if isinstance(task, TokenTask):
+        task.model_scores_targets = getattr(model, "scores_targets", False) is True
+    elif type(task).feed is not Task.feed:
         return
     data, parameters = task.data, signature(model.forward).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in _VARIADIC}
     label = data.target.field if data.target and task.model_sees_label else None
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
-    first, lone = next(iter(named), None), next(iter(data.inputs)) if len(data.inputs) == 1 else ""
+    packed = data.inputs.keys() == {INPUTS, POSITIONS} and data.target and data.target.vocabulary
+    inputs = [INPUTS] if packed else list(data.inputs)
+    first, lone = next(iter(named), None), inputs[0] if len(inputs) == 1 else ""
     if lone and lone not in list(named)[1:] and not (label and first == label):
         fields = {first or lone: lone}
         positional = int(not first or named[first].kind is not Parameter.KEYWORD_ONLY)
     else:
         fields, positional = {n: n for n in data.inputs if n in named or takes_any}, 0
+    if packed and POSITIONS not in named:
+        raise refuse(
+            "data.pack",
+            f"The model's forward takes no {POSITIONS}, so the conversations of a row would see "
+            "each other. Set data.pack=false.",
+        )
+    if packed:
+        fields[POSITIONS] = POSITIONS
 
     unfilled = {name: parameter for name, parameter in named.items() if name not in fields}
     needs_label = False

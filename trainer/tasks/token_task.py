@@ -1,0 +1,36 @@
+"""What the tasks share that train a language model."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from trainer.runtime.calling import Inputs, Outputs
+from trainer.signature import INPUTS, POSITIONS, TARGET
+from trainer.tasks.base import Batch, Task
+
+LOG_PROBS, SUMMED_LOG_PROBS, HITS = "log_probs", "summed_log_probs", "hits"
+"""What a model that `scores_targets` returns for them. See `models/token_head.py`."""
+
+
+class TokenTask(Task):
+    """Gives the targets to a model that scores them itself, so that no logits need to exist."""
+
+    model_scores_targets = False
+    """Whether the model has a true `scores_targets`, as the built-in language models do."""
+
+    def feed(self, batch: Batch) -> Inputs:
+        if not (self.model_scores_targets and TARGET in batch):
+            return super().feed(batch)
+        fields = {"tokens": INPUTS, "positions": POSITIONS, "targets": TARGET}
+        return {argument: batch[name] for argument, name in fields.items() if name in batch}
+
+    def are_scores(self, outputs: Outputs) -> bool:
+        """Whether the model has scored the targets, and has not returned logits."""
+        return self.model_scores_targets and isinstance(outputs, Mapping)
+
+
+def log_probs_of(logits: Tensor, targets: Tensor) -> Tensor:
+    """The log-probability of each target under a model's logits, and 0 where there is none."""
+    picked = logits.log_softmax(dim=-1).gather(-1, targets.clamp(min=0).long()[..., None])
+    return torch.where(targets >= 0, picked[..., 0], 0)

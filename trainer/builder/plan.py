@@ -105,7 +105,8 @@ class Plan:
 
     @property
     def timeline(self) -> Timeline:
-        return timeline_for(self.spec, len(self.dataset.train))
+        train = self.dataset.train
+        return replace(timeline_for(self.spec, len(train)), order=train.order)
 
     def division(self, ranks: int) -> Division:
         return _division(self.spec, len(self.dataset.train), ranks)

@@ -10,6 +10,7 @@ from trainer.config.paths import exists, is_url, neighbour_hint
 from trainer.errors import Problem
 from trainer.schema.base import Key, Role
 from trainer.schema.checks import TRAINING_MODES
+from trainer.schema.data.mix import MixableSpec, training_paths
 from trainer.schema.parallel import DEGREES, ParallelSpec
 from trainer.schema.run import RunSpec
 from trainer.schema.shape import dotted, leaves, shape_at, within
@@ -29,8 +30,9 @@ def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem
         shape = shape_at(key)
         is_path = shape.path and isinstance(value, str) and value not in shape.choices
         is_input = is_path and dotted(key) not in _DESTINATIONS and not is_url(value)
-        # The table reader takes a pattern of parts too, and says what it does not find.
-        is_pattern = is_input and spec.data.type == "table" and re.search(r"[*?[]", value)
+        # These readers take a pattern of parts too, and say what they do not find.
+        has_parts = spec.data.type == "table" or isinstance(spec.data, MixableSpec)
+        is_pattern = is_input and has_parts and re.search(r"[*?[]", value)
         if is_input and not is_pattern and origins.get(key) != SAVED and not exists(value):
             yield Problem(dotted(key), f"There is no such file.{neighbour_hint(value)}")
 
@@ -46,7 +48,7 @@ def missing_data(spec: RunSpec, doubtful: Collection[Key], label: bool) -> Itera
         return  # The config of a lost run directory may come back from its mirror.
     if spec.data.type == "custom":
         return
-    if spec.data.path is None:
+    if not training_paths(spec.data):
         reason = "There is nothing to train on. Give data.path=FILE, or +experiment=NAME."
         if spec.run_dir is not None:
             reason += "\nrun_dir holds no run to resume." + _run_hint(spec.run_dir)

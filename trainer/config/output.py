@@ -17,11 +17,11 @@ from trainer.console.screen import Screen
 from trainer.errors import InputError, Problems, refuse
 from trainer.export.destination import KEY, descriptor_of, writing
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
+from trainer.schema.data.mix import names_examples
 from trainer.schema.run import RunSpec
 from trainer.schema.shape import dotted, leaves, shape_at
 from trainer.wording import printable
 
-_DATA_KEYS = ("data.path", "data.valid", "data.test")
 _EXPORT_ON_EXIT = "callbacks.on_request_exit.export"
 _OUTPUT_KEYS = ("output", _EXPORT_ON_EXIT)
 _MODEL_KEYS = ("input", "model.init_from.path", "model.name", "data.tokenizer")
@@ -100,7 +100,7 @@ def _inputs(request: Request, output: Path) -> Iterator[tuple[str, Path]]:
         for key, text in _named_paths(spec):
             path = Path(anchored(text, home))
             yield f"the file that {key} names", path
-            if key in _DATA_KEYS or (key == "input" and spec.mode != "export"):
+            if names_examples(key) or (key == "input" and spec.mode != "export"):
                 files = _data_files(path, key)
             else:
                 files = _folder_files(path, output, home) if _may_be_folder(key) else []

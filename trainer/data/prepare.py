@@ -31,6 +31,7 @@ from trainer.data.warm_start import inherited
 from trainer.errors import InputError, Problems, refuse
 from trainer.schema.data import DataSpec, as_type
 from trainer.schema.data.base import USUAL_VALID, BaseDataSpec
+from trainer.schema.data.mix import training_paths
 from trainer.schema.task import LabelRequest
 from trainer.wording import listing, quoted
 
@@ -188,11 +189,11 @@ def _prepare(reader: AnyReader, request: LabelRequest, fitted: Preprocessing | N
 def _read(reader: AnyReader, problems: Problems) -> dict[str, Examples]:
     """Read the splits that are given as files. Faults of held-out files are left in `problems`."""
     spec = reader.spec
-    if spec.path is None:
+    if not training_paths(spec):
         raise refuse(TRAIN, "No data is given. Set data.path to a file or a folder.")
     found: dict[str, Examples] = {}
     with problems.collect():
-        found |= reader.read(Path(spec.path), TRAIN)
+        found |= reader.read_training()
         if TRAIN not in found:
             raise refuse(TRAIN, f"{spec.path} holds held-out examples only, and no training part.")
     for key, setting in {VALID: spec.folds or spec.valid, TEST: spec.test}.items():

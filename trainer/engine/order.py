@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data.sources.shuffle import hashed
 from trainer.engine.timeline import Timeline
 
 Integers = NDArray[np.int64]
@@ -39,24 +40,16 @@ class Division:
         return -(-self.share // self.micro)
 
 
-def _hash(seed: int, stream: int, values: Integers) -> NDArray[np.uint64]:
-    """Hash each value with SplitMix64. The streams of numpy's generators may change."""
-    state = np.array([seed], dtype=np.uint64)
-    for addend in (np.array([stream], dtype=np.uint64), values.astype(np.uint64)):
-        state = state + addend * np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state = state ^ (state >> np.uint64(31))
-    return state
-
-
 @lru_cache(maxsize=2)
 def _shuffle(seed: int, epoch: int, examples: int) -> Integers:
     # The hash is a bijection, so there are no ties and every sort gives the same order.
-    return np.argsort(_hash(seed, _ORDER_STREAM, np.arange(examples) + epoch * examples))
+    return np.argsort(hashed(seed, _ORDER_STREAM, np.arange(examples) + epoch * examples))
 
 
-def _examples_at(seed: int, examples: int, start: int, end: int) -> Integers:
+def _examples_at(seed: int, timeline: Timeline, start: int, end: int) -> Integers:
+    if timeline.order:
+        return timeline.order(seed, np.arange(start, end))
+    examples = timeline.examples
     epochs = range(start // examples, (end - 1) // examples + 1)
     return np.concatenate(
         [
@@ -71,7 +64,7 @@ def _examples_at(seed: int, examples: int, start: int, end: int) -> Integers:
 def batch_of(seed: int, timeline: Timeline, step: int) -> Integers:
     """The examples of one step, over all ranks."""
     start, end = timeline.position(step - 1), timeline.position(step)
-    return _examples_at(seed, timeline.examples, start, end)
+    return _examples_at(seed, timeline, start, end)
 
 
 def plan_passes(
@@ -91,7 +84,7 @@ def plan_passes(
     slots = rank * division.share + own_slots
     # Padding repeats the batch's own examples, so that batch statistics stay sensible.
     positions = starts + slots % sizes
-    rows = _examples_at(seed, timeline.examples, start, bounds[-1])[positions - start]
-    keys = (_hash(seed, _NOISE_STREAM, positions) >> np.uint64(32)).astype(np.int64)
+    rows = _examples_at(seed, timeline, start, bounds[-1])[positions - start]
+    keys = (hashed(seed, _NOISE_STREAM, positions) >> np.uint64(32)).astype(np.int64)
     keys[(slots >= sizes) | (own_slots >= division.share)] = PADDING
     return rows.reshape(-1, division.micro), keys.reshape(-1, division.micro)

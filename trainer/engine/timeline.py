@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from trainer.data.sources.base import Order
 from trainer.schema.interval import Interval
 
 OPEN_ENDED_EPOCHS = 1000
@@ -20,6 +21,8 @@ class Timeline:
     origin_step: int = 0
     origin_position: int = 0
     """A point that the run has reached. Before it, the batch size may have been another."""
+    order: Order | None = None
+    """The training split's own, if it has one."""
 
     def from_here(self, step: int, position: int) -> Self:
         """The same run, counted on from a step that it has reached."""

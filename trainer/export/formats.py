@@ -7,6 +7,7 @@ from trainer.export.onnx_graph import write_onnx
 from trainer.export.program import write_program
 from trainer.export.weights import write_mindspore, write_safetensors
 from trainer.extras import require
+from trainer.schema.data.mix import training_paths
 from trainer.schema.run import RunSpec
 
 WEIGHT_FORMATS = {".safetensors": write_safetensors, ".ckpt": write_mindspore}
@@ -20,7 +21,7 @@ def check_format(spec: RunSpec, output: Path) -> None:
     if suffix not in (suffixes := [*WEIGHT_FORMATS, *GRAPH_FORMATS, JSON]):
         hint = did_you_mean(suffix, suffixes)
         problems.add("output", f"Its ending chooses the format: {', '.join(suffixes)}.{hint}")
-    has_data = spec.data.type == "custom" or spec.data.path is not None
+    has_data = spec.data.type == "custom" or training_paths(spec.data)
     if suffix in GRAPH_FORMATS and spec.run_dir is None and not has_data:
         problems.add(
             "input",

@@ -21,6 +21,7 @@ from trainer.errors import RunError, refuse
 from trainer.inference.generate import continue_prompt, encode_prompt
 from trainer.inference.prediction_table import Column, as_column
 from trainer.runtime.calling import Forward, Outputs, tensors_in
+from trainer.schema.data.mix import training_paths
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Answers, Batch, Task, batch_size
 from trainer.tasks.wiring import without_label
@@ -52,7 +53,7 @@ class Run:
     def held_out(self) -> dict[str, Source]:
         """Read the run's data again, and return those of `valid` and `test` that it has."""
         data, fitted = self.spec.data, self.preprocessing
-        if data.type != "custom" and data.path is None:
+        if data.type != "custom" and not training_paths(data):
             return {}
         dataset = prepare(data, fitted=fitted)
         dataset.train.start_readers()
@@ -77,11 +78,12 @@ class Run:
         if not (splits := self.held_out()):
             raise refuse("input", "There are no held-out examples to predict. Give input=FILE.")
         chain = ChainSource(list(splits.values()))
+        origins = chain.locate(slice(None)).lines
         carried = {
             "split": [name for name, split in splits.items() for _ in range(len(split))],
-            "index": list(map(str, chain.origins.tolist())),
+            "index": list(map(str, origins.tolist())),
         }
-        source = InputRows(self.task.data.inputs, chain.take, chain.origins, carried)
+        source = InputRows(self.task.data.inputs, chain.take, origins, carried)
         source.streamed = True
         return source
 

@@ -19,6 +19,7 @@ from trainer.errors import InputError, RunError, refuse
 from trainer.rundir.files import read_json
 from trainer.rundir.logs import read_rows
 from trainer.rundir.paths import RunDir
+from trainer.schema.data.mix import names_examples
 from trainer.schema.run import RunSpec
 from trainer.schema.shape import dotted, leaves
 
@@ -31,7 +32,6 @@ _INCIDENTAL = (
     *(f"parallel.{name}." for name in ("nodes", "node_rank", "rendezvous", "token_file")),
     *(f"callbacks.{name}." for name in ("mlflow", "prometheus", "summary", "on_request_exit")),
 )
-_DATA_FILES = ("data.path", "data.valid", "data.test")
 
 
 def settings_digest(spec: RunSpec, *more: object) -> str:
@@ -43,7 +43,7 @@ def settings_digest(spec: RunSpec, *more: object) -> str:
         name: value
         for key, value in leaves(spec.model_dump(mode="json"))
         if not f"{(name := dotted(key))}.".startswith(_INCIDENTAL)
-        and not (name in _DATA_FILES and isinstance(value, str))
+        and not (names_examples(name) and isinstance(value, str))
         and value is not None
     }
     return hashlib.sha256(json.dumps([settings, *more], sort_keys=True).encode()).hexdigest()

@@ -1,6 +1,8 @@
 """Tells kinds of faults apart, and finds the examples behind a bad step."""
 
 import math
+from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.order import Integers
 from trainer.runtime.calling import Forward
 from trainer.tasks.base import Task
-from trainer.wording import first_few
+from trainer.wording import first_few, printable
 
 _MOST_NAMED = 40
 _PROBE_EXAMPLES = 7
@@ -37,18 +39,22 @@ def describe_batch(
 ) -> tuple[list[int], str]:
     """List a batch's lines in the data file, and say which are most likely at fault."""
     losses = losses_of(forward, task, source, batch, device).sums
-    lines = torch.from_numpy(source.origins[batch])
-    text = f"Its examples are on lines {_listed(lines)} of the data."
+    lines, files = source.locate(batch)
+    places = list(zip(files or [""] * len(lines), lines.tolist(), strict=True))
+    text = f"Its examples are on lines {_listed(places)}{'' if files else ' of the data'}."
     nonfinite = ~losses.isfinite()
     if nonfinite.all():
         text += " None has a finite loss, so training has probably diverged."
     elif nonfinite.any():
-        text += f" The loss is not finite for {_listed(lines[nonfinite])}."
+        text += f" The loss is not finite for {_listed(compress(places, nonfinite))}."
     else:
         worst = int(losses.argmax())
-        text += f" Line {int(lines[worst])} has the highest loss, {float(losses[worst]):.4g}."
+        text += (
+            f" Line {_listed([places[worst]])} has the highest loss, {float(losses[worst]):.4g}."
+        )
     return sorted(lines.tolist()), text
 
 
-def _listed(lines: torch.Tensor) -> str:
-    return first_few(sorted(lines.tolist()), _MOST_NAMED)
+def _listed(places: Iterable[tuple[str, int]]) -> str:
+    named = [f"{line} of {printable(file)}" if file else line for file, line in sorted(places)]
+    return first_few(named, _MOST_NAMED)

@@ -59,7 +59,8 @@ class ValidationSetup:
         choice.append(None if isinstance(data.valid, str) else fitted.classes)
         coding = fitted.classes, target.mean, target.scale
         examples = hashlib.sha256(repr(coding).encode())
-        for array in (valid.origins, *(valid.arrays.get(n, ()) for n in (target.field, WEIGHT))):
+        lines = valid.locate(slice(None)).lines
+        for array in (lines, *(valid.arrays.get(n, ()) for n in (target.field, WEIGHT))):
             examples.update(np.ascontiguousarray(array).data)
         return cls(
             Objective(own.metric, own.higher_is_better, meaning=metrics[own.metric].meaning),

@@ -15,6 +15,7 @@ from trainer.errors import InputError, RunError
 from trainer.process.signals import STOP_SIGNALS, Signals
 from trainer.rundir.files import write_text
 from trainer.rundir.paths import SWEEP_RESULTS, RunDir
+from trainer.schema.data.mix import training_paths
 from trainer.sweep.checking import CheckedPoint
 from trainer.sweep.point import Point
 from trainer.sweep.point_command import LOG, PointCommand
@@ -115,7 +116,7 @@ class Runner:
             )
         except (InputError, RunError) as error:
             return str(error)
-        if checked.spec.data.path is None or used.fingerprint == checked.fingerprint:
+        if not training_paths(checked.spec.data) or used.fingerprint == checked.fingerprint:
             return None
         return "Its data changed after the sweep began, so its scores do not compare."
 

@@ -14,7 +14,9 @@ def show(dataset: Dataset, rows: Sequence[int]) -> list[Summary.Value]:
     """A table with a row for each training example, and their pictures if they are pictures."""
     fitted, chosen = dataset.preprocessing, np.array(rows)
     examples = dataset.train.take(chosen)
-    shown = [("origin", list(map(str, dataset.train.origins[chosen]))), *fitted.show(examples)]
+    origins, files = dataset.train.locate(chosen)
+    shown = [("file", files)] if files else []
+    shown += [("origin", list(map(str, origins))), *fitted.show(examples)]
     lines = list(zip(*([name, *cells] for name, cells in shown), strict=True))
     pictures = list(examples[INPUTS]) if isinstance(fitted.signature.inputs, ImageInputs) else []
     return [

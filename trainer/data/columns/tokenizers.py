@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -40,7 +41,6 @@ class _Fitted(Saved):
 
     padding: ClassVar[int] = 0
     unknown: ClassVar[int] = 1
-    end: ClassVar[None] = None
 
 
 class Characters(_Fitted):
@@ -48,6 +48,13 @@ class Characters(_Fitted):
 
     type: Literal["characters"] = "characters"
     alphabet: str = Field(min_length=1)
+    end: Literal[0] | None = None
+    """The token after each document. It is that of padding, which a language model never reads."""
+
+    @property
+    def start(self) -> int | None:
+        """The token before a text. One document's end is the next one's start."""
+        return self.end
 
     @classmethod
     def fit(cls, texts: Iterable[str]) -> Self:
@@ -60,29 +67,29 @@ class Characters(_Fitted):
     def describe(self) -> str:
         return f"{len(self.alphabet):,} characters"
 
-    def _numbers(self) -> Tokens:
+    def numbers(self) -> Tokens:
         """Each code point's token. The last entry stands for all higher ones."""
-        points = _code_points(self.alphabet)
+        points = code_points(self.alphabet)
         numbers = np.full(points.max() + 2, self.unknown, dtype=np.int32)
         numbers[points] = np.arange(_RESERVED, self.size)
         return numbers
 
     def encode(self, blocks: Iterable[str]) -> Iterator[Tokens]:
         """The tokens of the running text that `blocks` make up, a part at a time."""
-        numbers = self._numbers()
-        return (numbers.take(_code_points(piece), mode="clip") for piece in _pieces(blocks))
+        numbers = self.numbers()
+        return (numbers.take(code_points(piece), mode="clip") for piece in pieces_of(blocks))
 
     def encode_each(self, texts: Sequence[str], most: int) -> CutTokens:
-        numbers = self._numbers()
+        numbers = self.numbers()
         for text in texts:
-            yield numbers.take(_code_points(text[:most]), mode="clip"), len(text) > most
+            yield numbers.take(code_points(text[:most]), mode="clip"), len(text) > most
 
     def decode(self, tokens: Sequence[int]) -> str:
         spellings = "\N{REPLACEMENT CHARACTER}" * _RESERVED + self.alphabet
-        return "".join(spellings[token] for token in tokens)
+        return "".join(spellings[token] for token in tokens if token != self.end)
 
     def extended_by(self, new: Self) -> Self:
-        return self.model_copy(
+        return new.model_copy(
             update={"alphabet": "".join(dict.fromkeys(self.alphabet + new.alphabet))}
         )
 
@@ -95,6 +102,8 @@ class Words(_Fitted):
 
     type: Literal["words"] = "words"
     words: list[str] = Field(min_length=1)
+    start: ClassVar[None] = None
+    end: ClassVar[None] = None
 
     @classmethod
     def fit(cls, texts: Iterable[str]) -> Self:
@@ -145,24 +154,26 @@ class Pretrained(Saved):
     padding: int
     unknown: int | None
     end: int | None
+    start: int | None = None
+    """The token that the tokenizer puts before a text, if it puts any."""
 
     def describe(self) -> str:
         return f"{self.size:,} tokens of {printable(self.name)}"
 
-    def _open(self) -> Any:
-        require("data.tokenizer", "huggingface", "tokenizers")
-        from tokenizers import Tokenizer
+    @property
+    def backend(self) -> Any:
+        """The library's tokenizer. It is shared, so its settings must stay as they are."""
+        return _shared(self.definition)
 
-        try:
-            return Tokenizer.from_str(self.definition)
-        except Exception as error:  # It raises no narrower class.
-            raise refuse("data.tokenizer", f"The saved tokenizer is damaged: {error}") from None
+    def _open(self) -> Any:
+        return _parse(self.definition)
 
     # Texts are encoded one by one: a batch would start threads, and the supervisor forks.
 
     def encode(self, blocks: Iterable[str]) -> Iterator[Tokens]:
-        tokenizer = self._open()
-        pieces = (tokenizer.encode(piece, add_special_tokens=False) for piece in _pieces(blocks))
+        pieces = (
+            self.backend.encode(piece, add_special_tokens=False) for piece in pieces_of(blocks)
+        )
         return (np.array(piece.ids, dtype=np.int32) for piece in pieces)
 
     def encode_each(self, texts: Sequence[str], most: int) -> CutTokens:
@@ -176,7 +187,7 @@ class Pretrained(Saved):
             yield np.array(encoding.ids, dtype=np.int32), bool(encoding.overflowing)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._open().decode(list(tokens)))
+        return str(self.backend.decode(list(tokens)))
 
     def extended_by(self, new: Self) -> Self:
         return new
@@ -193,11 +204,24 @@ _OWN: dict[str, type[Characters | Words]] = {"characters": Characters, "words": 
 _SPELLINGS = {
     "pad": ("[PAD]", "<pad>"),
     "unk": ("[UNK]", "<unk>"),
-    "eos": ("<|endoftext|>", "</s>", "<eos>"),
+    "eos": ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "<|eos|>", "[EOS]", "<EOS>"),
 }
 
 
-def _code_points(text: str) -> NDArray[np.uint32]:
+def _parse(definition: str) -> Any:
+    require(_KEY, "huggingface", "tokenizers")
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_str(definition)
+    except Exception as error:  # It raises no narrower class.
+        raise refuse(_KEY, f"The saved tokenizer is damaged: {error}") from None
+
+
+_shared = lru_cache(maxsize=2)(_parse)
+
+
+def code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
 
 
@@ -214,7 +238,7 @@ def _split_words(texts: Sequence[str]) -> pa.ListArray:
     return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(spaced))
 
 
-def _pieces(blocks: Iterable[str]) -> Iterator[str]:
+def pieces_of(blocks: Iterable[str]) -> Iterator[str]:
     """A long text in parts, as encoding takes many times a text's size in memory.
 
     They are the same parts wherever the blocks end.
@@ -252,6 +276,7 @@ def _load(name: str) -> Pretrained:
     if len(numbers) <= len(tokenizer.get_added_tokens_decoder()):
         raise refuse(_KEY, f"{name} has no vocabulary. Save its tokenizer there, or name another.")
     size = max(numbers) + 1
+    start, end = _frame(tokenizer)
     padding = next(token for token in (roles["pad"], roles["eos"], size) if token is not None)
     return Pretrained(
         name=name,
@@ -259,8 +284,19 @@ def _load(name: str) -> Pretrained:
         size=max(size, padding + 1),
         padding=padding,
         unknown=None if roles["unk"] == roles["eos"] else roles["unk"],
-        end=roles["eos"],
+        end=end if roles["eos"] is None else roles["eos"],
+        start=start,
     )
+
+
+def _frame(tokenizer: Any) -> tuple[int | None, int | None]:
+    """The tokens that a tokenizer puts before and after a text."""
+    if not tokenizer.num_special_tokens_to_add(False):
+        return None, None
+    # A token of its own is a text that any tokenizer can encode.
+    encoding = tokenizer.encode(tokenizer.id_to_token(max(tokenizer.get_vocab().values())))
+    first, last = (encoding.ids[at] if encoding.special_tokens_mask[at] else None for at in (0, -1))
+    return first, last
 
 
 def _from_model(name: str) -> tuple[Any, dict[str, int | None]]:

@@ -67,6 +67,10 @@ class DataReader(ABC, Generic[S, E, F]):
     def read(self, path: Path, key: str) -> Mapping[str, E]:
         """The examples at the path that config `key` names, by split. Undivided is `TRAIN`."""
 
+    def read_training(self) -> Mapping[str, E]:
+        """The examples of `data.path`, by split. A kind with `data.mix` reads its sources here."""
+        return self.read(Path(str(self.spec.path)), TRAIN)
+
     @abstractmethod
     def label_cells(self, examples: E) -> LabelCells:
         """The labels as the file holds them."""

@@ -124,6 +124,8 @@ class CorpusReader(DataReader[TextSpec, RunningText, TextFeatures]):
         check_memory(TOKEN_BYTES * fewest + 12 * fewest // stride, passage.path, key)
         with closing(TokenStore()) as store:
             for tokens in features.encode_blocks(passage.blocks()):
+                if not store.count and tokenizer.start not in (None, *tokens[:1].tolist()):
+                    store.append(np.array([tokenizer.start], np.int32))
                 store.append(tokens)
                 unknown += int(np.count_nonzero(tokens == tokenizer.unknown))
             if store.count < 2:

@@ -1,6 +1,6 @@
 """Sources over whole arrays, and over other sources."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.sources import Arrays, Rows, Source
+from trainer.data.sources.base import Places, row_numbers
 from trainer.signature import INPUTS, Field
 
 
@@ -37,11 +38,15 @@ class ArraySource(Source):
 
 
 class ChainSource(Source):
-    """The examples of several sources with the same unpadded fields, end to end."""
+    """The examples of several sources with the same fields, end to end."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self.origins = np.concatenate([source.origins for source in sources])
+        if sources[0].lengths is not None:
+            self.lengths = np.concatenate([np.asarray(source.lengths) for source in sources])
+
+    def __len__(self) -> int:
+        return sum(map(len, self._sources))
 
     @property
     def fields(self) -> Mapping[str, Field]:
@@ -52,16 +57,36 @@ class ChainSource(Source):
         return {}
 
     def take(self, rows: Rows, keys: NDArray[np.int64] | None = None) -> Arrays:
-        rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        rows = row_numbers(rows, len(self))
         taken = {name: np.empty((len(rows), *f.shape), f.dtype) for name, f in self.fields.items()}
+        for source, here, own in self._divide(rows):
+            for name, array in source.take(own, None if keys is None else keys[here]).items():
+                taken[name][here] = array
+        return taken
+
+    def locate(self, rows: Rows) -> Places:
+        rows = row_numbers(rows, len(self))
+        lines, files = np.empty(len(rows), np.int64), np.full(len(rows), "", object)
+        for source, here, own in self._divide(rows):
+            lines[here], names = source.locate(own)
+            files[here] = names or ""
+        return Places(lines, files.tolist() if any(files) else None)
+
+    def joined_arrays(self) -> Arrays:
+        """Copy the whole arrays that all the sources have, end to end."""
+        each = [source.arrays for source in self._sources]
+        names = (name for name in self.fields if all(name in arrays for arrays in each))
+        return {name: np.concatenate([arrays[name] for arrays in each]) for name in names}
+
+    def _divide(
+        self, rows: NDArray[np.int64]
+    ) -> Iterator[tuple[Source, NDArray[np.bool_], NDArray[np.int64]]]:
+        """Each source that has some of `rows`: which they are, and its own numbers for them."""
         start = 0
         for source in self._sources:
-            here = (rows >= start) & (rows < start + len(source))
-            own = source.take(rows[here] - start, None if keys is None else keys[here])
-            for name, array in own.items():
-                taken[name][here] = array
+            if (here := (rows >= start) & (rows < start + len(source))).any():
+                yield source, here, rows[here] - start
             start += len(source)
-        return taken
 
 
 class InputRows(Source):

@@ -1,9 +1,9 @@
 """What the engine needs from every kind of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,30 @@ from trainer.signature import Field
 Arrays = dict[str, NDArray[Any]]
 """Some examples, as an array for each field with an example along the first axis."""
 Rows = NDArray[np.int64] | slice
+Order = Callable[[int, NDArray[np.int64]], NDArray[np.int64]]
+"""From a seed and positions in the stream of examples, which goes on over epochs, to rows."""
+
+
+class Places(NamedTuple):
+    """Where some examples begin."""
+
+    lines: NDArray[Any]
+    files: list[str] | None = None
+    """None if all the source's examples are in one file."""
+
+
+def row_numbers(rows: Rows, count: int) -> NDArray[np.int64]:
+    """`rows` of a source of `count` examples, as an array."""
+    return np.arange(*rows.indices(count)) if isinstance(rows, slice) else rows
 
 
 class Source(ABC):
     """The encoded examples of one split, by number."""
 
     origins: NDArray[Any]
-    """Each example's line in its file, for messages."""
+    """Each example's line in its file. A source without them has its own `locate` and length."""
+    order: Order | None = None
+    """The order of training, if it is not a shuffle that is sorted anew for each epoch."""
     lengths: NDArray[Any] | None = None
     """What each example's padded fields may be cut to. They take few distinct values."""
     streamed = False
@@ -43,6 +60,10 @@ class Source(ABC):
         In training, `keys` has a seed for each, which is new in each epoch. Without them, as in
         evaluation, an example is the same every time.
         """
+
+    def locate(self, rows: Rows) -> Places:
+        """Find the given examples in their files, for messages."""
+        return Places(self.origins[rows])
 
     @property
     def can_prefetch(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.sources import Arrays, Rows, Source
+from trainer.data.sources.base import row_numbers
 from trainer.data.sources.reader_pool import ReaderPool
 from trainer.data.sources.user_dataset import ExampleError
 from trainer.process.heartbeat import Heartbeat
@@ -47,7 +48,7 @@ class StreamedSource(Source):
         self._pool.start(heartbeat)
 
     def take(self, rows: Rows, keys: NDArray[np.int64] | None = None) -> Arrays:
-        rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        rows = row_numbers(rows, len(self))
         if not len(rows):
             return {name: np.empty((0, *f.shape), f.dtype) for name, f in self._fields.items()}
         # Padding repeats a few examples many times, all with one key.

@@ -49,9 +49,8 @@ def describe_batch(
         text += f" The loss is not finite for {_listed(compress(places, nonfinite))}."
     else:
         worst = int(losses.argmax())
-        text += (
-            f" Line {_listed([places[worst]])} has the highest loss, {float(losses[worst]):.4g}."
-        )
+        place, loss = _listed([places[worst]]), float(losses[worst])
+        text += f" Line {place} has the highest loss, {loss:.4g}."
     return sorted(lines.tolist()), text
 
 

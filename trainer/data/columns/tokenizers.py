@@ -165,9 +165,6 @@ class Pretrained(Saved):
         """The library's tokenizer. It is shared, so its settings must stay as they are."""
         return _shared(self.definition)
 
-    def _open(self) -> Any:
-        return _parse(self.definition)
-
     # Texts are encoded one by one: a batch would start threads, and the supervisor forks.
 
     def encode(self, blocks: Iterable[str]) -> Iterator[Tokens]:
@@ -178,7 +175,7 @@ class Pretrained(Saved):
 
     def encode_each(self, texts: Sequence[str], most: int) -> CutTokens:
         """Tokenize each text, framed as in pretraining, such as by `[CLS]` and `[SEP]`."""
-        tokenizer = self._open()
+        tokenizer = _parse(self.definition)
         tokenizer.encode_special_tokens = True  # a "[PAD]" in a text is text
         if most <= (frame := tokenizer.num_special_tokens_to_add(False)):
             raise refuse("data.context", f"The tokenizer's own {frame} tokens would fill it.")
@@ -263,10 +260,11 @@ def make_tokenizer(spec: TextSpec, texts: Iterable[str]) -> Tokenizer:
     meant = nearest(name, [*_OWN, "auto"])
     if meant and name.isalpha() and not Path(name).exists():
         raise refuse(_KEY, f'Did you mean "{meant}"? A name on the Hub is OWNER/NAME.')
-    return _load(name)
+    return load_pretrained(name)
 
 
-def _load(name: str) -> Pretrained:
+def load_pretrained(name: str) -> Pretrained:
+    """Load a Hugging Face tokenizer by name, or from a folder or a `tokenizer.json`."""
     with hub.reading(_KEY, name, "tokenizer") as path:
         tokenizer, roles = _from_file(path) if Path(path).is_file() else _from_model(path)
         tokenizer.no_padding()

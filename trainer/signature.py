@@ -30,7 +30,7 @@ class Target:
     """What a task is told about the label."""
 
     kind: str
-    """`classification`, `multilabel`, `regression` or `language_model`."""
+    """`classification`, `multilabel`, `regression`, `multi` or `language_model`."""
     field: str = TARGET
     shape: tuple[int, ...] = ()
     """Of one example's target."""
@@ -43,11 +43,19 @@ class Target:
     """A numeric target is `(label - mean) / scale`."""
     centre: float = 0.0
     """The mean of the training labels, whether or not they are scaled."""
+    quantiles: Mapping[float, float] = field(default_factory=dict)
+    """If a number is predicted by quantiles: by ascending level, those of the training labels."""
+    heads: Mapping[str, "Target"] = field(default_factory=dict)
+    """Of several labels, each by its name. Their targets lie side by side, with NaN where one is
+    missing, and so do their outputs. `counts` has for each its examples, and then its classes'."""
 
     @property
     def width(self) -> int:
         """The size of the last layer of a model that predicts it."""
-        return self.vocabulary or len(self.classes) or math.prod(self.shape)
+        if self.heads:
+            return sum(head.width for head in self.heads.values())
+        numbers = math.prod(self.shape) * max(1, len(self.quantiles))
+        return self.vocabulary or len(self.classes) or numbers
 
 
 @dataclass(frozen=True)
@@ -146,6 +154,8 @@ class Signature:
     """The size of the last axis of the model's output. 0 without a target."""
     examples: int
     """In the training split."""
+    heads: tuple[tuple[str, int], ...] = ()
+    """Of several labels, the kind of each and its number of outputs, which lie side by side."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,12 @@ WORDS = {
     "classification": (*table_words("kind"), "task=classification", MLP),
     "multilabel": (*table_words("tags"), "task=multilabel", MLP),
     "regression": (*table_words("amount"), "task=regression", MLP),
+    "multi": (
+        *table_words("", "kind", "tags", "amount"),
+        "data.label=[kind,tags,amount]",
+        "task={type:multi,labels:{tags:{kind:multilabel},amount:{loss:quantile}}}",
+        MLP,
+    ),
     "language_model": (*TEXT, "task=language_model", "model={type:gpt,layers:1,width:8,heads:1}"),
     "from_model": (*table_words("amount"), "task=from_model", f"model._target_={PARTS}.OwnLoss"),
     "custom": (

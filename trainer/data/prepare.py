@@ -150,7 +150,7 @@ def _prepare(reader: AnyReader, request: LabelRequest, fitted: Preprocessing | N
     features = fitted.features if fitted else reader.fit(splits[TRAIN])
     if label and not fitted:
         labels = splits[TRAIN].labels
-        label = label if labels is None else label.fit(labels, request.scaled)
+        label = label if labels is None else label.fit(labels, request)
         label = label.for_inputs(features.inputs)
 
     # 4. Encode and hash.

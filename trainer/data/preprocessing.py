@@ -14,6 +14,7 @@ from trainer.data.columns.fields import FieldsFeatures
 from trainer.data.columns.image import ImagesFeatures
 from trainer.data.columns.labels import ClassLabel, NumberLabel
 from trainer.data.columns.multilabel import MultiLabel
+from trainer.data.columns.several_labels import SeveralLabels
 from trainer.data.columns.table import TableFeatures
 from trainer.data.columns.tokens import NextToken, TextFeatures
 from trainer.data.migration import migrated
@@ -25,7 +26,7 @@ from trainer.signature import DataInfo, Signature
 
 FORMAT: Final = 2
 
-AnyLabel = ClassLabel | NumberLabel | MultiLabel | NextToken
+AnyLabel = ClassLabel | NumberLabel | MultiLabel | SeveralLabels | NextToken
 
 
 class Preprocessing(Saved):
@@ -66,7 +67,8 @@ class Preprocessing(Saved):
     def signature(self) -> Signature:
         """The data as a model sees it."""
         width = target.width if (target := self.info.target) else 0
-        return Signature(self.features.inputs, self.label_kind, width, self.examples)
+        heads = tuple((head.kind, head.width) for head in target.heads.values()) if target else ()
+        return Signature(self.features.inputs, self.label_kind, width, self.examples, heads=heads)
 
     @property
     def label_kind(self) -> str:

@@ -15,14 +15,22 @@ _ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name
 ClassWeights = Literal["balanced"] | dict[_ClassName, Annotated[float, Field(ge=1e-6, le=1e6)]]
 
 
+BuiltInLoss = Literal["auto", "cross_entropy", "focal", "mse", "mae", "huber", "quantile"]
+Levels = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1, max_length=99)]
+
+
 class LabelRequest(NamedTuple):
     """What a task asks of the data's label."""
 
     kind: str = "auto"
-    """`classification`, `multilabel`, `regression`, `language_model`, or `auto` to infer it."""
+    """A `Target.kind`, or `auto` to infer it."""
     required: bool = True
     scaled: bool = True
     """Whether a numeric label is standardized. Code of the user's gets it in its own units."""
+    quantiles: tuple[float, ...] = ()
+    """The levels at which a numeric label is predicted, if its mean is not."""
+    heads: tuple[tuple[str, "LabelRequest"], ...] = ()
+    """Of several labels, what is asked of those that the config names."""
 
 
 class LossSpec(TargetSpec):
@@ -64,8 +72,11 @@ class BaseTaskSpec(Spec):
 class SupervisedSpec(BaseTaskSpec):
     """What every task has that compares a model's outputs with a label."""
 
-    loss: Literal["auto", "cross_entropy", "focal", "mse", "mae", "huber"] | LossSpec = "auto"
+    loss: BuiltInLoss | LossSpec = "auto"
     """`auto` is `cross_entropy` for classes and `mse` for numbers. `_target_` names your own."""
+
+    quantiles: Annotated[Levels, Role.FIXED] = Field(default_factory=lambda: [0.05, 0.5, 0.95])
+    """For `quantile`: the levels to predict. To two or more, the median is added."""
 
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """For `cross_entropy`: the share of each label that is spread evenly over all classes."""
@@ -87,7 +98,18 @@ class SupervisedSpec(BaseTaskSpec):
 
     @property
     def label_request(self) -> LabelRequest:
-        return self.label._replace(scaled=not self.has_own_loss)
+        return self.label._replace(scaled=not self.has_own_loss, quantiles=self.levels)
+
+    def stated(self) -> dict[str, Any]:
+        """The keys that every task with a label has, where they differ from their defaults."""
+        usual = SupervisedSpec()
+        return {name: getattr(self, name) for name, value in usual if getattr(self, name) != value}
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """The levels of the predicted quantiles, ascending. Empty under other losses."""
+        levels = set(self.quantiles if self.loss == "quantile" else ())
+        return tuple(sorted(levels | {0.5} if len(levels) > 1 else levels))
 
     @property
     def has_own_loss(self) -> bool:
@@ -131,6 +153,40 @@ class RegressionSpec(SupervisedSpec):
 
     type: Annotated[Literal["regression"], Role.FIXED] = "regression"
     label = LabelRequest("regression")
+
+
+class HeadSpec(SupervisedSpec):
+    """One of several labels. A key that is set here replaces the one of `task`."""
+
+    kind: Annotated[Literal["auto", "classification", "multilabel", "regression"], Role.FIXED] = (
+        "auto"
+    )
+    """`auto` goes by the column, as for a single label."""
+
+    weight: Annotated[float, Field(ge=0, le=1e6)] = 1.0
+    """Its weight in the loss, which is a mean over the labels."""
+
+    @property
+    def label_request(self) -> LabelRequest:
+        return super().label_request._replace(kind=self.kind)
+
+
+class MultiSpec(SupervisedSpec):
+    """Several labels of any kinds, one model. A key applies to each label that it suits."""
+
+    type: Annotated[Literal["multi"], Role.FIXED] = "multi"
+    label = LabelRequest("multi")
+
+    labels: dict[Text, HeadSpec] = Field(default_factory=dict)
+    """Settings of single labels, by name: `task.labels.price.loss=quantile`."""
+
+    @property
+    def label_request(self) -> LabelRequest:
+        heads = (
+            (name, head.model_copy(update=self.stated() | head.stated()).label_request)
+            for name, head in self.labels.items()
+        )
+        return super().label_request._replace(heads=tuple(heads))
 
 
 class LanguageModelSpec(SupervisedSpec):

@@ -19,6 +19,7 @@ from trainer.data.saved import Saved
 from trainer.data.sources import Arrays, Source
 from trainer.data.spelling import name_key
 from trainer.schema.data import DataSpec
+from trainer.schema.task import LabelRequest
 from trainer.signature import INPUTS, TARGET, WEIGHT, Block, Field, Inputs, Target
 from trainer.wording import counted, quoted
 
@@ -216,7 +217,7 @@ class LabelEncoder(Saved):
         """A number for each example. Each is spread over the splits in proportion."""
         return None
 
-    def fit(self, labels: NDArray[Any], scaled: bool) -> Self:
+    def fit(self, labels: NDArray[Any], request: LabelRequest) -> Self:
         """Fit it to the training split's labels."""
         return self
 
@@ -227,6 +228,10 @@ class LabelEncoder(Saved):
     def encode(self, labels: NDArray[Any]) -> NDArray[Any]:
         """The targets of parsed labels."""
         return labels
+
+    def separate(self, targets: NDArray[Any]) -> Iterator[tuple[Mask, NDArray[Any]]]:
+        """For each label among the targets: which examples have it, and their targets."""
+        yield np.ones(len(targets), np.bool_), targets
 
     def mismatch(self, labels: NDArray[Any], series: bool) -> str | None:
         """How later labels are unlike the training labels, if they are."""

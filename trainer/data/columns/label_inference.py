@@ -19,6 +19,7 @@ from trainer.data.columns.multilabel import (
     refuse_tags,
     remark_on_joined_classes,
 )
+from trainer.data.columns.several_labels import SeveralLabels
 from trainer.data.examples import MAX_CLASSES, LabelCells
 from trainer.data.parsing.categories import (
     common_missing_words,
@@ -29,15 +30,18 @@ from trainer.data.parsing.categories import (
 from trainer.data.parsing.codes import PADDED, are_codes
 from trainer.data.parsing.durations import Duration
 from trainer.data.parsing.numbers import NumberReader
+from trainer.data.parsing.truth import share_of_truths
 from trainer.data.parsing.units import Notation, fit_notation, read_numbers
 from trainer.data.statistics.outliers import fit_codes_below, without_codes, without_outliers
-from trainer.errors import InputError, refuse
+from trainer.errors import InputError, Problems, did_you_mean, refuse
 from trainer.schema.data.table import ColumnKind
+from trainer.schema.task import LabelRequest
 from trainer.wording import counted, listing, printable, quoted
 
 _FEW_VALUES = 20
 _WILD_SPANS = 100
 _CODE_SPANS = 10
+_LEAST_SHARE_OF_FLAGS = 0.98
 _CLASS_NAME = re.compile(r"(?i)(.*[ _-])?(label|class|category)([ _-]?id)?")
 
 
@@ -64,20 +68,22 @@ def infer_label(cells: LabelCells, wanted: str, notices: list[str]) -> tuple[Lab
 
 def infer_table_label(
     cells: LabelCells,
-    wanted: str,
+    request: LabelRequest,
     declared: Mapping[str, ColumnKind],
     inputs: Sequence[Column],
     notices: list[str],
 ) -> tuple[LabelEncoder, str]:
     """As `infer_label`, for a table, which has `data.columns` and may have several labels."""
-    column, *more = cells.columns
+    (column, *more), wanted = cells.columns, request.kind
     kind = declared.get(column.name)
+    if wanted == "multi" or (wanted == "auto" and more and not _are_flags(cells.columns)):
+        return _infer_several(cells, request, declared, inputs, notices)
     if wanted == "auto" and not (kind or more):
         refuse_tags(column, inputs)
     if wanted == "multilabel":
         reason = "set by task.type"
     elif more and wanted != "auto":
-        raise refuse("data.label", f"{wanted} has one label. Several columns are multilabel.")
+        raise refuse("data.label", f"{wanted} has one label. For several, set task=multi.")
     elif more:
         reason = "data.label names several columns"
     elif wanted == "auto" and kind is None and holds_lists(column):
@@ -91,6 +97,35 @@ def infer_table_label(
         if column.name in declared:
             raise refuse(f"data.columns.{column.name}", "A multilabel column takes no kind.")
     return fit_multilabel(cells.columns, notices), reason
+
+
+def _are_flags(columns: Sequence[Column]) -> bool:
+    """Whether all columns hold yes and no, but perhaps for a stray cell, which is then refused."""
+    return all(share_of_truths(column) >= _LEAST_SHARE_OF_FLAGS for column in columns)
+
+
+def _infer_several(
+    cells: LabelCells,
+    request: LabelRequest,
+    declared: Mapping[str, ColumnKind],
+    inputs: Sequence[Column],
+    notices: list[str],
+) -> tuple[LabelEncoder, str]:
+    names, problems, labels = [column.name for column in cells.columns], Problems(), []
+    if len(names) < 2:
+        raise refuse("data.label", "task=multi needs two or more columns: 'data.label=[a,b]'.")
+    for name in (name for name, _ in request.heads if name not in names):
+        hint = f"{did_you_mean(name, names)}\nThe labels: {listing(names)}"
+        problems.add(f"task.labels.{name}", f"There is no such label.{hint}")
+    for column in cells.columns:
+        with problems.collect():
+            own = dict(request.heads).get(column.name, LabelRequest())
+            alone = LabelCells([column], cells.numbers)
+            labels.append(infer_table_label(alone, own, declared, inputs, notices)[0])
+    problems.raise_if_any()
+    reason = "data.label names several columns, and not all hold yes and no"
+    label = SeveralLabels.model_validate({"labels": labels})
+    return label, reason if request.kind == "auto" else "set by task.type"
 
 
 def _infer_array_label(array: NDArray[Any], path: Path, wanted: str) -> tuple[LabelEncoder, str]:

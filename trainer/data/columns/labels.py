@@ -22,6 +22,7 @@ from trainer.data.statistics.drift import ValueProfile
 from trainer.data.statistics.outliers import without_codes
 from trainer.data.statistics.peaks import FEW_EXAMPLES
 from trainer.errors import refuse
+from trainer.schema.task import LabelRequest
 from trainer.signature import TARGET, Inputs, Target
 from trainer.wording import listing, printable
 
@@ -147,6 +148,8 @@ class NumberLabel(_ColumnLabel):
     """The training labels' mean, if they stay in their own units."""
     notation: Notation | None = None
     profile: ValueProfile | None = None
+    quantiles: list[tuple[float, float]] = Field(default_factory=list)
+    """If it is predicted by quantiles: each level, with that quantile of the training labels."""
 
     def _read_cells(self, column: Column, numbers: NumberReader) -> Floats:
         return without_codes(read_numbers(column, numbers, self.notation), self.codes_below)
@@ -159,12 +162,14 @@ class NumberLabel(_ColumnLabel):
         _refuse_places(values, missing & present, path, "is missing in a label that has numbers")
         return values, present.ravel()
 
-    def fit(self, labels: NDArray[Any], scaled: bool) -> Self:
-        mean, profile = float(labels.mean()), ValueProfile.fit(self._sample(labels))
-        if not scaled:
-            return self.model_copy(update={"centre": mean, "profile": profile})
+    def fit(self, labels: NDArray[Any], request: LabelRequest) -> Self:
+        mean, sample, levels = float(labels.mean()), self._sample(labels), request.quantiles
+        quantiles = [(level, float(np.quantile(sample, level))) for level in levels]
+        found = {"profile": ValueProfile.fit(sample), "quantiles": quantiles}
+        if not request.scaled:
+            return self.model_copy(update=found | {"centre": mean})
         scale = float(labels.std()) if np.ptp(labels) else 0.0
-        return self.model_copy(update={"mean": mean, "scale": scale or 1.0, "profile": profile})
+        return self.model_copy(update=found | {"mean": mean, "scale": scale or 1.0})
 
     def encode(self, labels: NDArray[Any]) -> NDArray[np.float32]:
         return np.asarray((labels - self.mean) / self.scale, np.float32)
@@ -181,7 +186,12 @@ class NumberLabel(_ColumnLabel):
     def target(self, inputs: Inputs) -> Target:
         centre = self.mean if self.centre is None else self.centre
         return Target(
-            self.type, shape=tuple(self.shape), mean=self.mean, scale=self.scale, centre=centre
+            self.type,
+            shape=tuple(self.shape),
+            mean=self.mean,
+            scale=self.scale,
+            centre=centre,
+            quantiles=dict(self.quantiles),
         )
 
     def describe(self) -> str:
@@ -197,12 +207,13 @@ class NumberLabel(_ColumnLabel):
     def inherit(self, earlier: Self) -> Self:
         same = name_key(self.column) == name_key(earlier.column) and self.shape == earlier.shape
         if same and self.centre is None and earlier.centre is None:
-            return earlier.model_copy(update={"column": self.column})
+            return earlier.model_copy(update={"column": self.column, "quantiles": self.quantiles})
         return self
 
     def output_names(self) -> list[Hashable]:
         name = name_key(self.column), self.mean, self.scale
-        return [(*name, at) for at in range(math.prod(self.shape))]
+        levels = [level for level, _ in self.quantiles] or [None]
+        return [(*name, at, level) for at in range(math.prod(self.shape)) for level in levels]
 
 
 def class_names(kind: str, classes: Sequence[str]) -> list[Hashable]:

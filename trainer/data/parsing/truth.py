@@ -29,6 +29,13 @@ def is_boolean(column: Column) -> bool:
     return set(map(_truth, texts)) == {0.0, 1.0}
 
 
+def share_of_truths(column: Column) -> float:
+    """The share of the filled cells that say yes or no, or 1 if there are none."""
+    texts, indices = column.take(np.flatnonzero(column.present())).sample().distinct()
+    known = np.array([_truth(text) >= 0 for text in texts.to_pylist()])
+    return float(known[indices].mean()) if len(indices) else 1.0
+
+
 def read_truth(column: Column) -> Floats:
     """Parse yes and no as 1 and 0, with NaN for missing cells."""
     texts, indices = column.distinct()

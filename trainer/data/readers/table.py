@@ -100,9 +100,7 @@ class TableReader(DataReader[TableSpec, TableExamples, TableFeatures]):
         if roles.labels:
             with problems.collect():
                 cells = LabelCells(roles.labels, examples.reader)
-                found = infer_table_label(
-                    cells, request.kind, roles.kinds, roles.inputs, self.notices
-                )
+                found = infer_table_label(cells, request, roles.kinds, roles.inputs, self.notices)
         problems.raise_if_any()
         return found
 
@@ -170,10 +168,14 @@ class TableReader(DataReader[TableSpec, TableExamples, TableFeatures]):
     ) -> tuple[Source, str]:
         matrix, of_file = self._matrix(chosen.whole or chosen, features, label)
         inputs, fields = matrix.store(chosen.rows, of_file), label_fields(chosen, label)
-        if key == TRAIN and TARGET in fields and not self.fitted:
+        if key == TRAIN and label and not self.fitted:
             sample = rows_to_search(np.arange(len(inputs)), matrix.width)
-            leaks = find_leaks(features, inputs[sample], fields[TARGET][sample])
-            self.notices += shortened(list(leaks))
+            leaks = (
+                leak
+                for labelled, targets in label.separate(fields[TARGET][sample])
+                for leak in find_leaks(features, inputs[sample[labelled]], targets)
+            )
+            self.notices += shortened(list(dict.fromkeys(leaks)))
         # The digest of `data.path` covers the rows that are held out of it too.
         part = key != TRAIN and chosen.whole is not None
         digest = content_digest(inputs.shape, [inputs], fields) if part else of_file

@@ -240,6 +240,8 @@ class SupervisedTask(Task, ABC):
             problems.add("task.label_smoothing", "It is for task.loss=cross_entropy.")
         if spec.focal_gamma != SupervisedSpec().focal_gamma and loss != "focal":
             problems.add("task.focal_gamma", "It is for task.loss=focal.")
+        if "quantiles" in spec.stated() and loss != "quantile":
+            problems.add("task.quantiles", "It is for task.loss=quantile.")
         if spec.class_weights and not (self.target.classes and self.counts.by_class):
             kind = self.target.kind
             reason = f"It needs the classes of training data, and this {kind} task has none."

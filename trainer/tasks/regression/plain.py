@@ -1,4 +1,4 @@
-"""`task=regression`: a number, or an array of numbers, for each example."""
+"""Regression that predicts one number for each place of the label."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch.nn import functional
 from trainer.errors import refuse
 from trainer.schema.task import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
-from trainer.tasks.base import Answers, Losses, Task
+from trainer.tasks.base import Answers, Losses
 from trainer.tasks.metrics.numbers import METRICS, residuals
 from trainer.tasks.supervised import SupervisedTask
 
@@ -27,7 +27,7 @@ class Regression(SupervisedTask):
     """Predicts numbers. A built-in loss sees them standardized, and metrics in their own units."""
 
     name = "regression"
-    own_losses = tuple(_LOSSES)
+    own_losses = (*_LOSSES, "quantile")
     lower_is_better = ("mae", "mse", "rmse")
     trivial_predictor = "the mean"
 
@@ -71,7 +71,8 @@ class Regression(SupervisedTask):
 
     def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
         errors, labels = columns.chunk(2, dim=1)
-        found: dict[str, Any] = {n: METRICS[n](errors, labels, weights) for n in self.own_metrics}
+        names = filter(METRICS.__contains__, self.own_metrics)
+        found: dict[str, Any] = {name: METRICS[name](errors, labels, weights) for name in names}
         for metric in self.user_metrics:
             if metric.takes_probabilities:
                 raise refuse(
@@ -97,7 +98,3 @@ class Regression(SupervisedTask):
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
         errors, labels = rows[:, 1:].chunk(2, dim=1)
         return residuals(errors.flatten(), labels.flatten())
-
-
-def build(spec: SupervisedSpec, data: DataInfo) -> Task:
-    return Regression(spec, data)

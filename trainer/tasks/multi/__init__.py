@@ -1,0 +1,150 @@
+"""`task=multi`: several labels of any kinds, each with a task of its own."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.runtime.calling import Forward, Outputs, call
+from trainer.schema.task import SupervisedSpec
+from trainer.signature import MEMBERS, TARGET, DataInfo
+from trainer.tasks.base import Answers, Batch, Losses, Task
+from trainer.tasks.losses import LOSS, OutputShapeError, example_losses
+from trainer.tasks.multi.heads import Head, build_heads
+from trainer.tasks.scoring import as_json
+
+
+class Multi(Task):
+    """The weighted mean of the labels' losses. An example may lack some of its labels.
+
+    A model gives all outputs side by side, or a mapping with an entry for each label. Metrics and
+    answers are named `LABEL/NAME`.
+    """
+
+    loss_key = "task.loss"
+    score_dtype = torch.float64
+    answers_ignore_padding = True
+    trivial_predictor = "each label's commonest class or mean"
+
+    def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
+        self.data, self.heads = data, build_heads(spec, data)
+        self.has_user_code = any(head.task.has_user_code for head in self.heads)
+        self._metrics = {
+            f"{head.name}/{name}": (head.task, name)
+            for head in self.heads
+            for name in (LOSS, *head.task.metric_names)
+        }
+        self.metric_names = list(self._metrics)
+
+    def losses(self, outputs: Outputs, batch: Batch) -> Losses:
+        losses = []
+        for head, own in self._outputs(outputs):
+            each = head.task.losses(own, {TARGET: head.own_targets(batch[TARGET])})
+            assert isinstance(each, Tensor)
+            losses.append(torch.where(head.has_label(batch[TARGET]), each * head.factor, 0))
+        return sum(losses[1:], losses[0])
+
+    def score(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """For each label: whether an example has it, its loss and count, and its task's row."""
+        columns = []
+        for head, own in self._outputs(outputs):
+            labels = {**batch, TARGET: head.own_targets(batch[TARGET])}
+            sums, counts, _ = example_losses(head.task, own, labels)
+            first = torch.stack([head.has_label(batch[TARGET]), sums, counts], dim=1)
+            columns += [first.double(), head.task.score(own, labels)]
+        return torch.cat(columns, dim=1)
+
+    def metrics(self, rows: Tensor) -> dict[str, Any]:
+        found = {}
+        for head, own in self._rows(rows):
+            scores = {LOSS: None, **dict.fromkeys(head.task.metric_names)}
+            if own[:, 1].sum() > 0:
+                scores = {LOSS: own[:, 0].sum() / own[:, 1].sum(), **head.task.metrics(own[:, 2:])}
+            found |= _named(head, scores)
+        return found
+
+    def answer(self, model: Forward, batch: Batch) -> Answers:
+        answers = {}
+        for head, own in self._outputs(call(model, self.feed(batch))):
+            answers |= _named(head, head.task.decode(head.task.shaped(own, None).double().cpu()))
+        return answers
+
+    def higher_is_better(self, metric: str) -> bool | None:
+        task, name = self._metrics.get(metric, (super(), metric))
+        return task.higher_is_better(name)
+
+    def perfect_score(self, metric: str) -> float | None:
+        if metric == LOSS:
+            return None if None in (head.task.perfect_score(LOSS) for head in self.heads) else 0.0
+        task, name = self._metrics.get(metric, (super(), metric))
+        return task.perfect_score(name)
+
+    def meaning(self, metric: str) -> str:
+        if metric == LOSS:
+            return "; ".join(self._term(head) for head in self.heads)
+        task, name = self._metrics.get(metric, (super(), metric))
+        return task.meaning(name)
+
+    def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
+        outputs = {
+            head.name: (one := head.task.trivial_outputs(True)).expand(
+                len(labels[TARGET]), *one.shape
+            )
+            for head in self.heads
+        }
+        sums, counts, _ = example_losses(self, outputs, labels)
+        found = {LOSS: as_json(sums.sum() / counts.sum())}
+        for head in self.heads:
+            if (present := head.has_label(labels[TARGET])).any():
+                own = {**labels, TARGET: head.own_targets(labels[TARGET])}
+                own = {name: values[present] for name, values in own.items()}
+                found |= _named(head, head.task.trivial_metrics(own))
+        return found
+
+    def diagnose(self, rows: Tensor) -> dict[str, Any]:
+        labelled = ((head, own) for head, own in self._rows(rows) if len(own))
+        return {"labels": {head.name: head.task.diagnose(own[:, 2:]) for head, own in labelled}}
+
+    def _outputs(self, outputs: Outputs) -> Iterator[tuple[Head, Outputs]]:
+        """Each head, with its part of a model's outputs."""
+        names, width = [head.name for head in self.heads], self.heads[-1].outputs.stop
+        if isinstance(outputs, Mapping) and MEMBERS in outputs and MEMBERS not in names:
+            return ((h, {**outputs, MEMBERS: outputs[MEMBERS][..., h.outputs]}) for h in self.heads)
+        if isinstance(outputs, Mapping) and outputs.keys() >= set(names):
+            return ((head, outputs[head.name]) for head in self.heads)
+        if isinstance(outputs, Tensor) and outputs.shape[1:] == (width,):
+            return ((head, outputs[:, head.outputs]) for head in self.heads)
+        raise OutputShapeError(
+            f"The task needs {width:,} outputs for an example, or a mapping with an entry for each "
+            f"of: {', '.join(names)}."
+        )
+
+    def _rows(self, rows: Tensor) -> Iterator[tuple[Head, Tensor]]:
+        """Each head, with its columns of `score` for the examples that have its label."""
+        for head, own in zip(self.heads, rows.split(self._widths, dim=1), strict=True):
+            yield head, own[own[:, 0] == 1, 1:]
+
+    @cached_property
+    def _widths(self) -> list[int]:
+        """The number of columns that each head has in `score`."""
+        zeros = torch.zeros(1, self.heads[-1].targets.stop)
+        rows = (
+            h.task.score(h.task.trivial_outputs(False)[None], {TARGET: h.own_targets(zeros)})
+            for h in self.heads
+        )
+        return [3 + row.shape[1] for row in rows]
+
+    def _term(self, head: Head) -> str:
+        """What a label's part of the loss depends on."""
+        target = head.task.target
+        return f"{head.factor:.6g} × {head.task.meaning(LOSS)} in units of {target.scale}"
+
+
+def _named(head: Head, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{head.name}/{name}": value for name, value in values.items()}
+
+
+def build(spec: SupervisedSpec, data: DataInfo) -> Task:
+    return Multi(spec, data)

@@ -1,5 +1,6 @@
 """Describes the data to models and tasks, which know nothing else of the `data` package."""
 
+import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,9 +44,9 @@ class Target:
     """A numeric target is `(label - mean) / scale`."""
     centre: float = 0.0
     """The mean of the training labels, whether or not they are scaled."""
-    quantiles: Mapping[float, float] = field(default_factory=dict)
+    quantiles: Mapping[float, float] = dataclasses.field(default_factory=dict)
     """If a number is predicted by quantiles: by ascending level, those of the training labels."""
-    heads: Mapping[str, "Target"] = field(default_factory=dict)
+    heads: Mapping[str, "Target"] = dataclasses.field(default_factory=dict)
     """Of several labels, each by its name. Their targets lie side by side, with NaN where one is
     missing, and so do their outputs. `counts` has for each its examples, and then its classes'."""
 
@@ -83,9 +84,11 @@ class ArrayInputs:
 class Block:
     """The inputs that one column of a table became."""
 
-    kind: Literal["number", "flag", "category", "words"]
+    kind: Literal["number", "flag", "category", "words", "image"]
     """`number`: standardized values. `flag`: zeros and ones. `category`: one-hot."""
     width: int
+    shape: tuple[int, ...] = field(default=(), kw_only=True)
+    """Of an `image`: the channels, height and width of its standardized pixels."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.cells import Column, Floats, Indices, Mask, evenly
+from trainer.data.cells import Column, Indices, Mask, evenly
 from trainer.data.examples import LabelCells
 from trainer.data.parsing.categories import count_values, declaring
 from trainer.data.parsing.dates import CellReader
@@ -63,7 +63,7 @@ class Encoder(Saved):
     def show(self, inputs: Encoded) -> str:
         """The cell that one example's inputs stand for."""
 
-    def read(self, column: Column, reader: CellReader) -> Floats | None:
+    def read(self, column: Column, reader: CellReader) -> NDArray[Any] | None:
         """Parse the whole column for `Column.values`, if a block cannot be parsed alone."""
         return None
 
@@ -115,6 +115,8 @@ class Fitting:
     normalize: bool
     time: Column | None = None
     """The column by which later rows are held out."""
+    image_size: int | None = None
+    """The side of an `image` column's pictures. None goes by the pictures."""
     remarks: list[str] = field(default_factory=list)
     _counted: tuple[Column, Counter[str]] | None = None
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from trainer.data.cells import Column, Floats, Indices
 from trainer.data.columns.base import EMPTY, Encoded, Encoder, Fitting, LeftOut, remark
 from trainer.data.columns.number import EMPTIED, FEWEST_ROWS
+from trainer.data.formats.pictures.listed import names_pictures
 from trainer.data.parsing.categories import (
     ABSENT,
     UNKNOWN,
@@ -154,4 +155,6 @@ def mostly_unique(column: Column, fitting: Fitting) -> bool:
 def fit_identifier(column: Column, fitting: Fitting, declared: bool) -> LeftOut:
     reason = "most of its values differ, so it looks like an identifier"
     way_in = f"To use it, {declaring(column, 'category')} (or text)"
+    if names_pictures(column):
+        way_in = f"To learn from the pictures that it names, {declaring(column, 'image')}"
     return LeftOut(None if declared else f"{reason}. {way_in}", identifier=True)

@@ -78,9 +78,7 @@ class ImagesFeatures(Features):
 def choose_shape(spec: ImagesSpec, found: Indices, notices: list[str]) -> Shape:
     """Choose the size to decode to. `found` has the channels, height and width of each picture."""
     if spec.size == "auto":
-        usual = np.sort(found[:, 1:], axis=0)[len(found) // 2]
-        scale = min(1, _LONGEST_AUTO_SIDE / usual.max())
-        height, width = (max(1, round(side * scale)) for side in usual.tolist())
+        height, width = usual_size(found, _LONGEST_AUTO_SIDE)
         if resized := int((found[:, 1:] != (height, width)).any(axis=1).sum()):
             notices.append(
                 f"{resized:,} of {len(found):,} training pictures are resized to {height} high × "
@@ -91,6 +89,14 @@ def choose_shape(spec: ImagesSpec, found: Indices, notices: list[str]) -> Shape:
     if spec.crop >= min(height, width):
         raise refuse("data.crop", f"It would shift a picture of {height} × {width} out of view.")
     return int(found[:, 0].max()) if spec.channels == "auto" else spec.channels, height, width
+
+
+def usual_size(found: Indices, longest: int) -> tuple[int, int]:
+    """The pictures' median height and width, scaled down so that neither exceeds `longest`."""
+    usual = np.sort(found[:, 1:], axis=0)[len(found) // 2]
+    scale = min(1, longest / usual.max())
+    height, width = (max(1, round(side * scale)) for side in usual.tolist())
+    return height, width
 
 
 def measure_pixels(pictures: Pixels) -> tuple[list[float], list[float]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from trainer.data.cells import Column, Table, raise_shortened, shortened
-from trainer.data.columns import boolean, category, date, number, vector, words
+from trainer.data.columns import boolean, category, date, number, picture_paths, vector, words
 from trainer.data.columns.base import Encoder, Fitting, LeftOut
 from trainer.data.spelling import name_key, natural_key
 from trainer.errors import Problems, refuse
@@ -26,6 +26,7 @@ KINDS: dict[ColumnKind, ValueKind] = {
     "date": ValueKind(date.suits, date.fit),
     "duration": ValueKind(number.suits_duration, number.fit_duration),
     "vector": ValueKind(vector.suits, vector.fit),
+    "image": ValueKind(picture_paths.suits, picture_paths.fit),
     "text": ValueKind(words.suits, words.fit),
     "identifier": ValueKind(category.mostly_unique, category.fit_identifier),
     "category": ValueKind(category.suits, category.fit),
@@ -38,6 +39,7 @@ AnyEncoder = (
     | boolean.BooleanEncoder
     | date.DateEncoder
     | vector.VectorEncoder
+    | picture_paths.PicturesEncoder
     | words.WordsEncoder
 )
 """In the order in which the plan lists them."""

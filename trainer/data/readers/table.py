@@ -219,7 +219,8 @@ class TableReader(DataReader[TableSpec, TableExamples, TableFeatures]):
     def _fit(self, rows: Indices, inputs: Sequence[Column], notices: list[str]) -> TableFeatures:
         assert self._training is not None
         table, roles = self._training.table, self._roles
-        fitting = Fitting(self._training.reader, rows, self.spec.normalize, roles.time)
+        side = None if self.spec.image_size == "auto" else self.spec.image_size
+        fitting = Fitting(self._training.reader, rows, self.spec.normalize, roles.time, side)
         encoders, identifiers = fit_encoders(table, inputs, roles.kinds, fitting)
         notices += shortened(fitting.remarks)
         used = {*self._label_names, *(encoder.column for encoder in encoders)}

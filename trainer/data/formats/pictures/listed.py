@@ -10,7 +10,8 @@ from trainer.data.examples import LabelCells, TableExamples
 from trainer.data.formats.pictures.decode import SUFFIXES
 from trainer.data.formats.pictures.files import PictureFiles
 from trainer.data.formats.pictures.masks import NOT_SUPPORTED
-from trainer.data.saved import FileRules
+from trainer.data.parsing.dates import CellReader
+from trainer.data.saved import CURRENT_RULES, FileRules
 from trainer.errors import refuse
 from trainer.wording import listing, quoted
 
@@ -34,7 +35,7 @@ def listed_pictures(
     table = rows.table
     labels = table.find(label) if label else None
     rest = [column for column in table.columns.values() if column is not labels]
-    if labels and _names_pictures(labels) and any(map(_names_pictures, rest)):
+    if labels and names_pictures(labels) and any(map(names_pictures, rest)):
         reason = f"Column {quoted(labels.name)} holds names of pictures. {NOT_SUPPORTED}"
         raise refuse("data.label", reason)
     paths = _column_of_paths(table, image, strict)
@@ -43,6 +44,13 @@ def listed_pictures(
     files = [_locate(table.path.parent, text, rules) for text in paths.cells.to_pylist()]
     read_labels = partial(_labels, rows, label, paths, others)
     return PictureFiles(table.path, files, rows.text_of([labels]), read_labels, paths.name, rows)
+
+
+def pictures_in_column(paths: Column, reader: CellReader) -> PictureFiles:
+    """The pictures that one column of a table names, by paths that start at the table's folder."""
+    rows = TableExamples(Table(paths.path, {paths.name: paths}, paths.lines), reader)
+    files = [_locate(paths.path.parent, text, CURRENT_RULES) for text in paths.cells.to_pylist()]
+    return PictureFiles(paths.path, files, {}, partial(LabelCells.of, paths), paths.name, rows)
 
 
 def _locate(folder: Path, text: str, rules: FileRules) -> Path:
@@ -55,7 +63,7 @@ def _locate(folder: Path, text: str, rules: FileRules) -> Path:
 def _column_of_paths(table: Table, name: str | None, strict: bool) -> Column:
     if name and (strict or table.find(name)):
         return table.find(name) or table.named(name, "data.image")
-    likely = list(filter(_names_pictures, table.columns.values()))
+    likely = list(filter(names_pictures, table.columns.values()))
     if len(likely) == 1:
         return likely[0]
     raise refuse(
@@ -85,5 +93,6 @@ def _labels(
     return LabelCells([column], rows.reader)
 
 
-def _names_pictures(column: Column) -> bool:
+def names_pictures(column: Column) -> bool:
+    """Whether most cells end as the name of a picture's file does."""
     return bool(column.sample().matches(_PICTURE_NAME).mean() > 0.5)

@@ -212,7 +212,7 @@ class NumberLabel(_ColumnLabel):
 
     def output_names(self) -> list[Hashable]:
         name = name_key(self.column), self.mean, self.scale
-        levels = [level for level, _ in self.quantiles] or [None]
+        levels: list[Hashable] = [level for level, _ in self.quantiles] or ["mean"]
         return [(*name, at, level) for at in range(math.prod(self.shape)) for level in levels]
 
 

@@ -57,7 +57,7 @@ class Multi(Task):
         return torch.cat(columns, dim=1)
 
     def metrics(self, rows: Tensor) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for head, own in self._rows(rows):
             scores = {LOSS: None, **dict.fromkeys(head.task.metric_names)}
             if own[:, 1].sum() > 0:
@@ -66,25 +66,27 @@ class Multi(Task):
         return found
 
     def answer(self, model: Forward, batch: Batch) -> Answers:
-        answers = {}
+        answers: dict[str, Any] = {}
         for head, own in self._outputs(call(model, self.feed(batch))):
             answers |= _named(head, head.task.decode(head.task.shaped(own, None).double().cpu()))
         return answers
 
     def higher_is_better(self, metric: str) -> bool | None:
-        task, name = self._metrics.get(metric, (super(), metric))
+        if metric not in self._metrics:
+            return super().higher_is_better(metric)
+        task, name = self._metrics[metric]
         return task.higher_is_better(name)
 
     def perfect_score(self, metric: str) -> float | None:
-        if metric == LOSS:
-            return None if None in (head.task.perfect_score(LOSS) for head in self.heads) else 0.0
-        task, name = self._metrics.get(metric, (super(), metric))
+        if metric not in self._metrics:
+            return None if None in (head.task.perfect_score(metric) for head in self.heads) else 0.0
+        task, name = self._metrics[metric]
         return task.perfect_score(name)
 
     def meaning(self, metric: str) -> str:
-        if metric == LOSS:
-            return "; ".join(self._term(head) for head in self.heads)
-        task, name = self._metrics.get(metric, (super(), metric))
+        if metric not in self._metrics:
+            return "; ".join(map(self._term, self.heads))
+        task, name = self._metrics[metric]
         return task.meaning(name)
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:

@@ -94,7 +94,8 @@ def _build(
     assert data.target is not None
     build = _BUILDERS[data.target.kind]
     # Quantiles shape the outputs, so the data has settled them already.
-    settled = {"loss": "quantile", "quantiles": [*q]} if (q := data.target.quantiles) else {}
+    levels = list(data.target.quantiles)
+    settled: _Settings = {"loss": "quantile", "quantiles": levels} if levels else {}
     shared: _Settings = {}
     for at, (key, value) in enumerate(offers):
         if key in stated:

@@ -28,7 +28,7 @@ class Regression(SupervisedTask):
 
     name = "regression"
     own_losses = (*_LOSSES, "quantile")
-    lower_is_better = ("mae", "mse", "rmse")
+    lower_is_better: tuple[str, ...] = ("mae", "mse", "rmse")
     trivial_predictor = "the mean"
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:

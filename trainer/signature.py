@@ -12,6 +12,10 @@ POSITIONS = "positions"
 """The field of packed tokens: each one's place in its own conversation, which starts at 0."""
 FOLD = "fold"
 """The field that says which fold an example is in, where one run trains every fold."""
+FOLD_MEMBER = "fold_member"
+"""The keyword with which a bag, which has a member for each fold, is called as one member."""
+BY_FOLD = "by_fold"
+"""The output of a bag in training: a list by member, or outputs of `[examples, members, ...]`."""
 MEMBERS = "members"
 """The output of an ensemble in training, `[examples, members, outputs]`: each has its own loss."""
 
@@ -70,6 +74,8 @@ class DataInfo:
     """The field with each example's weight, if there is one."""
     examples: int = 0
     """In the training split."""
+    folds: int = 0
+    """Their number under `data.fold=all`, where training batches have the field `FOLD`. Else 0."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +165,8 @@ class Signature:
     """In the training split."""
     heads: tuple[tuple[str, int], ...] = ()
     """Of several labels, the kind of each and its number of outputs, which lie side by side."""
+    folds: int = 0
+    """Their number under `data.fold=all`, and otherwise 0."""
 
 
 @dataclass(frozen=True)

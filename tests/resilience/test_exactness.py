@@ -16,6 +16,7 @@ CONFIGS = {
     "eager": "",
     "compiled": "sink.compile=true",
     "batch-norm": "model.norm=batch optimizer=sgd optimizer.momentum=0.9 optimizer.clip_norm=1",
+    "folds": "data.fold=all data.folds=2 model.norm=batch",
     "micro-batches": "micro_batch_size=3 optimizer=rmsprop optimizer.momentum=0.5",
     "regression": "task=regression optimizer=adagrad model.freeze=[fc1.bias]",
     "fp16": "precision=fp16 precision.init_loss_scale=1e6 precision.scale_window=9 "
@@ -44,6 +45,7 @@ STOPS = [
     ("compiled", signal.SIGINT, False, ""),
     ("compiled", signal.SIGKILL, True, "sink.size=-1"),
     ("batch-norm", signal.SIGKILL, False, ""),
+    ("folds", signal.SIGKILL, False, "sink.size=37 sink.resident=false"),
     ("micro-batches", signal.SIGHUP, True, ""),
     ("regression", signal.SIGTERM, False, ""),
     ("fp16", signal.SIGKILL, False, "sink.size=37"),

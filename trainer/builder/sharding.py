@@ -5,6 +5,7 @@ from functools import partial
 from torch import nn
 
 from trainer.data import Preprocessing
+from trainer.errors import refuse
 from trainer.layout.parallel_plan import ParallelPlan
 from trainer.models import construct_model, parallel_plan_of
 from trainer.parallel.choice import choose
@@ -18,6 +19,12 @@ from trainer.tasks.wiring import connect
 
 def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batch) -> MetaModel:
     """Build the model on the meta device, with `batch` as the example to trace."""
+    if fitted.folds:
+        raise refuse(
+            "data.fold",
+            "The models of data.fold=all cannot be divided by parallel.shard, tensor or pipeline. "
+            "Use whole workers, or in a new run data.valid=0.2.",
+        )
 
     def example_for(model: nn.Module) -> Inputs:
         connect(task, model)

@@ -11,6 +11,7 @@ from trainer.checkpoint.result import Which, read_weights
 from trainer.data import Preprocessing
 from trainer.errors import RunError
 from trainer.models import build_model
+from trainer.models.bag import join_members, members_of
 from trainer.rundir.paths import RunDir
 from trainer.schema.run import RunSpec
 from trainer.tasks import Task, build_task
@@ -32,7 +33,9 @@ def model_for(spec: RunSpec, fitted: Preprocessing, task: Task) -> nn.Module:
     """Build the model with its initial weights, and tell `task` what it takes."""
     keep_eval = spec.task.has_own_loss
     model = build_model(spec.model, fitted.signature, fitted.blueprint, spec.seed, keep_eval)
-    connect(task, model)
+    connect(task, members_of(model)[0])
+    if fitted.folds:
+        join_members(model, task.mean_of_members)
     return model
 
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data.cells import Floats, Indices
-from trainer.data.splits import SPLIT_NAMES, TRAIN
+from trainer.data.splits import SPLIT_NAMES, TRAIN, VALID
 
 Values: TypeAlias = NDArray[Any] | pa.Array
 """One input of every example: numbers, or else texts or hashes."""
@@ -96,14 +96,25 @@ def count_seen(sets: Mapping[str, Iterable[Values]], notices: list[str]) -> dict
     trained_on = np.zeros(len(groups), np.bool_)
     trained_on[by_set.pop(TRAIN)] = True
     seen = {key: int(trained_on[own].sum()) for key, own in by_set.items()}
-    notices += [
-        f"{count:,} of the {sizes[key]:,} {SPLIT_NAMES[key]} examples "
+    notices += [_describe_seen(count, sizes[key], key) for key, count in seen.items() if count]
+    return seen
+
+
+def count_seen_across(folds: Indices, columns: Iterable[Values], notices: list[str]) -> int:
+    """Count the examples that have a copy in another fold."""
+    groups = number_copies(columns, len(folds))
+    has_other_fold = np.bincount(groups, folds != folds[first_of_each(groups)][groups]) > 0
+    if seen := int(has_other_fold[groups].sum()):
+        notices.append(_describe_seen(seen, len(folds), VALID))
+    return seen
+
+
+def _describe_seen(count: int, size: int, key: str) -> str:
+    return (
+        f"{count:,} of the {size:,} {SPLIT_NAMES[key]} examples "
         f"{'is also a training example' if count == 1 else 'are also training examples'}, "
         "so the score may be better than on new data."
-        for key, count in seen.items()
-        if count
-    ]
-    return seen
+    )
 
 
 def describe_copies(groups: Indices) -> str:

@@ -19,6 +19,8 @@ class Dataset:
     """What was skipped, left out or assumed on the way."""
     seen: dict[str, int] = field(default_factory=dict)
     """Where the user chose the split: by config key, the held-out examples that are trained on."""
+    has_own_valid: bool = False
+    """Whether the validation set came as a file or a part of one, and was not drawn."""
 
     @property
     def label_kind(self) -> str:
@@ -33,6 +35,8 @@ class Dataset:
         fitted = self.preprocessing
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
         sizes = [f"{len(split):,} {name}" for name, split in splits.items() if split]
+        if fitted.folds:
+            sizes[:2] = [f"{len(self.train):,} in {fitted.folds} folds, each scored out of fold"]
         return [
             f"rows: {', '.join(sizes)}",
             f"label: {fitted.label.describe() if fitted.label else 'none'}",

@@ -128,6 +128,8 @@ class Selection(Generic[E]):
     """A number that each shares with its copies, if those must stay in one split."""
     whole: "Selection[E] | None" = None
     """What it was drawn from."""
+    folds: Indices | None = None
+    """Of the training split under `data.fold=all`: the fold of each."""
 
     @classmethod
     def all_of(cls, examples: E) -> Self:

@@ -1,6 +1,6 @@
 """Chooses the held-out examples. It needs only their labels, groups and times, and no inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,12 @@ from trainer.data.parsing.times import read_times
 from trainer.data.spelling import value_key
 from trainer.data.splits import TEST, TRAIN, VALID
 from trainer.errors import refuse
-from trainer.schema.data.base import BaseDataSpec
+from trainer.schema.data.base import USUAL_FOLDS, BaseDataSpec
 
-SplitRows = tuple[Indices, Indices, Indices]
-"""The training, validation and test rows, each ascending."""
+SplitRows = tuple[Indices, ...]
+"""The training, validation and test rows, each ascending. For all folds, then those of each."""
 
-_TRAIN, _VALID, _TEST, _UNUSED = range(4)
+_TRAIN, _VALID, _TEST, _UNUSED, _FIRST_FOLD = range(5)
 _LARGE_SHARE = 0.05
 _LARGE_FACTOR = 4
 
@@ -31,10 +31,17 @@ class Folds:
     held_out: int
 
 
+@dataclass(frozen=True)
+class AllFolds:
+    """Validation on each fold. With no `count`, the usual number, or as many as there can be."""
+
+    count: int | None
+
+
 class Shares(NamedTuple):
     """How much of `data.path` is held out. A split that is given as a file takes none."""
 
-    valid: float | Folds
+    valid: float | Folds | AllFolds
     test: float
 
 
@@ -43,15 +50,22 @@ def hold_out(
 ) -> dict[str, Selection[E]]:
     """Divide examples by time, by group or at random. A split with no example is left out."""
     if spec.time:
-        splits = split_times(_times(whole, spec.time), *shares)
+        assert not isinstance(shares.valid, AllFolds)  # the schema refuses it
+        splits = split_times(_times(whole, spec.time), shares.valid, shares.test)
     elif spec.group:
         splits = split_groups(_groups(whole, spec.group), strata, *shares, spec.split_seed)
     elif whole.copies is not None:
         splits = split_copies(whole.copies, strata, *shares, spec.split_seed)
     else:
         splits = split_rows(strata, *shares, spec.split_seed)
-    by_key = zip((TRAIN, VALID, TEST), splits, strict=True)
-    return {key: whole.take(places) for key, places in by_key if len(places)}
+    by_key = zip((TRAIN, VALID, TEST), splits, strict=False)
+    chosen = {key: whole.take(places) for key, places in by_key if len(places)}
+    if folds := splits[3:]:
+        numbers = np.empty(len(whole.rows), np.int64)
+        for number, places in enumerate(folds):
+            numbers[places] = number
+        chosen[TRAIN] = replace(chosen[TRAIN], folds=numbers[splits[0]])
+    return chosen
 
 
 def _times(whole: Selection[E], name: str) -> Floats:
@@ -71,7 +85,9 @@ def _groups(whole: Selection[E], name: str) -> Indices:
     return np.array(groups, dtype=np.int64)[indices]
 
 
-def split_rows(strata: Indices, valid: float | Folds, test: float, seed: int) -> SplitRows:
+def split_rows(
+    strata: Indices, valid: float | Folds | AllFolds, test: float, seed: int
+) -> SplitRows:
     """Split at random, with each stratum in proportion. By fractions, each keeps a training row.
 
     The two held-out sets are taken from opposite ends of one order, so neither's size moves the
@@ -80,7 +96,7 @@ def split_rows(strata: Indices, valid: float | Folds, test: float, seed: int) ->
     total = len(strata)
     order, middle = _spread(strata, seed)
     order = order[~middle]
-    fraction = 0.0 if isinstance(valid, Folds) else valid
+    fraction = 0.0 if isinstance(valid, Folds | AllFolds) else valid
     valid_size, test_size = (
         max(1, round(part * total)) if part else 0 for part in (fraction, test)
     )
@@ -91,13 +107,13 @@ def split_rows(strata: Indices, valid: float | Folds, test: float, seed: int) ->
             f"at most {len(order):,} can be spared. Lower data.valid or data.test, or add rows.",
         )
     roles = _take_ends(order, total, valid_size, test_size)
-    if isinstance(valid, Folds):
+    if isinstance(valid, Folds | AllFolds):
         _deal_folds(roles, valid, np.lexsort((_random_keys(total, seed), strata)), "rows")
     return _rows_by_split(roles)
 
 
 def split_groups(
-    groups: Indices, strata: Indices, valid: float | Folds, test: float, seed: int
+    groups: Indices, strata: Indices, valid: float | Folds | AllFolds, test: float, seed: int
 ) -> SplitRows:
     """Split whole groups, which are numbered from 0. A group's stratum is that of its first row."""
     _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
@@ -105,14 +121,14 @@ def split_groups(
     counts = _held_out_counts(sizes[order], len(groups), valid, test)
     _check_some_remain(len(sizes), sum(counts), "data.group", "groups")
     roles = _take_ends(order, len(sizes), *counts)
-    if isinstance(valid, Folds):
+    if isinstance(valid, Folds | AllFolds):
         alike = np.lexsort((_random_keys(len(sizes), seed), -sizes, strata[first_rows]))
         _deal_folds(roles, valid, alike, "groups")
     return _rows_by_split(roles[groups])
 
 
 def split_copies(
-    groups: Indices, strata: Indices, valid: float | Folds, test: float, seed: int
+    groups: Indices, strata: Indices, valid: float | Folds | AllFolds, test: float, seed: int
 ) -> SplitRows:
     """Split as `split_rows` does, keeping together an example's copies, which share a number."""
     sizes = np.bincount(groups)
@@ -131,7 +147,7 @@ def split_copies(
             "out and train on every class. Lower data.valid or data.test, or add examples.",
         )
     roles = _take_ends(order, len(sizes), *counts)
-    if isinstance(valid, Folds):
+    if isinstance(valid, Folds | AllFolds):
         alike = np.lexsort((_random_keys(len(sizes), seed), -sizes, own))
         _deal_folds(roles, valid, alike, "different rows")
     return _rows_by_split(roles[groups])
@@ -145,7 +161,7 @@ def split_times(times: Floats, valid: float | Folds, test: float) -> SplitRows:
     """
     _, moments, sizes = np.unique(times, return_inverse=True, return_counts=True)
     end = len(sizes) - _nearest_count(sizes[::-1], test * len(times))
-    roles = np.full(len(sizes), _UNUSED, np.int8)
+    roles = np.full(len(sizes), _UNUSED, np.int16)
     roles[end:] = _TEST
     if isinstance(valid, Folds):
         _check_some_remain(end, valid.count, "data.time", "moments")
@@ -175,27 +191,34 @@ def _spread(strata: Indices, seed: int) -> tuple[Indices, Mask]:
 
 
 def _held_out_counts(
-    sizes: Indices, rows: int, valid: float | Folds, test: float
+    sizes: Indices, rows: int, valid: float | Folds | AllFolds, test: float
 ) -> tuple[int, int]:
     """How many groups of these sizes go to validation from the start, and to test from the end."""
-    fraction = 0.0 if isinstance(valid, Folds) else valid
+    fraction = 0.0 if isinstance(valid, Folds | AllFolds) else valid
     return _nearest_count(sizes, fraction * rows), _nearest_count(sizes[::-1], test * rows)
 
 
-def _take_ends(order: Indices, total: int, valid: int, test: int) -> NDArray[np.int8]:
-    roles = np.full(total, _TRAIN, np.int8)
+def _take_ends(order: Indices, total: int, valid: int, test: int) -> NDArray[np.int16]:
+    roles = np.full(total, _TRAIN, np.int16)
     roles[order[:valid]] = _VALID
     roles[order[len(order) - test :]] = _TEST
     return roles
 
 
-def _deal_folds(roles: NDArray[np.int8], folds: Folds, alike: Indices, what: str) -> None:
+def _deal_folds(
+    roles: NDArray[np.int16], folds: Folds | AllFolds, alike: Indices, what: str
+) -> None:
     """Deals what is not in the test set to and fro, so that the folds come out alike."""
     dealt = alike[roles[alike] == _TRAIN]
-    if len(dealt) < folds.count:
-        raise refuse("data.folds", f"{len(dealt):,} {what} are too few for {folds.count} folds.")
-    turn, seat = np.divmod(np.arange(len(dealt)), folds.count)
-    roles[dealt[np.where(turn % 2, folds.count - 1 - seat, seat) == folds.held_out]] = _VALID
+    count = folds.count or max(2, min(USUAL_FOLDS, len(dealt)))
+    if len(dealt) < count:
+        raise refuse("data.folds", f"{len(dealt):,} {what} are too few for {count} folds.")
+    turn, seat = np.divmod(np.arange(len(dealt)), count)
+    numbers = np.where(turn % 2, count - 1 - seat, seat)
+    if isinstance(folds, AllFolds):
+        roles[dealt] = _FIRST_FOLD + numbers
+    else:
+        roles[dealt[numbers == folds.held_out]] = _VALID
 
 
 def _nearest_count(sizes: Indices, rows: float) -> int:
@@ -210,9 +233,10 @@ def _check_some_remain(count: int, held_out: int, key: str, what: str) -> None:
         raise refuse(key, f"{count:,} different {what} are too few to hold some out and train too.")
 
 
-def _rows_by_split(roles: NDArray[np.int8]) -> SplitRows:
-    train, valid, test = (np.flatnonzero(roles == role) for role in (_TRAIN, _VALID, _TEST))
-    return train, valid, test
+def _rows_by_split(roles: NDArray[np.int16]) -> SplitRows:
+    train = np.flatnonzero((roles == _TRAIN) | (roles >= _FIRST_FOLD))
+    others = _VALID, _TEST, *range(_FIRST_FOLD, roles.max(initial=0) + 1)
+    return train, *(np.flatnonzero(roles == role) for role in others)
 
 
 def _random_keys(count: int, seed: int) -> NDArray[np.uint64]:

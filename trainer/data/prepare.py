@@ -16,10 +16,11 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.data.columns.base import Features, LabelEncoder
-from trainer.data.copies import count_seen, describe_copies
+from trainer.data.copies import count_seen, count_seen_across, describe_copies
 from trainer.data.dataset import Dataset
 from trainer.data.examples import E, Examples, Selection
-from trainer.data.holdout import Folds, Shares
+from trainer.data.folds import FoldedSource, OutOfFold
+from trainer.data.holdout import AllFolds, Folds, Shares
 from trainer.data.memory import within_memory
 from trainer.data.preprocessing import AnyLabel, Preprocessing
 from trainer.data.readers.base import AnyReader, ReadContext
@@ -30,13 +31,15 @@ from trainer.data.statistics.drift import refuse_drift
 from trainer.data.warm_start import inherited
 from trainer.errors import InputError, Problems, refuse
 from trainer.schema.data import DataSpec, as_type
-from trainer.schema.data.base import USUAL_VALID, BaseDataSpec
+from trainer.schema.data.base import ALL_FOLDS, USUAL_VALID, BaseDataSpec
 from trainer.schema.data.mix import training_paths
 from trainer.schema.task import LabelRequest
+from trainer.signature import FOLD
 from trainer.wording import listing, quoted
 
 _ANY_LABEL = LabelRequest()
 _RECORDS = Path("<records>")
+_LABELS_OF_TOKENS = ("language_model", "preference")
 
 Splits = dict[str, Selection[Any]]
 Item = TypeVar("Item")
@@ -131,7 +134,7 @@ def _prepare(reader: AnyReader, request: LabelRequest, fitted: Preprocessing | N
         )
         given = _each(found, partial(_select, reader, label), found if resumed else {})
         # 2. Hold out.
-        shares = _shares(reader.spec, given)
+        shares = _shares(reader.spec, given, label)
         splits = given | reader.hold_out(given[TRAIN], label, shares)
     if problems.found and not resumed:
         reader.find_more_problems(found, problems)
@@ -158,6 +161,11 @@ def _prepare(reader: AnyReader, request: LabelRequest, fitted: Preprocessing | N
     encoded = _each(splits, encode, found if resumed else {})
     sources = {key: source for key, (source, _) in encoded.items()}
     digests = {key: _with_weights(digest, splits[key]) for key, (_, digest) in encoded.items()}
+    if (folds := splits[TRAIN].folds) is not None:
+        if FOLD in (source := sources[TRAIN]).fields:
+            raise refuse("data.fold", f"It adds the field {FOLD} to each example. Rename yours.")
+        sources |= {TRAIN: FoldedSource(source, folds), VALID: OutOfFold(source, folds)}
+        digests[VALID] = hashlib.sha256(digests[TRAIN].encode() + folds.tobytes()).hexdigest()
 
     # 5. Compare: with the run's own data on a resume, and otherwise with what was fitted.
     if fitted and resumed:
@@ -173,6 +181,7 @@ def _prepare(reader: AnyReader, request: LabelRequest, fitted: Preprocessing | N
             weight=reader.spec.weight,
             digests=digests,
             copies_together=copies is not None,
+            folds=0 if folds is None else int(folds.max()) + 1,
             examples=len(sources[TRAIN]),
             class_counts=reader.count_classes(splits[TRAIN], sources[TRAIN], label)
             if label
@@ -183,7 +192,10 @@ def _prepare(reader: AnyReader, request: LabelRequest, fitted: Preprocessing | N
     seen = count_seen(
         {key: reader.compared(each, features) for key, each in chosen.items()}, notices
     )
-    return Dataset(sources[TRAIN], sources.get(VALID), sources.get(TEST), fitted, notices, seen)
+    if folds is not None and not at_random:
+        seen[VALID] = count_seen_across(folds, reader.compared(splits[TRAIN], features), notices)
+    train, valid, test = sources[TRAIN], sources.get(VALID), sources.get(TEST)
+    return Dataset(train, valid, test, fitted, notices, seen, has_own_valid=VALID in given)
 
 
 def _read(reader: AnyReader, problems: Problems) -> dict[str, Examples]:
@@ -196,9 +208,10 @@ def _read(reader: AnyReader, problems: Problems) -> dict[str, Examples]:
         found |= reader.read_training()
         if TRAIN not in found:
             raise refuse(TRAIN, f"{spec.path} holds held-out examples only, and no training part.")
-    for key, setting in {VALID: spec.folds or spec.valid, TEST: spec.test}.items():
+    for key, setting in {VALID: spec.has_folds or spec.valid, TEST: spec.test}.items():
         if setting is not None and found.pop(key, None) is not None:
-            setter = "data.folds" if key == VALID and spec.folds else key
+            by_folds = "data.folds" if spec.folds else "data.fold"
+            setter = by_folds if key == VALID and spec.has_folds else key
             reader.notices.append(
                 f"{setter} is set, so the {SPLIT_NAMES[key]} part of data.path is left out."
             )
@@ -236,10 +249,18 @@ def _weighted(chosen: Selection[E], name: str | None, key: str, notices: list[st
     return replace(chosen, weights=weights[rows].astype(np.float32))
 
 
-def _shares(spec: BaseDataSpec, given: Splits) -> Shares:
+def _shares(spec: BaseDataSpec, given: Splits, label: LabelEncoder | None) -> Shares:
     usual = 0.0 if VALID in given else USUAL_VALID
     settings = usual if spec.valid is None else spec.valid, spec.test
     valid, test = (share if isinstance(share, float) else 0.0 for share in settings)
+    if spec.fold == ALL_FOLDS:
+        if label and label.type in _LABELS_OF_TOKENS:
+            raise refuse(
+                "data.fold",
+                "A language model cannot be a mean over folds. To cross-validate one, sweep over "
+                "them: -m data.folds=5 data.fold=0,1,2,3,4.",
+            )
+        return Shares(AllFolds(spec.folds), test)
     shares = Shares(Folds(spec.folds, spec.fold) if spec.folds else valid, test)
     if (spec.group or spec.time) and not any(shares):
         reason = "The data comes with its splits, so none is left to draw. Set data.valid=0.2."
@@ -250,7 +271,9 @@ def _shares(spec: BaseDataSpec, given: Splits) -> Shares:
 def _check_splits(splits: Splits, label: LabelEncoder | None, notices: list[str]) -> None:
     for key, each in splits.items():
         _check_weights(each, f"the {SPLIT_NAMES[key]} set")
-    labels = splits[TRAIN].labels
+    labels, weights, folds = splits[TRAIN].labels, splits[TRAIN].weights, splits[TRAIN].folds
+    if folds is not None and weights is not None and np.ptp(folds[weights > 0]) == 0:
+        raise refuse("data.weight", "Only one fold has any weight, so its model has no example.")
     if label and labels is not None and (absent := label.absent_classes(labels)):
         notices.append(f"The split leaves no training row of: {listing(absent)}.")
 

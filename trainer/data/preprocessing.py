@@ -46,6 +46,8 @@ class Preprocessing(Saved):
     file_rules: FileRules = CURRENT_RULES
     copies_together: bool = False
     """Whether the random split keeps the copies of an example in one set."""
+    folds: int = 0
+    """Their number under `data.fold=all`, and otherwise 0."""
     examples: int = 0
     """In the training split."""
     class_counts: list[int] = Field(default_factory=list)
@@ -61,14 +63,15 @@ class Preprocessing(Saved):
             target = self.label.target(features.inputs)
             target = replace(target, field=features.target_field, counts=self.class_counts)
         weight = self.weight and features.weight_field
-        return DataInfo(features.fields, target, weight, self.examples)
+        return DataInfo(features.fields, target, weight, self.examples, self.folds)
 
     @property
     def signature(self) -> Signature:
         """The data as a model sees it."""
         width = target.width if (target := self.info.target) else 0
         heads = tuple((head.kind, head.width) for head in target.heads.values()) if target else ()
-        return Signature(self.features.inputs, self.label_kind, width, self.examples, heads=heads)
+        inputs, kind = self.features.inputs, self.label_kind
+        return Signature(inputs, kind, width, self.examples, heads=heads, folds=self.folds)
 
     @property
     def label_kind(self) -> str:

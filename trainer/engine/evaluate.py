@@ -10,6 +10,7 @@ import torch
 from trainer.data.sources import Rows, Source
 from trainer.distributed.group import Group
 from trainer.engine.batch import load
+from trainer.engine.folds import Chunk, chunks_of
 from trainer.engine.order import Integers
 from trainer.runtime.calling import Forward, call
 from trainer.runtime.device import seed_generator
@@ -50,7 +51,6 @@ def _chunks(data: DataInfo, examples: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(examples, 1), size)]
 
 
-@torch.no_grad()
 def evaluate(
     forward: Forward,
     task: Task,
@@ -62,27 +62,43 @@ def evaluate(
     diagnosed: bool = False,
     rows: Integers | None = None,
 ) -> dict[str, Any]:
-    """Compute the task's metrics over a source, or over some of its `rows`.
+    """Compute the task's metrics over a source, or over some of its `rows`."""
+    scores = score_examples(forward, task, source, device, group, lockstep=lockstep, rows=rows)
+    return summarize(task, scores, diagnosed)
+
+
+@torch.no_grad()
+def score_examples(
+    forward: Forward,
+    task: Task,
+    source: Source,
+    device: torch.device,
+    group: Group = _ALONE,
+    *,
+    lockstep: bool = False,
+    rows: Integers | None = None,
+) -> Scores:
+    """Compute the row of each example, from which the metrics follow.
 
     The ranks take turns at chunks, and all get the result. With `lockstep`, every rank calls
     `forward` equally often, as a sharded model needs.
     """
 
-    def score(chunk: slice) -> Scores:
-        batch = load(source, chunk if rows is None else rows[chunk], device)
-        with seeded(device, chunk.start):  # for a model that samples in evaluation too
-            return score_batch(task, call(forward, task.feed(batch)), batch)
+    def score(chunk: Chunk) -> Scores:
+        batch = load(source, chunk.places if rows is None else rows[chunk.places], device)
+        with seeded(device, chunk.first):  # for a model that samples in evaluation too
+            return score_batch(task, call(chunk.through(forward), task.feed(batch)), batch)
 
     count = len(source if rows is None else rows)
-    chunks = _chunks(task.data, count)
+    chunks = list(chunks_of(source, chunk_size(task.data), rows))
     own = [(chunk, score(chunk)) for chunk in chunks[group.rank :: group.size]]
     idles = not own or (lockstep and len(own) * group.size < len(chunks))
-    sample = score(slice(0, 1)) if idles else own[0][1]
+    sample = score(Chunk(slice(0, 1), 0)) if idles else own[0][1]
     scores = torch.zeros(count, sample.rows.shape[1], dtype=torch.float64)
     for chunk, found in own:
-        scores[chunk] = found.rows.cpu()
+        scores[chunk.places] = found.rows.cpu()
     group.sum(scores)  # exact, as each row comes from one rank
-    return summarize(task, Scores(scores, sample.sums), diagnosed)
+    return Scores(scores, sample.sums)
 
 
 @torch.no_grad()

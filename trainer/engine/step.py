@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from trainer.engine.batch import MicroBatch, gather, sum_losses, unpadded
+from trainer.engine.folds import training_outputs
 from trainer.engine.learner import Learner
 from trainer.engine.pass_context import PassContext
 from trainer.engine.scalars import row_at, scalars_for
 from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of
-from trainer.runtime.calling import call
 from trainer.runtime.device import is_readable
 from trainer.signature import Field
 from trainer.tasks.base import Task
@@ -138,7 +138,7 @@ class Step:
 
         def both_passes() -> Contribution:
             with self._pass_context.forward_pass(batch.keys):
-                outputs = call(self.learner.model, task.feed(batch.fields))
+                outputs = training_outputs(self.learner.model, task, batch.fields)
             loss, count, terms = sum_losses(task, outputs, batch)
             scaled = loss if is_readable(factor) and factor.item() == 1 else loss * factor
             if scaler:

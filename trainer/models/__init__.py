@@ -7,12 +7,17 @@ That module has `build(spec, signature, blueprint) -> nn.Module`, which reads no
 - `design(spec, signature) -> dict`: the blueprint, plain JSON. It is made once for a new run and
   saved with it, for what `auto` sizes came to, or a pretrained model's own config;
 - `advise(spec, signature) -> Advice`;
+- `default_folds(spec, signature) -> int`: the folds of a new run that is given no validation set;
+- `FOLDS_TOGETHER = True`, if it builds all `signature.folds` members of a bag itself. Its `forward`
+  then takes `fold` in training and `fold_member` (see `bag.py`), and without the latter gives
+  outputs of `[examples, members, ...]`. Each member's tensors lie along their first axis;
 - `parallel_plan(spec) -> ParallelPlan`: where tensor parallelism and a pipeline divide it;
 - `column_axes(signature, blueprint, names) -> Axes`, if it reorders a table's inputs;
 - `load_pretrained(model, spec) -> None`, called only when a run starts from step 0.
 """
 
 import contextlib
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib import import_module
 from types import MethodType, ModuleType
@@ -23,6 +28,7 @@ from torch import nn
 
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.layout.parallel_plan import ParallelPlan
+from trainer.models.bag import Bag, member_seeds, members_of
 from trainer.models.image_input import take_images
 from trainer.schema.model import ModelSpec
 from trainer.signature import Advice, ArrayInputs, ImageInputs, Signature, TableInputs, TokenInputs
@@ -73,6 +79,17 @@ def advise(spec: ModelSpec, signature: Signature) -> Advice:
     return advice(spec, signature) if advice else Advice()
 
 
+def default_folds(spec: ModelSpec, signature: Signature) -> int:
+    """The number of folds under which the model wants `data.fold=all` for this data, or 0."""
+    folds = getattr(_module_for(spec, signature), "default_folds", None)
+    return folds(spec, signature) if folds else 0
+
+
+def _copies(spec: ModelSpec, signature: Signature) -> int:
+    """The members of the model's `Bag`, or 0 if it needs none."""
+    return 0 if getattr(module_of(spec), "FOLDS_TOGETHER", False) else signature.folds
+
+
 def parallel_plan_of(spec: ModelSpec) -> ParallelPlan:
     """Where the model says that tensor parallelism and a pipeline may divide it."""
     parallel_plan = getattr(module_of(spec), "parallel_plan", None)
@@ -82,7 +99,8 @@ def parallel_plan_of(spec: ModelSpec) -> ParallelPlan:
 def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:
     """Load the model's pretrained weights, if it has any."""
     if load := getattr(module_of(spec), "load_pretrained", None):
-        load(model, spec)
+        for member in members_of(model):
+            load(member, spec)
 
 
 def build_model(
@@ -95,6 +113,7 @@ def build_model(
         size = sum(
             parameter.numel() for parameter in build(spec, signature, blueprint).parameters()
         )
+    size *= _copies(spec, signature) or 1
     if size > MAX_PARAMETERS:
         raise refuse(
             "model",
@@ -111,6 +130,9 @@ def construct_model(
 
     With `keep_eval`, a frozen part that was built in evaluation mode, such as a teacher, stays so.
     """
+    if count := _copies(spec, signature):
+        one, seeds = replace(signature, folds=0), member_seeds(seed, count)
+        return Bag(construct_model(spec, one, blueprint, each, keep_eval) for each in seeds)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model: nn.Module = _module_for(spec, signature).build(spec, signature, blueprint)

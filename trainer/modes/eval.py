@@ -10,6 +10,7 @@ from trainer.config.request import Request
 from trainer.data.sources import Source
 from trainer.errors import EXIT_DONE, Problems, refuse
 from trainer.export.destination import creating
+from trainer.export.onnx_runtime import OnnxModel
 from trainer.inference.console import print_notices, showing_progress
 from trainer.inference.opening import open_run
 from trainer.inference.run import Run
@@ -50,7 +51,14 @@ def _splits(run: Run) -> dict[str, Source]:
         source = run.read_examples(Path(run.spec.input), notices)
         print_notices(notices)
         return {"input": source}
-    if splits := run.held_out():
+    splits = run.held_out()
+    if run.preprocessing.folds and isinstance(run.forward, OnnxModel):
+        splits.pop("valid", None)
+        reason = "The graph is the mean over the folds, so it has trained on every row outside the"
+        if not splits:
+            raise refuse("input", f"{reason} test set, and there is none. Give input=FILE.")
+        print_notices([f"{reason} test set. Only that is scored."])
+    if splits:
         return splits
     raise refuse("input", "There are no held-out rows to score. Give labelled data: input=FILE.")
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from trainer.errors import refuse
-from trainer.runtime.calling import Forward, Inputs, Outputs, call
+from trainer.runtime.calling import Forward, Inputs, Outputs, call, map_tensors
 from trainer.signature import DataInfo
+from trainer.tasks.folds import plain_mean
 
 Batch = Mapping[str, Tensor]
 """Some examples, as a tensor for each field with an example along the first axis."""
@@ -104,6 +105,10 @@ class Task:
             if isinstance(value, Tensor) and value.shape[:1] == (size,)
         }
 
+    def mean_of_members(self, members: Outputs) -> Outputs:
+        """Average the models of `data.fold=all`. Each output has them along a new first axis."""
+        return map_tensors(plain_mean, members)
+
     # The rest is not public. First, what is found out about the task and its model before training.
 
     wiring: Wiring | None = None
@@ -121,6 +126,8 @@ class Task:
 
     has_user_code = True
     """Whether its loss or a metric is the user's, and so is tried before training."""
+    losses_are_independent = False
+    """Whether an example's loss is known not to depend on the others in its batch."""
     loss_key = "task"
     """The config key that is at fault if the loss is."""
     model_sees_label = False

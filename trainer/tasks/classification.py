@@ -14,7 +14,12 @@ from trainer.tasks.base import Answers, Losses, Task
 from trainer.tasks.metrics.classes import NAMES, OF_POSITIVE_CLASS, ClassChoices, choice_columns
 from trainer.tasks.metrics.ranking import RANKINGS
 from trainer.tasks.supervised import SupervisedTask
-from trainer.tasks.supervised.classes import as_tensor, example_weights, positive_class
+from trainer.tasks.supervised.classes import (
+    as_tensor,
+    example_weights,
+    mean_log_odds,
+    positive_class,
+)
 from trainer.tasks.supervised.cross_entropy import cross_entropy
 from trainer.tasks.supervised.user_functions import UserMetric
 
@@ -94,6 +99,13 @@ class Classification(SupervisedTask):
         # Weighted after the mean, as the bits of stored runs depend on it.
         each = cross_entropy(logits, true.flatten(), self.spec)
         return each.view(true.shape).mean(dim=1) * weights.index_select(0, targets)
+
+    def mean_outputs(self, members: Tensor) -> Tensor:
+        shape, given = self.target.shape, members.shape[2:]
+        if self._binary and given in (shape, (1, *shape), (*shape, 1)):
+            return members.mean(dim=0) if self._gives_probability else mean_log_odds(members)
+        classes = 2 if given == (self.target.width, *shape) else -1
+        return members.log_softmax(dim=classes).logsumexp(dim=0) - math.log(len(members))
 
     def _call_user_loss(self, outputs: Outputs, targets: Tensor) -> tuple[Tensor, Tensor]:
         if not self._binary:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.calling import Outputs, map_tensors
+from trainer.signature import BY_FOLD, FOLD
 from trainer.tasks.base import Batch, Task, batch_size
+from trainer.tasks.folds import stand_ins, without_fold
 
 LOSS, COUNT = "loss", "count"
 
@@ -31,6 +33,8 @@ class ExampleLosses(NamedTuple):
 
 def example_losses(task: Task, outputs: Outputs, batch: Batch) -> ExampleLosses:
     """Compute the task's losses, each times its example's weight. It can be traced."""
+    if task.data.folds and isinstance(outputs, Mapping) and BY_FOLD in outputs:
+        return _bag_losses(task, outputs[BY_FOLD], batch)
     given = task.losses(map_tensors(_at_least_float32, outputs), batch)
     terms: dict[str, Tensor] = {}
     if isinstance(given, Mapping):
@@ -56,6 +60,42 @@ def example_losses(task: Task, outputs: Outputs, batch: Batch) -> ExampleLosses:
     return ExampleLosses(
         sums * weights, counts * weights, {n: t * weights for n, t in terms.items()}
     )
+
+
+def _bag_losses(task: Task, outputs: Outputs, batch: Batch) -> ExampleLosses:
+    """Average each example's losses over the members of a bag that train on it."""
+    count, folds = task.data.folds, batch[FOLD]
+    if task.losses_are_independent and not isinstance(outputs, list):
+        repeated = {
+            name: tensor[:, None].expand(-1, count, *tensor.shape[1:]).flatten(0, 1)
+            for name, tensor in batch.items()
+            if name not in task.data.inputs
+        }
+        found = [example_losses(task, map_tensors(lambda t: t.flatten(0, 1), outputs), repeated)]
+    else:
+        found = [
+            example_losses(task, _of_member(outputs, folds, at), without_fold(batch, at))
+            for at in range(count)
+        ]
+    trains = folds[:, None] != torch.arange(count, device=folds.device)
+
+    def mean(parts: list[Tensor]) -> Tensor:
+        by_member = torch.stack(parts, dim=1).view(trains.shape)
+        return torch.where(trains, by_member, 0).sum(dim=1) / (count - 1)
+
+    sums = mean([each.sums for each in found])
+    # The same value, with the gradient that each member would get if it were trained alone.
+    sums = sums + (count - 1) * (sums - sums.detach())
+    terms = {name: mean([each.terms[name] for each in found]) for name in found[0].terms}
+    return ExampleLosses(sums, mean([each.counts for each in found]), terms)
+
+
+def _of_member(outputs: Outputs, folds: Tensor, member: int) -> Outputs:
+    """One member's outputs for the examples of `without_fold`. Those in a list are so already."""
+    if isinstance(outputs, list):
+        return outputs[member]
+    rows = stand_ins(folds, member)
+    return map_tensors(lambda tensor: tensor[:, member].index_select(0, rows), outputs)
 
 
 def one_each(values: object, size: int, what: str) -> Tensor:

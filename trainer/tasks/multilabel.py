@@ -13,7 +13,7 @@ from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses, Task
 from trainer.tasks.metrics.class_sets import NAMES, ClassSets
 from trainer.tasks.supervised import SupervisedTask
-from trainer.tasks.supervised.classes import as_tensor, presence_weights
+from trainer.tasks.supervised.classes import as_tensor, mean_log_odds, presence_weights
 from trainer.tasks.supervised.cross_entropy import focal
 
 
@@ -59,6 +59,9 @@ class Multilabel(SupervisedTask):
                 members, true, pos_weight=weights, reduction="none"
             )
         return each.mean(dim=-1).mean(dim=1)
+
+    def mean_outputs(self, members: Tensor) -> Tensor:
+        return members.mean(dim=0) if self._gives_probabilities else mean_log_odds(members)
 
     def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return torch.cat([self._logits(outputs.double()), targets.double()], dim=1)

@@ -29,7 +29,7 @@ from trainer.schema.data.custom import CustomDataSpec
 def as_arrays(spec: CustomDataSpec) -> ArraysSpec:
     """The dataset's keys for the pipeline, with its import path in place of a file's name."""
     keys = spec.model_dump(include={*SplitSpec.model_fields, "label"})
-    keys["valid"] = None if spec.folds else spec.valid
+    keys["valid"] = None if spec.has_folds else spec.valid
     return ArraysSpec(path=spec.target, normalize=False, **keys)
 
 

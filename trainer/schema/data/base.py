@@ -1,6 +1,6 @@
 """What every kind of data has."""
 
-from typing import Annotated, Self
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,8 @@ from trainer.schema.base import Natural, PathText, Role, Seed, Spec, Text
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 USUAL_VALID = 0.2
+USUAL_FOLDS = 5
+ALL_FOLDS: Final = "all"
 
 
 class SplitSpec(Spec):
@@ -31,8 +33,11 @@ class SplitSpec(Spec):
     folds: Annotated[int, Field(ge=2, le=1000)] | None = None
     """Cut all but the test set into this many folds, in place of `valid`. For text, stretches."""
 
-    fold: Natural = 0
-    """The fold to validate on, from 0. Sweep over all of them: `-m data.fold=0,1,2,3,4`."""
+    fold: Natural | Literal["all"] = 0
+    """The fold to validate on, from 0. `all` trains a model for each, and predicts with their mean.
+
+    With `all` there are 5 folds unless `folds` is set. A model may make it the default.
+    """
 
     weight: Text | None = None
     """A column or array with each example's weight in the loss and the metrics. It is no input."""
@@ -41,16 +46,28 @@ class SplitSpec(Spec):
     """Use later data (held-out files, `input`) even if its values are far from the training
     data's, as those in another unit are. By default it is refused."""
 
+    @property
+    def has_folds(self) -> bool:
+        """Whether folds take the place of `valid`."""
+        return bool(self.folds or self.fold == ALL_FOLDS)
+
     @model_validator(mode="after")
     def _one_way_to_split(self) -> Self:
-        if self.folds is None and self.fold:
+        if self.fold == ALL_FOLDS:
+            if self.time:
+                raise ValueError(
+                    "data.fold=all would train on the future of the rows that it scores. With "
+                    "data.time, sweep over the folds: -m data.folds=5 data.fold=0,1,2,3,4."
+                )
+        elif self.folds is None and self.fold:
             raise ValueError("data.fold needs the number of folds. Set data.folds=5, for example.")
-        if self.folds and self.fold >= self.folds:
+        elif self.folds and self.fold >= self.folds:
             raise ValueError(
                 f"There is no data.fold={self.fold}: the folds go from 0 to {self.folds - 1}."
             )
-        if self.folds and self.valid != type(self).model_fields["valid"].default:
-            raise ValueError("With data.folds, a fold is the validation set. Leave out data.valid.")
+        if self.has_folds and self.valid != type(self).model_fields["valid"].default:
+            key = "data.folds" if self.folds else "data.fold=all"
+            raise ValueError(f"With {key}, a fold is the validation set. Leave out data.valid.")
         if self.group and self.time:
             raise ValueError("Rows are split by data.group or by data.time. Give one of the two.")
         shares = (USUAL_VALID if self.valid is None else self.valid, self.test)

@@ -60,7 +60,7 @@ class SupervisedTask(Task, ABC):
         self.metric_names = [*numbers, *self._user_names]
         self.has_user_code = isinstance(self.loss, LossSpec) or bool(self._user_specs)
         if not isinstance(self.loss, LossSpec):
-            self.score_dtype = torch.float64
+            self.score_dtype, self.losses_are_independent = torch.float64, True
         problems = Problems()
         self._check_loss(problems)
         self._check_metrics(problems)
@@ -83,6 +83,12 @@ class SupervisedTask(Task, ABC):
     def members_loss(self, members: Tensor, targets: Tensor) -> Losses:
         """Average the built-in loss over an ensemble's `[examples, members, outputs]`."""
         raise OutputShapeError(f"An ensemble cannot be trained for {self.name}.")
+
+    def mean_outputs(self, members: Tensor) -> Tensor:
+        """Average `[members, examples, ...]` of the outputs that predict the label."""
+        if self.spec.outputs == "log_rates":
+            return members.logsumexp(dim=0) - math.log(len(members))
+        return members.mean(dim=0)
 
     def torch_layout(self, outputs: Tensor) -> Tensor:
         """Order the axes of `shaped` outputs as torch's losses want them, for the user's loss."""
@@ -137,6 +143,13 @@ class SupervisedTask(Task, ABC):
     def answer(self, model: Forward, batch: Batch) -> Answers:
         outputs = self._main(call(model, self.feed(batch)))
         return self.decode(self.shaped(outputs, None).double().cpu())
+
+    def mean_of_members(self, members: Outputs) -> Outputs:
+        main = self._main(members)
+        if not isinstance(members, Mapping):
+            return self.mean_outputs(main)
+        plain = super().mean_of_members
+        return {n: self.mean_outputs(t) if t is main else plain(t) for n, t in members.items()}
 
     def higher_is_better(self, metric: str) -> bool | None:
         if metric in self.own_metrics:

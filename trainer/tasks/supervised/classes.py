@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.schema.task import ClassWeights
@@ -59,6 +60,12 @@ def presence_weights(wanted: ClassWeights, classes: Sequence[str], counts: Class
 def as_tensor(weights: Weights, like: Tensor) -> Tensor:
     """Build the tensor from scalars, as a step that holds a constant tensor cannot be compiled."""
     return torch.stack([like.new_full((), weight) for weight in weights])
+
+
+def mean_log_odds(members: Tensor) -> Tensor:
+    """Average log odds along the first axis by their probabilities, so no sure member dominates."""
+    yes, no = -functional.softplus(-members), -functional.softplus(members)
+    return yes.logsumexp(dim=0) - no.logsumexp(dim=0)
 
 
 def weights_meaning(weights: Weights | None) -> str:

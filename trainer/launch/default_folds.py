@@ -1,0 +1,54 @@
+"""Decides whether a new run trains every fold although its config does not say so."""
+
+from trainer.builder.plan import read_data
+from trainer.builder.warm_start import source_preprocessing
+from trainer.config.layers import COMMAND_LINE
+from trainer.config.request import Request
+from trainer.data import Dataset
+from trainer.errors import InputError, refuse
+from trainer.models import default_folds
+from trainer.schema.data.base import ALL_FOLDS
+from trainer.schema.task import SupervisedSpec
+
+_SPLIT_KEYS = ("valid", "folds", "fold")
+
+
+def with_default_folds(request: Request, dataset: Dataset) -> tuple[Request, Dataset]:
+    """Prepare a new run's data again under `data.fold=all`, if its model asks for that."""
+    if not (count := _wanted(request, dataset)):
+        return request, dataset
+    bagged = request.settle({"data.fold": ALL_FOLDS, "data.folds": count})
+    try:
+        again = read_data(bagged.spec, None)
+    except InputError as error:
+        if any(problem.subject != "data.folds" for problem in error.problems):
+            raise
+        return request, dataset  # too few groups or different rows
+    again.notices.append(
+        f"No validation set is given, so one model is trained for each of {count} folds "
+        "(data.fold=all). data.valid=0.2 trains a single one."
+    )
+    return bagged, again
+
+
+def refuse_unused_split(request: Request) -> None:
+    """Refuse a typed `data.valid` at its default value, which the schema cannot tell from none."""
+    typed = request.composition.stack.origins.get(("data", "valid")) == COMMAND_LINE
+    if typed and request.spec.data.fold == ALL_FOLDS:
+        way_out = "use a new run_dir" if request.saved else "leave out data.fold"
+        reason = "Under data.fold=all, each row is scored by the model of its fold."
+        raise refuse("data.valid", f"{reason} Leave it out, or {way_out}.")
+
+
+def _wanted(request: Request, dataset: Dataset) -> int:
+    spec = request.spec
+    has_split = any(request.sets("data", key) for key in _SPLIT_KEYS)
+    if has_split or spec.data.time or dataset.has_own_valid or spec.parallel.ranks_per_copy > 1:
+        return 0
+    if spec.model.init_from:
+        # Only under the source's own split is no validation row one that it has trained on.
+        source = source_preprocessing(spec)
+        return source.folds if source else 0
+    # Only a built-in task knows what the mean of its members is.
+    is_built_in = isinstance(spec.task, SupervisedSpec)
+    return default_folds(spec.model, dataset.preprocessing.signature) if is_built_in else 0

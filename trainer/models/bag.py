@@ -1,0 +1,74 @@
+"""The model of `data.fold=all`: a bag, with a member for each fold that never trains on that fold.
+
+Called with `fold_member=K`, a bag is that member alone. Otherwise it gives the outputs of all
+members in training, and their mean in evaluation.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from trainer.runtime.calling import Outputs, map_tensors
+from trainer.signature import BY_FOLD, FOLD_MEMBER
+
+MEMBER_PREFIX = re.compile(r"fold_members\.(\d+)\.")
+"""What the names of a `Bag`'s tensors start with."""
+
+_SEED_STRIDE = 0x9E3779B1  # odd, as torch's generator reads only 32 bits of a seed
+
+
+class Bag(nn.Module):
+    """Copies of any model, each with its own weights and batch statistics."""
+
+    def __init__(self, members: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.fold_members = nn.ModuleList(members)
+
+    def forward(self, *args: Tensor, **kwargs: Any) -> Outputs:
+        if (member := kwargs.pop(FOLD_MEMBER, None)) is not None:
+            return self.fold_members[member](*args, **kwargs)
+        return [each(*args, **kwargs) for each in self.fold_members]
+
+
+def member_seeds(seed: int, count: int) -> list[int]:
+    """A seed for each member. The first starts as a single model would."""
+    return [seed + at * _SEED_STRIDE for at in range(count)]
+
+
+def members_of(model: nn.Module) -> Sequence[nn.Module]:
+    """The copies in a `Bag`, or else the model itself."""
+    return list(model.fold_members) if isinstance(model, Bag) else [model]
+
+
+def join_members(model: nn.Module, mean: Callable[[Outputs], Outputs]) -> None:
+    """Make a bag answer with its members' `mean`, adding nothing to its `state_dict`."""
+    model.register_forward_hook(_JoinHook(mean), with_kwargs=True)
+
+
+@dataclass(frozen=True)
+class _JoinHook:
+    """Marks the outputs of all members in training, and averages them in evaluation."""
+
+    mean: Callable[[Outputs], Outputs]
+
+    def __call__(
+        self, model: nn.Module, args: Any, kwargs: Mapping[str, Any], outputs: Outputs
+    ) -> Outputs:
+        if kwargs.get(FOLD_MEMBER) is not None:
+            return outputs
+        if model.training:
+            return {BY_FOLD: outputs}
+        if isinstance(model, Bag):
+            return self.mean(tree_map(_stacked, *outputs))
+        return self.mean(map_tensors(lambda tensor: tensor.movedim(1, 0), outputs))
+
+
+def _stacked(*leaves: Any) -> Any:
+    if isinstance(leaves[0], Tensor):
+        return torch.stack(leaves)
+    return sum(leaves) / len(leaves) if isinstance(leaves[0], float) else leaves[0]

@@ -166,6 +166,13 @@ def prepared(*words):
     return prepare_run(load_request([*TABLE, "model=mlp", "device=cpu", *words]))
 
 
+def test_each_of_several_labels_is_averaged_in_its_own_way(home):
+    task = prepared("data.label=[kind,a]", "task=multi", "data.fold=all").plan.task
+    mean = task.mean_of_members(members := torch.randn(5, 6, 4))
+    torch.testing.assert_close(mean[:, :3].softmax(1), members[..., :3].softmax(2).mean(0))
+    torch.testing.assert_close(mean[:, 3], members[..., 3].mean(0))
+
+
 def test_a_model_may_ask_for_it_where_no_split_is_given(home, monkeypatch):
     monkeypatch.setattr(mlp, "default_folds", lambda spec, signature: 4, raising=False)
     for words in [], ["data.test=0.1"]:

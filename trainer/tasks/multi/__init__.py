@@ -25,7 +25,7 @@ class Multi(Task):
 
     loss_key = "task.loss"
     score_dtype = torch.float64
-    answers_ignore_padding = True
+    answers_ignore_padding = losses_are_independent = True
     trivial_predictor = "each label's commonest class or mean"
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
@@ -70,6 +70,13 @@ class Multi(Task):
         for head, own in self._outputs(call(model, self.feed(batch))):
             answers |= _named(head, head.task.decode(head.task.shaped(own, None).double().cpu()))
         return answers
+
+    def mean_of_members(self, members: Outputs) -> Outputs:
+        if isinstance(members, Tensor):
+            each = [head.task.mean_outputs(members[..., head.outputs]) for head in self.heads]
+            return torch.cat(each, dim=-1)
+        own = {head.name: head.task.mean_outputs(part) for head, part in self._outputs(members)}
+        return {**super().mean_of_members(members), **own}
 
     def higher_is_better(self, metric: str) -> bool | None:
         if metric not in self._metrics:

@@ -90,11 +90,13 @@ class ArrayInputs:
 class Block:
     """The inputs that one column of a table became."""
 
-    kind: Literal["number", "flag", "category", "words", "image"]
+    kind: Literal["number", "flag", "category", "embedding", "words", "image"]
     """`number`: standardized values. `flag`: zeros and ones. `category`: one-hot."""
     width: int
     shape: tuple[int, ...] = field(default=(), kw_only=True)
     """Of an `image`: the channels, height and width of its standardized pixels."""
+    rows: int = field(default=0, kw_only=True)
+    """Of an `embedding`'s table. Its one input is an id's row, or 0 for an unknown id."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from trainer import hub
 from trainer.builder.warm_start import source_preprocessing
 from trainer.data import Dataset, Preprocessing, confidential, prepare, prepare_like
 from trainer.errors import InputError
-from trainer.models import design_model
+from trainer.models import design_model, embeds_ids
 from trainer.schema.custom import CUSTOM
 from trainer.schema.data import ImagesSpec, TextSpec
 from trainer.schema.model import HuggingFaceSpec
@@ -48,7 +48,7 @@ def _fit(spec: RunSpec) -> Dataset:
         data = data.model_copy(update={"size": _image_size(model) or "auto"})
     takes_models_tokenizer = isinstance(data, TextSpec) and data.tokenizer == "auto"
     if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
-        return prepare(data, request, keep_integers=model.type == CUSTOM)
+        return prepare(data, request, keep_integers=model.type == CUSTOM, embeds=embeds_ids(model))
     try:
         return prepare(data.model_copy(update={"tokenizer": model.name}), request)
     except InputError as error:

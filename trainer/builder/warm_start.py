@@ -6,6 +6,7 @@ from typing import get_args
 
 from safetensors import safe_open
 
+from trainer.builder.id_alignment import align_ids
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.checkpoint.encrypted_text import decrypt_text
 from trainer.checkpoint.format import encryption
@@ -60,6 +61,7 @@ def alignment_for(spec: RunSpec, new: Preprocessing) -> Alignment:
         for (name, dimension), names in new_axes.items():
             old_names = old_axes.get((name, dimension), [])
             alignment.add(name, dimension, len(old_names), _places(old_names, names))
+    align_ids(alignment, spec.model, earlier, new)
     return alignment
 
 

@@ -12,8 +12,8 @@ class Axis:
 
     dimension: int
     old_size: int
-    places: list[int | None]
-    """For each index in the new model, that in the source. None if the source has no such one."""
+    places: Tensor
+    """For each index in the new model, that in the source. -1 if the source has no such one."""
 
 
 @dataclass
@@ -27,7 +27,11 @@ class Alignment:
     unplaced: dict[str, int] = field(default_factory=dict)
     """What has changed its order, with no tensor known to hold it, and how many there are."""
 
-    def add(self, name: str, dimension: int, old_size: int, places: list[int | None]) -> None:
+    def add(
+        self, name: str, dimension: int, old_size: int, places: list[int | None] | Tensor
+    ) -> None:
+        if isinstance(places, list):
+            places = torch.tensor([-1 if at is None else at for at in places], dtype=torch.int64)
         self.axes.setdefault(name, []).append(Axis(dimension, old_size, places))
 
     def fits(self, name: str, tensor: Tensor, target: Tensor) -> bool:
@@ -41,9 +45,8 @@ class Alignment:
         """Copy `initial`, and put in each entry that the source's `tensor` has."""
         old, new = ([torch.arange(size) for size in each.shape] for each in (tensor, initial))
         for axis in self.axes[name]:
-            shared = [(at, place) for at, place in enumerate(axis.places) if place is not None]
-            pairs = torch.tensor(shared, dtype=torch.int64).view(-1, 2)
-            new[axis.dimension], old[axis.dimension] = pairs.unbind(1)
+            (shared,) = torch.nonzero(axis.places >= 0, as_tuple=True)
+            new[axis.dimension], old[axis.dimension] = shared, axis.places[shared]
         result = initial.detach().clone()
         result[_grid(new)] = tensor[_grid(old)].to(result.dtype)
         return result

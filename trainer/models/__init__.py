@@ -4,6 +4,7 @@ A model is a node in `schema/model/` and the module here that is named after its
 That module has `build(spec, signature, blueprint) -> nn.Module`, which reads no file. It may have
 
 - `ANY_DATA = True`, if it copes with data that has no target or several inputs;
+- `EMBEDS = True`, if it has `Embeddings` for a table's ids;
 - `design(spec, signature) -> dict`: the blueprint, plain JSON. It is made once for a new run and
   saved with it, for what `auto` sizes came to, or a pretrained model's own config;
 - `advise(spec, signature) -> Advice`;
@@ -29,6 +30,7 @@ from torch import nn
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.layout.parallel_plan import ParallelPlan
 from trainer.models.bag import Bag, member_seeds, members_of
+from trainer.models.embeddings import id_columns
 from trainer.models.image_input import take_images
 from trainer.schema.model import ModelSpec
 from trainer.signature import Advice, ArrayInputs, ImageInputs, Signature, TableInputs, TokenInputs
@@ -60,7 +62,14 @@ def _module_for(spec: ModelSpec, signature: Signature) -> ModuleType:
             f"{spec.type} predicts a label, and this data has none. Set data.label, or name a "
             "model of your own in model._target_, with task=from_model or task._target_.",
         )
+    if id_columns(signature.inputs) and not embeds_ids(spec):
+        raise refuse("model.type", f"{spec.type} takes no embedding column. Use tabular or mlp.")
     return module
+
+
+def embeds_ids(spec: ModelSpec) -> bool:
+    """Whether the model learns a vector for each id of an `embedding` column."""
+    return getattr(module_of(spec), "EMBEDS", False)
 
 
 def has_one_input(signature: Signature) -> bool:

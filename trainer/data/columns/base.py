@@ -118,6 +118,8 @@ class Fitting:
     image_size: int | None = None
     """The side of an `image` column's pictures. None goes by the pictures."""
     remarks: list[str] = field(default_factory=list)
+    embeds: bool = False
+    """Whether a column may be an `embedding` without being declared one."""
     _counted: tuple[Column, Counter[str]] | None = None
 
     @cached_property

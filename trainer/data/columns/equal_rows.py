@@ -18,6 +18,7 @@ from trainer.data.copies import (
     repeat_by_chance,
 )
 from trainer.data.parsing.dates import CellReader
+from trainer.data.parsing.ids import distinct_ids
 from trainer.data.parsing.truth import read_truth
 from trainer.data.parsing.units import fit_notation, read_numbers
 from trainer.data.spelling import value_key
@@ -71,6 +72,9 @@ class ComparedRows:
             case "category":
                 texts, indices = column.take(self.rows).distinct()
                 return pa.array(map(value_key, texts.to_pylist()), pa.large_string()).take(indices)
+            case "embedding":
+                ids, which = distinct_ids(column.take(self.rows))
+                return ids.cast(pa.large_string()).take(which)
         return comparable_texts(column.cells.take(self.rows))
 
     def _chances(self, name: str, kind: str) -> Floats:

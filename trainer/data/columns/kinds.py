@@ -4,7 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from trainer.data.cells import Column, Table, raise_shortened, shortened
-from trainer.data.columns import boolean, category, date, number, picture_paths, vector, words
+from trainer.data.columns import (
+    boolean,
+    category,
+    date,
+    embedding,
+    number,
+    picture_paths,
+    vector,
+    words,
+)
 from trainer.data.columns.base import Encoder, Fitting, LeftOut
 from trainer.data.spelling import name_key, natural_key
 from trainer.errors import Problems, refuse
@@ -28,6 +37,7 @@ KINDS: dict[ColumnKind, ValueKind] = {
     "vector": ValueKind(vector.suits, vector.fit),
     "image": ValueKind(picture_paths.suits, picture_paths.fit),
     "text": ValueKind(words.suits, words.fit),
+    "embedding": ValueKind(embedding.suits, embedding.fit),
     "identifier": ValueKind(category.mostly_unique, category.fit_identifier),
     "category": ValueKind(category.suits, category.fit),
 }
@@ -36,6 +46,7 @@ KINDS: dict[ColumnKind, ValueKind] = {
 AnyEncoder = (
     number.NumberEncoder
     | category.CategoryEncoder
+    | embedding.EmbeddingEncoder
     | boolean.BooleanEncoder
     | date.DateEncoder
     | vector.VectorEncoder
@@ -74,6 +85,8 @@ def fit_encoders(
 
 def _fit(column: Column, declared: ColumnKind | None, fitting: Fitting) -> Encoder | LeftOut:
     kind = declared or next(name for name, each in KINDS.items() if each.suits(column, fitting))
+    if kind == "number" and not declared and embedding.suits_numerals(column, fitting):
+        kind = "embedding"
     while isinstance(fitted := KINDS[kind].fit(column, fitting, declared is not None), str):
         kind = fitted
     return fitted

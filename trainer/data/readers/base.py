@@ -47,6 +47,7 @@ class ReadContext:
     fitted: Preprocessing | None
     """None for a new run."""
     keep_integers: bool = False
+    embeds: bool = False
     records: pa.Table | None = None
     """Rows in memory, which are read in place of a file."""
     notices: list[str] = field(default_factory=list)

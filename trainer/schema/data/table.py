@@ -10,7 +10,16 @@ from trainer.schema.data.base import BaseDataSpec
 from trainer.schema.data.reading import ReadingSpec
 
 ColumnKind = Literal[
-    "number", "category", "boolean", "date", "duration", "vector", "image", "text", "identifier"
+    "number",
+    "category",
+    "embedding",
+    "boolean",
+    "date",
+    "duration",
+    "vector",
+    "image",
+    "text",
+    "identifier",
 ]
 
 

@@ -24,3 +24,9 @@ class MlpSpec(BaseModelSpec):
 
     norm: Literal["none", "layer", "batch"] = "none"
     """Normalization before each activation. `batch` sees one micro-batch at a time."""
+
+    embedding_width: Annotated[Count, Field(le=2**12)] = 16
+    """The numbers in the vector of each id of an `embedding` column."""
+
+    id_dropout: float = Field(default=0.1, ge=0, lt=1)
+    """The share of the ids that is read as unknown in training."""

@@ -190,3 +190,7 @@ class Advice:
     """Nested, as in a recipe. It never sets `epochs` or `steps`."""
     patience: int | None = None
     """For the early stopping of a run with no set length."""
+    muon: dict[str, Any] = field(default_factory=dict)
+    """Keys of `optimizer` under Muon, which otherwise takes those that `config` has for AdamW."""
+    annealing: dict[str, Any] = field(default_factory=dict)
+    """The `schedule` of a run with a set length, in place of that in `config`."""

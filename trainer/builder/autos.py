@@ -39,7 +39,12 @@ _MOST_DECAYS = 4
 
 def model_defaults(spec: RunSpec, dataset: Dataset, batch_size_is_set: bool) -> Tree:
     """The training settings that the model suggests for this data and this length of run."""
-    defaults = dict(advise(spec.model, dataset.preprocessing.signature).config)
+    advice = advise(spec.model, dataset.preprocessing.signature)
+    defaults = dict(advice.config)
+    if spec.optimizer.type == "muon":  # its steps are as long as AdamW's, so the same rates suit it
+        defaults["optimizer"] = defaults.get("optimizer", {}) | advice.muon | {"type": "muon"}
+    if advice.annealing and not spec.open_ended:
+        defaults["schedule"] = advice.annealing
     if "batch_size" in defaults and not batch_size_is_set:
         defaults["batch_size"] = max(defaults["batch_size"], spec.micro_batch_size or 1)
         spec = spec.model_copy(update={"batch_size": defaults["batch_size"]})

@@ -11,7 +11,7 @@ from trainer.builder.custom_callbacks import Functions, custom_callbacks, named_
 from trainer.builder.dataset import dataset_for
 from trainer.builder.objectives import check_metrics, objective_for
 from trainer.builder.trained import model_for
-from trainer.builder.trial import Cost, try_model
+from trainer.builder.trial import Cost, matrices_of, try_model
 from trainer.callbacks.observer import Observer
 from trainer.checkpoint import checks
 from trainer.data import Dataset, Preprocessing
@@ -25,6 +25,7 @@ from trainer.errors import InputError, Problems
 from trainer.layout.placement import Layout
 from trainer.models import advise
 from trainer.optim import Optimizer, build_optimizer
+from trainer.optim.matrices import Matrices
 from trainer.parallel.state_layout import layout_of, whole_state
 from trainer.schema.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.schema.interval import Interval
@@ -60,12 +61,13 @@ class Plan:
         """The same plan with another spec, which must ask for the same data, task and model."""
         if spec.optimizer == self.spec.optimizer:
             return replace(self, spec=spec)
-        return replace(self, spec=spec, optimizer=build_optimizer(spec.optimizer, self.model))
+        optimizer = _optimizer(spec, self.model, self.partition, self.task, self.dataset)
+        return replace(self, spec=spec, optimizer=optimizer)
 
     @cached_property
     def whole_state(self) -> dict[str, Tensor]:
         """The state of a one-worker run, on the meta device, with its ties."""
-        return whole_state(self.spec, self.model)
+        return whole_state(self.spec, self.model, self.optimizer)
 
     @cached_property
     def layout(self) -> Layout | None:
@@ -170,9 +172,19 @@ def build_plan(spec: RunSpec, dataset: Dataset | None = None) -> Plan:
                 check_metrics(spec, task, dataset)
         _check_averaged_loss(spec, task, problems)
         if partition is None or spec.optimizer.type != "custom":
-            optimizer = build_optimizer(spec.optimizer, model)
+            optimizer = _optimizer(spec, model, partition, task, dataset)
     problems.raise_if_any()
     return Plan(spec, dataset, task, model, cost, optimizer, callbacks, functions, partition)
+
+
+def _optimizer(
+    spec: RunSpec, model: nn.Module, partition: "Partition | None", task: Task, dataset: Dataset
+) -> Optimizer:
+    def matrices() -> Matrices:
+        runnable = partition.structure.meta_model.stand_in() if partition else model
+        return matrices_of(runnable, task, dataset)
+
+    return build_optimizer(spec.optimizer, model, matrices)
 
 
 def _parts_without_data(

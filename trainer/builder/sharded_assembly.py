@@ -38,7 +38,7 @@ class ShardedAssembly(Assembly):
             return
         plan, self._rank = self.plan, None
         assert plan.partition is not None
-        self.learner = ShardedLearner(plan.spec, plan.partition, rank, self._device)
+        self.learner = ShardedLearner(plan.spec, plan.partition, plan.optimizer, rank, self._device)
         if initial:
             self.learner.initialize()
         source, division = plan.dataset.train, plan.division(plan.ranks)

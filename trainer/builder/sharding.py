@@ -43,6 +43,7 @@ def partition_for(spec: RunSpec, meta_model: MetaModel, batch_size: int) -> Part
         rows=own.rows if vouched else parallel.rows,
         layers=parallel.layers or own.layers,
         fused=own.fused if vouched or parallel.rows else {},
+        partial=own.partial if vouched else (),
         counts=own.counts if vouched else {},
     )
     return choose(ModelStructure(meta_model, parallel_plan, vouched), parallel, batch_size)

@@ -16,6 +16,7 @@ from trainer.data.sources import Source
 from trainer.engine.batch import load, spread_rows, to_device
 from trainer.engine.evaluate import chunk_size
 from trainer.errors import InputError, refuse
+from trainer.optim.matrices import Matrices, find_matrices
 from trainer.plugins import describe
 from trainer.runtime.calling import Outputs, arguments_of, map_tensors
 from trainer.runtime.noise import PositionalNoise
@@ -57,6 +58,13 @@ def try_model(model: nn.Module, task: Task, dataset: Dataset, users_model: bool)
         with _blaming("task.metrics" if task.metric_names else task.loss_key), torch.no_grad():
             _try_metrics(model, task, dataset.valid or dataset.train)
     return cost
+
+
+@torch.no_grad()
+def matrices_of(model: nn.Module, task: Task, dataset: Dataset) -> Matrices:
+    """Find the model's hidden matrices in a training pass."""
+    batch = _examples(dataset.train, _SIZES[1])
+    return find_matrices(model, lambda: _outputs(model, task, batch, training=True))
 
 
 def _examples(source: Source, count: int) -> Batch:

@@ -11,6 +11,7 @@ from trainer.engine.learner import trainable_sizes
 from trainer.engine.timeline import Timeline
 from trainer.launch.preparation import Preparation
 from trainer.layout.mesh import AXES
+from trainer.optim.muon import Muon
 from trainer.schema.task import SupervisedSpec
 from trainer.tasks.wiring import unused_inputs
 from trainer.wording import counted, listing
@@ -36,6 +37,7 @@ def opening_lines(preparation: Preparation) -> list[str]:
         _entry("task", task),
         _entry("data", dataset.describe()[0].removeprefix("rows: ")),
         _entry("model", _model(plan)),
+        *_muon_entries(plan),
         _entry("length", _length(plan, timeline)),
         _entry("workers", _workers(plan)),
         *([_entry("layout", _layout(plan))] if plan.partition else []),
@@ -53,7 +55,7 @@ def plan_lines(preparation: Preparation, layout: Mapping[str, str]) -> list[str]
     resumes = preparation.progress and f"from step {preparation.progress['step']:,}"
     entries = {
         "columns": "\n".join(plan.dataset.describe()[1:]),
-        "tensors": "\n".join(f"{n} {list(p.shape)}" for n, p in plan.model.named_parameters()),
+        "tensors": _tensors(plan),
         **layout,
         "optimizer": f"{optimizer.type}, lr {optimizer.lr:g}, {spec.schedule.type} schedule",
         "precision": _precision(plan),
@@ -103,6 +105,25 @@ def _model(plan: Plan) -> str:
     frozen = plan.parameters - sum(trainable_sizes(plan.model).values())
     text = f"{plan.spec.model.type}, {counted(plan.parameters, 'parameter')}"
     return f"{text}, {frozen:,} of them frozen" if frozen else text
+
+
+def _muon_entries(plan: Plan) -> list[str]:
+    if not isinstance(muon := plan.optimizer, Muon):
+        return []
+    own, others = (
+        f"{counted(sum(s.numel() for s in shapes.values()), 'parameter')} in "
+        f"{counted(len(shapes), 'tensor')}"
+        for shapes in (muon.matrix_shapes, muon.other_shapes)
+    )
+    return [_entry("muon", f"{own}; AdamW has the other {others}")]
+
+
+def _tensors(plan: Plan) -> str:
+    by_muon = plan.optimizer.matrices if isinstance(plan.optimizer, Muon) else {}
+    return "\n".join(
+        f"{name} {list(parameter.shape)}{', muon' if name in by_muon else ''}"
+        for name, parameter in plan.model.named_parameters()
+    )
 
 
 def _length(plan: Plan, timeline: Timeline) -> str:

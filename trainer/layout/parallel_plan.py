@@ -13,5 +13,7 @@ class ParallelPlan:
     layers: Sequence[str] = ()
     fused: Mapping[str, int] = field(default_factory=dict)
     """The column layers that hold several projections end to end, with their number."""
+    partial: Sequence[str] = ()
+    """Parameters that stay whole but act on divided outputs, so that their gradients add up."""
     counts: Mapping[str, int] = field(default_factory=dict)
     """By config key, what the tensor degree must divide besides the layers' widths."""

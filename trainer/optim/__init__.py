@@ -1,17 +1,29 @@
 """Update rules and learning-rate schedules, as pure functions."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from trainer.optim.custom import CustomOptimizer
-from trainer.optim.optimizer import Optimizer, RuleOptimizer
-from trainer.schema.optimizer import CustomOptimizerSpec, OptimizerSpec
+from trainer.optim.matrices import Matrices
+from trainer.optim.muon import Muon, choose_matrices
+from trainer.optim.optimizer import Optimizer, RuleOptimizer, trainable_shapes
+from trainer.schema.optimizer import CustomOptimizerSpec, MuonSpec, OptimizerSpec
 
 __all__ = ["Optimizer", "build_optimizer"]
 
 
-def build_optimizer(spec: OptimizerSpec, model: nn.Module) -> Optimizer:
-    """Make the optimizer that `spec` describes, for the model's trainable parameters."""
-    shapes = {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
+def build_optimizer(
+    spec: OptimizerSpec, model: nn.Module, matrices: Callable[[], Matrices] | None = None
+) -> Optimizer:
+    """Make the optimizer that `spec` describes, for the model's trainable parameters.
+
+    Only Muon calls `matrices`, as finding them takes a forward pass.
+    """
+    shapes = trainable_shapes(model)
+    if isinstance(spec, MuonSpec):
+        assert matrices is not None
+        return Muon(spec, shapes, choose_matrices(spec, shapes, matrices()))
     if isinstance(spec, CustomOptimizerSpec):
         return CustomOptimizer(spec, shapes)
     return RuleOptimizer(spec, shapes)

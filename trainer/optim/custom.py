@@ -53,6 +53,9 @@ class CustomOptimizer(Optimizer):
             )
         return example
 
+    def over(self, shapes: Shapes) -> "CustomOptimizer":
+        return CustomOptimizer(self._spec, shapes)
+
     def new_slots(self, weights: Tensor) -> list[Tensor]:
         return [torch.zeros_like(_tensor(v), device=weights.device) for v in self._example.values()]
 

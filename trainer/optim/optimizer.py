@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.errors import Problems, did_you_mean
 from trainer.optim.rules import Tensors, build_rule
@@ -24,6 +24,19 @@ def by_name(flat: Tensor, shapes: Shapes) -> dict[str, Tensor]:
     }
 
 
+def shapes_within(shapes: Shapes, piece: slice) -> Shapes:
+    """The size of each parameter within a piece. All names stay, for the groups' patterns."""
+    ends = accumulate(shape.numel() for shape in shapes.values())
+    return {
+        name: torch.Size([max(min(end, piece.stop) - max(end - shape.numel(), piece.start), 0)])
+        for (name, shape), end in zip(shapes.items(), ends, strict=True)
+    }
+
+
+def trainable_shapes(model: nn.Module) -> Shapes:
+    return {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
+
+
 class Optimizer(ABC):
     """Updates one flat vector of weights. Its state is in slots, which the step passes in."""
 
@@ -39,6 +52,10 @@ class Optimizer(ABC):
         if self._clip_norm is None:
             return torch.ones_like(norm)
         return (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)
+
+    @abstractmethod
+    def over(self, shapes: Shapes) -> "Optimizer":
+        """The same optimizer for the same parameters in other shapes, such as a rank's slices."""
 
     @abstractmethod
     def new_slots(self, weights: Tensor) -> list[Tensor]:
@@ -62,6 +79,7 @@ class RuleOptimizer(Optimizer):
 
     def __init__(self, spec: RuleSpec, shapes: Shapes) -> None:
         super().__init__(shapes, spec.clip_norm)
+        self.spec = spec
         self._rule = build_rule(spec)
         self._rates = [spec.lr, *(spec.lr if g.lr is None else g.lr for g in spec.groups)]
         self.scheduled = len(self._rates)
@@ -74,6 +92,17 @@ class RuleOptimizer(Optimizer):
             (group, sum(shapes[name].numel() for name in names))
             for group, names in groupby(shapes, key=group_of.__getitem__)
         ]
+
+    def over(self, shapes: Shapes) -> "RuleOptimizer":
+        return RuleOptimizer(self.spec, shapes)
+
+    def piece(self, piece: slice) -> "RuleOptimizer":
+        """The optimizer of one piece of the flat vector."""
+        return self.over(shapes_within(self.shapes, piece))
+
+    def slots_within(self, slots: Tensors, piece: slice) -> list[Tensor]:
+        """Views of the slots, for the optimizer of that piece."""
+        return [slot[piece] for slot in slots]
 
     def new_slots(self, weights: Tensor) -> list[Tensor]:
         return [torch.zeros_like(weights) for _ in self._rule.slots]
@@ -97,7 +126,10 @@ class RuleOptimizer(Optimizer):
             weights.mul_(1 - rate * decay)
         else:
             gradient.add_(decay * weights)
-        weights.sub_(self._rule.direction(gradient, slots, numbers[2 * groups :]).mul_(rate))
+        weights.sub_(self._direction(gradient, slots, numbers[2 * groups :]).mul_(rate))
+
+    def _direction(self, gradient: Tensor, slots: Tensors, numbers: Tensors) -> Tensor:
+        return self._rule.direction(gradient, slots, numbers)
 
     def _per_weight(self, per_group: Tensors) -> Tensor:
         if len(self._spans) == 1:

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.schema.optimizer import (
     AdagradSpec,
     AdamSpec,
-    AdamWSpec,
+    BaseAdamSpec,
     RmspropSpec,
     RuleSpec,
     SgdSpec,
@@ -48,10 +48,10 @@ class Adam(Rule):
 
     slots = ("mean", "square")
 
-    def __init__(self, spec: AdamSpec | AdamWSpec) -> None:
+    def __init__(self, spec: BaseAdamSpec) -> None:
         self.first, self.second = spec.betas
         self.eps = spec.eps
-        self.decoupled_decay = isinstance(spec, AdamWSpec)
+        self.decoupled_decay = not isinstance(spec, AdamSpec)
 
     def numbers(self, update: int) -> tuple[float, ...]:
         # Both bias corrections are folded into two scalars, to spare the kernel a division.
@@ -120,7 +120,7 @@ class Adagrad(Rule):
 
 def build_rule(spec: RuleSpec) -> Rule:
     match spec:
-        case AdamWSpec() | AdamSpec():
+        case BaseAdamSpec():
             return Adam(spec)
         case SgdSpec():
             return Sgd(spec)

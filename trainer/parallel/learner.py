@@ -8,7 +8,7 @@ from torch import Tensor
 from trainer.engine.learner import Learner
 from trainer.engine.loss_scale import scaler_for
 from trainer.layout.placement import shape_of
-from trainer.optim import build_optimizer
+from trainer.optim.optimizer import Optimizer, trainable_shapes
 from trainer.parallel.network import Network
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay
@@ -23,18 +23,17 @@ class ShardedLearner(Learner):
     """A learner of one rank's slices. `model` only holds them, and `network` computes."""
 
     def __init__(
-        self, spec: RunSpec, partition: Partition, rank: int, device: torch.device
+        self, spec: RunSpec, partition: Partition, whole: Optimizer, rank: int, device: torch.device
     ) -> None:
-        """Its tensors are zeros until `initialize`."""
+        """`whole` is the whole model's optimizer. The tensors are zeros until `initialize`."""
         self.partition = partition
         self.relay = Relay(partition.mesh, rank, device)
         self._shard_weights = spec.parallel.shard_weights
         shapes = partition.local_shapes(rank)
         # Other stages' parameters are there, empty, for the optimizer's patterns to find.
         holder = holder_of(partition.structure.model, lambda name: shapes.get(name, (0,)))
-        super().__init__(
-            holder, build_optimizer(spec.optimizer, holder), device, scaler_for(spec), spec.ema
-        )
+        optimizer = whole.over(trainable_shapes(holder))
+        super().__init__(holder, optimizer, device, scaler_for(spec), spec.ema)
         for tensors in (self.current, self.average, self.best, self.buffers, self.frozen):
             for name in tensors.keys() - shapes.keys():
                 del tensors[name]

@@ -58,6 +58,12 @@ class ModelStructure:
             for name in found["columns"]
         }
         self.tensor_plan = TensorPlan(fused, tuple(found["rows"]))
+        self.partial = {
+            name
+            for name, _ in model.named_parameters()
+            if any(fnmatchcase(name, pattern) for pattern in parallel_plan.partial)
+        }
+        """The parameters of which each rank of a tensor group gets a part of the gradient."""
         self._layers = set(found["layers"])
         self._check_dense_layers()
 

@@ -5,15 +5,12 @@ slice, that would be more than the weights, the gradient and the optimizer's slo
 """
 
 from collections.abc import Mapping
-from itertools import accumulate
 
-import torch
 from torch import Tensor
 
 from trainer.engine.learner import Learner
 from trainer.engine.update import Contribution, StepTables, Update, UpdateState
-from trainer.optim.optimizer import RuleOptimizer, Shapes
-from trainer.schema.optimizer import RuleSpec
+from trainer.optim.optimizer import RuleOptimizer
 from trainer.schema.run import RunSpec
 
 PIECE = 2**21
@@ -24,11 +21,13 @@ class PiecewiseUpdate:
     """Applies an `Update` to at most `PIECE` weights at a time."""
 
     def __init__(self, spec: RunSpec, learner: Learner) -> None:
-        assert isinstance(spec.optimizer, RuleSpec)
+        assert isinstance(learner.optimizer, RuleOptimizer)
         self._updates: list[tuple[slice, Update]] = []
+        self._slots: dict[int, list[Tensor]] = {}
         for start in range(0, max(len(learner.weights), 1), PIECE):
             piece = slice(start, start + PIECE)
-            optimizer = RuleOptimizer(spec.optimizer, _within(learner.optimizer.shapes, piece))
+            optimizer = learner.optimizer.piece(piece)
+            self._slots[start] = learner.optimizer.slots_within(learner.slots, piece)
             spike_factor = spec.fault_tolerance.spike_factor
             self._updates.append((piece, Update(optimizer, spike_factor, learner.scaler, spec.ema)))
 
@@ -39,30 +38,20 @@ class PiecewiseUpdate:
         *early, (piece, update) = self._updates
         for its_piece, its_update in early:
             its_update.apply(
-                _cut(_with_copied_scalars(state), its_piece),
+                self._cut(_with_copied_scalars(state), its_piece),
                 StepTables(*(tensor.clone() for tensor in step_tables)),
                 total._replace(gradient=total.gradient[its_piece], buffer_changes=[]),
                 squares,
             )
         last = total._replace(gradient=total.gradient[piece])
-        update.apply(_cut(state, piece), step_tables, last, squares)
+        update.apply(self._cut(state, piece), step_tables, last, squares)
 
-
-def _within(shapes: Shapes, piece: slice) -> Shapes:
-    """The size of each parameter within a piece. All names stay, for the groups' patterns."""
-    ends = accumulate(shape.numel() for shape in shapes.values())
-    return {
-        name: torch.Size([max(min(end, piece.stop) - max(end - shape.numel(), piece.start), 0)])
-        for (name, shape), end in zip(shapes.items(), ends, strict=True)
-    }
-
-
-def _cut(state: UpdateState, piece: slice) -> UpdateState:
-    return state._replace(
-        weights=state.weights[piece],
-        slots=[slot[piece] for slot in state.slots],
-        average={name: t[piece] if t.ndim else t for name, t in state.average.items()},
-    )
+    def _cut(self, state: UpdateState, piece: slice) -> UpdateState:
+        return state._replace(
+            weights=state.weights[piece],
+            slots=self._slots[piece.start],
+            average={name: t[piece] if t.ndim else t for name, t in state.average.items()},
+        )
 
 
 def _with_copied_scalars(state: UpdateState) -> UpdateState:

@@ -94,6 +94,7 @@ class ShardedSink(Sink):
             for at in range(first, self._next_pass)
         ]
         share = self._step.reduce(batches, self.operands.injected_factor)
+        self._step.prepare_update(share)
         corrupt = self.shard_checksum is not None and not self.shard_checksum.intact()
         status = _ShardStatus(*self._step.probes, wants_to_end(), corrupt)
         self._unfinished = steps.start

@@ -9,15 +9,15 @@ from trainer.engine.learner import Learner
 from trainer.engine.loss_scale import scaler_for
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Layout, Placement
-from trainer.optim import build_optimizer
+from trainer.optim.optimizer import Optimizer, trainable_shapes
 from trainer.schema.run import RunSpec
 from trainer.state import OPTIMIZER
 
 
-def whole_state(spec: RunSpec, model: nn.Module) -> dict[str, Tensor]:
+def whole_state(spec: RunSpec, model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     """Build all that a checkpoint holds, on the meta device. Tied names have one tensor."""
     holder = holder_of(model, lambda name: (1,))
-    optimizer = build_optimizer(spec.optimizer, holder)
+    optimizer = optimizer.over(trainable_shapes(holder))
     learner = Learner(holder, optimizer, torch.device("cpu"), scaler_for(spec), spec.ema)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     distinct: dict[int, Tensor] = {}

@@ -9,7 +9,9 @@ from torch import Tensor
 from trainer.engine.batch import MicroBatch
 from trainer.engine.step import Operands
 from trainer.engine.update import Contribution, change_of
+from trainer.optim.muon import Muon
 from trainer.parallel.learner import ShardedLearner
+from trainer.parallel.muon import ShardedMuon
 from trainer.parallel.network import local_of, placed_like
 from trainer.parallel.passes import Passes, PassResults
 from trainer.parallel.piecewise import PiecewiseUpdate
@@ -49,6 +51,8 @@ class ShardedStep:
         self._spec = spec
         self._learner = learner
         self._passes = Passes(spec, learner, task)
+        optimizer = learner.optimizer
+        self._muon = ShardedMuon(optimizer, learner) if isinstance(optimizer, Muon) else None
         self._piecewise = PiecewiseUpdate(spec, learner)
         self._changes: list[Tensor] = []
         self._has_buffers = len(learner.partition.placements) > len(
@@ -79,6 +83,11 @@ class ShardedStep:
             self._changes = self._buffer_changes(passed)
         # The ranks of a tensor group all have the same loss.
         return RankSums(loss / relay.mesh.tensor, count / relay.mesh.tensor, float(squares), terms)
+
+    def prepare_update(self, share: RankSums) -> None:
+        """Do the part of the update that needs other ranks, and changes no state. A collective."""
+        if self._muon:
+            self._muon.prepare(self.gradients, share.counted, share.squares)
 
     def finish(self, on: Operands, total: RankSums) -> None:
         """Update this rank's slices, given the sums over all ranks."""
@@ -112,6 +121,8 @@ class ShardedStep:
         relay, placement = self._learner.relay, self._learner.partition.placements[name]
         mesh, axes = relay.mesh, {cut.axis for cut in placement.cuts}
         copies = mesh.replicas * (1 if "tensor" in axes else mesh.tensor)
+        if name in self._learner.partition.structure.partial:
+            relay.along("tensor").sum(gradient)
         if "shard" not in axes:
             relay.along("shard").sum(gradient)
             copies *= mesh.shard

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trainer.schema.base import Role, Spec, Text, union_of
+from trainer.schema.base import Count, Role, Spec, Text, union_of
 from trainer.schema.custom import CustomSpec
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -63,6 +63,38 @@ class AdamSpec(BaseAdamSpec):
     """Adam."""
 
     type: Annotated[Literal["adam"], Role.FIXED] = "adam"
+
+
+class MuonGroupSpec(GroupSpec):
+    """Other settings for some parameters."""
+
+    rule: Literal["muon", "adamw"] | None = None
+    """Which of the two updates them. By default, that goes by each one's role in the model."""
+
+
+class MuonSpec(BaseAdamSpec):
+    """Muon for the hidden matrices, and AdamW for embeddings, heads, norms and biases.
+
+    Muon's steps are scaled to the size of AdamW's, as by PyTorch's `match_rms_adamw`. So one `lr`
+    serves both, and `betas` and `eps` are AdamW's.
+    """
+
+    type: Annotated[Literal["muon"], Role.FIXED] = "muon"
+
+    weight_decay: float = Field(default=0.01, ge=0)
+    """Each step shrinks the weights by `lr * weight_decay`. PyTorch's default is 0.1."""
+
+    groups: Annotated[list[MuonGroupSpec], Role.FIXED] = Field(default_factory=list)  # type: ignore[assignment]
+    """Settings by parameter name. A parameter belongs to the first group that matches it."""
+
+    momentum: Decay = 0.95
+    """Decay rate of the running mean of a matrix's gradient."""
+
+    nesterov: bool = True
+    """Use Nesterov's form of momentum."""
+
+    ns_steps: Annotated[Count, Field(le=20)] = 5
+    """Newton-Schulz iterations, which orthogonalize each update. Fewer take less time."""
 
 
 class SgdSpec(RuleSpec):

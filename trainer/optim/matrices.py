@@ -83,6 +83,8 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         name, inputs = getattr(func, "__name__", "").strip("_"), tensors_in((args, kwargs))
+        if name.startswith("new_") or name.endswith("_like"):  # these take no values
+            return result
         outputs = inputs[:1] if name == "setitem" else tensors_in(result)
         if inputs and all(tensor in self.weights for tensor in inputs):
             made_of = _NONE.union(*(self.weights[tensor] for tensor in inputs))

@@ -1,0 +1,98 @@
+"""`model=decoder` against transformers, and packed or cached against plain."""
+
+import pytest
+import torch
+
+from tests.models.text.samples import plan_of, trained
+from trainer.errors import InputError
+from trainer.models import construct_model, decoder
+from trainer.schema.model.decoder import DecoderSpec
+from trainer.signature import Signature, TokenInputs
+
+SIGNATURE = Signature(TokenInputs(12, 30, None), "language_model", 30, 100)
+TOKENS = torch.randint(30, (3, 12), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+SIZES = {"layers": 2, "width": 24, "heads": 4}
+VARIANTS = [{}, {"kv_heads": 2, "tied": True, "mlp_width": 10, "rope_theta": 50.0}]
+WORDS = ("data.path=story.txt", "data.context=16", "model=decoder", "model.width=16")
+
+
+def stirred(spec):
+    """A model whose gains are not all 1, and whose every layer matters."""
+    model = construct_model(spec, SIGNATURE, {}, seed=0).eval().requires_grad_(False)
+    draw = torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        parameter += 0.2 * torch.randn(parameter.shape, generator=draw)
+    return model
+
+
+@pytest.mark.parametrize("keys", VARIANTS)
+def test_transformers_computes_the_same_logits(keys):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    spec = DecoderSpec(**SIZES, **keys)
+    config = AutoConfig.for_model(**decoder.transformers_config(spec, SIGNATURE, {}))
+    model, theirs = stirred(spec), AutoModelForCausalLM.from_config(config).eval()
+    theirs.load_state_dict(model.state_dict(), strict=True)
+    assert len(list(theirs.parameters())) == len(list(model.parameters()))
+    torch.testing.assert_close(model(TOKENS), theirs(TOKENS.long()).logits, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("keys", VARIANTS)
+def test_a_packed_text_scores_as_it_does_alone(keys):
+    model, targets = stirred(DecoderSpec(**SIZES, **keys)), TOKENS.roll(1, 0)
+    positions = torch.tensor([*range(5), *range(7)], dtype=torch.int32).expand(3, -1)
+    parts = zip(TOKENS.split([5, 7], 1), targets.split([5, 7], 1), strict=True)
+    alone = [model(tokens, targets=wanted)["log_probs"] for tokens, wanted in parts]
+    torch.testing.assert_close(model(TOKENS, positions, targets)["log_probs"], torch.cat(alone, 1))
+
+
+@pytest.mark.parametrize("keys", VARIANTS)
+def test_a_cache_and_left_padding_change_no_logit(keys):
+    from transformers import DynamicCache
+
+    model, cache = stirred(DecoderSpec(**SIZES, **keys)), DynamicCache()
+    padding, places = torch.tensor([0, 2, 4]), torch.arange(12)
+    positions = (places - padding[:, None]).clamp(min=0)
+    visible = (places <= places[:, None]) & (places >= padding[:, None, None, None])
+    for start, end in [(0, 6), (6, 7), (7, 8)]:
+        new = slice(start, end)
+        found = model.next_logits(TOKENS[:, new], positions[:, new], visible[..., new, :end], cache)
+        alone = [model(TOKENS[None, row, skip:end])[0, -1] for row, skip in enumerate(padding)]
+        torch.testing.assert_close(found, torch.stack(alone))
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"), [("heads=16", "twice heads"), ("kv_heads=3", "of kv_")]
+)
+def test_heads_that_do_not_fit_are_refused(home, keys, reason):
+    with pytest.raises(InputError, match=reason):
+        plan_of(*WORDS, f"model.{keys}")
+
+
+def test_muon_takes_the_blocks_matrices_and_the_plan_says_so(command):
+    printed = command("mode=check", *WORDS, "model.layers=1", "optimizer=muon")
+    assert "3,328 parameters in 7 tensors; AdamW has the other" in printed
+    assert printed.count(", muon") == printed.count("_proj.weight") == 7
+
+
+def test_muon_takes_the_adapters_and_a_fine_tunes_rate(home, pretrained):
+    words = ("data.path=story.txt", "data.context=16", f"model.name={pretrained / 'gpt2'}")
+    for lora in ((), ("model.lora={}",)):
+        plan = plan_of(*words, *lora, "optimizer=muon")
+        assert plan.spec.optimizer.lr == plan_of(*words, *lora).spec.optimizer.lr
+        assert set(plan.optimizer.matrices) == {
+            name
+            for name, shape in plan.optimizer.shapes.items()
+            if len(shape) == 2 and ".h." in name
+        }
+    assert not plan.optimizer.other_shapes
+    learner, _ = trained(*words, *lora, "optimizer=muon", steps=2)
+    assert all(tensor.any() for name, tensor in learner.current.items() if "lora_B" in name)
+
+
+def test_recomputing_and_tracing_change_nothing(home, graphs):
+    words = (*WORDS, "model.layers=1", "model.kv_heads=2", "model.dropout=0.1", "optimizer=muon")
+    plain = trained(*words, steps=3)[0].weights
+    assert torch.equal(trained(*words, "recompute=true", steps=3)[0].weights, plain)
+    torch.testing.assert_close(trained(*words, steps=3, compiled=True)[0].weights, plain)
+    assert len(graphs) == 1

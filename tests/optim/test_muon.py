@@ -157,5 +157,5 @@ def test_orthogonalizing_stays_bounded_at_any_rank_and_scale(seed, steps):
     found = orthogonalize(torch.stack([matrix * scale for scale in (0, 1e-5, 1, 1e9)]), steps)
     assert not found[0].any()
     values = torch.linalg.svdvals(found[1:])
-    assert 0.6 < values[:, 0].min() and values.max() < 1.25
+    assert values[:, 0].min() > 0.6 and values.max() < 1.25
     assert (functional.cosine_similarity(found[1:].flatten(1), matrix.flatten()[None]) > 0).all()

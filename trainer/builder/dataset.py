@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer import hub
 from trainer.builder.warm_start import source_preprocessing
-from trainer.data import Dataset, Preprocessing, confidential, prepare, prepare_like
+from trainer.data import Dataset, Preprocessing, confidential, prepare, prepare_like, quiet
 from trainer.errors import InputError
 from trainer.models import design_model, embeds_ids
 from trainer.schema.custom import CUSTOM
@@ -17,7 +17,7 @@ from trainer.signature import Signature
 
 def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
     """Prepare a run's data. For a new run, `fitted` is None and the model is designed too."""
-    with confidential(spec.checkpoint.key_file is not None):
+    with confidential(spec.checkpoint.key_file is not None), quiet(spec.logging.level == "warning"):
         if fitted:
             return prepare(spec.data, spec.task.label_request, fitted)
         dataset, earlier = _fit(spec), source_preprocessing(spec)

@@ -6,6 +6,7 @@ data: it opens files with `formats/`, and fits `columns/` that encode them into 
 
 from trainer.data.cache import confidential
 from trainer.data.columns.tokens import TextFeatures
+from trainer.data.corpus.progress import quiet
 from trainer.data.dataset import Dataset
 from trainer.data.formats.passage import read_passage
 from trainer.data.prepare import open_rows, prepare, prepare_like, read_examples
@@ -26,6 +27,7 @@ __all__ = [
     "open_rows",
     "prepare",
     "prepare_like",
+    "quiet",
     "read_examples",
     "read_passage",
 ]

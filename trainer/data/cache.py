@@ -48,6 +48,10 @@ def confidential(wanted: bool) -> Iterator[None]:
         _confidential.reset(token)
 
 
+def is_confidential() -> bool:
+    return _confidential.get()
+
+
 def store(
     shape: tuple[int, ...],
     dtype: DTypeLike,
@@ -137,7 +141,7 @@ def _find(directory: Path, key: str) -> Path | None:
 def _write(directory: Path, key: str, size: int, chunks: Iterator[NDArray[np.uint8]]) -> Path:
     partial = directory / f"{key}.partial"
     partial.unlink(missing_ok=True)
-    _remove_unused(directory)
+    remove_unused(directory)
     try:
         with partial.open("wb") as file:
             digest = _fill(file, directory, size, chunks)
@@ -159,9 +163,9 @@ def _fill(file: IO[bytes], directory: Path, size: int, chunks: Iterator[NDArray[
     return digest.hexdigest()
 
 
-def _remove_unused(directory: Path) -> None:
+def remove_unused(directory: Path) -> None:
     """Delete entries that were not used for a month. A run that has one mapped can go on."""
-    for path in [*directory.glob("*.bin"), *directory.glob("*.partial")]:
+    for path in [*directory.rglob("*.bin"), *directory.rglob("*.partial")]:
         with contextlib.suppress(OSError):
             if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 path.unlink()

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from trainer.data.columns.base import Features, LabelEncoder, Shown
 from trainer.data.columns.tokenizers import Tokenizer, Tokens, Words
-from trainer.data.sources import Arrays, Source
+from trainer.data.sources import Arrays, Rows, Source
 from trainer.schema.data import DataSpec
 from trainer.signature import INPUTS, TARGET, Inputs, Target, TokenInputs
 from trainer.signature import Field as ExampleField
@@ -19,6 +19,7 @@ from trainer.wording import quoted
 _BUCKET_QUANTILES = (0.9, 0.99, 1.0)
 _BUCKET_MULTIPLE = 8
 _MOST_COUNTED = 2**23
+_MOST_DRAWN = 2**12
 _MOST_SHOWN = 512
 
 
@@ -38,6 +39,8 @@ class TextFeatures(Features):
     """The buckets: the lengths that a batch can have, ascending."""
     column: str | None = None
     """The table's column of texts. None for a language model."""
+    documents: bool = False
+    """Whether a language model reads documents, and not one running text."""
 
     @property
     def inputs(self) -> TokenInputs:
@@ -114,8 +117,12 @@ class NextToken(LabelEncoder):
 
     def count(self, train: Source) -> list[int]:
         # Even pieces of a long text tell its tokens' frequencies well enough.
-        step = 1 + len(train) * train.fields[TARGET].shape[0] // _MOST_COUNTED
-        tokens = train.take(slice(None, None, step))[TARGET]
+        context = train.fields[TARGET].shape[0]
+        rows: Rows = slice(None, None, 1 + len(train) * context // _MOST_COUNTED)
+        if train.order:
+            count = min(len(train), _MOST_COUNTED // context, _MOST_DRAWN)
+            rows = np.sort(train.order(0, np.arange(count)))
+        tokens = train.take(rows)[TARGET]
         return list(map(int, np.bincount(tokens[tokens >= 0], minlength=self.vocabulary)))
 
     def target(self, inputs: Inputs) -> Target:

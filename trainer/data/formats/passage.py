@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.formats.text_files import check_bytes, read_bytes, to_text
+from trainer.data.formats.text_files import read_bytes, to_text
 from trainer.errors import refuse
 from trainer.schema.data import DataSpec, TextSpec
 
 _BLOCK_BYTES = 2**20
 MAX_BYTES = 2**28
+"""A new run takes a longer text as documents, which need not fit in memory."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,6 @@ def read_passage(spec: DataSpec, path: Path, key: str, notices: list[str]) -> Pa
     if data.startswith((b"PAR1", b"PK\x03\x04")) and b"\0" in data:
         raise refuse(key, f"{path} is a table, and no running text. Name its label: data.label.")
     data = to_text(data, path, key, spec.encoding if isinstance(spec, TextSpec) else None, notices)
-    check_bytes(len(data), MAX_BYTES, "a text", path, key)
     if data.isspace():
         raise refuse(key, f"{path} holds no text.")
     return Passage(memoryview(data), path)

@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from trainer.data.memory import available_memory, check_memory
 from trainer.errors import InputError, did_you_mean, refuse
 
 _BLOCK = 2**22
+_NOT_TEXT = "This is not text: it holds a NUL byte."
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 # The library's default is for prose, and rejects Windows-1252 tables that are full of signs.
@@ -58,7 +60,46 @@ def read_bytes(path: Path, key: str, most: int, what: str) -> bytes:
 
 def to_text(data: bytes, path: Path, key: str, encoding: str | None, notices: list[str]) -> bytes:
     """Convert text to UTF-8 with line feeds. `encoding` is that of `data.encoding`."""
-    utf8 = b"\0" not in data and _is_utf8(data)
+    encoding = _encoding(data, _is_utf8(data), path, key, encoding, notices)
+    if encoding or b"\r" in data or data.startswith(codecs.BOM_UTF8):
+        data = _transcoded(data, codecs.lookup(encoding or "utf-8").name, path)
+    if (offset := data.find(b"\0")) >= 0:
+        raise refuse_at(path, data, offset, _NOT_TEXT)
+    return data if data.endswith(b"\n") else data + b"\n"
+
+
+def to_text_blocks(
+    blocks: Iterator[bytes], path: Path, key: str, encoding: str | None, notices: list[str]
+) -> Iterator[bytes]:
+    """As `to_text`, for a file of any size. Its first block tells the encoding."""
+    first, second = next(blocks), next(blocks, None)
+    if second is None:
+        yield to_text(first, path, key, encoding, notices)
+        return
+    utf8 = _is_utf8(first.rstrip(bytes(range(128, 256))))  # it may end inside a character
+    name = codecs.lookup(_encoding(first, utf8, path, key, encoding, notices) or "utf-8").name
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
+    line, text, last = 1, b"", b""
+    for block in chain([first, second], blocks, [b""]):
+        try:
+            text = decoder.decode(block, final=not block).encode()
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(name, "replace")
+            raise _not_encoded(path, line + before.count("\n"), name) from None
+        if (offset := text.find(b"\0")) >= 0:
+            line += text.count(b"\n", 0, offset)
+            raise refuse(f"{path}, line {line}", _NOT_TEXT)
+        yield text if last else text.removeprefix(codecs.BOM_UTF8)
+        line, last = line + text.count(b"\n"), text[-1:] or last
+    if last != b"\n":
+        yield b"\n"
+
+
+def _encoding(
+    data: bytes, utf8: bool, path: Path, key: str, encoding: str | None, notices: list[str]
+) -> str | None:
+    """The encoding to read `data` in, or None for UTF-8. `utf8` is whether it is valid as that."""
+    utf8 = utf8 and b"\0" not in data
     if not utf8 and not encoding:
         check_memory(5 * len(data), path, key)
         if (encoding := _detected(data)) == "cp1252":
@@ -67,11 +108,7 @@ def to_text(data: bytes, path: Path, key: str, encoding: str | None, notices: li
         # A run's later files need not be saved as its first was, and no other text is valid UTF-8.
         notices.append(f"{path.name} is UTF-8, so data.encoding does not apply to it.")
         encoding = None
-    if encoding or b"\r" in data or data.startswith(codecs.BOM_UTF8):
-        data = _transcoded(data, codecs.lookup(encoding or "utf-8").name, path)
-    if (offset := data.find(b"\0")) >= 0:
-        raise refuse_at(path, data, offset, "This is not text: it holds a NUL byte.")
-    return data if data.endswith(b"\n") else data + b"\n"
+    return encoding
 
 
 def refuse_at(path: Path, data: bytes, offset: int, reason: str) -> InputError:
@@ -117,11 +154,15 @@ def _transcoded(data: bytes, encoding: str, path: Path) -> bytes:
         offset = max(0, source.tell() - len(error.object) + error.start)
         before = io.TextIOWrapper(io.BytesIO(data[:offset]), encoding, "replace")
         line = 1 + sum(line.endswith("\n") for line in before)
-        raise refuse(
-            f"{path}, line {line}",
-            f"The text is damaged here, or is not {encoding.upper()}. Save the file as UTF-8, or "
-            "name its encoding: data.encoding=cp1251, for example.",
-        ) from None
+        raise _not_encoded(path, line, encoding) from None
     except UnicodeError as error:
         raise refuse("data.encoding", f"{path} is not {encoding}: {error}.") from None
     return result.getvalue()
+
+
+def _not_encoded(path: Path, line: int, encoding: str) -> InputError:
+    return refuse(
+        f"{path}, line {line}",
+        f"The text is damaged here, or is not {encoding.upper()}. Save the file as UTF-8, or "
+        "name its encoding: data.encoding=cp1251, for example.",
+    )

@@ -40,9 +40,19 @@ class RunningText(Examples):
 class CorpusReader(DataReader[TextSpec, RunningText, TextFeatures]):
     """Holds out stretches of a text, as windows from all over it would overlap."""
 
+    def read_training(self) -> Mapping[str, RunningText]:
+        if self.spec.mix:
+            raise refuse("data.mix", "The run began on one text. Keep it, or use a new run_dir.")
+        return super().read_training()
+
     def read(self, path: Path, key: str) -> dict[str, RunningText]:
         if key == TRAIN:
             self.refuse_cell_keys()
+            if self.spec.split_seed:
+                reason = "It has no use here: a language model holds out the end of its text."
+                raise refuse("data.split_seed", reason)
+            if self.spec.text:
+                raise refuse("data.text", f"It names a column, and {path.name} is running text.")
             for role in self.other_roles:
                 reason = "It names a column, and running text has none. Its end is held out."
                 raise refuse(role, reason)

@@ -1,4 +1,4 @@
-"""`data=text`: a table with a text in each row. Running text is read by `corpus.py`."""
+"""`data=text`: a table with a text in each row. For the rest, see `open_reader`."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,6 +22,7 @@ from trainer.data.readers.base import (
     label_fields,
 )
 from trainer.data.readers.corpus import CorpusReader
+from trainer.data.readers.documents import DocumentsReader, has_documents
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import ArraySource, InputRows
 from trainer.data.splits import TRAIN
@@ -34,16 +35,23 @@ MAX_TOKENS = 2**29
 _MEMORY_PER_TOKEN = 5
 
 
-def open_reader(spec: TextSpec, context: ReadContext) -> "TextsReader | CorpusReader":
+def open_reader(
+    spec: TextSpec, context: ReadContext
+) -> "TextsReader | CorpusReader | DocumentsReader":
+    """Choose among labelled texts, one running text, and documents."""
     kind, fitted = context.request.kind, context.fitted
-    if fitted.label_kind == "language_model" if fitted else spec.running:
+    if (
+        fitted.label_kind == "language_model"
+        if fitted
+        else spec.models_language(context.request.required)
+    ):
         if kind not in ("auto", "language_model"):
             raise refuse("data.label", f"{kind} needs a table, and the column to predict.")
+        if cast(TextFeatures, fitted.features).documents if fitted else has_documents(spec):
+            return DocumentsReader(spec, context)
         return CorpusReader(spec, context)
     if kind == "language_model":
         raise refuse("data.label", "A language model learns from a text file, and has no label.")
-    if not fitted and context.request.required and spec.label is None:
-        raise refuse("data.label", "data.text names a table's column. Name its label too.")
     return TextsReader(spec, context)
 
 

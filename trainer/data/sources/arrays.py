@@ -42,6 +42,7 @@ class ChainSource(Source):
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
+        self.streamed = any(source.streamed for source in sources)
         if sources[0].lengths is not None:
             self.lengths = np.concatenate([np.asarray(source.lengths) for source in sources])
 

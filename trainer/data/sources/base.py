@@ -41,7 +41,7 @@ class Source(ABC):
     lengths: NDArray[Any] | None = None
     """What each example's padded fields may be cut to. They take few distinct values."""
     streamed = False
-    """Whether `take` runs the user's code, which may need any time."""
+    """Whether `take` reads files or runs the user's code, which may need any time."""
 
     @property
     @abstractmethod

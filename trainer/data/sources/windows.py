@@ -11,8 +11,13 @@ from numpy.typing import NDArray
 from trainer.data.sources import Arrays
 from trainer.signature import INPUTS, TARGET
 
-_NO_TARGET = -1
+NO_TARGET = -1
 TOKEN_BYTES = 4
+
+
+def window_count(tokens: int, context: int, stride: int) -> int:
+    """How many windows it takes to reach the last token. Each has a target."""
+    return 1 + min(max(0, -(-(tokens - 1 - context) // stride)), (tokens - 2) // stride)
 
 
 class TokenStore:
@@ -29,10 +34,10 @@ class TokenStore:
 
     def windows(self, context: int, stride: int) -> Arrays:
         """Each window and its next tokens. The last is filled up with places of no target."""
-        count = 1 + max(0, -(-(self.count - 1 - context) // stride))
+        count = window_count(self.count, context, stride)
         self._file.truncate(TOKEN_BYTES * ((count - 1) * stride + context + 1))
         inputs, targets = self._mapped()[:-1], self._mapped()[1:]
-        inputs[self.count - 1 :], targets[self.count - 1 :] = 0, _NO_TARGET
+        inputs[self.count - 1 :], targets[self.count - 1 :] = 0, NO_TARGET
         # Writeable, or torch would want a copy.
         return {
             name: sliding_window_view(tokens, context, writeable=True)[::stride]

@@ -6,22 +6,31 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainer.schema.base import Auto, Conflict, Count, DataClues, RunFacts, Suitability, Text
-from trainer.schema.data.base import BaseDataSpec
+from trainer.schema.data.base import HeldOut
+from trainer.schema.data.mix import MixableSpec
 from trainer.schema.data.reading import ReadingSpec
 
 MAX_CONTEXT = 2**15
 
 
-class TextSpec(ReadingSpec, BaseDataSpec):
-    """A text file for a language model, or with `label` a table of texts to classify."""
+class TextSpec(ReadingSpec, MixableSpec):
+    """A text or documents for a language model, or with `label` a table of texts to classify."""
 
     type: Literal["text"] = "text"
 
+    valid: HeldOut = None  # type: ignore[assignment]
+    """The validation set: a fraction (0 for none) or a path. By default 0.2, but of documents at
+    most about half a million tokens, or their own validation files."""
+
+    test: HeldOut = None  # type: ignore[assignment]
+    """The test set, scored once: a fraction or a path. By default the documents' own test files."""
+
     label: Text | None = None
-    """The table's column to predict. Without it, the label is each next token of a text file."""
+    """The table's column to predict. Without it, the label is each next token."""
 
     text: Text | None = None
-    """The table's column of texts. By default, the one with the longest cells."""
+    """The column of texts. By default the one with the longest cells, or with no `label` one with
+    a usual name, such as `text` or `content`."""
 
     tokenizer: Text = "auto"
     """`characters`, `words`, or a Hugging Face tokenizer: a name, a folder or a `tokenizer.json`.
@@ -37,8 +46,12 @@ class TextSpec(ReadingSpec, BaseDataSpec):
 
     @property
     def running(self) -> bool:
-        """Whether it is one running text for a language model, and no table."""
+        """Whether it names no column, and so is for a language model under any task."""
         return self.label is None and self.text is None
+
+    def models_language(self, needs_label: bool) -> bool:
+        """Whether its examples are windows. A task that needs no label takes a column's rows."""
+        return self.label is None and (self.text is None or needs_label)
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
@@ -46,15 +59,14 @@ class TextSpec(ReadingSpec, BaseDataSpec):
         return Suitability.BEST if is_corpus else Suitability.POSSIBLE
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
-        label, is_corpus = ("data.label",), self.running
-        if self.label is None and self.text is not None and run.needs_label:
-            yield Conflict("data.label", "data.text names a table's column. Name its label too.")
+        label, is_corpus = ("data.label",), self.models_language(run.needs_label)
         if is_corpus and self.tokenizer == "words":
             reason = "words drops case and spacing, so it cannot write text. Use characters."
             yield Conflict("data.tokenizer", reason, label)
-        if is_corpus and self.split_seed:
-            reason = "It has no use here: a language model holds out the end of its text."
-            yield Conflict("data.split_seed", reason, label)
+        if not is_corpus and self.mix:
+            yield Conflict(
+                "data.mix", "It is for a language model, which has no data.label.", label
+            )
         if not is_corpus and self.stride != "auto":
             reason = "It is for a language model, which has no data.label."
             yield Conflict("data.stride", reason, label)

@@ -32,7 +32,9 @@ _DOCUMENT_NAME = re.compile(r"(?i).*\.(md|txt|pdf|ya?ml)|readme.*|licen[cs]e.*")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
-def find_parts(path: Path, key: str, rules: FileRules = CURRENT_RULES) -> list[Path]:
+def find_parts(
+    path: Path, key: str, rules: FileRules = CURRENT_RULES, most: int | None = None
+) -> list[Path]:
     """The file of this name, the tables in this folder, or the files that match it as a pattern."""
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises on a long name)
         return _folder_parts(path, key)
@@ -44,7 +46,7 @@ def find_parts(path: Path, key: str, rules: FileRules = CURRENT_RULES) -> list[P
     for reading in (pattern.replace("[", "[[]"), pattern):
         names = map(Path, glob.iglob(reading, root_dir=root, recursive=True))  # noqa: PTH207
         found = (root / name for name in names if not _is_by_product(name, rules))
-        if files := _in_order(filter(Path.is_file, found), path, key):
+        if files := _in_order(filter(Path.is_file, found), path, key, most):
             return files
     raise refuse(key, f"There is no file {path}, and none that matches it as a pattern.")
 
@@ -52,7 +54,7 @@ def find_parts(path: Path, key: str, rules: FileRules = CURRENT_RULES) -> list[P
 def holds_only_tables(folder: Path) -> bool:
     """Whether a folder has parts of a table, and beside them nothing but documents."""
     found = False
-    for file in _files_below(folder):
+    for file in files_below(folder):
         found |= (table := _is_table(file))
         if not table and not _DOCUMENT_NAME.fullmatch(file.name):
             return False
@@ -73,7 +75,8 @@ def _is_table(file: Path) -> bool:
     return bool(_TABLE_NAME.fullmatch(unpacked_name(file.name)))
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
+def files_below(folder: Path) -> Iterator[Path]:
+    """The files in a folder and in those inside it, but for hidden ones and other by-products."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if "=" in name or not name.startswith(_BY_PRODUCTS)]
         yield from (Path(parent, name) for name in files if not name.startswith(_BY_PRODUCTS))
@@ -83,7 +86,7 @@ def _folder_parts(folder: Path, key: str) -> list[Path]:
     if (folder / "_delta_log").is_dir():
         reason = "Its files include deleted and replaced rows. Export it as Parquet."
         raise refuse(key, f"{folder} is a Delta table. {reason}")
-    files = _in_order(filter(_is_table, _files_below(folder)), folder, key)
+    files = _in_order(filter(_is_table, files_below(folder)), folder, key)
     if not files:
         raise refuse(key, f"{folder} is a folder with no CSV, JSON, Parquet or xlsx file.")
     by_role: dict[str | None, str] = {}
@@ -99,10 +102,11 @@ def _folder_parts(folder: Path, key: str) -> list[Path]:
     return files
 
 
-def _in_order(found: Iterable[Path], path: Path, key: str) -> list[Path]:
-    files = list(islice(found, MAX_PARTS + 1))
-    if len(files) > MAX_PARTS:
-        raise refuse(key, f"{path} has more than {MAX_PARTS:,} files, the limit for a table.")
+def _in_order(found: Iterable[Path], path: Path, key: str, most: int | None = None) -> list[Path]:
+    most = most or MAX_PARTS
+    files = list(islice(found, most + 1))
+    if len(files) > most:
+        raise refuse(key, f"{path} has more than {most:,} files, the limit for a table.")
     return sorted(files, key=lambda file: (natural_key(str(file)), file))
 
 

@@ -86,7 +86,7 @@ def read_examples(
 
     For a model with no run, such as an ONNX file, `spec` may be of another type than `fitted`.
     """
-    context = ReadContext(_ANY_LABEL, fitted, notices=notices)
+    context = ReadContext(_ANY_LABEL, fitted, scored=path, notices=notices)
     with _open_later_reader(spec, fitted, context, key) as reader:
         examples = held_out_split(reader.read(path, key), key, notices)
         chosen = _weighted(reader.select(examples, fitted.label), fitted.weight, key, notices)

@@ -173,10 +173,23 @@ def test_a_resume_takes_the_same_text_and_no_other(home, read, name):
         read(fitted)
 
 
-def test_a_text_past_the_limit_is_refused(home, monkeypatch):
+def test_a_text_too_long_for_memory_is_read_as_documents(home, monkeypatch):
     monkeypatch.setattr(passage, "MAX_BYTES", 100)
-    with pytest.raises(InputError, match="the limit for a text"):
-        story()
+    dataset = story(valid=0.0)
+    inputs = dataset.train.take(slice(None))[INPUTS].ravel().tolist()
+    assert dataset.preprocessing.features.documents
+    assert dataset.preprocessing.features.decode(inputs) == STORY
+
+
+def test_a_new_run_begins_its_text_with_the_start_token_and_a_stored_one_does_not(home, pretrained):
+    new = story(tokenizer=str(pretrained / "bert"))
+    tokenizer = new.preprocessing.features.tokenizer
+    assert tokenizer.backend.id_to_token(tokenizer.start) == "[CLS]"
+    assert new.train.arrays[INPUTS][0, 0] == new.valid.arrays[INPUTS][0, 0] == tokenizer.start
+    stored = new.preprocessing.model_dump(mode="json") | {"digests": {}}
+    del stored["features"]["tokenizer"]["start"]
+    old = story(Preprocessing.model_validate(stored))
+    assert (old.train.arrays[INPUTS][0] == new.train.arrays[TARGET][0]).all()
 
 
 @pytest.mark.parametrize(
@@ -190,7 +203,7 @@ def test_a_text_past_the_limit_is_refused(home, monkeypatch):
         ((*GPT, "data.tokenizer=words"), "cannot write text"),
         ((*GPT, "data.tokenizer=chars"), 'Did you mean "characters"?'),
         ((*GPT, "data.tokenizer=./absent"), "There is no folder"),
-        ((*GPT, "data.text=review"), "Name its label too"),
+        ((*GPT, "data.text=review"), "is plain text"),
         ((*GPT, "model.heads=3"), "multiple of heads=3"),
         ((*GPT, "task=classification"), "needs a table"),
         ((*GPT, "task.loss=mse"), "does not suit a language model"),

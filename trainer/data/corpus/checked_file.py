@@ -2,12 +2,13 @@
 
 import mmap
 import os
+import tempfile
+import weakref
 import zlib
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from trainer.errors import RunError
 
@@ -16,6 +17,7 @@ _CHECKSUM = 4
 _CONTENT = _PAGE - _CHECKSUM
 _LENGTH = 8
 _VERIFIED_AT_ONCE = 2**22
+_HUGE_PAGE = 2**21
 
 
 class DamagedFileError(RunError):
@@ -30,12 +32,35 @@ def paged(name: str, content: bytes) -> Iterator[bytes]:
         yield page + _checksum(name, number, page)
 
 
+class UnnamedFile:
+    """A file that ends with the run. It stays mapped, as a worker inherits no descriptor."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, pages: Iterable[bytes]) -> int:
+        """Write at the end, and return where that was."""
+        start, rest = self._file.tell(), memoryview(b"".join(pages))
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return start
+
+    def read(self, offset: int, size: int) -> bytes:
+        content = self._map[offset : offset + size]
+        # The kernel maps a page's neighbours too.
+        first = offset - offset % _HUGE_PAGE
+        self._map.madvise(mmap.MADV_DONTNEED, first, offset + size + _HUGE_PAGE - first)
+        return content
+
+
 @dataclass(frozen=True, slots=True)
 class CheckedFile:
-    """Reads what `paged` gave. It is mapped only during a read, so it keeps no page resident."""
+    """Reads what `paged` gave. It keeps no page resident, and a named one no map open."""
 
     name: str
-    file: Path | IO[bytes]
+    file: Path | UnnamedFile
     start: int = 0
     """Where its pages begin in `file`."""
 
@@ -67,12 +92,13 @@ class CheckedFile:
             self.read(offset, min(_VERIFIED_AT_ONCE, size - offset))
 
     def _mapped(self, offset: int, size: int) -> bytes:
+        if isinstance(self.file, UnnamedFile):
+            return self.file.read(offset, size)
         skipped = offset % mmap.ALLOCATIONGRANULARITY
-        file = self.file
         with (
-            file.open("rb", buffering=0) if isinstance(file, Path) else nullcontext(file) as opened,
+            self.file.open("rb", buffering=0) as file,
             mmap.mmap(
-                opened.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped
+                file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped
             ) as mapped,
         ):
             return mapped[skipped:]

@@ -3,17 +3,16 @@
 import hashlib
 import json
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from trainer.data.cache import is_confidential, remove_unused
-from trainer.data.corpus.checked_file import CheckedFile, DamagedFileError, paged
+from trainer.data.corpus.checked_file import CheckedFile, DamagedFileError, UnnamedFile, paged
 from trainer.errors import refuse
 from trainer.rundir.paths import cache_directory
 
@@ -50,7 +49,7 @@ class TokenCache:
         self._directory = cache_directory("tokens")
         self._notices = notices
         self._confidential = is_confidential()
-        self._unnamed: IO[bytes] | None = None
+        self._unnamed: UnnamedFile | None = None
         self._tidied = False
         with suppress(OSError):
             self._directory.mkdir(parents=True, exist_ok=True)
@@ -134,11 +133,8 @@ class TokenCache:
         roomy = self._confidential and os.access(self._directory, os.W_OK | os.X_OK)
         folder = self._directory if roomy else None
         try:
-            # The sources keep it open.
-            self._unnamed = self._unnamed or tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            start = self._unnamed.tell()
-            self._unnamed.writelines(paged(name, content))
-            self._unnamed.flush()
+            self._unnamed = self._unnamed or UnnamedFile(folder)
+            start = self._unnamed.append(paged(name, content))
         except OSError as error:
             raise refuse(
                 "TRAIN_CACHE",

@@ -106,7 +106,10 @@ def stored_numbers(tokenizer: DocumentTokenizer) -> NDArray[np.int32] | None:
     """The token that each stored number stands for, if not itself. The last is for all higher."""
     if isinstance(tokenizer, Pretrained):
         return None
-    return np.append(np.int32(tokenizer.padding), tokenizer.numbers())
+    numbers = tokenizer.numbers()
+    # A model of running text has no end token, and knows only of lines that end.
+    end = numbers.take(ord("\n"), mode="clip") if tokenizer.end is None else tokenizer.end
+    return np.append(np.int32(end), numbers)
 
 
 def _encode(document: Document, path: Path, tokenizer: DocumentTokenizer) -> NDArray[np.uint32]:

@@ -29,7 +29,8 @@ from trainer.runtime.cores import allowed_cores
 from trainer.schema.data import TextSpec
 from trainer.wording import headline, printable
 
-CHUNK_BYTES = 2**23
+CHUNK_BYTES = 6 * 2**20
+"""A chunk ends with the stretch that takes it past this."""
 _MEMORY_PER_PROCESS = 2**28
 # Smaller files are tokenized together, as each would cost more in its fork than in its text.
 _SMALL_RECORDS_BYTES = 2**16

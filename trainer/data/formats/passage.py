@@ -62,7 +62,7 @@ def read_passage(spec: DataSpec, path: Path, key: str, notices: list[str]) -> Pa
     """Read a text file in any encoding and with any line ends. It always ends in a line feed."""
     data = read_bytes(path, key, MAX_BYTES, "a text")
     if data.startswith((b"PAR1", b"PK\x03\x04")) and b"\0" in data:
-        raise refuse(key, f"{path} is a table, and no running text. Name its label: data.label.")
+        raise refuse(key, f"{path} is a table, and no running text.")
     data = to_text(data, path, key, spec.encoding if isinstance(spec, TextSpec) else None, notices)
     if data.isspace():
         raise refuse(key, f"{path} holds no text.")

@@ -48,6 +48,8 @@ class ReadContext:
     """None for a new run."""
     keep_integers: bool = False
     embeds: bool = False
+    scored: Path | None = None
+    """The file that a trained model is to be scored on, if it is not the run's own data."""
     records: pa.Table | None = None
     """Rows in memory, which are read in place of a file."""
     notices: list[str] = field(default_factory=list)

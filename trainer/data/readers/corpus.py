@@ -12,8 +12,9 @@ from trainer.data.columns.base import LabelEncoder
 from trainer.data.columns.tokenizers import make_tokenizer
 from trainer.data.columns.tokens import NextToken, TextFeatures
 from trainer.data.examples import Examples, LabelCells, Selection
+from trainer.data.formats.documents.reading import BLOCK_BYTES
 from trainer.data.formats.passage import Passage, read_passage
-from trainer.data.formats.unsupported import refuse_structured
+from trainer.data.formats.unsupported import refuse_tagged_words
 from trainer.data.holdout import Folds, Shares
 from trainer.data.memory import check_memory
 from trainer.data.readers.base import DataReader, changed_text
@@ -52,13 +53,13 @@ class CorpusReader(DataReader[TextSpec, RunningText, TextFeatures]):
                 reason = "It has no use here: a language model holds out the end of its text."
                 raise refuse("data.split_seed", reason)
             if self.spec.text:
-                raise refuse("data.text", f"It names a column, and {path.name} is running text.")
+                raise refuse("data.text", f"It names a column, and {path.name} is plain text.")
             for role in self.other_roles:
                 reason = "It names a column, and running text has none. Its end is held out."
                 raise refuse(role, reason)
         passage = read_passage(self.spec, path, key, self.notices)
         if self.fitted is None or key not in SPLIT_NAMES:
-            refuse_structured(passage.utf8, path, key)
+            refuse_tagged_words(bytes(passage.utf8[:BLOCK_BYTES]), path, key)
         return {TRAIN: RunningText(passage)}
 
     def label_cells(self, examples: RunningText) -> LabelCells:

@@ -20,7 +20,7 @@ from trainer.data.readers.base import DataReader, ReadContext, changed_data, cha
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import InputRows
 from trainer.data.sources.mixed import mixed
-from trainer.data.splits import SPLIT_NAMES, TRAIN, VALID
+from trainer.data.splits import SPLIT_NAMES, TEST, TRAIN, VALID
 from trainer.errors import Problem, refuse
 from trainer.schema.data import TextSpec
 from trainer.wording import counted
@@ -31,15 +31,9 @@ USUAL_VALID_TOKENS = 2**19
 
 def has_documents(spec: TextSpec) -> bool:
     """Whether a new language model's data is documents, and not one running text."""
-    if spec.mix:
-        return True
-    for key, name in {TRAIN: spec.path, VALID: spec.valid, "data.test": spec.test}.items():
-        if isinstance(name, str):
-            path = Path(name)
-            files = [file for own in find_documents(path, key, []).values() for file in own]
-            if files != [path] or not is_running_text(path, key):
-                return True
-    return False
+    paths = {TRAIN: spec.path, VALID: spec.valid, TEST: spec.test}.items()
+    named = ((Path(name), key) for key, name in paths if isinstance(name, str))
+    return bool(spec.mix) or not all(is_running_text(path, key) for path, key in named)
 
 
 class DocumentSet(Examples):
@@ -158,6 +152,8 @@ class DocumentsReader(DataReader[TextSpec, DocumentSet, TextFeatures]):
     def _tokenize(
         self, files: list[Path], path: Path, key: str, weight: float = 1.0, split: str = TRAIN
     ) -> Documents:
+        if self.spec.text and key == TRAIN and all(is_running_text(file, key) for file in files):
+            raise refuse("data.text", f"It names a column, and {path.name} is plain text.")
         lone = len(files) == 1 and split == TRAIN and key in self.spec.parts
         chunks = self._corpus_tokenizer.tokenize(files, key, lone=lone)
         documents = tokens = empty = unknown = 0

@@ -12,6 +12,7 @@ from trainer.data.columns.tokenizers import Tokens, make_tokenizer
 from trainer.data.columns.tokens import TextFeatures, bucket_lengths
 from trainer.data.copies import Values, comparable_texts
 from trainer.data.examples import LabelCells, Selection, TableExamples
+from trainer.data.formats.documents.reading import is_running_text
 from trainer.data.formats.unsupported import refuse_generation
 from trainer.data.memory import check_memory
 from trainer.data.readers.base import (
@@ -47,7 +48,8 @@ def open_reader(
     ):
         if kind not in ("auto", "language_model"):
             raise refuse("data.label", f"{kind} needs a table, and the column to predict.")
-        if cast(TextFeatures, fitted.features).documents if fitted else has_documents(spec):
+        documents = cast(TextFeatures, fitted.features).documents if fitted else has_documents(spec)
+        if documents or (context.scored and not is_running_text(context.scored, "input")):
             return DocumentsReader(spec, context)
         return CorpusReader(spec, context)
     if kind == "language_model":

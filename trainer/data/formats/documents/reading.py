@@ -51,14 +51,18 @@ _PRETTY_JSON = re.compile(rb"\s*+(?:\[|\{[^\n]*[^}\s][ \t]*\n|\{\s*\n)")
 
 
 def is_running_text(file: Path, key: str) -> bool:
-    """Whether a file is plain text, and short enough to be held in memory."""
+    """Whether a path is one file of plain text, and short enough to be held in memory."""
+    is_pattern = not os.path.lexists(file) and re.search(r"[*?[]", str(file))
+    if is_pattern or os.path.isdir(file) or is_named_as_records(file):  # noqa: PTH112
+        return False
     size = 0
-    for block in () if is_named_as_records(file) else unpacked_blocks(file, key):
+    # A pipe can be read only once.
+    for block in unpacked_blocks(file, key) if os.path.isfile(file) else ():  # noqa: PTH113
         if not size and any(kind.match(block) for kind in (_PARQUET, _WORKBOOK, _RECORD)):
             return False
         if (size := size + len(block)) > passage.MAX_BYTES:
             return False
-    return not is_named_as_records(file)
+    return True
 
 
 @dataclass(frozen=True)

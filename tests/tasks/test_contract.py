@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.launcher import train
+from tests.models.text import tiny
 from tests.support import events, rows, summary
 from tests.tasks.making import PARTS, QUICK, numbers, read_csv, table_words, weights_of, write_table
 from trainer.builder.trained import open_trained
@@ -19,6 +20,7 @@ from trainer.schema.run import RunSpec
 from trainer.tasks.losses import example_losses
 
 MLP = "model={type:mlp,hidden:[8],dropout:0.1}"
+GPT = "model={type:gpt,layers:1,width:8,heads:1}"
 TEXT = "data.path=train.txt", "data.valid=valid.txt", "data.context=8"
 WORDS = {
     "classification": (*table_words("kind"), "task=classification", MLP),
@@ -30,7 +32,8 @@ WORDS = {
         "task={type:multi,labels:{tags:{kind:multilabel},amount:{loss:quantile}}}",
         MLP,
     ),
-    "language_model": (*TEXT, "task=language_model", "model={type:gpt,layers:1,width:8,heads:1}"),
+    "language_model": (*TEXT, "task=language_model", GPT),
+    "preference": ("data.path=pairs.jsonl", "data.context=64", "data.pack=false", GPT),
     "from_model": (*table_words("amount"), "task=from_model", f"model._target_={PARTS}.OwnLoss"),
     "custom": (
         *table_words("amount"),
@@ -72,6 +75,7 @@ def trained(request, tmp_path_factory):
     (home / "new.csv").write_text("".join(",".join(line.split(",")[:3]) + "\n" for line in lines))
     (home / "train.txt").write_text("the cat sat on a mat\na rat ate the hat\n" * 25)
     (home / "valid.txt").write_text("a cat ate the rat on the mat\n" * 4)
+    tiny.write_lines(home / "pairs.jsonl", tiny.pairs())
     case = Case(home, WORDS[request.param])
     case.fit("whole", STEPS)
     return case
@@ -151,7 +155,8 @@ def test_a_batch_with_no_target_counts_for_nothing(case):
     else:
         task.data, batch["weight"] = replace(task.data, weight="weight"), torch.zeros(4)
     sums, counts, terms = example_losses(task, call(opened.model, task.feed(batch)), batch)
-    gradients = torch.autograd.grad(sums.sum(), list(opened.model.parameters()))
+    trained = [parameter for parameter in opened.model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(sums.sum(), trained)
     assert not any(tensor.any() for tensor in (sums, counts, *terms.values(), *gradients))
 
 
@@ -169,6 +174,8 @@ def test_predictions_need_no_label_and_the_exports_agree(case, command):
         for name, field in opened.task.data.inputs.items()
     }
     inputs = opened.task.feed(batch)
+    paired = "data.path=pairs.jsonl" in case.words
+    inputs = inputs[..., 0] if paired else inputs
     program = torch.export.load("model.pt2").module()
     torch.testing.assert_close(call(program, inputs), call(opened.model, inputs))
 
@@ -177,7 +184,7 @@ def test_predictions_need_no_label_and_the_exports_agree(case, command):
     if opened.task.generates:
         asked = "mode=predict", "prompt=the", "generate.tokens=20", "generate.temperature=0"
         own, exported = (command(*asked, *source) for source in sources)
-        assert own == exported and len(own) == len("the\n") + 20
+        assert own == exported and (paired or len(own) == len("the\n") + 20)
         return
     for name, source in zip(("own", "exported"), sources, strict=True):
         command("mode=predict", "input=new.csv", f"output={name}.csv", *source)

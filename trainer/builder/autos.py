@@ -43,6 +43,8 @@ def model_defaults(spec: RunSpec, dataset: Dataset, batch_size_is_set: bool) -> 
     defaults = dict(advice.config)
     if spec.optimizer.type == "muon":  # its steps are as long as AdamW's, so the same rates suit it
         defaults["optimizer"] = defaults.get("optimizer", {}) | advice.muon | {"type": "muon"}
+    if dataset.label_kind == "preference":
+        defaults = _for_preferences(defaults, spec)
     if advice.annealing and not spec.open_ended:
         defaults["schedule"] = advice.annealing
     if "batch_size" in defaults and not batch_size_is_set:
@@ -53,6 +55,21 @@ def model_defaults(spec: RunSpec, dataset: Dataset, batch_size_is_set: bool) -> 
         timeline = timeline_for(spec, len(dataset.train))
         defaults["schedule"] = _stretched(defaults["schedule"], timeline)
     return defaults
+
+
+def _for_preferences(defaults: Tree, spec: RunSpec) -> Tree:
+    """Take far smaller steps than to learn answers, and half the rows, as each has two sides."""
+    sizes = {
+        k: max(1, defaults[k] // 2) for k in ("batch_size", "micro_batch_size") if k in defaults
+    }
+    if "lr" not in (optimizer := defaults.get("optimizer", {})):
+        return defaults | sizes
+    divisor = 10 if getattr(spec.model, "lora", None) else 25
+    return (
+        defaults
+        | sizes
+        | {"optimizer": optimizer | {"lr": float(f"{optimizer['lr'] / divisor:.2g}")}}
+    )
 
 
 def _stretched(schedule: Tree, timeline: Timeline) -> Tree:

@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from trainer import hub
+from trainer.builder.chat import prepare_chats
+from trainer.builder.source_adapters import kept_frozen_type
 from trainer.builder.warm_start import source_preprocessing
 from trainer.data import Dataset, Preprocessing, confidential, prepare, prepare_like, quiet
 from trainer.errors import InputError
@@ -20,9 +22,11 @@ def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
     with confidential(spec.checkpoint.key_file is not None), quiet(spec.logging.level == "warning"):
         if fitted:
             return prepare(spec.data, spec.task.label_request, fitted)
-        dataset, earlier = _fit(spec), source_preprocessing(spec)
-        if earlier:
-            dataset = prepare_like(earlier, spec.data, dataset)
+        if spec.data.type == "chat":
+            dataset = prepare_chats(spec, earlier := source_preprocessing(spec))
+        else:
+            dataset, earlier = _fit(spec), source_preprocessing(spec)
+            dataset = prepare_like(earlier, spec.data, dataset) if earlier else dataset
     if dataset.train.streamed and spec.sink.resident is True:
         dataset.notices.append("sink.resident cannot apply: the dataset is read as training goes.")
     fitted = dataset.preprocessing
@@ -38,7 +42,7 @@ def _design(spec: RunSpec, signature: Signature, earlier: dict[str, Any]) -> dic
         # Sizes that follow from the data would not fit the source's weights.
         autos = (name for name in blueprint if getattr(spec.model, name, None) == "auto")
         blueprint |= {name: earlier[name] for name in autos}
-    return blueprint
+    return blueprint | kept_frozen_type(spec, earlier)
 
 
 def _fit(spec: RunSpec) -> Dataset:

@@ -5,9 +5,11 @@ import contextlib
 import torch
 
 from trainer.builder.plan import Plan
+from trainer.builder.source_adapters import conversion_for
 from trainer.builder.warm_start import alignment_for
 from trainer.interchange.warm_start import Report, warm_start
 from trainer.models import load_pretrained
+from trainer.models.reference import starting_reference
 
 
 def load_first_weights(plan: Plan) -> Report | None:
@@ -20,6 +22,7 @@ def load_first_weights(plan: Plan) -> Report | None:
         if meta_model and spec.mode != "check":
             model = meta_model.initial.model
             stack.enter_context(meta_model.initial.loading())
+        stack.enter_context(starting_reference(model))
         load_pretrained(model, spec.model)
         if source is None:
             return None
@@ -30,4 +33,5 @@ def load_first_weights(plan: Plan) -> Report | None:
                 return meta_model.initial.value(first_names[id(tensor)])
             return tensor
 
-        return warm_start(model, source, spec.checkpoint.key_file, alignment, value_of)
+        convert = conversion_for(spec, model, value_of)
+        return warm_start(model, source, spec.checkpoint.key_file, alignment, value_of, convert)

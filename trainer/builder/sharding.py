@@ -25,6 +25,12 @@ def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batc
             "The models of data.fold=all cannot be divided by parallel.shard, tensor or pipeline. "
             "Use whole workers, or in a new run data.valid=0.2.",
         )
+    if fitted.label_kind == "preference":
+        raise refuse(
+            "parallel",
+            "A run on preferences cannot be divided by parallel.shard, tensor or pipeline. Use "
+            "whole workers, with model.lora to save memory.",
+        )
 
     def example_for(model: nn.Module) -> Inputs:
         connect(task, model)

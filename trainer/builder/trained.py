@@ -12,9 +12,11 @@ from trainer.data import Preprocessing
 from trainer.errors import RunError
 from trainer.models import build_model
 from trainer.models.bag import join_members, members_of
+from trainer.models.reference import add_reference, without_reference
 from trainer.rundir.paths import RunDir
+from trainer.schema.checks import TRAINING_MODES
 from trainer.schema.run import RunSpec
-from trainer.tasks import Task, build_task
+from trainer.tasks import Task, build_task, task_type
 from trainer.tasks.wiring import connect
 
 
@@ -36,7 +38,17 @@ def model_for(spec: RunSpec, fitted: Preprocessing, task: Task) -> nn.Module:
     connect(task, members_of(model)[0])
     if fitted.folds:
         join_members(model, task.mean_of_members)
+    if _compares_with_reference(spec, task):
+        add_reference(model, pretrained=spec.model.type == "huggingface")
     return model
+
+
+def _compares_with_reference(spec: RunSpec, task: Task) -> bool:
+    """Whether the mode computes a preference's loss. Answers and exports need no reference."""
+    return task_type(spec.task, task.data) == "preference" and spec.mode in (
+        *TRAINING_MODES,
+        "eval",
+    )
 
 
 def open_trained(spec: RunSpec) -> Trained:
@@ -49,6 +61,7 @@ def open_trained(spec: RunSpec) -> Trained:
     tensors, description = read_weights(
         run, spec.checkpoint, cast(Which, spec.weights), averaged=spec.ema.delivered
     )
+    tensors = tensors if _compares_with_reference(spec, task) else without_reference(tensors)
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -9,7 +9,6 @@ from safetensors import safe_open
 from trainer.builder.id_alignment import align_ids
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.checkpoint.encrypted_text import decrypt_text
-from trainer.checkpoint.format import encryption
 from trainer.checkpoint.inputs import reading
 from trainer.checkpoint.result import PREPROCESSING
 from trainer.data import Preprocessing, mismatches, names_of
@@ -17,7 +16,7 @@ from trainer.interchange.alignment import Alignment
 from trainer.interchange.sources import Kind, kind_of, open_source
 from trainer.interchange.warm_start import key_file_of
 from trainer.models.axes import Role, axes_of
-from trainer.rundir.paths import RunDir
+from trainer.rundir.paths import run_of_weights
 from trainer.schema.run import RunSpec
 
 
@@ -27,10 +26,8 @@ def source_preprocessing(spec: RunSpec) -> Preprocessing | None:
     if source is None or not source.align:
         return None
     path, key_file = Path(source.path).resolve(), key_file_of(source, spec.checkpoint.key_file)
-    for run in map(RunDir, (path, *path.parents[:3])):
-        named = path in (run.path, run.model, Path(f"{run.model}{encryption.SUFFIX}"))
-        if (named or path.is_relative_to(run.checkpoints)) and run.holds_run():
-            return load_preprocessing(run, key_file)
+    if run := run_of_weights(path):
+        return load_preprocessing(run, key_file)
     kind, stored = kind_of(Path(source.path)), None
     if kind is Kind.SAFETENSORS:
         with reading(Path(source.path)), safe_open(path, "numpy") as file:

@@ -8,24 +8,52 @@ from typing import Any
 from trainer.config.layers import Stack
 from trainer.config.paths import anchored
 from trainer.config.references import resolve
+from trainer.config.source_run import take_model_of_source
 from trainer.schema.base import DataClues, Suitability
 from trainer.schema.custom import CUSTOM
-from trainer.schema.shape import ROOT, Shape, Tree
+from trainer.schema.shape import ROOT, Shape, Tree, value_at
 
 
 def name_types(stack: Stack, home: Path) -> None:
     """Set `data.type` and `model.type` where they are unset, by each type's `suitability`."""
-    data = resolve(stack.tree).tree.get("data")
-    clues = _clues(data if isinstance(data, dict) else {}, home)
-    data_type = _name_type(stack, "data", clues)
-    _name_type(stack, "model", replace(clues, type=str(data_type)))
+    tree = resolve(stack.tree).tree
+    data = tree["data"] if isinstance(tree.get("data"), dict) else {}
+    # A task of the user's own may take any table.
+    looks = value_at(tree, ("task", "type")) not in ("from_model", CUSTOM)
+    clues = _clues(data, home, looks and not data.keys() & {"type", "label"})
+    if isinstance(node := stack.tree.setdefault("data", {}), dict) and _is_chat(data, clues):
+        node.setdefault("type", "chat")
+    data_type = str(_name_type(stack, "data", clues))
+    if isinstance(task := stack.tree.get("task"), dict) and "beta" in task:
+        task.setdefault("type", "preference")
+    take_model_of_source(stack, home)
+    # To a model, conversations are text.
+    _name_type(stack, "model", replace(clues, type="text" if data_type == "chat" else data_type))
 
 
-def _clues(data: Tree, home: Path) -> DataClues:
-    clues = DataClues(labelled="label" in data)
-    if not isinstance(data.get("path"), str) or not data["path"]:
+def _is_chat(data: Tree, clues: DataClues) -> bool:
+    shape = ROOT.child("data")
+    others = (kind.model_fields for name, kind in shape.types.items() if name != "chat")
+    if data.keys() & set(shape.types["chat"].model_fields).difference(*others):
+        return True
+    if not clues.columns or "text" in data:
+        return False
+    from trainer.data.formats.chat_columns import names_chats  # slow to import
+
+    return names_chats(clues.columns)
+
+
+def _clues(data: Tree, home: Path, with_columns: bool) -> DataClues:
+    clues, mix = DataClues(labelled="label" in data), data.get("mix")
+    sources = [mix[name] for name in sorted(mix)] if isinstance(mix, dict) else []
+    given = data.get("path") or value_at(next(iter(sources), None), ("path",))
+    if not isinstance(given, str) or not given:
         return clues
-    path = Path(anchored(data["path"], home))
+    path = Path(anchored(given, home))
+    if with_columns:
+        from trainer.data.formats.tables.glimpse import likely_columns  # slow to import
+
+        clues = replace(clues, columns=likely_columns(path))
     clues = replace(clues, name=re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower()))
     if not _is_folder(path):
         return clues

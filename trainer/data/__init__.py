@@ -5,6 +5,7 @@ data: it opens files with `formats/`, and fits `columns/` that encode them into 
 """
 
 from trainer.data.cache import confidential
+from trainer.data.columns.chat import ChatFeatures, ChatModel
 from trainer.data.columns.tokens import TextFeatures
 from trainer.data.corpus.progress import quiet
 from trainer.data.dataset import Dataset
@@ -16,6 +17,8 @@ from trainer.data.sources.arrays import InputRows
 from trainer.data.warm_start import mismatches, names_of
 
 __all__ = [
+    "ChatFeatures",
+    "ChatModel",
     "Dataset",
     "InputRows",
     "Preprocessing",

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.data.columns.base import Features, LabelEncoder
+from trainer.data.columns.chat import ChatModel
 from trainer.data.copies import count_seen, count_seen_across, describe_copies
 from trainer.data.dataset import Dataset
 from trainer.data.examples import E, Examples, Selection
@@ -53,6 +54,7 @@ def prepare(
     *,
     keep_integers: bool = False,
     embeds: bool = False,
+    chat_model: ChatModel | None = None,
 ) -> Dataset:
     """Read, split and encode a run's data.
 
@@ -62,7 +64,7 @@ def prepare(
     """
     if fitted and request.kind not in ("auto", fitted.label_kind):
         raise refuse("task.type", f"The run's task is {fitted.label_kind}, and cannot change.")
-    context = ReadContext(request, fitted, keep_integers, embeds)
+    context = ReadContext(request, fitted, keep_integers, embeds, chat_model or ChatModel())
     with _open_reader(spec.type, spec, context, TRAIN) as reader:
         dataset = _prepare(reader, request, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 
 from trainer.data.columns.array import ArraysFeatures
 from trainer.data.columns.base import Shown
+from trainer.data.columns.chat import ChatFeatures, Preference
 from trainer.data.columns.fields import FieldsFeatures
 from trainer.data.columns.image import ImagesFeatures
 from trainer.data.columns.labels import ClassLabel, NumberLabel
@@ -26,7 +27,7 @@ from trainer.signature import DataInfo, Signature
 
 FORMAT: Final = 2
 
-AnyLabel = ClassLabel | NumberLabel | MultiLabel | SeveralLabels | NextToken
+AnyLabel = ClassLabel | NumberLabel | MultiLabel | SeveralLabels | NextToken | Preference
 
 
 class Preprocessing(Saved):
@@ -34,7 +35,12 @@ class Preprocessing(Saved):
 
     format: Literal[2] = FORMAT
     features: Annotated[
-        TableFeatures | ImagesFeatures | TextFeatures | ArraysFeatures | FieldsFeatures,
+        TableFeatures
+        | ImagesFeatures
+        | TextFeatures
+        | ChatFeatures
+        | ArraysFeatures
+        | FieldsFeatures,
         Field(discriminator="type"),
     ]
     label: Annotated[AnyLabel, Field(discriminator="type")] | None
@@ -70,7 +76,8 @@ class Preprocessing(Saved):
         """The data as a model sees it."""
         width = target.width if (target := self.info.target) else 0
         heads = tuple((head.kind, head.width) for head in target.heads.values()) if target else ()
-        inputs, kind = self.features.inputs, self.label_kind
+        inputs = self.features.inputs
+        kind = "language_model" if target and target.vocabulary else self.label_kind
         return Signature(inputs, kind, width, self.examples, heads=heads, folds=self.folds)
 
     @property

@@ -35,13 +35,18 @@ def names_of(fitted: Preprocessing) -> Names:
 def mismatches(earlier: Preprocessing, new: Preprocessing) -> Iterator[str]:
     """Sentences on what the two do not share. New categories, words and classes are no mismatch."""
     features: Features = new.features
+    # One language model learns from running text, conversations and pairs.
+    writes = earlier.signature.task == new.signature.task == "language_model"
     if earlier.features.type == new.features.type:
         yield from features.differences(earlier.features)
+    elif writes:
+        if not set(earlier.features.token_names()) <= set(features.token_names()):
+            yield "It read other tokens."
     else:
         old, own = earlier.features.type, new.features.type
         yield f"It was trained on data={old}, and this is data={own}."
     then, now = (each.label.output_names() if each.label else [] for each in (earlier, new))
-    if earlier.label_kind != new.label_kind or (now and set(then).isdisjoint(now)):
+    if (earlier.label_kind != new.label_kind and not writes) or (now and set(then).isdisjoint(now)):
         was, wanted = (
             each.label.describe() if each.label else "no label" for each in (earlier, new)
         )

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trainer.schema.data import TextSpec
+from trainer.schema.data import ChatSpec, TextSpec
 from trainer.schema.precision import Fp16Spec
 from trainer.schema.run import RunSpec
 
 MOST_OVERFLOWS_IN_A_ROW = 1000
 LOGGED = ("loss_scale", "skipped_updates")
+_ANSWER_TOKENS_IN_A_ROW = 256
+"""Only its order of magnitude matters."""
 
 Scaling = Mapping[str, Tensor]
 """The scaler's state."""
@@ -83,4 +85,6 @@ def scaler_for(spec: RunSpec) -> LossScaler | None:
         return None
     data = spec.data
     tokens = data.context if isinstance(data, TextSpec) and data.label is None else 1
+    if isinstance(data, ChatSpec) and spec.task.type != "preference":
+        tokens = _ANSWER_TOKENS_IN_A_ROW
     return LossScaler(spec.precision, spec.batch_size * tokens)

@@ -57,6 +57,8 @@ class OnnxModel:
         shapes = {name: field.shape for name, field in fields.items()}
         if len(shapes) == 1:
             shapes[INPUT] = next(iter(shapes.values()))
+        if self._tokens:
+            shapes[INPUT] = self._tokens.shape
         # The user's task may feed the model anything.
         fits = self.usage.task_code or self._shapes.items() <= shapes.items()
         return bool(fits) and count == len(self._session.get_outputs())

@@ -14,6 +14,7 @@ from trainer.data import Preprocessing
 from trainer.errors import refuse
 from trainer.runtime.calling import Inputs, Outputs, arguments_of, call
 from trainer.schema.run import RunSpec
+from trainer.signature import INPUTS
 from trainer.tasks import Task
 from trainer.tasks.wiring import without_label
 from trainer.wording import headline
@@ -75,6 +76,8 @@ def example_call(model: nn.Module, task: Task) -> tuple[Inputs, Outputs]:
         name: torch.zeros(2, *field.shape, dtype=getattr(torch, field.dtype))
         for name, field in task.data.inputs.items()
     }
+    if (target := task.data.target) and target.vocabulary:  # one text in a row, and no pairs
+        batch = {INPUTS: torch.zeros(2, target.shape[0], dtype=batch[INPUTS].dtype)}
     with without_label(task, "be exported as a graph"):
         inputs = task.feed(batch)
         return inputs, _plain(call(model.eval(), inputs))

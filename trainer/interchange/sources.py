@@ -1,6 +1,6 @@
 """One way to open stored weights, whoever wrote them. Formats are told apart by content."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from trainer.interchange.mindspore.cipher import GCM, KeyMismatch, cipher_of, re
 from trainer.interchange.mindspore.reader import is_ckpt, read_ckpt
 from trainer.interchange.mindspore.safetensors_crc import crc_matches
 from trainer.interchange.mindspore.wire import Malformed
+from trainer.models.reference import without_reference
 from trainer.rundir.paths import RunDir
 from trainer.schema.checkpoint import CheckpointSpec
 from trainer.state import MODEL
@@ -90,6 +91,11 @@ def open_source(
     path: Path, key_file: KeyFile, which: Which = None, averaged: bool = False
 ) -> WeightSource:
     """Read and verify weights. `which` chooses among those of a run. Nothing is written."""
+    source = _open(path, key_file, which, averaged)
+    return replace(source, tensors=without_reference(source.tensors))
+
+
+def _open(path: Path, key_file: KeyFile, which: Which, averaged: bool) -> WeightSource:
     kind = kind_of(path)
     if which is not None and kind is not Kind.RUN:
         reason = f"It is no run, so there is nothing for weights={which} to choose from."

@@ -89,13 +89,16 @@ def warm_start(
     default_key_file: str | None,
     alignment: Alignment | None = None,
     initial_value: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    convert: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> Report:
     """Copy the source's weights into `model`. After an `InputError`, it is as it was.
 
-    `initial_value` gives what a tensor of a model on the meta device would hold.
+    `initial_value` gives what a tensor of a model on the meta device would hold. `convert` is
+    applied to the source's tensors before the rules are.
     """
     alignment = alignment or Alignment()
     source = open_source(Path(spec.path), key_file_of(spec, default_key_file), spec.weights)
+    source = replace(source, tensors=convert(source.tensors))
     if spec.strict and alignment.mismatches:
         way_out = f"Set {_KEY}.strict=false to load what the runs share, or {_BY_POSITION}."
         raise refuse(_KEY, "\n".join([*alignment.mismatches, way_out]))

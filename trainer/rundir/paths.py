@@ -44,3 +44,14 @@ class RunDir:
 
 def cache_directory(kind: str) -> Path:
     return Path(os.environ.get("TRAIN_CACHE") or user_cache_path("train")) / kind
+
+
+def run_of_weights(path: Path) -> RunDir | None:
+    """The run that `path` is, or whose result or checkpoint it is."""
+    path = Path(os.path.realpath(path))
+    for run in map(RunDir, (path, *path.parents[:3])):
+        is_result = path.parent == run.path and path.name.removesuffix(".enc") == run.model.name
+        named = path == run.path or is_result or path.is_relative_to(run.checkpoints)
+        if named and os.path.isfile(run.config):  # noqa: PTH113 (Path's raises on a long name)
+            return run
+    return None

@@ -49,6 +49,8 @@ class DataClues:
     """What it holds, if it is a folder."""
     labelled: bool = False
     """Whether `data.label` is given."""
+    columns: frozenset[str] = frozenset()
+    """The likely ones of a table with no label, in lower case and without spaces or `_`."""
     type: str | None = None
     """`data.type`, which is inferred before the model's."""
 

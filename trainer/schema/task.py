@@ -196,6 +196,16 @@ class LanguageModelSpec(SupervisedSpec):
     label = LabelRequest("language_model")
 
 
+class PreferenceSpec(SupervisedSpec):
+    """The chosen answer of a pair over the rejected one, by direct preference optimization."""
+
+    type: Annotated[Literal["preference"], Role.FIXED] = "preference"
+    label = LabelRequest("preference")
+
+    beta: Annotated[float, Field(gt=0, le=100)] = 0.1
+    """The larger it is, the closer the model stays to the one that the run starts from."""
+
+
 class FromModelSpec(BaseTaskSpec):
     """The model returns its own loss: a tensor, or a mapping with `loss`. No label is needed."""
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from trainer.builder.assembly import Assembly
 from trainer.builder.first_weights import load_first_weights
 from trainer.builder.plan import Plan
+from trainer.builder.trained import model_for
 from trainer.checkpoint.frozen import Fetch
 from trainer.distributed.group import Group
-from trainer.models import build_model
 from trainer.worker.sharding import initial_values, scatter
 
 
@@ -16,8 +16,7 @@ def reread_first_weights(plan: Plan) -> Fetch:
     if plan.partition:
         load_first_weights(plan)
         return initial_values(plan)
-    spec, fitted = plan.spec, plan.dataset.preprocessing
-    model = build_model(spec.model, fitted.signature, fitted.blueprint, spec.seed)
+    model = model_for(plan.spec, plan.dataset.preprocessing, plan.task)
     load_first_weights(replace(plan, model=model))
     return model.state_dict().__getitem__
 

@@ -1,4 +1,4 @@
-"""Data for a task that cannot be trained is refused, and is not trained as something else."""
+"""Data for another task is refused, and is not trained as a table or a text."""
 
 import json
 
@@ -37,7 +37,7 @@ FILES = {
 def test_chats_preferences_and_tagged_words_are_refused(tmp_path, name, kind, labelled):
     content, label = FILES[name]
     spec = kind(path=str(write(tmp_path, content, name)), label=label if labelled else None)
-    with pytest.raises(InputError, match="not supported yet"):
+    with pytest.raises(InputError, match="data=chat" if "{" in content else "not supported yet"):
         prepare(spec)
 
 

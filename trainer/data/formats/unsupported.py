@@ -1,25 +1,15 @@
-"""Recognizes data for tasks that cannot be trained yet, and would pass for a table or a text."""
+"""Recognizes data that would pass for a table or a text, and is for another task."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.data.cells import Column, Table
+from trainer.data.formats.chat_columns import names_chats
 from trainer.data.formats.unpack import unpacked_name
 from trainer.errors import refuse
-from trainer.wording import listing, quoted
+from trainer.wording import quoted
 
-_CHAT_COLUMNS: dict[str, list[tuple[str, ...]]] = {
-    "preferences": [("chosen", "rejected")],
-    "conversations": [("messages",), ("conversations",)],
-    "prompts and responses": [
-        ("instruction", "output"),
-        ("instruction", "response"),
-        ("prompt", "completion"),
-        ("prompt", "response"),
-        ("question", "answer"),
-    ],
-}
 _MESSAGES = r"(?s)\[\s*\{.*"
 # Two words, or a run of a script that is written without spaces. A list of classes is none.
 _SENTENCE = (
@@ -29,30 +19,25 @@ _FEWEST_SENTENCES = 20
 _TAGGED_WORD = re.compile(
     r"\S+(?:[ \t]\S+){0,8}[ \t](?:O|[BIESLU]-\S+|[A-Z]{2,6}\$?|[.,:])|\d+(?:\t[^\t]+){9}"
 )
-_JSON_RECORD = re.compile(rb'\s*+(?:\[\s*+)*+\{\s*+"[^"\n]*+"\s*+:')
 _SAMPLE_BYTES = 2**14
 
 
 def refuse_generation(table: Table, labels: Sequence[str], task_type: str) -> None:
     """Refuses a table whose label is a text to write, or that has no label and holds chats."""
-    if not labels:
-        for content, layouts in _CHAT_COLUMNS.items():
-            for names in layouts:
-                if all(table.find(name) for name in names):
-                    raise refuse(
-                        "data.path",
-                        f"{table.path.name} holds {content} ({listing(names)}), and training on "
-                        "those is not supported yet. To predict a class or a number from them, "
-                        "set data.label.",
-                    )
+    if not labels and names_chats(table.columns):
+        raise refuse(
+            "data.type",
+            f"{table.path.name} holds conversations. To train on them, set data=chat. To predict a "
+            "class or a number from them, set data.label.",
+        )
     for column in filter(None, map(table.find, labels)):
         if _is_mostly(column, _MESSAGES) or (task_type == "auto" and _is_free_text(column)):
             raise refuse(
                 "data.label",
                 f"Column {quoted(column.name)} holds free text or messages, such as "
-                f"{quoted(column.text(int(column.present().argmax())))}. Learning to write text, "
-                "as in chat, preferences or translation, is not supported yet. If each cell is a "
-                "class or lists classes, set task=classification or task=multilabel.",
+                f"{quoted(column.text(int(column.present().argmax())))}. To learn to write "
+                "it, set data=chat, with data.prompt and data.response in place of data.label. If "
+                "each cell is a class or lists classes, set task=classification or multilabel.",
             )
 
 
@@ -67,26 +52,6 @@ def _is_free_text(column: Column) -> bool:
     different = len(sample.cells.unique())
     varied = different >= _FEWEST_SENTENCES and 2 * different > sample.present().sum()
     return varied and _is_mostly(column, _SENTENCE)
-
-
-def refuse_structured(text: memoryview, path: Path, key: str) -> None:
-    """Refuses records as running text: a model would learn their brackets, keys and separators."""
-    start = bytes(text[:_SAMPLE_BYTES])
-    suffix = Path(unpacked_name(path.name)).suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson") or _JSON_RECORD.match(start):
-        raise refuse(
-            key,
-            f"{path.name} holds JSON records, and no running text. Training a language model on "
-            "chats, preferences or a field of each record is not supported yet. To predict a "
-            "class or a number from the records, set data.label.",
-        )
-    refuse_tagged_words(start, path, key)
-    if suffix in (".csv", ".tsv"):
-        raise refuse(
-            key,
-            f"{path.name} is a table, and no running text. To classify its rows, set data.label. "
-            "Training a language model on a column is not supported yet: save the texts as .txt.",
-        )
 
 
 def refuse_tagged_words(text: bytes, path: Path, key: str) -> None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from trainer.data.cache import HashedArray
 from trainer.data.cells import Column, Floats, Indices
 from trainer.data.columns.base import Features, LabelEncoder
+from trainer.data.columns.chat import ChatModel
 from trainer.data.columns.label_inference import infer_label
 from trainer.data.copies import Values, has_copies, number_copies, repeat_by_chance
 from trainer.data.examples import E, LabelCells, Selection, TableExamples
@@ -48,6 +49,7 @@ class ReadContext:
     """None for a new run."""
     keep_integers: bool = False
     embeds: bool = False
+    chat_model: ChatModel = field(default_factory=ChatModel)
     scored: Path | None = None
     """The file that a trained model is to be scored on, if it is not the run's own data."""
     records: pa.Table | None = None

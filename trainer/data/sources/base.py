@@ -1,7 +1,7 @@
 """What the engine needs from every kind of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,6 +40,8 @@ class Source(ABC):
     """The order of training, if it is not a shuffle that is sorted anew for each epoch."""
     lengths: NDArray[Any] | None = None
     """What each example's padded fields may be cut to. They take few distinct values."""
+    prompts: Sequence[Any] = ()
+    """Of conversations, each one's `ChatPrompt`. A training split has only its first few."""
     streamed = False
     """Whether `take` reads files or runs the user's code, which may need any time."""
 

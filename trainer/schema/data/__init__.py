@@ -4,16 +4,17 @@ from typing import TYPE_CHECKING, get_args
 
 from trainer.schema.base import Spec, union_of
 from trainer.schema.data.arrays import ArraysSpec
+from trainer.schema.data.chat import ChatSpec
 from trainer.schema.data.custom import CustomDataSpec
 from trainer.schema.data.images import ImagesSpec
 from trainer.schema.data.reading import ReadingSpec
 from trainer.schema.data.table import TableSpec
 from trainer.schema.data.text import TextSpec
 
-__all__ = ["ArraysSpec", "DataSpec", "ImagesSpec", "TableSpec", "TextSpec", "as_type"]
+__all__ = ["ArraysSpec", "ChatSpec", "DataSpec", "ImagesSpec", "TableSpec", "TextSpec", "as_type"]
 
 if TYPE_CHECKING:
-    DataSpec = TableSpec | ImagesSpec | TextSpec | ArraysSpec | CustomDataSpec
+    DataSpec = TableSpec | ImagesSpec | TextSpec | ChatSpec | ArraysSpec | CustomDataSpec
 else:
     DataSpec = union_of(Spec, __name__, default=TableSpec)
 

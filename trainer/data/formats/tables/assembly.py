@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.data.cells import Column, Floats, Indices, Table, as_mask
+from trainer.data.formats.tables.table_file import TableFile
 from trainer.errors import Problems
 from trainer.wording import counted, quoted
 
@@ -34,7 +35,7 @@ def assemble(
     cells: list[pa.ChunkedArray],
     lines: Indices,
     problems: Problems,
-    notices: list[str],
+    file: TableFile,
 ) -> tuple[dict[str, Column], Indices]:
     """Trim and name the columns, drop the empty rows, and return the lines of the others.
 
@@ -42,12 +43,15 @@ def assemble(
     """
     filled = np.zeros(len(lines), dtype=np.bool_)
     for at in range(len(cells)):
-        cells[at] = pc.utf8_trim_whitespace(cells[at].fill_null(""))
-        filled |= as_mask(pc.not_equal(cells[at], ""))
+        cells[at] = cells[at].fill_null("")
+        trimmed = pc.utf8_trim_whitespace(cells[at])
+        filled |= as_mask(pc.not_equal(trimmed, ""))
+        cells[at] = cells[at] if file.verbatim else trimmed
+        del trimmed
     # These shift the rows below, which matters to whoever pastes predictions beside them.
     if gaps := np.count_nonzero(~np.trim_zeros(filled)):
         skipped = counted(int(gaps), "empty row")
-        notices.append(f"{header.path.name}: skipped {skipped} among the others.")
+        file.notices.append(f"{header.path.name}: skipped {skipped} among the others.")
     keep = None if filled.all() else pa.array(filled)
     for at in range(len(cells)):
         cells[at] = (cells[at] if keep is None else cells[at].filter(keep)).combine_chunks()
@@ -58,11 +62,11 @@ def assemble(
 
 
 def assemble_table(
-    header: TableHeader, cells: list[pa.ChunkedArray], lines: Indices, notices: list[str]
+    header: TableHeader, cells: list[pa.ChunkedArray], lines: Indices, file: TableFile
 ) -> Table:
     """Make a `Table` of the cells of a format without ragged rows or separators."""
     problems = Problems()
-    table = Table(header.path, *assemble(header, cells, lines, problems, notices))
+    table = Table(header.path, *assemble(header, cells, lines, problems, file))
     problems.raise_if_any()
     return table
 

@@ -43,7 +43,7 @@ def read_delimited(data: bytes, file: TableFile) -> Table:
     cells, lines = _parse(data, start, quoting, layout, file)
     problems = Problems()
     header = TableHeader(file.path, layout.names, line=layout.header_line)
-    columns, lines = assemble(header, cells, lines, problems, file.notices)
+    columns, lines = assemble(header, cells, lines, problems, file)
     problems.raise_if_any()
     return Table(file.path, columns, lines, layout.separator, commas_in_cells)
 

@@ -57,6 +57,8 @@ def read_json(text: bytes, file: TableFile) -> Table:
     else:
         unit, values = "row", enumerate(rows_of(decode_whole(text, file), file), start=1)
     place = f"{file.path}, {unit}"
+    if file.verbatim:
+        values = ((number, _with_numbers(value, place, number)) for number, value in values)
     return _table(((number, _record(value, place, number)) for number, value in values), unit, file)
 
 
@@ -110,7 +112,7 @@ def _table(records: Iterator[tuple[int, Record]], unit: str, file: TableFile) ->
         file.path, names, unit, typed={at for at, n in enumerate(names) if n in typed}
     )
     columns = [pa.chunked_array(chunks.pop(name)) for name in names]
-    return assemble_table(header, columns, np.concatenate(lines), file.notices)
+    return assemble_table(header, columns, np.concatenate(lines), file)
 
 
 def _next_batch(records: Iterator[tuple[int, Record]]) -> dict[int, Record]:
@@ -129,6 +131,22 @@ def _record(value: Any, place: str, number: int) -> Record:
         if all(isinstance(cell, str) for cell in value.values()):
             return value
         return unique_keys(list(_flattened(value)))
+    except (ValueError, RecursionError) as error:
+        raise refuse(f"{place} {number}", str(error)) from None
+
+
+def _with_numbers(row: Any, place: str, number: int) -> Any:
+    """Turn the numbers inside lists, such as a tool call's arguments, from text into numbers."""
+
+    def converted(value: Any, in_list: bool) -> Any:
+        if isinstance(value, dict):
+            return {name: converted(item, in_list) for name, item in value.items()}
+        if isinstance(value, list):
+            return [converted(item, True) for item in value]
+        return json.loads(value) if in_list and isinstance(value, Number) else value
+
+    try:
+        return converted(row, False)
     except (ValueError, RecursionError) as error:
         raise refuse(f"{place} {number}", str(error)) from None
 

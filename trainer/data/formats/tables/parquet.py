@@ -32,7 +32,7 @@ def read_parquet(data: bytes, file: TableFile) -> Table:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise file.refuse(f"cannot be read as Parquet: {error}") from None
-    return assemble_table(header, cells, np.arange(1, rows + 1), file.notices)
+    return assemble_table(header, cells, np.arange(1, rows + 1), file)
 
 
 def _read(

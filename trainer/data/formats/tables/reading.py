@@ -38,6 +38,7 @@ def read_table(
     notices: list[str],
     options: ReadingSpec | None = None,
     rules: FileRules = CURRENT_RULES,
+    verbatim: bool = False,
 ) -> Table:
     """The non-empty rows of the file, folder or pattern of files that config `key` names.
 
@@ -47,7 +48,7 @@ def read_table(
     for name, checked in (("header", rules.check_header), ("quotes", rules.check_quotes)):
         if not checked and getattr(options, name) == "auto":
             options = options.model_copy(update={name: True})
-    whole = TableFile(path, key, expected, options, [], rules)
+    whole = TableFile(path, key, expected, options, [], rules, verbatim)
     files = find_parts(path, key, rules)
     if len(files) > 1:
         _check_unpacked_size(whole, files)
@@ -70,9 +71,14 @@ def read_table(
     return tables[0] if len(tables) == 1 else join(path, tables)
 
 
-def read_records(records: pa.Table, path: Path, key: str, notices: list[str]) -> Table:
+def read_records(
+    records: pa.Table, path: Path, key: str, notices: list[str], verbatim: bool = False
+) -> Table:
     """Read rows that are in memory just as a Parquet file of them. `path` names them."""
-    file, content = TableFile(path, key, (), ReadingSpec(), notices), io.BytesIO()
+    file, content = (
+        TableFile(path, key, (), ReadingSpec(), notices, verbatim=verbatim),
+        io.BytesIO(),
+    )
     try:
         parquet.write_table(records, content, compression="none")
     except pa.ArrowException as error:

@@ -39,6 +39,8 @@ class TableFile:
     options: ReadingSpec
     notices: list[str]
     rules: FileRules = CURRENT_RULES
+    verbatim: bool = False
+    """Whether cells keep the spaces around them, and a list's numbers stay numbers."""
 
     @cached_property
     def expected_keys(self) -> set[str]:

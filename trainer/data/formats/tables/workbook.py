@@ -66,7 +66,7 @@ def read_workbook(data: bytes, file: TableFile) -> Table:
     cells = [pa.chunked_array([texts], pa.string()) for texts in zip_longest(*body, fillvalue="")]
     cells += [pa.chunked_array([[""] * len(body)], pa.string())] * (len(names) - len(cells))
     header = TableHeader(file.path, names, "row", at + 1, typed)
-    return assemble_table(header, cells, np.arange(len(body)) + at + headed + 1, file.notices)
+    return assemble_table(header, cells, np.arange(len(body)) + at + headed + 1, file)
 
 
 def _read(data: bytes, file: TableFile) -> tuple[Rows, set[int], list[Range]]:

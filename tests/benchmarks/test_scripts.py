@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from benchmarks import checkpoint_stall, large_table, tabular
+from benchmarks import checkpoint_stall, large_corpus, large_table, tabular
 from tests.support import ROOT
 
 FOLDER = ROOT / "benchmarks"
@@ -14,6 +14,14 @@ FOLDER = ROOT / "benchmarks"
 def test_each_script_imports(name, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)  # as for `python benchmarks/NAME.py`
     assert importlib.import_module(name).__file__ == str(FOLDER / f"{name}.py")
+
+
+def test_a_large_corpus_is_prepared(tmp_path, monkeypatch):
+    monkeypatch.setattr(large_corpus, "_WORDS", 100)
+    monkeypatch.setattr(large_corpus, "_SENTENCES", 100)
+    large_corpus.write_corpus(tmp_path, 10_000, shards=2)
+    seconds = large_corpus.seconds_to_prepare(tmp_path / "*.zst", "characters", tmp_path / "cache")
+    assert min(seconds) > 0
 
 
 def test_a_large_table_is_prepared(tmp_path):

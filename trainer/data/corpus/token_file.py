@@ -27,7 +27,8 @@ _INDEX = np.dtype(
 _LENGTH = 4
 _LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _SPACES = string.whitespace.encode()
-_END_OF_CHARACTERS = np.zeros(1, np.uint32)
+_END_OF_CHARACTERS = np.zeros(1, np.uint8)
+_COUNTED_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class TokenFile:
 
 def tokenize(stretches: Iterable[tuple[int, Stretch]], tokenizer: DocumentTokenizer) -> bytes:
     """Make the content of a `TokenFile`. Each stretch comes with the number of its file."""
-    entries, pieces, empty = [], [np.zeros(0, np.uint32)], 0
+    entries, pieces, empty = [], [np.zeros(0, np.uint8)], 0
     for file, stretch in stretches:
         for document in stretch.documents():
             bare = document.utf8.translate(_LOWER_CASE, _SPACES)
@@ -88,11 +89,12 @@ def tokenize(stretches: Iterable[tuple[int, Stretch]], tokenizer: DocumentTokeni
             pieces.append(own)
     tokens = np.concatenate(pieces)
     largest = int(tokens.max(initial=0))
-    tokens = tokens.astype(np.min_scalar_type(largest).newbyteorder("<"))
+    tokens = tokens.astype(np.min_scalar_type(largest).newbyteorder("<"), copy=False)
     unknown, alphabet = 0, ""
     if isinstance(tokenizer, Characters):
         occurs = np.zeros(largest + 1, bool)
-        occurs[tokens] = True
+        for start in range(0, len(tokens), _COUNTED_AT_ONCE):  # an index takes 8 bytes
+            occurs[tokens[start : start + _COUNTED_AT_ONCE].astype(np.intp)] = True
         alphabet = "".join(map(chr, np.flatnonzero(occurs[1:])))
     elif tokenizer.unknown is not None:
         unknown = int(np.count_nonzero(tokens == tokenizer.unknown))
@@ -112,14 +114,15 @@ def stored_numbers(tokenizer: DocumentTokenizer) -> NDArray[np.int32] | None:
     return np.append(np.int32(end), numbers)
 
 
-def _encode(document: Document, path: Path, tokenizer: DocumentTokenizer) -> NDArray[np.uint32]:
+def _encode(document: Document, path: Path, tokenizer: DocumentTokenizer) -> NDArray[Any]:
     """A document's tokens, between the start and the end token unless it spells them itself."""
     try:
         text = document.utf8.decode()
     except UnicodeDecodeError:
         raise refuse(f"{path}, row {document.line}", "The text is not UTF-8.") from None
     if isinstance(tokenizer, Characters):
-        return np.concatenate([code_points(text) + 1, _END_OF_CHARACTERS[: document.closes]])
+        points = np.frombuffer(document.utf8, np.uint8) if text.isascii() else code_points(text)
+        return np.concatenate([points + 1, _END_OF_CHARACTERS[: document.closes]])
     tokens: list[int] = []
     for piece in pieces_of([text]):
         tokens += tokenizer.backend.encode_batch_fast([piece], add_special_tokens=False)[0].ids

@@ -21,6 +21,7 @@ def name_types(stack: Stack, home: Path) -> None:
     # A task of the user's own may take any table.
     looks = value_at(tree, ("task", "type")) not in ("from_model", CUSTOM)
     clues = _clues(data, home, looks and not data.keys() & {"type", "label"})
+    clues = replace(clues, model=value_at(tree, ("model", "type")))
     if isinstance(node := stack.tree.setdefault("data", {}), dict) and _is_chat(data, clues):
         node.setdefault("type", "chat")
     data_type = str(_name_type(stack, "data", clues))

@@ -101,7 +101,7 @@ def _inputs(request: Request, output: Path) -> Iterator[tuple[str, Path]]:
             path = Path(anchored(text, home))
             yield f"the file that {key} names", path
             if names_examples(key) or (key == "input" and spec.mode != "export"):
-                files = _data_files(path, key)
+                files = _data_files(path, key) + _documents(spec, path, key)
             else:
                 files = _folder_files(path, output, home) if _may_be_folder(key) else []
             yield from ((f"one of the files that {key} reads", file) for file in files)
@@ -142,6 +142,17 @@ def _data_files(path: Path, key: str) -> list[Path]:
 
     with contextlib.suppress(InputError):
         return find_parts(path, key)
+    return []
+
+
+def _documents(spec: RunSpec, path: Path, key: str) -> list[Path]:
+    """The files of a corpus."""
+    if spec.data.type != "text":
+        return []
+    from trainer.data.formats.documents.files import find_documents
+
+    with contextlib.suppress(InputError):
+        return [file for files in find_documents(path, key, []).values() for file in files]
     return []
 
 

@@ -62,3 +62,13 @@ def test_kills_change_no_bit_and_more_workers_no_example(home, recipe, cache):
 def test_a_bad_batch_is_named_by_file_and_line(home, recipe):
     run = fit(home / "run", "optimizer=sgd", "optimizer.lr=1e30", recipe=recipe, status=1)
     assert f" of {home}/web/part-" in " ".join(run.output.split())
+
+
+@pytest.mark.parametrize("words", ["data.path=web model=decoder", "data.path=web/*.jsonl"])
+def test_documents_need_no_data_type(command, recipe, words):
+    assert "120 documents" in command("mode=check", *words.split())
+
+
+def test_no_output_overwrites_a_document(command, recipe):
+    words = "mode=check", "data=text", "data.path=web", "output=web/part-1.jsonl"
+    assert "one of the files that data.path reads" in command(*words, status=2)

@@ -164,3 +164,15 @@ def test_slow_work_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr("trainer.data.corpus.progress._SECONDS_BETWEEN_LINES", 0)
     corpus()
     assert capsys.readouterr().err.count("tokenizing data.path") == SHARDS
+
+
+def test_tokens_that_a_long_run_reads_outlast_those_that_nothing_uses(cache):
+    corpus(path="story.tx?", valid=0.0)
+    unused, running = set(cache.rglob("*.bin")), corpus()
+    for file in cache.rglob("*.bin"):
+        os.utime(file, (0, 0))
+    tokens = stream_of(running.train)
+    write_shards("other", texts(seed=1))
+    corpus(path="other")
+    assert unused and not unused & set(cache.rglob("*.bin"))
+    assert stream_of(running.train) == tokens

@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+import time
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.errors import RunError
+
+RENEWED_SECONDS = 7 * 24 * 3600
+"""Reading a file that is older than this renews its date, so that it is not deleted as unused."""
 
 _PAGE = 2**13
 _CHECKSUM = 4
@@ -101,6 +105,9 @@ class CheckedFile:
                 file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped
             ) as mapped,
         ):
+            if os.fstat(file.fileno()).st_mtime < time.time() - RENEWED_SECONDS:
+                with suppress(OSError):
+                    os.utime(self.file)
             return mapped[skipped:]
 
     def _damaged(self, fault: str) -> DamagedFileError:

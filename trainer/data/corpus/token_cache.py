@@ -12,7 +12,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trainer.data.cache import is_confidential, remove_unused
-from trainer.data.corpus.checked_file import CheckedFile, DamagedFileError, UnnamedFile, paged
+from trainer.data.corpus.checked_file import (
+    RENEWED_SECONDS,
+    CheckedFile,
+    DamagedFileError,
+    UnnamedFile,
+    paged,
+)
 from trainer.errors import refuse
 from trainer.rundir.paths import cache_directory
 
@@ -21,7 +27,6 @@ Stamp = list[int] | None
 _FORMAT = 1
 """Raise it whenever the same files and settings are tokenized to other bytes."""
 _SETTLED_SECONDS = 2
-_TRUSTED_SECONDS = 7 * 24 * 3600
 
 
 def name_of(*facts: object) -> str:
@@ -76,14 +81,11 @@ class TokenCache:
             return None
         entry = CheckedFile(name, path := self._path(name))
         try:
-            stale = path.stat().st_mtime < time.time() - _TRUSTED_SECONDS
+            stale = path.stat().st_mtime < time.time() - RENEWED_SECONDS
             if stale or stamp is None or stamp != stamp_of(path):
                 entry.verify()
         except (OSError, DamagedFileError):
             return None
-        if stale:
-            with suppress(OSError):
-                os.utime(path)  # so that it counts as used
         return entry
 
     def store(self, name: str, content: bytes) -> CheckedFile:

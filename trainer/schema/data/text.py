@@ -55,7 +55,8 @@ class TextSpec(ReadingSpec, MixableSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
-        is_corpus = data.name.endswith(".txt") and not data.folder and not data.labelled
+        is_text = (data.name.endswith(".txt") and not data.folder) or data.columns == {"text"}
+        is_corpus = (is_text or data.model in ("gpt", "decoder")) and not data.labelled
         return Suitability.BEST if is_corpus else Suitability.POSSIBLE
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:

@@ -3,22 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.data.formats.chat_columns import names_chats
 from trainer.data.spelling import name_key
 from trainer.errors import did_you_mean, refuse
 from trainer.wording import listing, quoted
 
 _USUAL = ("text", "content", "rawcontent", "document", "body", "article", "story", "code")
 _LABELS = {"label", "labels", "labeltext", "target", "class", "sentiment", "rating", "y"}
-_CHATS = (
-    {"messages"},
-    {"conversations"},
-    {"chosen", "rejected"},
-    {"instruction", "output"},
-    {"instruction", "response"},
-    {"prompt", "completion"},
-    {"prompt", "response"},
-    {"question", "answer"},
-)
 
 
 def choose_column(
@@ -36,7 +27,7 @@ def choose_column(
         reason = f"{path} has no column {quoted(wanted)}.{did_you_mean(wanted, names)}{columns}"
         raise refuse("data.text", reason)
     to_name_it = "To train a language model on one column, name it: data.text=COLUMN."
-    if any(layout <= by_key.keys() for layout in _CHATS):
+    if names_chats(names):
         reason = f"{path} holds conversations or prompts and responses. Use data=chat."
         raise refuse(key, f"{reason} {to_name_it}{columns}")
     if len(names) == 1:

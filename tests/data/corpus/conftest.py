@@ -8,7 +8,7 @@ __all__ = ["command", "home", "no_hub", "pretrained"]
 
 
 @pytest.fixture(autouse=True)
-def cache(home, monkeypatch):
+def token_folder(home, monkeypatch):
     """A cache of the test's own."""
     monkeypatch.setenv("TRAIN_CACHE", str(home / "cache"))
     return home / "cache" / "tokens"

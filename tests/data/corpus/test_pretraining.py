@@ -24,7 +24,7 @@ def recipe(home):
     return *mix, *words.split(), "checkpoint.every=20"
 
 
-def test_kills_change_no_bit_and_more_workers_no_example(home, recipe, cache):
+def test_kills_change_no_bit_and_more_workers_no_example(home, recipe, token_folder):
     draw = random.Random(0)
     fit(whole := home / "whole", recipe=recipe)
     assert (
@@ -38,7 +38,7 @@ def test_kills_change_no_bit_and_more_workers_no_example(home, recipe, cache):
         run.reach(draw.randrange(85, 100))
         run.signal_group(signal.SIGKILL)
         run.finish(-signal.SIGKILL)
-    for file in sorted(cache.rglob("*.bin"))[::2]:
+    for file in sorted(token_folder.rglob("*.bin"))[::2]:
         file.unlink()
     fit(killed, recipe=())
     assert 0 < events(killed, "resumed")[-1]["step"] < STEPS

@@ -22,7 +22,7 @@ SHARDS = 6
 
 
 @pytest.fixture(autouse=True)
-def shards(cache, monkeypatch):
+def shards(token_folder, monkeypatch):
     monkeypatch.setattr(tokenizing, "_SMALL_RECORDS_BYTES", 0)
     monkeypatch.setattr(tokenizing, "allowed_cores", lambda: 2)
     write_shards("corpus", texts(), SHARDS)
@@ -71,9 +71,9 @@ def test_unchanged_files_are_not_read_again_and_changed_ones_are(monkeypatch):
 @pytest.mark.parametrize(
     "damage", [lambda b: b[:100] + b"?" + b[101:], lambda b: b[:50], lambda b: b"", None]
 )
-def test_a_damaged_cache_gives_the_same_tokens(cache, monkeypatch, damage):
+def test_a_damaged_cache_gives_the_same_tokens(token_folder, monkeypatch, damage):
     monkeypatch.setattr(token_cache, "_SETTLED_SECONDS", -1)
-    expected, files = result(), sorted(cache.rglob("*.bin"))
+    expected, files = result(), sorted(token_folder.rglob("*.bin"))
     contents = [file.read_bytes() for file in files]
     for at, file in enumerate(files):
         if at % 3:
@@ -81,9 +81,9 @@ def test_a_damaged_cache_gives_the_same_tokens(cache, monkeypatch, damage):
     assert result() == expected
 
 
-def test_damage_during_a_run_is_never_trained_on(cache):
+def test_damage_during_a_run_is_never_trained_on(token_folder):
     expected, dataset = result(), corpus()
-    for file in cache.rglob("*.bin"):
+    for file in token_folder.rglob("*.bin"):
         file.write_bytes(bytes(file.stat().st_size))
     with pytest.raises(RunError, match="Resume the run"):
         stream_of(dataset.train)
@@ -112,7 +112,7 @@ def test_without_a_cache_a_worker_reads_the_same_tokens(home, monkeypatch, troub
 
 
 @pytest.mark.parametrize("one_file", [False, True])
-def test_a_kill_loses_only_the_shard_in_work(cache, forks, monkeypatch, request, one_file):
+def test_a_kill_loses_only_the_shard_in_work(token_folder, forks, monkeypatch, request, one_file):
     if one_file:
         request.getfixturevalue("small_pieces")
         for path in Path("corpus").iterdir():
@@ -153,11 +153,11 @@ def test_two_launches_at_once_tokenize_once(home, monkeypatch, capfd):
     assert "Waiting for another launch" in capfd.readouterr().err
 
 
-def test_a_prepared_corpus_keeps_no_file_open_or_mapped(cache):
+def test_a_prepared_corpus_keeps_no_file_open_or_mapped(token_folder):
     dataset = corpus()
     stream_of(dataset.train)
     held = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    assert str(cache) not in "".join([*held, Path("/proc/self/maps").read_text()])
+    assert str(token_folder) not in "".join([*held, Path("/proc/self/maps").read_text()])
 
 
 def test_slow_work_shows_its_progress(monkeypatch, capsys):
@@ -166,13 +166,13 @@ def test_slow_work_shows_its_progress(monkeypatch, capsys):
     assert capsys.readouterr().err.count("tokenizing data.path") == SHARDS
 
 
-def test_tokens_that_a_long_run_reads_outlast_those_that_nothing_uses(cache):
+def test_tokens_that_a_long_run_reads_outlast_those_that_nothing_uses(token_folder):
     corpus(path="story.tx?", valid=0.0)
-    unused, running = set(cache.rglob("*.bin")), corpus()
-    for file in cache.rglob("*.bin"):
+    unused, running = set(token_folder.rglob("*.bin")), corpus()
+    for file in token_folder.rglob("*.bin"):
         os.utime(file, (0, 0))
     tokens = stream_of(running.train)
     write_shards("other", texts(seed=1))
     corpus(path="other")
-    assert unused and not unused & set(cache.rglob("*.bin"))
+    assert unused and not unused & set(token_folder.rglob("*.bin"))
     assert stream_of(running.train) == tokens

@@ -79,7 +79,7 @@ class CheckedFile:
         try:
             mapped = self._mapped(self.start + first * _PAGE, count * _PAGE)
         except (OSError, ValueError) as error:
-            raise self._damaged(f"cannot be read ({error})") from None
+            raise self._damaged(f"cannot be read: {getattr(error, 'strerror', error)}") from None
         pages = [mapped[at : at + _CONTENT] for at in range(0, len(mapped), _PAGE)]
         for at, page in enumerate(pages):
             stored = mapped[at * _PAGE + _CONTENT : (at + 1) * _PAGE]

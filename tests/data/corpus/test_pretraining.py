@@ -69,6 +69,7 @@ def test_documents_need_no_data_type(command, recipe, words):
     assert "120 documents" in command("mode=check", *words.split())
 
 
-def test_no_output_overwrites_a_document(command, recipe):
-    words = "mode=check", "data=text", "data.path=web", "output=web/part-1.jsonl"
+def test_no_output_overwrites_a_document(command, home, recipe):
+    (home / "web" / "part-1.jsonl").rename(home / "web" / "part-1.json")
+    words = "mode=check", "data=text", "data.path=web", "output=web/part-1.json"
     assert "one of the files that data.path reads" in command(*words, status=2)

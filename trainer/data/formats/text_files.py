@@ -29,12 +29,16 @@ _UTF8_SEQUENCE = re.compile(
 
 def unpacked_blocks(path: Path, key: str) -> Iterator[bytes]:
     """The contents of the file that config `key` names."""
+    require_file(path, key)
+    with reading(key, str(path)), open_unpacked(path) as stream:
+        while block := stream.read(_BLOCK):
+            yield block
+
+
+def require_file(path: Path, key: str) -> None:
     with reading(key, str(path)):
         if not path.exists():
             raise refuse(key, f"There is no file {path}.{_near_file(path)}")
-        with open_unpacked(path) as stream:
-            while block := stream.read(_BLOCK):
-                yield block
 
 
 def check_bytes(size: int, most: int, what: str, path: Path, key: str) -> None:

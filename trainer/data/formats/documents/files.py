@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from trainer.data.formats.tables.parts import files_below, find_parts
+from trainer.data.formats.text_files import require_file
 from trainer.data.formats.unpack import unpacked_name
 from trainer.data.spelling import natural_key
 from trainer.data.splits import SPLIT_WORDS, TRAIN
@@ -39,6 +40,7 @@ def find_documents(path: Path, key: str, notices: list[str]) -> dict[str, list[P
         files = [file for file in found if suffix_of(file) in _RECORD_SUFFIXES + _TEXT_SUFFIXES]
     else:
         found = files = find_parts(path, key, most=sys.maxsize - 1)
+        require_file(files[0], key)
     files = [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)] or files
     if not files:
         raise refuse(

@@ -175,7 +175,7 @@ class DocumentFile:
 
     def _column(self, names: list[str], usual_names: bool = True) -> str:
         column = choose_column(names, self.spec.text, self.path, self.key, usual_names=usual_names)
-        if len(names) > 1:
+        if names != ["text"]:
             self.notices.append(
                 f"With no data.label, a language model learns from column {quoted(column)} alone."
             )

@@ -3,7 +3,7 @@
 It generates shards of JSON Lines under zstd. Preparing is timed with an empty cache, for all of
 them and for a tenth, in CPU seconds of all its processes and on the clock. Memory is the peak of
 the proportional set size (PSS), summed over all the processes of a short run that starts with an
-empty cache. It includes the interpreter and the model, which is small. It needs about 1.3 times
+empty cache. It includes the interpreter and the model, which is small. It needs about 1.5 times
 the corpus's size on disk.
 """
 
@@ -98,9 +98,7 @@ def main() -> int:
             print(f"{megabytes:,.0f} MB: {cpu:.1f} CPU s, {clock:.1f} s, {rate}", flush=True)
         ratios = np.divide(seconds[1], seconds[0])
         print(f"ratio: {ratios[0]:.1f} in CPU, {ratios[1]:.1f} in time (at most {MOST_RATIO})")
-        for launch in ("second", "third"):
-            clock = seconds_to_prepare(whole, options.tokenizer, cache)[1]
-            print(f"{launch} launch: {clock:.1f} s", flush=True)
+        print(f"from the cache: {seconds_to_prepare(whole, options.tokenizer, cache)[1]:.1f} s")
         shutil.rmtree(cache)
         peak = 0
         if options.steps:

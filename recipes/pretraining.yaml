@@ -1,4 +1,4 @@
-# A decoder of 37 million parameters, from scratch, on a billion tokens of documents:
+# A decoder of 33 million parameters, from scratch, on a billion tokens of documents:
 #   train +experiment=pretraining 'data.path=corpus/*.jsonl.zst'
 # It is sized for one GPU. The tokenizer needs the extra `huggingface`.
 steps: 8000

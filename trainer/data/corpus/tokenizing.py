@@ -112,7 +112,7 @@ class CorpusTokenizer:
         self._spec, self._tokenizer, self._notices = spec, tokenizer, notices
         self._new_notices: list[str] = []
         self._cache = TokenCache(self._new_notices)
-        self._identity = tokenizer.type
+        self._identity: str = tokenizer.type
         if isinstance(tokenizer, Pretrained):
             roles = tokenizer.start, tokenizer.end, tokenizer.unknown
             self._identity = name_of(tokenizer.definition, roles)
@@ -121,7 +121,7 @@ class CorpusTokenizer:
 
     def tokenize(self, files: Sequence[Path], key: str, *, lone: bool) -> list[TokenFile]:
         """Tokenize the `files` of config `key`. For `lone`, see `DocumentFile`."""
-        shards = list(_shards(files, key))
+        shards, made = list(_shards(files, key)), []
         processes = max(1, min(allowed_cores(), available_memory()[0] // _MEMORY_PER_PROCESS))
         progress = Progress(printable(key), sum(shard.size for shard in shards))
         turn = self._cache.turn(name_of(self._identity, files), progress.say_waiting)
@@ -131,6 +131,7 @@ class CorpusTokenizer:
                     if self._recall(shard, lone):
                         progress.advance(shard.size, cached=True)
                         continue
+                    made.append(shard)
                     for chunk in self._cut(shard, key, lone):
                         self._settle(progress, most_left=processes - 1)
                         self._pending.append(self._start(shard, *chunk))
@@ -139,6 +140,8 @@ class CorpusTokenizer:
                 while self._pending:
                     if isinstance(job := self._pending.pop().result, _Job):
                         job.cancel()
+        for shard in made:
+            self._remember(shard)  # again, as most chunks are now old enough for a stamp
         found = [notice for shard in shards for notice in shard.notices]
         notices = [*dict.fromkeys(self._new_notices), *list(dict.fromkeys(found))[:_MOST_NOTICES]]
         self._notices += [notice for notice in notices if notice not in self._notices]

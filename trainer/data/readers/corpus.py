@@ -79,7 +79,7 @@ class CorpusReader(DataReader[TextSpec, RunningText, TextFeatures]):
         end = length = rest.characters
         splits: dict[str, list[Passage]] = {}
         for key, share in ((TEST, shares.test), (VALID, shares.valid)):
-            if share and not isinstance(share, Folds):
+            if share and isinstance(share, float):
                 end -= round(share * length)
                 if end < 2:
                     raise refuse(

@@ -87,4 +87,4 @@ def mixed(
 def _drawn_before(positions: NDArray[np.int64], share: int) -> NDArray[Any]:
     """How many of the positions before each go to a source: `positions * share`, rounded."""
     wholes, rests = np.divmod(positions, _WHOLE)
-    return wholes * share + (rests * share + _WHOLE // 2) // _WHOLE
+    return np.asarray(wholes * share + (rests * share + _WHOLE // 2) // _WHOLE)

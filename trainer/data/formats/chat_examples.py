@@ -37,6 +37,11 @@ class ChatExamples(Examples):
     def origins(self) -> Indices:
         return np.concatenate([layout.table.lines for layout in self.layouts])
 
+    @property
+    def bytes_each(self) -> int:
+        """The mean size of a row's text."""
+        return sum(c.cells.nbytes for layout in self.layouts for c in layout.used) // len(self)
+
     def parts_of(self, rows: Indices) -> Indices:
         """Which table each row is in."""
         return np.searchsorted(self._starts, rows, side="right") - 1

@@ -122,7 +122,7 @@ def parse_tools(value: Any) -> list[Any] | None:
     if not isinstance(value, list) or not all(isinstance(tool, dict) for tool in value):
         raise Malformed("The tools must be a list of JSON schemas.")
     _check_characters(value)
-    return list(_without_nulls(value))
+    return value
 
 
 def parse_transcript(text: str) -> list[Message] | None:
@@ -137,7 +137,7 @@ def parse_transcript(text: str) -> list[Message] | None:
 def _parse_message(item: Any) -> Message:
     if not isinstance(item, dict):
         raise Malformed('is not an object with "role" and "content".')
-    # Parquet gives each message every key that any message has.
+    # A file that went through Arrow gives each message the keys of all the others.
     given = {name: value for name, value in item.items() if value is not None}
     speaker, content = given.pop("role", None), given.pop("content", None)
     speaker = given.pop("from", speaker)
@@ -211,16 +211,6 @@ def _decoded(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise Malformed(f"has a tool call that is not JSON: {quoted(value)}.") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Drop the keys that Parquet adds to a schema, as it gives each those of all the others."""
-    if isinstance(value, list):
-        return list(map(_without_nulls, value))
-    if not isinstance(value, dict):
-        return value
-    kept = (name for name in value if value[name] is not None or name == "default")
-    return {name: _without_nulls(value[name]) for name in kept}
 
 
 def _check_characters(value: Any) -> None:

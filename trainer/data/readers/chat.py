@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from trainer.data.columns.chat_fitting import choose_context, choose_encoding
 from trainer.data.columns.chat_tokens import ChatEncoder, TokenSequence
 from trainer.data.columns.tokens import NextToken, bucket_lengths
 from trainer.data.copies import Values, has_copies, number_copies
+from trainer.data.corpus.progress import Progress
 from trainer.data.examples import LabelCells, Selection
 from trainer.data.formats.chat_columns import ALL_NAMES
 from trainer.data.formats.chat_examples import ChatExamples, prompt_keys
@@ -268,15 +270,12 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
         self, chosen: Selection[ChatExamples], key: str, encoder: ChatEncoder
     ) -> list[_Item]:
         examples, problems, items, typed = chosen.examples, Problems(), [], encoder.typed
-        for at, row in enumerate(chosen.rows.tolist()):
-            with examples.blaming(row, problems):
-                sides = [encoder.sequences(each) for each in examples.conversations(row)]
-                if len(sides) == 2 and any(len(side) > 1 for side in sides):
-                    raise Malformed(
-                        "An answer goes on for several turns, and the chat template rewrites "
-                        "earlier turns. End it after one, or set data.template=plain."
-                    )
-                items += [_Item(at, each) for each in zip(*sides, strict=True)]
+        size = examples.bytes_each
+        with closing(Progress(key, size * len(chosen.rows))) as progress:
+            for at, row in enumerate(chosen.rows.tolist()):
+                with examples.blaming(row, problems):
+                    items += _items(at, examples.conversations(row), encoder)
+                progress.advance(size, cached=False)
         problems.raise_if_any()
         if typed := encoder.typed - typed:
             self.notices.append(
@@ -365,6 +364,16 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
         self.notices.append(
             f"The first, with those tokens in [[ ]]: {_ends(before)}{mark}{_ends(rest)}"
         )
+
+
+def _items(at: int, conversations: list[Conversation], encoder: ChatEncoder) -> list[_Item]:
+    sides = list(map(encoder.sequences, conversations))
+    if len(sides) == 2 and any(len(side) > 1 for side in sides):
+        raise Malformed(
+            "An answer goes on for several turns, and the chat template rewrites earlier turns. "
+            "End it after one, or set data.template=plain."
+        )
+    return [_Item(at, each) for each in zip(*sides, strict=True)]
 
 
 def _ends(text: str) -> str:

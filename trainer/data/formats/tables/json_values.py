@@ -34,6 +34,15 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def without_nulls(value: Any) -> Any:
+    """Drop the keys that are null, as Arrow gives each object the keys of all the others."""
+    if isinstance(value, list):
+        return list(map(without_nulls, value))
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return value
+
+
 _DECODER = json.JSONDecoder(
     object_pairs_hook=unique_keys, parse_float=Number, parse_int=Number, parse_constant=Number
 )

@@ -12,6 +12,7 @@ from pyarrow import parquet, types
 from trainer.data.cells import Floats, Table
 from trainer.data.formats.tables import table_file
 from trainer.data.formats.tables.assembly import TableHeader, assemble_table, spell_duration
+from trainer.data.formats.tables.json_values import without_nulls
 from trainer.data.formats.tables.table_file import TableFile
 from trainer.wording import quoted
 
@@ -59,7 +60,7 @@ def _read(
             counts.append(group[at].cast(pa.int64()).to_numpy().astype(np.float64))
         for at, pieces in texts.items():
             for piece in _pieces(group[at], file):
-                pieces.append(_as_text(piece))
+                pieces.append(_as_text(piece, file.verbatim))
                 size += pieces[-1].nbytes - 4 * len(piece)
                 file.check_size(rows, len(texts), size)
     kinds = [schema.types[at] for at in texts]
@@ -164,7 +165,7 @@ def _pieces(column: pa.ChunkedArray, file: TableFile) -> Iterator[pa.Array]:
             yield values
 
 
-def _as_text(values: pa.Array) -> pa.StringArray:
+def _as_text(values: pa.Array, verbatim: bool) -> pa.StringArray:
     """Spell values as a CSV would: a float with the fewest digits that give it back."""
     kind = values.type
     texts: list[Any]
@@ -174,7 +175,7 @@ def _as_text(values: pa.Array) -> pa.StringArray:
     elif types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
         texts = [
             None if value is None else json.dumps(value, ensure_ascii=False, default=str)
-            for value in values.to_pylist()
+            for value in (without_nulls(values.to_pylist()) if verbatim else values.to_pylist())
         ]
     else:
         return values.cast(pa.string())

@@ -3,7 +3,7 @@
     python benchmarks/chat_losses.py                     # a few built-in examples
     python benchmarks/chat_losses.py --chats dolly.jsonl --pairs pairs.jsonl --count 8
 
-It needs trl and the extra `huggingface`. Both sides compute in float32, and exit status 1 means that
+It needs trl and the extra `huggingface`. Both sides compute in float32. Exit status 1 means that
 a difference is over 1e-4. DPO's first loss is ln 2 whatever the tokens are, so the answers'
 log-probabilities are compared too, and then the loss once both sides have the same random adapters.
 """
@@ -148,7 +148,10 @@ def compare_pairs(rows: list[Row], folder: Path, model: str) -> Iterator[Compari
         yield f"{stage}: reward margin", margin, theirs["eval_rewards/margins"]
         for side, name in enumerate(("chosen", "rejected")):
             both = log_probs[side], theirs[f"eval_logps/{name}"] * len(rows)
-            yield f"{stage}: {name} log-probability a token", *(float(b / tokens[side]) for b in both)
+            yield (
+                f"{stage}: {name} log-probability a token",
+                *(float(b / tokens[side]) for b in both),
+            )
         generator = torch.Generator().manual_seed(0)
         for name, parameter in plan.model.named_parameters():
             if parameter.requires_grad:

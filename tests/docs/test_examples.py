@@ -12,6 +12,7 @@ from PIL import Image
 
 from tests.docs.pages import PAGES, TUTORIAL, blocks, files, lines, train_commands
 from tests.launcher import TRAIN, train
+from tests.models.text import tiny
 from tests.support import ROOT, events, rows, summary
 from trainer.config.library import Library
 from trainer.config.request import load_request
@@ -44,6 +45,10 @@ def add_readers_data(home):
             folder / f"{number}.png"
         )
     (home / "reviews.csv").write_text("text,mood\na fine film,good\na dull film,bad\n")
+    tiny.write_lines(home / "chats.jsonl", tiny.conversations())
+    tiny.write_lines(home / "pairs.jsonl", tiny.pairs())
+    (home / "runs" / "sft").mkdir(parents=True)
+    (home / "runs" / "sft" / "config.yaml").write_text("model: {type: huggingface, name: a/b}\n")
     (home / "train.key").write_text("ab" * 32)
     (home / ".train-token").write_text("a long secret")
 

@@ -1,7 +1,8 @@
-"""Fine-tunes on conversations and then on pairs, against plain transformers and peft's arithmetic."""
+"""Fine-tunes on conversations and then on pairs, checked against the arithmetic written out."""
 
 import math
 import shutil
+from signal import SIGKILL
 
 import pytest
 import torch
@@ -19,14 +20,14 @@ from trainer.errors import InputError
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = "device=cpu", "sink.compile=false", "optimizer.lr=0.01", "batch_size=3"
 PAIRS = "data.path=pairs.jsonl", "data.valid=0", "steps=1"
-ON_PAIRS = "data.path=pairs.jsonl", "model=huggingface", "steps=200", "eval_every=100", *QUICK
+ON_PAIRS = "data.path=pairs.jsonl", "model=huggingface", "steps=100", "eval_every=50", *QUICK
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A tiny model, and its fine-tunes `lora` and `full`."""
     folder = tmp_path_factory.mktemp("preference")
-    tiny.save_llama(folder / "llama", dtype=torch.bfloat16)
+    tiny.save_llama(folder / "llama", dtype=torch.float16, num_hidden_layers=1)
     tiny.write_lines(folder / "chats.jsonl", tiny.conversations())
     tiny.write_lines(folder / "pairs.jsonl", tiny.pairs(12))
     words = "data.path=chats.jsonl", "model=huggingface", f"model.name={folder / 'llama'}", *QUICK
@@ -79,7 +80,10 @@ def test_the_reference_is_the_run_that_it_starts_from(home, name):
         parameter.data += 0.02 * torch.randn(parameter.shape, generator=generator)
 
     def reward(row, side):
-        messages = [{"role": "system", "content": "Be kind."}, *tiny.turns(row["prompt"], row[side])]
+        messages = [
+            {"role": "system", "content": "Be kind."},
+            *tiny.turns(row["prompt"], row[side]),
+        ]
         now, then = (answer_log_prob(m, tokenizer, messages) for m in (plan.model, reference))
         return 0.3 * (now - then)
 
@@ -91,13 +95,15 @@ def test_the_reference_is_the_run_that_it_starts_from(home, name):
     }
     found = scores(plan)
     assert margins.abs().mean() > 0.05
-    assert {n: found[n] for n in expected} == pytest.approx({n: float(v) for n, v in expected.items()}, abs=1e-4)
+    assert {n: found[n] for n in expected} == pytest.approx(
+        {n: float(v) for n, v in expected.items()}, abs=1e-4
+    )
 
 
 def test_a_killed_run_resumes_without_its_source_and_exports_no_reference(home, command):
     fit(home / "whole", *ON_PAIRS, "model.init_from=lora", "log_every=1")
     shutil.copytree(home / "lora", home / "gone")
-    assert interrupt(home / "parts", *ON_PAIRS, "model.init_from=gone", at=30, by=9) < 200
+    assert interrupt(home / "parts", *ON_PAIRS, "model.init_from=gone", at=22, by=SIGKILL) < 100
     shutil.rmtree(home / "gone")
     fit(home / "parts", "sink.size=7")
     assert weights(home / "parts") == weights(home / "whole")
@@ -120,8 +126,12 @@ def test_a_pretrained_models_dropout_is_off_and_its_adapters_merge(home, tmp_pat
     _, ((total, count, *_),) = samples.trained(*first, steps=1)
     assert total / count == pytest.approx(math.log(2), abs=1e-5)
     fit(tmp_path / "run", *first, "steps=3")
-    merged = samples.plan_of(*words, f"model.init_from={tmp_path / 'run'}", "model.lora=null", "steps=1")
-    source = open_trained(load_request(["mode=predict", "prompt=a", f"run_dir={tmp_path / 'run'}"]).spec)
+    merged = samples.plan_of(
+        *words, f"model.init_from={tmp_path / 'run'}", "model.lora=null", "steps=1"
+    )
+    source = open_trained(
+        load_request(["mode=predict", "prompt=a", f"run_dir={tmp_path / 'run'}"]).spec
+    )
     tokens = torch.arange(20)[None]
     torch.testing.assert_close(merged.model.eval()(tokens), source.model(tokens))
     assert not hasattr(source.model, "dpo_reference")

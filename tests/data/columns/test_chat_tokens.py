@@ -22,8 +22,12 @@ PROMPT = "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 def encoder_for():
     backend = tiny.tokenizer(special=["<user>", "<assistant>", "<end>", "</s>"]).backend_tokenizer
     size = backend.get_vocab_size()
-    saved = Pretrained(name="", definition=backend.to_str(), size=size, padding=2, unknown=None, end=2)
-    return lambda source: ChatEncoder(ChatTemplate(source=source, special={"eos_token": "</s>"}), saved)
+    saved = Pretrained(
+        name="", definition=backend.to_str(), size=size, padding=2, unknown=None, end=2
+    )
+    return lambda source: ChatEncoder(
+        ChatTemplate(source=source, special={"eos_token": "</s>"}), saved
+    )
 
 
 def marked(encoder, messages, tools=None):
@@ -42,7 +46,10 @@ TEMPLATES = {
         "<end>",
     ),
     "ends the whole text too": (
-        EACH + "<{{ m.role }}>{{ m.content }}<end>" + PROMPT + "{{ '' if add_generation_prompt else eos_token }}",
+        EACH
+        + "<{{ m.role }}>{{ m.content }}<end>"
+        + PROMPT
+        + "{{ '' if add_generation_prompt else eos_token }}",
         ["<system>S<end><user>a<end><assistant>[b<end>]<user>c<end><assistant>[d<end></s>]"],
         "<end>",
     ),
@@ -57,7 +64,9 @@ TEMPLATES = {
         "</s>",
     ),
     "thinks in the last turn only": (
-        EACH + "<{{ m.role }}>{{ 'hm ' if loop.last and m.role == 'assistant' }}{{ m.content }}<end>" + PROMPT,
+        EACH
+        + "<{{ m.role }}>{{ 'hm ' if loop.last and m.role == 'assistant' }}{{ m.content }}<end>"
+        + PROMPT,
         [
             "<system>S<end><user>a<end><assistant>[hm b<end>]",
             "<system>S<end><user>a<end><assistant>b<end><user>c<end><assistant>[hm d<end>]",
@@ -110,7 +119,10 @@ def test_what_a_template_would_drop_is_refused(encoder_for):
     with pytest.raises(Malformed, match="no place for tools"):
         marked(encoder_for(CHATML), TALK, [{"name": "f"}])
     with pytest.raises(Malformed, match="no place for a message of the system"):
-        marked(encoder_for(CHATML.replace("in messages", "in messages if message.role != 'system'")), TALK)
+        marked(
+            encoder_for(CHATML.replace("in messages", "in messages if message.role != 'system'")),
+            TALK,
+        )
 
 
 def test_a_template_that_fails_is_quoted(encoder_for):

@@ -131,7 +131,10 @@ def test_every_format_gives_the_same_tokens(tmp_path):
         with (tmp_path / name).open("w", newline="") as file:
             cells = ([at, spell(row["messages"])] for at, row in enumerate(rows))
             csv.writer(file).writerows([["id", "messages"], *cells])
-    write_lines(tmp_path / "part-1.jsonl", rows[:3]), write_lines(tmp_path / "part-2.jsonl", rows[3:])
+    (
+        write_lines(tmp_path / "part-1.jsonl", rows[:3]),
+        write_lines(tmp_path / "part-2.jsonl", rows[3:]),
+    )
     for name in ("rows.parquet", "rows.json", "rows.jsonl.gz", "json.csv", "pandas.csv", "part-*"):
         assert names_chats(likely_columns(tmp_path / name)), name
         found = prepare(ChatSpec(path=str(tmp_path / name), valid=0.0))
@@ -140,9 +143,9 @@ def test_every_format_gives_the_same_tokens(tmp_path):
 
 def test_templates_name_columns_and_the_rest_are_reported(tmp_path):
     row = {"a": "H", "b": "i", "c": "Yo", "source": "web"}
-    keys = {"prompt": r"{a}\n{{{b}}}", "response": "c", "system": "It's \"you\"."}
+    keys = {"prompt": r"{a}\n{{{b}}}", "response": "c", "system": 'It\'s "you".'}
     dataset = dataset_of(tmp_path, [row], **keys)
-    assert texts_of(dataset) == ["System:\nIt's \"you\".\n\n" + HI.replace("Hi", "H\n{i}")]
+    assert texts_of(dataset) == ['System:\nIt\'s "you".\n\n' + HI.replace("Hi", "H\n{i}")]
     assert "does not see source" in dataset.notices[0]
     with pytest.raises(InputError, match=r'(?s)data.prompt.*no column "sorce".*"source"'):
         dataset_of(tmp_path, [row], prompt="{a} {sorce}", response="c")
@@ -219,7 +222,10 @@ def test_groups_and_weights_are_those_of_conversations(tmp_path):
     for pack in ("auto", True):
         dataset = dataset_of(tmp_path, rows, valid=0.2, group="who", weight="w", pack=pack)
         assert dataset.preprocessing.features.packed == (pack is True)
-        held_out = {int(each.conversation.messages[0]["content"].split(":")[0]) % 5 for each in dataset.valid.prompts}
+        held_out = {
+            int(each.conversation.messages[0]["content"].split(":")[0]) % 5
+            for each in dataset.valid.prompts
+        }
         assert len(held_out) == 1
         taken = dataset.train.take(slice(None))
         assert taken["weight"].tolist() == (1 + (dataset.train.origins - 1) % 2).tolist()
@@ -247,7 +253,10 @@ def test_a_packed_row_holds_whole_conversations_from_position_zero(tmp_path, row
             for own in np.split(np.arange(len(tokens)), np.flatnonzero(places == 0)[1:]):
                 assert places[own].tolist() == [*range(len(own))]
                 if (trained := np.nonzero(targets[own] >= 0)[0]).size:
-                    yield tokens[own][: trained[-1] + 1].tolist(), targets[own][: trained[-1] + 1].tolist()
+                    yield (
+                        tokens[own][: trained[-1] + 1].tolist(),
+                        targets[own][: trained[-1] + 1].tolist(),
+                    )
 
     alone = dataset_of(tmp_path, rows, pack=False).train
     monkeypatch.setattr(packed, "_MOST_WHOLE_TOKENS", 0)
@@ -287,6 +296,10 @@ def test_later_files_may_have_another_layout_or_no_answers(tmp_path):
     later = write_lines(tmp_path / "later.jsonl", [{"messages": turns("Hi", "Yo")}])
     assert texts_of(dataset, read_examples(spec, later, "input", fitted, [])) == [HI]
     (tmp_path / "lines.txt").write_text("Hi\n\n")
-    for given, reference in [(later, "Yo"), (tmp_path / "lines.txt", None), (pa.table({"a": ["Hi"]}), None)]:
+    for given, reference in [
+        (later, "Yo"),
+        (tmp_path / "lines.txt", None),
+        (pa.table({"a": ["Hi"]}), None),
+    ]:
         (prompt,) = open_rows(spec, given, "input", fitted, []).prompts
         assert (prompt.conversation.messages, prompt.reference) == (turns("Hi"), reference)

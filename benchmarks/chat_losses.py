@@ -155,7 +155,7 @@ def compare_pairs(rows: list[Row], folder: Path, model: str) -> Iterator[Compari
         generator = torch.Generator().manual_seed(0)
         for name, parameter in plan.model.named_parameters():
             if parameter.requires_grad:
-                parameter.data.normal_(std=0.01, generator=generator)
+                parameter.data.normal_(std=0.03, generator=generator)
                 peer.model.get_parameter(f"base_model.model.{name}").data.copy_(parameter)
 
 

@@ -14,6 +14,7 @@ from trainer.engine.feed import MAX_BLOCK_STEPS
 from trainer.engine.learner import trainable_sizes
 from trainer.engine.timeline import Timeline
 from trainer.models import advise
+from trainer.models.token_head import SMALL_VOCABULARY
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device
 from trainer.schema.run import RunSpec
@@ -28,6 +29,8 @@ _COMPILE_SECONDS_PER_LAYER = 0.8
 _EAGER_SECONDS_PER_PASS = 1.5e-3
 _EAGER_SECONDS_PER_LAYER = 2.5e-4
 _EAGER_SECONDS_PER_PARAMETER = 1.2e-8
+_FLOPS_PER_SECOND = 5e10
+_LEAST_SAVED_SHARE = 0.25
 _FLOPS_PER_THREAD = 5e7
 # An eager step's threads meet at every operator, which on a busy machine takes as long as this.
 _EAGER_FLOPS_PER_THREAD_AND_LAYER = 1.5e7
@@ -50,6 +53,13 @@ def model_defaults(spec: RunSpec, dataset: Dataset, batch_size_is_set: bool) -> 
     if "batch_size" in defaults and not batch_size_is_set:
         defaults["batch_size"] = max(defaults["batch_size"], spec.micro_batch_size or 1)
         spec = spec.model_copy(update={"batch_size": defaults["batch_size"]})
+    if spec.parallel.ranks_per_copy > 1 and not batch_size_is_set:
+        # A layout refuses a batch that leaves one of its ranks without an example.
+        parts = spec.parallel.ranks // (spec.parallel.tensor * spec.parallel.pipeline)
+        if parts > spec.batch_size:
+            defaults["batch_size"], spec = parts, spec.model_copy(update={"batch_size": parts})
+    if defaults.get("micro_batch_size", 0) >= spec.batch_size:
+        del defaults["micro_batch_size"]
     # Early stopping ends a run that learns no more, so its length is only a limit.
     if "schedule" in defaults and not (spec.open_ended or spec.callbacks.early_stopping):
         timeline = timeline_for(spec, len(dataset.train))
@@ -146,5 +156,10 @@ def _repays_compiling(plan: Plan) -> bool:
     per_pass = _EAGER_SECONDS_PER_PASS + _EAGER_SECONDS_PER_LAYER * plan.cost.layers
     trainable = sum(trainable_sizes(plan.model).values())
     per_step = per_pass * plan.division(1).passes + _EAGER_SECONDS_PER_PARAMETER * trainable
+    if (target := plan.task.data.target) and target.vocabulary > SMALL_VOCABULARY:
+        # A compiled language model cannot skip prompts and padding, and holds more in memory.
+        arithmetic = _flops_per_step(plan) / _FLOPS_PER_SECOND
+        if per_step < _LEAST_SAVED_SHARE * arithmetic:
+            return False
     per_graph = _COMPILE_SECONDS + _COMPILE_SECONDS_PER_LAYER * plan.cost.layers
     return steps * per_step > per_graph * len(plan.dataset.train.buckets)

@@ -8,7 +8,7 @@ from trainer.builder.plan import Plan
 from trainer.builder.source_adapters import conversion_for
 from trainer.builder.warm_start import alignment_for
 from trainer.interchange.warm_start import Report, warm_start
-from trainer.models import load_pretrained
+from trainer.models import lacks_local_weights, load_pretrained
 from trainer.models.reference import starting_reference
 
 
@@ -23,7 +23,9 @@ def load_first_weights(plan: Plan) -> Report | None:
             model = meta_model.initial.model
             stack.enter_context(meta_model.initial.loading())
         stack.enter_context(starting_reference(model))
-        load_pretrained(model, spec.model)
+        planned = spec.mode == "check" and next(model.parameters()).is_meta
+        if not (planned and lacks_local_weights(spec.model)):
+            load_pretrained(model, spec.model)
         if source is None:
             return None
         first_names = {id(tensor): name for name, tensor in model.named_parameters()}

@@ -35,6 +35,8 @@ class LayoutReport:
         names = list(plan.model.state_dict())
         units = partition.units if partition and mesh.shard > 1 else []
         activations = plan.cost.activations * division.micro
+        if plan.spec.recompute is True:
+            activations = min(activations, plan.cost.recomputed_activations * division.micro)
         firsts = []
         if partition and mesh.pipeline > 1:
             firsts = [partition.structure.whole.layers[start].name for start in partition.starts]

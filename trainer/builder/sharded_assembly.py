@@ -29,7 +29,7 @@ class ShardedAssembly(Assembly):
         super().__init__(plan, heartbeat)
         self._device = device
         self._rank: int | None = None
-        if plan.partition and plan.partition.most_parameters >= _MANY_PARAMETERS:
+        if plan.partition and plan.partition.most_parameters() >= _MANY_PARAMETERS:
             keep_no_freed_memory()
 
     def take_rank(self, rank: int, initial: bool = True) -> None:

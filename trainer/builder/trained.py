@@ -33,8 +33,10 @@ class Trained:
 
 def model_for(spec: RunSpec, fitted: Preprocessing, task: Task) -> nn.Module:
     """Build the model with its initial weights, and tell `task` what it takes."""
-    keep_eval = spec.task.has_own_loss
-    model = build_model(spec.model, fitted.signature, fitted.blueprint, spec.seed, keep_eval)
+    keep_eval, planning = spec.task.has_own_loss, spec.mode == "check"
+    model = build_model(
+        spec.model, fitted.signature, fitted.blueprint, spec.seed, keep_eval, planning
+    )
     connect(task, members_of(model)[0])
     if fitted.folds:
         join_members(model, task.mean_of_members)

@@ -1,7 +1,7 @@
 """A trial of the model and its task on a few examples, on the CPU, before any worker starts."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,19 +15,25 @@ from trainer.data import Dataset
 from trainer.data.sources import Source
 from trainer.engine.batch import load, spread_rows, to_device
 from trainer.engine.evaluate import chunk_size
+from trainer.engine.layer_choice import blocks_of
 from trainer.errors import InputError, refuse
+from trainer.models.token_head import SMALL_VOCABULARY, TokenHead
 from trainer.optim.matrices import Matrices, find_matrices
 from trainer.plugins import describe
-from trainer.runtime.calling import Outputs, arguments_of, map_tensors
+from trainer.runtime.calling import Outputs, arguments_of, map_tensors, tensors_in
 from trainer.runtime.noise import PositionalNoise
+from trainer.signature import INPUTS
 from trainer.tasks.base import Batch, Task, batch_size
 from trainer.tasks.baseline import trivial_metrics
 from trainer.tasks.losses import LOSS, LossShapeError, OutputShapeError, example_losses
 from trainer.tasks.scoring import MetricWarning, score_batch, summarize
+from trainer.tasks.token_task import LOG_PROBS, TokenTask
 from trainer.wording import listing
 
 _SIZES = (3, 2)
 """Two sizes of batch, as one may happen to equal the size of another axis."""
+_TRIED_TOKENS = 8
+"""Of each text, for a built-in language model. A cost grows in proportion to them."""
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -38,6 +44,8 @@ class Cost:
     flops: float = 0
     """Of the forward and the backward pass."""
     activations: float = 0
+    recomputed_activations: float = 0
+    """Those that are held at once if each block is recomputed."""
     layers: int = 0
     """Calls of modules that have no children."""
 
@@ -45,10 +53,14 @@ class Cost:
 def try_model(model: nn.Module, task: Task, dataset: Dataset, users_model: bool) -> Cost:
     """Refuse a model, loss or metric that fails on the data, and tell `task` what it will log."""
     first, cost = _examples(dataset.train, _SIZES[0]), Cost()
-    with _blaming(task.loss_key, first), torch.no_grad():
-        with _counting(model, cost, _SIZES[0]):
-            outputs = _outputs(model, task, first, training=False)
-        score_batch(task, outputs, first)
+    tried, share = first, 1.0
+    if isinstance(task, TokenTask) and task.model_scores_targets and not users_model:
+        tried = task.shortened(first, _TRIED_TOKENS)
+        share = tried[INPUTS].numel() / first[INPUTS].numel()
+    with _blaming(task.loss_key, tried), torch.no_grad():
+        with _counting(model, cost, _SIZES[0] * share):
+            outputs = _outputs(model, task, tried, training=False)
+        score_batch(task, outputs, tried)
     if users_model or task.has_user_code:
         batches = first, _examples(dataset.train, _SIZES[1])
         with _blaming(task.loss_key), torch.enable_grad():
@@ -166,12 +178,23 @@ def _blaming(key: str, batch: Batch | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def _counting(model: nn.Module, cost: Cost, examples: int) -> Iterator[None]:
+def _counting(model: nn.Module, cost: Cost, examples: float) -> Iterator[None]:
+    # What an adapter gives is added to its layer's output.
+    adapters = {layer for name, layer in model.named_modules() if ".lora_" in name}
+    blocks = blocks_of(model)
+
+    def count_block(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+        cost.recomputed_activations += sum(t.numel() for t in tensors_in(inputs[:1])) / examples
+
     def count(layer: nn.Module, _: Any, output: Any) -> None:
+        kept = layer not in adapters
+        if isinstance(layer, TokenHead) and isinstance(output, Mapping):
+            scores, kept = output[LOG_PROBS], layer.out_features <= SMALL_VOCABULARY
+            output = scores[..., None].expand(*scores.shape, layer.out_features)
         if not isinstance(output, Tensor) or not output.ndim:
             return
         cost.layers += 1
-        cost.activations += output.numel() / examples
+        cost.activations += kept * output.numel() / examples
         weight = getattr(layer, "weight", None)
         if isinstance(weight, Tensor) and weight.ndim > 1 and not isinstance(layer, nn.Embedding):
             width = output.shape[1 if isinstance(layer, _CONVOLUTIONS) else -1]
@@ -179,8 +202,10 @@ def _counting(model: nn.Module, cost: Cost, examples: int) -> Iterator[None]:
 
     leaves = [layer for layer in model.modules() if not any(layer.children())]
     hooks = [layer.register_forward_hook(count) for layer in leaves]
+    hooks += [block.register_forward_pre_hook(count_block) for block in blocks]
     try:
         yield
+        cost.recomputed_activations += cost.activations / max(len(blocks), 1)
     finally:
         for hook in hooks:
             hook.remove()

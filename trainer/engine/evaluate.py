@@ -14,11 +14,13 @@ from trainer.engine.folds import Chunk, chunks_of
 from trainer.engine.order import Integers
 from trainer.runtime.calling import Forward, call
 from trainer.runtime.device import seed_generator
-from trainer.signature import DataInfo
+from trainer.signature import POSITIONS, TARGET, DataInfo
 from trainer.tasks.base import Task
 from trainer.tasks.losses import ExampleLosses, example_losses
 from trainer.tasks.scoring import Scores, score_batch, summarize
+from trainer.tasks.token_task import TokenTask
 
+_BRIEF_TOKENS = 64
 _MOST_EXAMPLES = 512
 _MOST_VALUES = 2**19
 _VALUES_PER_TOKEN = 2**9
@@ -33,7 +35,8 @@ def chunk_size(data: DataInfo) -> int:
     # A token becomes far more numbers than a pixel or a cell does.
     values = sum(
         math.prod(field.shape) * (_VALUES_PER_TOKEN if field.dtype.startswith("int") else 1)
-        for field in data.inputs.values()
+        for name, field in data.inputs.items()
+        if not (name == POSITIONS and data.target and data.target.vocabulary)
     )
     return max(1, min(_MOST_EXAMPLES, _MOST_VALUES // max(values, 1)))
 
@@ -103,12 +106,23 @@ def score_examples(
 
 @torch.no_grad()
 def losses_of(
-    forward: Forward, task: Task, source: Source, rows: Integers, device: torch.device
+    forward: Forward,
+    task: Task,
+    source: Source,
+    rows: Integers,
+    device: torch.device,
+    brief: bool = False,
 ) -> ExampleLosses:
-    """Compute the loss of each of some examples, and return them on the CPU."""
+    """Compute the loss of each of some examples, and return them on the CPU.
+
+    If `brief`, a built-in language model reads a long text only as far as its first few targets.
+    """
 
     def losses(chosen: Rows) -> ExampleLosses:
         batch = load(source, chosen, device)
+        if brief and isinstance(task, TokenTask) and task.model_scores_targets:
+            first_target = int((batch[TARGET] >= 0).int().argmax(dim=-1).max())
+            batch = task.shortened(batch, first_target + _BRIEF_TOKENS)
         with seeded(device, 0):
             return example_losses(task, call(forward, task.feed(batch)), batch)
 

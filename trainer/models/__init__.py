@@ -14,16 +14,20 @@ That module has `build(spec, signature, blueprint) -> nn.Module`, which reads no
   outputs of `[examples, members, ...]`. Each member's tensors lie along their first axis;
 - `parallel_plan(spec) -> ParallelPlan`: where tensor parallelism and a pipeline divide it;
 - `column_axes(signature, blueprint, names) -> Axes`, if it reorders a table's inputs;
-- `load_pretrained(model, spec) -> None`, called only when a run starts from step 0.
+- `can_pack(spec) -> bool`, if it is a language model that may let packed conversations leak;
+- `load_pretrained(model, spec) -> None`, called only when a run starts from step 0, and then
+  `has_local_weights(spec) -> bool`.
 """
 
 import contextlib
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from importlib import import_module
 from types import MethodType, ModuleType
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -36,6 +40,9 @@ from trainer.schema.model import ModelSpec
 from trainer.signature import Advice, ArrayInputs, ImageInputs, Signature, TableInputs, TokenInputs
 
 MAX_PARAMETERS = 2**31
+"""That one worker trains."""
+_MOST_CHECKED_PARAMETERS = 2**29
+"""`mode=check` runs a batch through a language model of up to this size."""
 
 Blueprint = dict[str, Any]
 
@@ -105,6 +112,18 @@ def parallel_plan_of(spec: ModelSpec) -> ParallelPlan:
     return parallel_plan(spec) if parallel_plan else ParallelPlan()
 
 
+def can_pack(spec: ModelSpec) -> bool:
+    """Whether the model is known to keep the conversations of a packed row apart."""
+    packs = getattr(module_of(spec), "can_pack", None)
+    return bool(packs(spec)) if packs else spec.type != "custom"
+
+
+def lacks_local_weights(spec: ModelSpec) -> bool:
+    """Whether the model starts from pretrained weights, and they are not on this machine."""
+    has_them = getattr(module_of(spec), "has_local_weights", None)
+    return bool(has_them and getattr(spec, "pretrained", True) and not has_them(spec))
+
+
 def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:
     """Load the model's pretrained weights, if it has any."""
     if load := getattr(module_of(spec), "load_pretrained", None):
@@ -113,23 +132,39 @@ def load_pretrained(model: nn.Module, spec: ModelSpec) -> None:
 
 
 def build_model(
-    spec: ModelSpec, signature: Signature, blueprint: Blueprint, seed: int, keep_eval: bool = False
+    spec: ModelSpec,
+    signature: Signature,
+    blueprint: Blueprint,
+    seed: int,
+    keep_eval: bool = False,
+    planning: bool = False,
 ) -> nn.Module:
-    """Build a model for one worker, on the CPU. Its weights depend only on the arguments."""
-    build, size = _module_for(spec, signature).build, 0
+    """Build a model for one worker, on the CPU. Its weights depend only on the arguments.
+
+    For `planning`, a large built-in language model is left on the meta device.
+    """
+    construct = partial(construct_model, spec, signature, blueprint, seed, keep_eval)
+    shapes = nn.Module()
     # A model that computes with values while it is built cannot be sized without its memory.
     with torch.device("meta"), contextlib.suppress(RuntimeError):
-        size = sum(
-            parameter.numel() for parameter in build(spec, signature, blueprint).parameters()
-        )
-    size *= _copies(spec, signature) or 1
-    if size > MAX_PARAMETERS:
+        shapes = construct()
+    parameters = list(shapes.parameters())
+    if (trained := sum(p.numel() for p in parameters if p.requires_grad)) > MAX_PARAMETERS:
         raise refuse(
             "model",
-            f"That is {size:,} parameters; the limit is 2^31 for one worker. "
+            f"That is {trained:,} parameters to train; the limit is 2^31 for one worker. "
             "parallel.shard divides them among several.",
         )
-    return construct_model(spec, signature, blueprint, seed, keep_eval)
+    is_large = sum(parameter.numel() for parameter in parameters) > _MOST_CHECKED_PARAMETERS
+    if planning and is_large and spec.type != "custom" and signature.task == "language_model":
+        return shapes
+    if (size := sum(p.nbytes for p in parameters)) > (memory := psutil.virtual_memory().total):
+        raise refuse(
+            "model",
+            f"Its weights take {size / 1e9:,.1f} GB, and this host has {memory / 1e9:,.1f} GB of "
+            "memory. parallel.shard divides them among several workers.",
+        )
+    return construct()
 
 
 def construct_model(

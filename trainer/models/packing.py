@@ -1,12 +1,17 @@
 """Causal attention over packed rows, in which no conversation sees another."""
 
+from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trainer.runtime.device import is_readable
+
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 class Packing:
@@ -44,24 +49,55 @@ class Packing:
 
         An eager pass on a CPU computes each conversation alone, which skips what a mask would hide.
         """
-        groups = query.shape[1] // key.shape[1]
         # Dropout's noise goes by the row.
-        if is_readable(query) and not dropout and max(self.lengths) <= (window or torch.inf):
-            parts = (
-                t.transpose(1, 2).flatten(0, 1).split(self.lengths) for t in (query, key, value)
-            )
-            mixed = [
-                functional.scaled_dot_product_attention(
-                    *(part[None].transpose(1, 2) for part in three),
-                    is_causal=True,
-                    scale=scale,
-                    enable_gqa=groups > 1,
-                ).transpose(1, 2)
-                for three in zip(*parts, strict=True)
-            ]
-            return torch.cat(mixed, dim=1)[0].unflatten(0, self.positions.shape).transpose(1, 2)
-        if groups > 1:  # a GPU's kernel for masks takes no groups
+        alone = is_readable(query) and not dropout and query.shape[-1] == value.shape[-1]
+        if alone and (window is None or max(self.lengths) <= window):
+            low = torch.is_autocast_enabled("cpu")
+            dtype = torch.get_autocast_dtype("cpu") if low else query.dtype
+            three = (each.to(dtype).transpose(1, 2) for each in (query, key, value))
+            mixed: Tensor = _EachAlone.apply(*three, self.lengths, scale)
+            return mixed.transpose(1, 2)
+        if (groups := query.shape[1] // key.shape[1]) > 1:  # a GPU's kernel for masks takes none
             key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
         return functional.scaled_dot_product_attention(
             query, key, value, self.mask(window), dropout_p=dropout, scale=scale
         )
+
+
+class _EachAlone(torch.autograd.Function):
+    """The CPU's flash attention on each conversation of `[rows, T, heads, width]`.
+
+    Separate calls would each keep their output for the backward pass, beside the joined one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float | None
+    ) -> Tensor:
+        three = [each.contiguous() for each in (query, key, value)]
+        mixed, normalizers = torch.empty_like(three[0]), []
+        for *parts, output in _conversations([*three, mixed], lengths):
+            found, normalizer = _FLASH(*parts, 0.0, True, scale=scale)
+            output.copy_(found)
+            normalizers.append(normalizer)
+        ctx.lengths, ctx.scale = lengths, scale
+        ctx.save_for_backward(*three, mixed, *normalizers)
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, mixed, *normalizers = ctx.saved_tensors
+        gradients = [torch.empty_like(each) for each in (query, key, value)]
+        given = _conversations([of_outputs[0].contiguous(), query, key, value, mixed], ctx.lengths)
+        wanted = _conversations(gradients, ctx.lengths)
+        for parts, normalizer, outputs in zip(given, normalizers, wanted, strict=True):
+            found = _FLASH_BACKWARD(*parts, normalizer, 0.0, True, scale=ctx.scale)
+            for output, gradient in zip(outputs, found, strict=True):
+                output.copy_(gradient)
+        return *gradients, None, None
+
+
+def _conversations(tensors: list[Tensor], lengths: list[int]) -> Iterator[tuple[Tensor, ...]]:
+    """Yield each conversation's views of the tensors, as `[1, heads, length, width]`."""
+    joined = (tensor.flatten(0, 1).transpose(0, 1)[None] for tensor in tensors)
+    return zip(*(tensor.split_with_sizes(lengths, dim=2) for tensor in joined), strict=True)

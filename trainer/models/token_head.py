@@ -1,6 +1,7 @@
 """A language model's last layer, which scores targets without ever holding all the logits."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ class TokenHead(nn.Linear):
         autocasts = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocasts else states.dtype
         how = _Chunking(size, self.cap, dtype, torch.is_grad_enabled())
-        with torch.autocast(device if autocasts else "cpu", enabled=False):
+        with torch.autocast(device, enabled=False) if autocasts else nullcontext():
             found = _ChunkedScores.apply(states, self.weight, bias, wanted, how)
         if rows is not None:
             found = [each.new_zeros(targets.numel()).index_copy(0, rows, each) for each in found]

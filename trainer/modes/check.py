@@ -23,6 +23,7 @@ from trainer.launch.describe import plan_lines
 from trainer.launch.finished import refuse_unused_changes
 from trainer.launch.preparation import prepare_run
 from trainer.layout.placement import Placement
+from trainer.models import lacks_local_weights
 from trainer.parallel.footprint import ON_HOST, Bytes
 from trainer.process.heartbeat import Heartbeat
 from trainer.runtime.device import set_up_device
@@ -33,6 +34,10 @@ _JSON = ".json"
 _NUMBERED = re.compile(r"((?:.*?\.)??)(0|[1-9][0-9]{0,8})(\..+)")
 _GROUPS_SHOWN = 2
 _RANKS_SHOWN = 4
+_WITHOUT_WEIGHTS = (
+    "The weights of model.name are not on this machine, so only its config was read. Training "
+    "needs them, or model.pretrained=false."
+)
 _UNITS = ("bytes", "kB", "MB", "GB", "TB")
 
 
@@ -48,10 +53,13 @@ def check(request: Request) -> int:
     as_json = Path(output or "").suffix.lower() == _JSON
     if as_json and plan.spec.optimizer.type == "custom":
         raise refuse("output", "The state of a third-party optimizer has no known layout.")
-    report = LayoutReport.of(plan) if plan.partition or as_json else None
+    only_shapes = bool(plan.partition) or next(plan.model.parameters()).is_meta
+    report = LayoutReport.of(plan) if only_shapes or as_json else None
     screen.say("\n".join(plan_lines(preparation, _layout_entries(report) if report else {})))
-    if plan.partition:
+    if only_shapes:
         screen.say("A forward pass was traced for its shapes. No worker started, so no batch ran.")
+        if preparation.progress is None and lacks_local_weights(plan.spec.model):
+            screen.say(_WITHOUT_WEIGHTS)
     else:
         screen.say(f"One batch ran, with a loss of {_try_one_batch(plan):.4g}.")
     if output and report and as_json:
@@ -98,7 +106,7 @@ def _layout_entries(report: LayoutReport) -> dict[str, str]:
 
     tensors = [
         f"{printable(name)} {list(placement.shape)}: {where(placement)}"
-        for name, placement in _folded(report.placements)
+        for name, placement in _folded(report.placements if report.mesh.size > 1 else {})
     ]
     firsts = enumerate(report.first_layers)
     return {

@@ -40,10 +40,10 @@ def _partition(structure: ModelStructure, mesh: Mesh, batch_size: int) -> Partit
     if mesh.batch_parts > batch_size:
         parts = f"{mesh.batch_parts:,} parts (replicas × shard)"
         raise refuse("batch_size", f"A batch of {counted(batch_size, 'example')} makes no {parts}.")
-    if partition.most_parameters > MAX_PARAMETERS:
+    if (trained := partition.most_parameters(trained_only=True)) > MAX_PARAMETERS:
         raise refuse(
             "parallel.shard",
-            f"A worker would hold {partition.most_parameters:,} parameters; the limit is 2^31.",
+            f"A worker would train {trained:,} parameters; the limit is 2^31.",
         )
     return partition
 

@@ -7,7 +7,6 @@ operations that it came from.
 
 import copy
 import ctypes
-import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,8 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+
+from trainer.runtime.device import drop_pages
 
 _LARGE_BYTES = 2**16
 _RESIDENT_BYTES = 2**24
@@ -207,7 +208,7 @@ class _Recorder(TorchDispatchMode):
         for storage in list(self._resident):
             if excess > 0 and storage not in kept:
                 excess -= storage.nbytes()
-                _drop_pages(storage)
+                drop_pages(storage.data_ptr(), storage.nbytes())
                 del self._resident[storage]
 
 
@@ -240,10 +241,3 @@ def _mutated(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
 
 def _fills_its_storage(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
-def _drop_pages(storage: UntypedStorage) -> None:
-    """Give a storage's memory back. Its addresses stay valid, so views can still be made."""
-    start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

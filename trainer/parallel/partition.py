@@ -227,10 +227,10 @@ class Partition:
         regions = {name: p.region(self.mesh, rank) for name, p in self.placements.items()}
         return {name: shape_of(region) for name, region in regions.items() if region is not None}
 
-    @cached_property
-    def most_parameters(self) -> int:
+    def most_parameters(self, trained_only: bool = False) -> int:
         """The largest number of parameters that any one rank holds."""
-        names = dict(self.structure.model.named_parameters())
+        parameters = self.structure.model.named_parameters()
+        names = {name for name, p in parameters if p.requires_grad or not trained_only}
         firsts = range(0, self.mesh.size, self.mesh.size // self.mesh.pipeline)
         return max(
             sum(math.prod(shape) for name, shape in shapes.items() if name in names)

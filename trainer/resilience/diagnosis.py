@@ -28,7 +28,7 @@ def median_loss(learner: Learner, task: Task, source: Source) -> float:
     """The median loss of a few fixed examples, which shows broken weights but no bad example."""
     rows = np.linspace(0, len(source) - 1, min(_PROBE_EXAMPLES, len(source)), dtype=np.int64)
     forward = learner.forward_with(learner.current)
-    losses, counts, _ = losses_of(forward, task, source, rows, learner.device)
+    losses, counts, _ = losses_of(forward, task, source, rows, learner.device, brief=True)
     return float(
         (losses / torch.where(counts > 0, counts, 1)).nan_to_num(math.inf, math.inf).median()
     )

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import mmap
 import os
 
 import torch
@@ -88,6 +89,13 @@ def release_freed_memory() -> None:
     """Give freed heap memory back to the system, after work that needed more than a step."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def drop_pages(address: int, size: int) -> None:
+    """Give back the pages within a range that is read no more. Its addresses stay valid."""
+    start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = max(0, address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def _keep_freed_memory() -> None:

@@ -25,6 +25,11 @@ class TokenTask(Task):
         fields = {"tokens": INPUTS, "positions": POSITIONS, "targets": TARGET}
         return {argument: batch[name] for argument, name in fields.items() if name in batch}
 
+    def shortened(self, batch: Batch, length: int) -> Batch:
+        """Cut each text after `length` tokens, which changes nothing before them."""
+        tokens = (INPUTS, POSITIONS, TARGET)
+        return {name: t[..., :length] if name in tokens else t for name, t in batch.items()}
+
     def are_scores(self, outputs: Outputs) -> bool:
         """Whether the model has scored the targets, and has not returned logits."""
         return self.model_scores_targets and isinstance(outputs, Mapping)

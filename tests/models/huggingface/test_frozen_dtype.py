@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.launcher import train
 from tests.models.text import samples
@@ -53,6 +53,7 @@ def passes(model, low):
     ("kind", "dtype", "frozen"),
     [
         *((kind, torch.bfloat16, {"lora": {}}) for kind in MODEL_TYPES),
+        *((kind, torch.bfloat16, {"lora": {}}) for kind in ("gpt2", "mixtral")),
         ("llama", torch.float16, {"freeze": ["*.layers.1.*", "*.embed_tokens.*"]}),
     ],
     ids=str,
@@ -66,7 +67,10 @@ def test_narrow_weights_give_the_bits_of_wide_ones(tmp_path, kind, dtype, frozen
         load_pretrained(model, spec)
     assert {parameter.dtype for parameter in wide.parameters()} == {torch.float32}
     assert {p.dtype for p in narrow.parameters() if p.requires_grad} == {torch.float32}
-    assert dtype in {parameter.dtype for parameter in narrow.parameters()}
+    matrices = [p for n, p in narrow.named_parameters() if p.ndim > 1 and not p.requires_grad]
+    assert sum(p.numel() for p in matrices if p.dtype == dtype) > 0.8 * sum(
+        map(torch.numel, matrices)
+    )
     assert narrow.state_dict().keys() == wide.state_dict().keys()
     for low in (None, torch.bfloat16, torch.float16):
         torch.testing.assert_close(passes(narrow, low), passes(wide, low), rtol=0, atol=0)
@@ -79,6 +83,22 @@ def test_the_files_decide_and_not_the_config(tmp_path):
     config = tmp_path / "config.json"
     config.write_text(config.read_text().replace("float32", "bfloat16"))
     assert design_model(spec, signature_for("llama"))["frozen_dtype"] is None
+
+
+def test_norms_of_32_bits_beside_narrow_matrices_lose_none(tmp_path):
+    spec = HuggingFaceSpec.model_validate(
+        {"name": saved(tmp_path, "llama", torch.bfloat16), "lora": {}}
+    )
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    save_file(tensors | {"model.norm.weight": (norm := torch.rand(24))}, path)
+    signature = signature_for("llama")
+    model = build_model(spec, signature, design_model(spec, signature), seed=0)
+    load_pretrained(model, spec)
+    path.write_bytes(b"")  # nothing is mapped any more
+    assert torch.equal(model.model.norm.weight, norm)
+    assert torch.equal(model.lm_head.weight, tensors["lm_head.weight"])
+    assert model.lm_head.weight.dtype == torch.bfloat16
 
 
 def test_no_wide_copy_is_held_for_the_backward_pass():

@@ -36,12 +36,18 @@ def describe(name: str, signature: Signature) -> dict[str, Any]:
         config.num_labels = signature.outputs
         if isinstance(inputs, TokenInputs):
             config.pad_token_id = inputs.padding  # a decoder finds a text's last token by it
-    if hasattr(config, "use_cache"):
-        config.use_cache = False
-    return {"config": _inert(json.loads(config.to_json_string(use_diff=False))), "pixels": pixels}
+    return {"config": saved_config(config), "pixels": pixels}
 
 
-def construct(signature: Signature, saved: dict[str, Any]) -> Any:
+def saved_config(config: Any) -> dict[str, Any]:
+    """Turn a transformers config into the plain JSON that `construct` takes."""
+    for part in (config, config.get_text_config()):
+        if hasattr(part, "use_cache"):
+            part.use_cache = False  # with a cache, transformers would not look for packed rows
+    return _inert(json.loads(config.to_json_string(use_diff=False)))
+
+
+def construct(signature: Signature, saved: dict[str, Any], **options: Any) -> Any:
     """Build the network with random weights, from a saved config."""
     require("model.type", "huggingface", "transformers")
     from transformers import CONFIG_MAPPING
@@ -50,7 +56,7 @@ def construct(signature: Signature, saved: dict[str, Any]) -> Any:
         raise refuse("model.type", f"The installed transformers has no {kind}. Upgrade it.")
     config_class = CONFIG_MAPPING[kind]
     config = config_class.from_dict(config_class._decode_special_floats(_inert(saved)))
-    return _network_for(config, signature)._from_config(config, dtype=torch.float32)
+    return _network_for(config, signature)._from_config(config, dtype=torch.float32, **options)
 
 
 def _network_for(config: Any, signature: Signature) -> Any:

@@ -9,45 +9,32 @@ from torch.nn import functional
 
 from trainer.errors import refuse
 from trainer.models.huggingface.architecture import KEY
-from trainer.models.token_head import score_logits
 from trainer.signature import ImageInputs, Signature, TokenInputs
 
 Arguments = Callable[[Any, Tensor], dict[str, Tensor]]
 
 
 def make_plain(model: Any, signature: Signature, pixels: dict[str, Any] | None) -> nn.Module:
-    """Give a model a `forward` from one tensor to its logits.
-
-    Its class is swapped for a subclass, as a wrapper would put a prefix on every name.
-    """
-    inputs, network = signature.inputs, type(model)
-    if isinstance(inputs, ImageInputs):
+    """Give a classifier a `forward` from one tensor to its logits."""
+    if isinstance(inputs := signature.inputs, ImageInputs):
         arguments = _image_arguments(model, inputs, pixels)
     else:
         arguments = _text_arguments(cast(TokenInputs, inputs))
 
-    def logits_of(self: Any, given: dict[str, Tensor]) -> Tensor:
-        logits: Tensor = network.forward(self, **given, return_dict=True).logits
-        # A language model's vocabulary may be rounded up from its tokenizer's.
-        return logits if logits.shape[-1] == signature.outputs else logits[..., : signature.outputs]
-
     def forward(self: Any, batch: Tensor) -> Tensor:
-        return logits_of(self, arguments(self, batch))
+        outputs = self.network.forward(self, **arguments(self, batch), return_dict=True)
+        return cast(Tensor, outputs.logits)
 
-    def continue_texts(
-        self: Any, tokens: Tensor, positions: Tensor | None = None, targets: Tensor | None = None
-    ) -> Any:
-        given = {"input_ids": tokens.long()}
-        if positions is None:
-            given["attention_mask"] = torch.ones_like(given["input_ids"])
-        else:  # with a mask, transformers would not look for packed conversations
-            given["position_ids"] = positions.long()
-        logits = logits_of(self, given)
-        return logits if targets is None else score_logits(logits, targets)
+    return with_members(model, forward=forward)
 
-    members = {"forward": forward, "__module__": network.__module__, "network": network}
-    if signature.task == "language_model":
-        members |= {"forward": continue_texts, "scores_targets": True}
+
+def with_members(model: Any, **members: Any) -> nn.Module:
+    """Swap a model's class for a subclass, as a wrapper would put a prefix on every name.
+
+    `network` is then transformers' own class.
+    """
+    network = type(model)
+    members |= {"__module__": network.__module__, "network": network}
     model.__class__ = type(network.__name__, (network,), members)
     return cast(nn.Module, model)
 

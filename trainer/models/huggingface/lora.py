@@ -30,6 +30,15 @@ def add_lora(model: Any, spec: LoraSpec, train_head: bool) -> None:
         parameter.requires_grad_(train_head)
 
 
+def reset_adapters(model: Any) -> None:
+    """Give the adapters their first values, with which they add nothing."""
+    from peft.tuners.lora import LoraLayer
+
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            layer.reset_lora_parameters("default", True)
+
+
 def _targets(model: Any, endings: list[str]) -> list[str]:
     from transformers.pytorch_utils import Conv1D
 

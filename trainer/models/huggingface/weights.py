@@ -1,40 +1,44 @@
 """Loads the pretrained weights."""
 
+import contextlib
 import copy
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from torch import Tensor
 
 from trainer.errors import refuse
-from trainer.hub import reading
+from trainer.hub import model_config, reading
 from trainer.models.huggingface.architecture import KEY
+from trainer.runtime.device import drop_pages
 from trainer.schema.model import HuggingFaceSpec
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_PARTS = "*model*.safetensors"
+_WEIGHTS_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".h5", ".gguf")
+_NARROW = {"BF16": "bfloat16", "F16": "float16"}
 _NAMED = 3
 
 
 def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
-    """Load the files' weights. A head that they lack, or have in another size, stays seeded."""
-    assert spec.name is not None
-    with reading(KEY, spec.name, "weights") as name:
-        from transformers.utils import logging
+    """Load the files' weights. A head that they lack, or have in another size, is seeded.
 
-        folder = weights_folder(name)
-        _refuse_pickles(folder)
-        logging.disable_progress_bar()
-        # transformers knows the older names of each model's tensors.
-        source, report = model.network.from_pretrained(
-            folder,
-            config=copy.deepcopy(model.config),
-            dtype=torch.float32,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+    The files are mapped, and copied a tensor at a time. So the weights are in memory once, and a
+    later change of the files cannot reach them.
+    """
+    assert spec.name is not None
+    if not spec.pretrained:
+        return
+    seed = getattr(model, "head_seed", None)  # without one, the model was built with random weights
+    with reading(KEY, spec.name, "weights") as name, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed or 0)
+        source, report = _mapped_model(model, _weights_folder(name))
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     body = f"{source.base_model_prefix}."
     # A pooler is part of the body, but only a classifier's files have one.
@@ -45,19 +49,96 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
             f"another shape, such as {', '.join(lacking[:_NAMED])}.",
         )
     own = {name.replace(".base_layer.", "."): t for name, t in model.state_dict().items()}
-    for name, tensor in source.state_dict().items():
-        if name not in new:
-            own[name].copy_(tensor)
+    places: dict[Tensor, list[Tensor]] = {}
+    for name, tensor in source.state_dict(keep_vars=True).items():
+        if seed is not None or name not in new:
+            places.setdefault(tensor, []).append(own[name])
+    for tensor, targets in places.items():
+        for target in targets:
+            target.copy_(tensor.detach())
+        # A sharded model is on the meta device, and has only noted where its values are.
+        if tensor.is_contiguous() and not targets[0].is_meta:
+            drop_pages(tensor.data_ptr(), tensor.nbytes)
 
 
-def weights_folder(name: str) -> Path:
+def _mapped_model(model: Any, folder: Path) -> tuple[Any, dict[str, Any]]:
+    """Open the files as transformers does, which knows the older names of each model's tensors."""
+    from transformers.utils import logging
+
+    _refuse_pickles(folder)
+    logging.disable_progress_bar()
+
+    def wide_vectors(self: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """Files of 16-bit matrices may have norms and biases in 32 bits."""
+        found = (n for n, t in self.state_dict().items() if t.ndim < 2 and t.is_floating_point())
+        return {f"^{re.escape(name)}$": torch.float32 for name in found}
+
+    network = model.network
+    members = {"__module__": network.__module__, "_get_dtype_plan": wide_vectors}
+    loader: Any = type(network.__name__, (network,), members)
+    source, report = loader.from_pretrained(
+        folder,
+        config=copy.deepcopy(model.config),
+        dtype=getattr(torch, _narrow_dtype(_local_tensors(folder)) or "float32"),
+        use_safetensors=True,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    return source, report
+
+
+def stored_dtype(name: str) -> str | None:
+    """The 16-bit type that every matrix in the files has, if any. It downloads only their headers.
+
+    A config's `dtype` may be off, so it counts only for a folder that has no weights.
+    """
+    from huggingface_hub import get_safetensors_metadata
+
+    with reading(KEY, name, "weights") as path:
+        if (folder := _local_folder(path)) is not None and any(folder.glob(_PARTS)):
+            return _narrow_dtype(_local_tensors(folder))
+        if not Path(path).is_dir():
+            files = get_safetensors_metadata(path).files_metadata.values()
+            tensors = (tensor for file in files for tensor in file.tensors.values())
+            return _narrow_dtype((tensor.dtype, tensor.shape) for tensor in tensors)
+    dtype = str(model_config(KEY, name).dtype).removeprefix("torch.")
+    return dtype if dtype in _NARROW.values() else None
+
+
+def has_local_weights(spec: HuggingFaceSpec) -> bool:
+    """Whether the model has files of weights, in any format, that need no download."""
+    with reading(KEY, str(spec.name), "weights") as name:
+        folder = _local_folder(name)
+        return bool(folder and any(p.name.endswith(_WEIGHTS_SUFFIXES) for p in folder.iterdir()))
+
+
+def _narrow_dtype(tensors: Iterator[tuple[str, list[int]]]) -> str | None:
+    found = {dtype for dtype, shape in tensors if len(shape) > 1 and dtype.startswith(("F", "BF"))}
+    return _NARROW.get(found.pop()) if len(found) == 1 else None
+
+
+def _local_tensors(folder: Path) -> Iterator[tuple[str, list[int]]]:
+    for path in folder.glob(_PARTS):
+        with safe_open(path, "numpy") as file:
+            for part in map(file.get_slice, file.keys()):
+                yield part.get_dtype(), part.get_shape()
+
+
+def _local_folder(name: str) -> Path | None:
+    """The model's folder, or else what the Hub's cache has of it."""
+    with contextlib.suppress(FileNotFoundError):
+        return _weights_folder(name, local_files_only=True)
+    return None
+
+
+def _weights_folder(name: str, local_files_only: bool = False) -> Path:
     """Fetch the safetensors files alone, as transformers would ask the Hub to convert a pickle."""
     from huggingface_hub import snapshot_download
 
     if Path(name).is_dir():
         return Path(name)
-    wanted = ["*model*.safetensors", _INDEX]
-    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))
+    wanted = {"allow_patterns": [_PARTS, _INDEX], "ignore_patterns": "*/*"}
+    return Path(snapshot_download(name, local_files_only=local_files_only, **wanted))
 
 
 def _refuse_pickles(folder: Path) -> None:
@@ -67,4 +148,8 @@ def _refuse_pickles(folder: Path) -> None:
     if not all(part.endswith(".safetensors") for part in parts):
         raise refuse(KEY, f"Its {_INDEX} lists a file that is not safetensors.")
     if not parts and not (folder / _WHOLE).exists():
-        raise refuse(KEY, f"It has no {_WHOLE}. Other formats are pickles, and are not read.")
+        raise refuse(
+            KEY,
+            f"It has no {_WHOLE}. Other formats are pickles, and are not read. To train from "
+            "random weights, set model.pretrained=false.",
+        )

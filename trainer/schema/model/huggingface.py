@@ -33,6 +33,9 @@ class HuggingFaceSpec(BaseModelSpec):
     name: Text | None = None
     """A model on the Hugging Face Hub, or a folder. A resume does not read it."""
 
+    pretrained: bool = True
+    """Start from the weights of `name`. If false, only its config and tokenizer are read."""
+
     lora: LoraSpec | None = None
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:

@@ -51,13 +51,9 @@ def model_defaults(spec: RunSpec, dataset: Dataset, batch_size_is_set: bool) -> 
     if advice.annealing and not spec.open_ended:
         defaults["schedule"] = advice.annealing
     if "batch_size" in defaults and not batch_size_is_set:
-        defaults["batch_size"] = max(defaults["batch_size"], spec.micro_batch_size or 1)
-        spec = spec.model_copy(update={"batch_size": defaults["batch_size"]})
-    if spec.parallel.ranks_per_copy > 1 and not batch_size_is_set:
-        # A layout refuses a batch that leaves one of its ranks without an example.
         parts = spec.parallel.ranks // (spec.parallel.tensor * spec.parallel.pipeline)
-        if parts > spec.batch_size:
-            defaults["batch_size"], spec = parts, spec.model_copy(update={"batch_size": parts})
+        defaults["batch_size"] = max(defaults["batch_size"], spec.micro_batch_size or 1, parts)
+        spec = spec.model_copy(update={"batch_size": defaults["batch_size"]})
     if defaults.get("micro_batch_size", 0) >= spec.batch_size:
         del defaults["micro_batch_size"]
     # Early stopping ends a run that learns no more, so its length is only a limit.

@@ -2,6 +2,7 @@
 
 from trainer import hub
 from trainer.data import ChatModel, Dataset, Preprocessing, prepare
+from trainer.models import can_pack
 from trainer.schema.model import HuggingFaceSpec
 from trainer.schema.run import RunSpec
 from trainer.signature import TokenInputs
@@ -17,6 +18,6 @@ def prepare_chats(spec: RunSpec, earlier: Preprocessing | None) -> Dataset:
         longest = max(getattr(config, "max_position_embeddings", None) or 0, 0) or None
     elif features and isinstance(features.inputs, TokenInputs) and model.type != "decoder":
         longest, fixed = features.inputs.length, True  # it has learnt a vector for each place
-    packs = getattr(spec.data, "pack", None) == "auto" and model.type != "custom"
+    packs = getattr(spec.data, "pack", None) == "auto" and can_pack(model)
     chat_model = ChatModel(name, features, longest, fixed, packs)
     return prepare(spec.data, spec.task.label_request, chat_model=chat_model)

@@ -42,7 +42,8 @@ from trainer.signature import Advice, ArrayInputs, ImageInputs, Signature, Table
 MAX_PARAMETERS = 2**31
 """That one worker trains."""
 _MOST_CHECKED_PARAMETERS = 2**29
-"""`mode=check` runs a batch through a language model of up to this size."""
+_PLANNED_TYPES = ("huggingface", "decoder", "gpt")
+"""Above that size, `mode=check` runs no batch through these, and plans from their shapes."""
 
 Blueprint = dict[str, Any]
 
@@ -141,7 +142,7 @@ def build_model(
 ) -> nn.Module:
     """Build a model for one worker, on the CPU. Its weights depend only on the arguments.
 
-    For `planning`, a large built-in language model is left on the meta device.
+    For `planning`, a large transformer is left on the meta device.
     """
     construct = partial(construct_model, spec, signature, blueprint, seed, keep_eval)
     shapes = nn.Module()
@@ -156,7 +157,7 @@ def build_model(
             "parallel.shard divides them among several.",
         )
     is_large = sum(parameter.numel() for parameter in parameters) > _MOST_CHECKED_PARAMETERS
-    if planning and is_large and spec.type != "custom" and signature.task == "language_model":
+    if planning and is_large and spec.type in _PLANNED_TYPES:
         return shapes
     if (size := sum(p.nbytes for p in parameters)) > (memory := psutil.virtual_memory().total):
         raise refuse(

@@ -31,6 +31,7 @@ _TOKENS_PER_PASS = 1024
 """Enough for matrix products to run at full speed. Activations grow with it."""
 _FEWEST_STEPS_PER_EPOCH = 32
 _WARMUP_STEPS = 5
+_LOG_STEPS = 10
 
 
 def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
@@ -87,4 +88,6 @@ def advise(spec: HuggingFaceSpec, signature: Signature) -> Advice:
             batch_size = max(1, min(_TOKENS_PER_STEP // inputs.length, most))
         config |= {"batch_size": batch_size, "schedule": {"warmup": _WARMUP_STEPS}}
         config["micro_batch_size"] = max(1, _TOKENS_PER_PASS // inputs.length)
+        if signature.examples > _FEWEST_STEPS_PER_EPOCH * batch_size:
+            config["log_every"] = _LOG_STEPS  # an epoch may take hours
     return Advice(config, patience=2)

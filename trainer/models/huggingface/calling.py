@@ -1,11 +1,13 @@
 """Makes a transformers model a function from one tensor to another."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from trainer.errors import refuse
 from trainer.models.huggingface.architecture import KEY
@@ -22,8 +24,7 @@ def make_plain(model: Any, signature: Signature, pixels: dict[str, Any] | None) 
         arguments = _text_arguments(cast(TokenInputs, inputs))
 
     def forward(self: Any, batch: Tensor) -> Tensor:
-        outputs = self.network.forward(self, **arguments(self, batch), return_dict=True)
-        return cast(Tensor, outputs.logits)
+        return call_network(self, arguments(self, batch), batch.is_meta)
 
     return with_members(model, forward=forward)
 
@@ -37,6 +38,23 @@ def with_members(model: Any, **members: Any) -> nn.Module:
     members |= {"__module__": network.__module__, "network": network}
     model.__class__ = type(network.__name__, (network,), members)
     return cast(nn.Module, model)
+
+
+def call_network(model: Any, arguments: dict[str, Any], is_meta: bool) -> Tensor:
+    """Call transformers' own `forward`, and return the logits."""
+    with _WithoutValues() if is_meta else nullcontext():
+        return cast(Tensor, model.network.forward(model, **arguments, return_dict=True).logits)
+
+
+class _WithoutValues(TorchFunctionMode):
+    """Lets transformers run on the meta device, for the shapes of what it computes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__bool__ and args[0].is_meta:
+            return False  # it asks whether a mask can be left out
+        if func is torch._grouped_mm:  # of experts; its rule for shapes takes only bfloat16
+            return func(*(each.bfloat16() for each in args), **kwargs).to(args[0].dtype)
+        return func(*args, **kwargs or {})
 
 
 def _text_arguments(inputs: TokenInputs) -> Arguments:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from trainer.models.huggingface.calling import with_members
+from trainer.models.huggingface.calling import call_network, with_members
 from trainer.models.huggingface.frozen import WideningLinear
 from trainer.models.packing import Packing
 from trainer.models.token_head import TokenHead, score_logits
@@ -41,7 +41,7 @@ def make_language_model(model: Any, vocabulary: int, head: dict[str, Any] | None
 
 
 def logits_of(model: Any, tokens: Tensor, positions: Tensor | None) -> Tensor:
-    """Call transformers' own `forward`."""
+    """Compute the logits of the model's whole vocabulary."""
     given: dict[str, Any] = {"input_ids": tokens.long()}
     if positions is None:
         given["attention_mask"] = torch.ones_like(given["input_ids"])
@@ -49,10 +49,7 @@ def logits_of(model: Any, tokens: Tensor, positions: Tensor | None) -> Tensor:
         given["position_ids"] = positions.long()
         if is_readable(positions) and _passes_keywords_to_attention(model):
             given["packing"] = _MaskedPacking(positions)
-    if tokens.is_meta:  # transformers reads values to make a mask, unless it gets a whole one
-        shape = len(tokens), 1, tokens.shape[1], tokens.shape[1]
-        given["attention_mask"] = tokens.new_ones(shape, dtype=torch.bool)
-    return cast(Tensor, model.network.forward(model, **given, return_dict=True).logits)
+    return call_network(model, given, tokens.is_meta)
 
 
 def last_states(model: Any, tokens: Tensor, positions: Tensor | None) -> Tensor:

@@ -19,19 +19,23 @@ def reading(key: str, name: str, what: str) -> Iterator[str]:
     path = os.path.expanduser(name)  # noqa: PTH111 (a Path would lose the leading `./`)
     if path.startswith(("/", ".")) and not Path(path).exists():
         raise refuse(key, f"There is no folder {path}.")
-    # The supervisor forks, so loaders and progress bars must leave no thread behind.
-    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-    from tqdm import tqdm
-    from transformers.utils import logging
-
-    tqdm.monitor_interval = 0
-    logging.set_verbosity_error()
+    make_quiet()
     try:
         yield path
     except InputError:
         raise
     except Exception as error:  # The libraries' errors share no narrower class.
         raise refuse(key, f"Its {what} cannot be loaded. {_cause(error)}") from None
+
+
+def make_quiet() -> None:
+    """Keep transformers from logging, and from leaving a thread behind: the supervisor forks."""
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    from tqdm import tqdm
+    from transformers.utils import logging
+
+    tqdm.monitor_interval = 0
+    logging.set_verbosity_error()
 
 
 def model_config(key: str, name: str) -> Any:

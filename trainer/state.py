@@ -45,6 +45,8 @@ class Progress:
     metrics: dict[str, Any] = field(default_factory=dict)
     """The latest evaluation."""
     metrics_step: int | None = None
+    first_metrics: dict[str, Any] = field(default_factory=dict)
+    """A fine-tune's evaluation before its first step."""
     best_step: int | None = None
     """The step of the `best/` tensors. None before the first evaluation: they mean nothing yet."""
     best_metrics: dict[str, Any] = field(default_factory=dict)

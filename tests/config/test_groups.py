@@ -78,7 +78,7 @@ def options(project):
 
 
 def on(spec):
-    return {name for name, value in spec.callbacks if value}
+    return {name for name, value in spec.callbacks if value} - {"sample_answers"}
 
 
 @pytest.mark.parametrize(

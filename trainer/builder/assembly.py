@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.builder import deciders
+from trainer.builder import deciders, generation
 from trainer.builder.autos import sink_size
 from trainer.builder.callbacks import worker_callbacks
 from trainer.builder.contexts import WorkerContext
@@ -27,9 +27,11 @@ from trainer.engine.replicated_sink import ReplicatedSink
 from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
+from trainer.generation import exact_match
 from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.logs import Row
 from trainer.state import Lap
+from trainer.tasks.token_task import EXACT_MATCH
 
 
 class Assembly(ABC):
@@ -116,6 +118,7 @@ class Assembly(ABC):
             objective=plan.best_objective,
             skip=skip,
             report=report,
+            scores_start=generation.is_fine_tune(plan),
         )
 
     def validate(self, group: Group) -> dict[str, Any]:
@@ -153,6 +156,12 @@ class Assembly(ABC):
                         lockstep=lockstep,
                         diagnosed=diagnosed,
                     )
+                    if exact_match.is_wanted(task):
+                        writer = generation.writer_for(self.plan, self.learner, self.heartbeat)
+                        greedy = partial(writer.greedy, weights, scorers)
+                        found[EXACT_MATCH] = exact_match.score(
+                            self.plan.spec.task, split, writer.prompter, greedy, scorers
+                        )
                     metrics |= {prefix + name: value for name, value in found.items()}
         return metrics
 

@@ -1,6 +1,6 @@
 """Checking and building the built-in callbacks, for workers and for the supervisor."""
 
-from trainer.builder import deciders, monitors, recorders
+from trainer.builder import deciders, generation, monitors, recorders
 from trainer.builder.contexts import SupervisorContext, WorkerContext
 from trainer.builder.plan import Plan
 from trainer.callbacks.history import History
@@ -28,10 +28,11 @@ def build_observers(context: SupervisorContext) -> list[Observer]:
 
 def worker_callbacks(context: WorkerContext) -> list[Callback]:
     """Build the built-in callbacks that a worker runs, but for those of `Steering`."""
-    return [made for kind in (monitors, recorders, deciders) for made in kind.in_worker(context)]
+    kinds = (monitors, recorders, generation, deciders)
+    return [made for kind in kinds for made in kind.in_worker(context)]
 
 
 def check_callbacks(plan: Plan, problems: Problems) -> None:
     """Check the built-in callbacks against the built run."""
-    for kind in (deciders, monitors, recorders):
+    for kind in (deciders, monitors, recorders, generation):
         kind.check(plan, problems)

@@ -10,6 +10,7 @@ from trainer.builder.warm_start import source_preprocessing
 from trainer.data import Dataset, Preprocessing, confidential, prepare, prepare_like, quiet
 from trainer.errors import InputError
 from trainer.models import design_model, embeds_ids
+from trainer.models.huggingface.writing import writing_facts
 from trainer.schema.custom import CUSTOM
 from trainer.schema.data import ImagesSpec, TextSpec
 from trainer.schema.model import HuggingFaceSpec
@@ -42,6 +43,8 @@ def _design(spec: RunSpec, signature: Signature, earlier: dict[str, Any]) -> dic
         # Sizes that follow from the data would not fit the source's weights.
         autos = (name for name in blueprint if getattr(spec.model, name, None) == "auto")
         blueprint |= {name: earlier[name] for name in autos}
+    if isinstance(spec.model, HuggingFaceSpec) and signature.task == "language_model":
+        blueprint |= writing_facts(str(spec.model.name))
     return blueprint | kept_frozen_type(spec, earlier)
 
 

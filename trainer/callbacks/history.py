@@ -20,7 +20,8 @@ class History(Observer):
     def close(self) -> None:
         epochs: dict[int, Row] = {}
         for row in read_rows(self._run.metrics):
-            epochs.setdefault(row["epoch"], {}).update(row)
+            if row["step"]:  # the score before training belongs to no epoch
+                epochs.setdefault(row["epoch"], {}).update(row)
         names = dict.fromkeys(name for row in epochs.values() for name in row)
         history = {name: [row.get(name) for row in epochs.values()] for name in names}
         with contextlib.suppress(OSError):  # the summary's failure will say so

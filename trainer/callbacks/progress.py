@@ -44,7 +44,9 @@ class ProgressDisplay(Observer):
 
     def on_row(self, row: Mapping[str, Any]) -> None:
         shown = {name: text for name in row if (text := format_metrics({name: row[name]}))}
-        if names := [name for name in shown if name.startswith("valid/")]:
+        if row.get("step") == 0:
+            self._screen.say(f"before training{GAP}{format_metrics(row)}")
+        elif names := [name for name in shown if name.startswith("valid/")]:
             others = [name for name in names if name != self._objective]
             hidden = others[_MOST_VALIDATION_METRICS - (self._objective in names) :]
             self._validation = {name: shown[name] for name in names if name not in hidden}

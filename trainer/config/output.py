@@ -16,6 +16,7 @@ from trainer.config.saved import SavedRun, read_saved
 from trainer.console.screen import Screen
 from trainer.errors import InputError, Problems, refuse
 from trainer.export.destination import KEY, descriptor_of, writing
+from trainer.export.folder import check_folder
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.schema.data.mix import names_examples
 from trainer.schema.run import RunSpec
@@ -47,6 +48,19 @@ def check_output(request: Request, output: Path) -> None:
             raise refuse(KEY, f"It is {what}. Choose another name.")
         if not os.access(output, os.W_OK):
             raise refuse(KEY, "The file is write-protected. Choose another name.")
+
+
+def check_output_folder(request: Request, output: Path) -> None:
+    """Refuse a folder whose writing would do harm."""
+    with writing(output):
+        descriptor_of(output)
+        if run := _owner(output.resolve()):
+            raise refuse(KEY, f"It would be among the files that {run} keeps. Choose another.")
+        check_folder(output)
+        # An earlier export may since have become a run's pretrained model.
+        for file in output.rglob("*"):
+            if file.is_file() and (what := _as_input(request, file)):
+                raise refuse(KEY, f"Its {file.name} is {what}. Choose another name.")
 
 
 def announce(output: Path, *lines: str) -> None:
@@ -188,7 +202,7 @@ def check_export(request: Request, output: Path) -> None:
     with problems.collect():
         check_format(request.spec, output)
     with problems.collect():
-        check_output(request, output)
+        (check_output_folder if request.spec.export.format else check_output)(request, output)
     problems.raise_if_any()
 
 

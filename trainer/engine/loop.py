@@ -42,6 +42,8 @@ class Loop:
     skip: Collection[int]
     """Steps whose batch is to be passed over."""
     report: Callable[[list[Row], Lap | None], None]
+    scores_start: bool = False
+    """Whether the weights are evaluated before the first step too."""
 
     @property
     def progress(self) -> Progress:
@@ -50,6 +52,10 @@ class Loop:
     def run(self) -> bool:
         """Train, and return true if the run finished or false if it was asked to stop."""
         alarms: frozenset[Alarm] = frozenset()
+        if self.scores_start and self.validate and not self.progress.step:
+            # Only for comparison: it decides nothing, and is never the best.
+            self.progress.first_metrics = self.validate()
+            self.report([self.metrics_log.first_row(self.progress.first_metrics)], None)
         while True:
             if not self.progress.settled:
                 self._settle(alarms)

@@ -58,10 +58,12 @@ class MetricsLog:
         due = asked or self._timeline.is_due(self._every, progress.step)
         # A closing row leaves the sums alone: trained further, the run logs what a long one would.
         loss = self._take_loss(progress, reset=due) if due or closing else {}
-        numbers = {
-            name: value for name, value in metrics.items() if not isinstance(value, list | dict)
-        }
+        numbers = _numbers(metrics)
         return [self._row(progress.step) | loss | numbers] if loss or numbers else []
+
+    def first_row(self, metrics: Mapping[str, Any]) -> Row:
+        """Return the row of an evaluation before training, with the rate of the first step."""
+        return self._row(1) | {"step": 0, "epoch": 0} | _numbers(metrics)
 
     def _row(self, step: int) -> Row:
         lr = self._lr * self._schedule(step)
@@ -75,3 +77,7 @@ class MetricsLog:
         if not count:
             return {}
         return {f"train/{name}": total and total / count for name, total in sums.items()}
+
+
+def _numbers(metrics: Mapping[str, Any]) -> Row:
+    return {name: value for name, value in metrics.items() if not isinstance(value, list | dict)}

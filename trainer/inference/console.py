@@ -1,5 +1,6 @@
 """What `eval` and `predict` show on standard error while they work."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,11 @@ from trainer.wording import printable
 def print_notices(notices: Iterable[str]) -> None:
     for notice in notices:
         print(printable(f"note: {notice}"), file=sys.stderr)
+
+
+def for_terminal(text: str) -> str:
+    """Spell out control characters, all but line feeds and tabs."""
+    return re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text)
 
 
 @contextmanager

@@ -3,27 +3,33 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from trainer.data import InputRows, Preprocessing, TextFeatures, open_rows, prepare, read_examples
+from trainer.data import InputRows, Preprocessing, open_rows, prepare, read_examples
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import ChainSource
+from trainer.distributed.group import Group
 from trainer.engine.batch import to_device
 from trainer.engine.evaluate import chunk_size, evaluate, seeded
 from trainer.errors import RunError, refuse
-from trainer.inference.generate import continue_prompt, encode_prompt
+from trainer.export.onnx_runtime import OnnxModel
+from trainer.generation import exact_match
+from trainer.generation.prompts import Prompt, Prompter
+from trainer.generation.writer import Writer
 from trainer.inference.prediction_table import Column, as_column
+from trainer.inference.prompt_files import PromptRows, prompt_notices, read_prompts, text_as_prompt
 from trainer.runtime.calling import Forward, Outputs, tensors_in
 from trainer.schema.data.mix import training_paths
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Answers, Batch, Task, batch_size
+from trainer.tasks.token_task import EXACT_MATCH
 from trainer.tasks.wiring import without_label
 from trainer.wording import listing, quoted
 
@@ -33,6 +39,8 @@ OnRows = Callable[[int], None]
 """Is told how many more examples are done."""
 
 _BLOCK_ROWS = 2048
+_BATCHES_IN_A_BLOCK = 16
+"""Within a block, prompts of like lengths are answered together."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,10 @@ class Run:
 
     def predict(self, given: Path | Records, notices: list[str]) -> dict[str, Column]:
         """Answer all the rows at once. Each column is an array of numbers, or else a list."""
-        passes = list(self.answers(self.read_inputs(given, notices)))
+        if self.task.generates:
+            passes = list(self.written_answers(self.read_prompts(given, notices)))
+        else:
+            passes = list(self.answers(self.read_inputs(given, notices)))
         return {name: _joined([as_column(each[name]) for each in passes]) for name in passes[0]}
 
     def score(self, source: Source, progress: OnRows | None = None) -> dict[str, Any]:
@@ -101,7 +112,19 @@ class Run:
                 progress(len(tensors_in((args, kwargs))[0]))
             return outputs
 
-        return evaluate(forward, self.task, source, self.device)
+        exact_match.check(self.spec.task, self.task, self.preprocessing)
+        metrics = evaluate(forward, self.task, source, self.device)
+        if exact_match.is_wanted(self.task):
+            greedy = partial(self.writer.greedy, progress=progress)
+            metrics[EXACT_MATCH] = exact_match.score(
+                self.spec.task, source, self.writer.prompter, greedy, Group()
+            )
+        return metrics
+
+    def work_to_score(self, source: Source) -> int:
+        """What `score` counts up to: the examples, and the prompts that it answers."""
+        answers = exact_match.answered(source) if exact_match.is_wanted(self.task) else []
+        return len(source) + len(answers)
 
     def answers(self, source: Source, progress: OnRows | None = None) -> Iterator[Answers]:
         """Yield the task's answers in order, a forward pass at a time, all with the same columns.
@@ -118,13 +141,40 @@ class Run:
             if progress:
                 progress(batch_size(batch))
 
-    def generate(self, text: str, key: str, notices: list[str]) -> str:
-        """Continue a text, if the task `generates`. `key` is where the text is from."""
-        features = cast(TextFeatures, self.preprocessing.features)
-        prompt = encode_prompt(text, key, features, notices)
-        next_logits = partial(self.task.next_logits, self.forward)
-        with seeded(self.device, self.spec.generate.seed), without_label(self.task, "predict"):
-            return continue_prompt(prompt, next_logits, features, self.spec.generate, self.device)
+    @cached_property
+    def writer(self) -> Writer:
+        """What answers or streams prompts, under any `GenerateSpec`, if the task `generates`."""
+        fitted = self.preprocessing
+        # A graph takes no more tokens than it was traced with.
+        window = fitted.signature.inputs.shape[0] if isinstance(self.forward, OnnxModel) else None
+        kind = self.spec.model.type
+        return Writer(Prompter(fitted), kind, self.forward, self.task, self.device, window)
+
+    def read_prompts(self, given: Path | Records, notices: list[str]) -> PromptRows:
+        """Read prompts to answer, if the task `generates`."""
+        table = given if isinstance(given, Path) else _as_table(given)
+        rows = read_prompts(table, self.spec, self.preprocessing, self.writer.prompter, notices)
+        notices += prompt_notices(rows.prompts, self.writer, self.spec.generate.tokens)
+        return rows
+
+    def read_prompt(self, text: str, key: str, notices: list[str]) -> Prompt:
+        """Encode one text, if the task `generates`. `key` is where it is from."""
+        prompt = text_as_prompt(text, key, self.spec, self.writer.prompter)
+        notices += prompt_notices([prompt], self.writer, self.spec.generate.tokens)
+        return prompt
+
+    def written_answers(
+        self, rows: PromptRows, progress: OnRows | None = None
+    ) -> Iterator[Answers]:
+        """Yield the answers to prompts in order, a block at a time, as `answers` does for rows."""
+        spec = self.spec.generate
+        size = _BATCHES_IN_A_BLOCK * spec.batch_size
+        for first in range(0, max(len(rows), 1), size):
+            written = self.writer.answers(rows.prompts[first : first + size], spec, progress)
+            yield {
+                "prediction": [answer.text for answer in written],
+                "finish_reason": [answer.finish for answer in written],
+            }
 
     def _answer(self, batch: Batch) -> Answers:
         try:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 
+from trainer.builder import generation
 from trainer.builder.autos import sink_size, spares
 from trainer.builder.deciders import notices, planned_schedule
 from trainer.builder.plan import Plan
@@ -31,6 +32,7 @@ def opening_lines(preparation: Preparation) -> list[str]:
         on_data, task, warm_start = [note] * bool(withheld), dataset.label_kind, warm_start[:1]
     return [
         *(f"note: {notice}" for notice in (*on_data, *notices(plan))),
+        *(f"note: {notice}" for notice in generation.notices(plan)),
         *_unused_field_notes(plan),
         *_unreached_parameter_notes(plan),
         *_warm_up_notes(plan, timeline),

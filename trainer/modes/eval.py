@@ -11,6 +11,7 @@ from trainer.data.sources import Source
 from trainer.errors import EXIT_DONE, Problems, refuse
 from trainer.export.destination import creating
 from trainer.export.onnx_runtime import OnnxModel
+from trainer.generation import exact_match
 from trainer.inference.console import print_notices, showing_progress
 from trainer.inference.opening import open_run
 from trainer.inference.run import Run
@@ -29,7 +30,7 @@ def evaluate(request: Request) -> int:
         with problems.collect():
             splits = _splits(run)
         problems.raise_if_any()
-        with showing_progress(spec, sum(map(len, splits.values()))) as progress:
+        with showing_progress(spec, sum(map(run.work_to_score, splits.values()))) as progress:
             metrics = {
                 f"{split}/{name}": value
                 for split, source in splits.items()
@@ -68,6 +69,8 @@ def _report(run: Run, splits: dict[str, Source], metrics: dict[str, Any]) -> lis
     classes = run.preprocessing.classes or []
     context = comparison(run.task, classes, splits, metrics)
     lines = [printable(f"Scored {sizes} with {run.description}."), *legend(context)]
+    if exact_match.is_wanted(run.task):
+        lines += [f"{n}/{exact_match.describe(run.spec.task, s)}" for n, s in splits.items()]
     lines += _metric_lines(metrics, baseline_scores(context), classes)
     return list(filter(None, [*lines, verdict(context)]))
 

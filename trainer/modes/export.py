@@ -1,4 +1,4 @@
-"""`mode=export`: write a run's model, or convert a file, in the format that `output` ends in."""
+"""`mode=export`: write a run's model, or convert a file, as a folder or by `output`'s ending."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from trainer.data import Preprocessing
 from trainer.errors import EXIT_DONE, refuse
 from trainer.export.destination import creating
 from trainer.export.formats import GRAPH_FORMATS, JSON, WEIGHT_FORMATS
+from trainer.export.huggingface import write_folder
 from trainer.export.program import Exportable
 from trainer.interchange.sources import WeightSource, open_source, stored_weights
 from trainer.interchange.warm_start import load_exactly
@@ -39,14 +40,17 @@ def export(request: Request) -> int:
     if suffix == ".safetensors" and spec.input is None:
         stored = encrypt_text(_preprocessing(spec).model_dump_json(), spec.checkpoint.key_file)
         source = replace(source, metadata=source.metadata | {PREPROCESSING: stored})
-    if suffix in WEIGHT_FORMATS:
+    notes = []
+    if spec.export.format:
+        notes = write_folder(output, spec, _preprocessing(spec), source.tensors)
+    elif suffix in WEIGHT_FORMATS:
         with creating(output) as file:
             WEIGHT_FORMATS[suffix](file, source)
     else:
         trained = _with_weights(spec, source)
         with creating(output) as file:
             GRAPH_FORMATS[suffix](file, trained)
-    announce(output, f"Exported {source.description} to {output}")
+    announce(output, f"Exported {source.description} to {output}", *(f"note: {n}" for n in notes))
     if source.encrypted:
         announce(output, f"note: the source is encrypted, but {output.name} is not.")
     if suffix in GRAPH_FORMATS and spec.checkpoint.key_file:

@@ -38,6 +38,7 @@ from trainer.modes.report import leave_report
 from trainer.process.channel import LOOPBACK
 from trainer.process.signals import Signals
 from trainer.report.baseline import baseline_scores, legend, verdict
+from trainer.report.before_after import BEFORE, first_scores, setback
 from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import check_in_place, held, holding, locked
 from trainer.rundir.paths import RunDir
@@ -131,6 +132,8 @@ class _FirstHost:
         own = held(run)
         try:
             own.summary.unlink(missing_ok=True)
+            if plan.spec.checkpoint.key_file or not plan.spec.callbacks.sample_answers:
+                own.sample_answers.unlink(missing_ok=True)
             save_preprocessing(own, plan.dataset.preprocessing, plan.spec.checkpoint.key_file)
             request.save(own)
             recorder = Recorder(own, self._screen, quiet)
@@ -250,6 +253,7 @@ def summarize(
         "saved_step": stored and stored["step"],
         "result_step": report.get("result_step"),
         "metrics": metrics,
+        **({BEFORE: first} if (first := progress.get("first_metrics")) else {}),
         "objective": {
             "metric": plan.objective.metric,
             "direction": "maximize" if plan.objective.higher_is_better else "minimize",
@@ -293,7 +297,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     return [
         headline,
         *_score_lines(summary),
-        *filter(None, [*legend(summary), verdict(summary)]),
+        *filter(None, [*legend(summary), verdict(summary), setback(summary)]),
         *(f"Not exact: {reason}." for reason in summary["inexact_reasons"]),
         *(f"{name:<10} {command}" for name, command in commands.items()),
     ]
@@ -301,9 +305,10 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
 
 def _score_lines(summary: Summary) -> list[str]:
     shown = {name: format_metrics({name: value}) for name, value in summary["metrics"].items()}
-    width, trivial = max(map(len, shown.values()), default=0), baseline_scores(summary)
-    return [
-        f"{text:<{width}}   baseline {format_score(trivial[name])}" if name in trivial else text
-        for name, text in shown.items()
-        if text
-    ]
+    lines = {name: text for name, text in shown.items() if text}
+    beside = {"before training": first_scores(summary), "baseline": baseline_scores(summary)}
+    for title, scores in beside.items():
+        width = max(map(len, lines.values()), default=0)
+        for name in lines.keys() & scores.keys():
+            lines[name] = f"{lines[name]:<{width}}   {title} {format_score(scores[name])}"
+    return list(lines.values())

@@ -1,8 +1,10 @@
-"""`mode=predict`: answer the rows of `input`, or continue a prompt. The run is only read."""
+"""`mode=predict`: answer the rows of `input`, or a prompt. The run is only read."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,19 +12,23 @@ from trainer.config.output import announce, check_output
 from trainer.config.request import Request
 from trainer.errors import EXIT_DONE, Problems
 from trainer.export.destination import creating
-from trainer.inference.console import print_notices, showing_progress
-from trainer.inference.generate import for_terminal, read_prompt
+from trainer.inference.console import for_terminal, print_notices, showing_progress
 from trainer.inference.opening import open_run
 from trainer.inference.prediction_arrays import write_arrays
+from trainer.inference.prediction_lines import write_lines
 from trainer.inference.prediction_table import format_predictions, formula_notices
-from trainer.inference.run import Run
+from trainer.inference.prompt_files import PromptRows, lone_text
+from trainer.inference.run import OnRows, Run
 from trainer.schema.checks import generation_keys
+from trainer.schema.run import RunSpec
 from trainer.tasks.base import Answers
 from trainer.wording import counted, printable
 
-_ARRAYS = ".npz"
+_WRITERS = {".jsonl": write_lines, ".ndjson": write_lines, ".npz": write_arrays}
 _SEPARATORS = {".tsv": "\t", ".tab": "\t"}
-_OTHER_FORMATS = {".gz", ".zip", ".json", ".jsonl", ".npy", ".parquet", ".xls", ".xlsx"}
+_OTHER_FORMATS = {".gz", ".zip", ".json", ".npy", ".parquet", ".xls", ".xlsx"}
+
+Passes = Callable[[OnRows | None], Iterable[Answers]]
 
 
 def predict(request: Request) -> int:
@@ -32,23 +38,36 @@ def predict(request: Request) -> int:
         if output:
             with problems.collect():
                 check_output(request, Path(output))
-        written = (_continue_prompt if run.task.generates else _answer_rows)(request, run, problems)
+        written = (_answer_prompts if run.task.generates else _answer_rows)(request, run, problems)
     if output:
         announce(Path(output), f"Wrote {written} to {output}, with {run.description}.")
     return EXIT_DONE
 
 
-def _continue_prompt(request: Request, run: Run, problems: Problems) -> str:
+def _answer_prompts(request: Request, run: Run, problems: Problems) -> str:
     spec = request.spec
     notices: list[str] = []
     with problems.collect():
-        key, prompt = read_prompt(spec, notices)
+        if (text := lone_text(spec, notices)) is None:
+            _check_ending(spec, problems)
+            rows = run.read_prompts(Path(str(spec.input)), notices)
+        else:
+            prompt = run.read_prompt(text, "input" if spec.input else "prompt", notices)
+            rows = PromptRows([prompt], {"prompt": [text]})
     problems.raise_if_any()
-    text = run.generate(prompt, key, notices)
+    if spec.data.type != "chat" and spec.generate.template == "auto" and rows.prompts[0].is_chat:
+        notices.append("It is a chat model, so it answers. generate.template=false continues.")
     print_notices(notices)
+    if text is None or _ending(spec) in _WRITERS:
+        return _write_rows(run, partial(run.written_answers, rows), len(rows), rows.carried)
     with _opened(spec.output) as file:
-        file.write(f"{for_terminal(text) if file.isatty() else text}\n".encode())
-    return "the text"
+        show = for_terminal if file.isatty() else str
+        pieces = (piece.text for piece in run.writer.stream(prompt, spec.generate))
+        for piece in chain([] if prompt.is_chat else [text], pieces, "\n"):
+            file.write(show(piece).encode())
+            if file.isatty():
+                file.flush()
+    return "the answer" if prompt.is_chat else "the text"
 
 
 def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
@@ -57,8 +76,7 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
         problems.add(
             key, "It is for a language model, and this one answers the rows of input=FILE."
         )
-    if (suffix := Path(spec.output or "").suffix.lower()) in _OTHER_FORMATS:
-        problems.add("output", f"Predictions are written as .csv, .tsv or .npz, not as {suffix}.")
+    _check_ending(spec, problems)
     notices: list[str] = []
     with problems.collect():
         if spec.input is not None:
@@ -66,20 +84,33 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
         elif spec.prompt is None:  # which the schema allows only for a `data._target_`
             source = run.held_out_inputs()
     problems.raise_if_any()
-    carried = source.carried
     print_notices(notices)
-    if suffix != _ARRAYS:
-        print_notices(formula_notices(carried, run.preprocessing))
+    return _write_rows(run, partial(run.answers, source), len(source), source.carried)
 
-    with _opened(spec.output) as file, showing_progress(spec, len(source)) as progress:
+
+def _ending(spec: RunSpec) -> str:
+    return Path(spec.output or "").suffix.lower()
+
+
+def _check_ending(spec: RunSpec, problems: Problems) -> None:
+    if (ending := _ending(spec)) in _OTHER_FORMATS:
+        reason = f"Predictions are written as .csv, .tsv, .jsonl or .npz, not as {ending}."
+        problems.add("output", reason)
+
+
+def _write_rows(run: Run, answer: Passes, count: int, carried: dict[str, list[str]]) -> str:
+    spec, ending = run.spec, _ending(run.spec)
+    if ending not in _WRITERS:
+        print_notices(formula_notices(carried, run.preprocessing))
+    with _opened(spec.output) as file, showing_progress(spec, count) as progress:
         # On a terminal the rows themselves show the progress.
-        passes = run.answers(source, None if file.isatty() else progress)
-        if suffix == _ARRAYS:
-            write_arrays(file, passes, carried)
+        passes = answer(None if file.isatty() else progress)
+        if ending in _WRITERS:
+            _WRITERS[ending](file, passes, carried)
         else:
             show = printable if file.isatty() else str
-            file.writelines(_table(passes, carried, _SEPARATORS.get(suffix, ","), show))
-    return counted(len(source), "prediction")
+            file.writelines(_table(passes, carried, _SEPARATORS.get(ending, ","), show))
+    return counted(count, "prediction")
 
 
 def _table(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from trainer.report.before_after import before_and_after
 from trainer.report.config import config_section, differences
 from trainer.report.curves import curves
 from trainer.report.diagnostics import diagnostics
@@ -34,6 +35,7 @@ def run_page(run: RunDir, summary: dict[str, Any] | None = None) -> str:
     top = drawn(overview, run.summary.name)
     parts = [
         drawn(curves, run.metrics.name),
+        drawn(before_and_after, run.sample_answers.name),
         tag("div.beside", drawn(events, run.events.name), drawn(timing, run.timing.name)),
         drawn(diagnostics, run.diagnostics.name),
         drawn(landscape, run.landscape.name),

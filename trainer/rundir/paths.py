@@ -24,6 +24,7 @@ class RunDir:
         self.timing = self.path / "timing.json"
         self.landscape = self.path / "landscape.json"
         self.diagnostics = self.path / "diagnostics.json"
+        self.sample_answers = self.path / "sample_answers.json"
         self.report = self.path / "report.html"
         self.stop = self.path / "STOP"
         self.model = self.path / "model.safetensors"

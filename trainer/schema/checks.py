@@ -28,6 +28,10 @@ def cross_check(
 ) -> list[Problem]:
     """The conflicts that do not rest on a `doubtful` key. `stated` keys were set by the user."""
     conflicts = [*_invocation(spec), *_generation(spec, stated)]
+    for key in stated if spec.mode != "export" else ():
+        if len(key) == 2 and key[0] == "export":
+            reason = f"mode={spec.mode} has no use for it. It is for: export."
+            conflicts.append(Conflict(f"export.{key[1]}", reason))
     if spec.mode in TRAINING_MODES:
         conflicts += [found for _, node in walk(spec) for found in node.conflicts(spec)]
         conflicts += _monitoring(spec)

@@ -4,14 +4,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from trainer.schema.base import Count, Seed, Spec
+from trainer.schema.base import Auto, Count, Seed, Spec
 
 
 class GenerateSpec(Spec):
-    """How a language model continues a prompt."""
+    """How a language model answers or continues a prompt."""
 
     tokens: Annotated[Count, Field(le=10**6)] = 200
-    """The most tokens to add. A tokenizer's end-of-text token ends the text sooner."""
+    """The most tokens to add. The end of a turn or of a text comes sooner."""
 
     temperature: float = Field(default=0.8, ge=0)
     """Below 1 favours likely tokens, and 0 always takes the likeliest."""
@@ -21,3 +21,12 @@ class GenerateSpec(Spec):
 
     seed: Seed = 0
     """The same seed, weights and prompt give the same text."""
+
+    template: Auto | bool = "auto"
+    """Whether a text is a user's message, for the chat template, or is continued as it is.
+
+    `auto` applies the template of a run on conversations, and that of a pretrained chat model.
+    """
+
+    batch_size: Annotated[Count, Field(le=1024)] = 16
+    """The most prompts of a file that are answered together. It changes no answer."""

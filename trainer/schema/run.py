@@ -13,6 +13,7 @@ from trainer.schema.callbacks import CallbacksSpec
 from trainer.schema.checkpoint import CheckpointSpec
 from trainer.schema.data import DataSpec, TableSpec
 from trainer.schema.execution import SinkSpec
+from trainer.schema.export import ExportSpec
 from trainer.schema.fault_tolerance import FaultToleranceSpec
 from trainer.schema.generate import GenerateSpec
 from trainer.schema.interval import EVERY_EPOCH, Duration, Every
@@ -54,7 +55,7 @@ class RunSpec(Spec):
     """The file that `eval`, `predict`, `export` or `inspect` reads."""
 
     output: Annotated[PathText | None, Role.INVOCATION] = None
-    """The file that `check`, `predict`, `export` or `report` writes."""
+    """The file that `check`, `predict`, `export` or `report` writes, or an export's folder."""
 
     weights: Annotated[Literal["last", "best"] | Natural | OnnxPath | None, Role.INVOCATION] = None
     """The weights that `eval`, `predict` and `export` use. By default, the run's result.
@@ -66,9 +67,11 @@ class RunSpec(Spec):
     """Import the `_target_`s that a saved run names, without naming them again."""
 
     prompt: Annotated[Text | None, Role.INVOCATION] = None
-    """The text that `predict` has a language model continue."""
+    """The message that `predict` has a language model answer, or the text that it continues."""
 
     generate: Annotated[GenerateSpec, Role.INVOCATION] = Field(default_factory=GenerateSpec)
+
+    export: Annotated[ExportSpec, Role.INVOCATION] = Field(default_factory=ExportSpec)
 
     seed: Annotated[Seed, Role.FIXED] = 0
     """Sets the initial weights, the order of the examples and dropout."""

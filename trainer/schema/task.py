@@ -90,6 +90,12 @@ class SupervisedSpec(BaseTaskSpec):
     metrics: Annotated[list[Text | MetricSpec] | Auto, Role.NEUTRAL] = "auto"
     """What each evaluation reports besides the loss. `auto` adds some that show a rare class."""
 
+    final_answer: Annotated[Literal["auto", False] | Text, Role.NEUTRAL] = "auto"
+    """For `exact_match`: the text after which an answer's result stands. `false` compares it all.
+
+    `auto` is `####`, as in GSM8K, if the last line of every answer in the split has that.
+    """
+
     positive_class: Annotated[_ClassName | None, Role.NEUTRAL] = None
     """Of two classes, the one that `precision`, `recall`, `f1` and `average_precision` are about.
 

@@ -89,7 +89,7 @@ class Recorder:
 
     def joined(self, step: int, settled: bool, origin: str, last_step: int | None) -> None:
         """Record that a group starts from `step`, and drop the rows of steps that were undone."""
-        self._logged_step = step if settled else step - 1
+        self._logged_step = step if settled and step else step - 1  # step 0 is scored anew
         self._metrics.cut(lambda row: row.get("step", 0) <= self._logged_step)
         if self._first_step is None:
             self._first_step = step

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.errors import refuse
 from trainer.runtime.calling import Forward, Inputs, Outputs, call, map_tensors
-from trainer.signature import DataInfo
+from trainer.signature import POSITIONS, DataInfo
 from trainer.tasks.folds import plain_mean
 
 Batch = Mapping[str, Tensor]
@@ -148,7 +148,10 @@ class Task:
 
     def next_logits(self, model: Forward, tokens: Tensor) -> Tensor:
         """Return the logits of the token that follows each text, if the task `generates`."""
-        outputs = call(model, self.feed(dict.fromkeys(self.data.inputs, tokens)))
+        batch = dict.fromkeys(self.data.inputs, tokens)
+        if POSITIONS in batch:
+            batch[POSITIONS] = torch.ones_like(tokens).cumsum(dim=1, dtype=tokens.dtype) - 1
+        outputs = call(model, self.feed(batch))
         if isinstance(outputs, Mapping):
             outputs = outputs.get("logits", outputs.get("prediction"))
         if not isinstance(outputs, Tensor) or outputs.ndim != 3:

@@ -14,7 +14,14 @@ from trainer.tasks.base import Answers, Batch, Losses, Task
 from trainer.tasks.scoring import as_json
 from trainer.tasks.supervised import SupervisedTask
 from trainer.tasks.supervised.cross_entropy import cross_entropy, focal
-from trainer.tasks.token_task import HITS, LOG_PROBS, SUMMED_LOG_PROBS, TokenTask
+from trainer.tasks.token_task import (
+    EXACT_MATCH,
+    HITS,
+    LOG_PROBS,
+    SUMMED_LOG_PROBS,
+    TokenTask,
+    answer_meaning,
+)
 
 _TEXTS_AT_ONCE = 1024
 
@@ -36,7 +43,7 @@ class LanguageModel(SupervisedTask, TokenTask):
         self.trivial_predictor = "each token by its frequency" if known else "all tokens alike"
 
     def known_metrics(self) -> list[str]:
-        return ["perplexity", "accuracy"]
+        return ["perplexity", "accuracy", EXACT_MATCH]
 
     def default_metrics(self) -> list[str]:
         return ["perplexity"]
@@ -84,7 +91,10 @@ class LanguageModel(SupervisedTask, TokenTask):
             columns.sum(dim=0) if weights is None else weights @ columns
         )
         values = {"perplexity": (cross_entropy_sum / tokens).exp(), "accuracy": hits / tokens}
-        return {name: values[name] for name in self.own_metrics}
+        return {name: values[name] for name in self.own_metrics if name != EXACT_MATCH}
+
+    def meaning(self, metric: str) -> str:
+        return answer_meaning(self.spec) if metric == EXACT_MATCH else super().meaning(metric)
 
     def decode(self, outputs: Tensor) -> Answers:
         return {"prediction": outputs[:, -1].argmax(dim=1)}

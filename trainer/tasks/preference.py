@@ -20,7 +20,7 @@ from trainer.signature import (
 )
 from trainer.tasks.base import Batch, Losses, Task
 from trainer.tasks.losses import COUNT, LOSS
-from trainer.tasks.token_task import LOG_PROBS, TokenTask
+from trainer.tasks.token_task import EXACT_MATCH, LOG_PROBS, TokenTask, answer_meaning
 
 ACCURACY, MARGIN = "preference_accuracy", "reward_margin"
 METRICS = (ACCURACY, MARGIN, "chosen_reward", "rejected_reward")
@@ -39,17 +39,19 @@ class Preference(TokenTask):
     def __init__(self, spec: PreferenceSpec, data: DataInfo) -> None:
         self.spec, self.data = spec, data
         wanted, problems = METRICS if spec.metrics == "auto" else spec.metrics, Problems()
+        known = (*METRICS, EXACT_MATCH)
         for name in wanted:
-            if name not in (LOSS, *METRICS):
-                hint = did_you_mean(name, METRICS) if isinstance(name, str) else ""
-                problems.add("task.metrics", f"Those of preferences: {', '.join(METRICS)}.{hint}")
-        for key in sorted(spec.stated().keys() - {"metrics", "label_smoothing"}):
+            if name not in (LOSS, *known):
+                hint = did_you_mean(name, known) if isinstance(name, str) else ""
+                problems.add("task.metrics", f"Those of preferences: {', '.join(known)}.{hint}")
+        for key in sorted(spec.stated().keys() - {"metrics", "label_smoothing", "final_answer"}):
             problems.add(f"task.{key}", "It has no use for preferences. Leave it out.")
         if spec.label_smoothing >= 0.5:
             reason = "It is the chance that a pair is the wrong way round, so it must be under 0.5."
             problems.add("task.label_smoothing", reason)
         problems.raise_if_any()
-        self.metric_names = self.logged_terms = [name for name in METRICS if name in wanted]
+        self.logged_terms = [name for name in METRICS if name in wanted]
+        self.metric_names = [name for name in known if name in wanted]
 
     def feed(self, batch: Batch) -> Inputs:
         if TARGET not in batch:
@@ -74,11 +76,11 @@ class Preference(TokenTask):
             zip(METRICS, ((margins.sign() + 1) / 2, margins, chosen, rejected), strict=True)
         )
         each = {LOSS: losses, COUNT: torch.ones_like(losses)}
-        each |= {name: found[name] for name in self.metric_names}
+        each |= {name: found[name] for name in self.logged_terms}
         return {name: torch.where(real, values, 0).sum(dim=1) for name, values in each.items()}
 
     def higher_is_better(self, metric: str) -> bool | None:
-        return {LOSS: False, ACCURACY: True, MARGIN: True}.get(metric)
+        return {LOSS: False, ACCURACY: True, MARGIN: True, EXACT_MATCH: True}.get(metric)
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
         return {LOSS: math.log(2), ACCURACY: 0.5}
@@ -87,8 +89,8 @@ class Preference(TokenTask):
         return 1.0 if metric == ACCURACY else None
 
     def meaning(self, metric: str) -> str:
-        if metric == ACCURACY:
-            return ""
+        if metric in (ACCURACY, EXACT_MATCH):
+            return "" if metric == ACCURACY else answer_meaning(self.spec)
         doubt = self.spec.label_smoothing if metric == LOSS else 0
         return f"dpo, beta {self.spec.beta}" + (f", label smoothing {doubt}" if doubt else "")
 

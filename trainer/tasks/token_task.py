@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.calling import Inputs, Outputs
+from trainer.schema.task import SupervisedSpec
 from trainer.signature import INPUTS, POSITIONS, TARGET
 from trainer.tasks.base import Batch, Task
 
 LOG_PROBS, SUMMED_LOG_PROBS, HITS = "log_probs", "summed_log_probs", "hits"
 """What a model that `scores_targets` returns for them. See `models/token_head.py`."""
+EXACT_MATCH = "exact_match"
+"""A metric of written answers, and so not of a batch. `generation/exact_match.py` computes it."""
 
 
 class TokenTask(Task):
@@ -33,6 +36,11 @@ class TokenTask(Task):
     def are_scores(self, outputs: Outputs) -> bool:
         """Whether the model has scored the targets, and has not returned logits."""
         return self.model_scores_targets and isinstance(outputs, Mapping)
+
+
+def answer_meaning(spec: SupervisedSpec) -> str:
+    """What `exact_match` depends on besides its name."""
+    return "" if spec.final_answer == "auto" else f"final answer {spec.final_answer!r}"
 
 
 def log_probs_of(logits: Tensor, targets: Tensor) -> Tensor:

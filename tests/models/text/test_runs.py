@@ -13,7 +13,7 @@ from tests.launcher import fit
 from tests.models.text import samples
 from tests.models.text.samples import GPT, REVIEWS
 from tests.support import summary, weights
-from trainer.inference.generate import for_terminal
+from trainer.inference.console import for_terminal
 from trainer.signature import INPUTS, TARGET
 
 RUNS = {

@@ -89,7 +89,7 @@ class ChatFeatures(Features):
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of tokens, without the special ones."""
-        return self.tokenizer.decode(tokens).replace("")
+        return self.tokenizer.decode(tokens)
 
     def marked(self, tokens: Tokens, trained: Mask) -> str:
         """Spell tokens out, the special ones too, with the trained ones in double brackets."""

@@ -156,6 +156,10 @@ class Pretrained(Saved):
     end: int | None
     start: int | None = None
     """The token that the tokenizer puts before a text, if it puts any."""
+    special: dict[str, str] = Field(default_factory=dict)
+    """Its special tokens by role, as in `{"cls_token": "[CLS]"}`."""
+    template: str | None = None
+    """Its own chat template."""
 
     def describe(self) -> str:
         return f"{self.size:,} tokens of {printable(self.name)}"
@@ -266,7 +270,7 @@ def make_tokenizer(spec: TextSpec, texts: Iterable[str]) -> Tokenizer:
 def load_pretrained(name: str) -> Pretrained:
     """Load a Hugging Face tokenizer by name, or from a folder or a `tokenizer.json`."""
     with hub.reading(_KEY, name, "tokenizer") as path:
-        tokenizer, roles = _from_file(path) if Path(path).is_file() else _from_model(path)
+        tokenizer, roles, settings = (_from_file if Path(path).is_file() else _from_model)(path)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         numbers = tokenizer.get_vocab().values()
@@ -284,6 +288,7 @@ def load_pretrained(name: str) -> Pretrained:
         unknown=None if roles["unk"] == roles["eos"] else roles["unk"],
         end=end if roles["eos"] is None else roles["eos"],
         start=start,
+        **settings,
     )
 
 
@@ -297,22 +302,26 @@ def _frame(tokenizer: Any) -> tuple[int | None, int | None]:
     return first, last
 
 
-def _from_model(name: str) -> tuple[Any, dict[str, int | None]]:
+def _from_model(name: str) -> tuple[Any, dict[str, int | None], dict[str, Any]]:
     from transformers import AutoTokenizer
 
     loaded: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not hasattr(loaded, "backend_tokenizer"):
         raise refuse(_KEY, f"{name} has no tokenizer.json, so it cannot be saved with the run.")
     roles = {role: getattr(loaded, f"{role}_token_id") for role in _SPELLINGS}
-    return loaded.backend_tokenizer, roles
+    special = {role: t for role, t in loaded.special_tokens_map.items() if isinstance(t, str)}
+    template = loaded.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    return loaded.backend_tokenizer, roles, {"special": special, "template": template}
 
 
-def _from_file(path: str) -> tuple[Any, dict[str, int | None]]:
+def _from_file(path: str) -> tuple[Any, dict[str, int | None], dict[str, Any]]:
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_file(path)
     known = tokenizer.get_vocab()
-    return tokenizer, {
+    roles = {
         role: next((known[text] for text in spellings if text in known), None)
         for role, spellings in _SPELLINGS.items()
     }
+    return tokenizer, roles, {}

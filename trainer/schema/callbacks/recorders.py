@@ -153,7 +153,21 @@ def _spread(first: int, last: int, count: int) -> list[int]:
     return sorted({first + (last - first) * n // (count - 1) for n in range(count)})
 
 
+class SampleAnswersSpec(Spec):
+    """Show in the report how a language model answers before and after it is fine-tuned.
+
+    It writes held-out text to `sample_answers.json`, and so is off under `checkpoint.key_file`.
+    """
+
+    count: Annotated[Count, Field(le=20)] = 3
+    """How many prompts of the validation set are answered."""
+
+    tokens: Annotated[Count, Field(le=4096)] = 64
+    """The most tokens in an answer."""
+
+
 class RecorderCallbacks(Spec):
+    sample_answers: SampleAnswersSpec | None = Field(default_factory=SampleAnswersSpec)
     summary: SummarySpec | None = None
     mlflow: MlflowSpec | None = None
     landscape: LandscapeSpec | None = None

@@ -102,9 +102,9 @@ def _ranks(seed: int, texts: Words) -> Words:
 
 def _few_ranks(corpus: Corpus, seed: int) -> Words | None:
     """The different ranks in order, if they are so few that a share must be counted out."""
-    ranks = np.zeros(0, np.uint64)
+    texts: set[int] = set()
     for chunk in corpus.chunks:
-        ranks = np.union1d(ranks, _ranks(seed, chunk.index()["text"]))
-        if len(ranks) > _MOST_COUNTED:
+        texts.update(chunk.index()["text"].tolist())
+        if len(texts) > _MOST_COUNTED:
             return None
-    return ranks
+    return np.sort(_ranks(seed, np.fromiter(texts, np.uint64)))

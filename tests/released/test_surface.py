@@ -4,7 +4,7 @@ import re
 
 from tests.released.surface import surface
 
-CHANGED = set()
+CHANGED = {"key data.valid under text = 0.2", "key data.test under text = 0.0"}
 """Lines of a release's surface that no longer hold. Each needs an upgrade step in the changelog."""
 
 

@@ -35,6 +35,17 @@ class Field:
 
 
 @dataclass(frozen=True)
+class Decision:
+    """The probability above which a trained model predicts a class."""
+
+    threshold: float
+    positive: int | None = None
+    """Of two classes, the number of the one that it is about."""
+    chosen_by: str | None = None
+    """The metric that chose it on validation, unless it was set."""
+
+
+@dataclass(frozen=True)
 class Target:
     """What a task is told about the label."""
 
@@ -52,6 +63,7 @@ class Target:
     """A numeric target is `(label - mean) / scale`."""
     centre: float = 0.0
     """The mean of the training labels, whether or not they are scaled."""
+    decision: Decision | None = None
     quantiles: Mapping[float, float] = dataclasses.field(default_factory=dict)
     """If a number is predicted by quantiles: by ascending level, those of the training labels."""
     heads: Mapping[str, "Target"] = dataclasses.field(default_factory=dict)

@@ -72,6 +72,18 @@ def test_a_class_named_script_stays_text(classified, visit):
     assert "<script>" in page.locator("td").all_inner_texts()
 
 
+def test_importances_curves_and_worst_errors_are_drawn(classified, visit):
+    page = visit(classified.report)
+    assert page.locator(".importance td.text").all_inner_texts() == ["x", "y"]
+    longest, other = (bar.bounding_box() for bar in page.locator(".importance rect").all())
+    assert longest["width"] > max(300, other["width"])
+    curves = page.locator("[data-name=roc], [data-name=precision_recall]").all()
+    assert len(curves) == 6
+    assert all(curve.bounding_box()["width"] > 100 for curve in curves)
+    assert "<script>: AUC" in page.locator("figure", has_text="ROC").inner_text()
+    assert page.locator("figure", has_text="Reliability").locator("circle").count() > 0
+
+
 def test_hostile_names_stay_text_under_the_pointer_too(tmp_path, visit):
     run = made_up(tmp_path, name=HOSTILE, column=HOSTILE, classes=[HOSTILE, "<script>", "&lt;"])
     page = visit(write_report(run))

@@ -2,6 +2,7 @@
 
 import csv
 import random
+import shutil
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ import yaml
 from tests.report.pages import Page
 from tests.sweep.results import column, results
 from trainer.cli import main
+from trainer.models import mlp
 from trainer.sweep.runner import Runner
 
 RECIPE = "data: {path: t.csv, label: y}\nmodel: mlp\nsteps: 2\nsink: {compile: false}\n"
@@ -45,6 +47,20 @@ def sweep(tmp_path, monkeypatch, capsys):
         return printed
 
     return sweep
+
+
+def test_points_get_a_default_bag_only_if_all_do(sweep, monkeypatch, tmp_path):
+    monkeypatch.setattr(mlp, "default_folds", lambda spec, _: 2 * (not spec.dropout), raising=False)
+
+    def folds(line):
+        shutil.rmtree(tmp_path / "s", ignore_errors=True)
+        assert "Ranked by valid/loss" in sweep(line)
+        configs = tmp_path.glob("s/*/config.yaml")
+        return [yaml.safe_load(config.read_text())["data"]["fold"] for config in configs]
+
+    assert folds("model.dropout=0,0.1") == [0, 0]
+    assert folds("optimizer.lr=0.1,0.2") == ["all", "all"]
+    assert "no single fold" in sweep("data.folds=2 data.fold=0,all", status=2)
 
 
 @pytest.mark.parametrize(

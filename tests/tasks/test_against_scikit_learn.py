@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn import metrics as reference
+from sklearn.calibration import calibration_curve
 
 from tests.tasks.making import directions, measure, task_of
 from trainer.errors import InputError
@@ -118,6 +119,72 @@ def test_weighted_multilabel(seed):
     expected["accuracy"] = reference.accuracy_score(true, logits > 0, **by)
     expected["hamming"] = reference.hamming_loss(true, logits > 0, **by)
     assert_measures(expected, "multilabel", logits, true, by["sample_weight"])
+
+
+def calibration_error(came, probabilities, counts):
+    """From scikit-learn's curve, which takes no weights: each example is repeated instead."""
+    came, probabilities = np.repeat(came, counts), np.repeat(probabilities, counts)
+    observed, expected = calibration_curve(came, probabilities, n_bins=10)
+    sizes = np.bincount(np.searchsorted(np.linspace(0, 1, 11)[1:-1], probabilities))
+    return np.average(np.abs(observed - expected), weights=sizes[sizes > 0])
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("seed", range(6))
+def test_correlation_and_calibration(seed, count):
+    chance = np.random.default_rng(seed)
+    true = np.r_[:count, chance.integers(count, size=60)]
+    logits = chance.integers(-2, 2, (len(true), count)) + 1.0 * np.eye(count)[true]  # with ties
+    logits[:, 0] += 9 * (seed == 5)  # one answer for all
+    counts = chance.integers(4, size=len(true)) if seed % 2 else np.ones(len(true), int)
+    predicted, shares = logits.argmax(axis=1), torch.tensor(logits).softmax(dim=1).numpy()
+    claims = (true == 1, shares[:, 1]) if count == 2 else (true == predicted, shares.max(axis=1))
+    expected = {
+        "mcc": reference.matthews_corrcoef(true, predicted, sample_weight=counts),
+        "brier": reference.brier_score_loss(true, shares, sample_weight=counts),
+        "ece": calibration_error(*claims, counts),
+    }
+    assert_measures(expected, "classification", logits, true, counts * 1.0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_multilabel_correlation_and_calibration_are_means_over_the_classes(seed):
+    chance = np.random.default_rng(seed)
+    true = np.r_[np.eye(3), chance.random((40, 3)) < 0.3].astype(int)
+    logits = chance.integers(-3, 3, true.shape) + 1.0 * true
+    counts, shares = chance.integers(1, 2 + seed, len(true)), 1 / (1 + np.exp(-logits))
+    scores = {
+        "mcc": (reference.matthews_corrcoef, logits > 0),
+        "balanced_accuracy": (reference.balanced_accuracy_score, logits > 0),
+        "brier": (reference.brier_score_loss, shares),
+        "ece": (lambda *pair, sample_weight: calibration_error(*pair, sample_weight), shares),
+    }
+    expected = {
+        name: np.mean([score(true[:, at], given[:, at], sample_weight=counts) for at in range(3)])
+        for name, (score, given) in scores.items()
+    }
+    assert_measures(expected, "multilabel", logits, true, counts * 1.0)
+
+
+def test_the_reports_curves():
+    chance = np.random.default_rng(0)
+    true, weights = chance.integers(2, size=30), chance.integers(1, 4, 30)
+    margins = chance.integers(-4, 4, 30) + 2.0 * true
+    task = task_of("classification", ["no", "yes"])
+    batch = {"target": torch.tensor(true), "weight": torch.tensor(weights)}
+    found = task.diagnose(task.score(torch.tensor(np.c_[0 * margins, margins]), batch))
+    (curve,), by = found["curves"], {"sample_weight": weights}
+    false, recall, _ = reference.roc_curve(true, margins, drop_intermediate=False, **by)
+    np.testing.assert_allclose(curve["roc"], np.c_[false, recall], atol=1e-4)
+    precision, recall, _ = reference.precision_recall_curve(true, margins, **by)
+    expected = np.c_[recall, precision][-2::-1]
+    np.testing.assert_allclose(curve["precision_recall"], expected, atol=1e-4)
+    repeated = np.repeat(true, weights), np.repeat(1 / (1 + np.exp(-margins)), weights)
+    expected = np.transpose(calibration_curve(*repeated, n_bins=10)[::-1])
+    np.testing.assert_allclose(np.array(found["reliability"])[:, :2], expected, atol=1e-4)
+    first = found["worst"][0]
+    assert (margins * (1 - 2 * true))[first["row"]] == (margins * (1 - 2 * true)).max()
+    assert (first["true"], first["predicted"]) == (true[first["row"]], 1 - true[first["row"]])
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])

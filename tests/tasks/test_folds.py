@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tests.launcher import train
 from tests.support import summary
-from tests.tasks.making import QUICK, numbers, read_csv, task_of
+from tests.tasks.making import QUICK, numbers, read_csv, task_of, weights_of
 from trainer import Task
 from trainer.config.request import load_request
 from trainer.engine.folds import training_outputs
@@ -193,3 +193,42 @@ def test_keys_that_cannot_go_with_it_are_refused(home, word, key):
     with pytest.raises(InputError) as caught:
         prepared("data.fold=all", word)
     assert [problem.subject for problem in caught.value.problems] == [key]
+
+
+def test_a_warm_start_follows_its_source_and_never_scores_what_that_trained_on(home):
+    train(
+        *TABLE,
+        *QUICK,
+        "model=mlp",
+        "data.fold=all",
+        "data.folds=3",
+        "steps=2",
+        "run_dir=a",
+        cwd=home,
+    )
+    stored = weights_of(home / "a")
+    again = prepared("model.init_from=a").plan
+    assert again.spec.data.folds == 3
+    torch.testing.assert_close(again.model.state_dict(), stored)
+    for word in "data.valid=0.2", "data.split_seed=1":
+        with pytest.raises(InputError, match="has trained on rows"):
+            prepared("model.init_from=a", word)
+    single = prepared("model.init_from=a", "data.valid=valid.csv").plan.model
+    assert torch.equal(single.fc1.weight, stored["fold_members.0.fc1.weight"])
+    other = prepared(
+        "model.init_from=a", "data.path=valid.csv", "data.fold=all", "data.folds=4"
+    ).plan
+    assert "valid/* is better" in other.dataset.notices[-1]
+    assert torch.equal(other.model.fold_members[3].fc1.bias, stored["fold_members.0.fc1.bias"])
+
+
+def test_patterns_match_in_every_copy(home):
+    words = "data.fold=all", "data.folds=2", "model.freeze=[fc1.bias]", "recompute=true"
+    groups = (
+        "optimizer.groups=[{match:fc2.*,lr:0.5}]",
+        "precision=bf16",
+        "precision.keep_fp32=[fc2]",
+    )
+    model = prepared(*words, *groups).plan.model
+    frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    assert frozen == ["fold_members.0.fc1.bias", "fold_members.1.fc1.bias"]

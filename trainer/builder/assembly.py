@@ -163,6 +163,7 @@ class Assembly(ABC):
                             self.plan.spec.task, split, writer.prompter, greedy, scorers
                         )
                     metrics |= {prefix + name: value for name, value in found.items()}
+                    task = task.after_validation(found)
         return metrics
 
 

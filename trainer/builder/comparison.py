@@ -1,4 +1,4 @@
-"""What goes with final scores: the baseline, and the positive class."""
+"""What goes with final scores: the baseline, the positive class and the threshold."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from trainer.data.sources import Source
 from trainer.tasks import Task
 from trainer.tasks.baseline import baseline
+from trainer.tasks.supervised.threshold import THRESHOLD, ThresholdTask
 
 
 def comparison(
@@ -18,4 +19,7 @@ def comparison(
     fields = baseline(task, {name: each.arrays for name, each in splits.items() if each}, metrics)
     if classes and task.positive_class is not None:
         fields["positive_class"] = classes[task.positive_class]
+    chosen = metrics.get(f"valid/{THRESHOLD}")
+    if isinstance(task, ThresholdTask) and (threshold := chosen or task.threshold):
+        fields[THRESHOLD] = threshold
     return fields

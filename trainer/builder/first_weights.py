@@ -1,14 +1,17 @@
 """The weights that a new run starts from, where they are not the initial random ones."""
 
 import contextlib
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 
 from trainer.builder.plan import Plan
-from trainer.builder.source_adapters import conversion_for
+from trainer.builder.source_adapters import Conversion, conversion_for
 from trainer.builder.warm_start import alignment_for
 from trainer.interchange.warm_start import Report, warm_start
 from trainer.models import lacks_local_weights, load_pretrained
+from trainer.models.bag import members_of, tensors_of_member
 from trainer.models.reference import starting_reference
 
 
@@ -35,5 +38,14 @@ def load_first_weights(plan: Plan) -> Report | None:
                 return meta_model.initial.value(first_names[id(tensor)])
             return tensor
 
-        convert = conversion_for(spec, model, value_of)
-        return warm_start(model, source, spec.checkpoint.key_file, alignment, value_of, convert)
+        for at, member in enumerate(members_of(model)):
+            convert = partial(_of_member, at, conversion_for(spec, member, value_of))
+            key_file = spec.checkpoint.key_file
+            report = warm_start(member, source, key_file, alignment, value_of, convert)
+        return report
+
+
+def _of_member(
+    member: int, convert: Conversion, tensors: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    return convert(tensors_of_member(tensors, member))

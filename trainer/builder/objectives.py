@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from trainer.data import Dataset
 from trainer.engine.objective import Objective
-from trainer.errors import Problem, Problems, did_you_mean
+from trainer.errors import Problem, Problems, did_you_mean, refuse
 from trainer.schema.callbacks.deciders import TRAIN_LOSS, MonitoringSpec
 from trainer.schema.run import RunSpec
 from trainer.tasks import Task
+from trainer.tasks.supervised.threshold import ThresholdTask
 
 VALID = "valid/"
 TEST = "test/"
@@ -24,6 +25,15 @@ def objective_for(spec: RunSpec, task: Task, callback: MonitoringSpec | None = N
     higher_is_better = natural if direction == "auto" else direction == "maximize"
     min_gain = abs(callback.min_delta) if callback else 0.0
     return Objective(metric, higher_is_better, min_gain, task.meaning(metric.partition("/")[2]))
+
+
+def validating(spec: RunSpec, task: Task, has_valid: bool = True) -> Task:
+    """Return the task that scores the validation set, which `task.threshold=auto` chooses on."""
+    if not isinstance(task, ThresholdTask) or task.spec.threshold != "auto":
+        return task
+    if not has_valid:
+        raise refuse("task.threshold", "auto needs a validation set, and data.valid gives none.")
+    return task.choosing_by(spec.objective)
 
 
 def numeric_metrics(task: Task) -> list[str]:

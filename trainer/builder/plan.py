@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.builder.custom_callbacks import Functions, custom_callbacks, named_functions
 from trainer.builder.dataset import dataset_for
-from trainer.builder.objectives import check_metrics, objective_for
+from trainer.builder.objectives import check_metrics, objective_for, validating
 from trainer.builder.trained import model_for
 from trainer.builder.trial import Cost, matrices_of, try_model
 from trainer.callbacks.observer import Observer
@@ -157,6 +157,8 @@ def build_plan(spec: RunSpec, dataset: Dataset | None = None) -> Plan:
     callbacks, functions = _parts_without_data(spec, problems)
     with problems.collect():
         task = _task_for(spec, dataset, problems)
+        with problems.collect():
+            task = validating(spec, task, has_valid=dataset.valid is not None)
         _check_batches(spec, dataset, problems)
         if spec.parallel.ranks_per_copy > 1:
             _check_layout_keys(spec, problems)

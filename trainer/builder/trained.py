@@ -53,11 +53,11 @@ def _compares_with_reference(spec: RunSpec, task: Task) -> bool:
     )
 
 
-def open_trained(spec: RunSpec) -> Trained:
+def open_trained(spec: RunSpec, fitted: Preprocessing | None = None) -> Trained:
     """Load the model of `run_dir` with the chosen `weights`. The run is only read."""
     assert spec.run_dir is not None
     run = RunDir(spec.run_dir)
-    fitted = load_preprocessing(run, KeyFile(spec.checkpoint.key_file))
+    fitted = fitted or load_preprocessing(run, KeyFile(spec.checkpoint.key_file))
     task = build_task(spec.task, fitted.info)
     model = model_for(spec, fitted, task)
     tensors, description = read_weights(

@@ -15,15 +15,21 @@ from trainer.data import Preprocessing, mismatches, names_of
 from trainer.interchange.alignment import Alignment
 from trainer.interchange.sources import Kind, kind_of, open_source
 from trainer.interchange.warm_start import key_file_of
+from trainer.models import module_of
 from trainer.models.axes import Role, axes_of
 from trainer.rundir.paths import run_of_weights
 from trainer.schema.run import RunSpec
 
 
 def source_preprocessing(spec: RunSpec) -> Preprocessing | None:
-    """The preprocessing of the run that `model.init_from` is, is in, or came from."""
+    """The preprocessing of the source of `model.init_from`, if the new run is to follow it."""
     source = spec.model.init_from
-    if source is None or not source.align:
+    return stored_preprocessing(spec) if source and source.align else None
+
+
+def stored_preprocessing(spec: RunSpec) -> Preprocessing | None:
+    """The preprocessing of the run that `model.init_from` is, is in, or came from."""
+    if (source := spec.model.init_from) is None:
         return None
     path, key_file = Path(source.path).resolve(), key_file_of(source, spec.checkpoint.key_file)
     if run := run_of_weights(path):
@@ -44,6 +50,8 @@ def alignment_for(spec: RunSpec, new: Preprocessing) -> Alignment:
     if (earlier := source_preprocessing(spec)) is None:
         return Alignment()
     alignment = Alignment(mismatches=list(mismatches(earlier, new)))
+    if not getattr(module_of(spec.model), "FOLDS_TOGETHER", False):  # each copy starts by itself
+        earlier, new = (each.model_copy(update={"folds": 0}) for each in (earlier, new))
     signatures = earlier.signature, new.signature
     for role in get_args(Role):
         then, now = (getattr(names_of(fitted), role) for fitted in (earlier, new))

@@ -127,6 +127,21 @@ def read_weights(
     return snapshot.under(BEST), f"the best weights, of step {best_step}{note}"
 
 
+def result_metadata(run: RunDir, spec: CheckpointSpec) -> dict[str, str]:
+    """Read the strings stored with the result. Empty if the run has none, or has trained on."""
+    if not (path := result_path(run)):
+        return {}
+    _, metadata = read_slices(path, optional_key(spec.key_file), {})
+    step, checkpoint_dir = metadata.get("step", ""), CheckpointDirectory(run.checkpoints)
+    return {} if step.isdecimal() and _has_trained_on(checkpoint_dir, int(step)) else metadata
+
+
+def _has_trained_on(checkpoint_dir: CheckpointDirectory, result_step: int) -> bool:
+    # The result may be of an earlier, better step than the final checkpoint, which is pinned.
+    newest = list(checkpoint_dir.infos().values())[-1:]
+    return any(info.step > result_step and not info.pinned for info in newest)
+
+
 def _current_result(
     run: RunDir, checkpoint_dir: CheckpointDirectory, key: Key | None, slices: Slices
 ) -> Weights | None:
@@ -142,9 +157,7 @@ def _current_result(
     step = metadata.get("step", "")
     if not step.isdecimal():
         return tensors, "the run's result"
-    # The result may be of an earlier, better step than the final checkpoint, which is pinned.
-    newest = list(checkpoint_dir.infos().values())[-1:]
-    if any(info.step > int(step) and not info.pinned for info in newest):
+    if _has_trained_on(checkpoint_dir, int(step)):
         return None
     return tensors, f"the run's result, of step {step}"
 

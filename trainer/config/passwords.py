@@ -7,7 +7,7 @@ from trainer.config.references import Resolved
 from trainer.errors import Problem
 from trainer.schema import redaction
 from trainer.schema.base import Key, Role
-from trainer.schema.checks import TRAINING_MODES
+from trainer.schema.checks import SCORING_MODES, TRAINING_MODES
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import HIDDEN, concealed, passwords
 from trainer.schema.shape import dotted, leaves, shape_at, value_at, within
@@ -61,11 +61,11 @@ def _is_needed(spec: RunSpec, key: Key) -> bool:
     if spec.mode in TRAINING_MODES:
         return not _is_only_recorded(key)
     if key[0] == "data":
-        return spec.mode == "eval" and spec.input is None
-    if key[0] == "task" and spec.mode == "eval":
+        return spec.mode in (*SCORING_MODES, "predict") and not (spec.input or spec.prompt)
+    if key[0] == "task" and spec.mode in SCORING_MODES:
         return True
     return key[:2] in (("model", "args"), ("task", "args")) and spec.mode in (
-        "eval",
+        *SCORING_MODES,
         "predict",
         "export",
     )

@@ -12,7 +12,7 @@ from trainer.config.values import Bare, Disputed, Edit, Unquoted, as_argument, i
 from trainer.errors import Problem, Problems
 from trainer.plugins import parameter_for
 from trainer.schema.base import Key
-from trainer.schema.checks import TRAINING_MODES
+from trainer.schema.checks import SCORING_MODES, TRAINING_MODES
 from trainer.schema.custom import (
     ARGS,
     CONVERT,
@@ -181,5 +181,5 @@ def _is_imported(spec: RunSpec, node: Key) -> bool:
     if node in (("model",), ("task",)):
         return spec.mode not in ("inspect", "report")
     if node[0] == "data":
-        return spec.mode in ("eval", "predict") and not (spec.input or spec.prompt)
-    return spec.mode == "eval" and node[0] == "task"
+        return spec.mode in (*SCORING_MODES, "predict") and not (spec.input or spec.prompt)
+    return spec.mode in SCORING_MODES and node[0] == "task"

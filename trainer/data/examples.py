@@ -1,5 +1,6 @@
 """Examples as they were read from a file, before anything is fitted or encoded."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -98,6 +99,14 @@ class TableExamples(Examples):
     @property
     def origins(self) -> Indices:
         return self.table.lines
+
+    def files(self, rows: Indices) -> NDArray[np.object_] | None:
+        """The name of each row's file, if the table has several."""
+        if not (parts := self.table.any_column.parts):
+            return None
+        folder = os.path.commonpath([part.path.parent for part in parts])
+        names = np.array([str(part.path.relative_to(folder)) for part in parts], object)
+        return names[np.searchsorted([part.first_row for part in parts], rows, "right") - 1]
 
     def has_column(self, name: str) -> bool:
         return self.table.find(name) is not None

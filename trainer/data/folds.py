@@ -16,7 +16,7 @@ class FoldedSource(Source):
     """The examples of another source, each with the number of its fold."""
 
     def __init__(self, source: Source, folds: Indices) -> None:
-        self._source, self.folds = source, folds
+        self._source, self.folds, self.files = source, folds, source.files
         self.origins, self.lengths, self.streamed = source.origins, source.lengths, source.streamed
 
     @cached_property

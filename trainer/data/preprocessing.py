@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from trainer.data.columns.array import ArraysFeatures
 from trainer.data.columns.base import Shown
@@ -23,7 +23,7 @@ from trainer.data.saved import CURRENT_RULES, FileRules, Saved
 from trainer.data.sources import Arrays
 from trainer.errors import refuse
 from trainer.rundir.files import write_json
-from trainer.signature import DataInfo, Signature
+from trainer.signature import DataInfo, Decision, Signature
 
 FORMAT: Final = 2
 
@@ -58,8 +58,16 @@ class Preprocessing(Saved):
     """In the training split."""
     class_counts: list[int] = Field(default_factory=list)
     """The training examples of each class, or for a language model how often each token comes."""
+    decision: Decision | None = None
+    """Under `task.threshold`. It goes with weights, so only a result and an export have it."""
     blueprint: dict[str, Any] = Field(default_factory=dict)
     """The model's, and only stored here: nothing in this package reads or writes it."""
+
+    @model_validator(mode="after")
+    def _has_a_sound_decision(self) -> Self:
+        if (own := self.decision) and not (0 < own.threshold < 1 and own.positive in (None, 0, 1)):
+            raise ValueError("the threshold is no probability of one of two classes")
+        return self
 
     @property
     def info(self) -> DataInfo:
@@ -68,6 +76,7 @@ class Preprocessing(Saved):
         if self.label:
             target = self.label.target(features.inputs)
             target = replace(target, field=features.target_field, counts=self.class_counts)
+            target = replace(target, decision=self.decision)
         weight = self.weight and features.weight_field
         return DataInfo(features.fields, target, weight, self.examples, self.folds)
 

@@ -1,11 +1,11 @@
 """Finds the layers of a model that a key's patterns name."""
 
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 
 from torch import nn
 
 from trainer.errors import Problems, did_you_mean
+from trainer.runtime.names import matches
 from trainer.wording import listing, quoted
 
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
@@ -21,7 +21,7 @@ def matching_layers(model: nn.Module, patterns: Sequence[str], key: str) -> list
         matched = [
             layer
             for name, layer in layers.items()
-            if any(fnmatchcase(label, pattern) for label in (name, *_types(layer)))
+            if any(matches(label, pattern) for label in (name, *_types(layer)))
         ]
         if not matched:
             types = sorted({type(layer).__name__ for layer in layers.values()})

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from trainer.engine.layer_choice import blocks_of, matching_layers, outermost
 from trainer.engine.recompute import recomputed, segments_of
 from trainer.errors import Problems, refuse
+from trainer.models.bag import Bag
 from trainer.runtime.calling import Forward
 from trainer.runtime.noise import PositionalNoise
 from trainer.schema.precision import Bf16Spec, Fp16Spec, Fp32Spec, MixedSpec
@@ -103,6 +104,8 @@ class PassContext:
     def _recomputing(
         self, model: nn.Module, choice: bool | Sequence[str]
     ) -> list[tuple[nn.Module, Forward]]:
+        if isinstance(model, Bag):
+            return [each for one in model.fold_members for each in self._recomputing(one, choice)]
         if isinstance(choice, bool):
             parts = blocks_of(model)
         else:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from trainer.builder.threshold import decided_preprocessing
 from trainer.builder.trained import open_trained
 from trainer.config.inputs import idle_parallel_keys
 from trainer.config.layers import COMMAND_LINE, SAVED
@@ -88,10 +89,12 @@ def _open_whole(spec: RunSpec, threads: int) -> Run:
         torch.set_num_threads(1)  # it only scores
         graph = open_onnx(spec.weights, spec.checkpoint.key_file, threads)
         task = build_task(_task_of_graph(spec, graph.usage), graph.preprocessing.info)
+        if getattr(spec.task, "threshold", None) == "auto" and not graph.preprocessing.decision:
+            raise refuse("task.threshold", "The graph has none stored. Give a number.")
         task.wiring = graph.usage.wiring
         return Run(spec, graph, torch.device("cpu"), task, graph.preprocessing, spec.weights)
     device = set_up_device(choose_device(spec.device).type, slot=0, threads=threads)
-    trained = open_trained(spec)
+    trained = open_trained(spec, decided_preprocessing(spec))
     model = trained.model.to(device)
     return Run(spec, model, device, trained.task, trained.preprocessing, trained.description)
 

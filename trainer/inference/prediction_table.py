@@ -41,7 +41,7 @@ def format_predictions(
     def cell(text: str) -> str:
         return not_a_formula(show(text))
 
-    own = _flat_columns(answers)
+    own = flat_columns(answers)
     if header:
         names = [*apart_from(list(own), list(carried)), *own]
         yield _format_rows([list(map(cell, names))], separator)
@@ -61,7 +61,7 @@ def as_column(values: Any) -> Column:
     return list(values)
 
 
-def _flat_columns(answers: Mapping[str, Any]) -> dict[str, Column]:
+def flat_columns(answers: Mapping[str, Any]) -> dict[str, Column]:
     """An answer of several numbers for each example becomes `NAME_0`, `NAME_1` and so on."""
     columns: dict[str, Column] = {}
     for name, values in answers.items():

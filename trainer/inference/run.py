@@ -14,7 +14,6 @@ from torch import Tensor
 
 from trainer.data import InputRows, Preprocessing, open_rows, prepare, read_examples
 from trainer.data.sources import Source
-from trainer.data.sources.arrays import ChainSource
 from trainer.distributed.group import Group
 from trainer.engine.batch import to_device
 from trainer.engine.evaluate import chunk_size, evaluate, seeded
@@ -79,20 +78,6 @@ class Run:
         taken = self.task.wiring.fields.values() if self.task.wiring else ()
         if absent := [n for n in self.task.data.inputs if n in taken and n not in source.fields]:
             raise refuse("input", f"It lacks {listing(absent)}, which the model takes.")
-        return source
-
-    def held_out_inputs(self) -> InputRows:
-        """Open the held-out examples of the run's own dataset, as `read_inputs` does a file."""
-        if not (splits := self.held_out()):
-            raise refuse("input", "There are no held-out examples to predict. Give input=FILE.")
-        chain = ChainSource(list(splits.values()))
-        origins = chain.locate(slice(None)).lines
-        carried = {
-            "split": [name for name, split in splits.items() for _ in range(len(split))],
-            "index": list(map(str, origins.tolist())),
-        }
-        source = InputRows(self.task.data.inputs, chain.take, origins, carried)
-        source.streamed = True
         return source
 
     def predict(self, given: Path | Records, notices: list[str]) -> dict[str, Column]:

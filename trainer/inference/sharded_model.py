@@ -14,9 +14,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore
 
-from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.sharded_assembly import warm_up
-from trainer.checkpoint.inputs import KeyFile
+from trainer.builder.threshold import decided_preprocessing
 from trainer.distributed.group import GroupBrokenError
 from trainer.distributed.torch_group import TorchGroup
 from trainer.errors import EXIT_FAILED, InputError, RunError
@@ -27,7 +26,6 @@ from trainer.parallel.serving import Serving
 from trainer.process.channel import LOOPBACK
 from trainer.process.children import ForkedProcess
 from trainer.process.heartbeat import Heartbeat
-from trainer.rundir.paths import RunDir
 from trainer.runtime.device import choose_device, set_up_device
 from trainer.schema.run import RunSpec
 from trainer.tasks import build_task
@@ -41,7 +39,7 @@ def open_sharded(spec: RunSpec) -> Iterator[Run]:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # nor would CUDA
     ranks = spec.parallel.ranks
     kind = choose_device(spec.device, ranks).type
-    fitted = load_preprocessing(RunDir(spec.run_dir), KeyFile(spec.checkpoint.key_file))
+    fitted = decided_preprocessing(spec)
     task = build_task(spec.task, fitted.info)
     partition = partition_to_serve(spec, fitted, task)
     warm_up(partition)

@@ -1,13 +1,17 @@
-"""Decides whether a new run trains every fold although its config does not say so."""
+"""Decides whether a new run trains every fold by default, and checks what bears on that."""
+
+import contextlib
 
 from trainer.builder.plan import read_data
-from trainer.builder.warm_start import source_preprocessing
+from trainer.builder.warm_start import stored_preprocessing
 from trainer.config.layers import COMMAND_LINE
 from trainer.config.request import Request
-from trainer.data import Dataset
+from trainer.data import Dataset, Preprocessing
+from trainer.data.splits import TRAIN, VALID
 from trainer.errors import InputError, refuse
 from trainer.models import default_folds
 from trainer.schema.data.base import ALL_FOLDS
+from trainer.schema.run import RunSpec
 from trainer.schema.task import SupervisedSpec
 
 _SPLIT_KEYS = ("valid", "folds", "fold")
@@ -40,6 +44,33 @@ def refuse_unused_split(request: Request) -> None:
         raise refuse("data.valid", f"{reason} Leave it out, or {way_out}.")
 
 
+def check_warm_start(request: Request, dataset: Dataset) -> None:
+    """Refuse a warm start from or to a bag whose source has trained on the rows to be scored."""
+    source, own = _source(request.spec), dataset.preprocessing
+    is_drawn = dataset.valid is not None and not dataset.has_own_valid
+    if not (source and is_drawn and (source.folds or own.folds)):
+        return
+    if source.digests.get(VALID) == own.digests[VALID]:
+        return  # each member starts from that of its own fold
+    if source.digests.get(TRAIN) == own.digests[TRAIN]:
+        had = f"data.fold=all data.folds={source.folds}" if source.folds else "a single split"
+        raise refuse(
+            "model.init_from",
+            f"It has trained on rows that this run would validate on: it had the same data, under "
+            f"{had}. Split as it did, or validate on new rows: data.valid=FILE.",
+        )
+    dataset.notices.append(
+        "If model.init_from has trained on some of these examples, valid/* is better than on new "
+        "data. Then validate on new ones: data.valid=FILE."
+    )
+
+
+def _source(spec: RunSpec) -> Preprocessing | None:
+    with contextlib.suppress(InputError):  # loading the weights will report it, if it matters
+        return stored_preprocessing(spec)
+    return None
+
+
 def _wanted(request: Request, dataset: Dataset) -> int:
     spec = request.spec
     has_split = any(request.sets("data", key) for key in _SPLIT_KEYS)
@@ -47,8 +78,7 @@ def _wanted(request: Request, dataset: Dataset) -> int:
         return 0
     if spec.model.init_from:
         # Only under the source's own split is no validation row one that it has trained on.
-        source = source_preprocessing(spec)
-        return source.folds if source else 0
+        return source.folds if (source := _source(spec)) else 0
     # Only a built-in task knows what the mean of its members is.
     is_built_in = isinstance(spec.task, SupervisedSpec)
     return default_folds(spec.model, dataset.preprocessing.signature) if is_built_in else 0

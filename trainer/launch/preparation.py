@@ -17,7 +17,7 @@ from trainer.config.output import check_export_on_exit
 from trainer.config.request import Request
 from trainer.errors import Problems, refuse
 from trainer.interchange.warm_start import Report
-from trainer.launch.default_folds import refuse_unused_split, with_default_folds
+from trainer.launch.default_folds import check_warm_start, refuse_unused_split, with_default_folds
 from trainer.rundir.paths import RunDir
 from trainer.runtime.device import stay_forkable
 from trainer.supervisor import cluster
@@ -49,6 +49,7 @@ def prepare_run(request: Request) -> Preparation:
     dataset = read_data(spec, fitted)
     if fitted is None:
         request, dataset = with_default_folds(request, dataset)
+        check_warm_start(request, dataset)
     request = request.with_model_defaults(model_defaults(spec, dataset, request.sets("batch_size")))
     plan = build_plan(request.spec, dataset)
 

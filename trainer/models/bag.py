@@ -4,7 +4,6 @@ Called with `fold_member=K`, a bag is that member alone. Otherwise it gives the 
 members in training, and their mean in evaluation.
 """
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from trainer.runtime.calling import Outputs, map_tensors
+from trainer.runtime.names import MEMBER_PREFIX
 from trainer.signature import BY_FOLD, FOLD_MEMBER
-
-MEMBER_PREFIX = re.compile(r"fold_members\.(\d+)\.")
-"""What the names of a `Bag`'s tensors start with."""
 
 _SEED_STRIDE = 0x9E3779B1  # odd, as torch's generator reads only 32 bits of a seed
 
@@ -43,6 +40,16 @@ def member_seeds(seed: int, count: int) -> list[int]:
 def members_of(model: nn.Module) -> Sequence[nn.Module]:
     """The copies in a `Bag`, or else the model itself."""
     return list(model.fold_members) if isinstance(model, Bag) else [model]
+
+
+def tensors_of_member(tensors: Mapping[str, Tensor], member: int) -> dict[str, Tensor]:
+    """Pick one copy's from the tensors of a `Bag`, going round if it has fewer. Others stay."""
+    by_member: dict[int, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if not (prefix := MEMBER_PREFIX.match(name)):
+            return dict(tensors)
+        by_member.setdefault(int(prefix[1]), {})[name[prefix.end() :]] = tensor
+    return by_member[sorted(by_member)[member % len(by_member)]] if by_member else {}
 
 
 def join_members(model: nn.Module, mean: Callable[[Outputs], Outputs]) -> None:

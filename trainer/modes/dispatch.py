@@ -49,6 +49,9 @@ MODES = {
     "predict": Mode(
         "predict", "predict", "Write the predictions of run_dir= for input= to output=."
     ),
+    "explain": Mode(
+        "explain", "explain", "Rank the columns of run_dir= by importance, and write output=."
+    ),
     "export": Mode("export", "export", "Write the model of run_dir=, or input=, to output=."),
     "inspect": Mode("inspect", "inspect", "List and verify the checkpoint input=."),
     "report": Mode("report", "report", "Write report.html for the run or sweep in run_dir=."),

@@ -1,18 +1,20 @@
 """`mode=eval`: score a trained model on held-out data, or on `input`. The run is only read."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainer.builder.comparison import comparison
+from trainer.builder.objectives import validating
 from trainer.config.output import announce, check_output
 from trainer.config.request import Request
 from trainer.data.sources import Source
-from trainer.errors import EXIT_DONE, Problems, refuse
+from trainer.errors import EXIT_DONE, Problems
 from trainer.export.destination import creating
-from trainer.export.onnx_runtime import OnnxModel
 from trainer.generation import exact_match
 from trainer.inference.console import print_notices, showing_progress
+from trainer.inference.held_out import splits_to_score
 from trainer.inference.opening import open_run
 from trainer.inference.run import Run
 from trainer.report.baseline import baseline_scores, legend, verdict
@@ -28,13 +30,14 @@ def evaluate(request: Request) -> int:
             with problems.collect():
                 check_output(request, Path(spec.output))
         with problems.collect():
-            splits = _splits(run)
+            splits = splits_to_score(run, notices := list[str]())
+            print_notices(notices)
         problems.raise_if_any()
         with showing_progress(spec, sum(map(run.work_to_score, splits.values()))) as progress:
             metrics = {
                 f"{split}/{name}": value
                 for split, source in splits.items()
-                for name, value in run.score(source, progress).items()
+                for name, value in _scoring(run, split).score(source, progress).items()
             }
         lines = _report(run, splits, metrics)
     if spec.output:
@@ -46,29 +49,17 @@ def evaluate(request: Request) -> int:
     return EXIT_DONE
 
 
-def _splits(run: Run) -> dict[str, Source]:
-    if run.spec.input:
-        notices: list[str] = []
-        source = run.read_examples(Path(run.spec.input), notices)
-        print_notices(notices)
-        return {"input": source}
-    splits = run.held_out()
-    if run.preprocessing.folds and isinstance(run.forward, OnnxModel):
-        splits.pop("valid", None)
-        reason = "The graph is the mean over the folds, so it has trained on every row outside the"
-        if not splits:
-            raise refuse("input", f"{reason} test set, and there is none. Give input=FILE.")
-        print_notices([f"{reason} test set. Only that is scored."])
-    if splits:
-        return splits
-    raise refuse("input", "There are no held-out rows to score. Give labelled data: input=FILE.")
+def _scoring(run: Run, split: str) -> Run:
+    """The run as it scores a split: validation rows never get a threshold that they chose."""
+    return replace(run, task=validating(run.spec, run.task)) if split == "valid" else run
 
 
 def _report(run: Run, splits: dict[str, Source], metrics: dict[str, Any]) -> list[str]:
     sizes = " and ".join(counted(len(split), f"{name} row") for name, split in splits.items())
     classes = run.preprocessing.classes or []
     context = comparison(run.task, classes, splits, metrics)
-    lines = [printable(f"Scored {sizes} with {run.description}."), *legend(context)]
+    lines = [printable(f"Scored {sizes} with {run.description}.")]
+    lines += legend(context | {"metrics": metrics})
     if exact_match.is_wanted(run.task):
         lines += [f"{n}/{exact_match.describe(run.spec.task, s)}" for n, s in splits.items()]
     lines += _metric_lines(metrics, baseline_scores(context), classes)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer.builder.dataset import dataset_for
-from trainer.builder.preprocessing_file import load_preprocessing
+from trainer.builder.threshold import decided_preprocessing, with_threshold
 from trainer.builder.trained import model_for
 from trainer.checkpoint.encrypted_text import encrypt_text
 from trainer.checkpoint.inputs import KeyFile
@@ -19,7 +19,6 @@ from trainer.export.huggingface import write_folder
 from trainer.export.program import Exportable
 from trainer.interchange.sources import WeightSource, open_source, stored_weights
 from trainer.interchange.warm_start import load_exactly
-from trainer.rundir.paths import RunDir
 from trainer.schema.run import RunSpec
 from trainer.tasks import build_task
 
@@ -79,8 +78,8 @@ def _open(spec: RunSpec) -> WeightSource:
 
 def _preprocessing(spec: RunSpec) -> Preprocessing:
     if spec.run_dir is not None:
-        return load_preprocessing(RunDir(spec.run_dir), KeyFile(spec.checkpoint.key_file))
-    return dataset_for(spec, None).preprocessing
+        return decided_preprocessing(spec)
+    return with_threshold(spec, dataset_for(spec, None).preprocessing)
 
 
 def _with_weights(spec: RunSpec, source: WeightSource) -> Exportable:

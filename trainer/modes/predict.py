@@ -10,12 +10,14 @@ from typing import BinaryIO
 
 from trainer.config.output import announce, check_output
 from trainer.config.request import Request
-from trainer.errors import EXIT_DONE, Problems
+from trainer.errors import EXIT_DONE, Problems, refuse
 from trainer.export.destination import creating
 from trainer.inference.console import for_terminal, print_notices, showing_progress
+from trainer.inference.held_out import HeldOutRows
 from trainer.inference.opening import open_run
 from trainer.inference.prediction_arrays import write_arrays
 from trainer.inference.prediction_lines import write_lines
+from trainer.inference.prediction_parquet import PARQUET, write_parquet
 from trainer.inference.prediction_table import format_predictions, formula_notices
 from trainer.inference.prompt_files import PromptRows, lone_text
 from trainer.inference.run import OnRows, Run
@@ -24,9 +26,14 @@ from trainer.schema.run import RunSpec
 from trainer.tasks.base import Answers
 from trainer.wording import counted, printable
 
-_WRITERS = {".jsonl": write_lines, ".ndjson": write_lines, ".npz": write_arrays}
+_WRITERS = {
+    ".jsonl": write_lines,
+    ".ndjson": write_lines,
+    ".npz": write_arrays,
+    PARQUET: write_parquet,
+}
 _SEPARATORS = {".tsv": "\t", ".tab": "\t"}
-_OTHER_FORMATS = {".gz", ".zip", ".json", ".npy", ".parquet", ".xls", ".xlsx"}
+_OTHER_FORMATS = {".gz", ".zip", ".json", ".npy", ".xls", ".xlsx"}
 
 Passes = Callable[[OnRows | None], Iterable[Answers]]
 
@@ -46,6 +53,8 @@ def predict(request: Request) -> int:
 
 def _answer_prompts(request: Request, run: Run, problems: Problems) -> str:
     spec = request.spec
+    if spec.held_out:
+        raise refuse("held_out", "A language model answers prompt=TEXT, or those of input=FILE.")
     notices: list[str] = []
     with problems.collect():
         if (text := lone_text(spec, notices)) is None:
@@ -81,11 +90,14 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
     with problems.collect():
         if spec.input is not None:
             source = run.read_inputs(Path(spec.input), notices)
-        elif spec.prompt is None:  # which the schema allows only for a `data._target_`
-            source = run.held_out_inputs()
+            answer: Passes = partial(run.answers, source)
+            count, carried = len(source), source.carried
+        elif spec.prompt is None:  # under `held_out`, or for a `data._target_`
+            rows = HeldOutRows(run, notices)
+            answer, count, carried = rows.answers, len(rows), rows.carried
     problems.raise_if_any()
     print_notices(notices)
-    return _write_rows(run, partial(run.answers, source), len(source), source.carried)
+    return _write_rows(run, answer, count, carried)
 
 
 def _ending(spec: RunSpec) -> str:
@@ -94,7 +106,9 @@ def _ending(spec: RunSpec) -> str:
 
 def _check_ending(spec: RunSpec, problems: Problems) -> None:
     if (ending := _ending(spec)) in _OTHER_FORMATS:
-        reason = f"Predictions are written as .csv, .tsv, .jsonl or .npz, not as {ending}."
+        reason = (
+            f"Predictions are written as .csv, .tsv, .jsonl, .parquet or .npz, not as {ending}."
+        )
         problems.add("output", reason)
 
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from itertools import accumulate, groupby
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from trainer.errors import Problems, did_you_mean
 from trainer.optim.rules import Tensors, build_rule
+from trainer.runtime.names import matches
 from trainer.schema.optimizer import GroupSpec, RuleSpec
 
 Shapes = Mapping[str, torch.Size]
@@ -142,7 +142,7 @@ def assign_groups(groups: Sequence[GroupSpec], names: list[str]) -> dict[str, in
     problems = Problems()
     group_of = dict.fromkeys(names, 0)
     for number, group in enumerate(groups, start=1):
-        matched = [name for name in names if fnmatchcase(name, group.match)]
+        matched = [name for name in names if matches(name, group.match)]
         unclaimed = [name for name in matched if not group_of[name]]
         group_of.update(dict.fromkeys(unclaimed, number))
         if not matched:

@@ -14,13 +14,20 @@ def baseline_scores(summary: Mapping[str, Any]) -> dict[str, float]:
 
 
 def legend(summary: Mapping[str, Any]) -> list[str]:
-    """Explain the baseline and the positive class, if the run has them."""
+    """Explain the baseline, the positive class and the threshold, if the run has them."""
     lines = []
     if baseline_scores(summary):
         predictor = summary["baseline"].get("predictor")
         lines.append(f"The baseline is a trivial predictor that always answers {predictor}.")
     if (name := summary.get("positive_class")) is not None:
         lines.append(f"The positive class is {quoted(str(name))} (task.positive_class).")
+    if threshold := as_number(summary.get("threshold")):
+        lines.append(f"The threshold is a probability of {threshold:.4g} (task.threshold).")
+        if "valid/threshold" in as_mapping(summary.get("metrics")):
+            lines.append(
+                "That was chosen on the validation set, where each fifth is scored at the "
+                "threshold that the other four choose."
+            )
     return lines
 
 

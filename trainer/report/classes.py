@@ -30,7 +30,7 @@ def confusion(cells: Cells, classes: Sequence[str]) -> Html:
     for (row, column), count in cells.items():
         true[row] += count
         predicted[column] += count
-    names = _named(classes, max(*true, *predicted) + 1)
+    names = named(classes, max(*true, *predicted) + 1)
     hits = [(cells.get((at, at), 0), true[at], predicted[at]) for at in range(len(names))]
     worst = sorted(range(len(names)), key=lambda at: 2 * hits[at][0] - true[at] - predicted[at])
     drawn = sorted(worst[:_MOST_DRAWN])
@@ -50,7 +50,7 @@ def class_scores(hits: Sequence[Sequence[int]], classes: Sequence[str]) -> Html:
     """Tabulate each class's scores, from its counts: rightly predicted, true, and predicted."""
     scored = [
         (2 * right / (true + predicted), name, right, true, predicted)
-        for name, (right, true, predicted) in zip(_named(classes, len(hits)), hits, strict=True)
+        for name, (right, true, predicted) in zip(named(classes, len(hits)), hits, strict=True)
         if true or predicted
     ]
     rows = [
@@ -69,7 +69,7 @@ def class_scores(hits: Sequence[Sequence[int]], classes: Sequence[str]) -> Html:
     return figure("Classes, weakest first", table(_CLASS_COLUMNS, rows[:_OPEN_ROWS]), more)
 
 
-def _named(classes: Sequence[str], count: int) -> list[str]:
+def named(classes: Sequence[str], count: int) -> list[str]:
     """Name `count` classes, by number if the run's preprocessing is lost."""
     if count > max(len(classes), 10**6):
         raise ValueError("no such class")

@@ -1,30 +1,64 @@
-"""Where the result errs on held-out data."""
+"""What the result goes by, and where it errs on held-out data."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from trainer.report import axes
 from trainer.report.chart import Chart
-from trainer.report.classes import class_scores, confusion
-from trainer.report.markup import Html, figure, note, percent, section, tag
+from trainer.report.classes import class_scores, confusion, named
+from trainer.report.importance import importance
+from trainer.report.markup import Html, figure, join, note, percent, section, tag
+from trainer.report.ranking_curves import ranking_curves
 from trainer.report.run_files import RunFiles
 from trainer.report.values import as_list, as_mapping, number, shortened
+from trainer.report.worst import worst
 
-_SPLITS = {"test": "test set", "valid": "validation set"}
+_MOST_LABELS = 30
 
 
 def diagnostics(files: RunFiles) -> Html:
-    for split, name in _SPLITS.items():
-        found, title = _diagnosis(files, split), f"Errors on the {name}"
-        if cells := found.get("confusion"):
-            counts = {(int(true), int(predicted)): int(n) for true, predicted, n in cells}
-            return section(title, confusion(counts, files.classes))
-        if hits := found.get("hits"):
-            return section(title, class_scores(hits, files.classes))
-        if residuals := found.get("residuals"):
-            label = shortened(str(files.label.get("column") or "value"), 30)
-            return section(title, tag("div.grid", *_residuals(residuals, label)))
-    return Html()
+    """Draw the importances, and the errors on the test set or else the validation set."""
+    titles = {"test": "test set", "valid": "validation set"}
+    if files.setting("data.fold") == "all":
+        titles["valid"] = "validation set, out of fold"
+    found = {title: _diagnosis(files, split) for split, title in titles.items()}
+    columns = [importance(d["importance"], at) for at, d in found.items() if "importance" in d]
+    errors = (_errors(files, diagnosis, title) for title, diagnosis in found.items())
+    return join([*columns, next(filter(None, errors), "")])
+
+
+def _errors(files: RunFiles, found: Mapping[str, Any], split: str) -> Html:
+    unit = "Line" if files.setting("data.type") in ("table", "text") else "Index"
+    if "labels" not in found:
+        return section(f"Errors on the {split}", *_figures(found, files.label, unit))
+    labels = {label["column"]: label for label in as_list(files.label.get("labels"))}
+    return join(
+        section(
+            f"Errors in “{shortened(name, 60)}” on the {split}",
+            *_figures(own, labels.get(name, {}), unit),
+        )
+        for name, own in islice(found["labels"].items(), _MOST_LABELS)
+    )
+
+
+def _figures(found: Mapping[str, Any], label: Mapping[str, Any], unit: str) -> list[Html]:
+    classes = list(map(str, as_list(label.get("classes"))))
+    if cells := found.get("confusion"):
+        counts = {(int(true), int(predicted)): int(n) for true, predicted, n in cells}
+        first, count = confusion(counts, classes), max(map(max, counts)) + 1
+    elif hits := found.get("hits"):
+        first, count = class_scores(hits, classes), len(hits)
+    elif residuals := found.get("residuals"):
+        name = shortened(str(label.get("column") or "value"), 30)
+        return [
+            tag("div.grid", *_residuals(residuals, name)),
+            worst(found.get("worst", ()), (), unit),
+        ]
+    else:
+        return []
+    names = named(classes, count)
+    return [first, ranking_curves(found, names), worst(found.get("worst", ()), names, unit)]
 
 
 def _diagnosis(files: RunFiles, split: str) -> dict[str, Any]:

@@ -76,6 +76,8 @@ def _description(files: RunFiles) -> list[str]:
         parts.append(precision)
     if examples := as_number(files.preprocessing.get("examples")):
         parts.append(counted(int(examples), "training example"))
+    if folds := as_number(files.preprocessing.get("folds")):
+        parts.append(f"the mean of {folds:,.0f} folds")
     if classes := len(files.classes):
         parts.append(f"{classes:,} classes")
     workers, nodes = (as_number(files.setting(f"parallel.{key}")) for key in ("workers", "nodes"))

@@ -13,7 +13,7 @@ from trainer.schema.shape import dotted, leaves, shape_at
 from trainer.state import Progress
 
 _DECIDING = ("callbacks.", "objective.", "eval_every")
-_DECIDED_BY = ("objective.", "eval_every", "callbacks.evaluate_at")
+_DECIDED_BY = ("objective.", "eval_every", "callbacks.evaluate_at", "task.threshold")
 _PLATEAU = "reduce_lr_on_plateau"
 _RATE_CALLBACKS = (_PLATEAU, "lr_milestones", "lr_function")
 _LENGTH = "the run's length"

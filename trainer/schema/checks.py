@@ -1,6 +1,7 @@
 """Rules that span several groups. Those of one type are in its node's `conflicts`."""
 
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 
 from trainer.errors import Problem
 from trainer.schema.base import Conflict, Key, walk
@@ -13,13 +14,17 @@ RIVALS = {"epochs": "steps", "steps": "epochs"}
 """Setting one of these clears the other in earlier layers."""
 
 TRAINING_MODES = ("fit", "check", "drill")
+SCORING_MODES = ("eval", "explain")
+"""Those that compare a trained model's outputs with labels."""
 
+_HELD_OUT = "held_out=true predicts the run's validation and test rows."
 _NEEDED = {"export": ("output",)}
 _USED_BY = {
-    "input": ("eval", "predict", "export", "inspect"),
-    "output": ("check", "eval", "predict", "export", "report"),
-    "weights": ("eval", "predict", "export", "inspect"),
+    "input": ("eval", "predict", "explain", "export", "inspect"),
+    "output": ("check", "eval", "predict", "explain", "export", "report"),
+    "weights": ("eval", "predict", "explain", "export", "inspect"),
     "prompt": ("predict",),
+    "held_out": ("predict",),
 }
 
 
@@ -27,11 +32,7 @@ def cross_check(
     spec: RunSpec, stated: Collection[Key], doubtful: Collection[Key], environ: Mapping[str, str]
 ) -> list[Problem]:
     """The conflicts that do not rest on a `doubtful` key. `stated` keys were set by the user."""
-    conflicts = [*_invocation(spec), *_generation(spec, stated)]
-    for key in stated if spec.mode != "export" else ():
-        if len(key) == 2 and key[0] == "export":
-            reason = f"mode={spec.mode} has no use for it. It is for: export."
-            conflicts.append(Conflict(f"export.{key[1]}", reason))
+    conflicts = [*_invocation(spec), *_generation(spec, stated), *_of_other_modes(spec, stated)]
     if spec.mode in TRAINING_MODES:
         conflicts += [found for _, node in walk(spec) for found in node.conflicts(spec)]
         conflicts += _monitoring(spec)
@@ -72,11 +73,23 @@ def _generation(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
     if spec.mode != "predict":
         for key in generation_keys(stated):
             yield Conflict(key, f"mode={spec.mode} has no use for it. It is for: predict.")
+    elif spec.held_out:
+        for key in filter(partial(getattr, spec), ("input", "prompt")):
+            yield Conflict("held_out", f"{key} is set too. Give one of the two.", (key,))
     elif spec.input is None and spec.prompt is None and spec.data.type != "custom":
         reason = "mode=predict needs input=FILE, or prompt=TEXT for a language model."
-        yield Conflict("input", reason, ("prompt",))
+        yield Conflict("input", f"{reason}\n{_HELD_OUT}", ("prompt",))
     elif spec.input is not None and spec.prompt is not None:
         yield Conflict("prompt", "input is set too. Give one of the two.", ("input",))
+
+
+def _of_other_modes(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
+    """Refuse the keys of a group that is named after another mode."""
+    for key in stated:
+        if len(key) == 2 and key[0] in ("explain", "export") and key[0] != spec.mode:
+            yield Conflict(
+                ".".join(key), f"mode={spec.mode} has no use for it. It is for: {key[0]}."
+            )
 
 
 def generation_keys(stated: Collection[Key]) -> list[str]:

@@ -13,6 +13,7 @@ from trainer.schema.callbacks import CallbacksSpec
 from trainer.schema.checkpoint import CheckpointSpec
 from trainer.schema.data import DataSpec, TableSpec
 from trainer.schema.execution import SinkSpec
+from trainer.schema.explain import ExplainSpec
 from trainer.schema.export import ExportSpec
 from trainer.schema.fault_tolerance import FaultToleranceSpec
 from trainer.schema.generate import GenerateSpec
@@ -25,7 +26,7 @@ from trainer.schema.precision import EmaSpec, Fp32Spec, PrecisionSpec
 from trainer.schema.schedule import ConstantSpec, ScheduleSpec
 from trainer.schema.task import AutoTaskSpec, ObjectiveSpec, TaskSpec
 
-Mode = Literal["fit", "check", "eval", "predict", "export", "inspect", "report", "drill"]
+Mode = Literal["fit", "check", "eval", "predict", "explain", "export", "inspect", "report", "drill"]
 BatchSize = Annotated[Count, Field(le=2**24)]
 
 REPEATS = ("seed", "data.fold", "data.split_seed")
@@ -52,7 +53,7 @@ class RunSpec(Spec):
     """The run's directory. By default a new one under `runs/`; an existing one is resumed."""
 
     input: Annotated[PathText | None, Role.INVOCATION] = None
-    """The file that `eval`, `predict`, `export` or `inspect` reads."""
+    """The file that `eval`, `predict`, `explain`, `export` or `inspect` reads."""
 
     output: Annotated[PathText | None, Role.INVOCATION] = None
     """The file that `check`, `predict`, `export` or `report` writes, or an export's folder."""
@@ -63,6 +64,9 @@ class RunSpec(Spec):
     An exported `.onnx` file makes `eval` and `predict` run on ONNX Runtime.
     """
 
+    held_out: Annotated[bool | None, Role.INVOCATION] = None
+    """Have `predict` answer the run's validation and test rows: out of fold, if it has folds."""
+
     trust_code: Annotated[bool, Role.INVOCATION] = False
     """Import the `_target_`s that a saved run names, without naming them again."""
 
@@ -70,6 +74,8 @@ class RunSpec(Spec):
     """The message that `predict` has a language model answer, or the text that it continues."""
 
     generate: Annotated[GenerateSpec, Role.INVOCATION] = Field(default_factory=GenerateSpec)
+
+    explain: Annotated[ExplainSpec, Role.INVOCATION] = Field(default_factory=ExplainSpec)
 
     export: Annotated[ExportSpec, Role.INVOCATION] = Field(default_factory=ExportSpec)
 

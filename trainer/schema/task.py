@@ -102,6 +102,12 @@ class SupervisedSpec(BaseTaskSpec):
     By default the larger number, the one that is not a "no", or a clearly rarer one.
     """
 
+    threshold: Annotated[Annotated[float, Field(gt=0, lt=1)] | Auto | None, Role.NEUTRAL] = None
+    """For two classes and multilabel: the probability above which a class is predicted, if not 0.5.
+
+    `auto` chooses it on the validation set, by `objective.metric`.
+    """
+
     @property
     def label_request(self) -> LabelRequest:
         return self.label._replace(scaled=not self.has_own_loss, quantiles=self.levels)

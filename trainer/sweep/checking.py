@@ -11,10 +11,14 @@ from trainer.rundir.files import read_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
 from trainer.schema.base import Role
+from trainer.schema.data.base import USUAL_VALID
 from trainer.schema.run import RunSpec
 from trainer.sweep.comparable import ValidationSetup
 from trainer.sweep.composing import ComposedPoint
 from trainer.sweep.pool import Capacity
+
+SINGLE_MODEL = f"data.valid={USUAL_VALID}"
+"""The argument that turns off a default of `data.fold=all`."""
 
 _Prepared = tuple[RunSpec, ValidationSetup | None, str]
 
@@ -52,7 +56,8 @@ class PointChecker:
     def check(self, composed: ComposedPoint) -> CheckedPoint:
         request, words = composed.request, composed.words
         try:
-            self._claim(request.spec, [word for word in words if not word.startswith("run_dir=")])
+            own = [word for word in words if not word.startswith(("run_dir=", SINGLE_MODEL))]
+            self._claim(request.spec, own)
             spec, validation, fingerprint = self._prepared(request)
             finished = _is_finished(request)
         except InputError as error:

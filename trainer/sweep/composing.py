@@ -12,6 +12,7 @@ from trainer.config.library import Library
 from trainer.config.references import escaped
 from trainer.config.request import Request, load_request
 from trainer.errors import InputError, Problem, Problems, refuse
+from trainer.schema.data.base import ALL_FOLDS
 from trainer.schema.secrets import HIDDEN, passwords
 from trainer.schema.shape import dotted
 from trainer.sweep.grammar import quoted
@@ -79,6 +80,8 @@ def compose_point(point: Point, library: Library, directory: Path | None) -> Com
     spec, composition = request.spec, request.composition
     if spec.mode not in ("fit", "check"):
         raise refuse(f"mode={spec.mode}", "A sweep trains, or with mode=check lists its points.")
+    if point.shown.get("data.fold") == ALL_FOLDS:
+        raise refuse("data.fold", "A sweep averages over it, and all is no single fold.")
     if spec.output:
         raise refuse("output", "A sweep writes no recipe. Leave -m out, and check one point.")
     if spec.checkpoint.mirror and composition.stack.origins.get(_MIRROR) != SAVED:

@@ -2,7 +2,8 @@
 
 import contextlib
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,8 @@ from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.runtime.device import gpu_count
-from trainer.sweep.checking import CheckedPoint, PointChecker
+from trainer.schema.data.base import ALL_FOLDS
+from trainer.sweep.checking import SINGLE_MODEL, CheckedPoint, PointChecker
 from trainer.sweep.comparable import Criterion, criterion_for
 from trainer.sweep.composing import ComposedPoint, compose_point, for_each
 from trainer.sweep.point import Point
@@ -56,6 +58,7 @@ class Sweep:
         self._settings = settings
         self._composed = composed
         self._screen = Screen()
+        self._may_bag = True
         self._search = Search(settings, space) if settings.sweeper == "optuna" else None
         self._total = self._search.points if self._search else len(composed)
         self._capacity = Capacity.here(gpu_count(), settings.jobs)
@@ -116,6 +119,10 @@ class Sweep:
     def _check_points(self) -> tuple[dict[Point, CheckedPoint], Criterion]:
         composed = self._composed
         points = for_each(list(composed), lambda point: self._checker.check(composed[point]))
+        self._may_bag = self._all_are_bags(points.values())
+        points = {
+            point: self._alike(point, composed[point], each) for point, each in points.items()
+        }
         criterion = criterion_for({point: checked.validation for point, checked in points.items()})
         for notice in dict.fromkeys(n for each in composed.values() for n in each.request.notices):
             self._screen.say(f"note: {notice}")
@@ -133,6 +140,21 @@ class Sweep:
         self._screen.say(f"{headline}.")
         return points, criterion
 
+    def _all_are_bags(self, points: Iterable[CheckedPoint]) -> bool:
+        """Whether all points have `data.fold=all`, and so have the earlier trials of a search."""
+        specs = [point.spec for point in points]
+        if self._search and self._directory:
+            configs = sorted(self._directory.glob("*/config.yaml"))[:1]
+            specs += [read_saved(RunDir(config.parent)).spec for config in configs]
+        return all(spec.data.fold == ALL_FOLDS for spec in specs)
+
+    def _alike(self, point: Point, composed: ComposedPoint, checked: CheckedPoint) -> CheckedPoint:
+        """Turn off a default of `data.fold=all` that not all points share, so that they compare."""
+        if self._may_bag or checked.spec.data.fold == composed.request.spec.data.fold:
+            return checked
+        single = replace(point, words=(*point.words, SINGLE_MODEL))
+        return self._checker.check(compose_point(single, self._library, self._directory))
+
     def _evaluate(
         self, runner: Runner, directory: Path, objective: Objective, trials: list[Trial]
     ) -> list[float]:
@@ -140,7 +162,8 @@ class Sweep:
         valid = {}
         for point in [point for point in drawn if point not in runner.results]:
             try:
-                valid[point] = self._checker.check(compose_point(point, self._library, directory))
+                composed = compose_point(point, self._library, directory)
+                valid[point] = self._alike(point, composed, self._checker.check(composed))
             except InputError as error:
                 runner.fail(point, str(error))
         runner.run(valid)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -170,6 +170,10 @@ class Task:
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
         """Say where the model errs, for the report, from the rows of `score`."""
         return {}
+
+    def after_validation(self, metrics: Mapping[str, Any]) -> Self:
+        """Return the task for other splits, with whatever a validation's `metrics` have chosen."""
+        return self
 
     def meaning(self, metric: str) -> str:
         """Name what a metric depends on besides its name. Only values of one meaning compare."""

@@ -10,6 +10,8 @@ from trainer.tasks.base import Task
 
 _LEAST_GAIN = 0.01
 """Of the way from the baseline to a perfect score. Luck alone often gains less than this."""
+_UNBEATABLE = "ece"
+"""One answer for all, at the classes' shares, is calibrated by its making."""
 
 
 def trivial_metrics(task: Task, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
@@ -43,6 +45,8 @@ def _falls_short(task: Task, name: str, value: float | None, trivial: float | No
     higher_is_better, perfect = task.higher_is_better(name), task.perfect_score(name)
     # Nothing can beat a perfect score, such as the recall of always saying yes.
     if trivial is None or higher_is_better is None or trivial == perfect:
+        return False
+    if name.rpartition("/")[2] == _UNBEATABLE:
         return False
     if value is None:
         return True

@@ -11,9 +11,16 @@ from trainer.runtime.calling import Outputs
 from trainer.schema.task import SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses, Task
-from trainer.tasks.metrics.classes import NAMES, OF_POSITIVE_CLASS, ClassChoices, choice_columns
-from trainer.tasks.metrics.ranking import RANKINGS
-from trainer.tasks.supervised import SupervisedTask
+from trainer.tasks.metrics import confusion
+from trainer.tasks.metrics.calibration import CALIBRATION
+from trainer.tasks.metrics.classes import (
+    NAMES,
+    OF_POSITIVE_CLASS,
+    OF_PROBABILITIES,
+    ClassChoices,
+    choice_columns,
+)
+from trainer.tasks.metrics.thresholds import best_of
 from trainer.tasks.supervised.classes import (
     as_tensor,
     example_weights,
@@ -21,12 +28,14 @@ from trainer.tasks.supervised.classes import (
     positive_class,
 )
 from trainer.tasks.supervised.cross_entropy import cross_entropy
+from trainer.tasks.supervised.threshold import ThresholdTask
 from trainer.tasks.supervised.user_functions import UserMetric
 
 _LEAST_PROBABILITY = 1e-12  # a sigmoid rounds to 0 or 1, whose log odds are not finite
+_MOST_CLASSES_FOR_CURVES = 20
 
 
-class Classification(SupervisedTask):
+class Classification(ThresholdTask[ClassChoices]):
     """Chooses a class from a logit for each. Targets are class numbers; a negative one is left out.
 
     Under torch's binary losses, two classes may have one output, which stands for the second.
@@ -34,7 +43,8 @@ class Classification(SupervisedTask):
 
     name = "classification"
     own_losses = ("cross_entropy", "focal")
-    lower_is_better = ("perplexity",)
+    lower_is_better = ("perplexity", *CALIBRATION)
+    of_decisions = confusion.NAMES
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
         super().__init__(spec, data)
@@ -44,10 +54,12 @@ class Classification(SupervisedTask):
             self.class_weights = example_weights(spec.class_weights, classes, counts)
         self._binary = len(classes) == 2 and spec.outputs in ("log_odds", "probabilities")
         self._gives_probability = self._binary and spec.outputs == "probabilities"
-        self._positive = None
         if len(classes) == 2:
-            self._positive = positive_class(spec.positive_class, classes, counts)
-        if self._user_specs or any(name in OF_POSITIVE_CLASS for name in self.own_metrics):
+            stored = self.target.decision  # an export has no config that names the class
+            named = classes[stored.positive] if stored and stored.positive is not None else None
+            self._positive = positive_class(spec.positive_class or named, classes, counts)
+        is_about_one = any(name in OF_POSITIVE_CLASS for name in self.own_metrics)
+        if is_about_one or self._user_specs or spec.threshold or self.target.decision:
             self.positive_class = self._positive
 
     def known_metrics(self) -> list[str]:
@@ -127,15 +139,37 @@ class Classification(SupervisedTask):
     def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return choice_columns(outputs.flatten(0, -2), targets, self._needs_odds)
 
-    def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
-        choices = self._choices(columns, weights)
-        own = {name: choices.measure(name) for name in self.own_metrics}
-        return own | {each.name: self._user_metric(each, choices) for each in self.user_metrics}
+    def predictions(self, columns: Tensor, weights: Tensor | None) -> ClassChoices:
+        """There is one for each place of a target, with its example's weight."""
+        places = math.prod(self.target.shape)
+        weights = None if weights is None else weights.repeat_interleave(places)
+        columns = columns.reshape(len(columns) * places, -1)
+        return ClassChoices(columns, weights, self.target.width, self._positive)
+
+    def value_of(self, metric: str | UserMetric, predictions: ClassChoices) -> Any:
+        if isinstance(metric, str):
+            return predictions.measure(metric)
+        # Of two classes, the positive one is 1, as scikit-learn expects.
+        true, predicted, positive = predictions.true, predictions.predicted, self._positive
+        if positive is not None:
+            true, predicted = (true == positive).long(), (predicted == positive).long()
+        if metric.takes_probabilities:
+            each = predictions.probabilities()
+            predicted = each if positive is None else each[:, positive]
+        return metric(true, predicted, predictions.weights)
+
+    def best_cut(self, predictions: ClassChoices, cuts: Tensor, name: str, sign: int) -> Tensor:
+        if name in self._user_names:
+            return super().best_cut(predictions, cuts, name, sign)
+        return best_of(cuts, sign * predictions.measure_at(name, cuts))
 
     def decode(self, outputs: Tensor) -> Answers:
         classes, best = self.target.classes, outputs.argmax(dim=-1)
+        if (cut := self.cut) is not None and (yes := self._positive) is not None:
+            best = torch.where(outputs[..., yes] - outputs[..., 1 - yes] > cut, yes, 1 - yes)
         if best.ndim > 1:
-            return {"prediction": best, "probability": outputs.softmax(dim=-1).amax(dim=-1)}
+            chosen = outputs.softmax(dim=-1).gather(-1, best[..., None])[..., 0]
+            return {"prediction": best, "probability": chosen}
         probabilities = zip(classes, outputs.softmax(dim=1).unbind(dim=1), strict=True)
         return {
             "prediction": [classes[at] for at in best.tolist()],
@@ -153,7 +187,11 @@ class Classification(SupervisedTask):
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
         if rows.isnan().any():
             return {}
-        return {"confusion": self._choices(rows[:, 1:], None).confusion_cells()}
+        choices = self.decided(rows[:, 1:], rows[:, 0])
+        found: dict[str, Any] = {"confusion": choices.confusion_cells()}
+        if not self.target.shape:
+            found |= {"worst": choices.worst(), **(choices.curves() if self._needs_odds else {})}
+        return found
 
     def meaning(self, metric: str) -> str:
         if self._positive is not None and metric in OF_POSITIVE_CLASS:
@@ -162,28 +200,14 @@ class Classification(SupervisedTask):
 
     @cached_property
     def _needs_odds(self) -> bool:
-        ranks = any(name.startswith(tuple(RANKINGS)) for name in self.own_metrics)
-        return ranks or any(metric.takes_probabilities for metric in self.user_metrics)
+        has_curves = not self.target.shape and self.target.width <= _MOST_CLASSES_FOR_CURVES
+        if has_curves or self.spec.threshold or self.target.decision:
+            return True
+        is_needed = any(name in OF_PROBABILITIES for name in self.own_metrics)
+        return is_needed or any(metric.takes_probabilities for metric in self.user_metrics)
 
     def _weights_like(self, outputs: Tensor) -> Tensor | None:
         return None if self.class_weights is None else as_tensor(self.class_weights, outputs)
-
-    def _choices(self, columns: Tensor, weights: Tensor | None) -> ClassChoices:
-        """Gather the predictions: one for each place of a target, with its example's weight."""
-        places = math.prod(self.target.shape)
-        weights = None if weights is None else weights.repeat_interleave(places)
-        columns = columns.reshape(len(columns) * places, -1)
-        return ClassChoices(columns, weights, self.target.width, self._positive)
-
-    def _user_metric(self, metric: UserMetric, choices: ClassChoices) -> Any:
-        """Call it on class numbers. Of two, the positive one is 1, as scikit-learn expects."""
-        true, predicted, positive = choices.true, choices.predicted, self._positive
-        if positive is not None:
-            true, predicted = (true == positive).long(), (predicted == positive).long()
-        if metric.takes_probabilities:
-            each = choices.probabilities()
-            predicted = each if positive is None else each[:, positive]
-        return metric(true, predicted, choices.weights)
 
 
 def build(spec: SupervisedSpec, data: DataInfo) -> Task:

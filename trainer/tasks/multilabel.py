@@ -11,18 +11,21 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from trainer.schema.task import SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses, Task
-from trainer.tasks.metrics.class_sets import NAMES, ClassSets
-from trainer.tasks.supervised import SupervisedTask
+from trainer.tasks.metrics.calibration import CALIBRATION
+from trainer.tasks.metrics.class_sets import NAMES, OF_DECISIONS, ClassSets
 from trainer.tasks.supervised.classes import as_tensor, mean_log_odds, presence_weights
 from trainer.tasks.supervised.cross_entropy import focal
+from trainer.tasks.supervised.threshold import ThresholdTask
+from trainer.tasks.supervised.user_functions import UserMetric
 
 
-class Multilabel(SupervisedTask):
+class Multilabel(ThresholdTask[ClassSets]):
     """Predicts each class by a logit of its own. Targets are a zero or a one for each."""
 
     name = "multilabel"
     own_losses = ("cross_entropy", "focal")
-    lower_is_better = ("hamming",)
+    lower_is_better = ("hamming", *CALIBRATION)
+    of_decisions = OF_DECISIONS
     trivial_predictor = "the classes that most examples have"
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
@@ -66,19 +69,23 @@ class Multilabel(SupervisedTask):
     def columns(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return torch.cat([self._logits(outputs.double()), targets.double()], dim=1)
 
-    def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
-        sets = _class_sets(columns, weights)
-        found: dict[str, Any] = {name: sets.measure(name) for name in self.own_metrics}
-        for metric in self.user_metrics:
-            given = sets.logits.sigmoid() if metric.takes_probabilities else sets.predicted.long()
-            found[metric.name] = metric(sets.true.long(), given, weights)
-        return found
+    def predictions(self, columns: Tensor, weights: Tensor | None) -> ClassSets:
+        logits, true = columns.chunk(2, dim=1)
+        return ClassSets(logits, true, weights)
+
+    def value_of(self, metric: str | UserMetric, predictions: ClassSets) -> Any:
+        if isinstance(metric, str):
+            return predictions.measure(metric)
+        odds, predicted = predictions.odds, predictions.predicted
+        given = odds.sigmoid() if metric.takes_probabilities else predicted.long()
+        return metric(predictions.positives.long(), given, predictions.weights)
 
     def decode(self, outputs: Tensor) -> Answers:
         classes, logits = self.target.classes, self._logits(outputs)
         probabilities = zip(classes, logits.sigmoid().unbind(dim=1), strict=True)
+        predicted = (logits > (self.cut or 0)).tolist()
         return {
-            "prediction": [_joined(list(compress(classes, row))) for row in (logits > 0).tolist()],
+            "prediction": [_joined(list(compress(classes, row))) for row in predicted],
             **{f"probability_{name}": column for name, column in probabilities},
         }
 
@@ -92,15 +99,13 @@ class Multilabel(SupervisedTask):
         return logits.sigmoid() if self._gives_probabilities else logits
 
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
-        return {} if rows.isnan().any() else {"hits": _class_sets(rows[:, 1:], None).hits()}
+        if rows.isnan().any():
+            return {}
+        sets = self.decided(rows[:, 1:], rows[:, 0])
+        return {"hits": sets.hits(), "worst": sets.worst(), **sets.curves()}
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return outputs.logit() if self._gives_probabilities else outputs
-
-
-def _class_sets(columns: Tensor, weights: Tensor | None) -> ClassSets:
-    logits, true = columns.chunk(2, dim=1)
-    return ClassSets(logits, true, weights)
 
 
 def _joined(names: list[str]) -> str:

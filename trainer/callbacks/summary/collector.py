@@ -4,7 +4,6 @@ import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +20,7 @@ from trainer.engine.order import batch_of
 from trainer.engine.timeline import Calendar, Timeline
 from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.files import replacing
+from trainer.runtime.names import matches
 from trainer.schema.callbacks.recorders import SummarySpec
 from trainer.schema.interval import EVERY_EPOCH, Interval
 from trainer.signature import TARGET
@@ -40,7 +40,7 @@ def chosen_parameters(model: nn.Module, patterns: Sequence[str] | None) -> list[
     parameters = dict(model.named_parameters())
     if patterns is None:
         return [name for name, p in parameters.items() if p.requires_grad][:_BY_DEFAULT]
-    return [name for name in parameters if any(fnmatchcase(name, one) for one in patterns)]
+    return [name for name in parameters if any(matches(name, one) for one in patterns)]
 
 
 def calendars(spec: SummarySpec, timeline: Timeline, open_ended: bool) -> tuple[Calendar, Calendar]:

@@ -179,7 +179,9 @@ class TableReader(DataReader[TableSpec, TableExamples, TableFeatures]):
         # The digest of `data.path` covers the rows that are held out of it too.
         part = key != TRAIN and chosen.whole is not None
         digest = content_digest(inputs.shape, [inputs], fields) if part else of_file
-        return ArraySource({INPUTS: inputs, **fields}, chosen.origins), digest
+        source = ArraySource({INPUTS: inputs, **fields}, chosen.origins)
+        source.files = chosen.examples.files(chosen.rows)
+        return source, digest
 
     def check_drift(
         self, chosen: Selection[TableExamples], source: Source, features: TableFeatures

@@ -36,6 +36,8 @@ class Source(ABC):
 
     origins: NDArray[Any]
     """Each example's line in its file. A source without them has its own `locate` and length."""
+    files: NDArray[np.object_] | None = None
+    """The name of each example's file, where they differ."""
     order: Order | None = None
     """The order of training, if it is not a shuffle that is sorted anew for each epoch."""
     lengths: NDArray[Any] | None = None
@@ -65,7 +67,7 @@ class Source(ABC):
 
     def locate(self, rows: Rows) -> Places:
         """Find the given examples in their files, for messages."""
-        return Places(self.origins[rows])
+        return Places(self.origins[rows], None if self.files is None else self.files[rows].tolist())
 
     @property
     def can_prefetch(self) -> bool:

@@ -1,6 +1,7 @@
 """`export.format`: a folder that transformers or peft loads alone, made from the run alone."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -69,8 +70,14 @@ def write_folder(
         network.config.update({"label_mean": target.mean, "label_scale": target.scale})
     elif target.kind == "regression":
         changed = weights.unscale(target)
+    if fitted.decision:
+        network.config.update({"decision": asdict(fitted.decision)})
     with creating_folder(output) as folder:
         notes = _write_inputs(folder, fitted, network)
+        if fitted.decision:
+            notes.append(
+                f"transformers applies no threshold. It is {fitted.decision.threshold:.6g}."
+            )
         try:
             return notes + _write_model(folder, output, spec, fitted, weights, changed)
         except SafetensorError as error:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.tasks.metrics.means import mean
+from trainer.tasks.metrics.means import mean, worst_rows
 
 _SAMPLE = 1000
 _WORST = 20
@@ -29,6 +29,20 @@ METRICS: dict[str, Callable[[Tensor, Tensor, Tensor | None], Tensor]] = {
 }
 
 
+def worst(errors: Tensor, labels: Tensor, weights: Tensor) -> list[dict[str, Any]]:
+    """List the examples with the largest errors, each at the place where its error is largest."""
+    sizes, places = errors.abs().nan_to_num(0, 0).max(dim=1, keepdim=True)
+    true, predicted = (each.gather(1, places)[:, 0] for each in (labels, labels + errors))
+    return [
+        {"row": row, "true": _rounded(true[row]), "predicted": _rounded(predicted[row])}
+        for row in worst_rows(sizes[:, 0], weights)
+    ]
+
+
+def _rounded(value: Tensor | float) -> float:
+    return float(f"{float(value):.7g}")
+
+
 def residuals(errors: Tensor, labels: Tensor) -> dict[str, Any]:
     """Give an even sample and the worst examples, as [true, predicted], and a histogram."""
     finite = errors.isfinite()
@@ -44,7 +58,7 @@ def residuals(errors: Tensor, labels: Tensor) -> dict[str, Any]:
     return {
         "residuals": {
             "examples": count,
-            "points": [[float(f"{value:.7g}") for value in point] for point in points],
+            "points": [list(map(_rounded, point)) for point in points],
             "reach": reach,
             "counts": errors.histc(_BINS, -reach, reach).long().tolist(),
         }

@@ -11,14 +11,14 @@ Ranking = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def auc(scores: Tensor, positive: Tensor, weights: Tensor) -> Tensor:
     """The chance that a positive outscores a negative, with a tie counted as half."""
-    positives, negatives = _by_score(scores, positive, weights)
+    positives, negatives = by_score(scores, positive, weights)
     below = negatives.cumsum(0) - negatives / 2
     return positives @ below / (positives.sum() * negatives.sum())
 
 
 def average_precision(scores: Tensor, positive: Tensor, weights: Tensor) -> Tensor:
     """The mean over the positives of the precision among all that score at least as high."""
-    positives, negatives = (each.flip(0) for each in _by_score(scores, positive, weights))
+    positives, negatives = (each.flip(0) for each in by_score(scores, positive, weights))
     precision = (positives.cumsum(0) / (positives + negatives).cumsum(0)).nan_to_num(0.0)
     return positives @ precision / positives.sum()
 
@@ -35,7 +35,7 @@ def per_class(name: str, scores: Tensor, true: Tensor, weights: Tensor | None) -
     return torch.stack([ranking(*column, weights) for column in columns])
 
 
-def _by_score(scores: Tensor, positive: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def by_score(scores: Tensor, positive: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weight of the positives and of the negatives at each distinct score, ascending."""
     _, places = scores.unique(return_inverse=True)
     positives, negatives = (places.bincount(weights * side) for side in (positive, ~positive))

@@ -113,8 +113,13 @@ class Multi(Task):
         return found
 
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
-        labelled = ((head, own) for head, own in self._rows(rows) if len(own))
-        return {"labels": {head.name: head.task.diagnose(own[:, 2:]) for head, own in labelled}}
+        found = {}
+        for head, own in zip(self.heads, rows.split(self._widths, dim=1), strict=True):
+            if len(labelled := (own[:, 0] == 1).nonzero()[:, 0]):
+                found[head.name] = head.task.diagnose(own[labelled, 3:])
+                for error in found[head.name].get("worst", ()):
+                    error["row"] = int(labelled[error["row"]])
+        return {"labels": found}
 
     def _outputs(self, outputs: Outputs) -> Iterator[tuple[Head, Outputs]]:
         """Each head, with its part of a model's outputs."""

@@ -48,6 +48,9 @@ def build_heads(spec: SupervisedSpec, data: DataInfo) -> list[Head]:
     if not (total := sum(head.weight for head in specs.values())):
         raise refuse("task.labels", "Every label weighs 0, so nothing would be learnt.")
 
+    for node, each in {"task": spec, **{f"task.labels.{n}": s for n, s in specs.items()}}.items():
+        if each.threshold is not None:
+            raise refuse(f"{node}.threshold", "It is for a single label, and not for task=multi.")
     offers, problems, heads = list(_offers(spec)), Problems(), list[Head]()
     refusals: list[list[Problem]] = [[] for _ in offers]
     taken, targets, outputs = set[int](), slice(0, 0), slice(0, 0)

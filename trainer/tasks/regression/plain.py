@@ -12,7 +12,7 @@ from trainer.errors import refuse
 from trainer.schema.task import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses
-from trainer.tasks.metrics.numbers import METRICS, residuals
+from trainer.tasks.metrics.numbers import METRICS, residuals, worst
 from trainer.tasks.supervised import SupervisedTask
 
 _DIGITS = 7  # what float32 holds
@@ -97,4 +97,5 @@ class Regression(SupervisedTask):
 
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
         errors, labels = rows[:, 1:].chunk(2, dim=1)
-        return residuals(errors.flatten(), labels.flatten())
+        found = residuals(errors.flatten(), labels.flatten())
+        return found and found | {"worst": worst(errors, labels, rows[:, 0])}

@@ -266,6 +266,8 @@ class SupervisedTask(Task, ABC):
             problems.add(
                 "task.positive_class", "It is for classification with exactly two classes."
             )
+        if spec.threshold is not None and not (binary or self.name == "multilabel"):
+            problems.add("task.threshold", "It is for exactly two classes, and for multilabel.")
 
     def _check_metrics(self, problems: Problems) -> None:
         known = self.known_metrics()

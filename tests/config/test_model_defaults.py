@@ -85,7 +85,7 @@ def test_the_plan_counts_the_steps_that_are_left_at_a_new_batch_size(tmp_path):
 
 def test_the_command_is_composed_once_and_keeps_what_was_settled(tmp_path, monkeypatch):
     request = load_request([*TABLE, "checkpoint.mirror=copy"], tmp_path)
-    monkeypatch.setattr("trainer.config.compose.parse_arguments", None)
+    monkeypatch.setattr("trainer.config.stacking.parse_arguments", None)
     spec = prepare_run(request.settle({"checkpoint.mirror": None})).plan.spec
     assert (spec.batch_size, spec.checkpoint.mirror) == (64, None)
 

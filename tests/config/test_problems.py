@@ -15,7 +15,7 @@ DATA = "data.path=t.csv data.label=y"
         ("optimizer.learning_rate=1", "Did you mean optimizer.lr"),
         ("metrics=[f1]", "Did you mean task.metrics?"),
         ("workers=2", "Did you mean parallel.workers?"),
-        ("optimizer.momentum=0.9", "It needs optimizer=sgd or optimizer=rmsprop."),
+        ("optimizer.momentum=0.9", "It needs optimizer=muon, optimizer=sgd or optimizer=rmsprop."),
         ("~callbacks.progres", "Did you mean callbacks.progress?"),
         ("sink.type=x", "sink has no such key."),
         ("parallel.experts=2", "parallel has no such key."),

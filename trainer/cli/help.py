@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trainer.config.library import EXPERIMENT, GROUPS, Library
+from trainer.config.library import EXPERIMENT, Library
 from trainer.config.yaml_file import read_text
 from trainer.errors import InputError
 from trainer.modes.dispatch import MODES
@@ -20,16 +20,20 @@ Usage: train [-m] [+experiment=RECIPE] [GROUP=OPTION ...] [KEY=VALUE ...]
 
 _FLAGS = {
     "-m, --multirun": "Sweep: a run for each combination of KEY=A,B or choice, range and glob.",
+    "--cfg job": "Print the config as it is stated. --resolve fills in references.",
+    "--config-name NAME": "The primary config, in place of ./conf/config.yaml.",
+    "--config-path DIR": "The folder of configs, in place of ./conf. --config-dir adds one.",
+    "--json-schema": "Print the schema with which an editor completes and checks recipes.",
+    "-sc install=bash": "Print a script for completion in bash, zsh or fish.",
     "-h, --help": "Print this.",
     "--version": "Print the version.",
 }
 
 
-def help_text(home: Path) -> str:
-    library = Library(home)
+def help_text(library: Library) -> str:
     files = library.option_files(EXPERIMENT)
     recipes = {name: _first_comment(file) for name, file in files.items()}
-    groups = {group: ", ".join(library.options(group)) for group in GROUPS}
+    groups = {group: ", ".join(library.options(group)) for group in library.groups()}
     sections = {
         "Recipes (+experiment=NAME; yours go in ./recipes)": recipes,
         "Groups (GROUP=OPTION; yours go in ./conf/GROUP)": {g: o for g, o in groups.items() if o},

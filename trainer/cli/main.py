@@ -1,12 +1,14 @@
 """The `train` command: arguments in, an exit status out, and no traceback for a user's mistake."""
 
 import errno
+import json
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from trainer.config.flags import split_flags
 from trainer.console import streams
 from trainer.errors import (
     EXIT_DONE,
@@ -17,7 +19,6 @@ from trainer.errors import (
 from trainer.modes.dispatch import exit_status, gc_frozen, run_command
 from trainer.wording import without_controls
 
-SWEEP_FLAGS = ("-m", "--multirun")
 _PATIENCE_SECONDS = 2
 
 
@@ -47,8 +48,9 @@ def _dispatch(words: Sequence[str]) -> int:
     # Imports are late, so that a Ctrl-C during them is caught like any other.
     if not words or {"-h", "--help"} & set(words):
         from trainer.cli.help import help_text
+        from trainer.config.library import Library
 
-        print(without_controls(help_text(_home())))
+        print(without_controls(help_text(Library.of(_home(), split_flags(words)[0]))))
         return EXIT_DONE
     if "--version" in words:
         from importlib.metadata import version
@@ -56,13 +58,29 @@ def _dispatch(words: Sequence[str]) -> int:
         print(f"train {version('train')}")
         return EXIT_DONE
     home = _home()
-    if set(SWEEP_FLAGS) & set(words):
+    if "--json-schema" in words:
+        from trainer.schema.json_schema import json_schema
+
+        print(json.dumps(json_schema(), indent=1))
+        return EXIT_DONE
+    if words[0] in ("--shell-completion", "-sc"):
+        from trainer.cli.completion import complete
+
+        complete(list(words[1:]), home)
+        return EXIT_DONE
+    flags, rest = split_flags(words)
+    if flags.cfg:
+        from trainer.config.printing import printed_config
+        from trainer.config.stacking import Command
+
+        print(without_controls(printed_config(Command(tuple(words), home), flags)), end="")
+        return EXIT_DONE
+    if flags.multirun:
         with gc_frozen():
             from trainer.sweep.command import sweep
 
         streams.stop_waiting()
-        rest = [word for word in words if word not in SWEEP_FLAGS]
-        return exit_status(lambda: sweep(rest, home), "the sweep")
+        return exit_status(lambda: sweep([*flags.for_points, *rest], home), "the sweep")
     return run_command(words, home)
 
 

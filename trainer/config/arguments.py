@@ -63,8 +63,6 @@ def assignment(word: str) -> tuple[Key, str] | None:
 def _add(arguments: Arguments, word: str, library: Library) -> None:
     if _UNDECODED.search(word):
         raise refuse(_UNDECODED.sub("?", word), "It is not valid UTF-8.")
-    if is_for_hydra(word):
-        raise refuse(word, "Hydra's own keys choose a sweep's sweeper and launcher. Add -m.")
     match = _ARGUMENT.fullmatch(word)
     if not match or word.startswith("-") or (match[3] is None and match[1] != "~"):
         raise refuse(word or '""', _not_an_argument(word, library))
@@ -74,8 +72,14 @@ def _add(arguments: Arguments, word: str, library: Library) -> None:
         raise refuse(word, "Expected KEY=VALUE, with no space around the = sign.")
     shape = shape_at(key)
     try:
-        if prefix == "~" and name == EXPERIMENT:
-            raise ValueError("Leave the recipe out, or name another.")
+        if name == EXPERIMENT and (prefix == "~" or text == "null"):
+            arguments.recipes, arguments.options[name] = [], []
+            return
+        if name not in (EXPERIMENT, *GROUPS) and library.is_group(name) and not _is_node(text):
+            arguments.options[name] = (
+                [] if prefix == "~" or text in ("null", "[]") else _names(text)
+            )
+            return
         if prefix == "~" and text and shape.is_switch_map:
             raise ValueError(f"To turn one off, write ~{name}.{text}.")
         if (prefix == "~" and name in GROUPS) or (shape.is_switch_map and text in ("null", "[]")):
@@ -84,12 +88,16 @@ def _add(arguments: Arguments, word: str, library: Library) -> None:
             _put(arguments.values, key, _removal(key))
         elif name == EXPERIMENT:
             arguments.recipes += _names(text)
-        elif name in GROUPS and text not in ("null", "[]") and not text.startswith("{"):
+        elif name in GROUPS and text not in ("null", "[]") and not _is_node(text):
             _choose(arguments, name, text, beside=bool(prefix))
         else:
             _put(arguments.values, key, interpret(_parse(text, shape), shape))
     except ValueError as error:
         raise refuse(word, str(error)) from None
+
+
+def _is_node(text: str | None) -> bool:
+    return text is not None and text.startswith("{")
 
 
 def _choose(arguments: Arguments, group: str, text: str, beside: bool) -> None:
@@ -185,7 +193,7 @@ def _not_an_argument(word: str, library: Library) -> str:
     if word.startswith("-"):
         key = nearest(name.replace("-", "_"), ROOT.names)
         hint = f" Did you mean {key}={value or '...'}?" if key else ""
-        return f"{reason} The only flags are -m, --help and --version.{hint}"
+        return f"{reason} `train --help` lists the flags.{hint}"
     if word in ROOT.child("mode").choices:
         return f"{reason} Did you mean mode={word}?"
     if word in library.options(EXPERIMENT) or word.endswith(SUFFIXES):

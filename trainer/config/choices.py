@@ -1,11 +1,10 @@
 """The layers of a command line. Its group options take the place of earlier choices."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from trainer.config.arguments import Arguments
 from trainer.config.layers import COMMAND_LINE, Layer, Stack, nested
-from trainer.config.library import Library
+from trainer.config.library import Library, is_builtin
 from trainer.config.recipes import Recipes, load_options, removed
 from trainer.config.saved import LaunchRecord
 from trainer.config.values import Edit, interpret
@@ -26,10 +25,6 @@ class CommandLayers:
     def layers(self) -> list[Layer]:
         chosen = [layer for layers in self.options.values() for layer in layers]
         return [self.cleared, *chosen, *self.rest]
-
-    def replaced(self, launch: LaunchRecord) -> Collection[str]:
-        """The groups in which the choice of a run's recipes no longer counts."""
-        return () if launch.options is None else {*launch.options, *self.options}
 
     def undoing(self, launch: LaunchRecord, recipes: Recipes) -> list[Layer]:
         """Give the keys of a run's earlier options back to its recipes, or to their defaults."""
@@ -59,12 +54,13 @@ class CommandLayers:
 
 
 def load_command_layers(
-    arguments: Arguments, library: Library, problems: Problems
+    arguments: Arguments, library: Library, recipes: Recipes, problems: Problems
 ) -> CommandLayers:
-    """Read the options that the arguments choose."""
+    """Read the options that the arguments choose, and that found no place among the `recipes`."""
     options: dict[str, list[Layer]] = {}
     rest: list[Layer] = []
-    for group, names in arguments.options.items():
+    for group in filter(is_builtin, arguments.options):
+        names = [] if recipes.choices.get(group) else arguments.options[group]
         with problems.collect():
             options[group] = load_options(library, group, names, arguments.options)
     for group, name in arguments.additions:

@@ -1,43 +1,39 @@
-"""From a command's arguments to a validated spec.
+"""From a command's stack of layers to a validated spec.
 
-A new run stacks its recipes, the chosen group options and the command line's values. A run that
-exists stacks its saved config and its recipes' edits in place of the recipes. Then references are
-resolved, paths anchored, and every check that needs no torch is made.
+References are resolved, paths anchored, and every check that needs no torch is made.
 """
 
 import copy
 import math
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from trainer.config import inputs
-from trainer.config.arguments import parse_arguments
 from trainer.config.changes import find_changes
-from trainer.config.choices import CommandLayers, load_command_layers
 from trainer.config.inference import name_types
 from trainer.config.layers import SAVED, Layer, Stack, nested
-from trainer.config.library import PRIMARY, Files, Library
+from trainer.config.library import EXPERIMENT, is_builtin
 from trainer.config.origins import located
 from trainer.config.passwords import missing_passwords, register_secrets
-from trainer.config.paths import anchored, exists, followed, map_paths
-from trainer.config.recipes import Recipes, load_recipes, remembered_recipes
-from trainer.config.references import escaped, resolve
-from trainer.config.saved import LaunchRecord, SavedRun, read_saved, without
+from trainer.config.paths import anchored, map_paths
+from trainer.config.references import VARS, escaped, resolve
+from trainer.config.saved import LaunchRecord, SavedRun
+from trainer.config.stacking import LAUNCH_FACTS, Command, Stacked, stack_layers
 from trainer.config.targets import (
     assign_shared_keys,
     check_arguments,
     keep_text_arguments,
     untrusted,
 )
-from trainer.config.values import Edit, Reference
+from trainer.config.values import Edit
 from trainer.errors import InputError, Problems, refuse
-from trainer.rundir.paths import RunDir
 from trainer.schema.base import Key, Role
 from trainer.schema.checks import TRAINING_MODES, cross_check
+from trainer.schema.hydra import INERT
 from trainer.schema.parallel import DEGREES
 from trainer.schema.run import RunSpec
 from trainer.schema.shape import ROOT, Tree, dotted, leaves, shape_at, value_at
@@ -46,17 +42,6 @@ from trainer.schema.validation import validate
 MODEL_DEFAULT = "the model's default"
 
 _NEEDED_FOR_DEFAULTS = ("run_dir", "data", "model")
-
-
-@dataclass(frozen=True)
-class Command:
-    """The arguments of one command, and where it is typed."""
-
-    words: tuple[str, ...]
-    home: Path
-    run_dir: str | None = None
-    """Chosen by the launcher, for a command that names none."""
-    files: Files = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,35 +61,8 @@ class Composition:
 def compose(command: Command) -> Composition:
     """Stack and validate the layers. Raises `InputError` with every problem that is found."""
     home, problems = command.home, Problems()
-    library = Library(home, command.files)
-    arguments = parse_arguments(command.words, library, problems)
-    typed = load_command_layers(arguments, library, problems)
-    given = typed.layers
-    if command.run_dir is not None:
-        given.append(Layer({"run_dir": command.run_dir}, "chosen for this run"))
-
-    recipes, saved = Recipes(home), None
-    with problems.collect():
-        # These two modes read a file, and have no use for the defaults of training.
-        wanted = arguments.values.get("mode") not in ("inspect", "report")
-        names = _with_primary(arguments.recipes, wanted and library.holds(home / PRIMARY))
-        recipes = load_recipes(library, names, arguments.options)
-    # A recipe that only the run remembers does not vouch for the code that it names.
-    named = [*given, *(recipes.layers if arguments.recipes else ())]
-    stack = Stack().push(*recipes.layers, *given)
-    mode, run_dir = _invocation(stack, home)
-    if run_dir is not None and mode != "report" and exists(RunDir(run_dir).config):
-        with problems.collect():
-            saved = read_saved(RunDir(run_dir))
-            launch, layers = saved.launch, recipes.only(Role.INVOCATION)
-            if mode in TRAINING_MODES:
-                recipes = _recipes_of_run(arguments.recipes, typed, launch, library, run_dir)
-                layers += recipes.edits(launch, launch.stated | typed.recorded(launch).stated)
-                layers += typed.undoing(launch, recipes)
-            stated = {dotted(key) for key, _ in leaves(recipes.values)} | launch.stated
-            stack = Stack(chosen=stated)
-            stack.push(_base(saved, run_dir), *recipes.only(Role.PLACEMENT), *layers, *given)
-
+    stacked = stack_layers(command, problems)
+    stack, saved, mode = stacked.stack, stacked.saved, stacked.mode
     marked = assign_shared_keys(stack, saved, mode, problems)
     if saved is None:
         name_types(stack, home)
@@ -115,10 +73,12 @@ def compose(command: Command) -> Composition:
             _make_room_for_layout(stack, saved)
     spec, unresolved = _validated(stack, saved, home, problems)
     if saved is not None:
-        problems.found += untrusted(spec, [layer.values for layer in named])
+        problems.found += untrusted(spec, [layer.values for layer in stacked.named])
     if problems.found:
         raise InputError(*located(problems.found, stack, home))
-    launch = _launch(spec, saved, recipes, typed)
+    if mode in TRAINING_MODES:
+        stack.notices += _inert_keys(stack)
+    launch = _launch(spec, stacked, command)
     return Composition(spec, saved, launch, stack, unresolved, marked)
 
 
@@ -165,40 +125,6 @@ def _reset_decay_for_new_length(defaults: Tree, stack: Stack, saved: SavedRun) -
         stack.push(Layer(nested(key, Edit.RESET), SAVED))
 
 
-def _with_primary(names: list[str], primary: bool) -> list[str]:
-    return [PRIMARY, *names] if primary and PRIMARY not in names else names
-
-
-def _recipes_of_run(
-    names: list[str], typed: CommandLayers, launch: LaunchRecord, library: Library, run_dir: str
-) -> Recipes:
-    """The named recipes, or else the run's. A primary config counts if the run began with one."""
-    if not names:
-        return remembered_recipes(launch, library, run_dir, typed.replaced(launch))
-    primary = PRIMARY in launch.recipes and library.holds(library.home / PRIMARY)
-    return load_recipes(library, _with_primary(names, primary), typed.replaced(launch))
-
-
-def _invocation(stack: Stack, home: Path) -> tuple[Any, str | None]:
-    """The mode and the run directory, which decide what else is stacked."""
-    if isinstance(stack.tree.get("run_dir"), Reference):
-        stack = copy.deepcopy(stack)
-        name_types(stack, home)  # for `runs/${model.type}`
-    tree = resolve(stack.tree).tree
-    run_dir = tree.get("run_dir")
-    is_path = run_dir and isinstance(run_dir, str)
-    return tree.get("mode", "fit"), anchored(str(run_dir), home) if is_path else None
-
-
-def _base(saved: SavedRun, run_dir: str) -> Layer:
-    """The saved config as the lowest layer, with the paths that moved along with the run."""
-    tree = without(saved.tree, Role.PLACEMENT)
-    if saved.launch.run_dir:
-        follow = partial(followed, old_run_dir=saved.launch.run_dir, new_run_dir=run_dir)
-        tree = map_paths(tree, follow)
-    return Layer(tree, SAVED)
-
-
 def _keep_settled(stack: Stack, saved: SavedRun) -> None:
     """Give each `auto` the value that the run settled on, however often it is said again."""
     for key, value in leaves(saved.tree):
@@ -232,6 +158,9 @@ def _validated(
     whole = not problems.found
     resolved = resolve(stack.tree)
     register_secrets(resolved)
+    for key in LAUNCH_FACTS:  # Two launches of one config have one spec.
+        if isinstance(node := value_at(resolved.tree, key[:-1]), dict):
+            node.pop(key[-1], None)
     validated = validate(map_paths(resolved.tree, partial(anchored, home=home)))
     spec, doubtful = validated.spec, [*validated.doubtful, *resolved.failures]
     unresolved = {key: _anchored(key, text, home) for key, text in resolved.unresolved.items()}
@@ -243,7 +172,7 @@ def _validated(
     problems.found += [
         failure
         for key, failure in resolved.failures.items()
-        if training or stack.origins.get(key) != SAVED
+        if (training or stack.origins.get(key) != SAVED) and not _is_only_referred_to(key)
     ]
     if whole:
         stated = [key for key, origin in stack.origins.items() if origin != SAVED]
@@ -260,6 +189,11 @@ def _validated(
     return spec, unresolved
 
 
+def _is_only_referred_to(key: Key) -> bool:
+    """Whether a key matters only through references to it, which then fail in their turn."""
+    return key[0] == VARS or (key[0] == "hydra" and key[1] not in ("sweeper", "launcher", "mode"))
+
+
 def _anchored(key: Key, text: str, home: Path) -> str:
     """Make a path such as `data/${oc.env:SET}.csv` absolute, without resolving it."""
     start, opening, rest = text.partition("${")
@@ -268,18 +202,29 @@ def _anchored(key: Key, text: str, home: Path) -> str:
     return f"{escaped(str(home))}/{start}{opening}{rest}"
 
 
-def _launch(
-    spec: RunSpec, saved: SavedRun | None, recipes: Recipes, typed: CommandLayers
-) -> LaunchRecord:
+def _inert_keys(stack: Stack) -> list[str]:
+    stated = [f"hydra.{name}" for name in INERT if ("hydra", *name.split(".")) in stack.origins]
+    reason = "as a run names its own logs and a sweep its own points"
+    return [f"no effect, {reason}: {', '.join(stated)}"] if stated else []
+
+
+def _launch(spec: RunSpec, stacked: Stacked, command: Command) -> LaunchRecord:
     """The record of how this config came about, for `launch.json`."""
-    before = typed.recorded(saved.launch if saved else LaunchRecord(options={}))
-    own = [name for name in recipes.files if name != PRIMARY]
+    saved, recipes = stacked.saved, stacked.recipes
+    before = stacked.typed.recorded(saved.launch if saved else LaunchRecord(options={}))
+    own = [*filter(None, [recipes.chosen.get(EXPERIMENT)]), *recipes.files]
     source = own[-1] if own else spec.data.path or "run"
-    update: dict[str, Any] = {"name": before.name or _name_after(Path(source))}
-    if recipes.files:
+    update: dict[str, Any] = {
+        "name": before.name or _name_after(Path(source)),
+        "started": before.started or command.started,
+    }
+    if recipes.layers:
         update |= {
-            "home": str(recipes.home),
+            "home": str(recipes.library.home),
+            "roots": recipes.library.roots,
+            "primary": recipes.primary,
             "recipes": recipes.files,
+            "choices": {g: n for g, n in recipes.choices.items() if n or not is_builtin(g)},
             "recipe_values": recipes.values,
         }
     return before.model_copy(update=update)

@@ -17,7 +17,7 @@ from trainer.schema.shape import dotted, leaves, shape_at, within
 from trainer.schema.wording import spelled
 
 _DESTINATIONS = (
-    *("run_dir", "output", "checkpoint.mirror"),
+    *("run_dir", "output", "checkpoint.mirror", "hydra.run.dir", "hydra.sweep.dir"),
     *("callbacks.flops.dir", "callbacks.cluster_monitor.dir", "callbacks.prometheus.dir"),
     *("callbacks.mlflow.tracking_uri", "callbacks.on_request_exit.export"),
     "callbacks.on_request_exit.config_file",  # written by whoever wants the stop
@@ -106,7 +106,7 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
     """Whether a mode that does not train would ignore the key."""
     if shape_at(key).role in (Role.INVOCATION, Role.PLACEMENT):
         return False
-    read = ["checkpoint.key_file"]
+    read = ["checkpoint.key_file", "vars"]
     if spec.mode in ("predict", "export"):
         read += ["task.threshold"]
     if getattr(spec.task, "threshold", None) == "auto" or spec.mode == "explain":

@@ -33,6 +33,8 @@ class Stack:
     problems: list[Problem] = field(default_factory=list)
     chosen: set[str] = field(default_factory=set)
     """The keys of a saved config that the user stated. The rest are defaults, spelled out."""
+    adopted: set[str] = field(default_factory=set)
+    """The top-level keys that were moved under `vars`."""
 
     def push(self, *layers: Layer) -> "Stack":
         for layer in layers:

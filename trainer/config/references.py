@@ -1,23 +1,45 @@
-"""`${...}`: another key's value, `${oc.env:NAME}` or `${shipped:FILE}`."""
+"""`${...}`: another key's value, the launch's time, `${oc.env:NAME}` or `${shipped:FILE}`."""
 
 import re
+import time
 from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
-from trainer.config.values import MISSING, MISSING_OR_ESCAPED, Bare, Reference, Unquoted, interpret
+from trainer.config.flow import unquoted
+from trainer.config.paths import anchored
+from trainer.config.values import (
+    MISSING,
+    MISSING_OR_ESCAPED,
+    Bare,
+    Disputed,
+    Reference,
+    Unquoted,
+    interpret,
+)
 from trainer.errors import Problem, did_you_mean
 from trainer.plugins import SHIPPED
 from trainer.schema.base import Key
 from trainer.schema.custom import PARTIAL
-from trainer.schema.shape import Tree, all_keys, dotted, shape_at, value_at
+from trainer.schema.shape import ROOT, Tree, all_keys, dotted, leaves, shape_at, value_at
 from trainer.schema.wording import spelled
 
 MAX_LENGTH = 10_000
 MAX_CHAIN = 16
 RESOLVERS = ("oc.env", "oc.decode", "shipped")
+"""Those that depend on the machine. A run saves them as they are spelled."""
+VARS = "vars"
+STARTED = ("hydra", "runtime", "started")
+HOME = ("hydra", "runtime", "cwd")
+OUTPUT_DIR = ("hydra", "runtime", "output_dir")
 
 _OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
-_KEY = re.compile(r"(?<!\\)((?:\\\\)*)\$\{\s*(\.*)([\w.]+)\s*\}")
+_INLINED = re.compile(
+    r"(?<!\\)(?P<slashes>(?:\\\\)*)\$\{\s*(?:now:(?P<format>[^${}]*)"
+    r"|(?:(?P<resolver>hydra|oc\.select):\s*)?(?P<dots>\.*)(?P<key>[\w./\[\]-]+)\s*"
+    r"(?:,(?P<default>(?:[^${}]|\$\{(?:oc\.env|shipped):[^${}]*\})*))?)\}"
+)
 _RESOLVER = re.compile(r"\s*([\w.]+):")
 _ABSENT = object()
 _AS_TEXT = "\nFor plain text, write \\${."
@@ -92,24 +114,48 @@ class _Inliner:
     def inlined(self, text: str, key: Key) -> Any:
         if text == MISSING:
             raise _missing(key)
-        whole = _KEY.fullmatch(text)
-        if whole and not whole[1]:
-            value = self._target(whole, key)
-            as_text = shape_at(key).takes(str) and not shape_at(key).takes(int, float)
-            return spelled(value) if as_text and isinstance(value, int | float) else value
 
         def substitute(match: re.Match[str]) -> str:
-            value = self._target(match, key)
-            return match[1] + (value if isinstance(value, Reference) else escaped(spelled(value)))
+            value = self._meant(match, key)
+            spelling = value if isinstance(value, Reference) else escaped(spelled(value))
+            return match["slashes"] + spelling
 
-        text = _KEY.sub(substitute, text)
-        if len(text) > MAX_LENGTH:
-            raise ValueError(f"It expands to more than {MAX_LENGTH:,} characters.")
+        # From the inside out, as in ${vars.sizes.${vars.size}}.
+        for _ in range(MAX_CHAIN):
+            if (whole := _INLINED.fullmatch(text)) and not whole["slashes"]:
+                return _as_kind_of(key, self._meant(whole, key))
+            text, count = _INLINED.subn(substitute, text)
+            if len(text) > MAX_LENGTH:
+                raise ValueError(f"It expands to more than {MAX_LENGTH:,} characters.")
+            if not count:
+                break
         return Reference(text) if resolvers_in(text) else _plain(unescaped(text), key)
 
-    def _target(self, match: re.Match[str], key: Key) -> Any:
-        base = key[: -len(match[2])] if match[2] else ()
-        target = (*base, *match[3].split("."))
+    def _meant(self, match: re.Match[str], key: Key) -> Any:
+        if match["format"] is not None:
+            started = datetime.fromtimestamp(value_at(self.tree, STARTED) or time.time())
+            return started.strftime(unquoted(match["format"].strip()))
+        base = key[: -len(match["dots"])] if match["dots"] else ()
+        base = ("hydra",) if match["resolver"] == "hydra" else base
+        target = (*base, *match["key"].replace("[", ".").replace("]", "").split("."))
+        if match["resolver"] != "oc.select":
+            if match["default"] is not None:
+                raise ValueError(f"A default needs ${{oc.select:KEY,DEFAULT}}.{_AS_TEXT}")
+            return self._target(target)
+        stated = value_at(self.tree, self._place(target), _ABSENT)
+        if stated is not _ABSENT and not _is_missing(stated):
+            return self._target(target)
+        if match["default"] is None:
+            return shape_at(target, self.tree).dumped_default
+        return interpret(unquoted(match["default"].strip()), shape_at(key))
+
+    def _place(self, key: Key) -> Key:
+        """Where a key stands: a `_target_`'s argument under `args`, and one's own under `vars`."""
+        places = [key, *((*key[:at], "args", *key[at:]) for at in range(1, len(key)))]
+        places += [] if key[0] in ROOT.names else [(VARS, *key)]
+        return next((k for k in places if value_at(self.tree, k, _ABSENT) is not _ABSENT), key)
+
+    def _target(self, target: Key) -> Any:
         if target not in self.known:
             if target in self.chain or len(self.chain) >= MAX_CHAIN:
                 raise ValueError("Its references go round in a circle, or too deep.")
@@ -121,12 +167,16 @@ class _Inliner:
         return self.known[target]
 
     def _value(self, key: Key) -> Any:
-        # `${model.width}` may mean an argument of `model._target_`, which stands under `args`.
-        places = (key, *((*key[:at], "args", *key[at:]) for at in range(1, len(key))))
-        key = next((k for k in places if value_at(self.tree, k, _ABSENT) is not _ABSENT), key)
+        if key == OUTPUT_DIR:
+            if self.tree.get("run_dir") is None:
+                raise ValueError("It refers to the run's directory. Set run_dir or hydra.run.dir.")
+            folder, home = self._target(("run_dir",)), Path(value_at(self.tree, HOME, ""))
+            return folder if isinstance(folder, Reference) else anchored(str(folder), home)
+        key = self._place(key)
         value, shape = value_at(self.tree, key, _ABSENT), shape_at(key, self.tree)
         if value is _ABSENT and shape.field is None:
-            hint = did_you_mean(dotted(key), map(dotted, all_keys()))
+            stated = (other for other, _ in leaves(self.tree))
+            hint = did_you_mean(dotted(key), map(dotted, (*all_keys(), *stated)))
             raise ValueError(f"It refers to {dotted(key)}, which is not a key.{hint}{_AS_TEXT}")
         value = shape.dumped_default if value is _ABSENT else value
         items = value if isinstance(value, list) else []
@@ -144,7 +194,8 @@ def _evaluate(text: str, key: Key) -> Any:
     from omegaconf.errors import OmegaConfBaseException
 
     if not set(resolvers_in(text)) <= set(RESOLVERS):
-        raise ValueError("A reference is ${KEY}, ${oc.env:NAME} or ${shipped:FILE}." + _AS_TEXT)
+        forms = "${KEY}, ${oc.env:NAME}, ${oc.select:KEY,DEFAULT}, ${now:FORMAT}, ${hydra:KEY}"
+        raise ValueError(f"A reference is {forms} or ${{shipped:FILE}}.{_AS_TEXT}")
     OmegaConf.register_new_resolver("shipped", _shipped, replace=True)
     try:
         node: Any = OmegaConf.to_container(OmegaConf.create({"value": str(text)}), resolve=True)
@@ -158,6 +209,15 @@ def _evaluate(text: str, key: Key) -> Any:
         raise _missing(key)
     # A variable holds text, which is read as if it had been typed, but never resolved again.
     return value if "${" in value else interpret(Bare(value), shape_at(key))
+
+
+def _as_kind_of(key: Key, value: Any) -> Any:
+    """Read another key's value as `key` would, had it been written there."""
+    shape = shape_at(key)
+    if isinstance(value, Disputed) and shape.known:
+        return interpret(Bare(value), shape)
+    as_text = shape.takes(str) and not shape.takes(int, float)
+    return spelled(value) if as_text and isinstance(value, int | float) else value
 
 
 def _plain(text: str, key: Key) -> Any:

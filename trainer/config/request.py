@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.changes import Change, find_changes
-from trainer.config.compose import Command, Composition, compose, with_model_defaults
+from trainer.config.compose import Composition, compose, with_model_defaults
 from trainer.config.layers import SAVED
 from trainer.config.library import Files
 from trainer.config.origins import located
 from trainer.config.passwords import for_recording
 from trainer.config.paths import anchored
 from trainer.config.saved import environment_digests, mark_own_keys, without, written
+from trainer.config.stacking import Command
 from trainer.config.yaml_file import dump_yaml
 from trainer.errors import Problem
 from trainer.export.destination import creating

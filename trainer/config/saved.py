@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from trainer.config.library import CONF
 from trainer.config.references import RESOLVERS, escaped, resolve, resolvers_in, unescaped
 from trainer.config.values import MISSING_OR_ESCAPED, Reference, interpret
 from trainer.config.yaml_file import parse_yaml, read_bytes, read_text
@@ -34,6 +35,18 @@ class LaunchRecord(BaseModel):
     """Where the recipes were looked up."""
     recipes: dict[str, str] = {}
     """Each recipe's name, and its file."""
+    primary: str | None = None
+    """The name of the primary config below them."""
+
+    roots: tuple[str, ...] = (CONF,)
+    """The user's folders of configs."""
+
+    choices: dict[str, list[str]] = {}
+    """The options that command lines chose for the `defaults` lists of these files."""
+
+    started: float | None = None
+    """When the run was first launched, which is the time that `${now:}` gives."""
+
     recipe_values: Tree = {}
     """The recipes as last composed. What differs now has been edited since."""
     typed: list[str] = []

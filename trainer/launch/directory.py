@@ -28,7 +28,7 @@ JOB_MARKER = ".job"
 
 # A script may work these out anew at each start, and they change no result.
 _INCIDENTAL = (
-    *("mode.", "run_dir.", "time_limit.", "checkpoint.", "logging."),
+    *("mode.", "run_dir.", "time_limit.", "checkpoint.", "logging.", "hydra.", "vars."),
     *(f"parallel.{name}." for name in ("nodes", "node_rank", "rendezvous", "token_file")),
     *(f"callbacks.{name}." for name in ("mlflow", "prometheus", "summary", "on_request_exit")),
 )

@@ -17,6 +17,7 @@ from trainer.schema.explain import ExplainSpec
 from trainer.schema.export import ExportSpec
 from trainer.schema.fault_tolerance import FaultToleranceSpec
 from trainer.schema.generate import GenerateSpec
+from trainer.schema.hydra import HydraSpec
 from trainer.schema.interval import EVERY_EPOCH, Duration, Every
 from trainer.schema.logging import LoggingSpec
 from trainer.schema.model import MlpSpec, ModelSpec
@@ -132,6 +133,10 @@ class RunSpec(Spec):
     )
     callbacks: Annotated[CallbacksSpec, Role.NEUTRAL] = Field(default_factory=CallbacksSpec)
     logging: Annotated[LoggingSpec, Role.PLACEMENT] = Field(default_factory=LoggingSpec)
+    hydra: Annotated[HydraSpec, Role.INVOCATION] = Field(default_factory=HydraSpec)
+
+    vars: Annotated[dict[str, Any], Role.NEUTRAL] = Field(default_factory=dict)
+    """Values of your own, for references such as `${vars.width}`."""
 
     @property
     def open_ended(self) -> bool:

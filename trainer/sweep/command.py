@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.config.flags import split_flags
 from trainer.config.library import Library
 from trainer.errors import EXIT_DONE, refuse
 from trainer.launch.directory import claim_directory, find_directory, settings_digest
@@ -16,7 +17,7 @@ def sweep(words: Sequence[str], home: Path) -> int:
     """Check and run the sweep that the arguments describe, and return the exit status."""
     if cluster.is_surplus_task():
         return EXIT_DONE
-    library = Library(home)
+    library = Library.of(home, split_flags(words)[0])
     space = parse_space(words, library)
     settings = read_settings(space.hydra_words)
     searching = settings.sweeper == "optuna"

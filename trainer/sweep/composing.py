@@ -62,7 +62,7 @@ def first_request(points: Sequence[Point], library: Library) -> Request:
     """Compose any valid point, for the keys that all share: `mode` and the sweep's `run_dir`."""
 
     def load(point: Point) -> Request:
-        return load_request(point.words, library.home, library.files)
+        return load_request(["--multirun", *point.words], library.home, library.files)
 
     for point in points:
         try:

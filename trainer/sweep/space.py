@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trainer.config.arguments import assignment, is_for_hydra
-from trainer.config.library import EXPERIMENT, GROUPS, Library
+from trainer.config.library import EXPERIMENT, Library
 from trainer.errors import Problems, refuse
 from trainer.schema.base import Key, Role
 from trainer.schema.run import REPEATS
@@ -132,6 +132,6 @@ def _with_value(word: str, text: str) -> str:
 
 def _names(key: Key, library: Library) -> list[str]:
     shape = shape_at(key)
-    if dotted(key) in (EXPERIMENT, *GROUPS):
+    if library.is_group(dotted(key)):
         return library.options(dotted(key))
     return sorted(map(str, shape.choices))

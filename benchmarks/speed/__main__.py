@@ -16,14 +16,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import commands, steady
-from benchmarks.speed.contender import BenchmarkError
+from benchmarks.speed import commands, fine_tune, steady
+from benchmarks.speed.contender import ROOT, BenchmarkError
 from benchmarks.speed.race import unlike_losses
 from benchmarks.speed.stage import Stage
 from benchmarks.speed.table import markdown
 from benchmarks.workloads import WORKLOADS, spread
 
-_SECTIONS = ("start", "steady", "limit", "workers", "callbacks", "digits", "sweep")
+_SECTIONS = ("start", "steady", "limit", "workers", "callbacks", "digits", "sweep", "lora")
+_LORA_SIDES = (*fine_tune.TRL_VARIANTS, fine_tune.RECOMPUTING)
 _ENTRANTS = (*steady.PEERS, "bf16")
 _PACKAGES = {"keras": ("keras", "jax"), "lightning": ("lightning",)}
 
@@ -73,6 +74,7 @@ def _options() -> argparse.Namespace:
         "workloads": tuple(WORKLOADS),
         "peers": _ENTRANTS,
         "cores": ("one", "all"),
+        "lora-sides": _LORA_SIDES,
     }
     for name, choices in lists.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
@@ -80,6 +82,13 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=1.0, help="the timed part of one turn")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--output", type=Path, default=Path("runs/speed.json"))
+    parser.add_argument(
+        "--dolly",
+        type=Path,
+        default=ROOT.parent / "shared/data/dolly/train.jsonl",
+        help="databricks-dolly-15k as JSON Lines, for the section lora",
+    )
+    parser.add_argument("--conversations", type=int, default=64, help="of the section lora")
     options = parser.parse_args()
     if options.rounds < 1 or not 0 < options.seconds <= 5:
         parser.error("--rounds must be at least 1, and --seconds above 0 and at most 5")
@@ -88,6 +97,8 @@ def _options() -> argparse.Namespace:
     for peer in options.peers if "steady" in options.sections else ():
         if not all(map(util.find_spec, _PACKAGES.get(peer, ()))):
             parser.error(f"{peer} needs pip install '.[bench]'; or leave it out with --peers")
+    if "lora" in options.sections and options.dolly.is_file() and not util.find_spec("trl"):
+        parser.error("lora needs pip install '.[bench]'; or leave it out with --sections")
     return options
 
 
@@ -99,6 +110,12 @@ def _measurements(stage: Stage, options: argparse.Namespace) -> Iterator[tuple[s
         "callbacks": steady.default_callbacks,
         "digits": commands.digits,
         "sweep": commands.sweep,
+        "lora": partial(
+            fine_tune.against_trl,
+            dolly=options.dolly,
+            count=options.conversations,
+            sides=options.lora_sides,
+        ),
     }
     for section in (section for section in _SECTIONS if section in options.sections):
         if section in once:
@@ -111,10 +128,15 @@ def _measurements(stage: Stage, options: argparse.Namespace) -> Iterator[tuple[s
 def _complaints(key: str, result: dict | list[dict]) -> list[str]:
     if key == "sweep" and (result["builds"], result["points"]) != (1, len(commands.SWEPT_RATES)):
         return [f"{result['builds']} processes compiled, and {result['points']} points finished"]
+    if key == "lora":
+        return fine_tune.unlike_losses(result)
     return unlike_losses(result) if isinstance(result, list) and key != "limit" else []
 
 
 def _show(result: dict | list[dict]) -> None:
+    if "sides" in result:
+        print(fine_tune.table(result))
+        return
     if isinstance(result, dict):
         for name, value in result.items():
             print(f"  {name:20}{spread(value, '.2f') if isinstance(value, list) else f'{value:g}'}")
@@ -129,7 +151,7 @@ def _machine(device: str) -> dict:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     versions = {}
-    for package in ("torch", "lightning", "keras", "jax"):
+    for package in ("torch", "lightning", "keras", "jax", "trl"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {

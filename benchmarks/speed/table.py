@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from statistics import median, quantiles
 
-from benchmarks.speed import figures
+from benchmarks.speed import figures, fine_tune
 from benchmarks.speed.figures import Rounds, fastest, ratios, rounded
 
 Row = tuple[str, dict[str, str]]
@@ -29,6 +29,8 @@ def markdown(results: dict) -> str:
         for note in _notes(results)
     ]
     parts = [textwrap.fill(_machine(results), 100), "\n".join(lines), "\n".join(notes)]
+    if "lora" in results:
+        parts.append(fine_tune.table(results["lora"]))
     return "\n\n".join(filter(None, parts))
 
 

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,8 @@ from benchmarks.speed.contender import ROOT, BenchmarkError
 from benchmarks.speed.stage import Stage
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRL_VARIANTS = ("one at a time", "by length", "padding-free", "packed", "checkpointed")
+TRL_VARIANTS = ("singly", "singly, tuned malloc", "by length", "padding-free", "packed")
+TRL_VARIANTS += ("checkpointed",)
 OURS, RECOMPUTING = "train", "train, recompute"
 _RANK, _LR, _WARMUP, _CONTEXT = 16, 5e-4, 5, 1024
 _MOST_CHARACTERS = 3500
@@ -28,6 +30,8 @@ _MOST_CHARACTERS = 3500
 _VALIDATION_CONVERSATIONS = 12
 _LOSS_TOLERANCE = 0.02
 _SAMPLING_SECONDS = 0.25
+_TUNED_MALLOC = ("env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**31 - 1}")
+"""As `train` sets it: freed memory is kept, and need not be faulted in again."""
 
 
 def against_trl(
@@ -67,7 +71,7 @@ def unlike_losses(result: dict) -> list[str]:
 
 
 def table(result: dict) -> str:
-    """The sides as Markdown, and `train` over the fastest of TRL's."""
+    """The sides as Markdown, and `train` over the best of TRL's."""
     sides = result["sides"]
     title = f"LoRA on {result['tokens']:,} tokens, {result['threads']} thread(s)"
     lines = [f"| {title} | Tokens/s | Peak memory, MB | Validation loss |", "|---|--:|--:|--:|"]
@@ -76,11 +80,13 @@ def table(result: dict) -> str:
         cells = f"{entry['tokens_per_second']:,.0f} | {entry['memory'] / 1e6:,.0f}"
         lines.append(f"| {name} | {cells} | {entry['loss']:.3f} |")
     if theirs := [sides[side] for side in TRL_VARIANTS if side in sides]:
-        best = max(theirs, key=lambda entry: entry["tokens_per_second"])
-        ratios = (
-            f"**{sides[OURS][key] / best[key]:.2f}**" for key in ("tokens_per_second", "memory")
-        )
-        lines.append(f"| `train` ÷ fastest TRL | {' | '.join(ratios)} | |")
+        fastest = max(theirs, key=itemgetter("tokens_per_second"))
+        for word, peer in (
+            ("fastest", fastest),
+            ("leanest", min(theirs, key=itemgetter("memory"))),
+        ):
+            speed, memory = (sides[OURS][k] / peer[k] for k in ("tokens_per_second", "memory"))
+            lines.append(f"| `train` ÷ {word} TRL | **{speed:.2f}** | **{memory:.2f}** | |")
     return "\n".join(lines)
 
 
@@ -126,8 +132,10 @@ def _ours(stage: Stage, job: dict, *words: str) -> dict:
 
 
 def _trl(stage: Stage, job: dict, variant: str) -> dict:
+    variant, _, tuned = variant.partition(", ")
     (path := stage.new_folder() / "job.json").write_text(json.dumps(job | {"variant": variant}))
-    memory = _peak_memory([sys.executable, "-m", "benchmarks.speed.peers.with_trl", path], stage)
+    command = [sys.executable, "-m", "benchmarks.speed.peers.with_trl", path]
+    memory = _peak_memory([*_TUNED_MALLOC, *command] if tuned else command, stage)
     return json.loads(path.with_name("result.json").read_text()) | {"memory": memory}
 
 

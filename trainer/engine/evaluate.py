@@ -15,7 +15,7 @@ from trainer.engine.order import Integers
 from trainer.runtime.calling import Forward, call
 from trainer.runtime.device import seed_generator
 from trainer.signature import POSITIONS, TARGET, DataInfo
-from trainer.tasks.base import Task
+from trainer.tasks.base import Batch, Task
 from trainer.tasks.losses import ExampleLosses, example_losses
 from trainer.tasks.scoring import Scores, score_batch, summarize
 from trainer.tasks.token_task import TokenTask
@@ -119,7 +119,7 @@ def losses_of(
     """
 
     def losses(chosen: Rows) -> ExampleLosses:
-        batch = load(source, chosen, device)
+        batch: Batch = load(source, chosen, device)
         if brief and isinstance(task, TokenTask) and task.model_scores_targets:
             first_target = int((batch[TARGET] >= 0).int().argmax(dim=-1).max())
             batch = task.shortened(batch, first_target + _BRIEF_TOKENS)

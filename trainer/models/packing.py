@@ -55,7 +55,7 @@ class Packing:
             low = torch.is_autocast_enabled("cpu")
             dtype = torch.get_autocast_dtype("cpu") if low else query.dtype
             three = (each.to(dtype).transpose(1, 2) for each in (query, key, value))
-            mixed: Tensor = _EachAlone.apply(*three, self.lengths, scale)
+            mixed: Tensor = _EachAlone.apply(*three, self.lengths, scale)  # type: ignore[no-untyped-call]
             return mixed.transpose(1, 2)
         if (groups := query.shape[1] // key.shape[1]) > 1:  # a GPU's kernel for masks takes none
             key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))

@@ -48,7 +48,8 @@ class TokenHead(nn.Linear):
         return self._score_in_chunks(input.flatten(0, -2), targets, size)
 
     def _score_in_chunks(self, states: Tensor, targets: Tensor, size: int) -> TokenScores:
-        wanted, bias, rows = targets.flatten().long(), self.bias, None
+        bias: Tensor | None = self.bias
+        wanted, rows = targets.flatten().long(), None
         if not is_traced(wanted):
             rows = (wanted >= 0).nonzero()[:, 0]  # a host sync, which spares the head all prompts
             states, wanted = states.index_select(0, rows), wanted.index_select(0, rows)
@@ -59,7 +60,7 @@ class TokenHead(nn.Linear):
         dtype = torch.get_autocast_dtype(device) if autocasts else states.dtype
         how = _Chunking(size, self.cap, dtype, torch.is_grad_enabled())
         with torch.autocast(device, enabled=False) if autocasts else nullcontext():
-            found = _ChunkedScores.apply(states, self.weight, bias, wanted, how)
+            found = _ChunkedScores.apply(states, self.weight, bias, wanted, how)  # type: ignore[no-untyped-call]
         if rows is not None:
             found = [each.new_zeros(targets.numel()).index_copy(0, rows, each) for each in found]
         return _named(targets, *found)

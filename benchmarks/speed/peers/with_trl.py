@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 VARIANTS = {
-    "one at a time": {"per_device_train_batch_size": 1},
+    "singly": {"per_device_train_batch_size": 1},
     "by length": {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
     "padding-free": {"per_device_train_batch_size": 4, "padding_free": True},
     "packed": {"per_device_train_batch_size": 1, "packing": True, "eval_packing": False},

@@ -37,7 +37,7 @@ _LOG_STEPS = 10
 def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
     """Make the blueprint: the model's config, its pixel scale, and what it allows to save."""
     assert spec.name is not None  # the schema's cross-check requires it
-    blueprint = describe(spec.name, signature) | {"lean": True}
+    blueprint: dict[str, Any] = {**describe(spec.name, signature), "lean": True}
     kind = blueprint["config"]["model_type"]
     narrows = kind in MODEL_TYPES
     if signature.task == "language_model":

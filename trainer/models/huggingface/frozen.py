@@ -33,7 +33,7 @@ def narrow_frozen(model: Any, dtype: torch.dtype, freeze: Sequence[str], every_k
     users: dict[Tensor, list[tuple[str, nn.Module]]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         users.setdefault(parameter, []).append((name, model.get_submodule(name.rpartition(".")[0])))
-    classes = {layer: _widening(type(layer), every_kind) for layer in pretrained}
+    classes = {layer: _widening(layer.__class__, every_kind) for layer in pretrained}
     for parameter, layers in users.items():
         named = any(fnmatchcase(name, pattern) for name, _ in layers for pattern in freeze)
         seeded = any(".pooler." in name or ".lora_" in name for name, _ in layers)

@@ -15,13 +15,13 @@ from torch.nn import functional
 from trainer.runtime.device import is_traced
 
 
-def fuse_layers(model: nn.Module) -> None:
+def fuse_layers(model: Any) -> None:
     """Fuse LoRA's dense layers, and the norms and MLPs that have the very code of Llama's."""
     from transformers.activations import SiLUActivation
     from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
     for layer in model.modules():
-        fused: type[nn.Module]
+        fused: type
         if _same_forward(layer, LlamaRMSNorm):
             fused = FusedNorm
         elif _same_forward(layer, LlamaMLP) and type(layer.act_fn) in (nn.SiLU, SiLUActivation):
@@ -30,7 +30,7 @@ def fuse_layers(model: nn.Module) -> None:
             fused = FusedLora
         else:
             continue
-        layer.__class__ = _subclass(fused, type(layer))
+        layer.__class__ = _subclass(fused, layer.__class__)
 
 
 def _same_forward(layer: nn.Module, kind: Any) -> bool:
@@ -86,7 +86,7 @@ class FusedNorm(nn.Module):
         factors = (lengths.square() / hidden_states.shape[-1] + self.variance_epsilon).rsqrt()
         # A copy, as a shard's weight may be gone when the next layer's backward pass needs it.
         parts = hidden_states, factors, self.weight.clone()
-        return _with_recipe(_Normalize.apply(*parts), _normalized, *parts)
+        return _with_recipe(_Normalize.apply(*parts), _normalized, *parts)  # type: ignore[no-untyped-call]
 
 
 def _normalized(states: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
@@ -123,7 +123,7 @@ class FusedMlp(nn.Module):
         if not _fuses(self, x, self.act_fn):
             return cast(Tensor, super().forward(x))
         parts = self.gate_proj(x), self.up_proj(x)
-        return cast(Tensor, self.down_proj(_with_recipe(_Gate.apply(*parts), _gated, *parts)))
+        return cast(Tensor, self.down_proj(_with_recipe(_Gate.apply(*parts), _gated, *parts)))  # type: ignore[no-untyped-call]
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
@@ -158,7 +158,7 @@ class FusedLora(nn.Module):
         how = _Adapting(layer.scaling["default"], dtype, recipe.make)
         with torch.autocast(device, enabled=False):
             tensors = x, down.weight, up.weight, weight, base.bias
-            return cast(Tensor, _Adapt.apply(*tensors, how, *recipe.parts))
+            return cast(Tensor, _Adapt.apply(*tensors, how, *recipe.parts))  # type: ignore[no-untyped-call]
 
 
 class _Adapting(NamedTuple):

@@ -94,8 +94,8 @@ def _skip_repeats(stack: nn.ModuleList, layer_types: list[Any]) -> None:
 def _overlapping(generator: torch.Generator, dtype: torch.dtype | None, like: Tensor) -> Tensor:
     """Random weights that `bfloat16` holds exactly, in the memory of a row and a column."""
     values = torch.randn(1 + sum(like.shape), generator=generator) / _READ_INPUTS**0.5
-    values = (values + 1 if like.ndim < 2 else values).bfloat16()
-    return values.to(dtype or like.dtype).as_strided(like.shape, [1] * like.ndim)
+    rounded: Tensor = (values + 1 if like.ndim < 2 else values).bfloat16()
+    return rounded.to(dtype or like.dtype).as_strided(like.shape, [1] * like.ndim)
 
 
 class _FewInputs(TorchFunctionMode):

@@ -33,6 +33,4 @@ def untouched_zeros(like: Tensor) -> Tensor:
         # A sharded model's build is recorded, and it would keep a copy of a tensor from outside.
         return torch.empty_like(like, device="cpu")
     pages = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE)
-    return torch.empty(0, dtype=like.dtype).set_(
-        torch.frombuffer(pages, dtype=like.dtype).untyped_storage(), 0, like.shape
-    )
+    return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)

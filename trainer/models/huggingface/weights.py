@@ -137,7 +137,7 @@ def _weights_folder(name: str, local_files_only: bool = False) -> Path:
 
     if Path(name).is_dir():
         return Path(name)
-    wanted = {"allow_patterns": [_PARTS, _INDEX], "ignore_patterns": "*/*"}
+    wanted: dict[str, Any] = {"allow_patterns": [_PARTS, _INDEX], "ignore_patterns": "*/*"}
     return Path(snapshot_download(name, local_files_only=local_files_only, **wanted))
 
 

@@ -1,0 +1,1 @@
+"""The default model for tables, given only a file and its label, beside boosted trees."""

@@ -185,6 +185,8 @@ class Signature:
     """Of several labels, the kind of each and its number of outputs, which lie side by side."""
     folds: int = 0
     """Their number under `data.fold=all`, and otherwise 0."""
+    usual_loss: bool = True
+    """Whether the loss is plain cross-entropy or squared error. Only `design` is told if not."""
 
 
 @dataclass(frozen=True)
@@ -206,6 +208,12 @@ class Advice:
     """Nested, as in a recipe. It never sets `epochs` or `steps`."""
     patience: int | None = None
     """For the early stopping of a run with no set length."""
+    most_epochs: int | None = None
+    """After which a run with no set length ends, even if it still improves."""
+    open_ended: dict[str, Any] = field(default_factory=dict)
+    """Further keys for a run with no set length."""
+    prefers_muon: bool = False
+    """Whether the optimizer is Muon unless the user names one."""
     muon: dict[str, Any] = field(default_factory=dict)
     """Keys of `optimizer` under Muon, which otherwise takes those that `config` has for AdamW."""
     annealing: dict[str, Any] = field(default_factory=dict)

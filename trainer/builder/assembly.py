@@ -12,10 +12,12 @@ from trainer.builder import deciders, generation
 from trainer.builder.autos import sink_size
 from trainer.builder.callbacks import worker_callbacks
 from trainer.builder.contexts import WorkerContext
+from trainer.builder.fitted import MOST_CALIBRATED, folded_examples
 from trainer.builder.objectives import TEST, VALID
 from trainer.builder.plan import Plan
 from trainer.distributed.group import Group
 from trainer.engine.alarms import Alarm, Alarms
+from trainer.engine.calibration import Calibration
 from trainer.engine.callback import Callback
 from trainer.engine.evaluate import evaluate
 from trainer.engine.learner import Learner
@@ -28,6 +30,7 @@ from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
 from trainer.generation import exact_match
+from trainer.models.fitted import Fitted
 from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.logs import Row
 from trainer.state import Lap
@@ -38,6 +41,7 @@ class Assembly(ABC):
     """A learner with its sink, from which a loop is made for each group of workers."""
 
     learner: Learner
+    calibration: Calibration | None = None
 
     def __init__(self, plan: Plan, heartbeat: Heartbeat) -> None:
         self.plan = plan
@@ -119,10 +123,15 @@ class Assembly(ABC):
             skip=skip,
             report=report,
             scores_start=generation.is_fine_tune(plan),
+            calibration=self.calibration,
         )
 
     def validate(self, group: Group) -> dict[str, Any]:
-        return self.score(self.learner.delivered, group, [VALID])
+        weights: Mapping[str, Tensor] = self.learner.delivered
+        if self.calibration:
+            with self.heartbeat.slow_work("evaluating"):
+                weights = self.calibration.calibrated()
+        return self.score(weights, group, [VALID])
 
     def result(self) -> tuple[Mapping[str, Tensor], int]:
         """The weights that a finished run delivers, and their step."""
@@ -178,6 +187,9 @@ class ReplicatedAssembly(Assembly):
         spike_factor = spec.fault_tolerance.spike_factor
         self._step = Step(self.learner, plan.task, fields, spike_factor, wrapping)
         self._sinks: dict[int, ReplicatedSink] = {}
+        if plan.task.data.folds and isinstance(plan.model, Fitted):
+            examples = folded_examples(plan.dataset, plan.task, MOST_CALIBRATED)
+            self.calibration = Calibration(self.learner, plan.model, examples)
 
     def sink(self, ranks: int) -> ReplicatedSink:
         """Build the sink once for each group size, which sets a worker's share of a batch."""

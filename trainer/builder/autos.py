@@ -4,6 +4,7 @@ They are functions of the config, the data and the machine, never of a timing.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -40,17 +41,21 @@ _LIKELY_EPOCHS_IF_OPEN_ENDED = 30
 _MOST_DECAYS = 4
 
 
-def model_defaults(spec: RunSpec, dataset: Dataset, batch_size_is_set: bool) -> Tree:
-    """The training settings that the model suggests for this data and this length of run."""
-    advice = advise(spec.model, dataset.preprocessing.signature)
-    defaults = dict(advice.config)
-    if spec.optimizer.type == "muon":  # its steps are as long as AdamW's, so the same rates suit it
+def model_defaults(spec: RunSpec, dataset: Dataset, is_set: Callable[..., bool]) -> Tree:
+    """The training settings that the model suggests for this data and this length of run.
+
+    `is_set` tells whether the user has given the key with these parts.
+    """
+    advice = advise(spec.model, dataset.preprocessing.signature, dataset.preprocessing.blueprint)
+    defaults = advice.config | (advice.open_ended if spec.open_ended else {})
+    # Muon's steps are as long as AdamW's, so the same rates suit it.
+    if spec.optimizer.type == "muon" or (advice.prefers_muon and not is_set("optimizer", "type")):
         defaults["optimizer"] = defaults.get("optimizer", {}) | advice.muon | {"type": "muon"}
     if dataset.label_kind == "preference":
         defaults = _for_preferences(defaults, spec)
     if advice.annealing and not spec.open_ended:
         defaults["schedule"] = advice.annealing
-    if "batch_size" in defaults and not batch_size_is_set:
+    if "batch_size" in defaults and not is_set("batch_size"):
         parts = spec.parallel.ranks // (spec.parallel.tensor * spec.parallel.pipeline)
         defaults["batch_size"] = max(defaults["batch_size"], spec.micro_batch_size or 1, parts)
         spec = spec.model_copy(update={"batch_size": defaults["batch_size"]})
@@ -147,7 +152,7 @@ def _repays_compiling(plan: Plan) -> bool:
     timeline = plan.timeline
     steps = timeline.last_step
     if plan.spec.open_ended:
-        steps = _LIKELY_EPOCHS_IF_OPEN_ENDED * timeline.steps_per_epoch
+        steps = min(steps, _LIKELY_EPOCHS_IF_OPEN_ENDED * timeline.steps_per_epoch)
     # As for one worker: compiling changes bits, so it must not follow their number either.
     per_pass = _EAGER_SECONDS_PER_PASS + _EAGER_SECONDS_PER_LAYER * plan.cost.layers
     trainable = sum(trainable_sizes(plan.model).values())

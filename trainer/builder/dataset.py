@@ -5,6 +5,7 @@ from typing import Any
 
 from trainer import hub
 from trainer.builder.chat import prepare_chats
+from trainer.builder.fitted import has_usual_loss
 from trainer.builder.source_adapters import kept_frozen_type
 from trainer.builder.warm_start import source_preprocessing
 from trainer.data import Dataset, Preprocessing, confidential, prepare, prepare_like, quiet
@@ -17,6 +18,8 @@ from trainer.schema.model import HuggingFaceSpec
 from trainer.schema.run import RunSpec
 from trainer.signature import Signature
 
+_FITTED_ANEW = ("trees",)
+
 
 def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
     """Prepare a run's data. For a new run, `fitted` is None and the model is designed too."""
@@ -26,7 +29,8 @@ def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
         if spec.data.type == "chat":
             dataset = prepare_chats(spec, earlier := source_preprocessing(spec))
         else:
-            dataset, earlier = _fit(spec), source_preprocessing(spec)
+            earlier = source_preprocessing(spec)
+            dataset = _fit(spec, earlier.blueprint if earlier else {})
             dataset = prepare_like(earlier, spec.data, dataset) if earlier else dataset
     if dataset.train.streamed and spec.sink.resident is True:
         dataset.notices.append("sink.resident cannot apply: the dataset is read as training goes.")
@@ -38,24 +42,26 @@ def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
 
 def _design(spec: RunSpec, signature: Signature, earlier: dict[str, Any]) -> dict[str, Any]:
     """The model's blueprint. `earlier` is that of a warm start's source."""
-    blueprint = design_model(spec.model, signature)
+    signature = replace(signature, usual_loss=has_usual_loss(spec.task, signature.task))
+    blueprint = design_model(spec.model, signature, earlier)
     if earlier.keys() == blueprint.keys():
         # Sizes that follow from the data would not fit the source's weights.
         autos = (name for name in blueprint if getattr(spec.model, name, None) == "auto")
-        blueprint |= {name: earlier[name] for name in autos}
+        blueprint |= {name: earlier[name] for name in autos if name not in _FITTED_ANEW}
     if isinstance(spec.model, HuggingFaceSpec) and signature.task == "language_model":
         blueprint |= writing_facts(str(spec.model.name))
     return blueprint | kept_frozen_type(spec, earlier)
 
 
-def _fit(spec: RunSpec) -> Dataset:
+def _fit(spec: RunSpec, earlier: dict[str, Any]) -> Dataset:
     """Fit the data, with the picture size and the tokenizer of a pretrained model."""
     data, model, request = spec.data, spec.model, spec.task.label_request
     if isinstance(data, ImagesSpec) and data.size == "auto" and isinstance(model, HuggingFaceSpec):
         data = data.model_copy(update={"size": _image_size(model) or "auto"})
     takes_models_tokenizer = isinstance(data, TextSpec) and data.tokenizer == "auto"
     if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
-        return prepare(data, request, keep_integers=model.type == CUSTOM, embeds=embeds_ids(model))
+        embeds = embeds_ids(model, earlier)
+        return prepare(data, request, keep_integers=model.type == CUSTOM, embeds=embeds)
     try:
         return prepare(data.model_copy(update={"tokenizer": model.name}), request)
     except InputError as error:

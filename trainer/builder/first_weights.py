@@ -6,12 +6,14 @@ from functools import partial
 
 import torch
 
+from trainer.builder.fitted import MOST_FITTED, folded_examples
 from trainer.builder.plan import Plan
 from trainer.builder.source_adapters import Conversion, conversion_for
 from trainer.builder.warm_start import alignment_for
 from trainer.interchange.warm_start import Report, warm_start
 from trainer.models import lacks_local_weights, load_pretrained
 from trainer.models.bag import members_of, tensors_of_member
+from trainer.models.fitted import FITTED, Fitted
 from trainer.models.reference import starting_reference
 
 
@@ -29,6 +31,8 @@ def load_first_weights(plan: Plan) -> Report | None:
         planned = spec.mode == "check" and next(model.parameters()).is_meta
         if not (planned and lacks_local_weights(spec.model)):
             load_pretrained(model, spec.model)
+        if isinstance(model, Fitted) and plan.task.data.folds and spec.mode != "check":
+            model.fit_to(folded_examples(plan.dataset, plan.task, MOST_FITTED), spec.seed)
         if source is None:
             return None
         first_names = {id(tensor): name for name, tensor in model.named_parameters()}
@@ -38,9 +42,12 @@ def load_first_weights(plan: Plan) -> Report | None:
                 return meta_model.initial.value(first_names[id(tensor)])
             return tensor
 
+        key_file = spec.checkpoint.key_file
+        if isinstance(model, Fitted):
+            taken = model.taken_over
+            return warm_start(model, source, key_file, alignment, value_of, taken, FITTED)
         for at, member in enumerate(members_of(model)):
             convert = partial(_of_member, at, conversion_for(spec, member, value_of))
-            key_file = spec.checkpoint.key_file
             report = warm_start(member, source, key_file, alignment, value_of, convert)
         return report
 

@@ -31,6 +31,7 @@ from trainer.schema.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.schema.interval import Interval
 from trainer.schema.run import RunSpec
 from trainer.schema.task import AutoTaskSpec, SupervisedSpec
+from trainer.signature import Advice
 from trainer.tasks import Task, build_task
 
 if TYPE_CHECKING:
@@ -105,10 +106,16 @@ class Plan:
     def ranks(self) -> int:
         return self.spec.parallel.workers * self.spec.parallel.nodes
 
+    @cached_property
+    def advice(self) -> Advice:
+        fitted = self.dataset.preprocessing
+        return advise(self.spec.model, fitted.signature, fitted.blueprint)
+
     @property
     def timeline(self) -> Timeline:
         train = self.dataset.train
-        return replace(timeline_for(self.spec, len(train)), order=train.order)
+        timeline = timeline_for(self.spec, len(train), self.advice.most_epochs)
+        return replace(timeline, order=train.order)
 
     def division(self, ranks: int) -> Division:
         return _division(self.spec, len(self.dataset.train), ranks)
@@ -117,8 +124,7 @@ class Plan:
     def early_stopping(self) -> EarlyStoppingSpec | None:
         if self.spec.callbacks.early_stopping or not self.spec.open_ended:
             return self.spec.callbacks.early_stopping
-        advice = advise(self.spec.model, self.dataset.preprocessing.signature)
-        patience = advice.patience or _IMPLICIT_EARLY_STOPPING.patience
+        patience = self.advice.patience or _IMPLICIT_EARLY_STOPPING.patience
         return _IMPLICIT_EARLY_STOPPING.model_copy(update={"patience": patience})
 
     @property
@@ -126,12 +132,12 @@ class Plan:
         return sum(parameter.numel() for parameter in self.model.parameters())
 
 
-def timeline_for(spec: RunSpec, examples: int) -> Timeline:
+def timeline_for(spec: RunSpec, examples: int, most_epochs: int | None = None) -> Timeline:
     """The steps and epochs of a run on so many training examples."""
     length = (
         Interval(spec.steps, "steps")
         if spec.steps
-        else Interval(spec.epochs or OPEN_ENDED_EPOCHS, "epochs")
+        else Interval(spec.epochs or most_epochs or OPEN_ENDED_EPOCHS, "epochs")
     )
     return Timeline(examples, min(spec.batch_size, examples), length)
 

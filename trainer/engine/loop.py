@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer.distributed.group import Group
 from trainer.engine.alarms import Alarm, Alarms
+from trainer.engine.calibration import Calibration
 from trainer.engine.callback import Boundary, Callback, ClosingStoppedError
 from trainer.engine.learner import Learner
 from trainer.engine.metrics_log import MetricsLog
@@ -44,6 +45,8 @@ class Loop:
     report: Callable[[list[Row], Lap | None], None]
     scores_start: bool = False
     """Whether the weights are evaluated before the first step too."""
+    calibration: Calibration | None = None
+    """What `validate` fits, if anything."""
 
     @property
     def progress(self) -> Progress:
@@ -133,6 +136,8 @@ class Loop:
             progress.stop_reason = stop.reason
         total, count = progress.recent_loss
         known = metrics | ({TRAIN_LOSS: total / count} if count else {})
+        if metrics and self.calibration:
+            self.calibration.keep()
         if metrics:
             progress.metrics, progress.metrics_step = metrics, progress.step
         if self.validate and (due or self.timeline.last_step <= progress.step):

@@ -90,11 +90,13 @@ def warm_start(
     alignment: Alignment | None = None,
     initial_value: Callable[[Tensor], Tensor] = lambda tensor: tensor,
     convert: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] = dict,
+    untouched: str | tuple[()] = (),
 ) -> Report:
     """Copy the source's weights into `model`. After an `InputError`, it is as it was.
 
     `initial_value` gives what a tensor of a model on the meta device would hold. `convert` is
-    applied to the source's tensors before the rules are.
+    applied to the source's tensors before the rules are. The model's tensors whose names start
+    with `untouched` need no source.
     """
     alignment = alignment or Alignment()
     source = open_source(Path(spec.path), key_file_of(spec, default_key_file), spec.weights)
@@ -103,6 +105,7 @@ def warm_start(
         way_out = f"Set {_KEY}.strict=false to load what the runs share, or {_BY_POSITION}."
         raise refuse(_KEY, "\n".join([*alignment.mismatches, way_out]))
     targets, names = model.state_dict(keep_vars=True), _apply_rules(source, spec)
+    targets = {name: tensor for name, tensor in targets.items() if not name.startswith(untouched)}
     tensors, aligned = dict(source.tensors), []
     for new, old in names.items():
         if new in targets and alignment.fits(new, tensors[old], targets[new]):

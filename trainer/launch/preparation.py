@@ -50,7 +50,7 @@ def prepare_run(request: Request) -> Preparation:
     if fitted is None:
         request, dataset = with_default_folds(request, dataset)
         check_warm_start(request, dataset)
-    request = request.with_model_defaults(model_defaults(spec, dataset, request.sets("batch_size")))
+    request = request.with_model_defaults(model_defaults(spec, dataset, request.sets))
     plan = build_plan(request.spec, dataset)
 
     problems, report = Problems(), None

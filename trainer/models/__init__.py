@@ -8,6 +8,8 @@ That module has `build(spec, signature, blueprint) -> nn.Module`, which reads no
 - `design(spec, signature) -> dict`: the blueprint, plain JSON. It is made once for a new run and
   saved with it, for what `auto` sizes came to, or a pretrained model's own config;
 - `advise(spec, signature) -> Advice`;
+- `earlier_design(blueprint) -> module | None`: the module that takes its place, with these same
+  functions, for a blueprint that an earlier version stored;
 - `default_folds(spec, signature) -> int`: the folds of a new run that is given no validation set;
 - `FOLDS_TOGETHER = True`, if it builds all `signature.folds` members of a bag itself. Its `forward`
   then takes `fold` in training and `fold_member` (see `bag.py`), and without the latter gives
@@ -48,14 +50,18 @@ _PLANNED_TYPES = ("huggingface", "decoder", "gpt")
 Blueprint = dict[str, Any]
 
 
-def module_of(spec: ModelSpec) -> ModuleType:
-    """The module that implements this type of model."""
-    return import_module(f"{__name__}.{spec.type}")
+def module_of(spec: ModelSpec, blueprint: Blueprint | None = None) -> ModuleType:
+    """The module that implements this type of model, as it was when `blueprint` was made."""
+    module = import_module(f"{__name__}.{spec.type}")
+    earlier = getattr(module, "earlier_design", None)
+    return (earlier and blueprint and earlier(blueprint)) or module
 
 
-def _module_for(spec: ModelSpec, signature: Signature) -> ModuleType:
+def _module_for(
+    spec: ModelSpec, signature: Signature, blueprint: Blueprint | None = None
+) -> ModuleType:
     """The model's module. Refuses data that the model cannot be built for."""
-    module = module_of(spec)
+    module = module_of(spec, blueprint)
     if getattr(module, "ANY_DATA", False):
         return module
     if not has_one_input(signature):
@@ -70,29 +76,29 @@ def _module_for(spec: ModelSpec, signature: Signature) -> ModuleType:
             f"{spec.type} predicts a label, and this data has none. Set data.label, or name a "
             "model of your own in model._target_, with task=from_model or task._target_.",
         )
-    if id_columns(signature.inputs) and not embeds_ids(spec):
+    if id_columns(signature.inputs) and not embeds_ids(spec, blueprint):
         raise refuse("model.type", f"{spec.type} takes no embedding column. Use tabular or mlp.")
     return module
 
 
-def embeds_ids(spec: ModelSpec) -> bool:
+def embeds_ids(spec: ModelSpec, blueprint: Blueprint | None = None) -> bool:
     """Whether the model learns a vector for each id of an `embedding` column."""
-    return getattr(module_of(spec), "EMBEDS", False)
+    return getattr(module_of(spec, blueprint), "EMBEDS", False)
 
 
 def has_one_input(signature: Signature) -> bool:
     return isinstance(signature.inputs, ArrayInputs | TableInputs | ImageInputs | TokenInputs)
 
 
-def design_model(spec: ModelSpec, signature: Signature) -> Blueprint:
+def design_model(spec: ModelSpec, signature: Signature, like: Blueprint | None = None) -> Blueprint:
     """Make a new run's blueprint: what the model needs besides its spec to be built again."""
-    design = getattr(_module_for(spec, signature), "design", None)
+    design = getattr(_module_for(spec, signature, like), "design", None)
     return design(spec, signature) if design else {}
 
 
-def advise(spec: ModelSpec, signature: Signature) -> Advice:
+def advise(spec: ModelSpec, signature: Signature, blueprint: Blueprint | None = None) -> Advice:
     """The training settings that the model recommends for this data."""
-    advice = getattr(_module_for(spec, signature), "advise", None)
+    advice = getattr(_module_for(spec, signature, blueprint), "advise", None)
     return advice(spec, signature) if advice else Advice()
 
 
@@ -102,9 +108,10 @@ def default_folds(spec: ModelSpec, signature: Signature) -> int:
     return folds(spec, signature) if folds else 0
 
 
-def _copies(spec: ModelSpec, signature: Signature) -> int:
+def _copies(spec: ModelSpec, signature: Signature, blueprint: Blueprint) -> int:
     """The members of the model's `Bag`, or 0 if it needs none."""
-    return 0 if getattr(module_of(spec), "FOLDS_TOGETHER", False) else signature.folds
+    together = getattr(module_of(spec, blueprint), "FOLDS_TOGETHER", False)
+    return 0 if together else signature.folds
 
 
 def parallel_plan_of(spec: ModelSpec) -> ParallelPlan:
@@ -175,12 +182,13 @@ def construct_model(
 
     With `keep_eval`, a frozen part that was built in evaluation mode, such as a teacher, stays so.
     """
-    if count := _copies(spec, signature):
+    if count := _copies(spec, signature, blueprint):
         one, seeds = replace(signature, folds=0), member_seeds(seed, count)
         return Bag(construct_model(spec, one, blueprint, each, keep_eval) for each in seeds)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model: nn.Module = _module_for(spec, signature).build(spec, signature, blueprint)
+        build = _module_for(spec, signature, blueprint).build
+        model: nn.Module = build(spec, signature, blueprint)
     if isinstance(signature.inputs, ImageInputs):
         take_images(model, signature.inputs)
     _freeze(model, spec.freeze)

@@ -24,11 +24,12 @@ def axes_of(
     The model is built with one more of them, to see what grows. An axis of hard-coded size is not
     found.
     """
-    if role == "columns" and (own := getattr(module_of(spec), "column_axes", None)):
+    if role == "columns" and (own := getattr(module_of(spec, blueprint), "column_axes", None)):
         axes: Axes = own(signature, blueprint, names)
         return axes
     try:
-        shapes, grown = (_shapes(spec, s) for s in (signature, _with_one_more(signature, role)))
+        signatures = signature, _with_one_more(signature, role)
+        shapes, grown = (_shapes(spec, each, blueprint) for each in signatures)
     except (InputError, RuntimeError):
         return {}
     return {
@@ -50,8 +51,8 @@ def _with_one_more(signature: Signature, role: Role) -> Signature:
     return replace(signature, inputs=inputs, outputs=outputs)
 
 
-def _shapes(spec: ModelSpec, signature: Signature) -> dict[str, torch.Size]:
-    blueprint = design_model(spec, signature)
+def _shapes(spec: ModelSpec, signature: Signature, like: Blueprint) -> dict[str, torch.Size]:
+    blueprint = design_model(spec, signature, like)
     with torch.device("meta"):
         model = construct_model(spec, signature, blueprint, seed=0)
     return {name: tensor.shape for name, tensor in model.state_dict().items()}

@@ -1,4 +1,7 @@
-"""The default model for tables: embedded columns, then an ensemble that shares its layers."""
+"""The model for tables of 0.2.0: embedded columns, then an ensemble that shares its layers.
+
+Runs that were stored with it keep it, and so do warm starts from them.
+"""
 
 import math
 from collections import OrderedDict
@@ -8,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from trainer.errors import refuse
 from trainer.models.axes import Axes
+from trainer.models.tabular.ensemble import mean_of
+from trainer.models.tabular.inputs import table_of
 from trainer.schema.model.tabular import TabularSpec
-from trainer.signature import MEMBERS, Advice, ArrayInputs, Block, Signature, TableInputs
+from trainer.signature import MEMBERS, Advice, Signature, TableInputs
 
 _MANY_ROWS = 10_000
 _MOST_EMBEDDED = 256
@@ -32,7 +36,7 @@ _GATE_GAIN = 6.0
 
 def build(spec: TabularSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
     columns = Columns(
-        _table_of(signature),
+        table_of(signature),
         frequencies=blueprint["frequencies"],
         word_width=blueprint["width"],
         word_dropout=spec.word_dropout,
@@ -51,7 +55,7 @@ def build(spec: TabularSpec, signature: Signature, blueprint: dict[str, Any]) ->
 
 def column_axes(signature: Signature, blueprint: dict[str, Any], names: list[Hashable]) -> Axes:
     """Where each input lies in the weights, as `Columns` groups the inputs by their kind."""
-    kinds = _kinds_of(_table_of(signature))
+    kinds = _kinds_of(table_of(signature))
     plain, numbers, words = (
         [name for name, kind in zip(names, kinds, strict=True) if kind == wanted]
         for wanted in ("plain", "number", "words")
@@ -71,23 +75,11 @@ def column_axes(signature: Signature, blueprint: dict[str, Any], names: list[Has
     }
 
 
-def _table_of(signature: Signature) -> TableInputs:
-    """The inputs as a table. Refuses data that is none."""
-    match signature.inputs:
-        case TableInputs() as table:
-            return table
-        case ArrayInputs(shape=(width,), dtype="float32"):
-            return TableInputs((Block("number", width),))
-    raise refuse(
-        "model.type",
-        "tabular needs a table, or arrays with one row of floats for each example. "
-        "Leave model.type out to get the model that suits this data.",
-    )
-
-
 def design(spec: TabularSpec, signature: Signature) -> dict[str, Any]:
     """Choose each `auto` size from the table's rows, its kinds of column and its task."""
-    table, examples = _table_of(signature), signature.examples
+    if spec.trees not in ("auto", 0):
+        raise refuse("model.trees", "The network of model.init_from has none. Leave it out.")
+    table, examples = table_of(signature), signature.examples
     words = _inputs_of("words", table)
     only_words = words == table.shape[0]
     regression = signature.task == "regression"
@@ -111,7 +103,7 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
     steps_per_epoch = math.ceil(examples / batch_size)
     # In evaluations: more of them where few steps lie between, but words are soon learnt by heart.
     half_life = min(20, max(5, 250 // steps_per_epoch))
-    if _inputs_of("words", _table_of(signature)) and examples >= 2000:
+    if _inputs_of("words", table_of(signature)) and examples >= 2000:
         half_life = 5
     config: dict[str, Any] = {
         "batch_size": batch_size,
@@ -245,13 +237,4 @@ class Ensemble(nn.Module):
                 # One mask for all members: drawing one for each would cost as much as the layer.
                 values = values * self.dropout(torch.ones_like(values[:, :1]))
         outputs = torch.bmm(values.transpose(0, 1), self.heads).transpose(0, 1) + self.biases
-        return {MEMBERS: outputs} if self.training else self._mean(outputs)
-
-    def _mean(self, outputs: Tensor) -> Tensor:
-        """Average the members. For classes that is by probability, so no sure member dominates."""
-        if self._task == "classification":
-            return outputs.log_softmax(dim=2).logsumexp(dim=1) - math.log(len(self.scales))
-        if self._task == "multilabel":
-            log_yes, log_no = -functional.softplus(-outputs), -functional.softplus(outputs)
-            return log_yes.logsumexp(dim=1) - log_no.logsumexp(dim=1)
-        return outputs.mean(dim=1)
+        return {MEMBERS: outputs} if self.training else mean_of(self._task, outputs)

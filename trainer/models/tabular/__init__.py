@@ -1,0 +1,36 @@
+"""The default model for tables."""
+
+from collections.abc import Hashable
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from trainer.models.axes import Axes
+from trainer.models.tabular import shared_layers
+from trainer.models.tabular.columns import axes_of_columns
+from trainer.models.tabular.inputs import table_of
+from trainer.models.tabular.model import Tabular
+from trainer.models.tabular.sizes import advise, default_folds, design
+from trainer.schema.model.tabular import TabularSpec
+from trainer.signature import Signature
+
+__all__ = ["advise", "build", "column_axes", "default_folds", "design", "earlier_design"]
+
+EMBEDS = True
+FOLDS_TOGETHER = True
+
+
+def earlier_design(blueprint: dict[str, Any]) -> ModuleType | None:
+    return shared_layers if "members" in blueprint and "blend" not in blueprint else None
+
+
+def build(spec: TabularSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
+    return Tabular(signature, blueprint, spec.word_dropout)
+
+
+def column_axes(signature: Signature, blueprint: dict[str, Any], names: list[Hashable]) -> Axes:
+    """Where each input lies in the weights, as `Columns` groups the inputs by their kind."""
+    own, outputs = axes_of_columns(table_of(signature), blueprint, names)
+    axes = {(f"columns.{name}", dimension): along for (name, dimension), along in own.items()}
+    return axes | {("ensemble.layers.0.weight", 2): outputs}

@@ -58,9 +58,8 @@ class Columns(nn.Module):
     def forward(self, inputs: Tensor, folds: slice) -> Tensor:
         parts = []
         if self.relevance is not None:
-            values = inputs.index_select(1, self.gated_places).clamp(
-                -1e6, 1e6
-            )  # or squares overflow
+            values = inputs.index_select(1, self.gated_places)
+            values = values.clamp(-1e6, 1e6)  # so that no square overflows
             values = values * torch.rsqrt(1 + (values / _CLIP).square())
             relevance, cut = self.relevance[folds, None], self._plain
             if self.plain is not None:

@@ -4,8 +4,12 @@ import importlib
 
 import pytest
 
-from benchmarks import checkpoint_stall, large_corpus, large_table, tabular
+from benchmarks import checkpoint_stall, large_corpus, large_table
+from benchmarks.tables import catalog
+from benchmarks.tables.generated import GENERATED
 from tests.support import ROOT
+from trainer.data import prepare
+from trainer.schema.data import TableSpec
 
 FOLDER = ROOT / "benchmarks"
 
@@ -29,10 +33,14 @@ def test_a_large_table_is_prepared(tmp_path):
     assert large_table.seconds_to_prepare(path) > 0
 
 
-def test_boosting_learns_from_a_runs_own_split(tmp_path):
-    pytest.importorskip("sklearn")
-    tabular.write_table("wine", path := tmp_path / "wine.csv")
-    assert tabular.boost(path, seed=0) > 0.8
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_generated_table_is_split_into_files_that_are_read(tmp_path, name):
+    table = catalog.catalog(tmp_path)[name]
+    frame = catalog.read(table, tmp_path, seed=0)[:150]
+    train, test = catalog.write_split(frame, seed=0, most_rows=100, into=tmp_path)
+    data = prepare(TableSpec(path=str(train), test=str(test), valid=0, label=table.label))
+    assert (len(data.train), len(data.test)) == (100, 30)
+    assert (data.label_kind == "regression") == table.regression
 
 
 def test_the_timed_save_writes_a_checkpoint(tmp_path):

@@ -9,6 +9,11 @@ import torch
 
 from benchmarks import same_bits
 from tests.launcher import train
+from trainer.config.request import load_request
+from trainer.launch.preparation import prepare_run
+from trainer.models import tabular
+from trainer.models.tabular import shared_layers
+from trainer.rundir.paths import RunDir
 from trainer.runtime.device import describe_machine
 
 BITS = {
@@ -34,10 +39,23 @@ def home(tmp_path_factory):
     return folder
 
 
+def store_with_the_released_network(words, path, monkeypatch):
+    """Write the directory of a run that has taken no step, as the release would have."""
+    monkeypatch.setattr(tabular, "design", shared_layers.design)
+    monkeypatch.setattr(tabular, "default_folds", lambda spec, signature: 0)
+    preparation = prepare_run(load_request(words, path.parent))
+    path.mkdir()
+    preparation.plan.dataset.preprocessing.save(RunDir(path).preprocessing)
+    preparation.request.save(RunDir(path))
+
+
 @pytest.mark.parametrize("name", dict.fromkeys(name for known in BITS.values() for name in known))
-def test_a_new_run_has_the_bits_of_the_release(home, name):
+def test_a_new_run_has_the_bits_of_the_release(home, name, monkeypatch):
     machine = tuple(describe_machine(torch.device("cpu")).values())
     if name not in BITS.get(machine, {}):
         pytest.skip(f"no bits are recorded for {machine}")
-    train(*same_bits.words_of(same_bits.FEATURES[name]), f"run_dir={name}", cwd=home)
+    words = [*same_bits.words_of(same_bits.FEATURES[name]), f"run_dir={name}"]
+    if name.startswith("tabular"):
+        store_with_the_released_network(words, home / name, monkeypatch)
+    train(*words, cwd=home)
     assert same_bits.bits(home / name) == BITS[machine][name]

@@ -7,9 +7,15 @@ from trainer.builder.deciders import planned_schedule
 from trainer.config.request import load_request
 from trainer.errors import InputError
 from trainer.launch.preparation import prepare_run
+from trainer.models.tabular import sizes
 from trainer.rundir.paths import RunDir
 
 TABLE = (f"data.path={DIGITS}", "data.label=label", "device=cpu")
+
+
+@pytest.fixture(autouse=True)
+def _few_trees(monkeypatch):
+    monkeypatch.setattr(sizes, "_TREES", 1)
 
 
 def prepared(home, *words):
@@ -66,14 +72,30 @@ def test_a_chosen_decay_outlasts_a_new_length(tmp_path):
 
 def test_micro_batches_leave_the_batch_as_it_is(tmp_path):
     whole = prepared(tmp_path, *TABLE).spec.batch_size
-    assert prepared(tmp_path, *TABLE, "micro_batch_size=8").spec.batch_size == whole == 64
+    assert prepared(tmp_path, *TABLE, "micro_batch_size=8").spec.batch_size == whole == 128
 
 
 def test_sizes_are_saved_resolved_and_may_be_named_again(tmp_path):
     (tmp_path / "run").mkdir()
     prepared(tmp_path, *TABLE, "run_dir=run").save(RunDir(tmp_path / "run"))
-    for again in ("model.width=128", "model.width=auto"):
-        assert load_request(["run_dir=run", again], tmp_path).spec.model.width == 128
+    for again in ("model.width=64", "model.width=auto"):
+        assert load_request(["run_dir=run", again], tmp_path).spec.model.width == 64
+
+
+@pytest.mark.parametrize(
+    ("words", "optimizer", "folds", "trees"),
+    [
+        ("", "muon", 5, True),
+        ("optimizer=adamw data.valid=0.3", "adamw", None, False),
+        ("model.freeze=['ensemble.layers.*'] task.label_smoothing=0.1", "adamw", 5, False),
+    ],
+)
+def test_the_users_keys_decide_what_else_applies(tmp_path, words, optimizer, folds, trees):
+    spec = prepared(tmp_path, *TABLE, *words.split()).spec
+    assert (spec.optimizer.type, spec.data.folds) == (optimizer, folds)
+    assert bool(spec.model.trees) == trees
+    assert spec.optimizer.lr > 1e-3  # the model's rate, and not the schema's
+    assert (spec.threads, spec.sink.compile) == (1, False)
 
 
 def test_a_key_of_a_model_for_text_is_refused_by_name(tmp_path):

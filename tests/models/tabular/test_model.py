@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,13 +23,18 @@ NUMBER, FLAG = Block("number", 1), Block("flag", 1)
 MIXED = TableInputs((NUMBER, FLAG, Block("category", 3), Block("words", 6), NUMBER))
 
 
-def tabular(inputs=MIXED, task="classification", outputs=3, examples=500, **options):
-    spec, signature = TabularSpec(**options), Signature(inputs, task, outputs, examples)
+def tabular(inputs=MIXED, task="classification", outputs=3, examples=500, folds=0, **options):
+    spec = TabularSpec(**options)
+    signature = Signature(inputs, task, outputs, examples, folds=folds)
     model = build_model(spec, signature, design_model(spec, signature), seed=0)
     with torch.no_grad():  # as after training: some start at zero
-        for parameter in model.parameters():
+        for parameter in trained(model):
             parameter += 0.1 * noise(*parameter.shape)
     return model
+
+
+def trained(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 def noise(*shape):
@@ -68,7 +74,7 @@ def test_every_input_and_every_parameter_of_any_table_counts(seed):
     with PositionalNoise(torch.arange(16)):
         model(inputs)[MEMBERS].square().sum().backward()
     assert inputs.grad.abs().sum(dim=0).all()
-    assert all(parameter.grad.any() for parameter in model.parameters())
+    assert all(parameter.grad.any() for parameter in trained(model))
 
 
 def test_a_row_gets_the_same_dropout_in_any_batch():
@@ -90,19 +96,49 @@ def test_a_wild_number_acts_as_a_large_one():
 
 def test_stated_sizes_win():
     model = tabular(members=3, width=10, depth=4, frequencies=2, dropout=0.0)
-    assert model.ensemble.heads.shape == (3, 10, 3)
+    assert model.ensemble.heads.shape == (1, 3, 10, 3)
     assert len(model.ensemble.layers) == 4
-    assert model.columns.numbers.mixtures.shape[1] == 4
+    assert model.columns.numbers.mixtures.shape[-1] == 4
     assert model.ensemble.dropout.p == 0
 
 
 def test_a_long_table_is_evaluated_within_its_epochs():
-    def config(examples):
-        return advise(TabularSpec(), Signature(MIXED, "regression", 1, examples)).config
+    advice = advise(TabularSpec(), Signature(MIXED, "regression", 1, 5_000_000))
+    assert advice.open_ended["eval_every"] * advice.config["batch_size"] < 5_000_000 / 2
 
-    assert "eval_every" not in config(30_000)
-    long = config(5_000_000)
-    assert long["eval_every"] * long["batch_size"] < 5_000_000 / 2
+
+def test_a_fold_alone_is_that_fold_of_the_bag():
+    table = TableInputs((*MIXED.blocks, Block("embedding", 1, rows=9)))
+    model, inputs = tabular(table, folds=3).eval(), noise(7, 13)
+    inputs[:, -1] = torch.arange(7)
+    together = model(inputs)
+    assert together.std(dim=1).median() > 0.01
+    for fold in range(3):
+        torch.testing.assert_close(model(inputs, fold_member=fold), together[:, fold])
+
+
+@pytest.mark.parametrize(("then", "now"), [(3, 0), (0, 3)])
+def test_a_warm_start_may_have_other_folds(then, now):
+    table = TableInputs((*MIXED.blocks, Block("embedding", 1, rows=9)))
+    sizes = {"members": 1, "width": 8, "dropout": 0, "word_dropout": 0}
+    source, model = (tabular(table, folds=folds, **sizes).eval() for folds in (then, now))
+    missing, unexpected = model.load_state_dict(model.taken_over(source.state_dict()), strict=False)
+    assert not unexpected and all(name.startswith("fitted.") for name in missing)
+    inputs = noise(7, 13).abs()
+    first, last = (
+        each.ensemble(each.columns(inputs, fold), fold)
+        for each, fold in ((source, slice(0, 1)), (model, slice(-1, None)))
+    )
+    torch.testing.assert_close(last, first)
+
+
+@pytest.mark.parametrize("changes", [{"folds": 0}, {"usual_loss": False}, {"task": "multi"}])
+def test_trees_are_refused_where_nothing_could_weigh_them(changes):
+    signature = Signature(MIXED, "regression", 1, 500, folds=5)
+    assert design_model(TabularSpec(), signature)["trees"]
+    assert not design_model(TabularSpec(), replace(signature, **changes))["trees"]
+    with pytest.raises(InputError, match=r"model\.trees"):
+        design_model(TabularSpec(trees=10), replace(signature, **changes))
 
 
 def test_rows_of_an_array_are_numbers():

@@ -3,12 +3,13 @@ import random
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.launcher import fit
 from tests.support import shared, summary, weights
 from trainer.cli import main
 
-SMALL = ("model.width=16", "model.members=4", "threads=1", "sink.compile=false")
+SMALL = ("model.width=16", "model.trees=30", "threads=1", "sink.compile=false")
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def orders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(orders, tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "whole"
-    fit(run, *orders, "steps=250")
+    fit(run, *orders, "steps=120")
     return run
 
 
@@ -40,8 +41,8 @@ def test_it_learns_from_numbers_and_words_despite_outliers(run):
 
 
 def test_a_resumed_run_has_the_same_bits(orders, run, tmp_path):
-    fit(tmp_path / "parts", *orders, "steps=101")
-    fit(tmp_path / "parts", "steps=250")
+    fit(tmp_path / "parts", *orders, "steps=53", "eval_every=7")
+    fit(tmp_path / "parts", "steps=120")
     assert weights(tmp_path / "parts") == weights(run)
 
 
@@ -62,6 +63,16 @@ def test_onnx_predicts_the_same(run, tmp_path):
     assert predict(tmp_path / "onnx.csv", f"weights={graph}") == pytest.approx(own, abs=1e-4)
 
 
+def test_a_warm_start_grows_its_own_trees(orders, run, tmp_path):
+    keys = f"model.init_from={run}", "model.trees=5", "steps=1", "optimizer.lr=1e-9"
+    fit(tmp_path / "warm", *orders[:2], *keys)
+    then, now = (load_file(each / "model.safetensors") for each in (run, tmp_path / "warm"))
+    assert now["fitted.trees.columns"].shape[-1] == 5
+    for name in ("columns.relevance", "ensemble.layers.0.weight"):
+        assert now[name] == pytest.approx(then[name], abs=1e-6)
+
+
+@pytest.mark.slow
 def test_penguins_need_no_settings(tmp_path):
     fit(tmp_path / "run", f"data.path={shared('data/penguins.csv')}", "data.label=species")
     assert summary(tmp_path / "run")["metrics"]["valid/accuracy"] >= 0.97

@@ -136,9 +136,10 @@ def test_a_warm_start_may_have_other_folds(then, now):
 def test_trees_are_refused_where_nothing_could_weigh_them(changes):
     signature = Signature(MIXED, "regression", 1, 500, folds=5)
     assert design_model(TabularSpec(), signature)["trees"]
-    assert not design_model(TabularSpec(), replace(signature, **changes))["trees"]
+    spec, signature = TabularSpec(trees=10), replace(signature, **changes)
+    assert not design_model(TabularSpec(), signature)["trees"]
     with pytest.raises(InputError, match=r"model\.trees"):
-        design_model(TabularSpec(trees=10), replace(signature, **changes))
+        build_model(spec, signature, design_model(spec, signature), seed=0)
 
 
 def test_rows_of_an_array_are_numbers():

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from tests.injection import inject
 from tests.launcher import fit
-from tests.support import shared, summary, weights
+from tests.support import events, shared, summary, weights
 from trainer.cli import main
 
 SMALL = ("model.width=16", "model.trees=30", "threads=1", "sink.compile=false")
@@ -44,6 +45,14 @@ def test_a_resumed_run_has_the_same_bits(orders, run, tmp_path):
     fit(tmp_path / "parts", *orders, "steps=53", "eval_every=7")
     fit(tmp_path / "parts", "steps=120")
     assert weights(tmp_path / "parts") == weights(run)
+
+
+def test_two_workers_of_which_one_is_killed_have_the_bits_of_two_undisturbed(orders, tmp_path):
+    keys = *orders, "steps=30", "parallel.workers=2", "eval_every=4"
+    fit(tmp_path / "calm", *keys)
+    fit(tmp_path / "hit", *keys, inject(("kill", 12, 1)))
+    assert events(tmp_path / "hit", "recovered")
+    assert weights(tmp_path / "hit") == weights(tmp_path / "calm")
 
 
 def test_onnx_predicts_the_same(run, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from trainer.errors import refuse
 from trainer.models.axes import Axes
 from trainer.models.tabular import shared_layers
 from trainer.models.tabular.columns import axes_of_columns
@@ -26,6 +27,12 @@ def earlier_design(blueprint: dict[str, Any]) -> ModuleType | None:
 
 
 def build(spec: TabularSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
+    if spec.trees not in ("auto", 0) and not blueprint["trees"]:
+        raise refuse(
+            "model.trees",
+            "Trees need data.fold=all, a column that is no text, and a task with its default loss "
+            "other than multi. Leave it out.",
+        )
     return Tabular(signature, blueprint, spec.word_dropout)
 
 

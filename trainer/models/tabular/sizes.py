@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from trainer.errors import refuse
 from trainer.models.embeddings import id_columns
 from trainer.models.tabular.columns import ID_WIDTH, MIXTURES
 from trainer.models.tabular.inputs import MOST_EMBEDDED, places_of, table_of
@@ -51,12 +50,6 @@ def design(spec: TabularSpec, signature: Signature) -> dict[str, Any]:
     words = len(places_of("words", table))
     only_words, wordy = words == table.shape[0], _is_wordy(signature)
     blend = is_bag and signature.usual_loss and signature.task in TASKS
-    if spec.trees not in ("auto", 0) and (not blend or only_words):
-        raise refuse(
-            "model.trees",
-            "Trees need data.fold=all, a column that is no text, and one label under its default "
-            "loss. Leave it out.",
-        )
     few = signature.outputs <= _MOST_TREE_OUTPUTS and signature.folds <= _MOST_TREE_FOLDS
     sizes = {
         "members": 2 if is_bag else 4,
@@ -64,11 +57,12 @@ def design(spec: TabularSpec, signature: Signature) -> dict[str, Any]:
         "depth": 1 if only_words else 2 if wordy else 3,
         "frequencies": 15 if len(places_of("number", table)) <= MOST_EMBEDDED else 0,
         "dropout": 0.15 if wordy else 0.0,
-        "trees": _TREES if blend and few and not only_words else 0,
+        "trees": _TREES if few else 0,
     }
     stated = spec.model_dump()
     sizes = {name: size if stated[name] == "auto" else stated[name] for name, size in sizes.items()}
     return sizes | {
+        "trees": sizes["trees"] if blend and not only_words else 0,
         "word_width": (sizes["width"] if wordy else 16) if words else 0,
         "blend": blend,
         "repeats": signature.examples <= _MOST_REMEMBERED,

@@ -15,6 +15,11 @@ from trainer.rundir.paths import RunDir
 TABLE = (f"data.path={DIGITS}", "data.label=label", "device=cpu", "sink.compile=false", "epochs=2")
 
 
+@pytest.fixture(autouse=True)
+def _few_trees(monkeypatch):
+    monkeypatch.setattr("trainer.models.tabular.sizes._TREES", 1)
+
+
 def prepared(home, *words):
     return prepare_run(load_request(words, home))
 
@@ -87,11 +92,11 @@ def test_the_command_is_composed_once_and_keeps_what_was_settled(tmp_path, monke
     request = load_request([*TABLE, "checkpoint.mirror=copy"], tmp_path)
     monkeypatch.setattr("trainer.config.stacking.parse_arguments", None)
     spec = prepare_run(request.settle({"checkpoint.mirror": None})).plan.spec
-    assert (spec.batch_size, spec.checkpoint.mirror) == (64, None)
+    assert (spec.batch_size, spec.checkpoint.mirror) == (128, None)
 
 
 def test_a_reference_follows_the_models_default_unless_the_default_rests_on_it(tmp_path):
     spec = prepared(tmp_path, *TABLE, "log_every=${batch_size}").plan.spec
-    assert spec.log_every.amount == spec.batch_size == 64
+    assert spec.log_every.amount == spec.batch_size == 128
     with pytest.raises(InputError, match="model: It refers to a key"):
         prepared(tmp_path, *TABLE, "model.width=${batch_size}")

@@ -23,6 +23,7 @@ _WORK, _WORK_PER_ROW = 3.6e11, 8e6
 """What training may cost, in operations. A core does about 4e10 a second."""
 _STEP_WORK = 1.3e8
 """What starting the operators of a step is worth."""
+_MOST_WORK_OF_ONE_THREAD = 4e9
 _FEWEST_STEPS, _FEWEST_EPOCHS = 250, 6
 _MOST_STEPS_IF_SMALL = 800
 _HALVINGS = 4
@@ -89,7 +90,7 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
     }
     if sum(id_columns(signature.inputs).values()) <= _MOST_AVERAGED_IDS:
         config["ema"] = {"decay": 0.97}
-    if work < 4 * _STEP_WORK and examples < _BAGGED_ROWS.stop:
+    if work < _MOST_WORK_OF_ONE_THREAD and examples < _BAGGED_ROWS.stop:
         config["threads"] = 1  # more would spend most of their time waiting for each other
     between = min(max(_FEWEST_BETWEEN, examples // _ROWS_PER_STEP_BETWEEN), _MOST_BETWEEN)
     whole = round(between / per_epoch)

@@ -49,7 +49,8 @@ class Trees(nn.Module):
         binary = signature.task == "classification" and outputs == 2
         self._width = 1 if binary else min(outputs, _MOST_STATISTICS)
         self.register_buffer("places", torch.tensor(self._places).long(), persistent=False)
-        self.register_buffer("offsets", LEAVES * torch.arange(count)[:, None], persistent=False)
+        offsets = [[LEAVES * at] for at in range(count)]  # on meta, `arange` imports for 1 s
+        self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
         self.statistics = frozen(folds, self._starts[-1], self._width) if sizes else None
         self.columns = frozen(folds, DEPTH, count, dtype=torch.int64)
         self.thresholds = frozen(folds, DEPTH, count, 1)

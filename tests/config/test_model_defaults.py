@@ -35,7 +35,7 @@ def begin(home, *words):
     ("first", "then", "fresh"),
     [
         ("optimizer.lr=0.5", "~optimizer.lr", ""),
-        ("optimizer.lr=0.5 batch_size=7", "~optimizer ~batch_size", ""),
+        ("optimizer.lr=0.5 batch_size=7", "~optimizer.lr ~batch_size", ""),
         ("schedule=step", "~schedule", ""),
         ("schedule=step", "~schedule.type", ""),
         ("", "schedule=step", "schedule=step"),

@@ -50,7 +50,7 @@ def zoo(tmp_path):
 CLASSIFIERS = {
     "mlp": ("model=mlp", "model.hidden=[8]"),
     "split": ("model=mlp", "model.hidden=[8]"),
-    "tabular": ("model.members=1",),
+    "tabular": ("model.members=1", "data.valid=0.2"),
     "words": ("data=text", "data.text=note"),
 }
 

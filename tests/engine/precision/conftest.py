@@ -14,7 +14,7 @@ def models(tmp_path_factory):
     pictures = "data=arrays", f"data.path={folder / 'pictures.npz'}", "batch_size=4"
     return {
         "mlp": MLP,
-        "tabular": (*MLP[:2], "model=tabular", "model.width=8", "model.members=2", "batch_size=8"),
+        "tabular": (*MLP[:2], "model=tabular", "model.width=8", "model.trees=1", "batch_size=8"),
         "cnn": (*pictures, "model=cnn"),
         "resnet": (*pictures, "model=resnet", "model.width=8", "model.blocks=[1,1]"),
         "gpt": (

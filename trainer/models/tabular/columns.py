@@ -146,7 +146,7 @@ class Words(nn.Module):
     def forward(self, terms: Tensor, folds: slice) -> Tensor:
         weight = self.weight[folds]
         joined = nn.functional.linear(self.dropout(terms), weight.flatten(0, 1))
-        return joined.unflatten(1, weight.shape[:2]).transpose(0, 1)
+        return torch.unflatten(joined, 1, weight.shape[:2]).transpose(0, 1)
 
 
 def axes_of_columns(

@@ -54,7 +54,7 @@ class Ensemble(nn.Module):
             if self.training and self.dropout.p:
                 # One mask for all networks: drawing one for each would cost as much as the layer.
                 values = values * self.dropout(values.new_ones(values.shape[1], self._width))
-        return _affine(values, self.heads[folds], self.biases[folds]).unflatten(0, networks)
+        return torch.unflatten(_affine(values, self.heads[folds], self.biases[folds]), 0, networks)
 
 
 def _affine(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

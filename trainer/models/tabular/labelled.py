@@ -35,9 +35,9 @@ def means_of(task: str, outputs: Array) -> Array:
         return outputs
     if task == "multilabel":
         means: Array = 0.5 + 0.5 * np.tanh(outputs / 2)
-        return means
-    means = np.exp(outputs - outputs.max(axis=0))
-    means /= means.sum(axis=0)
+    else:
+        means = np.exp(outputs - outputs.max(axis=0))
+        means /= means.sum(axis=0)
     return means
 
 

@@ -113,7 +113,7 @@ class Tabular(nn.Module):
                 return tensor[folds % len(tensor)]
             if tensor.shape == own[name].shape or tensor.shape[1] % ID_WIDTH:
                 return tensor
-            vectors = tensor.unflatten(1, (-1, ID_WIDTH))
+            vectors = torch.unflatten(tensor, 1, (-1, ID_WIDTH))
             return vectors[:, folds % vectors.shape[1]].flatten(1)
 
         return {n: for_folds(n, t) for n, t in tensors.items() if not n.startswith(FITTED)}

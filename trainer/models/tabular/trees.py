@@ -97,7 +97,7 @@ class Trees(nn.Module):
         return forest.scored, gains[:, self._places]
 
     def _fit_statistics(self, examples: Labelled, fold: int) -> list[tuple[Array, Array]]:
-        columns = []
+        columns: list[tuple[Array, Array]] = []
         for (block, span), start in zip(self._categories, self._starts, strict=False):
             assert self.statistics is not None
             size, cells = block.rows or block.width, examples.inputs[:, span.start : span.stop]

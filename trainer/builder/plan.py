@@ -125,7 +125,9 @@ class Plan:
         if self.spec.callbacks.early_stopping or not self.spec.open_ended:
             return self.spec.callbacks.early_stopping
         patience = self.advice.patience or _IMPLICIT_EARLY_STOPPING.patience
-        return _IMPLICIT_EARLY_STOPPING.model_copy(update={"patience": patience})
+        # Within a model's own limit, a small gain is cheap, and for a clean label it is not small.
+        least = 0.0 if self.advice.most_epochs else _IMPLICIT_EARLY_STOPPING.min_delta
+        return EarlyStoppingSpec(patience=patience, min_delta=least)
 
     @property
     def parameters(self) -> int:

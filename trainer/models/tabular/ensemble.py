@@ -16,9 +16,11 @@ class Layer(nn.Module):
         bound = 1 / math.sqrt(active)
         self.weight = nn.Parameter(torch.empty(*networks, inputs, width).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(*networks, 1, width).uniform_(-0.3, 0.3))
+        self.activation = nn.SiLU()
 
     def forward(self, values: Tensor, folds: slice) -> Tensor:
-        return functional.silu(_affine(values, self.weight[folds], self.bias[folds]))
+        values = self.activation(_affine(values, self.weight[folds], self.bias[folds]))
+        return values
 
 
 class Ensemble(nn.Module):

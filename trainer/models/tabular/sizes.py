@@ -27,9 +27,9 @@ _MOST_WORK_OF_ONE_THREAD = 4e9
 _FEWEST_STEPS, _FEWEST_EPOCHS = 250, 6
 _MOST_STEPS_IF_SMALL = 800
 _HALVINGS = 4
-_PATIENCE = 0.25
+_PATIENCE = 0.35
 """As a share of the most epochs."""
-_FEWEST_BETWEEN, _MOST_BETWEEN, _ROWS_PER_STEP_BETWEEN = 15, 500, 200
+_FEWEST_BETWEEN, _MOST_BETWEEN, _ROWS_PER_STEP_BETWEEN = 15, 500, 125
 """Steps between evaluations."""
 
 
@@ -56,7 +56,7 @@ def design(spec: TabularSpec, signature: Signature) -> dict[str, Any]:
         "members": 2 if is_bag else 4,
         "width": 192 if wordy else 64 if is_bag else 96,
         "depth": 1 if only_words else 2 if wordy else 3,
-        "frequencies": 15 if len(places_of("number", table)) <= MOST_EMBEDDED else 0,
+        "frequencies": 16 if len(places_of("number", table)) <= MOST_EMBEDDED else 0,
         "dropout": 0.15 if wordy else 0.0,
         "trees": _TREES if few else 0,
     }

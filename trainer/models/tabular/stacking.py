@@ -8,7 +8,7 @@ _PULL = 8.0
 """Towards equal weights, in log likelihood. A few hundred rows would otherwise decide too much."""
 _PULL_OF_SUM = 400.0
 """Towards a sum of 1, for numbers. For classes it is free, and calibrates the probabilities."""
-_STEPS, _HALVINGS, _CLOSE = 8, 10, 5e-3
+_STEPS, _HALVINGS, _CLOSE = 8, 10, 1e-2
 
 
 def stacking_weights(outputs: Array, examples: Labelled, folds: int) -> Array:

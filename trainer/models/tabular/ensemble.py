@@ -19,8 +19,8 @@ class Layer(nn.Module):
         self.activation = nn.SiLU()
 
     def forward(self, values: Tensor, folds: slice) -> Tensor:
-        values = self.activation(_affine(values, self.weight[folds], self.bias[folds]))
-        return values
+        outputs: Tensor = self.activation(_affine(values, self.weight[folds], self.bias[folds]))
+        return outputs
 
 
 class Ensemble(nn.Module):

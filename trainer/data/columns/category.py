@@ -23,6 +23,7 @@ from trainer.data.parsing.categories import (
 )
 from trainer.data.parsing.dates import CellReader
 from trainer.data.spelling import name_key, value_key
+from trainer.schema.data.table import ColumnKind
 from trainer.signature import Block
 from trainer.wording import listing, quoted
 
@@ -127,7 +128,7 @@ def suits(column: Column, fitting: Fitting) -> bool:
     return not mostly_unique(column, fitting)
 
 
-def fit(column: Column, fitting: Fitting, declared: bool) -> CategoryEncoder | LeftOut:
+def fit(column: Column, fitting: Fitting, declared: bool) -> CategoryEncoder | LeftOut | ColumnKind:
     counts = count_values(column, fitting.rows, verbatim=declared)
     if not counts:
         return EMPTY
@@ -137,6 +138,8 @@ def fit(column: Column, fitting: Fitting, declared: bool) -> CategoryEncoder | L
         if counts.total() + max(words.values(), default=0) < len(fitting.rows):
             counts += words
         counts = merge_spellings(column, counts, fitting.remarks)
+    if len(counts) > MAX_CATEGORIES and fitting.embeds and fitting.normalize:
+        return "embedding"
     if len(counts) > MAX_CATEGORIES:
         fitting.remarks.append(
             f"Column {quoted(column.name)} has {len(counts):,} categories; all but the "

@@ -13,12 +13,14 @@ from trainer.signature import Advice, Signature
 _FOLDS = 5
 _BAGGED_ROWS = range(40, 160_000)
 """Of the training split that one model would have. Beyond, a validation set costs little."""
-_MOST_BAGGED_WORDS = 2000
+_WORD_WIDTH = 16
 _TREES = 300
 _MOST_TREE_OUTPUTS, _MOST_TREE_FOLDS = 32, 20
 _MOST_REMEMBERED = 2**16 - 1
 _MOST_AVERAGED_IDS = 100_000
 
+_BATCH_SIZES = ((600, 64), (2000, 128), (20_000, 256), (200_000, 512), (math.inf, 1024))
+"""For a table of fewer rows than the first, the second."""
 _WORK, _WORK_PER_ROW = 3.6e11, 8e6
 """What training may cost, in operations. A core does about 4e10 a second."""
 _STEP_WORK = 1.3e8
@@ -35,12 +37,10 @@ _FEWEST_BETWEEN, _MOST_BETWEEN, _ROWS_PER_STEP_BETWEEN = 15, 500, 125
 
 def default_folds(spec: TabularSpec, signature: Signature) -> int:
     """Train a bag unless the table is tiny, or so large or wide that the time is better spent."""
-    table = table_of(signature)
-    words = len(places_of("words", table))
-    pictures = any(block.kind == "image" for block in table.blocks)
+    pictures = any(block.kind == "image" for block in table_of(signature).blocks)
     if spec.trees not in ("auto", 0):
         return _FOLDS
-    if words == table.shape[0] or words > _MOST_BAGGED_WORDS or pictures:
+    if _is_wordy(signature) or pictures:
         return 0
     return _FOLDS if signature.examples in _BAGGED_ROWS else 0
 
@@ -64,9 +64,9 @@ def design(spec: TabularSpec, signature: Signature) -> dict[str, Any]:
     sizes = {name: size if stated[name] == "auto" else stated[name] for name, size in sizes.items()}
     return sizes | {
         "trees": sizes["trees"] if blend and not only_words else 0,
-        "word_width": (sizes["width"] if wordy else 16) if words else 0,
+        "word_width": (sizes["width"] if wordy else _WORD_WIDTH) if words else 0,
         "blend": blend,
-        "repeats": signature.examples <= _MOST_REMEMBERED,
+        "repeats": signature.examples <= _MOST_REMEMBERED and not words,
     }
 
 
@@ -111,13 +111,11 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
     )
 
 
-_BATCH_SIZES = ((600, 64), (2000, 128), (20_000, 256), (200_000, 512), (math.inf, 1024))
-
-
 def _is_wordy(signature: Signature) -> bool:
+    """Whether a free text is all that there is, or has to tell many classes apart."""
     table = table_of(signature)
     words = len(places_of("words", table))
-    return words == table.shape[0] or words > _MOST_BAGGED_WORDS
+    return words == table.shape[0] or (words > 0 and signature.outputs > _WORD_WIDTH)
 
 
 def _step_work(blueprint: dict[str, Any], signature: Signature, batch_size: int) -> float:

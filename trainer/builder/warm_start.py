@@ -50,7 +50,8 @@ def alignment_for(spec: RunSpec, new: Preprocessing) -> Alignment:
     if (earlier := source_preprocessing(spec)) is None:
         return Alignment()
     alignment = Alignment(mismatches=list(mismatches(earlier, new)))
-    if not getattr(module_of(spec.model), "FOLDS_TOGETHER", False):  # each copy starts by itself
+    module = module_of(spec.model, new.blueprint)
+    if not getattr(module, "FOLDS_TOGETHER", False):  # each copy starts by itself
         earlier, new = (each.model_copy(update={"folds": 0}) for each in (earlier, new))
     signatures = earlier.signature, new.signature
     for role in get_args(Role):

@@ -57,7 +57,7 @@ def design(spec: TabularSpec, signature: Signature) -> dict[str, Any]:
         "width": 192 if wordy else 64 if is_bag else 96,
         "depth": 1 if only_words else 2 if wordy else 3,
         "frequencies": 16 if len(places_of("number", table)) <= MOST_EMBEDDED else 0,
-        "dropout": 0.15 if wordy else 0.0,
+        "dropout": 0.15 if wordy else 0.0 if signature.task == "regression" else 0.1,
         "trees": _TREES if few else 0,
     }
     stated = spec.model_dump()
@@ -102,7 +102,7 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
         open_ended={"eval_every": every},
         muon={
             "lr": 1.5e-2,
-            "weight_decay": 0.3,
+            "weight_decay": 0.3 if signature.task == "regression" else 0.5,
             "momentum": 0.9,
             "ns_steps": 3,
             "groups": [] if spec.freeze else [{"match": "columns.*", "rule": "adamw"}],

@@ -8,7 +8,8 @@ _PULL = 8.0
 """Towards equal weights, in log likelihood. A few hundred rows would otherwise decide too much."""
 _PULL_OF_SUM = 400.0
 """Towards a sum of 1, for numbers. For classes it is free, and calibrates the probabilities."""
-_STEPS, _HALVINGS, _CLOSE = 8, 10, 1e-2
+_STEPS, _HALVINGS = 8, 10
+_LEAST_GAIN = 0.05
 
 
 def stacking_weights(outputs: Array, examples: Labelled, folds: int) -> Array:
@@ -44,7 +45,7 @@ def _fit(outputs: Array, examples: Labelled, weights: Array) -> Array:
             centred, curvatures = outputs - (outputs * means).sum(axis=1, keepdims=True), means
         hessian = np.einsum("mcn,lcn->ml", centred * (curvatures * weights), centred) + pull
         step = _nonnegative(hessian, hessian @ found - gradient - pull @ (found - equal)) - found
-        if np.abs(step).max() < _CLOSE:
+        if step @ hessian @ step < 2 * _LEAST_GAIN:
             break
         for _ in range(_HALVINGS):
             if (tried := attempt(found + step))[0] < loss:

@@ -61,3 +61,11 @@ def no_garbage_collection():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture(scope="session")
+def ratings(tmp_path_factory):
+    """The path of a table with two columns of ids."""
+    from tests.ratings import write_ratings
+
+    return write_ratings(tmp_path_factory.mktemp("ratings") / "ratings.csv")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from trainer.errors import RunError
 
@@ -84,6 +84,61 @@ class Lap:
     """Blocked on other ranks. Like `data_seconds`, it is a part of `seconds`."""
 
 
+Rows: TypeAlias = "Tensor | slice"
+"""Some rows of a tensor, by number, or all of them."""
+
+
+class RowChanges:
+    """Records when each row of some tensors was last written, so that a copy can take only those.
+
+    Whoever keeps a copy takes a `mark`, and later asks for the rows that have changed `since`.
+    """
+
+    def __init__(self, stamps: Tensor) -> None:
+        """`stamps` is an int32 zero for each row."""
+        self.stamps = stamps
+        """For each row, the first mark that covers its last change."""
+        self._mark = 0
+        self._is_marked = True
+        self._answer: tuple[int, Rows] | None = None
+
+    def note(self, rows: Rows) -> None:
+        if self._is_marked:
+            self._mark, self._is_marked = self._mark + 1, False
+        self._answer = None
+        if isinstance(rows, slice):
+            self.stamps.fill_(self._mark)
+        else:
+            self.stamps.index_fill_(0, rows.to(self.stamps.device), self._mark)
+
+    def mark(self) -> int:
+        self._is_marked = True
+        return self._mark
+
+    def since(self, mark: int) -> Rows:
+        if mark == self._mark:
+            return self.stamps[:0].long()
+        if self._answer is None or self._answer[0] != mark:
+            self._answer = mark, rows_where(self.stamps > mark)
+        return self._answer[1]
+
+
+def rows_where(chosen: Tensor) -> Rows:
+    """The rows that a mask chooses, or all rows if it is quicker to take them."""
+    if chosen.is_cpu:  # numpy is several times faster
+        rows = chosen[:0].long().new_tensor(chosen.numpy().nonzero()[0])
+    else:
+        rows = chosen.nonzero()[:, 0]
+    return rows if 3 * len(rows) < len(chosen) else slice(None)
+
+
+def copy_rows(target: Tensor, source: Tensor, rows: Rows) -> None:
+    if isinstance(rows, slice):
+        target.copy_(source)
+    else:
+        target[rows.to(target.device)] = source[rows.to(source.device)].to(target.device)
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """A state as it is stored or sent. The tensors may be the live ones: copy them to keep them."""
@@ -92,6 +147,8 @@ class Snapshot:
     tensors: Mapping[str, Tensor]
     progress: Mapping[str, Any]
     """The fields of a `Progress`."""
+    changes: Mapping[str, RowChanges] = field(default_factory=dict)
+    """For those of the live tensors that change a few rows at a time."""
 
     def under(self, prefix: str) -> dict[str, Tensor]:
         """The tensors whose names start with `prefix`, without it."""
@@ -105,14 +162,21 @@ class Snapshot:
 class TrainState:
     """The live state. Resume, rollback and repair all go through `restore`."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], changes: Mapping[str, RowChanges] | None = None
+    ) -> None:
+        self._changes = changes or {}
         self.tensors = tensors
         """Updated in place, never replaced: the compiled step holds the same memory."""
         self.progress = Progress()
 
     def snapshot(self) -> Snapshot:
         """A view of the state, valid until the next step."""
-        return Snapshot(self.progress.step, self.tensors, asdict(self.progress))
+        return Snapshot(self.progress.step, self.tensors, asdict(self.progress), self._changes)
+
+    def to_save(self) -> Snapshot:
+        """A `snapshot`, with any tensors that follow from it and that readers of weights need."""
+        return self.snapshot()
 
     def restore(self, snapshot: Snapshot) -> None:
         """Copy a snapshot into the live tensors and the progress, if it has every tensor."""

@@ -80,7 +80,7 @@ def test_every_flipped_bit_of_a_manifest_is_damage(tmp_path):
             parse_manifest(bytes(changed), "here")
 
 
-@pytest.mark.parametrize("change", [{"version": 3}, {"layout": {"kind": "sharded", "ranks": 2}}])
+@pytest.mark.parametrize("change", [{"version": 4}, {"layout": {"kind": "sharded", "ranks": 2}}])
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, change):
     bench = Bench(tmp_path, keep=1).save(2)
     rewrite_manifest(bench.directory(2), bench.manifest(2) | change)

@@ -19,6 +19,7 @@ from trainer.distributed.group import Group
 from trainer.engine.alarms import Alarm, Alarms
 from trainer.engine.calibration import Calibration
 from trainer.engine.callback import Callback
+from trainer.engine.embedding_sink import EmbeddingSink
 from trainer.engine.evaluate import evaluate
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
@@ -196,7 +197,8 @@ class ReplicatedAssembly(Assembly):
         if ranks not in self._sinks:
             plan, division = self.plan, self.plan.division(ranks)
             source = plan.dataset.train
-            sink = ReplicatedSink(plan.spec, self._step, source, division, ranks, self.heartbeat)
+            kind = EmbeddingSink if self.learner.embeddings.by_name else ReplicatedSink
+            sink = kind(plan.spec, self._step, source, division, ranks, self.heartbeat)
             self._sinks = {ranks: sink}
         return self._sinks[ranks]
 

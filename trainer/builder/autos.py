@@ -13,6 +13,7 @@ from trainer.builder.plan import Plan, timeline_for
 from trainer.data import Dataset
 from trainer.engine.feed import MAX_BLOCK_STEPS
 from trainer.engine.learner import trainable_sizes
+from trainer.engine.lookups import sparse_tables
 from trainer.engine.timeline import Timeline
 from trainer.models import advise
 from trainer.models.token_head import SMALL_VOCABULARY
@@ -125,7 +126,14 @@ def spares(plan: Plan) -> int:
 
 
 def _flops_per_step(plan: Plan) -> float:
-    return max(plan.cost.flops, 6.0 * plan.parameters) * plan.timeline.batch_size
+    return (
+        max(plan.cost.flops, 6.0 * (plan.parameters - _in_tables(plan))) * plan.timeline.batch_size
+    )
+
+
+def _in_tables(plan: Plan) -> int:
+    """The parameters of which a step reads only a few rows."""
+    return sum(layer.weight.numel() for layer in sparse_tables(plan.model).values())
 
 
 def _threads(plan: Plan) -> int:
@@ -155,7 +163,8 @@ def _repays_compiling(plan: Plan) -> bool:
         steps = min(steps, _LIKELY_EPOCHS_IF_OPEN_ENDED * timeline.steps_per_epoch)
     # As for one worker: compiling changes bits, so it must not follow their number either.
     per_pass = _EAGER_SECONDS_PER_PASS + _EAGER_SECONDS_PER_LAYER * plan.cost.layers
-    trainable = sum(trainable_sizes(plan.model).values())
+    # With embedding tables, the update stays eager.
+    trainable = 0 if _in_tables(plan) else sum(trainable_sizes(plan.model).values())
     per_step = per_pass * plan.division(1).passes + _EAGER_SECONDS_PER_PARAMETER * trainable
     if (target := plan.task.data.target) and target.vocabulary > SMALL_VOCABULARY:
         # A compiled language model cannot skip prompts and padding, and holds more in memory.

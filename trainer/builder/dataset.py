@@ -26,11 +26,11 @@ def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
     with confidential(spec.checkpoint.key_file is not None), quiet(spec.logging.level == "warning"):
         if fitted:
             return prepare(spec.data, spec.task.label_request, fitted)
+        earlier = source_preprocessing(spec)
         if spec.data.type == "chat":
-            dataset = prepare_chats(spec, earlier := source_preprocessing(spec))
+            dataset = prepare_chats(spec, earlier)
         else:
-            earlier = source_preprocessing(spec)
-            dataset = _fit(spec, earlier.blueprint if earlier else {})
+            dataset = _fit(spec, earlier)
             dataset = prepare_like(earlier, spec.data, dataset) if earlier else dataset
     if dataset.train.streamed and spec.sink.resident is True:
         dataset.notices.append("sink.resident cannot apply: the dataset is read as training goes.")
@@ -53,15 +53,15 @@ def _design(spec: RunSpec, signature: Signature, earlier: dict[str, Any]) -> dic
     return blueprint | kept_frozen_type(spec, earlier)
 
 
-def _fit(spec: RunSpec, earlier: dict[str, Any]) -> Dataset:
+def _fit(spec: RunSpec, earlier: Preprocessing | None) -> Dataset:
     """Fit the data, with the picture size and the tokenizer of a pretrained model."""
     data, model, request = spec.data, spec.model, spec.task.label_request
     if isinstance(data, ImagesSpec) and data.size == "auto" and isinstance(model, HuggingFaceSpec):
         data = data.model_copy(update={"size": _image_size(model) or "auto"})
     takes_models_tokenizer = isinstance(data, TextSpec) and data.tokenizer == "auto"
     if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
-        embeds = embeds_ids(model, earlier)
-        return prepare(data, request, keep_integers=model.type == CUSTOM, embeds=embeds)
+        own, embeds = model.type == CUSTOM, embeds_ids(model, earlier.blueprint if earlier else {})
+        return prepare(data, request, keep_integers=own, embeds=embeds, earlier=earlier)
     try:
         return prepare(data.model_copy(update={"tokenizer": model.name}), request)
     except InputError as error:

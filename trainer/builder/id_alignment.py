@@ -37,6 +37,13 @@ def align_ids(
             alignment.add(f"{name}.table.weight", 0, sum(then.values()), rows)
 
 
+def unmatched_ids(spec: ModelSpec, new: Preprocessing) -> list[str]:
+    """What keeps a source that has no preprocessing from being matched by id."""
+    if not (spec.init_from and spec.init_from.align and id_columns(new.signature.inputs)):
+        return []
+    return ["It does not say which id each row of a table is for. Name its run's directory."]
+
+
 def _rows_by_column(fitted: Preprocessing) -> dict[Hashable, int]:
     columns = id_columns(fitted.signature.inputs)
     names = names_of(fitted).columns if columns else []

@@ -1,6 +1,7 @@
 """A trial of the model and its task on a few examples, on the CPU, before any worker starts."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from trainer.data.sources import Source
 from trainer.engine.batch import load, spread_rows, to_device
 from trainer.engine.evaluate import chunk_size
 from trainer.engine.layer_choice import blocks_of
+from trainer.engine.lookups import sparse_tables
 from trainer.errors import InputError, refuse
 from trainer.models.token_head import SMALL_VOCABULARY, TokenHead
 from trainer.optim.matrices import Matrices, find_matrices
@@ -138,10 +140,25 @@ def _unreached(model: nn.Module, losses: list[Tensor]) -> list[str]:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
+    _check_sparse_tables(model, seen)
     reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
     # Outputs on the meta device were replaced by zeros, which have no graph.
     trained = ((n, p) for n, p in model.named_parameters() if p.requires_grad and not p.is_meta)
     return [name for name, parameter in trained if id(parameter) not in reached]
+
+
+def _check_sparse_tables(model: nn.Module, graph: set[Any]) -> None:
+    """Refuse a sparse table whose weight has a gradient from more than its look-ups."""
+    uses = Counter(
+        id(earlier.variable)
+        for node in graph
+        for earlier, _ in node.next_functions
+        if hasattr(earlier, "variable") and not getattr(node, "_saved_sparse", False)
+    )
+    for name, layer in sparse_tables(model).items():
+        if uses[id(layer.weight)]:
+            reason = f"It uses {name} without calling that layer, so cannot update it by rows."
+            raise refuse("model", f"{reason} Leave out sparse=True.")
 
 
 def _try_metrics(model: nn.Module, task: Task, source: Source) -> None:

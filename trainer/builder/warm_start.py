@@ -6,7 +6,7 @@ from typing import get_args
 
 from safetensors import safe_open
 
-from trainer.builder.id_alignment import align_ids
+from trainer.builder.id_alignment import align_ids, unmatched_ids
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.checkpoint.encrypted_text import decrypt_text
 from trainer.checkpoint.inputs import reading
@@ -48,7 +48,7 @@ def stored_preprocessing(spec: RunSpec) -> Preprocessing | None:
 def alignment_for(spec: RunSpec, new: Preprocessing) -> Alignment:
     """Where each index of the new model's tensors is found in the source's."""
     if (earlier := source_preprocessing(spec)) is None:
-        return Alignment()
+        return Alignment(mismatches=unmatched_ids(spec.model, new))
     alignment = Alignment(mismatches=list(mismatches(earlier, new)))
     module = module_of(spec.model, new.blueprint)
     if not getattr(module, "FOLDS_TOGETHER", False):  # each copy starts by itself

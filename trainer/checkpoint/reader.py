@@ -15,6 +15,7 @@ from trainer.checkpoint.format import encryption
 from trainer.checkpoint.format.damage import Damaged, open_stored
 from trainer.checkpoint.format.encryption import Key
 from trainer.checkpoint.format.manifest import (
+    PATCH_ROWS,
     Manifest,
     Piece,
     check_hash,
@@ -127,6 +128,13 @@ class Reader:
                     routes[piece.file].setdefault(piece.key, []).append((region, target))
         for file, wanted in routes.items():
             self._read(file, wanted)
+        for name, target in targets.items():
+            stored = self._manifest.tensors[self._manifest.owner(name)]
+            for patch in stored.patches:
+                if not self._manifest.sliced or meet(
+                    parse_region(patch.region or "", stored.shape), target.region
+                ):
+                    target.take_rows(*self._read_patch(name, patch))
 
     def read_into(
         self, tensors: Mapping[str, Tensor], slices: Mapping[str, Slice] | None = None
@@ -144,10 +152,32 @@ class Reader:
 
     def verify(self) -> None:
         """Check every file and tensor, keeping none in memory."""
-        for name in self._manifest.tensors:
+        unread = dict.fromkeys(self._manifest.files)
+        for name, stored in self._manifest.tensors.items():
             self.locate(name)
-        for file in self._manifest.files:
+            for patch in stored.patches:
+                self._read_patch(name, patch)
+                unread.pop(patch.file, None)
+        for file in unread:
             self._read(file, {})
+
+    def _read_patch(self, name: str, patch: Piece) -> tuple[Tensor, Tensor]:
+        """The numbers of the rows that a patch replaces, and their values."""
+        whole_meta = self.meta(name)
+        pieces = patch.model_copy(update={"key": PATCH_ROWS}), patch
+        metas = {piece.key: self._stored_meta(piece) for piece in pieces}
+        targets = {
+            key: new_target(name, meta, Slice(meta.shape, whole(meta.shape)))
+            for key, meta in metas.items()
+        }
+        self._read(patch.file, {key: [(t.region, t)] for key, t in targets.items()})
+        rows, values = (targets[piece.key].tensor for piece in pieces)
+        fitting = TensorMeta(whole_meta.dtype, (rows.numel(), *whole_meta.shape[1:]))
+        if metas[PATCH_ROWS] != TensorMeta(DTYPES["I64"], (rows.numel(),)) or not whole_meta.shape:
+            raise _misfit(name)
+        if metas[patch.key] != fitting or ((rows < 0) | (rows >= whole_meta.shape[0])).any():
+            raise _misfit(name)
+        return rows, values
 
     def _stored_meta(self, piece: Piece) -> TensorMeta:
         if piece.file not in self._headers:

@@ -16,8 +16,9 @@ from trainer.checkpoint.format.arrays import Array
 from trainer.checkpoint.format.manifest import CheckpointInfo, FrozenIndex
 from trainer.checkpoint.format.tensors import to_array, untie
 from trainer.checkpoint.mirror import BackgroundUploader
+from trainer.checkpoint.patches import STAMPS
 from trainer.checkpoint.retention import best_steps, scores_by
-from trainer.checkpoint.sharded import ShardGroup
+from trainer.checkpoint.sharded import ShardGroup, rows_in
 from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.writer import SaveRequest, Shard, Writer, WriteResult
@@ -69,7 +70,8 @@ class Saver:
             return
         self.wait()
         tensors, _ = _selected(snapshot, whole=not self._spec.weights_only)
-        tensors = self.shards.own_part(tensors)[0] if self.shards else tensors
+        stamps = _stamps(snapshot, tensors, self.shards)
+        tensors = (self.shards.own_part(tensors)[0] if self.shards else tensors) | stamps
         # The first save tries again, and reports it.
         with suppress(*_SAVE_ERRORS):
             self._pending = self._thread.submit(self._staging_for(tensors).touch)
@@ -116,10 +118,12 @@ class Saver:
         )
         tensors, tied = _selected(snapshot, whole)
         progress = json.loads(strict_json(snapshot.progress))
-        request = SaveRequest(info, progress, {}, tied, frozen=frozen)
+        request = SaveRequest(info, progress, {}, tied, frozen=frozen, required=required)
+        stamps = _stamps(snapshot, tensors, shards)
         if shards:
             tensors, slices = shards.own_part(tensors)
             request = replace(request, shard=Shard(token, shards.group.rank, slices))
+        tensors |= stamps
         waits = required or self._spec.background == "none"
         in_place = waits or (lent and self._spec.background == "thread")
         try:
@@ -268,6 +272,22 @@ def _attempt(write: Callable[[], WriteResult]) -> WriteResult:
 
 def _failure(error: BaseException) -> WriteResult:
     return WriteResult(failure=str(error).rstrip(".") or "out of memory")
+
+
+def _stamps(
+    snapshot: Snapshot, tensors: Mapping[str, Tensor], shards: ShardGroup | None
+) -> dict[str, Tensor]:
+    """The stamps of the rows that this rank stores, for tensors that change by rows."""
+    changes = {name: each for name, each in snapshot.changes.items() if name in tensors}
+    own = {name: range(len(each.stamps)) for name, each in changes.items()}
+    if shards and changes:
+        parts = (division.get(shards.group.rank, {}) for _, division in shards.divisions(tensors))
+        own = {name: rows for part in parts for name, rows in part.items() if name in changes}
+    for each in changes.values():
+        each.mark()  # so that later changes get other stamps
+    return {
+        STAMPS + name: rows_in(changes[name].stamps, rows) for name, rows in own.items() if rows
+    }
 
 
 def _selected(snapshot: Snapshot, whole: bool) -> tuple[dict[str, Tensor], dict[str, str]]:

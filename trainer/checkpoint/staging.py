@@ -11,6 +11,8 @@ from torch import Tensor
 
 from trainer.checkpoint.format.arrays import Array
 from trainer.checkpoint.format.tensors import dtype_name
+from trainer.checkpoint.patches import STAMPS
+from trainer.state import Rows, copy_rows, rows_where
 
 _ALIGNMENT = 64
 
@@ -28,11 +30,12 @@ class StagingBuffer:
             size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
         self.descriptor, memory = _allocate(max(size, 1), shared)
         self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
-        self._copies: list[Tensor] = []
+        self._copies: dict[str, Tensor] = {}
+        self._is_filled = False
         self.arrays: dict[str, Array] = {}
         for name, tensor in tensors.items():
             span = slice(self.offsets[name], self.offsets[name] + tensor.nbytes)
-            self._copies.append(self._bytes[span].view(tensor.dtype).view(tensor.shape))
+            self._copies[name] = self._bytes[span].view(tensor.dtype).view(tensor.shape)
             self.arrays[name] = Array(
                 dtype_name(tensor.dtype), tuple(tensor.shape), memoryview(memory)[span]
             )
@@ -48,12 +51,24 @@ class StagingBuffer:
 
     def touch(self) -> None:
         """Fault the pages in, which takes several times as long as a copy. Frees the GIL."""
+        self._is_filled = False
         ctypes.memset(self._bytes.data_ptr(), 0, self._bytes.numel())
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """Copy the tensors in. Of one that comes with its stamps, only the changed rows."""
+        changed: dict[str, Rows] = {}
+        for name in tensors if self._is_filled else ():
+            if (stamps := tensors.get(STAMPS + name)) is not None:
+                rows = rows_where(stamps.cpu() != self._copies[STAMPS + name])
+                changed[name] = changed[STAMPS + name] = rows
+        self._is_filled = False
         with torch.no_grad():
-            for copy, tensor in zip(self._copies, tensors.values(), strict=True):
-                copy.copy_(tensor, non_blocking=self._pinned)
+            for name, tensor in tensors.items():
+                if name in changed:
+                    copy_rows(self._copies[name], tensor, changed[name])
+                else:
+                    self._copies[name].copy_(tensor, non_blocking=self._pinned)
+        self._is_filled = True
         for gpu in self._gpus:
             torch.cuda.current_stream(gpu).synchronize()
 

@@ -28,6 +28,7 @@ from trainer.checkpoint.format.manifest import (
 )
 from trainer.checkpoint.format.packing import Entry, pack
 from trainer.checkpoint.format.regions import Slice, format_region, rows_of
+from trainer.checkpoint.patches import STAMPS, TableWriter
 from trainer.errors import RunError
 from trainer.rundir.files import sync_directory
 from trainer.schema.checkpoint import CheckpointSpec
@@ -64,6 +65,7 @@ class SaveRequest:
     shard: Shard | None = None
     frozen: FrozenIndex | None = None
     """The frozen tensors, which are stored already."""
+    required: bool = False
 
 
 class WriteResult(BaseModel):
@@ -92,6 +94,7 @@ class Writer:
         self._kept = 0
         self._unpruned: list[int] = []
         """The steps saved since the last pruning."""
+        self._tables: dict[tuple[str, Slice | None], TableWriter] = {}
 
     def write(self, request: SaveRequest) -> WriteResult:
         """Store a checkpoint, or a shard that awaits `commit`. An error harms no other."""
@@ -151,8 +154,9 @@ class Writer:
         frozen = request.frozen or FrozenIndex(files={}, tensors={}, tied={})
         for name in frozen.files:
             self.checkpoint_dir.link_frozen(name, staged)
+        patched = any(tensor.patches for tensor in result.tensors.values())
         manifest = Manifest(
-            version=2 if frozen.files else 1,
+            version=3 if patched else 2 if frozen.files else 1,
             **self._merged(request.info).model_dump(),
             layout=manifests.SLICED if request.shard else manifests.WHOLE,
             key_id=self.key.id if self.key else None,
@@ -174,7 +178,13 @@ class Writer:
         files = _Files(staged, suffix, self.key, reusable)
         slices = request.shard.slices if request.shard else {}
         pieces: dict[str, list[Piece]] = defaultdict(list)
-        for stem, entries in pack(request.arrays, self.spec.deduplicate).items():
+        tables = [name for name in request.arrays if STAMPS + name in request.arrays]
+        arrays = {
+            name: array
+            for name, array in request.arrays.items()
+            if name not in tables and not name.startswith(STAMPS)
+        }
+        for stem, entries in pack(arrays, self.spec.deduplicate).items():
             file = files.add(stem, encode({entry.key: entry.array for entry in entries}))
             for entry in entries:
                 region = _region(entry, slices[entry.tensor]) if slices else None
@@ -183,11 +193,36 @@ class Writer:
             name: StoredTensor(
                 dtype=array.dtype, shape=list(slices.get(name, array).shape), pieces=pieces[name]
             )
-            for name, array in request.arrays.items()
+            for name, array in arrays.items()
         }
+        for number, name in enumerate(tables):
+            tensors[name] = self._write_table(request, name, f"table-{number}", files)
         return WriteResult(
             written=files.written, files=files.stored, tensors=tensors, tied=request.tied
         )
+
+    def _write_table(
+        self, request: SaveRequest, name: str, stem: str, files: "_Files"
+    ) -> StoredTensor:
+        def write_file(arrays: Mapping[str, Array]) -> tuple[str, StoredFile]:
+            file = files.add(stem, encode(arrays))
+            return file, files.stored[file]
+
+        part = request.shard.slices[name] if request.shard else None
+        if (name, part) not in self._tables:
+            shares = self.spec.deduplicate or self.spec.keep == 1
+            key = name.partition("/")[2]
+            self._tables[name, part] = TableWriter(self.checkpoint_dir, key, part, shares)
+        stored, its_files = self._tables[name, part].write(
+            request.info.step,
+            request.arrays[name],
+            request.arrays[STAMPS + name],
+            files.directory,
+            write_file,
+            hashed=request.required,
+        )
+        files.stored |= its_files
+        return stored
 
     def _merged(self, info: CheckpointInfo) -> CheckpointInfo:
         """Carry over the score and the pin of a step that is saved again."""
@@ -223,17 +258,20 @@ def _region(entry: Entry, of: Slice) -> str:
 
 def _sum(results: Sequence[WriteResult]) -> WriteResult:
     pieces: dict[str, list[Piece]] = defaultdict(list)
+    patches: dict[str, list[Piece]] = defaultdict(list)
     tensors: dict[str, StoredTensor] = {}
     for result in results:
         tensors |= result.tensors
         for name, tensor in result.tensors.items():
             pieces[name] += tensor.pieces
+            patches[name] += tensor.patches
     return WriteResult(
         written=sum(result.written for result in results),
         failure=next((result.failure for result in results if result.failure), None),
         files={name: file for result in results for name, file in result.files.items()},
         tensors={
-            name: t.model_copy(update={"pieces": pieces[name]}) for name, t in tensors.items()
+            name: t.model_copy(update={"pieces": pieces[name], "patches": patches[name]})
+            for name, t in tensors.items()
         },
         tied={name: owner for result in results for name, owner in result.tied.items()},
     )

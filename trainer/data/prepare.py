@@ -54,17 +54,19 @@ def prepare(
     *,
     keep_integers: bool = False,
     embeds: bool = False,
+    earlier: Preprocessing | None = None,
     chat_model: ChatModel | None = None,
 ) -> Dataset:
     """Read, split and encode a run's data.
 
     With `fitted`, as on resume, nothing is fitted again, and data that differs is refused.
     `keep_integers` is for a model that can take arrays of ids, and `embeds` for one that learns a
-    vector for each id in a table.
+    vector for each id in a table. Ids of a warm start's `earlier` run stay ids.
     """
     if fitted and request.kind not in ("auto", fitted.label_kind):
         raise refuse("task.type", f"The run's task is {fitted.label_kind}, and cannot change.")
     context = ReadContext(request, fitted, keep_integers, embeds, chat_model or ChatModel())
+    context = replace(context, earlier=earlier)
     with _open_reader(spec.type, spec, context, TRAIN) as reader:
         dataset = _prepare(reader, request, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.

@@ -29,11 +29,16 @@ class RankStatus(NamedTuple):
     """Finite if its contributions are."""
 
 
-def fingerprint(weights: Tensor) -> int:
-    """A checksum of the weights, which differs whenever a single bit does."""
+AfterPasses = Callable[[], int]
+"""Is called between a rank's passes and the collective, and returns its `fingerprint`."""
+
+
+def fingerprint(weights: Tensor, *checksums: Tensor) -> int:
+    """A checksum of the weights and of other checksums, which differs whenever one bit does."""
+    others = sum(map(int, checksums))
     if weights.is_cpu:  # torch's sum of integers is several times slower
-        return int(weights.numpy().view(np.int32).sum(dtype=np.int32)) % _PRIME
-    return int(weights.view(torch.int32).sum(dtype=torch.int32)) % _PRIME
+        return (int(weights.numpy().view(np.int32).sum(dtype=np.int32)) + others) % _PRIME
+    return (int(weights.view(torch.int32).sum(dtype=torch.int32)) + others) % _PRIME
 
 
 class Exchange(ABC):
@@ -44,7 +49,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def total(
-        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
+        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, then: AfterPasses
     ) -> list[RankStatus]:
         """Run this rank's passes, leave the total in the bucket, and return each rank's status."""
 
@@ -60,13 +65,14 @@ class AllReduceExchange(Exchange):
         self._earlier = torch.zeros(size if passes > 1 else 0, device=device)
 
     def total(
-        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
+        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, then: AfterPasses
     ) -> list[RankStatus]:
         contribute()
         for _ in range(self._passes - 1):
             self._earlier.copy_(self.bucket)
             contribute()
             self.bucket.add_(self._earlier)
+        fingerprint = then()
         if group.size == 1:
             return [RankStatus(wants_to_end, fingerprint, 0)]
         return self._sum(group, wants_to_end, fingerprint)
@@ -114,14 +120,14 @@ class OrderedExchange(Exchange):
         self._own = torch.zeros(passes, size + len(RankStatus._fields), device=device)
 
     def total(
-        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, fingerprint: int
+        self, contribute: Callable[[], object], group: Group, wants_to_end: bool, then: AfterPasses
     ) -> list[RankStatus]:
         size = self._size
         for row in self._own:
             contribute()
             row[:size] = self.bucket
         probe = float(self._own[:, size - 1].sum())
-        self._own[0, size:] = torch.tensor(RankStatus(wants_to_end, fingerprint, probe))
+        self._own[0, size:] = torch.tensor(RankStatus(wants_to_end, then(), probe))
         everyone = group.gather(self._own)
         first, *rest = everyone.flatten(0, 1)[: self._micro_batches, :size]
         self.bucket.copy_(first)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from trainer.engine.embeddings import EmbeddingTables
 from trainer.engine.loss_scale import LossScaler
 from trainer.engine.update import UpdateState, new_update_state, scaling_row
 from trainer.optim.optimizer import Optimizer, by_name
@@ -26,23 +27,32 @@ class LearnerState(TrainState):
         tensors: Mapping[str, Tensor],
         update_state: UpdateState,
         average: Mapping[str, Tensor],
+        embeddings: EmbeddingTables,
     ) -> None:
         """`tensors` are the model's, the best and the optimizer's. `average` is by plain name."""
         optional = {f"guard/loss_scale.{name}": t for name, t in update_state.scaling.items()}
         if update_state.average:
             optional["guard/average_updates"] = update_state.average["updates"]
         self._initial = {name: tensor.to("cpu", copy=True) for name, tensor in optional.items()}
-        self._averaged = list(average)
+        self._initial |= embeddings.without_average()
+        self._averaged = [name for name in average if name not in embeddings.by_name]
+        self._embeddings = embeddings
         super().__init__(
-            {**tensors, "guard/typical_loss": update_state.typical_loss}
+            {**tensors, **embeddings.state(), "guard/typical_loss": update_state.typical_loss}
             | optional
-            | {AVERAGE + name: tensor for name, tensor in average.items()}
+            | {AVERAGE + name: average[name] for name in self._averaged},
+            embeddings.changes(),
         )
+
+    def to_save(self) -> Snapshot:
+        averages = {AVERAGE + name: t for name, t in self._embeddings.averages().items()}
+        return replace(self.snapshot(), tensors={**self.tensors, **averages})
 
     def restore(self, snapshot: Snapshot) -> None:
         weights = snapshot.under(MODEL)
         average = {AVERAGE + name: weights[name] for name in self._averaged if name in weights}
         super().restore(replace(snapshot, tensors={**self._initial, **average, **snapshot.tensors}))
+        self._embeddings.note_restored()
 
 
 def trainable_sizes(model: nn.Module) -> dict[str, int]:
@@ -63,7 +73,8 @@ def first_names(model: nn.Module) -> dict[str, str]:
 class Learner:
     """Holds a model's weights and optimizer state. Trainable parameters view one flat vector.
 
-    So the update is one kernel and the gradient one bucket, however many layers there are.
+    So the update is one kernel and the gradient one bucket, however many layers there are. Only
+    embedding tables lie apart.
     """
 
     def __init__(
@@ -75,12 +86,22 @@ class Learner:
         ema: EmaSpec | None = None,
     ) -> None:
         self.model = model.to(device)
-        self.optimizer = optimizer
         self.device = device
         self.scaler = scaler
         self.ema = ema or EmaSpec()
-        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.weights = torch.cat([p.detach().flatten() for p in trainable.values()])
+        self.embeddings = EmbeddingTables(model, optimizer, self.ema)
+        self._tables = tables = self.embeddings.by_name
+        self.shapes = optimizer.shapes
+        """Of all trainable parameters."""
+        if tables:  # they keep their names in the optimizer, for its groups' patterns
+            optimizer = optimizer.over({**self.shapes, **dict.fromkeys(tables, torch.Size([0]))})
+        self.optimizer = optimizer
+
+        trainable = {
+            n: p for n, p in model.named_parameters() if p.requires_grad and n not in tables
+        }
+        flat = [p.detach().flatten() for p in trainable.values()]
+        self.weights = torch.cat(flat or [torch.zeros(0, device=device)])
         for name, view in self.by_name(self.weights).items():
             trainable[name].data = view
 
@@ -96,11 +117,10 @@ class Learner:
             self.weights, self.buffers, optimizer, scaler, self.ema
         )
         self.slots = self.update_state.slots
-        self.average = self._average_by_name()
-        """Like `current`, or empty if no average is kept."""
-        self.delivered = self.average if self.ema.delivered else self.current
-        """What is evaluated, and becomes the best weights and the result."""
+        self.average = self._average_by_name() | self.embeddings.averages()
+        """Like `current`, or empty if no average is kept. A table's may be out of date."""
         self.best = _copy_keeping_ties(self.current, shared=self.constants.values())
+        self.best |= {name: table.best for name, table in tables.items()}
         self.frozen_names = [
             name
             for name, parameter in model.named_parameters(remove_duplicate=False)
@@ -112,23 +132,37 @@ class Learner:
         self.copy_prefixes = (BEST, AVERAGE) if self.average else (BEST,)
         """Those, besides `model/`, under which the state has a copy of the weights."""
         average = self._without_frozen(self.average)
-        self.state = LearnerState(self._state_tensors(), self.update_state, average)
+        self.state = LearnerState(
+            self._state_tensors(), self.update_state, average, self.embeddings
+        )
+
+    @property
+    def delivered(self) -> dict[str, Tensor]:
+        """What is evaluated, and becomes the best weights and the result."""
+        if not self.ema.delivered:
+            return self.current
+        return self.average | self.embeddings.averages()
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """All that a checkpoint holds: the state, and the frozen tensors under every prefix."""
         prefixes = (MODEL, *self.copy_prefixes)
         frozen = {p + name: tensor for p in prefixes for name, tensor in self.frozen.items()}
         weights = {MODEL + name: tensor for name, tensor in self.current.items()}
-        return {**weights, **self.state.tensors, **frozen}
+        return {**weights, **self.state.to_save().tensors, **frozen}
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        """View a flat vector as the trainable parameters."""
-        return by_name(flat, self.optimizer.shapes)
+        """View a flat vector as the trainable parameters, embedding tables aside."""
+        views = by_name(flat, self.optimizer.shapes)
+        return {name: view for name, view in views.items() if name not in self._tables}
 
     def keep_as_best(self) -> None:
         """Copy the delivered weights to `best`."""
+        delivered = self.delivered
         for name, tensor in self._without_frozen(self.best).items():
-            tensor.copy_(self.delivered[name])
+            if table := self._tables.get(name):
+                table.keep_as_best(self.ema.delivered)
+            else:
+                tensor.copy_(delivered[name])
 
     def scaling(self) -> dict[str, float]:
         """The log's fields for the present loss scale, if there is one."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from trainer.engine.exchange import (
     fingerprint,
 )
 from trainer.engine.kernels.native import Program
+from trainer.engine.lookups import RowGradients, joined
 from trainer.engine.order import Division
 from trainer.engine.sink import InterruptCheck, ReplicasDifferError, Sink
 from trainer.engine.step import Operands, Step
@@ -27,7 +29,7 @@ from trainer.runtime.device import seed_generator
 from trainer.schema.run import RunSpec
 
 Call = Callable[[], object]
-Part = Callable[..., None]
+Part = Callable[..., Any]
 
 _SECONDS_WITHOUT_PYTHON = 0.005
 """How late a stop or a timed save may be noticed."""
@@ -60,6 +62,7 @@ class ReplicatedSink(Sink):
         self._step = step
         self._compares = ranks > 1 and spec.fault_tolerance.repair
         self._statuses: list[RankStatus] = []
+        self._fixed_order = fixed
         self._fusable = ranks == passes == 1 and not fixed
         self._repeats = self._fusable and len(source.buckets) == 1
         self._passes: dict[int | None, Call] = {}
@@ -86,13 +89,18 @@ class ReplicatedSink(Sink):
         learner = self._step.learner
         alone = Division(self._timeline.batch_size, self.division.micro)
         total, count = torch.zeros_like(learner.weights), 0.0
+        rows: list[RowGradients] = []
         for batch in self._load_passes(step, alone, rank=0):
             with seeded(learner.device, int(batch.keys[0])):
                 part = self._step.trial(batch)
             total += part.gradient
+            rows.append(part.rows)
             count += float(part.counted)
             self._heartbeat.ticks += 1
-        return learner.by_name(total / (count or 1))
+        return learner.by_name(total / (count or 1)) | {
+            name: joined([each[name] for each in rows]).dense(table.weights).div_(count or 1)
+            for name, table in learner.embeddings.by_name.items()
+        }
 
     def _bind(
         self, bind: Callable[[Part, Operands], Call], first: Part, second: Part | None
@@ -121,8 +129,9 @@ class ReplicatedSink(Sink):
 
     def _step_in_halves(self, run_pass: Call, apply: Call, wants_to_end: InterruptCheck) -> bool:
         """Add up the gradient, then update. Returns whether any rank wants to end."""
-        own = fingerprint(self.operands.weights) if self._compares else 0
-        self._statuses = self._exchange.total(run_pass, self._group, wants_to_end(), own)
+        group = self._group
+        self._statuses = self._exchange.total(run_pass, group, wants_to_end(), self._after_passes)
+        own = self._statuses[group.rank].fingerprint
         # Caught now, a corrupt rank cannot leave its gradient in the others and then die unseen.
         if any(status.fingerprint != own for status in self._statuses):
             raise ReplicasDifferError([int(status.fingerprint) for status in self._statuses])
@@ -130,6 +139,10 @@ class ReplicatedSink(Sink):
         apply()
         self._updating = False
         return any(status.wants_to_end for status in self._statuses)
+
+    def _after_passes(self) -> int:
+        """Finish this rank's part of a step, and return the fingerprint of what it has read."""
+        return fingerprint(self.operands.weights) if self._compares else 0
 
     def _culprit(self) -> int | None:
         if self._group.size == 1:

@@ -14,6 +14,7 @@ from torch.func import functional_call
 from trainer.engine.batch import MicroBatch, gather, sum_losses, unpadded
 from trainer.engine.folds import training_outputs
 from trainer.engine.learner import Learner
+from trainer.engine.lookups import RowGradients, RowSums
 from trainer.engine.pass_context import PassContext
 from trainer.engine.scalars import row_at, scalars_for
 from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of
@@ -40,6 +41,8 @@ class Operands(NamedTuple):
     """A factor on this rank's loss: 1, unless a fault is injected."""
     bucket: Tensor
     """A packed `Contribution`, between the two halves of a step."""
+    row_gradients: RowGradients = {}  # noqa: RUF012
+    """Where a compiled pass leaves the gradients of embedding tables."""
 
     @property
     def weights(self) -> Tensor:
@@ -54,7 +57,8 @@ class Step:
     """The forward pass, backward pass and update of a whole model.
 
     One worker with one pass calls `whole` if compiled, or else `hold` and `apply_held`. Otherwise
-    it calls `contribute` for each pass, adds up the buckets, and calls `apply`.
+    it calls `contribute` for each pass, adds up the buckets, and calls `apply`. The gradients of
+    embedding tables go around the bucket: the first halves return them, and the second take them.
     """
 
     def __init__(
@@ -73,7 +77,7 @@ class Step:
         self._held: list[Contribution] = []
         self._holder = _BothPasses(learner.model)
         self._parameters: dict[str, Tensor] = {
-            name: p for name, p in learner.model.named_parameters() if p.requires_grad
+            name: learner.model.get_parameter(name) for name in learner.by_name(learner.weights)
         }
         buffer_sizes = [buffer.numel() for buffer in learner.buffers.values()]
         self._bucket_parts = [learner.weights.numel(), *buffer_sizes, 2 + len(task.logged_terms), 1]
@@ -83,27 +87,31 @@ class Step:
         """Take a step of one pass on one worker."""
         self._update(on, self._next_contribution(on, length))
 
-    def contribute(self, on: Operands, length: int | None = None) -> None:
+    def contribute(self, on: Operands, length: int | None = None) -> RowGradients:
         """Fill the bucket from the next pass. Its last number is finite unless it is at fault."""
         part, scaler = self._next_contribution(on, length), self.learner.scaler
         may_overflow = scaler and scaler.spec.drop_overflow_update
         probe = part.loss if may_overflow else part.gradient.sum() + part.loss
+        for rows in () if may_overflow else part.rows.values():
+            probe = probe + rows.values.sum()
         pieces = [part.gradient, *part.buffer_changes, part.loss, part.counted, *part.terms, probe]
         on.bucket.copy_(torch.cat([piece.reshape(-1) for piece in pieces]))
+        return part.rows
 
-    def apply(self, on: Operands) -> None:
+    def apply(self, on: Operands, rows: Mapping[str, RowSums] | None = None) -> None:
         """Update from the bucket, once it holds the sum over passes and ranks."""
         gradient, *changes, sums, _ = on.bucket.split(self._bucket_parts)
         loss, count, *terms = sums.unbind()
-        self._update(on, Contribution(gradient, changes, loss, count, terms))
+        self._update(on, Contribution(gradient, changes, loss, count, terms), rows)
 
-    def hold(self, on: Operands, length: int | None = None) -> None:
+    def hold(self, on: Operands, length: int | None = None) -> RowGradients:
         """Run the first half of `whole`, which changes no state. It cannot be traced."""
         self._held.append(self._next_contribution(on, length))
+        return self._held[-1].rows
 
-    def apply_held(self, on: Operands) -> None:
+    def apply_held(self, on: Operands, rows: Mapping[str, RowSums] | None = None) -> None:
         """Run the second half of `whole`."""
-        self._update(on, self._held.pop())
+        self._update(on, self._held.pop(), rows)
 
     def trial(self, batch: MicroBatch) -> Contribution:
         """Run an eager pass that changes no state. Its gradient has no loss scale in it."""
@@ -111,10 +119,18 @@ class Step:
         one = torch.ones((), device=learner.device)
         part = self._contribution(learner.update_state, learner.constants, batch, one)
         factor = learner.scaler.factor(learner.update_state.scaling) if learner.scaler else one
-        return part._replace(gradient=part.gradient / factor)
+        rows = {name: g._replace(values=g.values / factor) for name, g in part.rows.items()}
+        return part._replace(gradient=part.gradient / factor, rows=rows)
 
-    def _update(self, on: Operands, total: Contribution) -> None:
-        self.update.apply(on.state, on.step_tables, total)
+    def _update(
+        self, on: Operands, total: Contribution, rows: Mapping[str, RowSums] | None = None
+    ) -> None:
+        if not rows:
+            self.update.apply(on.state, on.step_tables, total)
+            return
+        squares = sum((sums.squares for sums in rows.values()), total.gradient.square().sum())
+        applied = self.update.apply(on.state, on.step_tables, total, squares)
+        self.learner.embeddings.update(on.state, rows, applied)
 
     def _next_contribution(self, on: Operands, length: int | None) -> Contribution:
         rows, keys = row_at(on.rows, on.pass_cursor), row_at(on.keys, on.pass_cursor)
@@ -126,7 +142,7 @@ class Step:
     def _contribution(
         self, state: UpdateState, constants: dict[str, Tensor], batch: MicroBatch, factor: Tensor
     ) -> Contribution:
-        scaler, task = self.learner.scaler, self.task
+        scaler, task, lookups = self.learner.scaler, self.task, self.learner.embeddings.lookups
         batch = unpadded(batch) if task.averages else batch
         buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
         if state is self.learner.update_state:  # its weights are in the model already
@@ -146,13 +162,15 @@ class Step:
                 loss, scaled = scaled, scaled * scaler.factor(state.scaling)
             if not scaled.requires_grad and not count:  # a task's plain zeros for an empty pass
                 scaled = scaled.detach().requires_grad_()
-            gradients = torch.autograd.grad(scaled, list(leaves.values()), materialize_grads=True)
+            wanted, dense = [*leaves.values(), *lookups.leaves], len(leaves)
+            gradients = torch.autograd.grad(scaled, wanted, materialize_grads=True)
             changes = [change_of(old, buffers[name]) * count for name, old in state.buffers.items()]
-            gradient = torch.cat([gradient.flatten() for gradient in gradients])
-            return Contribution(gradient, changes, loss.detach(), count, terms)
+            gradient = torch.cat([each.flatten() for each in gradients[:dense]] or [state.weights])
+            rows = lookups.gradients(gradients[dense:])
+            return Contribution(gradient, changes, loss.detach(), count, terms, rows)
 
         tensors = {f"model.{name}": tensor for name, tensor in swapped.items()}
-        with self._pass_context.installed():
+        with lookups.recording(), self._pass_context.installed():
             if not tensors:
                 return both_passes()
             part: Contribution = functional_call(self._holder, tensors, both_passes)

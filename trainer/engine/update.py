@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.engine.lookups import RowGradients
 from trainer.engine.loss_scale import LOGGED, LossScaler
 from trainer.engine.scalars import Scalar, Scalars, scalars_for
 from trainer.optim.optimizer import Optimizer
@@ -48,6 +49,18 @@ class Contribution(NamedTuple):
     """The count of what the loss is summed over."""
     terms: Sequence[Tensor] = ()
     """Further sums, which are only logged."""
+    rows: RowGradients = {}  # noqa: RUF012
+    """The gradients of embedding tables, which are no part of `gradient`."""
+
+
+class Applied(NamedTuple):
+    """What an update went by, for the weights that lie outside its state."""
+
+    updates: Scalar
+    """Whether the step makes an update."""
+    scale: Tensor
+    """The factor from the summed gradient to the clipped mean."""
+    numbers: Sequence[Tensor]
 
 
 class UpdateState(NamedTuple):
@@ -178,7 +191,7 @@ class Update:
         step_tables: StepTables,
         total: Contribution,
         squares: Tensor | None = None,
-    ) -> None:
+    ) -> Applied:
         """Judge a step and, if it is good, update the state. It can be traced.
 
         For a slice of the gradient, `squares` is the squared norm of the whole.
@@ -219,6 +232,7 @@ class Update:
         results = [summed, count, verdict, size, *map(on.read, (*logged, *total.terms))]
         on.append(step_tables.results, step_tables.step_cursor, results)
         on.write(step_tables.verdict, verdict)
+        return Applied(updates, scale, numbers)
 
     def _judge(
         self,
@@ -246,13 +260,17 @@ class Update:
         """Move the running average towards weights and buffers that have just been updated."""
         if self.ema.decay is None:
             return
-        average, updates = state.average["weights"], state.average["updates"].add_(1)
-        rate: Tensor | float = 1 - self.ema.decay
-        if self.ema.warmup:
-            rate = (9 / (10 + updates)).clamp(min=1 - self.ema.decay)
+        average = state.average["weights"]
+        rate = average_rate(self.ema, state.average["updates"].add_(1))
         average.add_(rate * (state.weights - average))
         for name, old in state.average_buffers.items():
             old.copy_(_moved(old, rate * change_of(old, state.buffers[name])))
+
+
+def average_rate(ema: EmaSpec, updates: Tensor) -> Tensor | float:
+    """The share of the way to the weights that the average goes, at so many updates."""
+    assert ema.decay is not None
+    return (9 / (10 + updates)).clamp(min=1 - ema.decay) if ema.warmup else 1 - ema.decay
 
 
 def scaling_row(scale: float, skipped: float) -> dict[str, float]:

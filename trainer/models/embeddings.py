@@ -37,8 +37,8 @@ class Embeddings(nn.Module):
         self.register_buffer("sizes", torch.tensor([*columns.values()]), persistent=False)
         self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
         self.unknown = nn.Parameter(torch.zeros(len(columns), width))
-        self.table = nn.Embedding.from_pretrained(  # type: ignore[no-untyped-call]
-            torch.zeros(rows, width), freeze=False
+        self.table = nn.Embedding.from_pretrained(
+            torch.zeros(rows, width), freeze=False, sparse=True
         )
         self.dropout = nn.Dropout(dropout)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
+from trainer.errors import refuse
 from trainer.optim.custom import CustomOptimizer
 from trainer.optim.matrices import Matrices
 from trainer.optim.muon import Muon, choose_matrices
@@ -23,7 +24,14 @@ def build_optimizer(
     shapes = trainable_shapes(model)
     if isinstance(spec, MuonSpec):
         assert matrices is not None
-        return Muon(spec, shapes, choose_matrices(spec, shapes, matrices()))
+        chosen = choose_matrices(spec, shapes, matrices())
+        for name in chosen:
+            layer = model.get_submodule(name.rpartition(".")[0])
+            if isinstance(layer, nn.Embedding) and layer.sparse:
+                raise refuse(
+                    "optimizer.groups", f"{name} is updated by rows, which muon cannot do."
+                )
+        return Muon(spec, shapes, chosen)
     if isinstance(spec, CustomOptimizerSpec):
         return CustomOptimizer(spec, shapes)
     return RuleOptimizer(spec, shapes)

@@ -8,6 +8,7 @@ from functools import cache
 
 from torch import Tensor, nn
 
+from trainer.engine.lookups import sparse_tables
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Layout, Placement, shape_of
 from trainer.parallel.piecewise import PIECE
@@ -57,7 +58,9 @@ def footprints(
         return tally(name for name in distinct.values() if name.startswith(prefix))
 
     parameters = {MODEL + name: parameter for name, parameter in model.named_parameters()}
-    gradients = tally(name for name, parameter in parameters.items() if parameter.requires_grad)
+    # Of these, only a batch's rows are ever gathered or have a gradient.
+    tables = {MODEL + name for name in sparse_tables(model)}
+    gradients = tally(n for n, p in parameters.items() if p.requires_grad and n not in tables)
     frozen = tally(name for name, parameter in parameters.items() if not parameter.requires_grad)
     stored = {
         "weights": under(MODEL),
@@ -70,8 +73,8 @@ def footprints(
         [MODEL + name for name, _ in model.get_submodule(unit).named_parameters(unit)]
         for unit in units
     ]
-    rest = tally(parameters.keys() - {name for names in in_units for name in names})
-    unit_tallies = [tally(names) for names in in_units]
+    rest = tally(parameters.keys() - tables - {name for names in in_units for name in names})
+    unit_tallies = [tally(set(names) - tables) for names in in_units]
 
     @cache
     def gathered(stage: int) -> tuple[int, int]:

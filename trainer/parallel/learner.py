@@ -37,6 +37,7 @@ class ShardedLearner(Learner):
         for tensors in (self.current, self.average, self.best, self.buffers, self.frozen):
             for name in tensors.keys() - shapes.keys():
                 del tensors[name]
+        self.embeddings.keep_only(shapes)
         self.state.tensors = {
             name: tensor
             for name, tensor in self.state.tensors.items()
@@ -66,8 +67,9 @@ class ShardedLearner(Learner):
         for copies in (self.best, self.average):
             for name, tensor in self._without_frozen(copies).items():
                 tensor.copy_(self.current[name])
-        for slot in self.slots:
+        for slot in (*self.slots, *self.embeddings.state().values()):
             slot.zero_()
+        self.embeddings.note_restored()
         for name, value in self._guards.items():
             self.state.tensors[name].copy_(value)
         self.state.progress = Progress()

@@ -22,6 +22,8 @@ from trainer.distributed.collectives import (
     receive_json,
     send_json,
 )
+from trainer.engine.lookups import sparse_tables
+from trainer.parallel.lookups import ShardedLookups
 from trainer.parallel.meta_model import zeros_view
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay, sendable
@@ -46,6 +48,11 @@ class Network:
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             if name not in self._held:
                 self._put(name, nn.Parameter(zeros_view(parameter, device), requires_grad=False))
+        tables = {n: layer for n, layer in sparse_tables(model).items() if n in self._held}
+        for layer in model.modules():
+            if isinstance(layer, nn.Embedding):
+                layer.sparse = False  # FSDP2 takes no sparse gradient
+        self.lookups = ShardedLookups(tables, partition.placements, relay)
         if partition.mesh.tensor > 1:
             self._divide_layers()
         self.stage = Stage(model, partition, relay.place.pipeline)
@@ -114,7 +121,7 @@ class Network:
         ignored = {
             parameter
             for name, parameter in self.model.named_parameters()
-            if name not in self._held or not parameter.ndim
+            if name not in self._held or not parameter.ndim or name in self.lookups.layers
         }
         modules = [self.model.get_submodule(name) for name in self._partition.units]
         units = []

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.engine.layer_choice import matching_layers, outermost
 from trainer.engine.learner import first_names
+from trainer.engine.lookups import sparse_tables
 from trainer.errors import Problems, refuse
 from trainer.layout.mesh import Mesh
 from trainer.layout.parallel_plan import ParallelPlan
@@ -84,7 +85,11 @@ class ModelStructure:
         with problems.collect():
             starts = self._stage_starts(mesh.pipeline)
         problems.raise_if_any()
-        return Partition(self, mesh, starts)
+        partition = Partition(self, mesh, starts)
+        for name in sparse_tables(self.model):
+            if len(partition.placements[name].stages or ()) > 1:
+                raise refuse("parallel.pipeline", f"Several stages use the sparse table {name}.")
+        return partition
 
     def _trace(self, shapes: Shapes, tensor: int) -> Trace:
         stand_in = self.meta_model.stand_in()

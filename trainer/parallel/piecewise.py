@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from trainer.engine.learner import Learner
-from trainer.engine.update import Contribution, StepTables, Update, UpdateState
+from trainer.engine.update import Applied, Contribution, StepTables, Update, UpdateState
 from trainer.optim.optimizer import RuleOptimizer
 from trainer.schema.run import RunSpec
 
@@ -33,7 +33,7 @@ class PiecewiseUpdate:
 
     def apply(
         self, state: UpdateState, step_tables: StepTables, total: Contribution, squares: Tensor
-    ) -> None:
+    ) -> Applied:
         """Do as `Update.apply`. All pieces must see the same scalars, so the last moves them."""
         *early, (piece, update) = self._updates
         for its_piece, its_update in early:
@@ -44,7 +44,7 @@ class PiecewiseUpdate:
                 squares,
             )
         last = total._replace(gradient=total.gradient[piece])
-        update.apply(self._cut(state, piece), step_tables, last, squares)
+        return update.apply(self._cut(state, piece), step_tables, last, squares)
 
     def _cut(self, state: UpdateState, piece: slice) -> UpdateState:
         return state._replace(

@@ -51,6 +51,8 @@ class ShardedSink(Sink):
         self.shard_checksum = (
             ShardChecksum([learner.weights, *learner.slots]) if tolerance.repair else None
         )
+        for table in learner.embeddings.by_name.values() if tolerance.repair else ():
+            table.keep_checksums()
         self.totals: tuple[int, list[float]] | None = None
         """The newest step that was completed here, and the sums that it took from all ranks."""
         self._unfinished: int | None = None
@@ -78,8 +80,11 @@ class ShardedSink(Sink):
         scale = (
             float(learner.scaler.factor(learner.update_state.scaling)) if learner.scaler else 1.0
         )
+        own = dict(self._step.gradients)
+        for name, (rows, values, _) in self._step.rows.items():
+            own[name] = torch.zeros_like(learner.current[name]).index_copy_(0, rows, values)
         return {
-            name: learner.gathered(name, self._step.gradients.get(name)) / ((count or 1) * scale)
+            name: learner.gathered(name, own.get(name)) / ((count or 1) * scale)
             for name in learner.optimizer.shapes
         }
 
@@ -96,6 +101,8 @@ class ShardedSink(Sink):
         share = self._step.reduce(batches, self.operands.injected_factor)
         self._step.prepare_update(share)
         corrupt = self.shard_checksum is not None and not self.shard_checksum.intact()
+        for name, sums in self._step.rows.items():
+            corrupt |= not self._learner.embeddings.by_name[name].are_intact(sums.rows)
         status = _ShardStatus(*self._step.probes, wants_to_end(), corrupt)
         self._unfinished = steps.start
         own = torch.tensor([*status, *share.flat()], dtype=torch.float64)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.engine.learner import Learner
+from trainer.engine.lookups import sparse_tables
 from trainer.engine.loss_scale import scaler_for
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Layout, Placement
@@ -50,15 +51,20 @@ def plain_name(name: str) -> str | None:
     return name.split("/", 2 if name.startswith(OPTIMIZER) else 1)[-1]
 
 
+def _empty_table() -> nn.Module:
+    return nn.Embedding(0, 0, sparse=True, _weight=torch.empty(0, 0))
+
+
 def holder_of(model: nn.Module, shape: Callable[[str], tuple[int, ...]]) -> nn.Module:
     """Build a module of zeros with the model's names, order, ties and frozen parameters."""
-    holder, made = nn.Module(), dict[Tensor, Tensor]()
+    holder, made, tables = nn.Module(), dict[Tensor, Tensor](), sparse_tables(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
         *path, last = name.split(".")
         owner = holder
-        for step in path:
+        for depth, step in enumerate(path, start=1):
             if step not in owner._modules:
-                owner._modules[step] = nn.Module()
+                is_table = ".".join([*path[:depth], "weight"]) in tables
+                owner._modules[step] = _empty_table() if is_table else nn.Module()
             owner = owner._modules[step] or owner
         if tensor not in made:
             made[tensor] = torch.zeros(shape(name), dtype=tensor.dtype)

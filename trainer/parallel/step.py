@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.engine.batch import MicroBatch
+from trainer.engine.lookups import RowSums
 from trainer.engine.step import Operands
 from trainer.engine.update import Contribution, change_of
 from trainer.optim.muon import Muon
@@ -46,6 +47,8 @@ class ShardedStep:
             for name, view in learner.by_name(self.gradient).items()
             if name in learner.current
         }
+        self.rows: dict[str, RowSums] = {}
+        """The gradient of this rank's part of each embedding table."""
         self.probes = (0.0, 0.0)
         """Finite if this rank's own loss is, and its gradient before replicas added theirs."""
         self._spec = spec
@@ -70,15 +73,20 @@ class ShardedStep:
         loss, count = float(sum(s.loss for s in sums)), float(sum(s.counted for s in sums))
         logged = range(len(self._task.logged_terms))
         terms = [float(sum(s.terms[at] for s in sums)) / relay.mesh.tensor for at in logged]
+        own_rows = learner.network.lookups.own_gradients()
         if float(fault) != 1:
             self.gradient.mul_(fault)
             loss *= float(fault)
         may_overflow = learner.scaler and learner.scaler.spec.drop_overflow_update
-        self.probes = loss, 0.0 if may_overflow else float(self.gradient.sum())
+        own = [self.gradient, *(rows.values for rows in own_rows.values())]
+        self.probes = loss, 0.0 if may_overflow else sum(float(each.sum()) for each in own)
         relay.along("replicas").sum(self.gradient)
         squares = torch.zeros((), device=learner.device)
         for name, gradient in self.gradients.items():
             squares += self._complete(name, gradient)
+        self.rows = learner.network.lookups.total(own_rows)
+        for rows in self.rows.values():
+            squares += rows.squares / (relay.mesh.replicas * relay.mesh.tensor)
         if self._has_buffers:
             self._changes = self._buffer_changes(passed)
         # The ranks of a tensor group all have the same loss.
@@ -93,11 +101,13 @@ class ShardedStep:
         """Update this rank's slices, given the sums over all ranks."""
         loss, count, squares, *terms = torch.tensor(total.flat(), device=self._learner.device)
         whole = Contribution(self.gradient, self._changes, loss, count, terms)
-        self._piecewise.apply(on.state, on.step_tables, whole, squares)
+        applied = self._piecewise.apply(on.state, on.step_tables, whole, squares)
+        self._learner.embeddings.update(on.state, self.rows, applied)
 
     def _run(self, batches: Sequence[MicroBatch]) -> PassResults:
         learner, network = self._learner, self._learner.network
         network.point_at(learner.current)
+        network.lookups.forget()
         self.gradient.zero_()
         for name, view in self.gradients.items():
             network.parameters[name].grad = placed_like(network.parameters[name], view)

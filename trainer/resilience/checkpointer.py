@@ -62,15 +62,17 @@ class Checkpointer:
         self._sane_loss = math.inf
         self._start_step: int | None = None
         self._diverging = False
+        self._finite_until: dict[str, int] = {}
+        """For each large table, the mark up to which its rows are known to be finite."""
         self._frozen = frozen
         self._frozen_files = FrozenFiles(store, frozen.names)
         self._copy_prefixes = copy_prefixes
 
-    def join(self, shards: ShardGroup, verifies: bool) -> None:
+    def join(self, shards: ShardGroup, lends: bool) -> None:
         """Save and load together with the other ranks of a new sharded group."""
         self._saver.shards, self._group = shards, shards.group
         self._saved = set(self.store.steps())  # the last group's death may have ended a save
-        self.borrows = verifies and self.store.spec.background == "thread"
+        self.borrows = lends and self.store.spec.background == "thread"
 
     def reserve(self, state: TrainState) -> None:
         """Get ready to save: note the starting loss, store frozen tensors and allocate."""
@@ -84,7 +86,7 @@ class Checkpointer:
             self._start_step = state.progress.step
             self._sane_loss = _DIVERGED_FACTOR * max(loss, 1.0)
             if self.store.spec.every and not self.borrows:
-                self._saver.reserve(state.snapshot())
+                self._saver.reserve(state.to_save())
 
     def wait(self) -> None:
         with self._heartbeat.slow_work("saving"):
@@ -145,7 +147,7 @@ class Checkpointer:
         if not step or broadcast_json(self._group, step in self._saved and not required):
             return
         with self._heartbeat.slow_work("saving"):
-            snapshot = lent or state.snapshot()
+            snapshot = lent or state.to_save()
             if not self._is_fit_to_save(snapshot, required):
                 return
             # A resume cuts the log back to its checkpoint, but cannot fill a gap before it.
@@ -214,7 +216,7 @@ class Checkpointer:
 
     def _is_fit_to_save(self, snapshot: Snapshot, required: bool) -> bool:
         """Reject weights that have blown up, which would push good checkpoints out."""
-        finite = all(gather_json(self._group, _are_finite(snapshot.under(MODEL))))
+        finite = all(gather_json(self._group, self._has_finite_weights(snapshot)))
         loss, sane = broadcast_json(
             self._group, [self._probe_loss() if finite else math.inf, self._sane_loss]
         )
@@ -229,6 +231,14 @@ class Checkpointer:
             self.store.emit("checkpoint_withheld", step=snapshot.step, message=text)
         self._diverging = diverging
         return not diverging
+
+    def _has_finite_weights(self, snapshot: Snapshot) -> bool:
+        weights = {name: t for name, t in snapshot.tensors.items() if name.startswith(MODEL)}
+        for name, mark in self._finite_until.items():
+            weights[name] = weights[name][snapshot.changes[name].since(mark)]
+        if finite := _are_finite(weights):
+            self._finite_until = {n: c.mark() for n, c in snapshot.changes.items() if n in weights}
+        return finite
 
     def _discard_result(self, step: int) -> None:
         """Remove the result of a run that trains further, once it has saved something newer."""

@@ -24,7 +24,8 @@ class TensorGroup:
     def of(self, snapshot: Snapshot) -> Snapshot:
         """Select this group's tensors from a snapshot."""
         tensors = {name: snapshot.tensors[name] for name in self.names}
-        return Snapshot(snapshot.step, tensors, snapshot.progress)
+        changes = {name: each for name, each in snapshot.changes.items() if name in tensors}
+        return Snapshot(snapshot.step, tensors, snapshot.progress, changes)
 
 
 def replicated(names: Iterable[str], ranks: int) -> list[TensorGroup]:

@@ -9,7 +9,7 @@ from trainer.distributed.collectives import broadcast_json, gather_json
 from trainer.distributed.group import Group
 from trainer.resilience.redundancy import TensorGroup, replicated
 from trainer.resilience.shard_recovery import ShardRecovery, Totals
-from trainer.resilience.snapshot_buffer import checksum, digest, tensor_sums
+from trainer.resilience.snapshot_buffer import digest, tensor_sums
 from trainer.resilience.snapshots import Snapshots, transfer, version_of
 from trainer.state import Snapshot, TrainState
 
@@ -83,16 +83,19 @@ class Replica:
         if self.trust is not Trust.UNUSED:
             self.trust = Trust.TAINTED
 
-    def verify(self, group: Group) -> None:
-        """Compare checksums and, if they agree, remember this state as the one to return to."""
+    def verify(self, group: Group, thorough: bool = True) -> None:
+        """Compare checksums and, if they agree, remember this state as the one to return to.
+
+        Unless `thorough`, of a large embedding table only the rows that have changed are read.
+        """
         if group.size == 1 or not self.verifies:
             return
         live, tensor_groups = self.state.snapshot(), self._tensor_groups(group)
         sums = {
-            number: checksum(tensor_group.of(live))
+            number: self._snapshots.checksum(number, tensor_group.of(live), thorough)
             for number, tensor_group in self._held(group).items()
         }
-        answers = gather_json(group, [self._is_corrupted(), list(sums.items())])
+        answers = gather_json(group, [self._is_corrupted(thorough), list(sums.items())])
         self.raise_if_corrupt(
             [rank for rank, (corrupted, _) in enumerate(answers) if corrupted], live.step
         )
@@ -176,12 +179,11 @@ class Replica:
             if group.rank in tensor_group.holders
         }
 
-    def _is_corrupted(self) -> bool:
-        return bool(
-            self.shard_recovery
-            and self.shard_recovery.shard_checksum
-            and not self.shard_recovery.shard_checksum.intact()
-        )
+    def _is_corrupted(self, thorough: bool = True) -> bool:
+        recovery = self.shard_recovery
+        if recovery is None or recovery.shard_checksum is None:
+            return False
+        return not (recovery.shard_checksum.intact() and recovery.tables_are_intact(thorough))
 
     def _compare(self, sums: Mapping[int, Iterable[Sequence[int]]], step: int) -> None:
         """Vote on each tensor group. `sums` has, by rank, pairs of group number and checksum."""

@@ -22,6 +22,8 @@ class SaveCallback(Callback):
     checkpointer: Checkpointer | None
     """Only the leader has one, unless the model is sharded."""
 
+    _saves: int = 0
+
     name = "save"
 
     def next_due(self, step: int) -> int | None:
@@ -40,7 +42,9 @@ class SaveCallback(Callback):
             or self._among_the_best()
         )
         if saves or self.timeline.is_due(verify_every, boundary.step):
-            self.replica.verify(self.group)
+            # The first and last saves read all of a table, with rows that no step has checked.
+            self.replica.verify(self.group, thorough=boundary.last or (saves and not self._saves))
+        self._saves += saves
         if saves and self.checkpointer:
             lent = self.replica.lend(self.group) if self.checkpointer.borrows else None
             self.checkpointer.save(self.replica.state, boundary.last, boundary.finished, lent)

@@ -24,6 +24,8 @@ class ShardRecovery:
     """Does a step's update from another rank's totals, if they are all that it lacked."""
     keep_as_best: Callable[[], None]
     initialize: Callable[[Group], None]
+    tables_are_intact: Callable[[bool], bool] = lambda thorough: True
+    """Checks all rows of the embedding tables, or only those that have changed."""
 
     def catch_up(
         self, state: TrainState, ahead: Mapping[str, Any], totals: Mapping[int, list[float]]

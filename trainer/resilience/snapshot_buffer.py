@@ -19,10 +19,12 @@ from trainer.distributed.collectives import (
 )
 from trainer.distributed.group import Group
 from trainer.engine.shard_checksum import word_sum
-from trainer.state import Snapshot
+from trainer.state import Snapshot, copy_rows
 
 _ALIGNMENT = 8
 _CHUNK_BYTES = 4 * 2**20
+_ROWS = "rows/"
+"""In a patch, before the name of a tensor of which it has only some rows: their numbers."""
 
 Outline = Mapping[str, Any]
 """By name, a tensor's type and shape, or the name that it is tied to. It is plain JSON."""
@@ -72,15 +74,62 @@ class SnapshotBuffer:
         }
         self._progress = ""
         self._checksum = 0
+        self._followed: dict[str, tuple[int, int]] = {}
+        """For each live tensor that changes by rows, its mark and its sum when it was copied."""
 
     @property
     def intact(self) -> bool:
         return checksum(self.snapshot()) == self._checksum
 
+    @property
+    def is_patch(self) -> bool:
+        return any(name.startswith(_ROWS) for name in self._tensors)
+
     def fill(self, snapshot: Snapshot, its_checksum: int) -> None:
+        changed, followed = self._changed_rows(snapshot), {}
         for name, tensor in self._distinct.items():
-            tensor.copy_(snapshot.tensors[name])
+            live, rows = snapshot.tensors[name], changed.get(name)
+            if changes := snapshot.changes.get(name):
+                followed[name] = changes.mark(), self._sum(name, live, rows)
+            copy_rows(tensor, live, slice(None) if rows is None else rows)
+        self._followed = followed
         self._progress, self._checksum = json.dumps(snapshot.progress), its_checksum
+
+    def checksum_of(self, live: Snapshot) -> int:
+        """The `checksum` of a later state, of whose tables it reads only the changed rows."""
+        changed = self._changed_rows(live)
+        sums = [self._sum(name, t, changed.get(name)) for name, t in live.tensors.items()]
+        return digest([sums, live.progress])
+
+    def patch_to(self, live: Snapshot) -> Snapshot:
+        """A later state with only the changed rows of its tables, for `apply` to a twin of this."""
+        tensors = dict(live.tensors)
+        for name, rows in self._changed_rows(live).items():
+            tensors |= {name: tensors[name][rows], _ROWS + name: rows}
+        return Snapshot(live.step, tensors, live.progress)
+
+    def apply(self, patch: "SnapshotBuffer") -> None:
+        for name, tensor in self._distinct.items():
+            tensor[patch._tensors.get(_ROWS + name, ...)] = patch._tensors[name]
+        self._progress, self._checksum, self._followed = patch._progress, patch._checksum, {}
+
+    def patched(self, patch: "SnapshotBuffer") -> "SnapshotBuffer":
+        """A copy, to which `patch` has been applied."""
+        copy = SnapshotBuffer(outline(self.snapshot()))
+        copy._bytes.copy_(self._bytes)
+        copy.apply(patch)
+        return copy
+
+    def _changed_rows(self, live: Snapshot) -> dict[str, Tensor]:
+        found = {name: live.changes[name].since(mark) for name, (mark, _) in self._followed.items()}
+        return {name: rows for name, rows in found.items() if isinstance(rows, Tensor)}
+
+    def _sum(self, name: str, live: Tensor, changed: Tensor | None) -> int:
+        if changed is None:
+            return int(word_sum(live))
+        new, old = live.index_select(0, changed), self._tensors[name].index_select(0, changed.cpu())
+        total = self._followed[name][1] + int(word_sum(new)) - int(word_sum(old))
+        return (total + 2**31) % 2**32 - 2**31  # as an int32 wraps around
 
     def snapshot(self) -> Snapshot:
         progress = json.loads(self._progress)

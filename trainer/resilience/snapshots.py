@@ -20,9 +20,20 @@ class Snapshots:
         self.buffers: dict[tuple[int, int], SnapshotBuffer] = {}
         """By tensor group and state version."""
         self._lent = False
+        self._patches: dict[tuple[int, int], SnapshotBuffer] = {}
+        """Backups that have arrived as changes to the older one, which may still be needed."""
+
+    def checksum(self, number: int, live: Snapshot, thorough: bool) -> int:
+        """Of a live tensor group. Unless `thorough`, a table's unchanged rows are not read."""
+        earlier = self._buffer_of(number) if live.changes and not thorough else None
+        return earlier.checksum_of(live) if earlier else checksum(live)
 
     def inventory(self) -> list[tuple[int, int]]:
         """List the keys of the buffers, after dropping any that is damaged."""
+        for key, patch in self._patches.items():
+            if earlier := self._buffer_of(key[0]):
+                self.buffers[key] = earlier.patched(patch)
+        self._patches = {}
         self.buffers = {key: buffer for key, buffer in self.buffers.items() if buffer.intact}
         return list(self.buffers)
 
@@ -45,16 +56,20 @@ class Snapshots:
         }
         for number, tensor_group in backed_up.items():
             if group.rank == tensor_group.backup:
-                self.buffers[number, version] = SnapshotBuffer.receive(
-                    group, tensor_group.holders[0]
-                )
+                arrived = SnapshotBuffer.receive(group, tensor_group.holders[0])
+                (self._patches if arrived.is_patch else self.buffers)[number, version] = arrived
             elif group.rank == tensor_group.holders[0]:
-                SnapshotBuffer.send(
-                    tensor_group.of(live), sums[number], group, tensor_group.snapshot_ranks[-1]
-                )
+                part, earlier = tensor_group.of(live), self._buffer_of(number)
+                sent = earlier.patch_to(part) if earlier else part
+                SnapshotBuffer.send(sent, sums[number], group, tensor_group.snapshot_ranks[-1])
         if backed_up:
             # Until every backup rank has the new state, a death may still call for the old one.
             group.gather_ints([0])
+        for key, patch in self._patches.items():
+            if earlier := self._buffer_of(key[0]):
+                earlier.apply(patch)
+                self.buffers[key] = earlier
+        self._patches = {}
         spare = {} if self._lent else {n: c for (n, _), c in self.buffers.items() if n in sums}
         self._lent = False
         self.keep_only(version)
@@ -64,6 +79,10 @@ class Snapshots:
             buffer = spare.get(number) or SnapshotBuffer(outline(part))
             buffer.fill(part, its_checksum)
             self.buffers[number, version] = buffer
+
+    def _buffer_of(self, number: int) -> SnapshotBuffer | None:
+        """A tensor group's buffer. Except in a recovery, it has only one."""
+        return next((buffer for (n, _), buffer in self.buffers.items() if n == number), None)
 
     def adopt(self, key: tuple[int, int], part: Snapshot) -> None:
         """Keep a copy of a tensor group, unless there is one."""

@@ -19,7 +19,7 @@ from trainer.layout.placement import Layout
 from trainer.parallel.state_layout import plain_name
 from trainer.resilience import redundancy
 from trainer.resilience.shard_recovery import ShardRecovery
-from trainer.state import MODEL
+from trainer.state import AVERAGE, MODEL
 
 if TYPE_CHECKING:
     from trainer.builder.sharded_assembly import ShardedAssembly
@@ -31,6 +31,8 @@ def shard_recovery_for(assembly: "ShardedAssembly") -> ShardRecovery:
     assert plan.layout is not None
     frozen = set(learner.frozen_names)
     changing = {n: p for n, p in plan.layout.placements.items() if plain_name(n) not in frozen}
+    for name in learner.embeddings.lookups.layers:
+        changing.pop(AVERAGE + name, None)  # it follows from the state
     layout = Layout(plan.layout.mesh, changing)
     return ShardRecovery(
         tensor_groups=redundancy.sliced(layout, plan.spec.parallel.workers),
@@ -39,6 +41,7 @@ def shard_recovery_for(assembly: "ShardedAssembly") -> ShardRecovery:
         finish_step=sink.finish_step,
         keep_as_best=learner.keep_as_best,
         initialize=partial(_initialize, assembly),
+        tables_are_intact=learner.embeddings.are_intact,
     )
 
 
@@ -52,6 +55,7 @@ def _initialize(assembly: "ShardedAssembly", group: Group) -> None:
     if plan.spec.parallel.nodes > 1 and broadcast_json(group, loaded):
         names = plan.partition.structure.first_names.keys() - set(learner.frozen_names)
         scatter(assembly, group, names, initial_values(plan))
+        learner.embeddings.note_restored()
 
 
 def initial_values(plan: Plan) -> Fetch:

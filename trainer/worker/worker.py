@@ -104,6 +104,11 @@ class Worker:
     def _saves(self) -> bool:
         return self._group.is_leader or self._plan.layout is not None
 
+    @property
+    def _lends(self) -> bool:
+        """Whether saves may have the snapshots. A table's is kept, to be updated by rows."""
+        return self._replica.verifies and not self._assembly.learner.embeddings.lookups.layers
+
     @cached_property
     def _run(self) -> RunDir:
         assert self._plan.spec.run_dir is not None
@@ -126,7 +131,7 @@ class Worker:
             learner.copy_prefixes,
         )
         if self._shards:
-            checkpointer.join(self._shards, self._replica.verifies)
+            checkpointer.join(self._shards, self._lends)
         return checkpointer
 
     def _emit(self, event: str, /, **fields: Any) -> None:
@@ -217,7 +222,7 @@ class Worker:
             channel = SupervisorRelay(self._link, order)
             store = self._checkpointer.store
             self._shards = form_shard_group(self._plan, self._group, store, channel)
-            self._checkpointer.join(self._shards, self._replica.verifies)
+            self._checkpointer.join(self._shards, self._lends)
         return self._group
 
     def _train(self, order: Order, group: Group) -> bool:

@@ -72,7 +72,7 @@ class Landscape(Callback):
         if not self.group.gather_ints([self.group.is_leader and self._is_drawn(about)])[0][0]:
             builder = SurfaceBuilder(
                 self.spec,
-                self.learner.optimizer.shapes,
+                self.learner.shapes,
                 self._changing(result),
                 result_step,
                 self._loss_of,
@@ -115,7 +115,7 @@ class Landscape(Callback):
     def _changing(self, tensors: Tensors) -> Tensors:
         """Select the tensors that training changes."""
         learner = self.learner
-        return {name: tensors[name] for name in (*learner.optimizer.shapes, *learner.buffers)}
+        return {name: tensors[name] for name in (*learner.shapes, *learner.buffers)}
 
     def _loss_of(self, tensors: Tensors) -> float:
         named = {name: tensors[first] for name, first in self._names.items() if first in tensors}

@@ -25,8 +25,10 @@ from trainer.errors import RunError
 from trainer.state import MODEL
 
 NAME = "manifest.json"
-VERSION = 2
-"""The newest that is read. A checkpoint without frozen tensors is still written as version 1."""
+VERSION = 3
+"""The newest that is read. Only patches need it, and frozen tensors 2. The rest is 1."""
+PATCH_ROWS = "@rows"
+"""The key, in a patch's file, of the numbers of the rows that it replaces."""
 FROZEN = "frozen"
 """The folder, beside the checkpoints, of the frozen tensors' files. Their names start with it."""
 MAX_BYTES = 64 * 2**20
@@ -80,6 +82,12 @@ class StoredTensor(_Node):
     shape: Annotated[list[Size], Field(max_length=64)]
     pieces: Annotated[list[Piece], Field(min_length=1)]
     """Those without a region are joined along the first dimension."""
+    patches: list[Piece] = Field(default_factory=list)
+    """Each replaces some rows, in this order. A region is one that holds them all."""
+
+    @model_serializer
+    def _fields(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value or name != "patches"}
 
 
 class CheckpointInfo(_Node):
@@ -126,7 +134,7 @@ class FrozenIndex(_Node):
 class Manifest(CheckpointInfo):
     """All that a checkpoint holds, and where."""
 
-    version: Literal[1, 2] = 1
+    version: Literal[1, 2, 3] = 1
     layout: dict[str, str] = WHOLE
     key_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
     metadata: dict[str, str | bool | int | float]
@@ -139,7 +147,7 @@ class Manifest(CheckpointInfo):
     def _is_consistent(self) -> Self:
         if not all(TENSOR_FILE.fullmatch(name) for name in self.files):
             raise ValueError("it names a file that is no part of a checkpoint")
-        pieces = [piece for tensor in self.tensors.values() for piece in tensor.pieces]
+        pieces = [piece for t in self.tensors.values() for piece in (*t.pieces, *t.patches)]
         if {piece.file for piece in pieces} != self.files.keys():
             raise ValueError("its files are not the ones that its tensors use")
         # Or a small file could be made to unfold into any amount of memory.
@@ -149,6 +157,8 @@ class Manifest(CheckpointInfo):
             raise ValueError("its tied weights do not match its tensors")
         for tensor in self.tensors.values() if self.sliced else ():
             regions = [parse_region(piece.region or "", tensor.shape) for piece in tensor.pieces]
+            for patch in tensor.patches:
+                parse_region(patch.region or "", tensor.shape)
             if sum(map(size_of, regions)) != math.prod(tensor.shape):
                 raise ValueError("the pieces of a tensor do not add up to it")
         return self

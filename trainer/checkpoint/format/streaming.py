@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -53,6 +54,19 @@ class ReadTarget:
         """Copy in the overlap with `values`, which are another region of the same tensor."""
         for here, there in overlaps(self.region, region):
             self.tensor[here].copy_(values[there])
+
+    def take_rows(self, rows: Tensor, values: Tensor) -> None:
+        """Copy in the overlap with `values`, which are whole rows with these numbers."""
+        for dimension, runs in enumerate(self.region[1:], start=1):
+            values = values.index_select(
+                dimension, torch.tensor([*chain(*runs)], dtype=torch.int64)
+            )
+        top = 0
+        for run in self.region[0]:
+            inside = (rows >= run.start) & (rows < run.stop)
+            places = (rows[inside] - run.start + top).to(self.tensor.device)
+            self.tensor[places] = values[inside].to(self.tensor)
+            top += len(run)
 
 
 Routes = Mapping[str, Sequence[tuple[Region, ReadTarget]]]

@@ -121,12 +121,20 @@ class Uploader:
             for step, earlier in self._mirrored.items()
             for name, stored in earlier.files.items()
         }
+        # A table's files keep their names from one checkpoint to another.
+        namesakes = {
+            (name, stored.sha256): f"{catalog.folder(step)}/{name}"
+            for step, earlier in self._mirrored.items()
+            for name, stored in earlier.files.items()
+            if step != manifest.step
+        }
         for name in filterfalse(manifest.is_frozen, manifest.files):
             stored = manifest.files[name]
             target = f"{catalog.folder(manifest.step)}/{name}"
-            if stored.fingerprint and stored.sha256 in there:
+            twin = there.get(stored.sha256) if stored.fingerprint else None
+            if (source := namesakes.get((name, stored.sha256), twin)) and source != target:
                 with suppress(OSError):
-                    self.remote.duplicate(target, there[stored.sha256])
+                    self.remote.duplicate(target, source)
                     continue
             verify_file(directory / name, stored)
             with (directory / name).open("rb") as file:

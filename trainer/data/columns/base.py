@@ -120,6 +120,8 @@ class Fitting:
     remarks: list[str] = field(default_factory=list)
     embeds: bool = False
     """Whether a column may be an `embedding` without being declared one."""
+    embedded: list[Column | None] = field(default_factory=list)
+    """The columns that were embeddings in the source of a warm start."""
     _counted: tuple[Column, Counter[str]] | None = None
 
     @cached_property

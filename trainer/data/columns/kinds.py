@@ -84,6 +84,8 @@ def fit_encoders(
 
 
 def _fit(column: Column, declared: ColumnKind | None, fitting: Fitting) -> Encoder | LeftOut:
+    if not declared and any(column is each for each in fitting.embedded):
+        declared = "embedding"  # though few of its ids may repeat in the new data
     kind = declared or next(name for name, each in KINDS.items() if each.suits(column, fitting))
     if kind == "number" and not declared and embedding.suits_numerals(column, fitting):
         kind = "embedding"

@@ -55,6 +55,8 @@ class ReadContext:
     records: pa.Table | None = None
     """Rows in memory, which are read in place of a file."""
     notices: list[str] = field(default_factory=list)
+    earlier: Preprocessing | None = None
+    """That of a warm start's source."""
 
 
 class DataReader(ABC, Generic[S, E, F]):

@@ -223,7 +223,10 @@ class TableReader(DataReader[TableSpec, TableExamples, TableFeatures]):
         table, roles = self._training.table, self._roles
         side = None if self.spec.image_size == "auto" else self.spec.image_size
         fitting = Fitting(self._training.reader, rows, self.spec.normalize, roles.time, side)
-        fitting.embeds = self.context.embeds
+        fitting.embeds, earlier = self.context.embeds, self.context.earlier
+        if earlier and isinstance(earlier.features, TableFeatures):
+            embedded = (each for each in earlier.features.encoders if each.type == "embedding")
+            fitting.embedded = [table.find(each.column) for each in embedded]
         encoders, identifiers = fit_encoders(table, inputs, roles.kinds, fitting)
         notices += shortened(fitting.remarks)
         used = {*self._label_names, *(encoder.column for encoder in encoders)}

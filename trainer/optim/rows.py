@@ -1,0 +1,23 @@
+"""A built-in optimizer's update of some rows of an embedding table."""
+
+import torch
+from torch import Tensor
+
+from trainer.optim.optimizer import RuleOptimizer, assign_groups
+from trainer.optim.rules import Tensors, build_rule
+
+
+class RowOptimizer:
+    """Applies an optimizer's rule, with the rate and decay of the table's group, to any rows."""
+
+    def __init__(self, whole: RuleOptimizer, name: str) -> None:
+        spec, groups = whole.spec, whole.scheduled
+        self.slots = build_rule(spec).slots
+        self._alone = RuleOptimizer(spec.model_copy(update={"groups": []}), {name: torch.Size([1])})
+        group = assign_groups(spec.groups, list(whole.shapes))[name]
+        of_rule = len(self._alone.numbers(1, 1.0)) - 2
+        self._places = [group, groups + group, *range(2 * groups, 2 * groups + of_rule)]
+
+    def update(self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors) -> None:
+        """Do as `Optimizer.update`, with the numbers of the whole optimizer."""
+        self._alone.update(weights, gradient, slots, [numbers[place] for place in self._places])

@@ -45,12 +45,10 @@ class Embeddings(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         """`inputs` has all of the table's columns."""
         rows = inputs.index_select(1, self.places)
-        if self.training and self.dropout.p:
-            rows = rows * self.dropout(torch.ones_like(rows)).sign()
-        rows = rows.long()
-        known = (rows > 0) & (rows < self.sizes)
-        vectors: Tensor = self.table(rows * known + self.offsets)
-        return self.unknown + vectors * known[..., None]
+        if not self.training:  # an exported graph may be given any number
+            rows = rows * ((rows > 0) & (rows.long() < self.sizes))
+        known = self.dropout(rows).sign().unsqueeze(2)
+        return torch.addcmul(self.unknown, self.table(rows.long() + self.offsets), known)
 
 
 class EmbeddedInputs(Embeddings):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from tests.launcher import fit, precede, train
 from tests.ratings import ratings_run
 from tests.support import events, logged, summary, weights
+from trainer.checkpoint.reader import read_checkpoint
 
 SETTINGS = (
     *("steps=60", "sink.compile=false", "ema.decay=0.5", "eval_every=20", "data.valid=0.02"),
@@ -98,3 +100,17 @@ def test_a_flipped_bit_in_a_row_is_repaired(arguments, undisturbed, layout, chan
     train(*arguments(layout), f"run_dir={run_dir}", cwd=tmp_path, prepare=flip)
     assert [event["kind"] for event in events(run_dir, "fault")] == ["corrupt"]
     assert_same_result(run_dir, undisturbed(layout))
+
+
+def test_patched_slices_resume_on_one_worker_with_the_average_switched(undisturbed, tmp_path):
+    shutil.copytree(undisturbed("shard"), run_dir := tmp_path / "run")
+    assert "patches" in (run_dir / "checkpoints/step-60/manifest.json").read_text()
+    fit(run_dir, "steps=61", "parallel.shard=1", "parallel.workers=1", "ema.decay=null")
+    fit(run_dir, "steps=62", "ema.decay=0.5")
+    first, last = (
+        read_checkpoint(folder / f"checkpoints/step-{step}")[0].tensors
+        for folder, step in ((undisturbed("shard"), 60), (run_dir, 62))
+    )
+    assert 0 < (first[TABLE] != last[TABLE]).any(dim=1).sum() <= 2 * 12
+    # An average that starts anew lags only in the rows of the one step since.
+    assert 0 < (last[TABLE.replace("model/", "average/")] != last[TABLE]).any(dim=1).sum() <= 12

@@ -12,10 +12,7 @@ data:
   valid: 0.1  # the last tenth
 
 model:
-  type: gpt
-  layers: 4
-  heads: 4
-  width: 128
+  type: gpt  # by default 4 layers, 4 heads and a width of 128
 
 schedule:
   type: wsd

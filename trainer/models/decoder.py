@@ -12,11 +12,12 @@ from torch.nn import functional
 from trainer.errors import refuse
 from trainer.layout.parallel_plan import ParallelPlan
 from trainer.models.packing import Packing
+from trainer.models.rms_norm import EPSILON, RMSNorm
 from trainer.models.token_head import TokenHead
 from trainer.schema.model.decoder import DecoderSpec
 from trainer.signature import Advice, Signature, TokenInputs
 
-_NORM_EPSILON = 1e-6
+_MANY_EXAMPLES = 3200
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Attention, from queries, keys and values of `[rows, heads, places, head width]`."""
@@ -29,17 +30,6 @@ class Cache(Protocol):
         """Add those of the new tokens, and return all of the layer's."""
 
 
-class RMSNorm(nn.Module):
-    """Scales the last axis to a root mean square of 1, in float32, and then by a learnt gain."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-
-    def forward(self, states: Tensor) -> Tensor:
-        return functional.rms_norm(states.float(), self.weight.shape, self.weight, _NORM_EPSILON)
-
-
 class Rotary(nn.Module):
     """Gives the cosines and sines by which a head's numbers are turned at each position."""
 
@@ -49,7 +39,9 @@ class Rotary(nn.Module):
         super().__init__()
         rates = 1 / spec.rope_theta ** (torch.arange(0.0, spec.head_width, 2) / spec.head_width)
         angles = torch.arange(float(length))[:, None, None] * rates
-        self.register_buffer("table", torch.stack([angles.cos(), angles.sin()]), persistent=False)
+        cos, sin = angles.cos(), angles.sin()
+        table = torch.stack([torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)])
+        self.register_buffer("table", table, persistent=False)
 
     def forward(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
         if positions is None:
@@ -60,7 +52,7 @@ class Rotary(nn.Module):
 def _rotated(heads: Tensor, rotation: Tensor) -> Tensor:
     """Turn each number of a head's first half with its partner in the second."""
     (first, second), (cos, sin) = heads.chunk(2, dim=3), rotation.unbind()
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=3)
+    return torch.addcmul(heads * cos, torch.cat([second, first], dim=3), sin)
 
 
 class Attention(nn.Module):
@@ -223,11 +215,11 @@ def transformers_config(
         "intermediate_size": spec.hidden_units,
         "hidden_act": "silu",
         "num_hidden_layers": spec.layers,
-        "num_attention_heads": spec.heads,
+        "num_attention_heads": spec.query_heads,
         "num_key_value_heads": spec.groups,
         "head_dim": spec.head_width,
         "attention_bias": False,
-        "rms_norm_eps": _NORM_EPSILON,
+        "rms_norm_eps": EPSILON,
         "rope_theta": spec.rope_theta,
         "tie_word_embeddings": spec.tied,
     }
@@ -239,17 +231,22 @@ def parallel_plan(spec: DecoderSpec) -> ParallelPlan:
         rows=["*.o_proj", "*.down_proj"],
         layers=["model.layers.*"],
         partial=["*.[qk]_norm.weight"],
-        counts={"model.heads": spec.heads, "model.kv_heads": spec.groups},
+        counts={"model.heads": spec.query_heads, "model.kv_heads": spec.groups},
     )
 
 
 def advise(spec: DecoderSpec, signature: Signature) -> Advice:
-    # The best rate falls as the width grows.
-    lr = float(f"{min(3e-3, 0.4 / spec.width):.1g}")
-    optimizer = {"lr": lr, "betas": [0.9, 0.99], "weight_decay": 0.1, "clip_norm": 1.0}
+    def rate(at_width_100: float) -> float:
+        return float(f"{at_width_100 * min(1, 100 / spec.width):.2g}")
+
+    warmup = max(20, spec.width // 4)
+    optimizer = {"lr": rate(4e-3), "betas": [0.9, 0.99], "weight_decay": 0.1, "clip_norm": 1.0}
+    # An epoch of a short text is only a few steps.
+    half_life = "3epochs" if signature.examples >= _MANY_EXAMPLES else 300
+    schedule = {"type": "exponential", "warmup": warmup, "every": half_life, "gamma": 0.5}
     return Advice(
-        {"optimizer": optimizer, "schedule": {"warmup": 100}},
+        {"optimizer": optimizer, "schedule": schedule},
         patience=3,
-        muon={"lr": 2 * lr, "momentum": 0.9},
-        annealing={"type": "wsd", "warmup": 20, "decay_fraction": 0.6},
+        muon={"lr": rate(1e-2), "momentum": 0.8},
+        annealing={"type": "wsd", "warmup": warmup, "decay_fraction": 0.6},
     )

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.nn import functional
 
 from tests.models.text.samples import plan_of, trained
 from trainer.errors import InputError
 from trainer.models import construct_model, decoder
+from trainer.models.rms_norm import EPSILON, RMSNorm
 from trainer.schema.model.decoder import DecoderSpec
 from trainer.signature import Signature, TokenInputs
 
@@ -71,7 +73,7 @@ def test_heads_that_do_not_fit_are_refused(home, keys, reason):
 
 def test_muon_takes_the_blocks_matrices_and_the_plan_says_so(command):
     printed = command("mode=check", *WORDS, "model.layers=1", "optimizer=muon")
-    assert "3,328 parameters in 7 tensors; AdamW has the other" in printed
+    assert "4,096 parameters in 7 tensors; AdamW has the other" in printed
     assert printed.count(", muon") == printed.count("_proj.weight") == 7
 
 
@@ -96,3 +98,16 @@ def test_recomputing_and_tracing_change_nothing(home, graphs):
     assert torch.equal(trained(*words, "recompute=true", steps=3)[0].weights, plain)
     torch.testing.assert_close(trained(*words, steps=3, compiled=True)[0].weights, plain)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (2, 3, 4, 6)])
+def test_the_norms_own_backward_pass_is_autograds(shape):
+    torch.manual_seed(0)
+    norm, states = RMSNorm(shape[-1]), (torch.randn(shape) + 1).requires_grad_()
+    norm.weight.data.normal_()
+    outputs = norm(states), functional.rms_norm(states, shape[-1:], norm.weight, EPSILON)
+    outer = torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
+    ours, theirs = (
+        [out, *torch.autograd.grad(out, [states, norm.weight], outer)] for out in outputs
+    )
+    torch.testing.assert_close(ours, theirs)

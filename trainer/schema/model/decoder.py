@@ -1,11 +1,14 @@
 """`model=decoder`."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from trainer.schema.base import Count, DataClues, Suitability
 from trainer.schema.model.base import BaseModelSpec
+
+_USUAL_HEAD_WIDTH = 64
 
 
 class DecoderSpec(BaseModelSpec):
@@ -16,20 +19,23 @@ class DecoderSpec(BaseModelSpec):
 
     type: Literal["decoder"] = "decoder"
 
-    layers: Annotated[Count, Field(le=256)] = 4
+    layers: Annotated[Count, Field(le=256)] = 3
     """Blocks of attention and a gated dense network."""
 
-    heads: Annotated[Count, Field(le=1024)] = 4
-    """Heads of queries in each block. They divide `width` among them."""
+    heads: Annotated[Count, Field(le=1024)] | None = None
+    """Heads of queries in each block, which divide `width` among them.
+
+    By default, one for about every 64 of `width`, and at least two.
+    """
 
     kv_heads: Annotated[Count, Field(le=1024)] | None = None
     """Heads of keys and values, each for a group of queries. By default, as many as `heads`."""
 
-    width: Annotated[Count, Field(le=2**16)] = 128
+    width: Annotated[Count, Field(le=2**16)] = 96
     """The numbers that stand for each token."""
 
     mlp_width: Annotated[Count, Field(le=2**18)] | None = None
-    """Hidden units of each dense network. By default, three times `width`."""
+    """Hidden units of each dense network. By default 8/3 of `width`, up to a multiple of 64."""
 
     tied: bool = False
     """The head shares the embedding's weights, which spares many with a large vocabulary."""
@@ -41,26 +47,35 @@ class DecoderSpec(BaseModelSpec):
     """The share of embeddings and block outputs that is zeroed in training."""
 
     @property
+    def query_heads(self) -> int:
+        if self.heads:
+            return self.heads
+        step = self.kv_heads or 1
+        counts = range(step, max(2, self.width // _USUAL_HEAD_WIDTH) + 1, step)
+        return max((count for count in counts if self.width % (2 * count) == 0), default=step)
+
+    @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return self.width // self.query_heads
 
     @property
     def groups(self) -> int:
-        return self.kv_heads or self.heads
+        return self.kv_heads or self.query_heads
 
     @property
     def hidden_units(self) -> int:
-        return self.mlp_width or 3 * self.width
+        return self.mlp_width or 64 * math.ceil(8 * self.width / 3 / 64)
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
-        if self.width % (2 * self.heads):
+        heads = self.query_heads
+        if self.width % (2 * heads):
             raise ValueError(
-                f"width={self.width} must be a multiple of twice heads={self.heads}, "
+                f"width={self.width} must be a multiple of twice heads={heads}, "
                 "as rotary positions turn a head's numbers in pairs."
             )
-        if self.heads % self.groups:
-            raise ValueError(f"heads={self.heads} must be a multiple of kv_heads={self.groups}.")
+        if heads % self.groups:
+            raise ValueError(f"heads={heads} must be a multiple of kv_heads={self.groups}.")
         return self
 
     @classmethod

@@ -5,6 +5,10 @@ import torch
 from torch import nn, optim
 from torch.nn import functional
 
+from tests.optim.test_optimizers import engine
+from tests.support import DIGITS
+from trainer.builder.plan import build_plan
+from trainer.config.request import load_request
 from trainer.errors import InputError
 from trainer.models.token_head import SMALL_VOCABULARY, TokenHead
 from trainer.optim import build_optimizer
@@ -159,3 +163,18 @@ def test_orthogonalizing_stays_bounded_at_any_rank_and_scale(seed, steps):
     values = torch.linalg.svdvals(found[1:])
     assert values[:, 0].min() > 0.6 and values.max() < 1.25
     assert (functional.cosine_similarity(found[1:].flatten(1), matrix.flatten()[None]) > 0).all()
+
+
+def test_the_native_step_follows_the_eager_one(tmp_path):
+    """Its matrices are square, tall and wide, and nothing is left for AdamW."""
+    words = [
+        *(f"data.path={DIGITS}", "data.label=label", "model.hidden=[8,8,24]", "optimizer=muon"),
+        *("model.freeze=['*.bias','fc4.*']", "model.activation=tanh", "optimizer.ns_steps=2"),
+        *("steps=10", "log_every=1", "data.valid=0", "optimizer.lr=0.02"),
+    ]
+    (losses, weights), (compiled_losses, compiled_weights) = (
+        engine(build_plan(load_request(words, tmp_path).spec), compiled)
+        for compiled in (False, True)
+    )
+    assert compiled_losses == pytest.approx(losses, rel=1e-5)
+    torch.testing.assert_close(compiled_weights, weights, rtol=0, atol=1e-5)

@@ -22,6 +22,7 @@ CONFIGS = {
     "regression": "task=regression optimizer=adagrad model.freeze=[fc1.bias]",
     "fp16": "precision=fp16 precision.init_loss_scale=1e6 precision.scale_window=9 "
     "ema.decay=0.99 recompute=true",
+    "muon": "optimizer=muon optimizer.clip_norm=1",
     "steered": "callbacks.reduce_lr_on_plateau={patience:1,factor:0.7,min_delta:9} eval_every=25 "
     "callbacks.lr_milestones.at=[50,300]",
 }
@@ -51,6 +52,7 @@ STOPS = [
     ("micro-batches", signal.SIGHUP, True, ""),
     ("regression", signal.SIGTERM, False, ""),
     ("fp16", signal.SIGKILL, False, "sink.size=37"),
+    ("muon", signal.SIGKILL, False, "sink.size=37"),
     ("steered", signal.SIGUSR1, True, "sink.size=7"),
 ]
 

@@ -24,6 +24,7 @@ ON_HOST = ("best", "copies")
 """What is in the host's memory, whatever the device."""
 
 _UPDATE_TEMPORARIES = 7
+_MUON_TEMPORARIES = 5
 _FLOAT_BYTES = 4
 
 
@@ -69,6 +70,7 @@ def footprints(
         "average": under(AVERAGE),
         "best": under(BEST),
     }
+    momenta = under(f"{OPTIMIZER}momentum/")
     in_units = [
         [MODEL + name for name, _ in model.get_submodule(unit).named_parameters(unit)]
         for unit in units
@@ -99,6 +101,10 @@ def footprints(
             updated = 0
         # With their gradients. A pipeline's earlier stages have more passes under way.
         working = 2 * (at_once if spec.parallel.shard_weights else whole_stage)
+        if spec.optimizer.type == "muon" and mesh.splits_model:
+            # Its directions, and the whole matrix that this rank orthogonalizes.
+            whole = max(math.prod(placement.shape) for placement, _ in momenta) * _FLOAT_BYTES
+            working += _bytes(momenta, mesh, rank) + _MUON_TEMPORARIES * whole
         under_way = min(passes, mesh.pipeline - stage) / mesh.pipeline
         changing = sum(own.values()) - own["gradients"] - _bytes(frozen, mesh, rank)
         train = own | {

@@ -1,10 +1,13 @@
 """`model=decoder` against transformers, and packed or cached against plain."""
 
+import onnxruntime
 import pytest
 import torch
 from torch.nn import functional
 
+from tests.launcher import fit
 from tests.models.text.samples import plan_of, trained
+from tests.support import summary
 from trainer.errors import InputError
 from trainer.models import construct_model, decoder
 from trainer.models.rms_norm import EPSILON, RMSNorm
@@ -111,3 +114,34 @@ def test_the_norms_own_backward_pass_is_autograds(shape):
         [out, *torch.autograd.grad(out, [states, norm.weight], outer)] for out in outputs
     )
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_run_is_exported_to_onnx_and_starts_another_with_other_tokens(home, command):
+    words = (*WORDS, "model.layers=1", "model.kv_heads=1", "optimizer=muon", "device=cpu")
+    fit(home / "run", *words, "steps=3", "precision=bf16", "callbacks.flops.peak=1e11")
+    assert summary(home / "run")["flops"]
+    command("mode=export", "run_dir=run", "output=model.onnx")
+    (home / "other.txt").write_text("!" + (home / "story.txt").read_text())
+    model = plan_of(*words, "model.init_from=run").model.eval()
+    session = onnxruntime.InferenceSession(home / "model.onnx")
+    for tokens in (TOKENS % 9, TOKENS[:1, :5] % 9):
+        (logits,) = session.run(None, {session.get_inputs()[0].name: tokens.numpy()})
+        torch.testing.assert_close(torch.tensor(logits), model(tokens), atol=1e-5, rtol=0)
+
+    wider = plan_of(*words, "data.path=other.txt", "model.init_from=run").model
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        old, new = ({*map(tuple, m.get_parameter(name).tolist())} for m in (model, wider))
+        assert old < new
+
+
+def test_seventy_billion_parameters_are_planned_without_their_memory(command):
+    sizes = (
+        "model.layers=80",
+        "model.width=8192",
+        "model.heads=64",
+        "model.kv_heads=8",
+        "model.mlp_width=28672",
+    )
+    layout = ("parallel.shard=16", "parallel.tensor=8", "parallel.workers=8", "parallel.nodes=16")
+    printed = command("mode=check", *WORDS[:3], *sizes, "optimizer=muon", *layout)
+    assert "68,451,041,280 parameters in 560 tensors; AdamW" in printed

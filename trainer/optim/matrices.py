@@ -42,10 +42,12 @@ class Matrices:
     hidden: frozenset[str]
 
 
-def find_matrices(model: nn.Module, forward_pass: Callable[[], Outputs]) -> Matrices:
-    """Run `forward_pass`, which calls the model and returns its outputs, and tell the roles."""
-    with _Watcher(model) as watcher:
-        outputs = forward_pass()
+def find_matrices(model: nn.Module, forward_pass: Callable[[], object]) -> Matrices:
+    """Run `forward_pass`, which calls the model, and tell the roles of its parameters."""
+    outputs: list[Outputs] = []
+    hook = model.register_forward_hook(lambda _, __, output: outputs.append(output))
+    with hook, _Watcher(model) as watcher:
+        forward_pass()
     heads = _NONE.union(*map(watcher.last_layers, tensors_in(outputs)))
     multiplied, filters = watcher.multiplied, watcher.filters
     # A pass may leave a layer out, such as an expert that no token was sent to.

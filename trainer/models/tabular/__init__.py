@@ -12,6 +12,7 @@ from trainer.models.tabular import shared_layers
 from trainer.models.tabular.columns import axes_of_columns
 from trainer.models.tabular.inputs import table_of
 from trainer.models.tabular.model import Tabular
+from trainer.models.tabular.pictures import PICTURE_WIDTH, picture_columns
 from trainer.models.tabular.sizes import advise, default_folds, design
 from trainer.schema.model.tabular import TabularSpec
 from trainer.signature import Signature
@@ -38,6 +39,8 @@ def build(spec: TabularSpec, signature: Signature, blueprint: dict[str, Any]) ->
 
 def column_axes(signature: Signature, blueprint: dict[str, Any], names: list[Hashable]) -> Axes:
     """Where each input lies in the weights, as `Columns` groups the inputs by their kind."""
-    own, outputs = axes_of_columns(table_of(signature), blueprint, names)
+    own, outputs = axes_of_columns(table := table_of(signature), blueprint, names)
     axes = {(f"columns.{name}", dimension): along for (name, dimension), along in own.items()}
+    features = range(PICTURE_WIDTH)
+    outputs += [(names[start], at) for start, _ in picture_columns(table) for at in features]
     return axes | {("ensemble.layers.0.weight", 2): outputs}

@@ -6,7 +6,7 @@ from typing import Literal
 from trainer.errors import refuse
 from trainer.signature import ArrayInputs, Block, Signature, TableInputs
 
-Kind = Literal["plain", "number", "words", "embedding"]
+Kind = Literal["plain", "number", "words", "embedding", "image"]
 
 MOST_EMBEDDED = 100
 """Numbers. More are fed without waves, which would make the first layer four times as large."""
@@ -39,7 +39,7 @@ def places_of(kind: Kind, table: TableInputs) -> list[int]:
 
 
 def _kind_of(block: Block) -> Kind:
-    if block.kind == "words" or block.kind == "embedding":
+    if block.kind == "words" or block.kind == "embedding" or block.kind == "image":
         return block.kind
     # A long vector's numbers mean little one by one.
     return "number" if block.kind == "number" and block.width <= MOST_EMBEDDED else "plain"

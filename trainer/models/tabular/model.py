@@ -12,6 +12,7 @@ from trainer.models.tabular.columns import ID_WIDTH, Columns
 from trainer.models.tabular.ensemble import Ensemble, mean_of
 from trainer.models.tabular.inputs import table_of
 from trainer.models.tabular.labelled import Labelled
+from trainer.models.tabular.pictures import PICTURE_WIDTH, Pictures, picture_columns
 from trainer.models.tabular.repeats import Repeats
 from trainer.models.tabular.stacking import stacking_weights
 from trainer.models.tabular.trees import Trees, fill
@@ -33,11 +34,14 @@ class Tabular(nn.Module):
         super().__init__()
         self._signature, folds = signature, signature.folds or 1
         self.columns = Columns(table_of(signature), folds, blueprint, word_dropout)
+        pictures = picture_columns(table_of(signature))
+        self.pictures = nn.ModuleList(Pictures(folds, *column) for column in pictures)
+        seen = PICTURE_WIDTH * len(pictures)
         self.ensemble = Ensemble(
             (folds, blueprint["members"]),
-            [self.columns.width, *[blueprint["width"]] * blueprint["depth"]],
+            [self.columns.width + seen, *[blueprint["width"]] * blueprint["depth"]],
             signature.outputs,
-            active=self.columns.active,
+            active=self.columns.active + seen,
             dropout=blueprint["dropout"],
         )
         self.fitted = Blend(signature, blueprint) if blueprint["blend"] else None
@@ -52,7 +56,7 @@ class Tabular(nn.Module):
         """With `apart`, it gives what a blend adds up: `[folds, models, examples, outputs]`."""
         is_bag = self._signature.folds and fold_member is None
         folds = slice(None) if fold_member is None else slice(fold_member, fold_member + 1)
-        outputs: Tensor = self.ensemble(self.columns(inputs, folds), folds)
+        outputs: Tensor = self.ensemble(self._embedded(inputs, folds), folds)
         if self.training:
             outputs = outputs.permute(2, 0, 1, 3)
             return {MEMBERS: outputs if is_bag else outputs[:, 0]}
@@ -64,6 +68,12 @@ class Tabular(nn.Module):
                 return outputs
             outputs = self.fitted(inputs, outputs, fold_member)
         return outputs.transpose(0, 1) if is_bag else outputs[0]
+
+    def _embedded(self, inputs: Tensor, folds: slice) -> Tensor:
+        columns: Tensor = self.columns(inputs, folds)
+        members = (-1, columns.shape[1], -1, -1)
+        seen = [network(inputs, folds)[:, None].expand(members) for network in self.pictures]
+        return torch.cat([columns, *seen], dim=3) if seen else columns
 
     def _mean(self, outputs: Tensor) -> Tensor:
         signature = self._signature

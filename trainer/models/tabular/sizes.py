@@ -14,6 +14,7 @@ _FOLDS = 5
 _BAGGED_ROWS = range(40, 160_000)
 """Of the training split that one model would have. Beyond, a validation set costs little."""
 _WORD_WIDTH = 16
+_PICTURES_IN_A_BATCH = 64
 _TREES = 300
 _MOST_TREE_OUTPUTS, _MOST_TREE_FOLDS = 32, 20
 _MOST_REMEMBERED = 2**16 - 1
@@ -37,10 +38,9 @@ _FEWEST_BETWEEN, _MOST_BETWEEN, _ROWS_PER_STEP_BETWEEN = 15, 500, 125
 
 def default_folds(spec: TabularSpec, signature: Signature) -> int:
     """Train a bag unless the table is tiny, or so large or wide that the time is better spent."""
-    pictures = any(block.kind == "image" for block in table_of(signature).blocks)
     if spec.trees not in ("auto", 0):
         return _FOLDS
-    if _is_wordy(signature) or pictures:
+    if _is_wordy(signature) or _has_pictures(signature):
         return 0
     return _FOLDS if signature.examples in _BAGGED_ROWS else 0
 
@@ -74,6 +74,8 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
     """Choose the optimizer and batch size, and as many epochs as a fixed amount of work allows."""
     examples, wordy = signature.examples, _is_wordy(signature)
     batch_size = next(size for rows, size in _BATCH_SIZES if examples < rows)
+    if pictures := _has_pictures(signature):
+        batch_size = min(batch_size, _PICTURES_IN_A_BATCH)
     per_epoch = math.ceil(examples / batch_size)
     work = _step_work(design(spec, signature), signature, batch_size)
     steps = max(min(_WORK / work, _MOST_STEPS_IF_SMALL), _WORK_PER_ROW * examples / work)
@@ -90,7 +92,7 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
     }
     if sum(id_columns(signature.inputs).values()) <= _MOST_AVERAGED_IDS:
         config["ema"] = {"decay": 0.97}
-    if work < _MOST_WORK_OF_ONE_THREAD and examples < _BAGGED_ROWS.stop:
+    if work < _MOST_WORK_OF_ONE_THREAD and not pictures and examples < _BAGGED_ROWS.stop:
         config["threads"] = 1  # more would spend most of their time waiting for each other
     between = min(max(_FEWEST_BETWEEN, examples // _ROWS_PER_STEP_BETWEEN), _MOST_BETWEEN)
     whole = round(between / per_epoch)
@@ -109,6 +111,10 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
         },
         prefers_muon=not (wordy or spec.freeze),
     )
+
+
+def _has_pictures(signature: Signature) -> bool:
+    return any(block.kind == "image" for block in table_of(signature).blocks)
 
 
 def _is_wordy(signature: Signature) -> bool:

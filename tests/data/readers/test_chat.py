@@ -141,6 +141,15 @@ def test_every_format_gives_the_same_tokens(tmp_path):
         assert found.preprocessing.digests == digests, name
 
 
+def test_a_title_and_padding_in_a_csv_are_no_part_of_a_conversation(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("Greetings\n\nprompt, completion\nHi, Yo\nHi, No\n")
+    dataset = prepare(ChatSpec(path=str(path), valid=0.0))
+    assert names_chats(likely_columns(path)) and texts_of(dataset) == [HI, NO]
+    features = dataset.preprocessing.features
+    assert features.decode(dataset.train.sequences.of(0, 0)[0].tolist()).endswith(":\nYo")
+    assert features.show(dataset.train.take(slice(1))) == [("text", [HI])]
+
+
 def test_templates_name_columns_and_the_rest_are_reported(tmp_path):
     row = {"a": "H", "b": "i", "c": "Yo", "source": "web"}
     keys = {"prompt": r"{a}\n{{{b}}}", "response": "c", "system": 'It\'s "you".'}

@@ -98,19 +98,17 @@ class ChatFeatures(Features):
         return "".join(f"[[{text}]]" if at % 2 else text for at, text in enumerate(texts))
 
     def show(self, examples: Arrays) -> Shown:
-        """The start of each row. Of a pair it is the chosen side."""
-        inputs, targets = examples[INPUTS], examples[TARGET]
-        if self.paired:
-            inputs, targets = inputs[..., 0], targets[..., 0]
+        """The start of each row's first conversation. Of a pair it is the chosen side."""
         texts = []
-        for tokens, target in zip(inputs[:, :_MOST_SHOWN], targets[:, :_MOST_SHOWN], strict=True):
-            trained = target >= 0
-            end = int(np.flatnonzero(trained)[-1]) + 1 if trained.any() else len(tokens) - 1
-            # A conversation's last token is only a target.
-            following = np.where(trained, target, np.append(tokens[1:], 0))[:end]
-            texts.append(
-                self.marked(np.append(tokens[0], following), np.append(False, trained[:end]))
-            )
+        for row in range(len(examples[INPUTS])):
+            tokens, targets = examples[INPUTS][row], examples[TARGET][row]
+            if self.paired:
+                tokens, targets = tokens[:, 0], targets[:, 0]
+            starts = np.flatnonzero(examples[POSITIONS][row] == 0)[1:] if self.packed else []
+            last = np.flatnonzero(targets[: min(starts, default=len(tokens))] >= 0)[-1]
+            whole = np.append(tokens[: last + 1], targets[last])
+            trained = np.append(False, targets[: last + 1] >= 0)
+            texts.append(self.marked(whole[:_MOST_SHOWN], trained[:_MOST_SHOWN]))
         return [("text", texts)]
 
     def inherit(self, earlier: Self, spec: DataSpec) -> Self:

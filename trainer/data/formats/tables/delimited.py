@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -34,6 +35,9 @@ def read_delimited(data: bytes, file: TableFile) -> Table:
             "the text above it was skipped."
         )
     start = sum(map(len, islice(io.BytesIO(data), layout.last_header_line)))
+    separator, header_line = layout.separator.encode(), data[:start].rstrip().rpartition(b"\n")[2]
+    if separator + b" " in header_line or b" " + separator in header_line:
+        file = replace(file, verbatim=False)  # the spaces around its cells are padding
     if not start:
         data, start = b"\n" + data, 1
     file.check_size(_most_rows(data, start, layout), layout.width, len(data) - start)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pyarrow import parquet
 
+from trainer.data.formats.chat_columns import names_chats
 from trainer.data.formats.tables.json_lines import is_json
 from trainer.data.formats.tables.parquet import PARQUET_MAGIC
 from trainer.data.formats.tables.parts import find_parts
@@ -13,6 +14,8 @@ from trainer.data.spelling import name_key
 from trainer.errors import InputError
 
 _HEAD_BYTES = 2**20
+_TOP_LINES = 10
+"""A title may stand above the header."""
 _JSON_KEY = re.compile(rb'"([\w -]{1,40})"\s*:')
 _NOT_ASCII = bytes([0, *range(128, 256)])
 _TABLES = (".csv", ".tsv", ".tab")
@@ -40,5 +43,6 @@ def _names(path: Path) -> list[str]:
         return [name.decode() for name in _JSON_KEY.findall(head)]
     if not unpacked_name(path.name).lower().endswith(_TABLES):
         return []
-    header = next((line for line in head.decode().splitlines() if line.strip()), "")
-    return [name.strip("\"' ") for name in re.split(r"[,;\t|]", header)]
+    top = [line.decode() for line in head.splitlines()[:_TOP_LINES] if line.strip()] or [""]
+    rows = [[name.strip("\"' ") for name in re.split(r"[,;\t|]", line)] for line in top]
+    return next(filter(names_chats, rows), rows[0])

@@ -11,7 +11,7 @@ from trainer.data.columns.chat_template import ChatTemplate, load_template
 from trainer.data.columns.chat_tokens import END_OF_TEXT
 from trainer.data.columns.tokenizers import Characters, Pretrained, load_pretrained
 from trainer.data.formats.conversations import Conversation, Malformed
-from trainer.errors import refuse
+from trainer.errors import nearest, refuse
 from trainer.schema.data import ChatSpec
 
 _SHORTEST_ROW = 256
@@ -30,6 +30,9 @@ def choose_encoding(
     if spec.tokenizer == "auto" and isinstance(earlier, Pretrained):
         tokenizer = earlier
     elif name and name != "characters":
+        meant = nearest(name, ["characters", "auto"]) if name == spec.tokenizer else None
+        if meant and name.isalpha() and not Path(name).exists():
+            raise refuse("data.tokenizer", f'Did you mean "{meant}"?')
         tokenizer = load_pretrained(name)
     template = _template(spec, model, tokenizer, name)
     template = template.with_default_system(system) if system else template

@@ -276,7 +276,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     where = shlex.quote(f"run_dir={as_typed(run.path)}")
     if code_targets(spec):
         where += " trust_code=true"
-    speaks = spec.task.type == "language_model"
+    speaks = spec.task.type in ("language_model", "preference")
     source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"
     commands = {"predict": f"train mode=predict {where} {source}"}
     if summary["status"] == "finished":

@@ -31,7 +31,7 @@ class TokenTask(Task):
     def shortened(self, batch: Batch, length: int) -> Batch:
         """Cut each text after `length` tokens, which changes nothing before them."""
         tokens = (INPUTS, POSITIONS, TARGET)
-        return {name: t[..., :length] if name in tokens else t for name, t in batch.items()}
+        return {name: t[:, :length] if name in tokens else t for name, t in batch.items()}
 
     def are_scores(self, outputs: Outputs) -> bool:
         """Whether the model has scored the targets, and has not returned logits."""

@@ -88,7 +88,7 @@ def _options() -> argparse.Namespace:
         default=ROOT.parent / "shared/data/dolly/train.jsonl",
         help="databricks-dolly-15k as JSON Lines, for the section lora",
     )
-    parser.add_argument("--conversations", type=int, default=64, help="of the section lora")
+    parser.add_argument("--conversations", type=int, default=40, help="of the section lora")
     options = parser.parse_args()
     if options.rounds < 1 or not 0 < options.seconds <= 5:
         parser.error("--rounds must be at least 1, and --seconds above 0 and at most 5")

@@ -118,7 +118,7 @@ def test_one_item_of_a_list(project):
 )
 def test_callbacks_go_on_and_off(project, line, on):
     callbacks = project.spec(f"epochs=1 {line}").callbacks
-    assert {name for name, value in callbacks if value} == on
+    assert {name for name, value in callbacks if value} - {"sample_answers"} == on
 
 
 def test_tilde_restores_a_default(project):

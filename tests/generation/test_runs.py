@@ -114,6 +114,18 @@ def test_a_sharded_and_encrypted_run_scores_alike_leaks_nothing_and_exports(
     )
 
 
+def test_a_run_on_text_continues_each_prompt_of_a_table(home, command):
+    fit(home / "run", *models.STORY, "model.name=gpt2", "steps=1", "device=cpu")
+    Path("prompts.jsonl").write_text('{"prompt": " we ", "id": 1}\n{"prompt": "NA", "id": 2}\n')
+    words = "mode=predict", "run_dir=run", "generate.tokens=5"
+    command(*words, "input=prompts.jsonl", "output=more.jsonl")
+    rows = list(read_rows(Path("more.jsonl")))
+    assert [(row["prompt"], row["id"]) for row in rows] == [(" we ", "1"), ("NA", "2")]
+    assert command(*words, "prompt=NA") == f"NA{rows[1]['prediction']}\n"
+    assert "no column prompt or text" in command(*words, "input=reviews.csv", status=2)
+    assert "no chat template" in command(*words, "prompt=a", "generate.template=true", status=2)
+
+
 @pytest.mark.parametrize(
     ("words", "expected"),
     [

@@ -17,9 +17,7 @@ from trainer.schema.callbacks.recorders import SampleAnswersSpec
 def is_fine_tune(plan: Plan) -> bool:
     """Whether the run is of a language model that starts from trained weights."""
     model = plan.spec.model
-    is_trained = model.init_from is not None or getattr(
-        model, "pretrained", model.type == "huggingface"
-    )
+    is_trained = model.init_from is not None or getattr(model, "pretrained", False)
     return plan.task.generates and is_trained
 
 

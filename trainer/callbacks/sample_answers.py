@@ -1,7 +1,9 @@
 """`callbacks.sample_answers`: a fine-tune's answers to a few held-out prompts, for the report."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -58,9 +60,8 @@ class SampleAnswers(Callback):
         # All ranks of a sharded model answer the same prompts, and so stay in step.
         answers = self.writer.greedy(weights, Group(), prompts, [self.spec.tokens] * len(prompts))
         if leads:
-            known = {sample["prompt"]: sample for sample in earlier.get("samples", [])}
             for sample, answer in zip(samples, answers, strict=True):
-                sample |= known.get(sample["prompt"], {}) | {when: answer}
+                sample |= _answer_before(earlier, sample["prompt"]) | {when: answer}
             write_json(
                 self.run.sample_answers, {"format": FORMAT, "step": step, "samples": samples}
             )
@@ -78,10 +79,19 @@ class SampleAnswers(Callback):
                 text, reference = each.conversation.text, each.reference or ""
             else:
                 tokens = self.source.take(np.array([at]))[INPUTS][0].tolist()
-                length = min(_PROMPT_TOKENS, -(-len(tokens) // 2))
-                text = prompter.tokenizer.decode(tokens[:length])
+                for length in range(min(_PROMPT_TOKENS, -(-len(tokens) // 2)), 0, -1):
+                    text = prompter.tokenizer.decode(tokens[:length])
+                    if not text.endswith("\N{REPLACEMENT CHARACTER}"):  # half of a character
+                        break
                 prompt = Prompt(tokens[:length], is_chat=False)
                 reference = prompter.decode(prompt, tokens[length:][: self.spec.tokens])
             prompts.append(prompt)
             samples.append({"prompt": text, "reference": reference})
         return prompts, samples
+
+
+def _answer_before(stored: Mapping[str, Any], prompt: str) -> dict[str, str]:
+    """A stored sample's `before`, if the file is sound and has that prompt."""
+    with suppress(LookupError, TypeError):
+        return {"before": {each["prompt"]: each for each in stored["samples"]}[prompt]["before"]}
+    return {}

@@ -15,7 +15,7 @@ from trainer.errors import refuse
 from trainer.export.onnx_graph import INPUT, PREPROCESSING_PROPERTY, USAGE_PROPERTY, GraphUsage
 from trainer.extras import require
 from trainer.runtime.calling import Outputs
-from trainer.signature import TokenInputs
+from trainer.signature import POSITIONS, TokenInputs
 from trainer.wording import excerpt, listing
 
 _KEY = "weights"
@@ -56,7 +56,7 @@ class OnnxModel:
         count = len(outputs) if isinstance(outputs, list) else outputs or 1
         shapes = {name: field.shape for name, field in fields.items()}
         if len(shapes) == 1:
-            shapes[INPUT] = next(iter(shapes.values()))
+            shapes[INPUT] = self._tokens.shape if self._tokens else next(iter(shapes.values()))
         if self._tokens:
             shapes[INPUT] = self._tokens.shape
         # The user's task may feed the model anything.
@@ -64,6 +64,12 @@ class OnnxModel:
         return bool(fits) and count == len(self._session.get_outputs())
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Outputs:
+        if self._tokens and self._tokens.packed and POSITIONS in kwargs:
+            # The graph takes tokens alone, and numbers their places itself.
+            if (kwargs.pop(POSITIONS)[:, 1:] == 0).any():
+                reason = "The graph cannot keep packed conversations apart. Use the run's weights."
+                raise refuse(_KEY, reason)
+            args, kwargs = tuple(kwargs.values()), {}
         if len(args) > len(self._shapes) or (kwargs and kwargs.keys() != self._shapes.keys()):
             raise refuse(
                 _KEY,

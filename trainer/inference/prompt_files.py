@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import pyarrow as pa
 
@@ -14,7 +15,6 @@ from trainer.data.formats.unpack import unpacked_name
 from trainer.errors import InputError, refuse
 from trainer.generation.prompts import Prompt, Prompter, prompts_of
 from trainer.generation.writer import Writer
-from trainer.schema.data import ChatSpec
 from trainer.schema.data.reading import ReadingSpec
 from trainer.schema.run import RunSpec
 from trainer.wording import counted, listing
@@ -35,12 +35,12 @@ class PromptRows:
         return len(self.prompts)
 
 
-def lone_text(spec: RunSpec, notices: list[str]) -> str | None:
+def lone_text(spec: RunSpec, fitted: Preprocessing, notices: list[str]) -> str | None:
     """The command's one text: `prompt`, or the `input` of a run on running text, if no table."""
     if spec.input is None:
         return spec.prompt
     path = Path(spec.input)
-    if isinstance(spec.data, ChatSpec) or unpacked_name(path.name).lower().endswith(_TABLES):
+    if fitted.features.type == "chat" or unpacked_name(path.name).lower().endswith(_TABLES):
         return None
     # The line feed that ends a file is the editor's.
     return "".join(read_passage(spec.data, path, _KEY, notices).blocks()).removesuffix("\n")
@@ -64,14 +64,11 @@ def read_prompts(
     notices: list[str],
 ) -> PromptRows:
     """Read conversations in any layout of `data=chat`, or for a base model a column of texts."""
-    data, is_chat = spec.data, prompter.applies_template("", spec.generate.template)
-    assert isinstance(data, ReadingSpec)
-    if not isinstance(data, ChatSpec):
-        if not is_chat:
-            return _read_texts(given, data, prompter, notices)
-        data = ChatSpec(**{name: getattr(data, name) for name in ReadingSpec.model_fields})
-        fitted = fitted.model_copy(update={"features": prompter.chat})
-    rows = open_rows(data, given, _KEY, fitted, notices)
+    is_chat = prompter.applies_template("", spec.generate.template)
+    if not is_chat and fitted.features.type != "chat":
+        return _read_texts(given, cast(ReadingSpec, spec.data), prompter, notices)
+    fitted = fitted.model_copy(update={"features": prompter.chat})
+    rows = open_rows(spec.data, given, _KEY, fitted, notices)
     prompts = [
         _encoded(each.conversation if is_chat else each.conversation.text, each.place, prompter)
         for each in prompts_of(rows)
@@ -83,9 +80,9 @@ def _read_texts(
     given: Path | pa.Table, options: ReadingSpec, prompter: Prompter, notices: list[str]
 ) -> PromptRows:
     if isinstance(given, Path):
-        table = read_table(given, _KEY, _TEXT_COLUMNS, notices, options)
+        table = read_table(given, _KEY, _TEXT_COLUMNS, notices, options, verbatim=True)
     else:
-        table = read_records(given, Path("records"), _KEY, notices)
+        table = read_records(given, Path("records"), _KEY, notices, verbatim=True)
     if (texts := next(filter(None, map(table.find, _TEXT_COLUMNS)), None)) is None:
         raise refuse(
             _KEY,

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.data import InputRows, Preprocessing, open_rows, prepare, read_examples
+from trainer.data.memory import available_memory
 from trainer.data.sources import Source
 from trainer.distributed.group import Group
 from trainer.engine.batch import to_device
@@ -133,6 +134,8 @@ class Run:
         # A graph takes no more tokens than it was traced with.
         window = fitted.signature.inputs.shape[0] if isinstance(self.forward, OnnxModel) else None
         kind = self.spec.model.type
+        if kind == "huggingface" and isinstance(self.forward, nn.Module):
+            _widen_if_it_fits(self.forward, self.device)
         return Writer(Prompter(fitted), kind, self.forward, self.task, self.device, window)
 
     def read_prompts(self, given: Path | Records, notices: list[str]) -> PromptRows:
@@ -210,6 +213,15 @@ class Run:
                 f"The model's output is not finite for data row {start + min(broken) + 1:,}, so "
                 f"the predictions were abandoned. It used {self.description}."
             )
+
+
+def _widen_if_it_fits(model: nn.Module, device: torch.device) -> None:
+    """Convert frozen 16-bit weights once, which their layers would do for every token."""
+    narrow = [p for p in model.parameters() if p.is_floating_point() and p.itemsize == 2]
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()[0]
+    if 4 * sum(parameter.nbytes for parameter in narrow) < room:
+        for parameter in narrow:
+            parameter.data = parameter.data.float()
 
 
 def _as_table(records: Records) -> pa.Table:

@@ -57,14 +57,15 @@ def _answer_prompts(request: Request, run: Run, problems: Problems) -> str:
         raise refuse("held_out", "A language model answers prompt=TEXT, or those of input=FILE.")
     notices: list[str] = []
     with problems.collect():
-        if (text := lone_text(spec, notices)) is None:
+        if (text := lone_text(spec, run.preprocessing, notices)) is None:
             _check_ending(spec, problems)
             rows = run.read_prompts(Path(str(spec.input)), notices)
         else:
             prompt = run.read_prompt(text, "input" if spec.input else "prompt", notices)
             rows = PromptRows([prompt], {"prompt": [text]})
     problems.raise_if_any()
-    if spec.data.type != "chat" and spec.generate.template == "auto" and rows.prompts[0].is_chat:
+    on_text = run.preprocessing.features.type == "text"
+    if on_text and spec.generate.template == "auto" and rows.prompts[0].is_chat:
         notices.append("It is a chat model, so it answers. generate.template=false continues.")
     print_notices(notices)
     if text is None or _ending(spec) in _WRITERS:

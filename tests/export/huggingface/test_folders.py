@@ -1,5 +1,6 @@
 """`export.format`: what transformers and peft make of a folder, against the run's own model."""
 
+import json
 import random
 import warnings
 from pathlib import Path
@@ -23,6 +24,7 @@ from trainer.export.huggingface import write_folder
 from trainer.signature import INPUTS
 
 LORA = ("model.lora.rank=2", "model.lora.alpha=3")
+PAIRS = ("data.path=pairs.jsonl", "data.valid=0.25")
 DECODER = ("model=decoder", "model.layers=1", "model.width=16", "model.heads=2")
 TEXTS = ["good tea", "we drink [PAD] bad tea", "the tea is open " * 20]
 
@@ -62,6 +64,8 @@ def assert_same(found, expected):
         ("huggingface", (*STORY, "model.name=gpt2", *LORA)),
         ("adapter", (*STORY, "model.name=gpt2", *LORA, "model.lora.targets=[attn.c_proj]")),
         ("huggingface", (*STORY, "model.name=gemma2")),
+        ("huggingface", (*PAIRS, "model.name=llama", *LORA)),
+        ("adapter", (*PAIRS, "model.name=llama", *LORA)),
         ("huggingface", (*CHATS, "model.name=mixtral")),
         ("huggingface", (*CHATS, *DECODER, "data.context=64")),
         ("huggingface", ("data.path=story.txt", *DECODER, "data.context=32")),
@@ -70,6 +74,8 @@ def assert_same(found, expected):
 )
 @torch.no_grad()
 def test_a_language_model_gives_the_runs_logits_and_greedy_answers(kind, words):
+    pairs = ({"prompt": f"{at}?", "chosen": "one", "rejected": "two"} for at in range(8))
+    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     plan = tuned(*words)
     assert exported(plan, kind) == []
     model = loaded(kind, transformers.AutoModelForCausalLM)
@@ -84,7 +90,7 @@ def test_a_language_model_gives_the_runs_logits_and_greedy_answers(kind, words):
         texts = ["the café is", "we"]
         prompts = list(map(writer.prompter.encode, texts))
         batch = tokenizer(texts, padding=True, return_tensors="pt")
-    assert is_chat == ("data.path=chats.jsonl" in words or "model.name=gemma2" in words)
+    assert is_chat == (plan.spec.data.type == "chat" or "model.name=gemma2" in words)
     assert batch["input_ids"][0].tolist() == prompts[0].tokens
 
     expected = plan.model(batch["input_ids"][:1].int())

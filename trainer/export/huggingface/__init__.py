@@ -74,6 +74,8 @@ def write_folder(
         network.config.update({"decision": asdict(fitted.decision)})
     with creating_folder(output) as folder:
         notes = _write_inputs(folder, fitted, network)
+        if len(target.quantiles) > 1:
+            notes.append("the run sorts the quantiles of each example, and transformers does not.")
         if fitted.decision:
             notes.append(
                 f"transformers applies no threshold. It is {fitted.decision.threshold:.6g}."

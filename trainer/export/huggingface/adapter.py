@@ -1,6 +1,5 @@
 """Writes a LoRA run as a folder for peft."""
 
-import copy
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainer.errors import InputError
-from trainer.export.huggingface.network import KEY, as_stored, save_network
+from trainer.export.huggingface.network import as_stored, save_network
 from trainer.export.huggingface.weights import Weights
-from trainer.hub import reading
+from trainer.models.huggingface.weights import local_weights
 from trainer.rundir.files import write_json
 from trainer.schema.model.huggingface import HuggingFaceSpec
 
@@ -70,26 +68,11 @@ def write_adapter(
 
 def _name_if_unchanged(name: str, network: Any, frozen: dict[str, Tensor]) -> str | None:
     """The pretrained model's name or full path, if its files are here and hold these tensors."""
-    try:
-        with reading(KEY, name, "weights") as path:
-            found = type(network).from_pretrained(
-                path,
-                config=copy.deepcopy(network.config),
-                dtype=min((t.dtype for t in frozen.values() if t.ndim > 1), key=_bits),
-                local_files_only=True,
-                use_safetensors=True,
-                ignore_mismatched_sizes=True,
-            )
-    except InputError:
+    theirs = local_weights(name, type(network), network.config)
+    if not (theirs and all(torch.equal(theirs[n].float(), t.float()) for n, t in frozen.items())):
         return None
-    theirs = found.state_dict()
-    if not all(torch.equal(theirs[n].to(tensor.dtype), tensor) for n, tensor in frozen.items()):
-        return None
-    return str(Path(path).resolve()) if Path(path).is_dir() else name
-
-
-def _bits(dtype: torch.dtype) -> int:
-    return dtype.itemsize if dtype.is_floating_point else 8
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.is_dir() else name
 
 
 def _config(weights: Weights, spec: HuggingFaceSpec, whole: list[str]) -> dict[str, Any]:

@@ -40,7 +40,8 @@ def saved_config(spec: ModelSpec, fitted: Preprocessing) -> dict[str, Any]:
         raise refuse(KEY, "transformers has no head for this task. Write a .onnx or .pt2 file.")
     outputs, column = fitted.signature.outputs, getattr(fitted.label, "column", None) or "label"
     numbered = [column] if outputs == 1 else [f"{column}_{at}" for at in range(outputs)]
-    names = fitted.classes or numbered
+    levels = [f"quantile_{level}" for level, _ in getattr(fitted.label, "quantiles", ())]
+    names = fitted.classes or (levels if len(levels) == outputs else numbered)
     return config | {
         "id2label": {str(at): name for at, name in enumerate(names)},
         "label2id": {name: at for at, name in enumerate(names)},

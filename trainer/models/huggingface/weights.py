@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trainer.errors import refuse
+from trainer.errors import InputError, refuse
 from trainer.hub import model_config, reading
 from trainer.models.huggingface.architecture import KEY
 from trainer.runtime.device import drop_pages
@@ -38,7 +38,7 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
     seed = getattr(model, "head_seed", None)  # without one, the model was built with random weights
     with reading(KEY, spec.name, "weights") as name, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed or 0)
-        source, report = _mapped_model(model, _weights_folder(name))
+        source, report = _mapped_model(model.network, model.config, _weights_folder(name))
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     body = f"{source.base_model_prefix}."
     # A pooler is part of the body, but only a classifier's files have one.
@@ -61,7 +61,15 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
             drop_pages(tensor.data_ptr(), tensor.nbytes)
 
 
-def _mapped_model(model: Any, folder: Path) -> tuple[Any, dict[str, Any]]:
+def local_weights(name: str, network: type, config: Any) -> dict[str, Tensor] | None:
+    """Map a pretrained model's tensors, if its files can be read without a download."""
+    with contextlib.suppress(InputError), reading(KEY, name, "weights") as path:
+        if (folder := _local_folder(path)) is not None:
+            return dict(_mapped_model(network, config, folder)[0].state_dict())
+    return None
+
+
+def _mapped_model(network: type, config: Any, folder: Path) -> tuple[Any, dict[str, Any]]:
     """Open the files as transformers does, which knows the older names of each model's tensors."""
     from transformers.utils import logging
 
@@ -73,12 +81,11 @@ def _mapped_model(model: Any, folder: Path) -> tuple[Any, dict[str, Any]]:
         found = (n for n, t in self.state_dict().items() if t.ndim < 2 and t.is_floating_point())
         return {f"^{re.escape(name)}$": torch.float32 for name in found}
 
-    network = model.network
     members = {"__module__": network.__module__, "_get_dtype_plan": wide_vectors}
     loader: Any = type(network.__name__, (network,), members)
     source, report = loader.from_pretrained(
         folder,
-        config=copy.deepcopy(model.config),
+        config=copy.deepcopy(config),
         dtype=getattr(torch, _narrow_dtype(_local_tensors(folder)) or "float32"),
         use_safetensors=True,
         ignore_mismatched_sizes=True,

@@ -19,7 +19,7 @@ TARGET = 1.76
 MOST_RATIO = 1 / 3
 SIDES = {
     "gpt": ("steps=2000",),
-    "decoder": ("model=decoder", "optimizer=muon", "steps=640"),
+    "decoder": ("model=decoder", "optimizer=muon", "steps=570"),
 }
 WAYS = {"eager": "sink.compile=false", "cold": "sink.compile=true", "warm": "sink.compile=true"}
 """`cold` compiles with an empty cache, and `warm` finds what that left."""

@@ -48,7 +48,7 @@ class ParallelSpec(Spec):
 
     columns: list[Text] = Field(default_factory=list)
     """For `tensor`: patterns of the dense layers whose outputs are divided, such as `*.query`.
-    `gpt` and `mlp` need none."""
+    `decoder`, `gpt` and `mlp` need none."""
 
     rows: list[Text] = Field(default_factory=list)
     """For `tensor`: patterns of the dense layers that take those divided outputs."""
@@ -58,7 +58,7 @@ class ParallelSpec(Spec):
 
     layers: list[Text] = Field(default_factory=list)
     """For `pipeline`: patterns of the modules at which a stage may begin, such as `*.layers.*`.
-    `gpt` and `mlp` need none."""
+    `decoder`, `gpt` and `mlp` need none."""
 
     nodes: Annotated[Count, Role.PLACEMENT] = 1
     """Hosts. Each runs the same command."""

@@ -145,3 +145,13 @@ def test_seventy_billion_parameters_are_planned_without_their_memory(command):
     layout = ("parallel.shard=16", "parallel.tensor=8", "parallel.workers=8", "parallel.nodes=16")
     printed = command("mode=check", *WORDS[:3], *sizes, "optimizer=muon", *layout)
     assert "68,451,041,280 parameters in 560 tensors; AdamW" in printed
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_its_defaults_learn_a_text_with_or_without_a_set_length(home, optimizer):
+    words = (*WORDS, "model.layers=1", f"optimizer={optimizer}")
+    assert plan_of(*words).spec.schedule.type == "exponential"
+    assert plan_of(*words, "epochs=2").spec.schedule.type == "wsd"
+    _, losses = trained(*words, steps=30)
+    first, last = (total / count for total, count in (losses[0], losses[-1]))
+    assert last < 0.6 * first

@@ -21,7 +21,7 @@ class RMSNorm(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         states = states.to(self.weight.dtype)
         if is_readable(states) and states.requires_grad:
-            normalized: Tensor = _EagerNorm.apply(states, self.weight)
+            normalized: Tensor = _EagerNorm.apply(states, self.weight)  # type: ignore[no-untyped-call]
             return normalized
         return functional.rms_norm(states, self.weight.shape, self.weight, EPSILON)
 
@@ -31,7 +31,7 @@ class _EagerNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor) -> Tensor:
-        squares = torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_()
+        squares: Tensor = torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_()
         scale = squares.div_(len(weight)).add_(EPSILON).rsqrt_()
         ctx.save_for_backward(states, weight, scale)
         return (states * scale).mul_(weight)

@@ -72,10 +72,10 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.multiplied: set[str] = set()
         self.filters: set[str] = set()
-        self.weights: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.weights: Any = WeakIdKeyDictionary()
         """For a tensor made of parameters alone, such as a cast or a transpose, their names."""
         self.weights.update({p: frozenset([name]) for name, p in model.named_parameters()})
-        self._last: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._last: Any = WeakIdKeyDictionary()
 
     def last_layers(self, tensor: Tensor) -> frozenset[str]:
         """The matrices of the last products that `tensor` comes from."""

@@ -101,3 +101,11 @@ def test_the_users_keys_decide_what_else_applies(tmp_path, words, optimizer, fol
 def test_a_key_of_a_model_for_text_is_refused_by_name(tmp_path):
     with pytest.raises(InputError, match=r"model\.layers"):
         load_request([*TABLE, "model.layers=3"], tmp_path)
+
+
+def test_a_declared_category_keeps_all_of_its_many_values(tmp_path):
+    rows = "".join(f"{at % 150},{at % 7 + 0.5}\n" for at in range(450))
+    (tmp_path / "t.csv").write_text(f"kind,y\n{rows}")
+    words = "data.path=t.csv", "data.label=y", "data.columns.kind=category"
+    dataset = prepare_run(load_request(words, tmp_path)).plan.dataset
+    assert [block.rows for block in dataset.preprocessing.signature.inputs.blocks] == [151]

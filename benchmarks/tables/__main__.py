@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=5000, help="most training rows; 0 for all")
     parser.add_argument("--run", nargs="*", choices=[OURS, *PEERS], default=[OURS, *PEERS])
     parser.add_argument("--results", type=Path, default=Path("runs/tables.jsonl"))
-    options, overrides = parser.parse_args(arguments[:cut]), arguments[cut + 1 :]
+    options, overrides = parser.parse_intermixed_args(arguments[:cut]), arguments[cut + 1 :]
     tables = catalog(options.folder)
     if unknown := set(options.tables) - set(tables):
         parser.error(f"no such table: {', '.join(sorted(unknown))}")

@@ -49,7 +49,8 @@ def boost(bins: Array, examples: Labelled, most: int, random: Generator) -> Fore
     weights = examples.weights_by_fold(folds)
     weights = np.stack([weights, np.broadcast_to(examples.weights, weights.shape)], axis=1)
     targets, each = targets[:, None, None], np.arange(folds)
-    means = ((targets * weights).sum(axis=3) + 1e-3) / (weights.sum(axis=2) + 2e-3)
+    unseen = 0 if task == "regression" else 0.5  # so that no class is ruled out
+    means = ((targets * weights).sum(axis=3) + unseen) / (weights.sum(axis=2) + 1)
     start = outputs_for(task, means).astype(np.float32)
     outputs = np.repeat(start[..., None], size, axis=3)
 

@@ -30,6 +30,11 @@ def _fit(outputs: Array, examples: Labelled, weights: Array) -> Array:
         pull += _PULL_OF_SUM
         least = min((np.square(each - targets) * weights).sum() for each in outputs)
         weights = weights * (len(targets) * weights.sum() / (least + 1e-12))  # over the variance
+    else:
+        # As in Platt's scaling: with no error in n rows, about one in n is still to be expected.
+        doubt = 1 / (weights.sum() + 2)
+        classes = len(targets) if task == "classification" else 2
+        targets = targets + doubt * (1 - classes * targets) / (classes - 1 or 1)
 
     def attempt(mix: Array) -> tuple[float, Array]:
         summed = np.einsum("m,mcn->cn", mix, outputs)

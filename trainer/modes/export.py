@@ -19,6 +19,7 @@ from trainer.export.huggingface import write_folder
 from trainer.export.program import Exportable
 from trainer.interchange.sources import WeightSource, open_source, stored_weights
 from trainer.interchange.warm_start import load_exactly
+from trainer.launch.default_folds import with_default_folds
 from trainer.schema.run import RunSpec
 from trainer.tasks import build_task
 
@@ -36,6 +37,8 @@ def export(request: Request) -> int:
         announce(output, f"Exported the preprocessing, not encrypted, to {output}")
         return EXIT_DONE
     source = _open(spec)
+    if suffix in GRAPH_FORMATS and spec.run_dir is None:  # the network that the config would train
+        spec = with_default_folds(request, dataset_for(spec, None))[0].spec_for_workers()
     if suffix == ".safetensors" and spec.input is None:
         stored = encrypt_text(_preprocessing(spec).model_dump_json(), spec.checkpoint.key_file)
         source = replace(source, metadata=source.metadata | {PREPROCESSING: stored})

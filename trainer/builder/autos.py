@@ -125,10 +125,13 @@ def spares(plan: Plan) -> int:
     return int(plan.ranks > 1 and spec.device == "cpu") if wanted == "auto" else wanted
 
 
+def flops_per_example(plan: Plan) -> float:
+    """Estimate the operations of an example's forward and backward pass."""
+    return max(plan.cost.flops, 6.0 * (plan.parameters - _in_tables(plan)))
+
+
 def _flops_per_step(plan: Plan) -> float:
-    return (
-        max(plan.cost.flops, 6.0 * (plan.parameters - _in_tables(plan))) * plan.timeline.batch_size
-    )
+    return flops_per_example(plan) * plan.timeline.batch_size
 
 
 def _in_tables(plan: Plan) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from trainer.builder.assembly import Assembly
+from trainer.builder.autos import flops_per_example
 from trainer.builder.plan import Plan
 from trainer.data.columns.table import TableFeatures
 from trainer.data.sources import Source
@@ -102,6 +103,6 @@ def _importance(
 
 def _seconds_per_row(plan: Plan) -> float:
     """Estimate the forward pass of one example, through one member if the model is a bag."""
-    cost, members = plan.cost, plan.dataset.preprocessing.folds or 1
-    work = cost.flops / 3 * _SECONDS_PER_FLOP + cost.activations * _SECONDS_PER_ACTIVATION
+    members, activations = plan.dataset.preprocessing.folds or 1, plan.cost.activations
+    work = flops_per_example(plan) / 3 * _SECONDS_PER_FLOP + activations * _SECONDS_PER_ACTIVATION
     return _SECONDS_PER_ROW + work / members

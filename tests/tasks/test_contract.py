@@ -183,7 +183,7 @@ def test_predictions_need_no_label_and_the_exports_agree(case, command):
     sources = ("run_dir=whole", TRUST), ("weights=model.onnx", *named)
     if opened.task.generates:
         asked = "mode=predict", "prompt=the", "generate.tokens=20", "generate.temperature=0"
-        own, exported = (command(*asked, *source) for source in sources)
+        own, exported = (command(*asked, *source).partition("note: ")[0] for source in sources)
         assert own == exported and (paired or len(own) == len("the\n") + 20)
         return
     for name, source in zip(("own", "exported"), sources, strict=True):

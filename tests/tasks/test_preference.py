@@ -185,4 +185,4 @@ def test_a_real_models_packed_loss_is_that_of_transformers(tmp_path):
     total = sum(answer_log_prob(lambda t: model(t).logits, tokenizer, each) for each in answers)
     count = sum(len(tokenizer(f"{each[-1]['content']}<|im_end|>\n").input_ids) for each in answers)
     assert len(plan.dataset.train) == 1
-    assert scores(plan)["loss"] == pytest.approx(-total / count, abs=1e-4)
+    assert scores(plan)["loss"] == pytest.approx(-float(total) / count, abs=1e-4)

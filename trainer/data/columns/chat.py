@@ -104,8 +104,9 @@ class ChatFeatures(Features):
             tokens, targets = examples[INPUTS][row], examples[TARGET][row]
             if self.paired:
                 tokens, targets = tokens[:, 0], targets[:, 0]
-            starts = np.flatnonzero(examples[POSITIONS][row] == 0)[1:] if self.packed else []
-            last = np.flatnonzero(targets[: min(starts, default=len(tokens))] >= 0)[-1]
+            if self.packed:
+                targets = targets[np.cumsum(examples[POSITIONS][row] == 0) == 1]
+            last = np.flatnonzero(targets >= 0)[-1]
             whole = np.append(tokens[: last + 1], targets[last])
             trained = np.append(False, targets[: last + 1] >= 0)
             texts.append(self.marked(whole[:_MOST_SHOWN], trained[:_MOST_SHOWN]))

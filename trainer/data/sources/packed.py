@@ -108,7 +108,7 @@ class PackedSource(Source):
                     own = at, slice(start, start + len(tokens) - 1), side
                     inputs[own] = tokens[:-1]
                     targets[own] = np.where(trained[1:], tokens[1:], _NO_TARGET)
-                end = start + sequences.sizes[item]
+                end = start + int(sequences.sizes[item])
                 positions[at, start:end], start = places[: end - start], end
             positions[at, start:] = places[: shape[0] - start]
         built: Arrays = {INPUTS: inputs, TARGET: targets}

@@ -7,7 +7,9 @@ every level is imported and checked against its signature before anything is cal
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from inspect import Parameter
 from pathlib import Path
@@ -38,6 +40,21 @@ _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
     "float": (int, float),
     "str": (str,),
 }
+
+
+MAIN = "__main__"
+"""The module of what a script or a notebook defines. No other process can import it."""
+_provided = ContextVar[Mapping[str, Callable[..., Any]]]("provided")
+
+
+@contextmanager
+def providing(code: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Have these paths stand for these classes and functions, with no import."""
+    token = _provided.set(code)
+    try:
+        yield
+    finally:
+        _provided.reset(token)
 
 
 class _TargetCall:
@@ -222,6 +239,15 @@ def _locate(key: str, path: str) -> Callable[..., Any]:
     """Import the class or function at `path`, or refuse `key`."""
     if not is_import_path(path):
         raise refuse(key, NO_IMPORT_PATH)
+    if path in (provided := _provided.get({})):
+        return provided[path]
+    if path.startswith(f"{MAIN}."):
+        name = path.rpartition(".")[2]
+        raise refuse(
+            key,
+            f"{name} was defined in a script or a notebook. Define it there again, or put it in a "
+            f"module and name that: {key}=my_module.{name}",
+        )
     # Last, so that a file of the user's cannot take the place of an installed package.
     # The shipped recipes' code follows, so that the user's copy of it is found first.
     for folder in map(str, (Path.cwd(), SHIPPED / "recipes" / "code")):

@@ -6,9 +6,10 @@ from typing import Any
 from trainer import hub
 from trainer.builder.chat import prepare_chats
 from trainer.builder.fitted import has_usual_loss
+from trainer.builder.keyed_data import under_key
 from trainer.builder.source_adapters import kept_frozen_type
 from trainer.builder.warm_start import source_preprocessing
-from trainer.data import Dataset, Preprocessing, confidential, prepare, prepare_like, quiet
+from trainer.data import Dataset, Preprocessing, prepare, prepare_like, quiet
 from trainer.errors import InputError
 from trainer.models import design_model, embeds_ids
 from trainer.models.huggingface.writing import writing_facts
@@ -23,7 +24,7 @@ _FITTED_ANEW = ("trees",)
 
 def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
     """Prepare a run's data. For a new run, `fitted` is None and the model is designed too."""
-    with confidential(spec.checkpoint.key_file is not None), quiet(spec.logging.level == "warning"):
+    with under_key(spec.checkpoint.key_file), quiet(spec.logging.level == "warning"):
         if fitted:
             return prepare(spec.data, spec.task.label_request, fitted)
         earlier = source_preprocessing(spec)

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from trainer.builder.keyed_data import under_key
 from trainer.builder.objectives import VALID
 from trainer.builder.preprocessing_file import load_preprocessing
 from trainer.builder.trained import open_trained
 from trainer.checkpoint.encrypted_text import decrypt_text
 from trainer.checkpoint.inputs import KeyFile
 from trainer.checkpoint.result import PREPROCESSING, result_metadata
-from trainer.data import Preprocessing, confidential, prepare
+from trainer.data import Preprocessing, prepare
 from trainer.engine.evaluate import evaluate
 from trainer.errors import InputError, Problem, refuse
 from trainer.rundir.paths import RunDir
@@ -73,7 +74,7 @@ def _choose_again(spec: RunSpec, fitted: Preprocessing) -> Decision | None:
     assert isinstance(trained.task, ThresholdTask)
     task = trained.task.choosing_by(spec.objective)
     try:
-        with confidential(spec.checkpoint.key_file is not None):
+        with under_key(spec.checkpoint.key_file):
             valid = prepare(spec.data, fitted=fitted).valid
     except InputError as error:
         raise InputError(

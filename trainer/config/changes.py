@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.config.saved import SavedRun, environment_digests, written
+from trainer.plugins import MAIN
 from trainer.schema.base import Key, Role
+from trainer.schema.custom import TARGET
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import concealed
 from trainer.schema.shape import dotted, shape_at, value_at
@@ -20,6 +22,11 @@ class Change:
     old: Any
     new: Any
     role: Role
+
+
+def _moved_to_a_module(old: Any, new: Any) -> bool:
+    """Whether the code of a script or a notebook is now named in a module, for the command."""
+    return isinstance(new, str) and old == f"{MAIN}.{new.rpartition('.')[2]}"
 
 
 def find_changes(saved: SavedRun, spec: RunSpec, unresolved: Mapping[Key, str]) -> list[Change]:
@@ -38,6 +45,8 @@ def find_changes(saved: SavedRun, spec: RunSpec, unresolved: Mapping[Key, str]) 
         if role is Role.INVOCATION or (role is Role.PLACEMENT and new == "auto"):
             continue
         if role is Role.FIXED and shape.path and _moved_along(old, new, saved, spec):
+            continue
+        if key[-1] in ("target", TARGET) and _moved_to_a_module(old, new):
             continue
         spellings = written(old, saved.unresolved, key), written(new, unresolved, key)
         changes.append(Change(dotted(key), *spellings, role))

@@ -15,12 +15,14 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import pyarrow as pa
 
+from trainer.data.cache import confidential
 from trainer.data.columns.base import Features, LabelEncoder
 from trainer.data.columns.chat import ChatModel
 from trainer.data.copies import count_seen, count_seen_across, describe_copies
 from trainer.data.dataset import Dataset
 from trainer.data.examples import E, Examples, Selection
 from trainer.data.folds import FoldedSource, OutOfFold
+from trainer.data.formats.tables.records import RECORDS
 from trainer.data.holdout import AllFolds, Folds, Shares
 from trainer.data.memory import within_memory
 from trainer.data.preprocessing import AnyLabel, Preprocessing
@@ -39,7 +41,6 @@ from trainer.signature import FOLD
 from trainer.wording import listing, quoted
 
 _ANY_LABEL = LabelRequest()
-_RECORDS = Path("<records>")
 _LABELS_OF_TOKENS = ("language_model", "preference")
 
 Splits = dict[str, Selection[Any]]
@@ -103,12 +104,19 @@ def read_examples(
 
 
 def open_rows(
-    spec: DataSpec, rows: Path | pa.Table, key: str, fitted: Preprocessing, notices: list[str]
+    spec: DataSpec,
+    rows: Path | pa.Table | Mapping[str, Any],
+    key: str,
+    fitted: Preprocessing,
+    notices: list[str],
 ) -> InputRows:
-    """Check the examples to predict, in a file or in memory. They need no label and no weight."""
-    path, records = (rows, None) if isinstance(rows, Path) else (_RECORDS, rows)
-    context = ReadContext(_ANY_LABEL, fitted, records=records, notices=notices)
-    with _open_later_reader(spec, fitted, context, key) as reader:
+    """Check the examples to predict: a file, a table, or arrays by name. They need no label."""
+    path = rows if isinstance(rows, Path) else Path(RECORDS)
+    records = rows if isinstance(rows, pa.Table) else None
+    arrays = rows if isinstance(rows, Mapping) else None
+    context = ReadContext(_ANY_LABEL, fitted, records=records, arrays=arrays, notices=notices)
+    # What has no file has no name in the cache either.
+    with confidential(path is not rows), _open_later_reader(spec, fitted, context, key) as reader:
         return reader.open_rows(path, key, fitted.features)
 
 

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from trainer.builder.keyed_data import under_key
 from trainer.builder.threshold import decided_preprocessing
 from trainer.builder.trained import open_trained
 from trainer.config.inputs import idle_parallel_keys
 from trainer.config.layers import COMMAND_LINE, SAVED
 from trainer.config.request import Request
-from trainer.data import confidential
 from trainer.errors import Problems, refuse
 from trainer.export.onnx_graph import GraphUsage
 from trainer.export.onnx_runtime import open_onnx
@@ -29,8 +29,17 @@ from trainer.wording import excerpt
 @contextmanager
 def open_run(request: Request) -> Iterator[Run]:
     """Open `run_dir` or `weights` for use. With a key, nothing read meanwhile is cached."""
-    with _open(request) as run, confidential(bool(request.spec.checkpoint.key_file)):
+    with _open(request) as run, under_key(request.spec.checkpoint.key_file):
         yield run
+
+
+def open_as_guest(request: Request) -> Run:
+    """Open a model whole in another program's process, changing none of torch's settings."""
+    if _asked_layout(request):
+        raise refuse("parallel", "In Python a model runs whole. To shard it, use the command.")
+    if request.composition.stack.origins.get(("threads",)) == COMMAND_LINE:
+        raise refuse("threads", "The model runs on yours. Call torch.set_num_threads.")
+    return _open_whole(request.spec, torch.get_num_threads(), as_guest=True)
 
 
 def _open(request: Request) -> AbstractContextManager[Run]:
@@ -84,16 +93,19 @@ def _is_onnx(spec: RunSpec) -> bool:
     return str(spec.weights).lower().endswith(".onnx")
 
 
-def _open_whole(spec: RunSpec, threads: int) -> Run:
+def _open_whole(spec: RunSpec, threads: int, as_guest: bool = False) -> Run:
     if isinstance(spec.weights, str) and _is_onnx(spec):
-        torch.set_num_threads(1)  # it only scores
+        if not as_guest:
+            torch.set_num_threads(1)  # it only scores
         graph = open_onnx(spec.weights, spec.checkpoint.key_file, threads)
         task = build_task(_task_of_graph(spec, graph.usage), graph.preprocessing.info)
         if getattr(spec.task, "threshold", None) == "auto" and not graph.preprocessing.decision:
             raise refuse("task.threshold", "The graph has none stored. Give a number.")
         task.wiring = graph.usage.wiring
         return Run(spec, graph, torch.device("cpu"), task, graph.preprocessing, spec.weights)
-    device = set_up_device(choose_device(spec.device).type, slot=0, threads=threads)
+    device = choose_device(spec.device)
+    if not as_guest:
+        device = set_up_device(device.type, slot=0, threads=threads)
     trained = open_trained(spec, decided_preprocessing(spec))
     model = trained.model.to(device)
     return Run(spec, model, device, trained.task, trained.preprocessing, trained.description)

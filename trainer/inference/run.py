@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data import InputRows, Preprocessing, open_rows, prepare, read_examples
+from trainer.data.formats.tables.records import Records, as_table, columns_of
 from trainer.data.memory import available_memory
 from trainer.data.sources import Source
 from trainer.distributed.group import Group
@@ -33,8 +34,6 @@ from trainer.tasks.token_task import EXACT_MATCH
 from trainer.tasks.wiring import without_label
 from trainer.wording import listing, quoted
 
-Records = Sequence[Mapping[str, Any]]
-"""Rows of a table, each with its values by column."""
 OnRows = Callable[[int], None]
 """Is told how many more examples are done."""
 
@@ -72,9 +71,11 @@ class Run:
         """Read examples to score, with their labels if the run has any."""
         return read_examples(self.spec.data, path, "input", self.preprocessing, notices)
 
-    def read_inputs(self, given: Path | Records, notices: list[str]) -> InputRows:
+    def read_inputs(
+        self, given: Path | Records | pa.Table | Mapping[str, Any], notices: list[str]
+    ) -> InputRows:
         """Read examples to answer, with the columns of text that their predictions repeat."""
-        rows = given if isinstance(given, Path) else _as_table(given)
+        rows = given if isinstance(given, Mapping) else _file_or_table(given)
         source = open_rows(self.spec.data, rows, "input", self.preprocessing, notices)
         taken = self.task.wiring.fields.values() if self.task.wiring else ()
         if absent := [n for n in self.task.data.inputs if n in taken and n not in source.fields]:
@@ -87,7 +88,7 @@ class Run:
             passes = list(self.written_answers(self.read_prompts(given, notices)))
         else:
             passes = list(self.answers(self.read_inputs(given, notices)))
-        return {name: _joined([as_column(each[name]) for each in passes]) for name in passes[0]}
+        return joined(passes)
 
     def score(self, source: Source, progress: OnRows | None = None) -> dict[str, Any]:
         """Compute the task's metrics, as an evaluation in training does."""
@@ -138,9 +139,9 @@ class Run:
             _widen_if_it_fits(self.forward, self.device)
         return Writer(Prompter(fitted), kind, self.forward, self.task, self.device, window)
 
-    def read_prompts(self, given: Path | Records, notices: list[str]) -> PromptRows:
+    def read_prompts(self, given: Path | Records | pa.Table, notices: list[str]) -> PromptRows:
         """Read prompts to answer, if the task `generates`."""
-        table = given if isinstance(given, Path) else _as_table(given)
+        table = _file_or_table(given)
         rows = read_prompts(table, self.spec, self.preprocessing, self.writer.prompter, notices)
         notices += prompt_notices(rows.prompts, self.writer, self.spec.generate.tokens)
         return rows
@@ -224,16 +225,13 @@ def _widen_if_it_fits(model: nn.Module, device: torch.device) -> None:
             parameter.data = parameter.data.float()
 
 
-def _as_table(records: Records) -> pa.Table:
-    """Make a table of records. A key that a record lacks is a missing value."""
-    columns = {}
-    for name in dict.fromkeys(name for record in records for name in record):
-        try:
-            columns[name] = pa.array([record.get(name) for record in records])
-        except (pa.ArrowException, OverflowError) as error:
-            reason = f"The values of {quoted(name)} are not of one type: {error}"
-            raise refuse("input", reason) from None
-    return pa.table(columns)
+def _file_or_table(given: Path | Records | pa.Table) -> Path | pa.Table:
+    return given if isinstance(given, Path | pa.Table) else as_table(columns_of(given))
+
+
+def joined(passes: Sequence[Answers]) -> dict[str, Column]:
+    """Join the answers of several passes. Each column is an array of numbers, or else a list."""
+    return {name: _joined([as_column(each[name]) for each in passes]) for name in passes[0]}
 
 
 def _joined(parts: list[Column]) -> Column:

@@ -55,15 +55,18 @@ from trainer.wording import counted, format_metrics, format_score
 Summary = dict[str, Any]
 
 
-def fit(request: Request) -> int:
-    """Train as the first host or as a further one, and return the exit status."""
+def fit(request: Request, announce: Callable[[Path], None] = lambda path: None) -> int:
+    """Train as the first host or as a further one, and return the exit status.
+
+    The first host tells `announce` the run's directory, once it is chosen.
+    """
     if cluster.is_surplus_task():
         return EXIT_DONE
     placed = request.settle(cluster.placement(request.spec.parallel)).spec
     token, listener = cluster.read_token(placed.parallel), None
     if placed.parallel.nodes > 1 and not (listener := cluster.listen_if_first(placed.parallel)):
         return joining.join(request, token)
-    return _FirstHost(token, listener).lead(request)
+    return _FirstHost(token, listener).lead(request, announce)
 
 
 class _FirstHost:
@@ -75,7 +78,7 @@ class _FirstHost:
         self._screen = Screen()
         self._began_at = time.time()
 
-    def lead(self, request: Request) -> int:
+    def lead(self, request: Request, announce: Callable[[Path], None]) -> int:
         """Choose and lock the directory, prepare the run, and train it if steps are left."""
         # A new run gets no directory until it has passed every check.
         existing = request.spec.run_dir and (request.saved or request.spec.checkpoint.mirror)
@@ -88,6 +91,7 @@ class _FirstHost:
         if request.spec.run_dir is None:
             mirror.check_free(Path("runs", request.name), request.spec.checkpoint, self._tell)
         run = RunDir(request.spec.run_dir or new_directory(request.name))
+        announce(run.path)
         with locked(run), holding(run), removed_if_unused(run, is_ours):
             if preparation is None or run.holds_run():
                 request = self._reopen(request, run)

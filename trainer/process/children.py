@@ -169,6 +169,12 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def stop_with(parent: int) -> bool:
+    """Have the kernel ask this process to stop when `parent` ends. False if it already has."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    return os.getppid() == parent
+
+
 def _die_with(parent: int) -> bool:
     """Have the kernel kill this process when `parent` ends. False if it already has."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

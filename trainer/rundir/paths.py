@@ -29,6 +29,7 @@ class RunDir:
         self.stop = self.path / "STOP"
         self.model = self.path / "model.safetensors"
         self.checkpoints = self.path / "checkpoints"
+        self.frames = self.path / "frames"
         self.landscape_weights = self.path / "landscape"
         self.tensorboard = self.path / "tensorboard"
         self.exported_tensors = self.path / "tensors"

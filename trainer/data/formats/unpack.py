@@ -1,7 +1,9 @@
 """Opens a file that may be compressed, and turns its faults into refusals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from io import BufferedReader
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +15,21 @@ from trainer.wording import printable
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
 
+Decrypt = Callable[[BufferedReader, Path], IO[bytes] | None]
+"""Gives the contents of an open file, or None if it is not encrypted."""
+_decrypt = ContextVar[Decrypt | None]("decrypt", default=None)
+
+
+@contextmanager
+def decrypting(decrypt: Decrypt | None) -> Iterator[None]:
+    """Let files that are opened in this block be encrypted."""
+    token = _decrypt.set(decrypt)
+    try:
+        yield
+    finally:
+        _decrypt.reset(token)
+
+
 def unpacked_name(name: str) -> str:
     """A file's name, without the suffix of its compression."""
     return name.rpartition(".")[0] if name.lower().endswith(PACKED_SUFFIXES) else name
@@ -22,12 +39,10 @@ def unpacked_name(name: str) -> str:
 def open_unpacked(path: Path) -> Iterator[IO[bytes]]:
     """Open a file that may be compressed. Its contents tell: browsers unpack and keep the name."""
     # By descriptor, as xopen would go by a name. Without threads, as the supervisor forks.
-    with (
-        path.open("rb") as named,
-        open(named.fileno(), "rb", closefd=False) as file,
-        xopen(file, "rb", threads=0) as stream,
-    ):
-        yield stream
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+        decrypted = decrypt(file, path) if (decrypt := _decrypt.get()) else None
+        with decrypted or xopen(file, "rb", threads=0) as stream:
+            yield stream
 
 
 def is_packed(path: Path) -> bool:

@@ -15,7 +15,7 @@ from trainer.data.columns.array_scaling import fit_array, store_array
 from trainer.data.columns.base import LabelEncoder
 from trainer.data.copies import Values, chance_of_each, comparable_numbers, hash_rows
 from trainer.data.examples import LabelCells, Selection
-from trainer.data.formats.arrays.files import npy_name
+from trainer.data.formats.arrays.files import memory_catalog, npy_name
 from trainer.data.formats.arrays.pairs import ArrayExamples, find_pairs
 from trainer.data.readers.base import DataReader, ReadContext, hashed_source
 from trainer.data.sources import Source
@@ -42,6 +42,11 @@ class ArraysReader(DataReader[ArraysSpec, ArrayExamples, ArraysFeatures]):
         spec, others = self.spec, list(self.other_roles.values())
         if self.fitted and key not in SPLIT_NAMES:
             features = cast(ArraysFeatures, self.fitted.features)
+            if (given := self.context.arrays) is not None:
+                name = next(iter(given)) if len(given) == 1 else features.inputs_name
+                if name not in given:
+                    raise refuse(key, f"The model takes one array. Give it alone, or as {name}.")
+                return {TRAIN: ArrayExamples(memory_catalog(given, path), name, [])}
             others = [*others, *filter(None, [self.fitted.weight])]
             return find_pairs(path, key, features.inputs_name, features.label_name, False, others)
         if key != TRAIN:

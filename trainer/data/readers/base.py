@@ -54,6 +54,8 @@ class ReadContext:
     """The file that a trained model is to be scored on, if it is not the run's own data."""
     records: pa.Table | None = None
     """Rows in memory, which are read in place of a file."""
+    arrays: Mapping[str, Any] | None = None
+    """Likewise arrays, by name."""
     notices: list[str] = field(default_factory=list)
     earlier: Preprocessing | None = None
     """That of a warm start's source."""

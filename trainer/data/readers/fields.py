@@ -13,7 +13,7 @@ from trainer.data.cells import Indices
 from trainer.data.columns.base import Features, LabelEncoder
 from trainer.data.columns.fields import FieldsFeatures
 from trainer.data.examples import LabelCells, Selection
-from trainer.data.formats.arrays.files import archive_catalog, folder_catalog
+from trainer.data.formats.arrays.files import archive_catalog, folder_catalog, memory_catalog
 from trainer.data.formats.arrays.pairs import ArrayExamples
 from trainer.data.formats.stored_array import StoredArray
 from trainer.data.readers.base import DataReader, label_fields
@@ -38,9 +38,12 @@ class FieldsReader(DataReader[ArraysSpec, ArrayExamples, FieldsFeatures]):
         names, label = [*self._features.arrays], self._features.label_name
         wanted = f"an .npz or .safetensors file, or a folder of .npy, with {listing(names)}"
         is_archive = path.suffix.lower() in (".npz", ".safetensors")
-        if self.context.records is not None or not (is_archive or path.is_dir()):
+        if self.context.arrays is not None:
+            catalog, wanted = memory_catalog(self.context.arrays, path), listing(names)
+        elif self.context.records is not None or not (is_archive or path.is_dir()):
             raise refuse(key, f"The model takes named arrays. Give {wanted}.")
-        catalog = folder_catalog(path) if path.is_dir() else archive_catalog(path, key)
+        else:
+            catalog = folder_catalog(path) if path.is_dir() else archive_catalog(path, key)
         if not (found := [name for name in names if name in catalog]):
             raise refuse(key, f"{path} has {listing([*catalog]) or 'no array'}. Give {wanted}.")
         return {TRAIN: ArrayExamples(catalog, found[0], [label] if label else [])}

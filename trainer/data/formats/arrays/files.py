@@ -3,14 +3,15 @@
 import math
 import re
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 from safetensors import safe_open
 
 from trainer.data.formats.stored_array import StoredArray
@@ -54,6 +55,31 @@ def archive_catalog(path: Path, key: str) -> Catalog:
         raise refuse(key, f"{path} is not an .npy, .npz or .safetensors file, or a folder of .npy.")
     with reading(str(path)):
         return _npz_catalog(path) if suffix == ".npz" else _safetensors_catalog(path)
+
+
+def memory_catalog(arrays: Mapping[str, Any], path: Path) -> Catalog:
+    """List arrays, tensors or nested lists that are in memory. `path` names them."""
+
+    def opened(name: str) -> StoredArray:
+        values = as_ndarray(arrays[name], f"{path}, array {quoted(name)}")
+        array = StoredArray.of(path, values)
+        vars(array)["member"] = name
+        return _checked(array)
+
+    return {name: partial(opened, name) for name in arrays}
+
+
+def as_ndarray(values: Any, subject: str) -> NDArray[Any]:
+    """Convert an array of any library, or nested lists, to one that holds no Python objects."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if "bfloat" in str(values.dtype) else values
+    with suppress(ValueError, TypeError):
+        if (array := np.asarray(values)).dtype.kind in "OT":
+            array = np.array(array.tolist())
+        if not array.dtype.hasobject:
+            return array
+    raise refuse(subject, "Expected numbers, in the same shape for each example.")
 
 
 def open_npy(path: Path) -> StoredArray:

@@ -41,7 +41,7 @@ def assemble(
 
     `cells` is changed in place, a column at a time, so that no text is held twice.
     """
-    filled = np.zeros(len(lines), dtype=np.bool_)
+    filled = np.full(len(lines), file.keeps_empty_rows)
     for at in range(len(cells)):
         cells[at] = cells[at].fill_null("")
         trimmed = pc.utf8_trim_whitespace(cells[at])

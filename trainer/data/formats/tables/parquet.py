@@ -60,7 +60,7 @@ def _read(
             counts.append(group[at].cast(pa.int64()).to_numpy().astype(np.float64))
         for at, pieces in texts.items():
             for piece in _pieces(group[at], file):
-                pieces.append(_as_text(piece, file.verbatim))
+                pieces.append(as_text(piece, file.verbatim))
                 size += pieces[-1].nbytes - 4 * len(piece)
                 file.check_size(rows, len(texts), size)
     kinds = [schema.types[at] for at in texts]
@@ -165,7 +165,7 @@ def _pieces(column: pa.ChunkedArray, file: TableFile) -> Iterator[pa.Array]:
             yield values
 
 
-def _as_text(values: pa.Array, verbatim: bool) -> pa.StringArray:
+def as_text(values: pa.Array, verbatim: bool) -> pa.StringArray:
     """Spell values as a CSV would: a float with the fewest digits that give it back."""
     kind = values.type
     texts: list[Any]

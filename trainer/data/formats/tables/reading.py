@@ -75,17 +75,16 @@ def read_records(
     records: pa.Table, path: Path, key: str, notices: list[str], verbatim: bool = False
 ) -> Table:
     """Read rows that are in memory just as a Parquet file of them. `path` names them."""
-    file, content = (
-        TableFile(path, key, (), ReadingSpec(), notices, verbatim=verbatim),
-        io.BytesIO(),
-    )
+    file = TableFile(path, key, (), ReadingSpec(), notices, verbatim=verbatim)
+    file, content = replace(file, keeps_empty_rows=True), io.BytesIO()
     try:
         parquet.write_table(records, content, compression="none")
     except pa.ArrowException as error:
         raise file.refuse(f"cannot be read as a table: {error}") from None
     if not len(records) or not len(table := read_parquet(content.getvalue(), file)):
         raise file.refuse("has no rows: the table is empty.")
-    return table
+    commas = any(column.holds(",") for column in table.columns.values())
+    return replace(table, commas_in_cells=commas)
 
 
 def _check_unpacked_size(whole: TableFile, files: list[Path]) -> None:

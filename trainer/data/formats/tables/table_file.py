@@ -41,6 +41,8 @@ class TableFile:
     rules: FileRules = CURRENT_RULES
     verbatim: bool = False
     """Whether cells keep the spaces around them, and a list's numbers stay numbers."""
+    keeps_empty_rows: bool = False
+    """Each row in memory gets an answer, even if all its values are missing."""
 
     @cached_property
     def expected_keys(self) -> set[str]:

@@ -1,0 +1,207 @@
+"""A run's model in the caller's process: from Python's values to answers of the same form."""
+
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import ValidationError
+
+from trainer.api.frames import columns_of_frame, is_array, is_frame, is_series, like, values_of
+from trainer.api.words import Words
+from trainer.config.request import load_request
+from trainer.data.formats.arrays.files import as_ndarray
+from trainer.data.formats.tables.records import RECORDS, Columns, as_table, columns_of
+from trainer.errors import InputError, Problem, did_you_mean, refuse
+from trainer.inference.opening import open_as_guest
+from trainer.inference.predictor import Predictor, as_records, beside
+from trainer.inference.prompt_files import prompt_notices, read_prompts, text_as_prompt
+from trainer.plugins import providing
+from trainer.schema.generate import GenerateSpec
+from trainer.wording import listing, printable
+
+_LOG = logging.getLogger("trainer")
+_OPENING = threading.Lock()
+"""Building a model borrows torch's generator and default type, which all threads share."""
+
+
+class LoadedModel:
+    """Does the work of `Run.predict` and `Run.stream`."""
+
+    def __init__(self, words: Words) -> None:
+        with providing(words.code):
+            # The rows come later. Any `input` says that the run's own data is not needed.
+            request = load_request(["mode=predict", "input=.", *words.words])
+            if request.spec.mode != "predict" or request.spec.output:
+                key = "output" if request.spec.output else "mode"
+                raise refuse(key, "load only opens a run. Leave it out.")
+            try:
+                with _OPENING, _float32_by_default():
+                    self._run = open_as_guest(request)
+            except InputError as error:
+                raise InputError(*request.located(error.problems)) from None
+        _log(request.notices)
+        self._predictor = Predictor(self._run)
+        self._features = self._run.preprocessing.features
+
+    def predict(self, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            return self._of_mapping(data)
+        if isinstance(data, str | os.PathLike):
+            return self._of_text_or_path(data)
+        if is_array(data) and getattr(data.dtype, "kind", "") not in ("O", "U", "T"):
+            return self._of_array(data)
+        if is_frame(data):
+            return like(data, self._columns(given := columns_of_frame(data)), given)
+        if is_series(data):
+            given = {self._lone_column(): values_of(data)}
+            return like(data, self._columns(given), given)
+        if isinstance(data, Image.Image):
+            return self.predict([data])[0]
+        if isinstance(data, bytes) or not hasattr(data, "__iter__"):
+            reason = "Give a frame, records, arrays, texts or a path"
+            raise refuse("input", f"{reason}, and not a {type(data).__name__}.")
+        if not (items := list(data)):
+            return []
+        if isinstance(items[0], Mapping):
+            return as_records(self._columns(columns_of(items)))
+        if self._features.type == "images" and not isinstance(items[0], str | os.PathLike):
+            return as_records(beside({}, self._of_pictures(items), {}))
+        name = "messages" if self._run.task.generates and isinstance(items[0], list) else None
+        return as_records(self._columns({name or self._lone_column(): items}))
+
+    def stream(self, given: Any, settings: Mapping[str, Any]) -> Iterator[str]:
+        run, notices = self._run, list[str]()
+        if not run.task.generates:
+            raise refuse("prompt", "It is for a language model. This one answers by predict.")
+        spec = run.spec.model_copy(update={"generate": _generating(run.spec.generate, settings)})
+        with self._predictor.writing:
+            writer = run.writer
+            if isinstance(given, str):
+                prompt = text_as_prompt(given, "prompt", spec, writer.prompter)
+            else:
+                rows = as_table({"messages": [given]})
+                found = read_prompts(rows, spec, run.preprocessing, writer.prompter, notices)
+                (prompt,) = found.prompts
+        _log(notices + prompt_notices([prompt], writer, spec.generate.tokens))
+        return self._pieces(writer.stream(prompt, spec.generate))
+
+    def _pieces(self, answers: Iterator[Any]) -> Iterator[str]:
+        while True:
+            with self._predictor.writing:  # not between pieces: the caller may never ask for more
+                if (answer := next(answers, None)) is None:
+                    return
+            yield answer.text
+
+    def _answers(self, given: Path | Columns) -> tuple[Mapping[str, list[Any]], dict[str, Any]]:
+        found = self._predictor.predict(given, notices := list[str]())
+        _log(notices)
+        return found
+
+    def _columns(self, given: Columns) -> dict[str, Any]:
+        return beside(*self._answers(given), given)
+
+    def _of_mapping(self, data: Mapping[Any, Any]) -> dict[str, Any]:
+        """Arrays by name give arrays. Anything else is one record."""
+        if self._predictor.takes_arrays and self._are_batches(data):
+            return _as_arrays(self._answers(data)[1])
+        return as_records(self._columns({str(name): [each] for name, each in data.items()}))[0]
+
+    def _are_batches(self, arrays: Mapping[Any, Any]) -> bool:
+        """Whether the arrays have an axis of examples."""
+        fields = self._features.fields
+        lone = next(iter(fields.values())) if len(fields) == len(arrays) == 1 else None
+        known = ((fields.get(name, lone), each) for name, each in arrays.items())
+        return all(
+            as_ndarray(each, RECORDS).ndim != len(field.shape) for field, each in known if field
+        )
+
+    def _of_text_or_path(self, data: str | os.PathLike[str]) -> list[dict[str, Any]]:
+        if isinstance(data, str) and self._features.type in ("text", "chat"):
+            # A text may come from anybody, so it is never looked for as a file.
+            reason = "A string may be a text or a file's name. Give [text], or pathlib.Path(name)."
+            raise refuse("input", reason)
+        return as_records(beside(*self._answers(Path(data).expanduser()), {}))
+
+    def _of_array(self, data: Any) -> dict[str, Any]:
+        if self._features.type == "images":
+            return _as_arrays(self._of_pictures(list(as_ndarray(data, RECORDS))))
+        return _as_arrays(self._answers({self._lone_column(): data})[1])
+
+    def _of_pictures(self, pictures: list[Any]) -> dict[str, Any]:
+        """Answer pictures in memory as the lossless files of them, to be decoded as any other."""
+        with tempfile.TemporaryDirectory(prefix="train-") as folder:
+            paths = [Path(folder, f"{at}.png") for at in range(len(pictures))]
+            for at, (picture, path) in enumerate(zip(pictures, paths, strict=True)):
+                _save_picture(picture, path, f"{RECORDS}, index {at}")
+            return self._answers({self._lone_column(): paths})[1]
+
+    def _lone_column(self) -> str:
+        """The name of the model's only input, for values that come with none."""
+        features = self._features
+        if self._run.task.generates:
+            return "prompt"
+        if features.type == "text" or features.type == "images":
+            return features.column or "path"
+        names = features.names if features.type == "table" else list(features.fields)
+        if len(names) > 1:
+            kind = "a frame or records" if features.type == "table" else "arrays by name"
+            raise refuse("input", f"The model takes {listing(names)}. Give {kind}.")
+        return names[0]
+
+
+def _save_picture(picture: Any, path: Path, place: str) -> None:
+    try:
+        if not isinstance(picture, Image.Image):
+            pixels = as_ndarray(picture, place)
+            if pixels.dtype != np.uint8 or pixels.ndim < 2:
+                raise TypeError(f"it is {pixels.dtype.name} {list(pixels.shape)}")
+            picture = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+        picture = picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr") else picture
+        picture.save(path, compress_level=0, exif=picture.getexif())
+    except (TypeError, ValueError, OSError) as error:
+        reason = "Expected a picture of Pillow's, or uint8 as [height, width, channels]"
+        raise refuse(place, f"{reason}: {error}.") from None
+
+
+def _as_arrays(answers: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: np.asarray(column) for name, column in answers.items()}
+
+
+def _generating(spec: GenerateSpec, settings: Mapping[str, Any]) -> GenerateSpec:
+    try:
+        return GenerateSpec.model_validate({**dict(spec), **settings})
+    except ValidationError as error:
+        faults = {str(fault["loc"][0]): fault["msg"] for fault in error.errors()}
+    known = GenerateSpec.model_fields
+    raise InputError(
+        *(
+            Problem(
+                f"generate.{name}",
+                f"{fault}." if name in known else f"No such key.{did_you_mean(name, known)}",
+            )
+            for name, fault in faults.items()
+        )
+    )
+
+
+@contextmanager
+def _float32_by_default() -> Iterator[None]:
+    own = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(own)
+
+
+def _log(notices: list[str]) -> None:
+    for notice in notices:
+        _LOG.warning("note: %s", printable(notice))

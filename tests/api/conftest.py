@@ -17,6 +17,7 @@ def frame():
         "size": size,
         "legs": np.where(np.arange(count) % 9, random.integers(2, 9, count), np.nan),
         "town": pd.Categorical(random.choice(["oslo", "aix", None], count)),
+        "shade": random.choice(list("abcdefghijkl"), count),
         "tame": random.random(count) < 0.5,
         "seen": pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(700, size=count), "D"),
         "kind": (size > 0).astype(int),

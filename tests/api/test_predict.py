@@ -55,7 +55,9 @@ def test_importing_imports_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize("words", [["model=mlp"], ["data.fold=all"]], ids=str)
+@pytest.mark.parametrize(
+    "words", [["model=mlp"], ["data.fold=all", "data.columns.town=embedding"]], ids=str
+)
 def test_a_table_in_every_form(home, command, frame, words):
     frame.to_csv("table.csv", index=False)
     train("data.path=table.csv", "data.label=kind", *words, *QUICK, cwd=home)

@@ -131,7 +131,8 @@ def test_no_example_goes_untested():
     }
     assert {name: count for name, count in unnamed.items() if count} == {
         "hosts.md": 1,
-        "interchange.md": 3,
+        "python.md": 2,  # run in tests/api
+        "interchange.md": 2,
     }
     modules = [name.removesuffix(".py") for name in FILES if name.endswith(".py")]
     recipes = "".join(FILES[f"recipes/{recipe}.yaml"] for recipe in RECIPES)

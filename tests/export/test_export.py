@@ -2,7 +2,6 @@ import csv
 import errno
 import json
 import os
-import re
 import subprocess
 import sys
 import zipfile
@@ -16,11 +15,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+import trainer
 from tests import support
-from tests.support import ROOT
-from trainer.data import Preprocessing
+from trainer.data import Preprocessing, open_rows
 from trainer.errors import InputError
 from trainer.export.onnx_runtime import open_onnx
+from trainer.schema.data import TableSpec
 
 
 def assert_same(first, second):
@@ -35,14 +35,6 @@ def table(path):
 def numbers(rows):
     names = [name for name in rows[0] if name.startswith("probability_")] or ["prediction"]
     return np.array([[float(row[name]) for name in names] for row in rows])
-
-
-def documented(name):
-    """A function from the manual, so that the manual cannot go stale."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/interchange.md").read_text(), re.S)
-    namespace = {}
-    exec(next(block for block in blocks if f"def {name}(" in block), namespace)
-    return namespace[name]
 
 
 def test_weights_survive_a_chain_of_conversions(command, home):
@@ -74,15 +66,19 @@ def test_onnx_runtime_agrees_with_predict(command, home, run):
     assert expected.std() > 0.05
     assert np.abs(numbers(table(home / "onnx.csv")) - expected).max() < 1e-5
 
-    # With nothing of ours but the manual.
     session = onnxruntime.InferenceSession(home / "model.onnx")
     fitted = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
     if run == "secret":
         assert fitted.keys() == {"encrypted"}
         command("mode=export", f"run_dir={run}", "output=fitted.json")
         fitted = json.loads((home / "fitted.json").read_text())
-    encode = documented("encode")
-    inputs = np.array([encode(row, fitted) for row in table(home / "fruit.csv")], np.float32)
+    else:
+        answers = trainer.load("model.onnx").predict(table(home / "fruit.csv"))
+        assert np.abs(numbers(answers) - expected).max() < 1e-5
+    parsed = Preprocessing.parse(json.dumps(fitted), "model.onnx")
+    inputs = open_rows(TableSpec(), home / "fruit.csv", "input", parsed, []).take(slice(None))[
+        "inputs"
+    ]
     for size in (1, 2, 200):
         outputs = torch.from_numpy(session.run(["outputs"], {"inputs": inputs[:size]})[0])
         label = fitted["label"]

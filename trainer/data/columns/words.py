@@ -85,11 +85,7 @@ class WordsEncoder(Encoder):
         weights = np.array(self.weights)
         unread = []
         for row, words in enumerate(_words(column.cells, self.characters)):
-            if found := Counter(index[term] for term in _terms(words) if term in index):
-                places = list(found)
-                values = (1 + np.log(list(found.values()))) * weights[places]
-                out[places, row] = values / np.sqrt(np.square(values).sum())
-            elif words:
+            if not weigh(words, index, weights, out[:, row]) and words:
                 unread.append(row)
         cut = np.flatnonzero(np.asarray(pc.utf8_length(column.cells)) > self.characters).tolist()
         findings = {
@@ -109,6 +105,15 @@ class WordsEncoder(Encoder):
 
     def leak_views(self, inputs: Encoded) -> list[NDArray[Any]]:
         return []
+
+
+def weigh(words: list[str], index: dict[str, int], weights: NDArray[Any], out: Encoded) -> bool:
+    """Fill in one text's inputs, and tell whether any of its terms is in `index`."""
+    if found := Counter(index[term] for term in _terms(words) if term in index):
+        places = list(found)
+        values = (1 + np.log(list(found.values()))) * weights[places]
+        out[places] = values / np.sqrt(np.square(values).sum())
+    return bool(found)
 
 
 def suits(column: Column, fitting: Fitting) -> bool:

@@ -27,6 +27,7 @@ from trainer.data.columns.embedding import EmbeddingEncoder
 from trainer.data.columns.number import NumberEncoder
 from trainer.data.columns.table import TableFeatures
 from trainer.data.columns.vector import VectorEncoder
+from trainer.data.columns.words import WordsEncoder, weigh
 from trainer.data.examples import reader_of
 from trainer.data.formats.tables.parquet import as_text
 from trainer.data.formats.tables.reading import read_records
@@ -48,6 +49,7 @@ _NUMBER = r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?(?:[eE][-+]?[0-9]{1,3})?"
 _PLAIN_NUMBER = re.compile(_NUMBER)
 _PLAIN_LIST = re.compile(rf"\[{_NUMBER}(?:, ?{_NUMBER})*\]")
 _PLAIN_ID = re.compile(r"[!-\-/-~]+")
+_ASCII_WORD = re.compile(r"[a-z0-9]+|[^ ]")
 _ISO_DATE = re.compile(
     r"([0-9]{4}-[0-9]{2}-[0-9]{2})(?:[T ]([01][0-9]|2[0-3]):([0-5][0-9])"
     r"(?::([0-5][0-9](?:\.[0-9]{1,9})?))?(Z|([-+])([01][0-9]):?([0-5][0-9]))?)?"
@@ -207,6 +209,8 @@ def _shortcut(encoder: Encoder) -> _Shortcut:
             return _Shortcut(value=lambda text, _: _seconds(text, encoder))
         case VectorEncoder():
             return _for_vectors(encoder)
+        case WordsEncoder():
+            return _for_words(encoder)
     return _Shortcut()
 
 
@@ -249,6 +253,19 @@ def _for_vectors(encoder: VectorEncoder) -> _Shortcut:
         if len(numbers) != len(elements) or max(map(abs, numbers)) > LARGEST:
             return None
         return [*(each(number) for each, number in zip(elements, numbers, strict=True)), *flag]
+
+    return _Shortcut(inputs)
+
+
+def _for_words(encoder: WordsEncoder) -> _Shortcut:
+    index, weights = {term: at for at, term in enumerate(encoder.terms)}, np.array(encoder.weights)
+
+    def inputs(text: str, _: bool) -> Encoded | None:
+        if not (text.isascii() and text.isprintable()) or len(text) > encoder.characters:
+            return None
+        words = [] if text in MISSING else _ASCII_WORD.findall(text.lower())
+        out = np.zeros(len(weights), np.float32)
+        return out if weigh(words, index, weights, out) or not words else None
 
     return _Shortcut(inputs)
 

@@ -153,8 +153,11 @@ class Blend(nn.Module):
     def with_trees(self, inputs: Tensor, networks: Tensor, fold: int | None) -> Tensor:
         if self.trees is None:
             return networks
-        folds = range(len(self.weights)) if fold is None else [fold]
-        trees = torch.stack([self.trees(inputs, each, fold is None) for each in folds])
+        trees = (
+            self.trees.of_all_folds(inputs)
+            if fold is None
+            else self.trees(inputs, fold, False)[None]
+        )
         return torch.cat([networks, trees[:, None]], dim=1)
 
     def forward(self, inputs: Tensor, outputs: Tensor, fold: int | None) -> Tensor:

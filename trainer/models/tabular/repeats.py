@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer.models.tabular.labelled import Array, Labelled, means_of
 from trainer.models.tabular.trees import fill, frozen
+from trainer.runtime.device import is_readable
 from trainer.signature import Signature
 
 _RESOLUTION = 2**16
@@ -37,10 +38,15 @@ class Repeats(nn.Module):
         self.means = frozen(2**self._steps, signature.outputs)
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        if (readable := is_readable(inputs)) and not self.keys[-1]:  # nothing was stored
+            return outputs
         keys = self._hash(inputs)
-        at = torch.zeros_like(keys)
-        for step in reversed(range(self._steps)):  # ONNX has no binary search
-            at = torch.where(self.keys[at + 2**step] <= keys, at + 2**step, at)
+        if readable:
+            at = (torch.searchsorted(self.keys, keys, right=True) - 1).clamp(min=0)
+        else:
+            at = torch.zeros_like(keys)
+            for step in reversed(range(self._steps)):  # ONNX has no binary search
+                at = torch.where(self.keys[at + 2**step] <= keys, at + 2**step, at)
         shares, means = self.shares[at] * (self.keys[at] == keys)[:, None], self.means[at]
         if self._task == "regression":
             return outputs + shares * (means - outputs)

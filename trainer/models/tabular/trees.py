@@ -12,8 +12,10 @@ from trainer.models.tabular.inputs import places_of, spans_of, table_of
 from trainer.models.tabular.labelled import Array, Labelled
 from trainer.models.tabular.splits import binned
 from trainer.models.tabular.statistics import target_statistics
+from trainer.runtime.device import is_readable
 from trainer.signature import Signature
 
+_FEW_ROWS = 8
 _MOST_ONE_HOT = 8
 """A category with more values also gets target statistics."""
 _MOST_STATISTICS = 8
@@ -34,6 +36,8 @@ class Trees(nn.Module):
 
     places: Tensor
     offsets: Tensor
+    new_offsets: Tensor
+    level_values: Tensor
 
     def __init__(self, signature: Signature, count: int) -> None:
         super().__init__()
@@ -51,6 +55,13 @@ class Trees(nn.Module):
         self.register_buffer("places", torch.tensor(self._places).long(), persistent=False)
         offsets = [[LEAVES * at] for at in range(count)]  # on meta, `arange` imports for 1 s
         self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
+        starts = [
+            [[LEAVES * ((2 * fold + 1) * count + at) for at in range(count)]]
+            for fold in range(folds)
+        ]
+        self.register_buffer("new_offsets", torch.tensor(starts), persistent=False)
+        levels = [[2**level] for level in reversed(range(DEPTH))]
+        self.register_buffer("level_values", torch.tensor(levels), persistent=False)
         self.statistics = frozen(folds, self._starts[-1], self._width) if sizes else None
         self.columns = frozen(folds, DEPTH, count, dtype=torch.int64)
         self.thresholds = frozen(folds, DEPTH, count, 1)
@@ -76,6 +87,28 @@ class Trees(nn.Module):
             )
         cells = leaf.long() + self.offsets
         return nn.functional.embedding(cells, self.leaves[fold, int(new)]).sum(dim=0)
+
+    def of_all_folds(self, inputs: Tensor) -> Tensor:
+        """Stack each fold's outputs for new rows."""
+        folds, _, count = self.columns.shape
+        if not is_readable(inputs) or len(inputs) > _FEW_ROWS:
+            return torch.stack([self(inputs, fold, True) for fold in range(folds)])
+        # For so few rows the time goes by the number of operators, so take all levels at once.
+        parts = [inputs.index_select(1, self.places).expand(folds, -1, -1)] if self._places else []
+        for (block, span), start in zip(self._categories, self._starts, strict=False):
+            assert self.statistics is not None
+            table = self.statistics.narrow(1, start, block.rows or block.width)
+            cells = inputs.narrow(1, span.start, len(span))
+            if block.rows:
+                known = cells * ((cells > 0) & (cells < block.rows))
+                parts.append(table.index_select(1, known.long().flatten()))
+            else:
+                parts.append(torch.bmm(cells.expand(folds, -1, -1), table))
+        columns = self.columns.view(folds, 1, -1).expand(-1, len(inputs), -1)
+        values = torch.cat(parts, dim=2).gather(2, columns).view(folds, -1, DEPTH, count)
+        above = values > self.thresholds.view(folds, 1, DEPTH, count)
+        cells = (above * self.level_values).sum(dim=2) + self.new_offsets
+        return nn.functional.embedding(cells, self.leaves.flatten(0, 2)).sum(dim=2)
 
     def fit(self, examples: Labelled, random: Generator) -> tuple[Array, Array]:
         """Grow the trees. Returns their outputs out of fold, and by fold each input's gain."""

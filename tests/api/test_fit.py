@@ -40,7 +40,7 @@ np.save("answers.npy", trainer.load("run", model=Net).predict(x)["prediction"])
 def test_a_frame_is_kept_encrypted_and_serves_the_command(home, command, frame, capsys):
     Path("key").write_text("ab" * 32)
     settings = {"label": "kind", "model": "mlp", "key_file": "key", **QUICK}
-    run = trainer.fit(data=frame, test=frame[:9].assign(size=7.5 - np.arange(9) * 1.9), **settings)
+    run = trainer.fit(data=frame, test=frame[:9].assign(size=np.arange(9) / 7), **settings)
     assert "Finished after 6 steps" in capsys.readouterr().out
     assert run.path.parent == home / "runs" / "data" and run.summary["status"] == "finished"
     assert len(list(run.path.glob("frames/*/*.parquet"))) == 2

@@ -97,7 +97,8 @@ def test_adult_read_by_pandas_and_by_polars(home, command):
     expected, run = written(command, path), trainer.load("run")
     assert_same(run.predict(frame := pd.read_csv(path)), expected)
     assert_same(run.predict(pd.read_csv(path, skipinitialspace=True, na_values="?")), expected)
-    assert_same(run.predict(pl.read_csv(path)).to_arrow(), expected)
+    # To polars, the blank line at the file's end is a row.
+    assert_same(run.predict(pl.read_csv(path))[:-1].to_arrow(), expected)
     assert_same(list(map(run.predict, frame[:300].to_dict("records"))), expected[:300])
 
 

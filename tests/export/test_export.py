@@ -76,9 +76,8 @@ def test_onnx_runtime_agrees_with_predict(command, home, run):
         answers = trainer.load("model.onnx").predict(table(home / "fruit.csv"))
         assert np.abs(numbers(answers) - expected).max() < 1e-5
     parsed = Preprocessing.parse(json.dumps(fitted), "model.onnx")
-    inputs = open_rows(TableSpec(), home / "fruit.csv", "input", parsed, []).take(slice(None))[
-        "inputs"
-    ]
+    rows = open_rows(TableSpec(), home / "fruit.csv", "input", parsed, [])
+    inputs = rows.take(slice(None))["inputs"]
     for size in (1, 2, 200):
         outputs = torch.from_numpy(session.run(["outputs"], {"inputs": inputs[:size]})[0])
         label = fitted["label"]

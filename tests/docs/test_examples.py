@@ -16,9 +16,9 @@ from tests.models.text import tiny
 from tests.support import ROOT, events, rows, summary
 from trainer.config.library import Library
 from trainer.config.request import load_request
+from trainer.config.stacking import Command, asks_for_sweep
+from trainer.sweep.command import plan_points
 from trainer.sweep.composing import compose_point
-from trainer.sweep.settings import read_settings
-from trainer.sweep.space import parse_space
 
 DOCS = ROOT / "docs"
 GUIDES = [page for page in PAGES if page != TUTORIAL]
@@ -148,12 +148,10 @@ def compose(home, monkeypatch):
     monkeypatch.setenv("PATH", add_program(home, "srun", "exit 1"))
 
     def compose(words):
-        if "-m" not in words:
+        if "-m" not in words and not asks_for_sweep(Command(tuple(words), home)):
             return [load_request(words, home)]
         library = Library(home)
-        space = parse_space([word for word in words if word != "-m"], library)
-        searching = read_settings(space.hydra_words).sweeper == "optuna"
-        points = space.corners() if searching else space.grid()
+        _, _, points = plan_points([word for word in words if word != "-m"], library)
         return [compose_point(point, library, None).request for point in points]
 
     return compose

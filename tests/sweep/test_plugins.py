@@ -1,4 +1,4 @@
-"""Hydra's Optuna sweeper and submitit launcher, the real ones."""
+"""Optuna, and Hydra's submitit launcher: the real ones."""
 
 import math
 import pickle
@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.sweep.results import column, launches, results
+from trainer.cli import main
 
 OPTUNA = ("run_dir=s", "hydra/sweeper=optuna")
 
@@ -50,6 +51,40 @@ def test_a_search_averages_seeds_and_resumes(search, tmp_path):
     assert list(launches(directory).values()) == [1] * 6
 
 
+def test_a_file_for_hydras_plugin_holds_a_search(tmp_path, monkeypatch):
+    pytest.importorskip("optuna")
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "conf" / "hparams_search").mkdir(parents=True)
+    (folder / "rates.yaml").write_text(
+        """# @package _global_
+defaults:
+  - override /hydra/sweeper: optuna
+hydra:
+  mode: MULTIRUN
+  sweep: {dir: "searches/${seed}"}
+  sweeper:
+    _target_: hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper
+    storage: null
+    study_name: null
+    n_jobs: 1
+    direction: minimize
+    n_trials: 2
+    sampler: {_target_: optuna.samplers.TPESampler, seed: 1234, n_startup_trials: 10}
+    params:
+      optimizer.lr: interval(0.0001, 0.1)
+      batch_size: choice(32, 64, 128)
+      model.dropout: 0.1,0.2
+"""
+    )
+    assert (
+        main.run(["+experiment=digits", "hparams_search=rates", "steps=4", "model.dropout=0"]) == 0
+    )
+    rows = results(tmp_path / "searches" / "0")
+    assert [list(row)[:3] for row in rows] == [["optimizer.lr", "batch_size", "status"]] * 2
+    best = min(rows, key=lambda row: float(row["valid/loss"]))
+    assert best_of(tmp_path / "searches/0")["best_params"]["batch_size"] == int(best["batch_size"])
+
+
 def test_a_failed_trial_is_the_worst(search, tmp_path):
     words = ("optimizer.lr=1e30,1e-2", "hydra.sweeper.n_trials=6", "hydra/sweeper/sampler=random")
     search(*words, status=1)
@@ -73,7 +108,8 @@ def test_a_drawn_point_that_is_wrong_fails_alone(search, tmp_path, monkeypatch):
     [
         ("model.dropout=interval(0,1.5)", "model.dropout=1.5"),
         ("model.dropout=range(0,2,0.5)", "model.dropout=1.5"),
-        ("seed=0,1", "nothing to search"),
+        ("model={_target_:torch.nn.Linear} seed=0,1", "nothing to search"),
+        ("optimizer.lr=1,2 hydra.sweeper.sampler.sede=1", "sede"),
         ("optimizer.lr=1,2 seed=interval(0,9)", "averaged"),
         ("optimizer.lr=1,2 data.valid=0", "validation set"),
         ("optimizer.lr=1,2 hydra.sweeper.n_trials=1001", "at most 1,000 points"),

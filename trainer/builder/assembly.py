@@ -124,6 +124,7 @@ class Assembly(ABC):
             skip=skip,
             report=report,
             scores_start=generation.is_fine_tune(plan),
+            pause_step=plan.pause_step,
             calibration=self.calibration,
         )
 

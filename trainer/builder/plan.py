@@ -117,6 +117,11 @@ class Plan:
         timeline = timeline_for(self.spec, len(train), self.advice.most_epochs)
         return replace(timeline, order=train.order)
 
+    @property
+    def pause_step(self) -> int | None:
+        share = self.spec.pause_at
+        return max(1, round(share * self.timeline.last_step)) if share else None
+
     def division(self, ranks: int) -> Division:
         return _division(self.spec, len(self.dataset.train), ranks)
 

@@ -75,13 +75,17 @@ def _dispatch(words: Sequence[str]) -> int:
 
         print(without_controls(printed_config(Command(tuple(words), home), flags)), end="")
         return EXIT_DONE
-    if flags.multirun:
+    with gc_frozen():
+        from trainer.config.stacking import Command, asks_for_sweep
+
+    command = Command(tuple(words), home)
+    if flags.multirun or asks_for_sweep(command):
         with gc_frozen():
             from trainer.sweep.command import sweep
 
         streams.stop_waiting()
         return exit_status(lambda: sweep([*flags.for_points, *rest], home), "the sweep")
-    return run_command(words, home)
+    return run_command(words, home, command.files)
 
 
 def _home() -> Path:

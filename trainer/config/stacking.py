@@ -102,6 +102,13 @@ def stack_layers(command: Command, problems: Problems) -> Stacked:
     return Stacked(stack, mode, saved, recipes, typed, named)
 
 
+def asks_for_sweep(command: Command) -> bool:
+    """Whether a command that would start a new run has `hydra.mode=MULTIRUN`."""
+    stacked = stack_layers(command, Problems())
+    is_new = stacked.mode in ("fit", "check") and stacked.saved is None
+    return is_new and value_at(stacked.stack.tree, ("hydra", "mode")) == "MULTIRUN"
+
+
 def _primary(flags: Flags, arguments: Arguments, library: Library) -> str | None:
     if flags.config_name:
         return flags.config_name

@@ -45,6 +45,8 @@ class Loop:
     report: Callable[[list[Row], Lap | None], None]
     scores_start: bool = False
     """Whether the weights are evaluated before the first step too."""
+    pause_step: int | None = None
+    """The step after which the loop stops as if it had been asked to."""
     calibration: Calibration | None = None
     """What `validate` fits, if anything."""
 
@@ -62,6 +64,8 @@ class Loop:
         while True:
             if not self.progress.settled:
                 self._settle(alarms)
+            if self.pause_step and self.progress.step >= self.pause_step:
+                alarms |= {Alarm.STOP}
             boundary = Boundary(self.progress.step, alarms, self._finished())
             try:
                 for callback in self.callbacks:
@@ -119,6 +123,7 @@ class Loop:
         cuts = [
             step + self.sink_size,
             self.timeline.last_step,
+            self.pause_step,
             self.evaluations.next_due(step) if self.validate else None,
             *(skipped - 1 for skipped in self.skip if skipped > step),
             *(callback.next_due(step) for callback in self.callbacks),

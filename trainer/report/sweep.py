@@ -72,7 +72,7 @@ def _status(points: Sequence[ReportedPoint]) -> str:
     statuses = {point.status for point in points}
     if "running" in statuses:
         return "running"
-    if statuses - {"finished", "failed"}:
+    if statuses - {"finished", "failed", "paused"}:
         return "unfinished"
     return "finished" if "finished" in statuses else "failed"
 

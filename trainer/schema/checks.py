@@ -24,6 +24,7 @@ _USED_BY = {
     "output": ("check", "eval", "predict", "explain", "export", "report"),
     "weights": ("eval", "predict", "explain", "export", "inspect"),
     "prompt": ("predict",),
+    "pause_at": ("fit", "check"),
     "held_out": ("predict",),
 }
 

@@ -30,6 +30,9 @@ from trainer.schema.task import AutoTaskSpec, ObjectiveSpec, TaskSpec
 Mode = Literal["fit", "check", "eval", "predict", "explain", "export", "inspect", "report", "drill"]
 BatchSize = Annotated[Count, Field(le=2**24)]
 
+PAUSED_BY = "pause_at"
+"""The reason in the summary of a run that this key has stopped."""
+
 REPEATS = ("seed", "data.fold", "data.split_seed")
 """Sweep points that differ only in these keys are repeats of one setting, and are averaged."""
 
@@ -79,6 +82,9 @@ class RunSpec(Spec):
     explain: Annotated[ExplainSpec, Role.INVOCATION] = Field(default_factory=ExplainSpec)
 
     export: Annotated[ExportSpec, Role.INVOCATION] = Field(default_factory=ExportSpec)
+
+    pause_at: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Role.INVOCATION] = None
+    """Evaluate, save and stop, with exit status 75, once this share of the steps is done."""
 
     seed: Annotated[Seed, Role.FIXED] = 0
     """Sets the initial weights, the order of the examples and dropout."""

@@ -17,6 +17,7 @@ from trainer.errors import (
 from trainer.process.channel import Message
 from trainer.process.signals import Signals
 from trainer.rundir.lock import with_known_paths
+from trainer.schema.run import PAUSED_BY
 from trainer.state import Lap
 from trainer.supervisor.debug_log import DebugLog
 from trainer.supervisor.event_loop import EventLoop
@@ -229,8 +230,10 @@ class Supervisor:
         )
 
     def _on_done(self, worker: WorkerHandle, message: Message) -> None:
-        if self._ending is None or message["finished"]:
+        if message["finished"]:
             self._ending = Outcome("finished", EXIT_DONE, message["progress"]["stop_reason"])
+        elif self._ending is None:  # no one asked it to stop
+            self._ending = Outcome("stopped", EXIT_STOPPED, PAUSED_BY)
         if not self._groups.save_attempts:
             self._recorder.end_outage()
         self._ending.report = message

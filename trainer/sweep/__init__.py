@@ -1,7 +1,7 @@
 """`train -m`: many runs from one command.
 
 A point of a sweep is an ordinary `train` command with a run directory of its own. Points come from
-a grid or from Hydra's Optuna sweeper, and run in forks of this process or through a Hydra launcher.
+a grid, random draws or Optuna, and run in forks of this process or through a Hydra launcher.
 """
 
 MAX_POINTS = 1000

@@ -115,6 +115,10 @@ def _is_finished(request: Request) -> bool:
     if request.spec.mode == "fit":
         with locked(run):
             pass  # Refuses a point that some other command is training.
-    unchanged = all(change.role is Role.PLACEMENT for change in request.changes)
     finished = read_json(run.summary).get("status") == "finished"
-    return finished and unchanged and result_path(run) is not None
+    return finished and is_unchanged(request) and result_path(run) is not None
+
+
+def is_unchanged(request: Request) -> bool:
+    """Whether a point has begun, and with the settings that it has now."""
+    return bool(request.saved) and all(each.role is Role.PLACEMENT for each in request.changes)

@@ -12,6 +12,7 @@ from trainer.builder.objectives import VALID, numeric_metrics
 from trainer.builder.plan import Plan
 from trainer.data import splits
 from trainer.engine.objective import Objective
+from trainer.errors import refuse
 from trainer.schema.data.reading import ReadingSpec
 from trainer.signature import WEIGHT, Target
 from trainer.sweep.point import Point, Values
@@ -87,6 +88,12 @@ class Criterion:
     objective: Objective | None
     why: str = ""
     """Why there is none, or why it is not the points' own."""
+
+    def needed_by(self, sweeper: str) -> Objective:
+        """The objective, for a sweeper that cannot do without one."""
+        if self.objective is None:
+            raise refuse(sweeper, f"A search compares its points' scores, and {self.why}.")
+        return self.objective
 
 
 def criterion_for(points: Mapping[Point, ValidationSetup | None]) -> Criterion:

@@ -58,11 +58,11 @@ def _placed(problem: Problem, points: list[Point], total: int) -> Problem:
     return Problem(problem.subject, f"{problem.reason}\nIn the point {values}{others}.")
 
 
-def first_request(points: Sequence[Point], library: Library) -> Request:
+def first_request(points: Sequence[Point], hydra_words: Sequence[str], library: Library) -> Request:
     """Compose any valid point, for the keys that all share: `mode` and the sweep's `run_dir`."""
 
     def load(point: Point) -> Request:
-        return load_request(["--multirun", *point.words], library.home, library.files)
+        return load_request(["--multirun", *point.words, *hydra_words], library.home, library.files)
 
     for point in points:
         try:
@@ -82,6 +82,8 @@ def compose_point(point: Point, library: Library, directory: Path | None) -> Com
         raise refuse(f"mode={spec.mode}", "A sweep trains, or with mode=check lists its points.")
     if point.shown.get("data.fold") == ALL_FOLDS:
         raise refuse("data.fold", "A sweep averages over it, and all is no single fold.")
+    if spec.pause_at:
+        raise refuse("pause_at", "To pause points and go on with the best: hydra/sweeper=halving.")
     if spec.output:
         raise refuse("output", "A sweep writes no recipe. Leave -m out, and check one point.")
     if spec.checkpoint.mirror and composition.stack.origins.get(_MIRROR) != SAVED:

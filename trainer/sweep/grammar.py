@@ -24,6 +24,7 @@ _CALL = re.compile(
     r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\((.*)\)", re.DOTALL
 )
 _MAX_CALL_LENGTH = 10_000
+_SIGNIFICANT_DIGITS = 6
 _AS_TEXT = "To pass it as text, put it in inner quotes: \"KEY='TEXT'\"."
 
 
@@ -35,6 +36,10 @@ class Choices:
     """Each as it would be typed after `KEY=` in a single run."""
     stride: str | None = None
     """The distance between neighbours, if they come from a `range`."""
+
+    def at(self, share: float) -> str:
+        """The value that lies so far from the first, on a scale from 0 to just below 1."""
+        return self.texts[int(share * len(self.texts))]
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,17 @@ class SearchInterval:
     def texts(self) -> tuple[str, str]:
         """The bounds."""
         return repr(self.low), repr(self.high)
+
+    def at(self, share: float) -> str:
+        """The number that lies so far from `low`, on a scale from 0 to just below 1."""
+        low, high = self.low, self.high + self.whole
+        number = low * (high / low) ** share if self.log else low + share * (high - low)
+        return self.spelled(math.floor(number) if self.whole else number)
+
+    def spelled(self, number: float) -> str:
+        """A drawn number, short enough for a directory's name and to be typed again."""
+        rounded = int(number) if self.whole else float(f"{number:.{_SIGNIFICANT_DIGITS}g}")
+        return repr(min(max(rounded, self.low), self.high))
 
 
 def quoted(text: str) -> str:

@@ -28,11 +28,14 @@ def ranked(results: Mapping[Point, Result], objective: Objective | None) -> list
         settings[point.setting][point] = result
     if objective is None:
         return list(settings.values())
-    return sorted(
-        settings.values(),
-        key=lambda repeats: mean_objective(repeats.values(), objective),
-        reverse=objective.higher_is_better,
-    )
+    sign = -1 if objective.higher_is_better else 1
+
+    def order(repeats: Repeats) -> tuple[float, int]:
+        # Of those that were paused, the ones that came further are the better.
+        paused = (result.steps or 0 for result in repeats.values() if result.status == "paused")
+        return sign * mean_objective(repeats.values(), objective), -max(paused, default=0)
+
+    return sorted(settings.values(), key=order)
 
 
 def table_lines(results: Mapping[Point, Result], criterion: Criterion) -> list[str]:

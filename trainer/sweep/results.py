@@ -12,9 +12,11 @@ from trainer.engine.objective import Objective
 from trainer.inference.prediction_table import not_a_formula
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
+from trainer.schema.run import PAUSED_BY
 from trainer.sweep.point import Point
+from trainer.wording import format_metrics
 
-Status = Literal["finished", "stopped", "failed", "pending"]
+Status = Literal["finished", "paused", "stopped", "failed", "pending"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class Result:
     metrics: Mapping[str, float] = field(default_factory=dict)
     """The finite scalars of a finished run."""
     exact: bool | None = None
+    at_pause: Mapping[str, float] = field(default_factory=dict)
+    """The finite scalars of a paused run, which do not compare with those of a finished one."""
+
+    def so_far(self, objective: Objective) -> float:
+        """Like `objective`, but of a paused run too."""
+        return self.at_pause.get(objective.metric, self.objective(objective))
 
     def objective(self, objective: Objective) -> float:
         """The point's value of the objective, or the worst possible if it has none."""
@@ -38,10 +46,13 @@ def read_result(run: RunDir) -> Result | None:
     """Read a point's `summary.json`. None if it has none."""
     if not (summary := read_json(run.summary)):
         return None
-    metrics = summary["metrics"] if summary["status"] == "finished" else {}
-    scalars = {n: v for n, v in metrics.items() if "/" in n and isinstance(v, int | float)}
-    reason = summary["reason"] or ""
-    return Result(summary["status"], reason, summary["steps"], scalars, summary["exact"])
+    status, reason, steps, exact = (summary[key] for key in ("status", "reason", "steps", "exact"))
+    metrics = summary["metrics"].items()
+    scalars = {n: v for n, v in metrics if "/" in n and isinstance(v, int | float)}
+    if status == "stopped" and reason == PAUSED_BY:
+        reason = f"After step {steps:,} it had {format_metrics(scalars)}"
+        return Result("paused", reason, steps, {}, exact, scalars)
+    return Result(status, reason or "", steps, scalars if status == "finished" else {}, exact)
 
 
 def mean_objective(results: Iterable[Result], objective: Objective) -> float:

@@ -1,7 +1,7 @@
 """Running the checked points of a sweep, and recording their results."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -47,13 +47,19 @@ class Runner:
         self._total = total
         self._pool = Pool(capacity, signals)
         self._screen = Screen()
+        self._on_result: Callable[[Point, Result], None] | None = None
         self._submitter = None
         if settings.launcher != OWN_LAUNCHER:
             keep_alive = KeepAliveFile(directory / ".lifeline")
             self._submitter = Submitter(settings, directory, objective, keep_alive)
 
-    def run(self, points: Mapping[Point, CheckedPoint]) -> None:
-        """Skip the points that are finished, and see the others to their end."""
+    def run(
+        self,
+        points: Mapping[Point, CheckedPoint],
+        on_result: Callable[[Point, Result], None] | None = None,
+    ) -> None:
+        """Skip the points that are finished, and see the others to their end or their pause."""
+        self._on_result = on_result
         self.results |= dict.fromkeys(points, Result("pending"))
         for point, checked in points.items():
             if checked.finished and (result := read_result(self._run_dir(point))):
@@ -100,7 +106,8 @@ class Runner:
         def on_exit(status: int) -> None:
             for point in points:
                 result = read_result(self._run_dir(point)) or self._without_summary(status)
-                if result.status == "finished" and (why := self._other_data(point, points[point])):
+                is_scored = result.status in ("finished", "paused")
+                if is_scored and (why := self._other_data(point, points[point])):
                     result = Result("failed", why)
                 self._note(point, result, result.status)
             self._write()
@@ -129,6 +136,8 @@ class Runner:
 
     def _note(self, point: Point, result: Result, verdict: str) -> None:
         self.results[point] = result
+        if self._on_result:
+            self._on_result(point, result)
         done = sum(result.status != "pending" for result in self.results.values())
         detail = format_metrics(result.metrics) or result.reason.partition("\n")[0]
         if result.status == "failed" and (log := self._run_dir(point).path / LOG).exists():

@@ -1,117 +1,110 @@
-"""The `hydra/...` and `hydra....` arguments: which sweeper and launcher, and their settings."""
+"""The `hydra` node of a sweep: its sweeper, its launcher, and the values that its files sweep."""
 
+import json
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.util import find_spec
+from typing import TypeVar
 
-from hydra import compose, initialize
-from hydra._internal.callbacks import Callbacks
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
-from hydra.types import HydraContext
-from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
 
 from trainer import extras
-from trainer.errors import Problems, did_you_mean, refuse
+from trainer.config.library import Library
+from trainer.config.references import resolve
+from trainer.config.stacking import Command, stack_layers
+from trainer.errors import InputError, Problems, did_you_mean, refuse
+from trainer.schema.base import Spec
+from trainer.schema.custom import TARGET
+from trainer.schema.shape import Shape, Tree, dotted, leaves, value_at
+from trainer.schema.sweep import ForksSpec, GridSpec, HalvingSpec, OptunaSpec
+from trainer.schema.wording import accepted, spelled
 
 OWN_LAUNCHER = "forks"
 
-_PLUGINS = {
-    "hydra/sweeper": {"basic": None, "optuna": "optuna"},
-    "hydra/launcher": {
-        OWN_LAUNCHER: None,
-        "submitit_local": "submitit",
-        "submitit_slurm": "submitit",
-    },
-}
-_MODULES = {"optuna": "hydra_optuna_sweeper", "submitit": "hydra_submitit_launcher"}
-_ACCEPTED = ("hydra/sweeper", "hydra/launcher", "hydra.sweeper.", "hydra.launcher.")
-_ON_THE_COMMAND_LINE = "Give what varies as arguments: optimizer.lr='interval(0.001,0.1)'."
+_SWEEPERS: dict[str, type[Spec]] = {"basic": GridSpec, "halving": HalvingSpec, "optuna": OptunaSpec}
+_LAUNCHERS = (OWN_LAUNCHER, "submitit_local", "submitit_slurm")
+_EXTRAS = {"optuna": "optuna", **dict.fromkeys(_LAUNCHERS[1:], "submitit")}
+"""The extra that a sweeper or a launcher needs, which is also the name of its module."""
 _REFUSED = {
-    "hydra.sweep.dir": "Name the sweep's directory with run_dir=.",
-    "hydra.sweeper.params": _ON_THE_COMMAND_LINE,
-    "hydra.sweeper.search_space": _ON_THE_COMMAND_LINE,
-    "hydra.sweeper.custom_search_space": _ON_THE_COMMAND_LINE,
-    "hydra.sweeper.storage": "The sweep's run_dir is its storage: the same command resumes it.",
-    "hydra.sweeper.max_failure_rate": "A failed trial gets the worst value, and the rest go on.",
-    "hydra.sweeper.max_batch_size": "hydra.launcher.n_jobs limits the points that run at once.",
+    "storage": "The sweep's run_dir is its storage: the same command resumes it.",
+    "max_failure_rate": "A failed trial gets the worst value, and the rest go on.",
+    "max_batch_size": "hydra.launcher.n_jobs limits the points that run at once.",
 }
-# A point has its own directory and log, so Hydra is to make neither.
-_QUIET = ("hydra/job_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=.")
+
+_Node = TypeVar("_Node", bound=Spec)
 
 
 @dataclass(frozen=True)
 class HydraSettings:
-    """The sweeper and the launcher that the command chooses."""
+    """The sweeper and the launcher that a command and its files choose."""
 
-    words: tuple[str, ...] = ()
-    sweeper: str = "basic"
+    sweeper: Spec = field(default_factory=GridSpec)
     launcher: str = OWN_LAUNCHER
+    launcher_options: Tree = field(default_factory=dict)
+    """Of a submitit launcher."""
     jobs: int | None = None
+    params: Mapping[str, str] = field(default_factory=dict)
+    """By key, the values to sweep, as they would be typed."""
 
     @property
     def on_this_host(self) -> bool:
         return self.launcher != "submitit_slurm"
 
-    def states(self, key: str) -> bool:
-        return key in map(_key, self.words)
 
-    def composed(self, *more: str) -> tuple[DictConfig, HydraContext]:
-        """Compose the config of Hydra's plugins. It holds nothing of the runs' config."""
-        default = [] if self.states("hydra/launcher") else [f"hydra/launcher={OWN_LAUNCHER}"]
-        try:
-            with initialize(version_base="1.3", config_path=None, job_name="train"):
-                overrides = [*default, *_QUIET, *self.words, *more]
-                config = compose(overrides=overrides, return_hydra_config=True)
-                loader = GlobalHydra.instance().config_loader()
-        except (HydraException, OmegaConfBaseException) as error:
-            raise refuse(" ".join(self.words), explained(error)) from None
-        return config, HydraContext(config_loader=loader, callbacks=Callbacks(config))
-
-
-def explained(error: BaseException) -> str:
-    """Hydra's message and its cause's, without the search path and the types."""
-    lines = [str(part).partition("\n")[0].rstrip(".") for part in (error, error.__cause__) if part]
-    return ". ".join(lines) + "."
-
-
-def read_settings(words: Sequence[str]) -> HydraSettings:
-    """Parse and check the arguments that are meant for Hydra."""
-    if not words:
-        return HydraSettings()
-    problems = Problems()
-    chosen = {"hydra/sweeper": "basic", "hydra/launcher": OWN_LAUNCHER}
-    for word in words:
-        key, name = _key(word), word.partition("=")[2]
-        with problems.collect():
-            _check(word, key, name)
-        if key in chosen:
-            chosen[key] = name
+def read_settings(words: Sequence[str], library: Library) -> HydraSettings:
+    """Compose and check the `hydra` node of a sweep's arguments."""
+    # Swept values are no single run's, and so are left out with their problems.
+    command = Command(("--multirun", *words), library.home, files=library.files)
+    resolved, problems = resolve(stack_layers(command, Problems()).stack.tree), Problems()
+    nodes = {}
+    for name in ("sweeper", "launcher"):
+        problems.found += [p for key, p in resolved.failures.items() if key[:2] == ("hydra", name)]
+        stated = value_at(resolved.tree, ("hydra", name))
+        plain = json.loads(json.dumps(stated if isinstance(stated, dict) else {}))
+        nodes[name] = {key: value for key, value in plain.items() if value is not None}
+    sweeper, launcher = nodes.values()
+    with problems.collect():
+        kind = _chosen("sweeper", sweeper, list(_SWEEPERS))
+    with problems.collect():
+        launcher_name = _chosen("launcher", launcher, _LAUNCHERS)
+    for name in sweeper.keys() & _REFUSED:
+        problems.add(f"hydra.sweeper.{name}", _REFUSED[name])
+    if not isinstance(params := sweeper.pop("params", {}), dict):
+        problems.add("hydra.sweeper.params", "Expected keys, each with the values to sweep.")
     problems.raise_if_any()
-    sweeper, launcher = chosen.values()
-    config, _ = HydraSettings(tuple(words)).composed()
-    jobs = config.hydra.launcher.n_jobs if launcher == OWN_LAUNCHER else None
-    if jobs is not None and jobs < 1:
-        raise refuse(f"hydra.launcher.n_jobs={jobs}", "Expected a whole number (at least 1).")
-    return HydraSettings(tuple(words), sweeper, launcher, jobs)
+
+    own = _validated(ForksSpec, "launcher", launcher) if launcher_name == OWN_LAUNCHER else None
+    texts = {dotted(key): spelled(value) for key, value in leaves(params)}
+    spec = _validated(_SWEEPERS[kind], "sweeper", sweeper)
+    return HydraSettings(spec, launcher_name, launcher, own.n_jobs if own else None, texts)
 
 
-def _key(word: str) -> str:
-    return word.lstrip("+~").partition("=")[0]
-
-
-def _check(word: str, key: str, name: str) -> None:
-    if reason := _REFUSED.get(".".join(key.split(".")[:3])):
-        raise refuse(word, reason)
-    if not key.startswith(_ACCEPTED):
-        raise refuse(word, "Of Hydra's own keys, a sweep takes only its sweeper's and launcher's.")
-    if (options := _PLUGINS.get(key)) is None:
-        return
-    if name not in options:
-        raise refuse(word, f"Expected one of {', '.join(options)}.{did_you_mean(name, options)}")
-    if (extra := options[name]) and not find_spec(f"hydra_plugins.{_MODULES[extra]}"):
+def _chosen(group: str, node: Tree, known: Sequence[str]) -> str:
+    """Take the type out of a sweeper's or a launcher's node, and check that it can be used."""
+    name = str(node.pop("type", known[0]))
+    # A config that was made for Hydra's plugin may name its class again.
+    if name.partition("_")[0] in str(node.get(TARGET, "")).lower():
+        del node[TARGET]
+    word = f"hydra/{group}={name}"
+    if name not in known:
+        raise refuse(word, f"Expected one of {', '.join(known)}.{did_you_mean(name, known)}")
+    if (extra := _EXTRAS.get(name)) and not find_spec(extra):
         raise refuse(word, f"It needs the extra `{extra}`.\n{extras.advice(extra)}")
     if name == "submitit_slurm" and not shutil.which("srun"):
         raise refuse(word, "This host has no SLURM: srun is not on the PATH.")
+    return name
+
+
+def _validated(kind: type[_Node], group: str, node: Tree) -> _Node:
+    try:
+        return kind.model_validate(node)
+    except ValidationError as error:
+        shape, problems = Shape(nodes=(kind,)), Problems()
+        for name in dict.fromkeys(str(details["loc"][0]) for details in error.errors()):
+            reason = f"Expected {accepted(shape.child(name))}."
+            if name not in shape.names:
+                keys = f"\nIts keys: {', '.join(shape.names)}" if shape.names else ""
+                reason = f"This {group} has no such key.{did_you_mean(name, shape.names)}{keys}"
+            problems.add(f"hydra.{group}.{name}", reason)
+        raise InputError(*problems.found) from None

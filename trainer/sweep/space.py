@@ -2,20 +2,26 @@
 
 import itertools
 import math
+import random
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from trainer.config.arguments import assignment, is_for_hydra
+from trainer.config.arguments import assignment
 from trainer.config.library import EXPERIMENT, Library
 from trainer.errors import Problems, refuse
 from trainer.schema.base import Key, Role
 from trainer.schema.run import REPEATS
 from trainer.schema.shape import dotted, shape_at
+from trainer.schema.sweep import HalvingSpec
 from trainer.sweep import MAX_POINTS
 from trainer.sweep.grammar import Choices, SearchInterval, parse_values
 from trainer.sweep.point import Point
 
 _MOST_CORNERS = 128
+_USUAL_TRIALS = 27
+_SEARCHES = "add hydra/sweeper=optuna or hydra/sweeper=halving"
+_FOR_THE_SWEEP = re.compile(r"(~|\+{0,2})hydra[./](sweep|launcher|mode)")
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,19 @@ class Space:
     def axes(self) -> list[SweepAxis]:
         return [argument for argument in self.arguments if isinstance(argument, SweepAxis)]
 
+    @property
+    def searched(self) -> list[SweepAxis]:
+        """The axes that make a setting. Results are averaged over the others."""
+        return [axis for axis in self.axes if axis.key not in REPEATS]
+
+    def repeats(self, trials: int) -> int:
+        """The points of one setting. A search that would have too many in all is refused."""
+        count = len(self.grid({axis.key: axis.values.texts[0] for axis in self.searched}))
+        if trials * count > MAX_POINTS:
+            reason = f"Expected 1 to {MAX_POINTS // count:,}: a sweep has at most {MAX_POINTS:,}"
+            raise refuse(f"hydra.sweeper.n_trials={trials}", f"{reason} points.")
+        return count
+
     def point(self, texts: Mapping[str, str]) -> Point:
         words = (
             a if isinstance(a, str) else _with_value(a.word, texts[a.key]) for a in self.arguments
@@ -59,7 +78,7 @@ class Space:
         free = [axis for axis in self.axes if axis.key not in fixed]
         for axis in free:
             if isinstance(axis.values, SearchInterval):
-                reason = "A grid cannot list an interval. Use range, or add hydra/sweeper=optuna."
+                reason = f"A grid cannot list an interval. Use range, or search it: {_SEARCHES}."
                 if axis.key in REPEATS:
                     reason = "Results are averaged over this key. List its values, or use range."
                 raise refuse(axis.word, reason)
@@ -87,9 +106,25 @@ class Space:
         ]
 
 
-def parse_space(words: Sequence[str], library: Library) -> Space:
-    """Find the swept keys among the arguments. Raises `InputError`."""
-    problems = Problems()
+def drawn_points(spec: HalvingSpec, space: Space) -> list[Point]:
+    """The grid, or else `n_trials` settings that the seed draws, each with all its repeats."""
+    axes = space.searched
+    if spec.n_trials is None and not any(isinstance(a.values, SearchInterval) for a in axes):
+        return space.grid()
+    space.repeats(trials := spec.n_trials or _USUAL_TRIALS)
+    chance = random.Random(spec.seed)
+    drawn = ({axis.key: axis.values.at(chance.random()) for axis in axes} for _ in range(trials))
+    return list(dict.fromkeys(point for texts in drawn for point in space.grid(texts)))
+
+
+def parse_space(
+    typed: Sequence[str], library: Library, params: Mapping[str, str] | None = None
+) -> Space:
+    """Find the swept keys among a command's arguments, and the `params` that those leave unset."""
+    problems, is_for_hydra = Problems(), _FOR_THE_SWEEP.match
+    taken = {word.lstrip("+~").partition("=")[0] for word in typed}
+    stated = ((key, text) for key, text in (params or {}).items() if key.lstrip("+") not in taken)
+    words = [*typed, *(f"{key}={text}" for key, text in stated)]
     arguments: list[str | SweepAxis] = []
     for word in itertools.filterfalse(is_for_hydra, words):
         try:

@@ -11,21 +11,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from hydra import compose, initialize
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from hydra.types import HydraContext
 from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.references import escaped
 from trainer.engine.objective import Objective
-from trainer.errors import EXIT_DONE, EXIT_FAILED
+from trainer.errors import EXIT_DONE, EXIT_FAILED, refuse
 from trainer.process.signals import STOP_SIGNALS, Signals
 from trainer.rundir.files import write_text
 from trainer.sweep.grammar import quoted
 from trainer.sweep.point_command import PointCommand
 from trainer.sweep.pool import VISIBLE_GPUS, Capacity, Job, Pool
 from trainer.sweep.results import Result, read_result
-from trainer.sweep.settings import HydraSettings, explained
+from trainer.sweep.settings import HydraSettings
 
 _LOOK_SECONDS = 0.5
+# A point has its own directory and log, so Hydra is to make neither.
+_QUIET = ("hydra/job_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=.")
 
 
 @dataclass(frozen=True)
@@ -105,14 +113,33 @@ class Submitter:
             for number in STOP_SIGNALS:
                 signal.signal(number, lambda *_: None)
             gpus = os.environ.get(VISIBLE_GPUS)
-        directory = quoted(escaped(str(self.directory)))
-        config, context = self.settings.composed(f"hydra.sweep.dir={directory}")
+        config, context = launcher_config(self.settings, self.directory)
         task = JobFunction(commands, self.objective, self.keep_alive, gpus)
         try:
             launcher = Plugins.instance().instantiate_launcher(context, task, config)
             launcher.launch([[f"+point={index}"] for index in range(len(commands))], 0)
         except Exception as error:
-            message = f"error: {self.settings.launcher}: {explained(error)}"
+            message = f"error: {self.settings.launcher}: {_explained(error)}"
             print(message, file=sys.stderr, flush=True)
             return EXIT_FAILED
         return EXIT_DONE
+
+
+def launcher_config(settings: HydraSettings, directory: Path) -> tuple[DictConfig, HydraContext]:
+    """Compose the config of Hydra's launcher. It holds nothing of the runs' config."""
+    where = f"hydra.sweep.dir={quoted(escaped(str(directory)))}"
+    try:
+        with initialize(version_base="1.3", config_path=None, job_name="train"):
+            overrides = [f"hydra/launcher={settings.launcher}", where, *_QUIET]
+            config = compose(overrides=overrides, return_hydra_config=True)
+            loader = GlobalHydra.instance().config_loader()
+        config.hydra.launcher.merge_with(settings.launcher_options)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise refuse("hydra.launcher", _explained(error)) from None
+    return config, HydraContext(config_loader=loader, callbacks=Callbacks(config))
+
+
+def _explained(error: BaseException) -> str:
+    """Hydra's message and its cause's, without the search path and the types."""
+    lines = [str(part).partition("\n")[0].rstrip(".") for part in (error, error.__cause__) if part]
+    return ". ".join(lines) + "."

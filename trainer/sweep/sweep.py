@@ -23,17 +23,20 @@ from trainer.rundir.lock import locked
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.runtime.device import gpu_count
 from trainer.schema.data.base import ALL_FOLDS
-from trainer.sweep.checking import SINGLE_MODEL, CheckedPoint, PointChecker
+from trainer.schema.sweep import HalvingSpec, OptunaSpec
+from trainer.sweep.checking import SINGLE_MODEL, CheckedPoint, PointChecker, is_unchanged
 from trainer.sweep.comparable import Criterion, criterion_for
 from trainer.sweep.composing import ComposedPoint, compose_point, for_each
+from trainer.sweep.halving import Halving, pauses
 from trainer.sweep.point import Point
 from trainer.sweep.pool import Capacity
 from trainer.sweep.ranking import aligned, table_lines, tally, winner
 from trainer.sweep.results import mean_objective
 from trainer.sweep.runner import Runner
 from trainer.sweep.search import Search, Trial
-from trainer.sweep.settings import HydraSettings
+from trainer.sweep.settings import OWN_LAUNCHER, HydraSettings
 from trainer.sweep.space import Space
+from trainer.sweep.submission import launcher_config
 from trainer.wording import counted
 
 
@@ -59,7 +62,9 @@ class Sweep:
         self._composed = composed
         self._screen = Screen()
         self._may_bag = True
-        self._search = Search(settings, space) if settings.sweeper == "optuna" else None
+        sweeper = settings.sweeper
+        self._search = Search(sweeper, space) if isinstance(sweeper, OptunaSpec) else None
+        self._halving = sweeper if isinstance(sweeper, HalvingSpec) else None
         self._total = self._search.points if self._search else len(composed)
         self._capacity = Capacity.here(gpu_count(), settings.jobs)
         self._checker = PointChecker(
@@ -112,12 +117,17 @@ class Sweep:
                 evaluate = partial(self._evaluate, runner, directory, objective)
                 with contextlib.suppress(_SearchStoppedError):
                     self._search.run(directory, evaluate)
+            elif self._halving and objective:
+                unchanged = [p for p, each in self._composed.items() if is_unchanged(each.request)]
+                Halving(self._halving, runner, directory, objective).run(points, unchanged)
             else:
                 runner.run(points)
             return self._close(runner, criterion, directory, signals.received)
 
     def _check_points(self) -> tuple[dict[Point, CheckedPoint], Criterion]:
         composed = self._composed
+        if self._settings.launcher != OWN_LAUNCHER:
+            launcher_config(self._settings, self._library.home)  # for its check of the keys
         points = for_each(list(composed), lambda point: self._checker.check(composed[point]))
         self._may_bag = self._all_are_bags(points.values())
         points = {
@@ -130,6 +140,11 @@ class Sweep:
         if search := self._search:
             search.prepare(criterion)
             headline += f": {search.trials:,} trials from Optuna's {search.sampler} sampler"
+        if self._halving:
+            criterion.needed_by("hydra/sweeper=halving")
+            shares = pauses(self._halving, len({point.setting for point in points}))
+            headline += "".join(f", then halved at {share:.1%}" for share in shares[:1])
+            headline += "".join(f" and {share:.1%}" for share in shares[1:])
         if criterion.objective is None:
             self._screen.say(f"note: the sweep will not be ranked, as {criterion.why}.")
         elif criterion.why:
@@ -184,7 +199,7 @@ class Sweep:
             lines.append(f"report     {as_typed(run.report)}")
         if best := winner(runner.results, criterion.objective):
             lines += _predict_lines(RunDir(directory / best.name))
-        if unfinished := statuses != {"finished"}:
+        if unfinished := bool(statuses - {"finished", "paused"}):
             where = shlex.quote(f"run_dir={as_typed(directory)}")
             lines.append(f"resume     the same command, with {where}")
         self._screen.say("\n".join(lines))

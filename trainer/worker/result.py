@@ -27,7 +27,9 @@ def closing_metrics(
         diagnostics.complete(assembly, group, weights, metrics)
         return metrics
     on_exit = assembly.plan.spec.callbacks.on_request_exit
-    if trained and on_exit and on_exit.evaluate:
+    pause_step = assembly.plan.pause_step
+    paused = pause_step and assembly.learner.state.progress.step >= pause_step
+    if trained and (paused or (on_exit and on_exit.evaluate)):
         return assembly.validate(group)
     return assembly.learner.state.progress.metrics
 

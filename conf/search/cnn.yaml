@@ -1,0 +1,10 @@
+# @package _global_
+# What to tune of model=cnn.
+defaults: [auto]
+hydra:
+  sweeper:
+    params:
+      optimizer.lr: tag(log,interval(3e-4,1e-2))
+      optimizer.weight_decay: tag(log,interval(1e-3,0.3))
+      model.dropout: 0,0.1,0.3,0.5
+      model.convolutions: 1,2,3

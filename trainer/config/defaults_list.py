@@ -61,8 +61,9 @@ def expand(
     """
     repository, first, last = _Repository(library), list[str](), list[str]()
     while True:
-        slots = [*({group: None} for group in first), *filter(None, [primary])]
-        entries, overrides = repository.expanded([*slots, *({g: None} for g in last)], choices)
+        before, after = ([{f"/{group}": None} for group in groups] for groups in (first, last))
+        slots = [*before, *filter(None, [primary]), *after]
+        entries, overrides = repository.expanded(slots, choices)
         unused = [group for group, known in overrides.override_metadata.items() if not known.used]
         added = [g for g in unused if g in appended and g not in last and choices[g]]
         # An option that is loaded apart takes the choices for its own groups along.

@@ -1,7 +1,7 @@
 # A small GPT that writes, character by character, like the text that it is given:
 #   train +experiment=shakespeare data.path=tinyshakespeare.txt
 # The file is data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn.
-# With `model=decoder optimizer=muon steps=570`, it gets to the same loss much sooner.
+# `shakespeare_muon` gets to the same loss much sooner.
 steps: 2000
 batch_size: 12
 eval_every: 500

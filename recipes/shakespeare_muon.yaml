@@ -1,0 +1,11 @@
+# The loss of `shakespeare` in far less time, with a modern decoder and Muon:
+#   train +experiment=shakespeare_muon data.path=tinyshakespeare.txt
+defaults:
+  - shakespeare
+
+steps: 570
+model: decoder
+optimizer: muon
+
+sink:
+  compile: true  # for so short a run, that pays only once the compile cache holds it

@@ -35,7 +35,7 @@ def test_each_shipped_option_composes(project):
         "evaluate_at": "callbacks.evaluate_at.steps=[3]",
         "hooks": "callbacks.hooks.on_train_end=mine.hook",
     }
-    for file in (ROOT / "conf").glob("*/*.yaml"):
+    for file in (file for group in GROUPS for file in (ROOT / "conf" / group).glob("*.yaml")):
         group, name = file.parent.name, file.stem
         data = "data.path=t.csv" if group == "data" else "data.path=t.csv data.label=y"
         needs = required.get(name, "")

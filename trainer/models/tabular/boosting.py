@@ -27,7 +27,9 @@ _RATES = (0.05, 0.35)
 """Of the first tree and the last. Noisy labels stop early, and clean ones get far."""
 _PATIENCE = 40
 _COLUMN_SHARE, _MOST_COLUMNS = 0.6, 12
-_ROW_SHARE, _USUAL_ROWS, _MOST_ROWS = 0.6, 2000, 2**14
+_ROW_SHARE = 0.6
+_SAMPLED_ROWS = ((5000, 2000), (15_000, 6000), (100_000, 16_000))
+"""Of so many examples, a tree chooses its splits by at most so many. It is linear in between."""
 
 
 class Forest(NamedTuple):
@@ -100,7 +102,7 @@ def _grow(
     (folds, width, size), outputs = bins.shape, len(gradients)
     each = np.arange(folds)
     tried = min(_MOST_COLUMNS, width, max(2, math.ceil(_COLUMN_SHARE * width)))
-    count = min(math.ceil(_ROW_SHARE * size), max(_USUAL_ROWS, size // 6), _MOST_ROWS)
+    count = int(min(math.ceil(_ROW_SHARE * size), np.interp(size, *np.transpose(_SAMPLED_ROWS))))
     rows = np.sort(random.choice(size, count, replace=False, shuffle=False))
     gradients = gradients.take(rows, axis=2)
     weights = curvatures.take(rows, axis=2).mean(axis=0) * (1 if task == "regression" else 4)

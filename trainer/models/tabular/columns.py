@@ -110,9 +110,9 @@ class Numbers(nn.Module):
         rates = [_LOWEST_FREQUENCY * _FREQUENCY_RATIO**at for at in range(frequencies)] * 2
         phases = [0.0] * frequencies + [math.pi / 2] * frequencies
         gains = [_EVEN_WAVE_GAIN] * members
-        if blueprint["blend"] and members > 1:
+        if blueprint["blend"]:
             first, last = _WAVE_GAINS
-            gains = [first * (last / first) ** (at / (members - 1)) for at in range(members)]
+            gains = [first * (last / first) ** (at / (members - 1 or 1)) for at in range(members)]
         amplitudes = [[gain * max(rate, 1) ** -0.25 for rate in rates] for gain in gains]
         self.register_buffer("frequencies", torch.tensor(rates), persistent=False)
         self.register_buffer("phases", torch.tensor(phases), persistent=False)

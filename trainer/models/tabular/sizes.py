@@ -13,6 +13,8 @@ from trainer.signature import Advice, Signature
 _FOLDS = 5
 _BAGGED_ROWS = range(40, 160_000)
 """Of the training split that one model would have. Beyond, a validation set costs little."""
+_MANY_ROWS = 10_000
+"""From here on a network fits too little and not too much, so one wide one beats two narrow."""
 _WORD_WIDTH = 16
 _PICTURES_IN_A_BATCH = 64
 _TREES = 300
@@ -22,7 +24,7 @@ _MOST_AVERAGED_IDS = 100_000
 
 _BATCH_SIZES = ((600, 64), (2000, 128), (20_000, 256), (200_000, 512), (math.inf, 1024))
 """For a table of fewer rows than the first, the second."""
-_WORK, _WORK_PER_ROW = 3.6e11, 8e6
+_WORK, _WORK_IF_LONG, _WORK_PER_ROW = 3.6e11, 4.5e11, 8e6
 """What training may cost, in operations. A core does about 4e10 a second."""
 _STEP_WORK = 1.3e8
 """What starting the operators of a step is worth."""
@@ -51,10 +53,11 @@ def design(spec: TabularSpec, signature: Signature) -> dict[str, Any]:
     words = len(places_of("words", table))
     only_words, wordy = words == table.shape[0], _is_wordy(signature)
     blend = is_bag and signature.usual_loss and signature.task in TASKS
+    is_long = signature.examples >= _MANY_ROWS
     few = signature.outputs <= _MOST_TREE_OUTPUTS and signature.folds <= _MOST_TREE_FOLDS
     sizes = {
-        "members": 2 if is_bag else 4,
-        "width": 192 if wordy else 64 if is_bag else 96,
+        "members": (1 if is_long else 2) if is_bag else 4,
+        "width": 192 if wordy else 64 if is_bag and not is_long else 96,
         "depth": 1 if only_words else 2 if wordy else 3,
         "frequencies": 16 if len(places_of("number", table)) <= MOST_EMBEDDED else 0,
         "dropout": 0.15 if wordy else 0.0 if signature.task == "regression" else 0.1,
@@ -78,7 +81,10 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
         batch_size = min(batch_size, _PICTURES_IN_A_BATCH)
     per_epoch = math.ceil(examples / batch_size)
     work = _step_work(design(spec, signature), signature, batch_size)
-    steps = max(min(_WORK / work, _MOST_STEPS_IF_SMALL), _WORK_PER_ROW * examples / work)
+    steps = min(_WORK / work, _MOST_STEPS_IF_SMALL)
+    decay = 0.3 if signature.task == "regression" else 0.5
+    if examples >= _MANY_ROWS:
+        steps, decay = max(_WORK_IF_LONG, _WORK_PER_ROW * examples) / work, decay / 2
     epochs = max(round(max(steps, _FEWEST_STEPS) / per_epoch), _FEWEST_EPOCHS)
     config: dict[str, Any] = {
         "batch_size": batch_size,
@@ -104,7 +110,7 @@ def advise(spec: TabularSpec, signature: Signature) -> Advice:
         open_ended={"eval_every": every},
         muon={
             "lr": 1.5e-2,
-            "weight_decay": 0.3 if signature.task == "regression" else 0.5,
+            "weight_decay": decay,
             "momentum": 0.9,
             "ns_steps": 3,
             "groups": [] if spec.freeze else [{"match": "columns.*", "rule": "adamw"}],

@@ -35,8 +35,9 @@ def is_series(value: object) -> bool:
 
 
 def is_frame(value: object) -> bool:
-    is_lazy = is_of(value, "polars", "LazyFrame")
-    return is_lazy or (hasattr(value, "__arrow_c_stream__") and not is_series(value))
+    if hasattr(value, "__arrow_c_stream__"):
+        return not is_series(value)
+    return is_of(value, "polars", "LazyFrame") or is_of(value, "datasets", "Dataset")
 
 
 def columns_of_frame(frame: Any) -> dict[str, Any]:
@@ -48,6 +49,7 @@ def columns_of_frame(frame: Any) -> dict[str, Any]:
             values.append(values_of(frame.index.get_level_values(level)))
     else:
         frame = frame.collect() if is_of(frame, "polars", "LazyFrame") else frame
+        frame = frame.with_format("arrow")[:] if is_of(frame, "datasets", "Dataset") else frame
         table = frame.to_arrow() if is_of(frame, "polars", "DataFrame") else pa.table(frame)
         names, values = table.column_names, table.columns
         if len(table) <= _FEW_ROWS:

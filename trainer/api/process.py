@@ -100,7 +100,8 @@ def _run(job: Job, replies: IO[str], quiet: bool) -> tuple[int, KeyboardInterrup
 def _outlet(stream: TextIO | None) -> int:
     """A terminal is handed over, for the live bar. Anything else, such as a cell, is relayed."""
     with suppress(AttributeError, OSError, ValueError):
-        if stream and stream in (sys.__stdout__, sys.__stderr__) and stream.isatty():
+        is_original = any(stream is each for each in (sys.__stdout__, sys.__stderr__))
+        if stream and is_original and stream.isatty():
             stream.flush()
             return stream.fileno()
     return subprocess.PIPE

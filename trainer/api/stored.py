@@ -4,7 +4,7 @@ import hashlib
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,7 @@ from trainer.rundir.files import replacing
 from trainer.schema.run import RunSpec
 from trainer.wording import quoted
 
-Data = pa.Table | dict[str, NDArray[Any]]
+Data: TypeAlias = pa.Table | dict[str, NDArray[Any]]
 """A table, or arrays by name."""
 
 

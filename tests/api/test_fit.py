@@ -13,7 +13,7 @@ import torch
 import trainer
 from tests.docs.pages import blocks
 from tests.launcher import train
-from tests.support import ROOT, contents, summary, weights
+from tests.support import ROOT, contents, summary, wait_for, weights
 from trainer.api.words import Words
 from trainer.config.request import load_request
 from trainer.plugins import providing
@@ -80,6 +80,19 @@ def test_a_script_with_its_own_code_and_no_guard(home, command, monkeypatch):
     Path("moved_net.py").write_text(NET)
     command(*words, "model._target_=moved_net.Net")
     np.testing.assert_allclose(np.load("out.npz")["prediction"], np.load("answers.npy"), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_run_saves_and_stops_when_its_caller_is_killed(home, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    code = (
+        "import trainer; trainer.fit('+experiment=digits', 'sink=eager', epochs=999, run_dir='a')"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as caller:
+        assert any(line.startswith(b"step ") for line in caller.stdout)
+        caller.kill()
+    wait_for((home / "a" / "summary.json").exists)
+    assert summary(home / "a")["status"] == "stopped" and summary(home / "a")["saved_step"]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from trainer.callbacks.landscape.trajectory import TrajectorySteps
 from trainer.callbacks.lineage import Lineage
 from trainer.callbacks.observer import Observer
 from trainer.callbacks.summary import collector
+from trainer.callbacks.tracker import Tracker
 from trainer.engine.batch import load
 from trainer.engine.callback import Callback
 from trainer.errors import Problems
@@ -38,6 +39,9 @@ def check(plan: Plan, problems: Problems) -> None:
         with problems.collect():
             extras.require("callbacks.mlflow", "mlflow", "mlflow")
         _check_mlflow(wanted.mlflow, problems)
+    if wanted.wandb:
+        with problems.collect():
+            extras.require("callbacks.wandb", "wandb", "wandb")
     if wanted.landscape:
         _check_landscape(plan, wanted.landscape, problems)
 
@@ -157,17 +161,16 @@ def _landscape(context: WorkerContext, spec: LandscapeSpec) -> Callback:
 def in_supervisor(context: SupervisorContext) -> list[Observer]:
     """Build the parts that write and send."""
     wanted = context.plan.spec.callbacks
-    if not (wanted.summary or wanted.mlflow or wanted.landscape):
+    if not (wanted.summary or wanted.mlflow or wanted.wandb or wanted.landscape):
         return []
     told = failures.FailureLog(context.emit)
     observers: list[Observer] = [told]
     if wanted.summary:
         observers.append(_summary_writer(context, wanted.summary, partial(told.tell, "summary")))
-    if wanted.mlflow:
-        from trainer.callbacks.mlflow.tracker import Tracker
-
-        warn = partial(told.tell, "mlflow")
-        observers.append(Tracker(wanted.mlflow, context.run, _lineage(context), warn))
+    for name, spec in (("mlflow", wanted.mlflow), ("wandb", wanted.wandb)):
+        if spec:
+            warn = partial(told.tell, name)
+            observers.append(Tracker(name, spec, context.run, _lineage(context), warn))
     return observers
 
 

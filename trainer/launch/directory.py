@@ -30,7 +30,8 @@ JOB_MARKER = ".job"
 _INCIDENTAL = (
     *("mode.", "run_dir.", "time_limit.", "checkpoint.", "logging.", "hydra.", "vars."),
     *(f"parallel.{name}." for name in ("nodes", "node_rank", "rendezvous", "token_file")),
-    *(f"callbacks.{name}." for name in ("mlflow", "prometheus", "summary", "on_request_exit")),
+    *(f"callbacks.{name}." for name in ("mlflow", "wandb", "prometheus", "summary")),
+    "callbacks.on_request_exit.",
 )
 
 

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,3 +74,25 @@ def _end_of_kept(content: mmap.mmap | bytes | bytearray, keep: Callable[[Row], b
             break
         end = start
     return end
+
+
+class LogFollower:
+    """Reads the rows that a live log has gained, or all of them if it was cut back."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset, self._last_line = path, 0, b""
+
+    def new_rows(self) -> Iterator[Row]:
+        with self._path.open("rb") as file:
+            file.seek(self._offset - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:
+                self._offset, self._last_line = file.seek(0), b""
+            size = os.fstat(file.fileno()).st_size
+            for line in file:
+                # Bounded, as a fast run could otherwise stay ahead of its reader for ever.
+                if not line.endswith(b"\n") or self._offset >= size:
+                    return
+                self._offset, self._last_line = self._offset + len(line), line
+                with suppress(ValueError):
+                    if isinstance(row := json.loads(line), dict) and "step" in row:
+                        yield row

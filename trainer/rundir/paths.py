@@ -34,6 +34,7 @@ class RunDir:
         self.tensorboard = self.path / "tensorboard"
         self.exported_tensors = self.path / "tensors"
         self.mlflow = self.path / "mlflow.json"
+        self.wandb = self.path / "wandb.json"
         self.lock = self.path / ".lock"
 
     def holds_run(self) -> bool:

@@ -16,6 +16,7 @@ from mlflow.exceptions import MlflowException
 
 from trainer.callbacks.mlflow.client import RetryingClient
 from trainer.rundir.files import finite_or_none
+from trainer.rundir.logs import LogFollower
 from trainer.rundir.paths import RunDir
 
 _ID_TAG = "train.id"
@@ -61,7 +62,7 @@ class _MlflowRun:
         self._id = run.info.run_id
         client.update_run(self._id, "RUNNING", request["name"])
         self._sent = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        self._offset, self._last_line = 0, b""
+        self._log = LogFollower(self._directory.metrics)
 
         # MLflow lets no param change, so a key that was changed on resume becomes a tag.
         params, first = _tidy(request["params"]), run.data.params
@@ -73,7 +74,10 @@ class _MlflowRun:
         client.log_batch(
             self._id,
             params=[Param(key, value) for key, value in params.items() if key not in first],
-            tags=[RunTag(*tag) for tag in (_tidy(request["tags"]) | changed).items()],
+            tags=[
+                RunTag(*tag)
+                for tag in (_tidy(request["facts"] | request["tags"]) | changed).items()
+            ],
         )
 
     def _experiment(self, name: str) -> str:
@@ -86,7 +90,7 @@ class _MlflowRun:
 
     def send_new_rows(self) -> None:
         self._send(
-            metric for row in self._new_rows() for metric in self._unsent(row.pop("step"), row)
+            metric for row in self._log.new_rows() for metric in self._unsent(row.pop("step"), row)
         )
 
     def finish(self, summary: Mapping[str, Any], artifacts: bool) -> None:
@@ -106,21 +110,6 @@ class _MlflowRun:
         run = self._directory
         result = run.path.glob(f"{run.model.name}*")
         return [run.config, run.preprocessing, run.metrics, run.landscape, *result]
-
-    def _new_rows(self) -> Iterator[dict[str, Any]]:
-        with self._directory.metrics.open("rb") as file:
-            file.seek(self._offset - len(self._last_line))
-            if file.read(len(self._last_line)) != self._last_line:  # the log was cut back
-                self._offset, self._last_line = file.seek(0), b""
-            size = os.fstat(file.fileno()).st_size
-            for line in file:
-                # Bounded, as a fast run could otherwise stay ahead of its server for ever.
-                if not line.endswith(b"\n") or self._offset >= size:
-                    return
-                self._offset, self._last_line = self._offset + len(line), line
-                with suppress(ValueError):
-                    if isinstance(row := json.loads(line), dict) and "step" in row:
-                        yield row
 
     def _unsent(self, step: int, numbers: Mapping[str, Any]) -> Iterator[Metric]:
         """Yield the values that MLflow lacks. It removes none, so a redone step is skipped."""

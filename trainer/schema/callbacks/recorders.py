@@ -95,6 +95,31 @@ class MlflowSpec(Spec):
         return self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
+class WandbSpec(Spec):
+    """Log the config, metrics and outcome to Weights & Biases. It needs the extra `wandb`."""
+
+    project: Text = "train"
+    """It is created if need be."""
+
+    entity: Text | None = None
+    """A user or a team. By default, the one that is logged in."""
+
+    group: Text | None = None
+    """Runs with one group are shown together, such as those of a sweep."""
+
+    run_name: Text | None = None
+    """By default, the name of the run's directory."""
+
+    tags: Fields = Field(default_factory=dict)
+    """Your own names and values, which join the config."""
+
+    mode: Literal["online", "offline"] | None = None
+    """`offline` only writes files, for `wandb sync`. By default, `WANDB_MODE` or online."""
+
+    timeout: Duration = Interval(60, "seconds")
+    """How long a run that has ended waits for the service to take the rest."""
+
+
 Points = Annotated[list[Natural], Field(min_length=2, max_length=_MOST_POINTS)]
 
 
@@ -170,4 +195,5 @@ class RecorderCallbacks(Spec):
     sample_answers: SampleAnswersSpec | None = Field(default_factory=SampleAnswersSpec)
     summary: SummarySpec | None = None
     mlflow: MlflowSpec | None = None
+    wandb: WandbSpec | None = None
     landscape: LandscapeSpec | None = None

@@ -1,4 +1,4 @@
-"""The supervisor's side of `callbacks.mlflow`."""
+"""The supervisor's side of `callbacks.mlflow` and `callbacks.wandb`."""
 
 import json
 import select
@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from trainer.callbacks.failures import Warn, reason_of
@@ -14,38 +15,42 @@ from trainer.callbacks.observer import Observer
 from trainer.process.children import HelperProcess
 from trainer.rundir.files import write_json
 from trainer.rundir.paths import RunDir
-from trainer.schema.callbacks.recorders import MlflowSpec
+from trainer.schema.callbacks.recorders import MlflowSpec, WandbSpec
 from trainer.schema.secrets import without_credentials
 from trainer.wording import excerpt
 
 _UPDATE_SECONDS = 2.0
 _LAST_UPDATE_PAUSES = (0.0, 0.5, 2.0)
 """Pauses before each try of the last update, which no later one would make up for."""
-_SENDER = "trainer.callbacks.mlflow"
+_SERVICES = {"mlflow": "MLflow", "wandb": "Weights & Biases"}
 
 
 class Tracker(Observer):
-    """Asks a helper process to update MLflow now and then, and waits for it only at the end."""
+    """Asks a helper process to update a service now and then, and waits for it only at the end.
 
-    def __init__(self, spec: MlflowSpec, run: RunDir, lineage: Lineage, warn: Warn) -> None:
-        self._spec = spec
+    The helper is the package that is named after the callback. Its requests have the callback's
+    keys, and `run_dir`, `id`, `name`, `params`, `facts` and `summary`.
+    """
+
+    def __init__(
+        self, name: str, spec: MlflowSpec | WandbSpec, run: RunDir, lineage: Lineage, warn: Warn
+    ) -> None:
+        self._spec, self._service, self._sender = spec, _SERVICES[name], f"trainer.callbacks.{name}"
         self._warn = warn
-        keys, identity = lineage.keys(), uuid.uuid4().hex
+        keys, identity, own = lineage.keys(), uuid.uuid4().hex, f"callbacks.{name}."
         try:
-            identity = _stored(run, identity)
+            identity = _stored(getattr(run, name), identity)
         except OSError as error:
-            warn(f"A resume will start another MLflow run ({reason_of(error)}).")
-        self._request = {
+            warn(f"A resume will start another {self._service} run ({reason_of(error)}).")
+        self._request = spec.model_dump(mode="json") | {
             "run_dir": str(run.path),
             "id": identity,
-            "tracking_uri": spec.tracking_uri,
-            "experiment": spec.experiment,
             "name": spec.run_name or run.known_as.name,
-            "params": {k: v for k, v in keys.items() if not k.startswith("callbacks.mlflow.")},
-            "tags": lineage.facts | lineage.keys(under="callbacks.mlflow.tags."),
-            "artifacts": spec.artifacts,
+            "params": {key: value for key, value in keys.items() if not key.startswith(own)},
+            "facts": lineage.facts,
+            "tags": lineage.keys(under=f"{own}tags."),
         }
-        self._child = HelperProcess(_SENDER)
+        self._child = HelperProcess(self._sender)
         self._asked = False
         self._error: str | None = None
         """The error in the latest answer."""
@@ -75,7 +80,7 @@ class Tracker(Observer):
                     self._answered(deadline)
             if not self._child.alive:
                 self._child.close()
-                self._child, self._asked = HelperProcess(_SENDER), False
+                self._child, self._asked = HelperProcess(self._sender), False
             if reason := self._send_last(summary, deadline):
                 self._fail(reason)
         except OSError as error:
@@ -117,12 +122,12 @@ class Tracker(Observer):
     def _fail(self, reason: str) -> None:
         if not self._failed:
             self._failed = True
-            self._warn(f"MLflow could not be brought up to date ({reason}).")
+            self._warn(f"{self._service} could not be brought up to date ({reason}).")
 
 
-def _stored(run: RunDir, identity: str) -> str:
-    """Store the run's id, or return an earlier one. So no kill can lead to two MLflow runs."""
+def _stored(path: Path, identity: str) -> str:
+    """Store the run's id, or return an earlier one. So no kill can lead to two runs there."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        return uuid.UUID(json.loads(run.mlflow.read_bytes())["id"]).hex
-    write_json(run.mlflow, {"format": 1, "id": identity})
+        return uuid.UUID(json.loads(path.read_bytes())["id"]).hex
+    write_json(path, {"format": 1, "id": identity})
     return identity

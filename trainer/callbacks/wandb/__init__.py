@@ -1,0 +1,1 @@
+"""`callbacks.wandb`: the helper process that brings a Weights & Biases run up to date."""

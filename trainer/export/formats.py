@@ -33,6 +33,10 @@ def check_format(spec: RunSpec, output: Path) -> None:
     for name in ("dtype", "standardized"):
         if not is_folder and getattr(spec.export, name) != getattr(ExportSpec(), name):
             problems.add(f"export.{name}", "It is for a folder. Set export.format too.")
+    if spec.export.preprocess and suffix != ".onnx":
+        problems.add("export.preprocess", "It is for an .onnx file.")
+    elif spec.export.preprocess and spec.checkpoint.key_file:
+        problems.add("export.preprocess", "The graph would show the encrypted run's categories.")
     has_data = spec.data.type == "custom" or training_paths(spec.data)
     if (is_folder or suffix in GRAPH_FORMATS) and spec.run_dir is None and not has_data:
         problems.add(

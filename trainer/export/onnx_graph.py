@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from trainer.errors import refuse
+from trainer.export.onnx_inputs import table_to_encode, with_encoding
 from trainer.export.program import Exportable, example_call, trace
 from trainer.runtime.calling import Outputs, arguments_of
 from trainer.schema.task import LossSpec
@@ -36,6 +37,8 @@ class GraphUsage(BaseModel, frozen=True):
     wiring: Wiring | None = None
     outputs: list[str] | int | None = None
     """The keys of a mapping, or the length of a tuple. None for one tensor."""
+    takes_columns: bool = False
+    """Whether it encodes a table's columns itself."""
 
 
 def write_onnx(file: BinaryIO, trained: Exportable) -> None:
@@ -46,8 +49,11 @@ def write_onnx(file: BinaryIO, trained: Exportable) -> None:
     if size > MAX_WEIGHT_BYTES:
         reason = f"The weights take {size / 2**30:.1f} GiB; one ONNX file holds under 2. Use .pt2."
         raise refuse("output", reason)
+    table = table_to_encode(trained.preprocessing) if trained.spec.export.preprocess else None
     inputs, outputs = example_call(model, task)
     args, kwargs = arguments_of(inputs)
+    if table and len(args) + len(kwargs) > 1:
+        raise refuse("export.preprocess", "The task gives the model more than the table's row.")
     input_names = list(kwargs) or _numbered(INPUT, len(args))
     program = trace(model, task)
     try:
@@ -67,7 +73,8 @@ def write_onnx(file: BinaryIO, trained: Exportable) -> None:
     NameFixPass()(exported.model)  # a value inside may have an output's name, such as `mean`
     exported.model.metadata_props[PREPROCESSING_PROPERTY] = trained.stored_preprocessing()
     exported.model.metadata_props[USAGE_PROPERTY] = _usage(trained, outputs).model_dump_json()
-    file.write(exported.model_proto.SerializeToString())
+    proto = exported.model_proto
+    file.write((with_encoding(proto, table) if table else proto).SerializeToString())
 
 
 def _numbered(name: str, count: int) -> list[str]:
@@ -92,6 +99,7 @@ def _usage(trained: Exportable, outputs: Outputs) -> GraphUsage:
         task_code=getattr(task, "target", None),
         loss=loss if isinstance(loss, LossSpec) else None,
         wiring=trained.task.wiring,
+        takes_columns=trained.spec.export.preprocess,
         outputs=len(outputs) if isinstance(outputs, tuple) else keys,
     )
 

@@ -34,6 +34,8 @@ def open_onnx(path: str | Path, key_file: str | None = None, threads: int = 1) -
         usage = GraphUsage.model_validate_json(metadata.get(USAGE_PROPERTY, "{}"))
     except ValidationError:
         raise refuse(_KEY, f"The metadata of {path} is damaged. Export it again.") from None
+    if usage.takes_columns:
+        raise refuse(_KEY, f"{path} is for other programs. Export it without export.preprocess.")
     model = OnnxModel(session, preprocessing, usage)
     if not model.is_consistent():
         raise refuse(_KEY, f"The graph in {path} does not fit its preprocessing. Export it again.")

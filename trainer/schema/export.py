@@ -17,6 +17,9 @@ class ExportSpec(Spec):
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """Of a folder's weights. 16 bits halve its size, and round away a part of what was learnt."""
 
+    preprocess: bool = False
+    """Have an `.onnx` graph take a table's numbers and categories as they are, a column each."""
+
     standardized: bool = False
     """Have a folder's regression model give `(label - label_mean) / label_scale`, as it trained.
 

@@ -18,6 +18,11 @@ def fit_codes_below(values: Floats) -> float | None:
     return 0.0 if others.min() >= 0 else float(others.min() - span)
 
 
+def codes_under(below: float | None) -> list[float]:
+    """The numbers that `without_codes` replaces."""
+    return [float(code) for code in _NINES if below is not None and code < below]
+
+
 def without_codes(values: Floats, below: float | None) -> Floats:
     """Replace the numbers of nines that lie under `below` by NaN."""
     if below is None or not (low := values < below).any():

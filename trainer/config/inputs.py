@@ -9,7 +9,7 @@ from trainer.config.layers import COMMAND_LINE, SAVED
 from trainer.config.paths import exists, is_url, neighbour_hint
 from trainer.errors import Problem
 from trainer.schema.base import Key, Role
-from trainer.schema.checks import SCORING_MODES, TRAINING_MODES
+from trainer.schema.checks import ANSWERING_MODES, SCORING_MODES, TRAINING_MODES
 from trainer.schema.data.mix import MixableSpec, training_paths
 from trainer.schema.parallel import DEGREES, ParallelSpec
 from trainer.schema.run import RunSpec
@@ -107,11 +107,11 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
     if shape_at(key).role in (Role.INVOCATION, Role.PLACEMENT):
         return False
     read = ["checkpoint.key_file", "vars"]
-    if spec.mode in ("predict", "export"):
+    if spec.mode in (*ANSWERING_MODES, "export"):
         read += ["task.threshold"]
     if getattr(spec.task, "threshold", None) == "auto" or spec.mode == "explain":
         read += ["objective"]
-    if spec.mode in (*SCORING_MODES, "predict"):
+    if spec.mode in (*SCORING_MODES, *ANSWERING_MODES):
         read += ["data.decimal", "data.date_order", "data.sheet", "data.encoding"]
         read += ["data.header", "data.quotes"]
         read += ["data.missing", "data.time_zone", "data.allow_drift", "threads"]
@@ -121,14 +121,14 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
         read += ["task"] if spec.input else ["task", "data"]
     if spec.mode == "predict" and spec.input is None:
         read += ["data.path", "data.valid", "data.test"]
-    if spec.mode == "predict" and spec.run_dir is None:
+    if spec.mode in ANSWERING_MODES and spec.run_dir is None:
         read += ["task.type", "task.target", "task.args"]  # An ONNX file cannot vouch for code.
     if spec.mode == "export" and spec.input is None:
         read += ["checkpoint.metadata"]
     elif spec.mode == "export" and spec.run_dir is None:
         read += ["data", "task", "model"]  # They describe the network for the file's weights.
     exports_run = spec.mode == "export" and spec.input is None
-    of_the_run = spec.mode in (*SCORING_MODES, "predict") or exports_run
+    of_the_run = spec.mode in (*SCORING_MODES, *ANSWERING_MODES) or exports_run
     if of_the_run and spec.weights not in (None, "best"):
         read += ["ema.evaluate"]  # A checkpoint holds both the weights and their average.
     return not any(within(key, tuple(name.split("."))) for name in read)

@@ -7,7 +7,7 @@ from trainer.config.references import Resolved
 from trainer.errors import Problem
 from trainer.schema import redaction
 from trainer.schema.base import Key, Role
-from trainer.schema.checks import SCORING_MODES, TRAINING_MODES
+from trainer.schema.checks import ANSWERING_MODES, SCORING_MODES, TRAINING_MODES
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import HIDDEN, concealed, passwords
 from trainer.schema.shape import dotted, leaves, shape_at, value_at, within
@@ -17,6 +17,7 @@ _ONLY_RECORDED = (
     ("checkpoint", "metadata"),
     ("callbacks", "mlflow", "run_name"),
     ("callbacks", "mlflow", "tags"),
+    *(("callbacks", "wandb", name) for name in ("run_name", "group", "tags")),
     ("callbacks", "prometheus", "labels"),
     ("callbacks", "summary", "fields"),
 )
@@ -66,6 +67,6 @@ def _is_needed(spec: RunSpec, key: Key) -> bool:
         return True
     return key[:2] in (("model", "args"), ("task", "args")) and spec.mode in (
         *SCORING_MODES,
-        "predict",
+        *ANSWERING_MODES,
         "export",
     )

@@ -30,6 +30,7 @@ class Order:
     temperature: float = 0.0
     top_k: int | None = None
     seed: int = 0
+    top_p: float = 1.0
 
 
 class Written(NamedTuple):
@@ -46,7 +47,9 @@ class _Text:
 
     def __init__(self, number: int, order: Order) -> None:
         self.number, self.order, self.tokens = number, order, list(order.tokens)
-        self.sampler = Sampler(order.temperature, order.top_k, order.seed, order.banned)
+        self.sampler = Sampler(
+            order.temperature, order.top_k, order.seed, order.banned, order.top_p
+        )
 
     def add(self, token: int) -> Written:
         if token in self.order.ends:

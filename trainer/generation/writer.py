@@ -70,13 +70,20 @@ class Writer:
 
     def stream(self, prompt: Prompt, spec: GenerateSpec) -> Iterator[Answer]:
         """Yield an answer in pieces, as it is written. No piece ends inside a character."""
-        added, shown = list[int](), 0
-        for _, token, finish in self.generator.stream([self._order(prompt, spec, spec.tokens)]):
-            added += [] if token is None else [token]
-            text = self.prompter.decode(prompt, added)
-            if finish or (len(text) > shown and not text.endswith("\N{REPLACEMENT CHARACTER}")):
-                yield Answer(text[shown:], finish, len(added))
-                shown = len(text)
+        return (piece for _, piece in self.stream_all([(prompt, spec)]))
+
+    def stream_all(
+        self, asked: Sequence[tuple[Prompt, GenerateSpec]]
+    ) -> Iterator[tuple[int, Answer]]:
+        """Stream several answers as one batch. Each piece comes with its prompt's number."""
+        orders = [self._order(prompt, spec, spec.tokens) for prompt, spec in asked]
+        added, shown = [list[int]() for _ in asked], [0] * len(asked)
+        for at, token, finish in self.generator.stream(orders):
+            added[at] += [] if token is None else [token]
+            text = self.prompter.decode(asked[at][0], added[at])
+            if finish or (len(text) > shown[at] and not text.endswith("\N{REPLACEMENT CHARACTER}")):
+                yield at, Answer(text[shown[at] :], finish, len(added[at]))
+                shown[at] = len(text)
 
     def seen(self, prompt: Prompt, most: int) -> list[int]:
         """The end of a prompt that the model reads. A conversation must leave room to answer."""
@@ -93,7 +100,7 @@ class Writer:
             seed ^= zlib.crc32(np.array(tokens, dtype="<i4").tobytes())
         ends = self.prompter.ends_of(prompt)
         banned = [token for token in self.prompter.banned if token not in ends]
-        return Order(tokens, most, ends, banned, spec.temperature, spec.top_k, seed)
+        return Order(tokens, most, ends, banned, spec.temperature, spec.top_k, seed, spec.top_p)
 
     def _complete(
         self,

@@ -19,6 +19,7 @@ from trainer.export.onnx_runtime import open_onnx
 from trainer.inference.run import Run
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device, set_up_device
+from trainer.schema.checks import ANSWERING_MODES
 from trainer.schema.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec
 from trainer.schema.run import RunSpec
 from trainer.schema.task import AutoTaskSpec, TaskSpec
@@ -130,7 +131,7 @@ def _task_of_graph(spec: RunSpec, usage: GraphUsage) -> TaskSpec:
             raise refuse("weights", reason) from None
     if usage.loss is None or getattr(task, "loss", None) != "auto":
         return task
-    if spec.mode != "predict":  # which only needs to know what the outputs stand for
+    if spec.mode not in ANSWERING_MODES:  # which only needs to know what the outputs stand for
         code = excerpt(usage.loss.target)
         reason = f"The graph was trained with {code}. Give run_dir=, or name it:"
         raise refuse("task.loss", f"{reason} task.loss._target_={code}")

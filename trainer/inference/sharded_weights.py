@@ -14,6 +14,7 @@ from trainer.distributed.group import Group
 from trainer.errors import InputError, Problem, RunError
 from trainer.parallel.partition import Partition
 from trainer.rundir.paths import RunDir
+from trainer.schema.checks import ANSWERING_MODES
 from trainer.schema.run import RunSpec
 from trainer.signature import Field
 from trainer.tasks import Task
@@ -25,10 +26,10 @@ _ATTEMPTS = 5
 def partition_to_serve(spec: RunSpec, fitted: Preprocessing, task: Task) -> Partition:
     """Lay the model out over the workers, by a batch like those that the mode will give it."""
     fields, target = dict(task.data.inputs), task.data.target
-    if target and spec.mode != "predict":
+    if target and spec.mode not in ANSWERING_MODES:
         fields[target.field] = Field(target.shape, "int64" if target.classes else "float32")
     batch = {n: torch.ones(2, *f.shape, dtype=getattr(torch, f.dtype)) for n, f in fields.items()}
-    if spec.mode != "predict":
+    if spec.mode not in ANSWERING_MODES:
         return partition_for(spec, meta_model_for(spec, fitted, task, batch), spec.parallel.ranks)
     with without_label(task, "predict"):
         meta_model = meta_model_for(spec, fitted, task, batch)

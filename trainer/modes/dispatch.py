@@ -52,6 +52,7 @@ MODES = {
     "explain": Mode(
         "explain", "explain", "Rank the columns of run_dir= by importance, and write output=."
     ),
+    "serve": Mode("serve", "serve", "Answer requests over HTTP with the model of run_dir=."),
     "export": Mode("export", "export", "Write the model of run_dir=, or input=, to output=."),
     "inspect": Mode("inspect", "inspect", "List and verify the checkpoint input=."),
     "report": Mode("report", "report", "Write report.html for the run or sweep in run_dir=."),

@@ -15,6 +15,7 @@ RIVALS = {"epochs": "steps", "steps": "epochs"}
 
 TRAINING_MODES = ("fit", "check", "drill")
 SCORING_MODES = ("eval", "explain")
+ANSWERING_MODES = ("predict", "serve")
 """Those that compare a trained model's outputs with labels."""
 
 _HELD_OUT = "held_out=true predicts the run's validation and test rows."
@@ -22,7 +23,7 @@ _NEEDED = {"export": ("output",)}
 _USED_BY = {
     "input": ("eval", "predict", "explain", "export", "inspect"),
     "output": ("check", "eval", "predict", "explain", "export", "report"),
-    "weights": ("eval", "predict", "explain", "export", "inspect"),
+    "weights": ("eval", "predict", "explain", "serve", "export", "inspect"),
     "prompt": ("predict",),
     "pause_at": ("fit", "check"),
     "held_out": ("predict",),
@@ -71,6 +72,8 @@ def _invocation(spec: RunSpec) -> Iterator[Conflict]:
 
 def _generation(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
     """Check the keys of `predict`. Whether the model writes text is known only once it is open."""
+    if spec.mode == "serve":
+        return
     if spec.mode != "predict":
         for key in generation_keys(stated):
             yield Conflict(key, f"mode={spec.mode} has no use for it. It is for: predict.")
@@ -87,7 +90,7 @@ def _generation(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
 def _of_other_modes(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
     """Refuse the keys of a group that is named after another mode."""
     for key in stated:
-        if len(key) == 2 and key[0] in ("explain", "export") and key[0] != spec.mode:
+        if len(key) == 2 and key[0] in ("explain", "export", "serve") and key[0] != spec.mode:
             yield Conflict(
                 ".".join(key), f"mode={spec.mode} has no use for it. It is for: {key[0]}."
             )

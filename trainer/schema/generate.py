@@ -19,6 +19,9 @@ class GenerateSpec(Spec):
     top_k: Count | None = None
     """Draw from this many of the likeliest tokens only."""
 
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draw from the likeliest tokens only, as many as have this probability together."""
+
     seed: Seed = 0
     """The same seed, weights and prompt give the same text."""
 

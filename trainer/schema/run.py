@@ -25,9 +25,12 @@ from trainer.schema.optimizer import AdamWSpec, OptimizerSpec
 from trainer.schema.parallel import ParallelSpec
 from trainer.schema.precision import EmaSpec, Fp32Spec, PrecisionSpec
 from trainer.schema.schedule import ConstantSpec, ScheduleSpec
+from trainer.schema.serve import ServeSpec
 from trainer.schema.task import AutoTaskSpec, ObjectiveSpec, TaskSpec
 
-Mode = Literal["fit", "check", "eval", "predict", "explain", "export", "inspect", "report", "drill"]
+Mode = Literal[
+    "fit", "check", "eval", "predict", "explain", "serve", "export", "inspect", "report", "drill"
+]
 BatchSize = Annotated[Count, Field(le=2**24)]
 
 PAUSED_BY = "pause_at"
@@ -82,6 +85,8 @@ class RunSpec(Spec):
     explain: Annotated[ExplainSpec, Role.INVOCATION] = Field(default_factory=ExplainSpec)
 
     export: Annotated[ExportSpec, Role.INVOCATION] = Field(default_factory=ExportSpec)
+
+    serve: Annotated[ServeSpec, Role.INVOCATION] = Field(default_factory=ServeSpec)
 
     pause_at: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Role.INVOCATION] = None
     """Evaluate, save and stop, with exit status 75, once this share of the steps is done."""

@@ -85,7 +85,7 @@ def test_a_completion_is_sampled_by_its_seed_and_ends_at_a_stop(client):
         ({"tools": []}, "tools: This server does not support it"),
         ({"max_tokens": 10**5}, "serve.max_tokens"),
         ({"messages": [{"role": "usr", "content": "x"}]}, "usr"),
-        ({"messages": tiny.turns("x " * 5000)}, "context_length_exceeded"),
+        ({"messages": tiny.turns("x " * 5000)}, "the model sees 128"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(client, options, reason):

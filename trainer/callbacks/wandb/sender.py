@@ -49,7 +49,7 @@ class Sender:
         self._run = wandb.init(
             id=request["id"],
             resume="allow",
-            dir=directory.path,
+            dir=directory.path.resolve(),  # its own process has none of our descriptors
             config=params | request["facts"] | request["tags"],
             allow_val_change=True,
             settings=wandb.Settings(**_ONLY_WHAT_IS_LOGGED),

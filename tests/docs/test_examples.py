@@ -78,6 +78,7 @@ def home(tmp_path_factory):
     add_readers_data(home)
     train("+experiment=digits", "steps=2", "run_dir=runs/a", cwd=home)
     train("data.path=README.md", "data=text", "steps=1", "run_dir=runs/text", cwd=home)
+    train("data.path=chats.jsonl", "steps=1", "run_dir=runs/chat", cwd=home)
     return home
 
 

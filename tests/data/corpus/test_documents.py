@@ -131,6 +131,21 @@ def test_each_text_file_of_a_folder_is_a_document(home):
     assert dataset.notices[0] == "data.path: left out 2 files: README.md, picture.png."
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.parquet", "<html>Not found</html>", "(?i)a.parquet.*parquet"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0a\nsize 9\n", "LFS"),
+        ("state.json", '{"text": "About the files"}', "no file of text"),
+    ],
+)
+def test_what_only_stands_for_the_documents_is_not_trained_on(home, name, content, expected):
+    (home / "corpus").mkdir()
+    (home / "corpus" / name).write_text(content)
+    with pytest.raises(InputError, match=expected):
+        corpus(valid=0.0)
+
+
 @pytest.mark.parametrize("text", ["a line é\n" * 400 + "\nend\n", "茶" * 1500 + "\n"])
 def test_a_long_text_is_cut_into_sections_that_lose_nothing(home, small_pieces, monkeypatch, text):
     monkeypatch.setattr(reading, "LONGEST_DOCUMENT_BYTES", 1000)

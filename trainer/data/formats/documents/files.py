@@ -15,7 +15,8 @@ from trainer.wording import counted, listing
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
-_RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".parq", ".pq")
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+_RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *PARQUET_SUFFIXES)
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".raw")
 _ABOUT_THE_DATA = re.compile(
     r"(?i)(readme|licen[cs]e)(\.\w+)?|(dataset_(infos?|dict)|state|metadata|manifest)\.json"
@@ -38,10 +39,11 @@ def find_documents(path: Path, key: str, notices: list[str]) -> dict[str, list[P
             raise refuse(key, f"{path} is a Delta table, whose files include deleted rows.")
         found = sorted(files_below(path), key=lambda file: (natural_key(str(file)), file))
         files = [file for file in found if suffix_of(file) in _RECORD_SUFFIXES + _TEXT_SUFFIXES]
+        files = _without_notes(files)
     else:
-        found = files = find_parts(path, key, most=sys.maxsize - 1)
-        require_file(files[0], key)
-    files = [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)] or files
+        found = find_parts(path, key, most=sys.maxsize - 1)
+        require_file(found[0], key)
+        files = _without_notes(found) or found
     if not files:
         raise refuse(
             key,
@@ -51,6 +53,10 @@ def find_documents(path: Path, key: str, notices: list[str]) -> dict[str, list[P
     if left_out := [file.name for file in sorted(set(found) - set(files))]:
         notices.append(f"{key}: left out {counted(len(left_out), 'file')}: {listing(left_out, 4)}.")
     return _by_split(files, path, key) if len(files) > 1 else {TRAIN: files}
+
+
+def _without_notes(files: list[Path]) -> list[Path]:
+    return [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)]
 
 
 def _by_split(files: list[Path], path: Path, key: str) -> dict[str, list[Path]]:

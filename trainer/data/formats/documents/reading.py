@@ -15,6 +15,7 @@ from pyarrow import parquet
 from trainer.data.formats import passage
 from trainer.data.formats.documents.files import (
     JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
     TABLE_SUFFIXES,
     is_named_as_records,
     suffix_of,
@@ -45,6 +46,7 @@ _FEWEST_SECTION_BYTES = 2**8
 _SECTIONS_OF_A_LONE_TEXT = 32
 _ROWS_AT_ONCE = 256
 _PARQUET = re.compile(rb"PAR1\x15")
+_LFS_POINTER = re.compile(rb"version \S*git-lfs\S*\r?\noid sha256:")
 _WORKBOOK = re.compile(rb"PK\x03\x04")
 _RECORD = re.compile(rb'(?:\xef\xbb\xbf)?\s*+(?:\[\s*+)*+\{\s*+"[^"\n]*+"\s*+:')
 _PRETTY_JSON = re.compile(rb"\s*+(?:\[|\{[^\n]*[^}\s][ \t]*\n|\{\s*\n)")
@@ -81,7 +83,10 @@ class DocumentFile:
         with reading(self.key, str(self.path)), open_unpacked(self.path) as stream:
             start = stream.read(BLOCK_BYTES)
             blocks = chain([start], iter(partial(stream.read, BLOCK_BYTES), b""))
-            if _PARQUET.match(start):
+            if _LFS_POINTER.match(start):
+                reason = f"{self.path} is only a pointer of Git LFS. Fetch the file: git lfs pull."
+                raise refuse(self.key, reason)
+            if _PARQUET.match(start) or suffix_of(self.path) in PARQUET_SUFFIXES:
                 found = self._parquet(blocks)
             elif _WORKBOOK.match(start) or suffix_of(self.path) in TABLE_SUFFIXES:
                 found = self._table()

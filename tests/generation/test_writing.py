@@ -2,15 +2,16 @@
 
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.generation.models import CHATS, STORY, tuned, writer_of
-from trainer.data.formats.conversations import Conversation
+from trainer.data.formats.conversations import ChatPrompt, Conversation
 from trainer.generation.caches import CachedTexts
 from trainer.generation.decoding import Order, TokenGenerator
-from trainer.generation.exact_match import compared_part, marker_for
+from trainer.generation.exact_match import compared_part, describe, marker_for
 from trainer.generation.sampling import Sampler
 from trainer.schema.generate import GenerateSpec
 
@@ -97,6 +98,12 @@ def test_a_chat_model_that_is_tuned_on_text_answers_and_a_base_model_continues(c
         Path("base", file.name).write_bytes(content)
     prompter = writer_of(tuned(*STORY, "model.name=base")).prompter
     assert prompter.template and not prompter.applies_template("Why?", "auto")
+
+
+def test_a_marker_that_the_data_lacks_is_pointed_out():
+    prompts = [ChatPrompt(Conversation([]), text, "") for text in ("So: 1", "so 2", "3")]
+    told = describe(SimpleNamespace(final_answer="So:"), SimpleNamespace(prompts=prompts))
+    assert "missing in 2 of them" in told
 
 
 def test_only_the_final_answer_counts_where_every_answer_has_one():

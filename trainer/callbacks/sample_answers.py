@@ -69,6 +69,8 @@ class SampleAnswers(Callback):
     def _samples(self) -> tuple[list[Prompt], list[dict[str, str]]]:
         """Choose prompts from all over the split, each with its text and the data's answer."""
         prompter, conversations = self.writer.prompter, prompts_of(self.source)
+        # Pairs often share a prompt.
+        conversations = [*{each.conversation.text: each for each in conversations}.values()]
         total = len(conversations) or len(self.source)
         chosen = np.unique(np.arange(self.spec.count) * total // self.spec.count)
         prompts, samples = [], []

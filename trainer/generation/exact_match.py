@@ -75,8 +75,14 @@ def describe(spec: TaskSpec, source: Source) -> str:
     prompts = answered(source)
     marker = marker_for(_setting(spec), [str(prompt.reference) for prompt in prompts])
     part = f"what follows the last {quoted(marker)}" if marker else "the whole text"
-    return (
+    told = (
         f"{EXACT_MATCH} compares {part} of {counted(len(prompts), 'answer')} (task.final_answer)."
+    )
+    lacking = sum(compared_part(str(prompt.reference), marker) is None for prompt in prompts)
+    return (
+        f"{told} It is missing in {lacking:,} of them, which nothing can match."
+        if lacking
+        else told
     )
 
 

@@ -63,6 +63,12 @@ LAYOUTS = {
         {"prompt": turns("A", "B", "Hi"), "completion": answer("Yo")},
         [f"User:\nA\n\nAssistant:\nB{END}{HI}"],
     ),
+    "messages that wait for the answer": (
+        {"messages": turns("A", "B", "Hi"), "completion": "Yo"},
+        [f"User:\nA\n\nAssistant:\nB{END}{HI}"],
+    ),
+    "messages with their answer again": ({"messages": turns("Hi", "Yo"), "response": "Yo"}, [HI]),
+    "an empty cell from pandas": ({"prompt": "Hi", "input": float("nan"), "output": "Yo"}, [HI]),
     "parts": (
         {"messages": turns([{"type": "text", "text": "H"}, {"text": "i"}], "Yo", "Bye")},
         [HI],
@@ -139,6 +145,31 @@ def test_every_format_gives_the_same_tokens(tmp_path):
         assert names_chats(likely_columns(tmp_path / name)), name
         found = prepare(ChatSpec(path=str(tmp_path / name), valid=0.0))
         assert found.preprocessing.digests == digests, name
+
+
+def test_an_object_is_read_as_its_json_unless_a_key_names_a_part_of_it(tmp_path):
+    rows = [{"question": "Hi", "options": {"A": "x", "B": "y"}, "answer": {"pick": "A", "sure": 1}}]
+    parquet.write_table(pa.Table.from_pylist(rows), path := tmp_path / "rows.parquet")
+    whole = HI.replace("Hi", 'Hi\n\n{"A": "x", "B": "y"}').replace("Yo", '{"pick": "A", "sure": 1}')
+    assert texts_of(dataset_of(tmp_path, rows)) == [whole]
+    assert texts_of(prepare(ChatSpec(path=str(path), valid=0.0))) == [whole]
+    parts = dataset_of(tmp_path, rows, prompt="{options.B}?", response="answer.pick")
+    assert texts_of(parts) == [HI.replace("Hi", "y?").replace("Yo", "A")]
+
+
+def test_answers_that_are_marked_bad_are_learnt_only_on_request(tmp_path):
+    rows = [{"prompt": "Hi", "completion": text, "label": text == "Yo"} for text in ("Yo", "No")]
+    with pytest.raises(InputError, match=r"(?s)bad ones.*data.response=completion"):
+        dataset_of(tmp_path, rows)
+    assert texts_of(dataset_of(tmp_path, rows, response="completion")) == [HI, NO]
+    assert texts_of(dataset_of(tmp_path, rows[:1])) == [HI]
+
+
+def test_copies_in_a_small_held_out_file_are_counted_where_all_begin_with_a_greeting(tmp_path):
+    rows = [{"messages": turns("ab"[at % 2], "Yes?", f"{at}", "Yo")} for at in range(8)]
+    held_out = write_lines(tmp_path / "held.jsonl", rows[:2])
+    notices = dataset_of(tmp_path, rows, valid=str(held_out)).notices
+    assert any(notice.startswith("2 of the 2 validation examples") for notice in notices)
 
 
 def test_a_title_and_padding_in_a_csv_are_no_part_of_a_conversation(tmp_path):
@@ -312,3 +343,10 @@ def test_later_files_may_have_another_layout_or_no_answers(tmp_path):
     ]:
         (prompt,) = open_rows(spec, given, "input", fitted, []).prompts
         assert (prompt.conversation.messages, prompt.reference) == (turns("Hi"), reference)
+
+
+def test_prompts_to_answer_may_be_in_a_column_text(tmp_path):
+    fitted = dataset_of(tmp_path, conversations(4)).preprocessing
+    path = write_lines(tmp_path / "asked.jsonl", [{"id": 1, "text": "tea?"}])
+    (prompt,) = open_rows(ChatSpec(), path, "input", fitted, []).prompts
+    assert prompt.conversation.messages == turns("tea?")

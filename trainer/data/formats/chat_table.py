@@ -186,8 +186,11 @@ def find_layout(table: Table, spec: ChatSpec, key: str, needs_answers: bool = Tr
         prompt = usual(names.MESSAGES, listed=True)
     elif not prompt and (prompt := usual(names.PROMPTS)) and not prompt.holds_messages:
         additions = found(list(dict.fromkeys((*names.PROMPTS, *names.ADDITIONS))))
-    if not answers and (response := response or (None if whole else usual(names.RESPONSES))):
+    complete = whole and prompt and not _awaits_answers(prompt)
+    if not answers and (response := response or (None if complete else usual(names.RESPONSES))):
         answers = [response]
+    if not prompt and not answers and not needs_answers:
+        prompt = usual(["text"])
     if not prompt and len(answers) < 2:
         raise _unknown(table, "data.prompt" if key == "data.path" else key, "no column of prompts")
     if needs_answers and not answers and not (prompt and prompt.holds_messages):
@@ -217,6 +220,14 @@ def _stated_part(table: Table, template: str, key: str) -> Part:
     if not part.columns and (key != "data.system" or template.isidentifier()):
         table.named(template, key)
     return part
+
+
+def _awaits_answers(conversations: Part) -> bool:
+    """Whether the first conversation ends with the user, so that another column may answer it."""
+    with suppress(InputError):  # it is refused with the others
+        messages = conversations.value(0)
+        return isinstance(messages, list) and [m["role"] for m in messages[-1:]] == [USER]
+    return False
 
 
 def _content_of_one_message(table: Table, choices: Sequence[str]) -> list[Column]:

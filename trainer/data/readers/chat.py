@@ -30,6 +30,7 @@ from trainer.data.formats.tables.reading import read_records, read_table
 from trainer.data.formats.text_files import read_bytes, to_text
 from trainer.data.formats.unpack import unpacked_name
 from trainer.data.holdout import Shares, hold_out
+from trainer.data.parsing.truth import is_boolean
 from trainer.data.readers.base import DataReader, ReadContext, changed_data
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import InputRows
@@ -64,6 +65,7 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
         kind = self.fitted.label_kind if self.fitted else kind
         self._paired = None if kind == "auto" else kind == "preference"
         self._keys: dict[ChatExamples, Indices] = {}
+        self._by_all_prompts: bool | None = None
         self._fitted_to: tuple[Selection[ChatExamples], list[_Item]] | None = None
 
     def read_training(self) -> dict[str, ChatExamples]:
@@ -117,8 +119,9 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
                 raise refuse(str(examples.path), f"Nothing is left to learn: it has {told}")
             self.notices.append(f"Skipped {told}")
         # Where most begin with one of a few greetings, only the later turns tell them apart.
-        openings = len(np.unique(keys[kept, 0]))
-        self._keys[examples] = keys[:, int(openings**2 <= len(kept))]
+        if self._by_all_prompts is None:  # the training data decides for every file
+            self._by_all_prompts = len(np.unique(keys[kept, 0])) ** 2 <= len(kept)
+        self._keys[examples] = keys[:, int(self._by_all_prompts)]
         return Selection(examples, np.array(kept, dtype=np.int64))
 
     def hold_out(
@@ -216,11 +219,11 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
         return "pair" if self._paired else "conversation"
 
     def _table(self, path: Path, key: str) -> Table:
-        if (records := self.context.records) is not None:
-            return read_records(records, path, key, self.notices, verbatim=True)
         spec = self.spec
-        named = filter(None, (spec.prompt, spec.response, spec.chosen, spec.rejected))
-        return read_table(path, key, [*ALL_NAMES, *named], self.notices, spec, verbatim=True)
+        names = [*ALL_NAMES, *filter(None, (getattr(spec, name) for name in KEYS))]
+        if (records := self.context.records) is not None:
+            return read_records(records, path, key, self.notices, verbatim=True, expected=names)
+        return read_table(path, key, names, self.notices, spec, verbatim=True)
 
     def _lines(self, path: Path, key: str) -> Table | None:
         """A text file as a table, with a prompt on each line."""
@@ -243,6 +246,7 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
                 raise refuse(str(path), f"{reason} Name others in data.chosen and data.rejected.")
             if len(layout.answers) == 2 and not self._paired:
                 self.notices.append(f"{path.name} holds pairs; only the chosen answers are used.")
+            _refuse_rated_answers(layout)
             self._tell_unused(layout)
         return ChatExamples(layouts, self.spec, 2 if self._paired else 1)
 
@@ -374,6 +378,21 @@ def _items(at: int, conversations: list[Conversation], encoder: ChatEncoder) -> 
             "End it after one, or set data.template=plain."
         )
     return [_Item(at, each) for each in zip(*sides, strict=True)]
+
+
+def _refuse_rated_answers(layout: ChatLayout) -> None:
+    """Refuse answers that are marked good and bad, as for KTO, since all would be imitated."""
+    label = layout.table.find("label")
+    if label is None or len(layout.answers) != 1 or "response" in layout.stated:
+        return
+    if all(label is not column for column in layout.used) and is_boolean(label):
+        raise refuse(
+            str(layout.table.path),
+            f"Its column {label.name} says yes or no of each answer, and the bad ones would be "
+            "learnt too. Keep only the good rows, or make pairs of chosen and rejected. To learn "
+            f"them all, set data.response={layout.answers[0].columns[0].name}. To classify the "
+            f"rows, set data.label={label.name}.",
+        )
 
 
 def _ends(text: str) -> str:

@@ -58,7 +58,7 @@ def read_json(text: bytes, file: TableFile) -> Table:
         unit, values = "row", enumerate(rows_of(decode_whole(text, file), file), start=1)
     place = f"{file.path}, {unit}"
     if file.verbatim:
-        values = ((number, _with_numbers(value, place, number)) for number, value in values)
+        values = ((number, _verbatim(value, place, number, file)) for number, value in values)
     return _table(((number, _record(value, place, number)) for number, value in values), unit, file)
 
 
@@ -135,18 +135,25 @@ def _record(value: Any, place: str, number: int) -> Record:
         raise refuse(f"{place} {number}", str(error)) from None
 
 
-def _with_numbers(row: Any, place: str, number: int) -> Any:
-    """Turn the numbers inside lists, such as a tool call's arguments, from text into numbers."""
+def _verbatim(row: Any, place: str, number: int, file: TableFile) -> Any:
+    """Prepare a row whose cells are text to be read, with numbers in lists and objects unquoted."""
 
-    def converted(value: Any, in_list: bool) -> Any:
+    def converted(value: Any, nested: bool) -> Any:
         if isinstance(value, dict):
-            return {name: converted(item, in_list) for name, item in value.items()}
+            return {name: converted(item, nested) for name, item in value.items()}
         if isinstance(value, list):
             return [converted(item, True) for item in value]
-        return json.loads(value) if in_list and isinstance(value, Number) else value
+        if isinstance(value, Number) and value == "NaN":  # Python's spelling of an empty cell
+            return None
+        return json.loads(value) if nested and isinstance(value, Number) else value
+
+    def cell(name: str, value: Any) -> Any:
+        if value and isinstance(value, dict) and file.keeps_whole(name, value):
+            return _text(converted(value, True))
+        return converted(value, False)
 
     try:
-        return converted(row, False)
+        return {name: cell(name, v) for name, v in row.items()} if isinstance(row, dict) else row
     except (ValueError, RecursionError) as error:
         raise refuse(f"{place} {number}", str(error)) from None
 

@@ -40,7 +40,7 @@ def _read(
     source: pa.BufferReader, file: TableFile
 ) -> tuple[TableHeader, list[pa.ChunkedArray], int]:
     reader = _open(source, file)
-    schema = _flattened(pa.Table.from_batches([], reader.schema_arrow)).schema
+    schema = _flattened(pa.Table.from_batches([], reader.schema_arrow), file).schema
     # pandas' unnamed index is no column.
     texts: dict[int, list[pa.StringArray]] = {
         at: [] for at, name in enumerate(schema.names) if not name.startswith("__index_level_")
@@ -48,7 +48,7 @@ def _read(
     ticks: dict[int, list[Floats]] = {at: [] for at in texts if types.is_duration(schema[at].type)}
     rows = size = 0
     for number in range(reader.num_row_groups):
-        group = _flattened(reader.read_row_group(number, use_threads=False))
+        group = _flattened(reader.read_row_group(number, use_threads=False), file)
         rows += len(group)
         for at in [at for at in texts if not all(map(_is_text_or_value, group[at].chunks))]:
             name = quoted(schema.names[at])
@@ -108,9 +108,16 @@ def _open(source: pa.BufferReader, file: TableFile) -> parquet.ParquetFile:
     return parquet.ParquetFile(source, metadata=metadata, read_dictionary=others, pre_buffer=False)
 
 
-def _flattened(table: pa.Table) -> pa.Table:
+def _flattened(table: pa.Table, file: TableFile) -> pa.Table:
+    whole = []
+    for at, field in reversed(list(enumerate(table.schema))):
+        if types.is_struct(field.type) and file.keeps_whole(field.name, field.type.names):
+            whole.append((field, table[at]))
+            table = table.remove_column(at)
     while any(types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
+    for field, column in reversed(whole):
+        table = table.append_column(field, column)
     return table
 
 

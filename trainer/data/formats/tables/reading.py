@@ -72,10 +72,15 @@ def read_table(
 
 
 def read_records(
-    records: pa.Table, path: Path, key: str, notices: list[str], verbatim: bool = False
+    records: pa.Table,
+    path: Path,
+    key: str,
+    notices: list[str],
+    verbatim: bool = False,
+    expected: Collection[str] = (),
 ) -> Table:
     """Read rows that are in memory just as a Parquet file of them. `path` names them."""
-    file = TableFile(path, key, (), ReadingSpec(), notices, verbatim=verbatim)
+    file = TableFile(path, key, expected, ReadingSpec(), notices, verbatim=verbatim)
     file, content = replace(file, keeps_empty_rows=True), io.BytesIO()
     try:
         parquet.write_table(records, content, compression="none")

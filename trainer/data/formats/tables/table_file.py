@@ -48,6 +48,17 @@ class TableFile:
     def expected_keys(self) -> set[str]:
         return set(map(name_key, self.expected))
 
+    def keeps_whole(self, name: str, keys: Collection[str]) -> bool:
+        """Whether an object with these keys is one cell of JSON, and not a column for each key.
+
+        It is where text is wanted, as for the options of a question, unless it holds messages.
+        """
+        if not self.verbatim or name_key(name) not in self.expected_keys:
+            return False
+        is_message = {"role", "from"} & {*keys} and {"content", "value"} & {*keys}
+        has_named_part = any(f"{name}.{key}" in each for key in keys for each in self.expected)
+        return not (is_message or "messages" in keys or has_named_part)
+
     def refuse(self, reason: str) -> InputError:
         """Make an error about the file. `reason` follows its name."""
         return refuse(self.key, f"{self.path} {reason}")

@@ -32,7 +32,8 @@ def load_first_weights(plan: Plan) -> Report | None:
         if not (planned and lacks_local_weights(spec.model)):
             load_pretrained(model, spec.model)
         if isinstance(model, Fitted) and plan.task.data.folds and spec.mode != "check":
-            model.fit_to(folded_examples(plan.dataset, plan.task, MOST_FITTED), spec.seed)
+            grouped = spec.data.group is not None
+            model.fit_to(folded_examples(plan.dataset, plan.task, MOST_FITTED, grouped), spec.seed)
         if source is None:
             return None
         first_names = {id(tensor): name for name, tensor in model.named_parameters()}

@@ -23,7 +23,9 @@ def has_usual_loss(spec: TaskSpec, kind: str) -> bool:
     )
 
 
-def folded_examples(dataset: Dataset, task: Task, most: int) -> FoldedExamples:
+def folded_examples(
+    dataset: Dataset, task: Task, most: int, grouped: bool = False
+) -> FoldedExamples:
     """Read up to `most` of a bag's examples."""
     data, source = task.data, dataset.train
     arrays = source.take(spread_rows(len(source), most))
@@ -32,4 +34,5 @@ def folded_examples(dataset: Dataset, task: Task, most: int) -> FoldedExamples:
     weights = arrays[data.weight] if data.weight else np.ones(len(targets))
     if data.target.kind == "classification" and (by_class := getattr(task, "class_weights", None)):
         weights = weights * np.array(by_class)[targets]
-    return FoldedExamples(arrays[inputs], targets, weights.astype(np.float32), arrays[FOLD])
+    weights = weights.astype(np.float32)
+    return FoldedExamples(arrays[inputs], targets, weights, arrays[FOLD], grouped)

@@ -25,6 +25,8 @@ class FoldedExamples:
     weights: NDArray[Any]
     """In the loss, those of their classes included."""
     folds: NDArray[Any]
+    grouped: bool = False
+    """Whether they come in groups, and new examples in new ones."""
 
     def chunks(self) -> Iterator[tuple[int, NDArray[Any]]]:
         """Each fold with some of its rows, until all have come."""

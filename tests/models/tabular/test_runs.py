@@ -41,6 +41,16 @@ def test_it_learns_from_numbers_and_words_despite_outliers(run):
     assert summary(run)["metrics"]["valid/accuracy"] > 0.93
 
 
+def test_a_new_group_does_not_get_the_label_of_another_with_equal_rows(tmp_path):
+    rng, lines = random.Random(0), ["patient,ward,stage,sick"]
+    for patient in range(150):
+        lines += [f"p{patient},{rng.choice('abcdefgh')},{rng.randrange(8)},{rng.choice('ny')}"] * 5
+    (tmp_path / "visits.csv").write_text("\n".join(lines))
+    keys = "data.path=visits.csv", "data.label=sick", "data.group=patient", "data.test=0.3"
+    fit(tmp_path / "run", *keys, *SMALL, "steps=5")
+    assert summary(tmp_path / "run")["metrics"]["test/loss"] < 0.75  # a coin's is 0.69
+
+
 def test_a_resumed_run_has_the_same_bits(orders, run, tmp_path):
     fit(tmp_path / "parts", *orders, "steps=53", "eval_every=7")
     fit(tmp_path / "parts", "steps=120")

@@ -88,7 +88,8 @@ class Tabular(nn.Module):
             return
         labelled = self._labelled(examples)
         scored, gains = self.fitted.trees.fit(labelled, np.random.default_rng(seed))
-        if self.fitted.repeats is not None:
+        # That one patient's equal rows agree says little about another patient with such a row.
+        if self.fitted.repeats is not None and not examples.grouped:
             self.fitted.repeats.fit(labelled, scored)
         if self.columns.relevance is not None:
             gains /= gains.mean(axis=1, keepdims=True) + 1e-9

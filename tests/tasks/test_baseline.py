@@ -9,6 +9,9 @@ import pytest
 
 from tests.launcher import train
 from tests.support import summary
+from tests.tasks.making import task_of
+from trainer.signature import TARGET, WEIGHT
+from trainer.tasks.baseline import baseline
 
 QUICK = ("run_dir=run", "threads=1", "sink.compile=false", "device=cpu")
 VERDICT = "little or no better than the baseline"
@@ -83,6 +86,17 @@ def test_a_number_is_compared_with_the_training_mean(tmp_path):
     assert scores["valid/mae"] == pytest.approx(np.abs(errors).mean())
     assert scores["valid/r2"] == pytest.approx(1 - (errors**2).mean() / held_out.var())
     assert "always answers the mean" in said
+
+
+def test_the_mean_explains_exactly_nothing_of_the_rows_that_gave_it():
+    task = task_of("regression", examples=50)
+    for seed in range(20):
+        labels = np.random.default_rng(seed).normal(size=50)
+        splits = {
+            "valid": {TARGET: (labels - labels.mean()).astype(np.float32), WEIGHT: np.ones(50)}
+        }
+        found = baseline(task, splits, {"valid/loss": 0.5, "valid/r2": 0.5})
+        assert str(found["baseline"]["metrics"]["valid/r2"]) == "0.0"
 
 
 def test_multilabel_is_compared_with_the_classes_that_most_examples_have(tmp_path):

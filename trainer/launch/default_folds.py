@@ -57,7 +57,8 @@ def check_warm_start(request: Request, dataset: Dataset) -> None:
         raise refuse(
             "model.init_from",
             f"It has trained on rows that this run would validate on: it had the same data, under "
-            f"{had}. Split as it did, or validate on new rows: data.valid=FILE.",
+            f"{had}. Split as it did, with its data.test, data.group and data.split_seed, or "
+            "validate on new rows: data.valid=FILE.",
         )
     dataset.notices.append(
         "If model.init_from has trained on some of these examples, valid/* is better than on new "

@@ -131,7 +131,7 @@ def _lines(names: list[str], worsening: NDArray[np.float64], most: int) -> list[
     shown = [excerpt(name, 60) for name in names[:most]]
     width = max(map(len, shown))
     lines = [
-        f"  {name:<{width}}  {own.mean() + 0.0:>11.5g} ± {own.std():.2g}"
+        f"  {name:<{width}}  {own.mean() + 0.0:>11.5g}" + f" ± {own.std():.2g}" * (len(own) > 1)
         for name, own in zip(shown, worsening, strict=False)
     ]
     return lines + [f"  ... and {len(names) - most:,} more"] * (len(names) > most)

@@ -45,6 +45,11 @@ def test_a_resume_refuses_other_folds(tmp_path):
     assert "other rows" in str(refusal(tmp_path, table(), fold="all", split_seed=1, fitted=fitted))
 
 
+def test_another_test_set_is_blamed_alone(tmp_path):
+    fitted = load(tmp_path, table(), fold="all", test=0.2).preprocessing
+    assert [*refusal(tmp_path, table(), fold="all", test=0.3, fitted=fitted)] == ["data.test"]
+
+
 def test_copies_in_groups_of_different_folds_are_counted(tmp_path):
     x = [1.25, 1.25, 2.5, 2.5, 3.75, 4.5, 5.25, 6.5]
     content = {"x": x, "g": list("abccdefg"), "kind": list("nynynyny")}

@@ -94,7 +94,7 @@ def test_importances_are_scikit_learns(command, metric, scoring):
     ("words", "reason"),
     [
         ("mode=explain explain.metric=acuracy", 'Did you mean "accuracy"'),
-        ("mode=explain explain.metric=confusion_matrix", "no such number"),
+        ("mode=explain explain.metric=confusion_matrix", "It is a list"),
         ("mode=explain output=importance.npz", ".csv, .tsv or .parquet"),
         ("mode=explain output=train.csv", "Choose another name"),
         ("mode=explain optimizer.lr=1", "would ignore this"),

@@ -93,6 +93,8 @@ def _measuring(run: Run, metric: str, source: Source) -> tuple[Run, int]:
         task.wiring = run.task.wiring
     first = np.arange(min(len(source), chunk_size(task.data)))
     given = summarize(task, score_examples(run.forward, task, source, run.device, rows=first))
+    if isinstance(given.get(metric), list):
+        raise refuse(_KEY, "It is a list. Choose a metric that is one number.")
     if metric not in (known := [name for name in given if not isinstance(given[name], list)]):
         reason = f"The task gives no such number.{did_you_mean(metric, known)}"
         raise refuse(_KEY, f"{reason}\nIt has: {', '.join(known)}")

@@ -30,7 +30,7 @@ from trainer.data.readers.base import (
 )
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import ArraySource, InputRows
-from trainer.data.splits import TRAIN
+from trainer.data.splits import TEST, TRAIN, VALID
 from trainer.data.statistics.drift import refuse_drift
 from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
 from trainer.schema.data import TableSpec
@@ -196,6 +196,8 @@ class TableReader(DataReader[TableSpec, TableExamples, TableFeatures]):
     def explain_change(
         self, changed: list[str], found: Mapping[str, TableExamples]
     ) -> Iterator[Problem]:
+        if self.fitted and self.fitted.folds and TEST in changed:
+            changed = [key for key in changed if key != VALID]  # the folds are what the test leaves
         for key in changed:
             if key in found:
                 what = f"The contents of {found[key].path} differ from the data that"

@@ -14,12 +14,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
+from peak_memory import peak_pss
 from xopen import xopen
 
 MOST_BYTES = 10**9
@@ -69,15 +67,7 @@ def peak_bytes_of_training(pattern: Path, tokenizer: str, cache: Path, steps: in
     command = [sys.executable, "-m", "trainer", "data=text", f"data.path={pattern}"]
     command += [f"data.tokenizer={tokenizer}", "model=decoder", "model.layers=1", "model.width=32"]
     command += [f"steps={steps}", "threads=1", "sink.compile=false", f"run_dir={cache / 'run'}"]
-    run, peak = psutil.Popen(command, env=os.environ | {"TRAIN_CACHE": cache}), 0
-    while run.poll() is None:
-        with suppress(psutil.Error):
-            family = [run, *run.children(recursive=True)]
-            peak = max(peak, sum(process.memory_full_info().pss for process in family))
-        time.sleep(0.2)
-    if run.returncode:
-        raise SystemExit(f"The run ended with status {run.returncode}.")
-    return peak
+    return peak_pss(command, os.environ | {"TRAIN_CACHE": cache})
 
 
 def main() -> int:

@@ -9,13 +9,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
+from peak_memory import peak_pss
 from pyarrow import csv
 
 MOST_BYTES = 2 * 10**9
@@ -62,15 +60,7 @@ def peak_bytes_of_training(table: Path) -> int:
     command = [sys.executable, "-m", "trainer", f"data.path={table}", "data.label=label"]
     command += ["model=mlp", "steps=50", "threads=1", "sink.compile=false"]
     command += [f"run_dir={table.parent / 'run'}"]
-    run, peak = psutil.Popen(command, env=with_empty_cache(table.parent)), 0
-    while run.poll() is None:
-        with suppress(psutil.Error):
-            family = [run, *run.children(recursive=True)]
-            peak = max(peak, sum(process.memory_full_info().pss for process in family))
-        time.sleep(0.2)
-    if run.returncode:
-        raise SystemExit(f"The run ended with status {run.returncode}.")
-    return peak
+    return peak_pss(command, with_empty_cache(table.parent))
 
 
 def main() -> int:

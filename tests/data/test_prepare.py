@@ -172,9 +172,8 @@ def test_a_fold_of_running_text_is_a_stretch_that_no_window_crosses(tmp_path, fo
     train, features = dataset.train.take(slice(None)), dataset.preprocessing.features
     assert set(features.tokenizer.alphabet) == set("abc\n") - {"abc"[fold]}
     assert fold != 1 or all(len(set(row[row > 2])) == 1 for row in train[TARGET])
-    assert set(dataset.train.origins) == {1, 2, 3} - {fold + 1} and set(dataset.valid.origins) == {
-        fold + 1
-    }
+    lines = [set(split.locate(slice(None))[0]) for split in (dataset.train, dataset.valid)]
+    assert lines == [{1, 2, 3} - {fold + 1}, {fold + 1}]
     rows = np.array([len(dataset.train) - 1, 0, 5])
     assert np.array_equal(dataset.train.take(rows)[INPUTS], train[INPUTS][rows])
     assert content(prepare(spec, fitted=reloaded(dataset)).train) == content(dataset.train)

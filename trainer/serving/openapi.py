@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from trainer.data.sources.arrays import InputRows
 from trainer.inference.predictor import Predictor, as_records, beside
@@ -40,13 +41,15 @@ def openapi(predictor: Predictor, name: str, has_token: bool) -> Schema:
         HEALTH: {"get": {"responses": {"200": {"description": "It is up."}}, "security": []}},
         "/predict": _post(_rows(row), _rows(answered)),
     }
+    parts: dict[str, Any] = {}
     if generates:
-        for path, kind in {
+        requests: dict[str, type[BaseModel]] = {
             "chat/completions": ChatRequest,
             "completions": CompletionRequest,
-        }.items():
+        }
+        for path, kind in requests.items():
             body = kind.model_json_schema(ref_template="#/components/schemas/{model}")
-            parts = body.pop("$defs")
+            parts |= body.pop("$defs")
             paths[f"/v1/{path}"] = _post(body, {"type": "object"})
     return {
         "openapi": "3.1.0",
@@ -54,7 +57,7 @@ def openapi(predictor: Predictor, name: str, has_token: bool) -> Schema:
         "paths": paths,
         "security": [{"token": []}] * has_token,
         "components": {
-            "schemas": parts if generates else {},
+            "schemas": parts,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }

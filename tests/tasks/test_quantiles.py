@@ -9,7 +9,7 @@ from sklearn.metrics import mean_pinball_loss
 
 from tests.launcher import train
 from tests.support import summary
-from tests.tasks.making import QUICK, losses, measure, numbers, read_csv, task_of
+from tests.tasks.making import QUICK, losses, measure, numbers, read_csv, table_words, task_of
 from trainer.errors import InputError
 from trainer.schema.task import AutoTaskSpec
 
@@ -82,3 +82,14 @@ def test_the_default_models_intervals_follow_the_noise(tmp_path, monkeypatch):
     assert summary(Path("run"))["metrics"]["test/coverage"] == pytest.approx(coverage, abs=2e-3)
     assert 0.83 < coverage < 0.97
     assert (high - low)[spread > 1].mean() > 3 * (high - low)[spread < 1].mean()
+
+
+def test_a_graph_alone_knows_its_quantiles(home, command):
+    pytest.importorskip("onnxruntime")
+    words = "model=mlp", "task.loss=quantile", "task.quantiles=[0.2,0.8]", "steps=2"
+    train(*table_words("amount"), *QUICK, *words, "run_dir=run", cwd=home)
+    command("mode=export", "run_dir=run", "output=run.onnx")
+    for name, source in (("own", "run_dir=run"), ("exported", "weights=run.onnx")):
+        command("mode=predict", source, "input=valid.csv", f"output={name}.csv")
+    own, exported = (numbers(read_csv(f"{n}.csv")["quantile_0.8"]) for n in ("own", "exported"))
+    np.testing.assert_allclose(exported, own, atol=1e-5)

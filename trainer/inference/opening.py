@@ -23,6 +23,7 @@ from trainer.schema.checks import ANSWERING_MODES
 from trainer.schema.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec
 from trainer.schema.run import RunSpec
 from trainer.schema.task import AutoTaskSpec, TaskSpec
+from trainer.signature import DataInfo
 from trainer.tasks import build_task
 from trainer.wording import excerpt
 
@@ -99,7 +100,8 @@ def _open_whole(spec: RunSpec, threads: int, as_guest: bool = False) -> Run:
         if not as_guest:
             torch.set_num_threads(1)  # it only scores
         graph = open_onnx(spec.weights, spec.checkpoint.key_file, threads)
-        task = build_task(_task_of_graph(spec, graph.usage), graph.preprocessing.info)
+        info = graph.preprocessing.info
+        task = build_task(_task_of_graph(spec, graph.usage, info), info)
         if getattr(spec.task, "threshold", None) == "auto" and not graph.preprocessing.decision:
             raise refuse("task.threshold", "The graph has none stored. Give a number.")
         task.wiring = graph.usage.wiring
@@ -112,7 +114,7 @@ def _open_whole(spec: RunSpec, threads: int, as_guest: bool = False) -> Run:
     return Run(spec, model, device, trained.task, trained.preprocessing, trained.description)
 
 
-def _task_of_graph(spec: RunSpec, usage: GraphUsage) -> TaskSpec:
+def _task_of_graph(spec: RunSpec, usage: GraphUsage, data: DataInfo) -> TaskSpec:
     """Find a graph's task: with no run, from the file. Code that it names is never imported."""
     task = spec.task
     if spec.run_dir is not None or task.type == "custom":
@@ -129,7 +131,11 @@ def _task_of_graph(spec: RunSpec, usage: GraphUsage) -> TaskSpec:
         except ValidationError:
             reason = f"The graph is for the task {excerpt(usage.task)}, which this version lacks."
             raise refuse("weights", reason) from None
-    if usage.loss is None or getattr(task, "loss", None) != "auto":
+    if getattr(task, "loss", None) != "auto":
+        return task
+    if data.target and data.target.quantiles:
+        return task.model_copy(update={"loss": "quantile", "quantiles": [*data.target.quantiles]})
+    if usage.loss is None:
         return task
     if spec.mode not in ANSWERING_MODES:  # which only needs to know what the outputs stand for
         code = excerpt(usage.loss.target)

@@ -111,7 +111,7 @@ def _build(
         else:
             shared = more
             taken.add(at)
-    spec = SupervisedSpec(**shared | stated)
+    spec = SupervisedSpec(**settled | shared | stated)
     if spec.has_own_loss:
         key = f"task.labels.{name}.loss" if "loss" in stated else "task.loss"
         raise refuse(key, "For your own loss of several labels, write a task: see task._target_.")

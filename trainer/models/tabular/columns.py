@@ -92,6 +92,14 @@ class Gated(nn.Module):
         return values * _scales(self.gates[folds], relevance)[:, :, None]
 
 
+def wave_gains(members: int, in_blend: bool) -> list[float]:
+    """The factor of each member's mixtures of waves."""
+    if not in_blend:
+        return [_EVEN_WAVE_GAIN] * members
+    first, last = _WAVE_GAINS
+    return [first * (last / first) ** (at / (members - 1 or 1)) for at in range(members)]
+
+
 class Numbers(nn.Module):
     """Embeds each number as itself and as learnt mixtures of its sines, all with one learnt scale.
 
@@ -109,10 +117,7 @@ class Numbers(nn.Module):
         members, frequencies = blueprint["members"], blueprint["frequencies"]
         rates = [_LOWEST_FREQUENCY * _FREQUENCY_RATIO**at for at in range(frequencies)] * 2
         phases = [0.0] * frequencies + [math.pi / 2] * frequencies
-        gains = [_EVEN_WAVE_GAIN] * members
-        if blueprint["blend"]:
-            first, last = _WAVE_GAINS
-            gains = [first * (last / first) ** (at / (members - 1 or 1)) for at in range(members)]
+        gains = wave_gains(members, blueprint["blend"])
         amplitudes = [[gain * max(rate, 1) ** -0.25 for rate in rates] for gain in gains]
         self.register_buffer("frequencies", torch.tensor(rates), persistent=False)
         self.register_buffer("phases", torch.tensor(phases), persistent=False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.models.fitted import FITTED, FoldedExamples
-from trainer.models.tabular.columns import ID_WIDTH, Columns
+from trainer.models.tabular.columns import ID_WIDTH, Columns, wave_gains
 from trainer.models.tabular.ensemble import Ensemble, mean_of
 from trainer.models.tabular.inputs import table_of
 from trainer.models.tabular.labelled import Labelled
@@ -20,6 +20,7 @@ from trainer.runtime.calling import Forward
 from trainer.signature import MEMBERS, Signature
 
 _LEAST_GAIN, _RELEVANCE_POWER = 0.03, 0.25
+_MIXTURES = "columns.numbers.mixtures"
 
 
 class Tabular(nn.Module):
@@ -127,7 +128,17 @@ class Tabular(nn.Module):
             vectors = torch.unflatten(tensor, 1, (-1, ID_WIDTH))
             return vectors[:, folds % vectors.shape[1]].flatten(1)
 
-        return {n: for_folds(n, t) for n, t in tensors.items() if not n.startswith(FITTED)}
+        taken = {n: for_folds(n, t) for n, t in tensors.items() if not n.startswith(FITTED)}
+        mixtures = taken.get(_MIXTURES)
+        if mixtures is not None and mixtures.ndim == 5:
+            # The waves have other gains in a blend, which must not change what a network computes.
+            was_blend = any(name.startswith(FITTED) for name in tensors)
+            then, now = (
+                torch.tensor(wave_gains(mixtures.shape[1], in_blend))
+                for in_blend in (was_blend, self.fitted is not None)
+            )
+            taken[_MIXTURES] = mixtures * (then / now)[:, None, None, None]
+        return taken
 
     def _labelled(self, examples: FoldedExamples) -> Labelled:
         task, targets = self._signature.task, examples.targets

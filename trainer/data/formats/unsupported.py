@@ -16,6 +16,7 @@ _SENTENCE = (
     r"(?s)(?:[^\[].*)?(?:\pL{2}\S*\s.*\pL{2}|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{5}).*"
 )
 _FEWEST_SENTENCES = 20
+_ENTITY_TAGS = r"(?:(?:O|[BIESLU]-\S+)(?: +|$))+"
 _TAGGED_WORD = re.compile(
     r"\S+(?:[ \t]\S+){0,8}[ \t](?:O|[BIESLU]-\S+|[A-Z]{2,6}\$?|[.,:])|\d+(?:\t[^\t]+){9}"
 )
@@ -51,7 +52,7 @@ def _is_free_text(column: Column) -> bool:
     sample = column.sample()
     different = len(sample.cells.unique())
     varied = different >= _FEWEST_SENTENCES and 2 * different > sample.present().sum()
-    return varied and _is_mostly(column, _SENTENCE)
+    return varied and _is_mostly(column, _SENTENCE) and not _is_mostly(column, _ENTITY_TAGS)
 
 
 def refuse_tagged_words(text: bytes, path: Path, key: str) -> None:

@@ -48,7 +48,9 @@ def add_readers_data(home):
     tiny.write_lines(home / "chats.jsonl", tiny.conversations())
     tiny.write_lines(home / "pairs.jsonl", tiny.pairs())
     (home / "runs" / "sft").mkdir(parents=True)
-    (home / "runs" / "sft" / "config.yaml").write_text("model: {type: huggingface, name: a/b}\n")
+    chat = yaml.safe_load((ROOT / "recipes" / "chat.yaml").read_text())
+    saved = {"data": {"type": "chat"}, "model": {"type": "huggingface", **chat["model"]}}
+    (home / "runs" / "sft" / "config.yaml").write_text(yaml.safe_dump(saved))
     (home / "train.key").write_text("ab" * 32)
     (home / ".train-token").write_text("a long secret")
 
@@ -97,8 +99,9 @@ def test_the_tutorial_runs_as_written(tmp_path):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_trains(recipe, home):
     train(f"+experiment={recipe}", "epochs=1", f"run_dir=runs/{recipe}", cwd=home)
-    last = rows(home / "runs" / recipe / "metrics.jsonl")[-1]
-    assert last[f"valid/{LOGGED.get(recipe, 'loss')}"] >= 0
+    log, *points = (home / "runs" / recipe).rglob("metrics.jsonl")
+    assert rows(log)[-1][f"valid/{LOGGED.get(recipe, 'loss')}"] >= 0
+    assert bool(points) == ("MULTIRUN" in FILES[f"recipes/{recipe}.yaml"])
 
 
 def test_the_task_answers(home):

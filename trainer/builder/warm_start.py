@@ -29,7 +29,7 @@ def source_preprocessing(spec: RunSpec) -> Preprocessing | None:
 
 def stored_preprocessing(spec: RunSpec) -> Preprocessing | None:
     """The preprocessing of the run that `model.init_from` is, is in, or came from."""
-    if (source := spec.model.init_from) is None:
+    if (source := spec.model.init_from) is None or source.strategy is not None:
         return None
     path, key_file = Path(source.path).resolve(), key_file_of(source, spec.checkpoint.key_file)
     if run := run_of_weights(path):

@@ -27,6 +27,7 @@ _EXPORT_ON_EXIT = "callbacks.on_request_exit.export"
 _OUTPUT_KEYS = ("output", _EXPORT_ON_EXIT)
 _MODEL_KEYS = ("input", "model.init_from.path", "model.name", "data.tokenizer")
 """They may name the folder of a model or a tokenizer."""
+_STRATEGY_KEYS = ("strategy", "model.init_from.strategy")
 # These are read without being named, as labels are beside their inputs.
 _ARRAYS_OR_CODE = re.compile(r"(?i).*((\.np[yz]|-ubyte)(\.\w+)?|\.py)")
 # No model is loaded from these.
@@ -114,7 +115,9 @@ def _inputs(request: Request, output: Path) -> Iterator[tuple[str, Path]]:
         for key, text in _named_paths(spec):
             path = Path(anchored(text, home))
             yield f"the file that {key} names", path
-            if names_examples(key) or (key == "input" and spec.mode != "export"):
+            if key in _STRATEGY_KEYS:
+                files = _strategy_files(path)
+            elif names_examples(key) or (key == "input" and spec.mode != "export"):
                 files = _data_files(path, key) + _documents(spec, path, key)
             else:
                 files = _folder_files(path, output, home) if _may_be_folder(key) else []
@@ -170,15 +173,25 @@ def _documents(spec: RunSpec, path: Path, key: str) -> list[Path]:
     return []
 
 
+def _strategy_files(path: Path) -> list[Path]:
+    from trainer.interchange.mindspore.ranks.folder import strategy_files
+
+    with contextlib.suppress(InputError, OSError):
+        return strategy_files(path)
+    return []
+
+
 def _folder_files(path: Path, output: Path, home: Path) -> list[Path]:
     """The files of a folder that a library or a user's class may read."""
     if not exists(path) or not path.is_dir():
         return []
+    of_ranks = list(path.glob("rank_*/*"))
     if RunDir(path).holds_run():
-        return _run_files(RunDir(path))
+        return [*_run_files(RunDir(path)), *of_ranks]
     if home.resolve().is_relative_to(path.resolve()) or output.suffix.lower() in _RESULTS:
-        return []
-    return [output] if output.resolve().is_relative_to(path.resolve()) else list(path.glob("*"))
+        return of_ranks
+    is_inside = output.resolve().is_relative_to(path.resolve())
+    return [output] if is_inside else [*path.glob("*"), *of_ranks]
 
 
 def _run_files(run: RunDir) -> list[Path]:

@@ -2,7 +2,6 @@
 
 from typing import BinaryIO
 
-from trainer.checkpoint.format.weights_file import encode_weights
 from trainer.errors import refuse
 from trainer.interchange.mindspore.writer import write_ckpt
 from trainer.interchange.sources import WeightSource
@@ -19,7 +18,8 @@ def write_safetensors(file: BinaryIO, source: WeightSource) -> None:
         f"source.{name}" if name in _RESERVED else name: text
         for name, text in source.metadata.items()
     }
-    file.writelines(encode_weights(source.tensors, metadata))
+    weights = source.whole_weights()
+    file.writelines(weights.parts(weights.header(metadata)))
 
 
 def write_mindspore(file: BinaryIO, source: WeightSource) -> None:

@@ -1,5 +1,6 @@
 """One way to open stored weights, whoever wrote them. Formats are told apart by content."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -9,13 +10,21 @@ from torch import Tensor
 
 from trainer.checkpoint.directory import STEP
 from trainer.checkpoint.format import encryption, manifest
-from trainer.checkpoint.format.weights_file import SHA256, read_safetensors
+from trainer.checkpoint.format.weights_file import (
+    SHA256,
+    WholeWeights,
+    is_safetensors,
+    read_safetensors,
+)
 from trainer.checkpoint.inputs import KeyFile, reading
 from trainer.checkpoint.reader import load
 from trainer.checkpoint.result import Which, read_weights
 from trainer.errors import refuse
-from trainer.interchange.mindspore.cipher import GCM, KeyMismatch, cipher_of, read_keys
-from trainer.interchange.mindspore.reader import is_ckpt, read_ckpt
+from trainer.interchange.mindspore.ranks.folder import RANK, is_strategy
+from trainer.interchange.mindspore.ranks.job import MergedTensors, open_job
+from trainer.interchange.mindspore.ranks.one_rank import refuse_a_part
+from trainer.interchange.mindspore.ranks.strategy import StrategyPath
+from trainer.interchange.mindspore.reader import index_ckpt, is_ckpt, mapped
 from trainer.interchange.mindspore.safetensors_crc import crc_matches
 from trainer.interchange.mindspore.wire import Malformed
 from trainer.models.reference import without_reference
@@ -27,6 +36,7 @@ _HEAD_BYTES = 512
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _ZIP_START = b"PK\x03\x04"
 _FORMATS = "a run, a checkpoint directory, a safetensors file or a MindSpore .ckpt"
+_NO_STRATEGY = StrategyPath()
 
 
 class Kind(Enum):
@@ -37,13 +47,14 @@ class Kind(Enum):
     SAFETENSORS = "safetensors"
     ENCRYPTED = "encrypted safetensors"
     CKPT = "MindSpore .ckpt"
+    RANKS = "folder of MindSpore's ranks"
 
 
 @dataclass(frozen=True)
 class WeightSource:
     """Verified weights, with what is known of where they came from."""
 
-    tensors: dict[str, Tensor]
+    tensors: Mapping[str, Tensor]
     metadata: dict[str, str]
     description: str
     """The path and its format, in words."""
@@ -51,6 +62,12 @@ class WeightSource:
     """What vouches for the bytes, in words."""
     encrypted: bool = False
     from_mindspore: bool = False
+
+    def whole_weights(self) -> WholeWeights:
+        """Outline the tensors. Those of a folder of ranks are merged only as each is fetched."""
+        if isinstance(self.tensors, MergedTensors):
+            return self.tensors.whole_weights()
+        return WholeWeights.of(self.tensors)
 
 
 def kind_of(path: Path) -> Kind:
@@ -62,7 +79,7 @@ def kind_of(path: Path) -> Kind:
             raise refuse(str(path), "It is not a regular file.")
         head = _head(path)
     # First, because the length of its header may begin like any other format.
-    if head[4:9] == b"\0\0\0\0{":
+    if is_safetensors(head):
         return Kind.SAFETENSORS
     # The last byte is the version, which the reader judges.
     if head.startswith(encryption.MAGIC[:-1]):
@@ -76,7 +93,10 @@ def kind_of(path: Path) -> Kind:
             "If you trust it, load it yourself and write its state dict with "
             "safetensors.torch.save_file.",
         )
-    raise refuse(str(path), f"It is {'not' if head else 'empty, and so not'} {_FORMATS}.")
+    reason = f"It is {'not' if head else 'empty, and so not'} {_FORMATS}."
+    if is_strategy(path):
+        reason += " It looks like a strategy file, which goes with a folder of rank_N."
+    raise refuse(str(path), reason)
 
 
 def stored_weights(weights: str | int | None) -> Which:
@@ -87,31 +107,43 @@ def stored_weights(weights: str | int | None) -> Which:
     raise refuse("weights", "An ONNX file can only be run. Choose last, best or a step.")
 
 
+def refuse_idle_strategy(path: Path, kind: Kind, strategy: StrategyPath) -> None:
+    """Refuse a strategy for a source that is no folder of ranks."""
+    if strategy.path is not None and kind is not Kind.RANKS:
+        reason = f"It is for a folder of MindSpore's rank_N folders, which {path} is not."
+        raise refuse(strategy.setting, f"{reason} Name such a folder, or leave this out.")
+
+
 def open_source(
-    path: Path, key_file: KeyFile, which: Which = None, averaged: bool = False
+    path: Path,
+    key_file: KeyFile,
+    which: Which = None,
+    averaged: bool = False,
+    strategy: StrategyPath = _NO_STRATEGY,
 ) -> WeightSource:
     """Read and verify weights. `which` chooses among those of a run. Nothing is written."""
-    source = _open(path, key_file, which, averaged)
-    return replace(source, tensors=without_reference(source.tensors))
-
-
-def _open(path: Path, key_file: KeyFile, which: Which, averaged: bool) -> WeightSource:
     kind = kind_of(path)
+    refuse_idle_strategy(path, kind, strategy)
     if which is not None and kind is not Kind.RUN:
         reason = f"It is no run, so there is nothing for weights={which} to choose from."
         raise refuse(str(path), reason)
     with reading(path, key_file):
         match kind:
+            case Kind.RANKS:
+                return _open_ranks(path, strategy, key_file)
             case Kind.RUN:
-                return _open_run(path, key_file, which, averaged)
+                source = _open_run(path, key_file, which, averaged)
             case Kind.CHECKPOINT:
-                return _open_checkpoint(path, key_file)
+                source = _open_checkpoint(path, key_file)
             case Kind.SAFETENSORS:
-                return _open_safetensors(path)
+                source = _open_safetensors(path)
             case Kind.ENCRYPTED:
-                return _open_encrypted(path, key_file)
+                source = _open_encrypted(path, key_file)
             case Kind.CKPT:
-                return _open_ckpt(path, key_file)
+                source = _open_ckpt(path, key_file)
+        if source.from_mindspore:
+            refuse_a_part(path, key_file, strategy.setting)
+    return replace(source, tensors=without_reference(source.tensors))
 
 
 def _head(path: Path) -> bytes:
@@ -120,14 +152,18 @@ def _head(path: Path) -> bytes:
 
 
 def _directory_kind(path: Path) -> Kind:
-    run = RunDir(path)
+    run, names = RunDir(path), [child.name for child in path.iterdir()]
+    # First, because a MindSpore job may keep a config.yaml of its own there.
+    if any(map(RANK.fullmatch, names)) and not run.launch.exists():
+        return Kind.RANKS
     if run.holds_run() or run.checkpoints.is_dir():
         return Kind.RUN
-    names = [child.name for child in path.iterdir()]
     # One that has lost its manifest is a damaged checkpoint, not some other directory.
     if manifest.NAME in names or any(map(manifest.TENSOR_FILE.fullmatch, names)):
         return Kind.CHECKPOINT
     hint = " Name one of its step-N, or its run." if any(map(STEP.fullmatch, names)) else ""
+    if RANK.fullmatch(path.name):
+        hint = " Name the folder that holds all the ranks."
     raise refuse(str(path), f"The directory is not {_FORMATS}.{hint}")
 
 
@@ -180,22 +216,20 @@ def _open_safetensors(path: Path) -> WeightSource:
 
 
 def _open_ckpt(path: Path, key_file: KeyFile) -> WeightSource:
-    cipher = cipher_of(_head(path))
-    keys = read_keys(key_file.path, key_file.setting) if cipher and key_file.path else []
-    try:
-        contents, checked = read_ckpt(path, keys)
-    except Malformed as error:
-        raise Malformed(f"read as a MindSpore .ckpt, {error}") from None
-    except KeyMismatch:
-        part = "its first block" if cipher == GCM else "the file"
-        wrong = f"{key_file.path} does not decrypt {path}: the key is wrong, or {part} is damaged."
-        absent = f"{path} is encrypted. Name the file that holds its key."
-        raise refuse(key_file.setting, wrong if keys else absent) from None
+    index, checked, cipher = index_ckpt(mapped(path), path, key_file)
     return WeightSource(
-        contents.tensors,
-        contents.strings,
+        {name: stored.load() for name, stored in index.tensors.items()},
+        index.strings,
         f"{path} (MindSpore .ckpt{f', {cipher}' if cipher else ''})",
         checked,
         encrypted=cipher is not None,
         from_mindspore=True,
+    )
+
+
+def _open_ranks(path: Path, strategy: StrategyPath, key_file: KeyFile) -> WeightSource:
+    job = open_job(path, strategy, key_file)
+    description = f"{path} ({job.description})"
+    return WeightSource(
+        job.tensors, job.strings, description, job.checked, job.encrypted, from_mindspore=True
     )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainer.checkpoint.inputs import KeyFile
 from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
 from trainer.interchange.alignment import Alignment
+from trainer.interchange.mindspore.ranks.strategy import StrategyPath
 from trainer.interchange.mindspore.training_state import is_training_state
 from trainer.interchange.sources import WeightSource, open_source
 from trainer.schema.model import InitFromSpec
@@ -99,7 +100,9 @@ def warm_start(
     with `untouched` need no source.
     """
     alignment = alignment or Alignment()
-    source = open_source(Path(spec.path), key_file_of(spec, default_key_file), spec.weights)
+    key_file = key_file_of(spec, default_key_file)
+    strategy = StrategyPath(spec.strategy, f"{_KEY}.strategy")
+    source = open_source(Path(spec.path), key_file, spec.weights, strategy=strategy)
     source = replace(source, tensors=convert(source.tensors))
     if spec.strict and alignment.mismatches:
         way_out = f"Set {_KEY}.strict=false to load what the runs share, or {_BY_POSITION}."

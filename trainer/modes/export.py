@@ -17,6 +17,7 @@ from trainer.export.destination import creating
 from trainer.export.formats import GRAPH_FORMATS, JSON, WEIGHT_FORMATS
 from trainer.export.huggingface import write_folder
 from trainer.export.program import Exportable
+from trainer.interchange.mindspore.ranks.strategy import StrategyPath
 from trainer.interchange.sources import WeightSource, open_source, stored_weights
 from trainer.interchange.warm_start import load_exactly
 from trainer.launch.default_folds import with_default_folds
@@ -71,6 +72,7 @@ def _open(spec: RunSpec) -> WeightSource:
         KeyFile(spec.checkpoint.key_file),
         stored_weights(spec.weights),
         spec.ema.delivered,
+        StrategyPath(spec.strategy),
     )
     if not source.tensors:
         raise refuse(path, "It holds no tensors.")

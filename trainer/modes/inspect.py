@@ -13,7 +13,15 @@ from trainer.checkpoint.reader import Reader
 from trainer.checkpoint.result import Which, result_path
 from trainer.config.request import Request
 from trainer.errors import EXIT_DONE, InputError, Problems, RunError
-from trainer.interchange.sources import Kind, WeightSource, kind_of, open_source, stored_weights
+from trainer.interchange.mindspore.ranks.strategy import StrategyPath
+from trainer.interchange.sources import (
+    Kind,
+    WeightSource,
+    kind_of,
+    open_source,
+    refuse_idle_strategy,
+    stored_weights,
+)
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
 from trainer.wording import excerpt, printable
@@ -27,13 +35,15 @@ def inspect(request: Request) -> int:
     assert target is not None
     path, key_file = Path(target), KeyFile(spec.checkpoint.key_file)
     kind, which = kind_of(path), stored_weights(spec.weights)
+    strategy = StrategyPath(spec.strategy)
+    refuse_idle_strategy(path, kind, strategy)
     try:
         if kind is Kind.RUN:
             _inspect_run(RunDir(path), key_file, which)
         elif kind is Kind.CHECKPOINT and which is None:
             _inspect_checkpoint(path, key_file)
         else:
-            _show_source(open_source(path, key_file, which))
+            _show_source(open_source(path, key_file, which, strategy=strategy))
     except DamagedSource as damage:
         # To find damage is this mode's verdict, not a mistake in the command.
         raise RunError(f"{path} is damaged: {damage.clause}.") from None

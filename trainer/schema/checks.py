@@ -22,6 +22,7 @@ _HELD_OUT = "held_out=true predicts the run's validation and test rows."
 _NEEDED = {"export": ("output",)}
 _USED_BY = {
     "input": ("eval", "predict", "explain", "export", "inspect"),
+    "strategy": ("export", "inspect"),
     "output": ("check", "eval", "predict", "explain", "export", "report"),
     "weights": ("eval", "predict", "explain", "serve", "export", "inspect"),
     "prompt": ("predict",),

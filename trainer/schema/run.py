@@ -62,6 +62,9 @@ class RunSpec(Spec):
     input: Annotated[PathText | None, Role.INVOCATION] = None
     """The file that `eval`, `predict`, `explain`, `export` or `inspect` reads."""
 
+    strategy: Annotated[PathText | None, Role.INVOCATION] = None
+    """MindSpore's strategy file, or a folder of them, for an `input` that holds `rank_N/`."""
+
     output: Annotated[PathText | None, Role.INVOCATION] = None
     """The file that `check`, `predict`, `export` or `report` writes, or an export's folder."""
 

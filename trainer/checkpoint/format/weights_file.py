@@ -82,6 +82,11 @@ def encode_weights(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -
     return list(weights.parts(weights.header(metadata)))
 
 
+def is_safetensors(head: bytes) -> bool:
+    """Whether a file that starts so is a plain safetensors file."""
+    return head[4:9] == b"\0\0\0\0{"
+
+
 def is_encrypted(file: BinaryIO) -> bool:
     start = file.read(len(encryption.MAGIC))
     file.seek(0)

@@ -1,8 +1,8 @@
 """From the messages of a `.ckpt` to tensors and strings.
 
-Nothing is allocated on the word of a size in the file: a tensor is built from the bytes that are
-there, and only then compared with its dims. Unknown fields are refused, since in a file with no
-checksum they are the only sign of some damage.
+Nothing is allocated on the word of a size in the file: a tensor's dims are compared with the bytes
+that are there before it is built. Unknown fields are refused, since in a file with no checksum they
+are the only sign of some damage.
 """
 
 import math
@@ -11,6 +11,7 @@ from itertools import groupby, islice
 
 import torch
 
+from trainer.checkpoint.format.streaming import TensorMeta
 from trainer.errors import RunError
 from trainer.interchange.mindspore import format
 from trainer.interchange.mindspore.wire import Malformed, read_fields, read_packed
@@ -26,9 +27,25 @@ class Unsupported(RunError):
     """The file may be sound, but holds what we do not read. The message is a whole sentence."""
 
 
+@dataclass(frozen=True)
+class Stored:
+    """A tensor whose bytes have been checked, and are still views of its file."""
+
+    meta: TensorMeta
+    runs: list[memoryview]
+
+    def read(self) -> bytearray:
+        return bytearray().join(self.runs)
+
+    def load(self) -> torch.Tensor:
+        return tensor_of(self.read(), self.meta)
+
+
 @dataclass
-class Contents:
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+class Index:
+    """What a file holds, by name."""
+
+    tensors: dict[str, Stored] = field(default_factory=dict)
     strings: dict[str, str] = field(default_factory=dict)
 
 
@@ -40,21 +57,28 @@ class _Entry:
     content: memoryview
 
 
-def parse(messages: memoryview) -> Contents:
-    """Decode all entries, and join those that are slices of one tensor."""
-    contents = Contents()
+def parse(messages: memoryview) -> Index:
+    """Check all entries, and group those that are slices of one tensor."""
+    index = Index()
     for name, group in groupby(_entries(messages), key=lambda entry: entry.name):
         first, *others = group
-        if name in contents.tensors or name in contents.strings:
+        if name in index.tensors or name in index.strings:
             raise Malformed(f"{excerpt(name)} is stored twice")
         if any((other.dtype, other.dims) != (first.dtype, first.dims) for other in others):
             raise Malformed(f"the slices of {excerpt(name)} differ in type or shape")
-        content = bytearray().join(entry.content for entry in (first, *others))
+        runs = [entry.content for entry in (first, *others)]
         if first.dtype == format.STRING:
-            contents.strings[name] = _string(name, content)
+            index.strings[name] = _string(name, bytearray().join(runs))
         else:
-            contents.tensors[name] = _tensor(first, content)
-    return contents
+            index.tensors[name] = _stored(first, runs)
+    return index
+
+
+def tensor_of(content: bytearray, meta: TensorMeta) -> torch.Tensor:
+    """View bytes as a tensor."""
+    if not content:
+        return torch.empty(meta.shape, dtype=meta.dtype)
+    return torch.frombuffer(content, dtype=meta.dtype).view(meta.shape)
 
 
 def _entries(messages: memoryview) -> list[_Entry]:
@@ -127,26 +151,24 @@ def _string(name: str, content: bytearray) -> str:
         raise Malformed(f"the string {excerpt(name)} is not UTF-32") from None
 
 
-def _tensor(entry: _Entry, content: bytearray) -> torch.Tensor:
-    dtype = format.DTYPES.get(entry.dtype)
+def _stored(entry: _Entry, runs: list[memoryview]) -> Stored:
+    dtype, found = format.DTYPES.get(entry.dtype), sum(map(len, runs))
     if dtype is None:
         raise Unsupported(
             f'{excerpt(entry.name)} has the type "{excerpt(entry.dtype)}", which cannot be '
             f"read. The types that can: {', '.join(format.DTYPES)}."
         )
     # MindSpore reads dims [0] with one element as a scalar.
-    shape = () if entry.dims == (0,) and len(content) == dtype.itemsize else entry.dims
+    shape = () if entry.dims == (0,) and found == dtype.itemsize else entry.dims
     # Zeros count as ones, because torch computes the strides of an empty tensor too.
     if math.prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:
         raise Malformed(f"{excerpt(entry.name)} has a negative or impossible shape")
     expected = math.prod(shape) * dtype.itemsize
-    if len(content) != expected:
+    if found != expected:
         raise Malformed(
-            f"{excerpt(entry.name)} has {len(content):,} bytes, "
+            f"{excerpt(entry.name)} has {found:,} bytes, "
             f"but {entry.dtype} of shape {list(shape)} needs {expected:,}"
         )
-    if not content:
-        return torch.empty(shape, dtype=dtype)
-    if dtype is torch.bool and content.translate(None, delete=b"\0\1"):
+    if dtype is torch.bool and any(bytes(run).translate(None, delete=b"\0\1") for run in runs):
         raise Malformed(f"{excerpt(entry.name)} has a Bool that is neither 0 nor 1")
-    return torch.frombuffer(content, dtype=dtype).view(shape)
+    return Stored(TensorMeta(dtype, shape), runs)

@@ -5,8 +5,10 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from trainer.checkpoint.inputs import KeyFile
+from trainer.errors import refuse
 from trainer.interchange.mindspore import cipher, format
-from trainer.interchange.mindspore.entries import Contents, Unsupported, parse
+from trainer.interchange.mindspore.entries import Index, Unsupported, parse
 from trainer.interchange.mindspore.wire import Malformed
 
 
@@ -15,15 +17,31 @@ def is_ckpt(head: bytes) -> bool:
     return head.startswith(format.PLAIN_START) or cipher.cipher_of(head) is not None
 
 
-def read_ckpt(path: Path, keys: list[bytes]) -> tuple[Contents, str]:
-    """Read a `.ckpt`, and say in words how it was checked. If encrypted, any of `keys` may fit.
-
-    Raises `Malformed`, `Unsupported` or `KeyMismatch`.
-    """
+def mapped(path: Path) -> memoryview:
+    """Map a file into memory. It is unmapped with its last view."""
     with path.open("rb") as file:
-        # Unmapped with its last view; the tensors are copies.
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    cipher_name = cipher.cipher_of(bytes(data[:4]))
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def index_ckpt(data: memoryview, path: Path, key_file: KeyFile) -> tuple[Index, str, str | None]:
+    """Check the `.ckpt` at `path`. Returns its entries, how it was checked, and any cipher.
+
+    Raises `Malformed` or `Unsupported`, and `InputError` for a key that is absent or wrong.
+    """
+    name = cipher.cipher_of(bytes(data[:4]))
+    keys = cipher.read_keys(key_file.path, key_file.setting) if name and key_file.path else []
+    try:
+        return (*_read(data, name, keys), name)
+    except Malformed as error:
+        raise Malformed(f"read as a MindSpore .ckpt, {error}") from None
+    except cipher.KeyMismatch:
+        part = "its first block" if name == cipher.GCM else "the file"
+        wrong = f"{key_file.path} does not decrypt {path}: the key is wrong, or {part} is damaged."
+        absent = f"{path} is encrypted. Name the file that holds its key."
+        raise refuse(key_file.setting, wrong if keys else absent) from None
+
+
+def _read(data: memoryview, cipher_name: str | None, keys: list[bytes]) -> tuple[Index, str]:
     if cipher_name is None:
         return _read_clear(data)
     if cipher_name == cipher.SM4:
@@ -39,7 +57,7 @@ def read_ckpt(path: Path, keys: list[bytes]) -> tuple[Contents, str]:
     raise cipher.KeyMismatch
 
 
-def _read_clear(data: memoryview) -> tuple[Contents, str]:
+def _read_clear(data: memoryview) -> tuple[Index, str]:
     unchecked = "structure only: the file has no CRC"
     messages, trailer = data[: -format.TRAILER_BYTES], bytes(data[-format.TRAILER_BYTES :])
     if not trailer.startswith(format.CRC_MARK):
@@ -53,7 +71,7 @@ def _read_clear(data: memoryview) -> tuple[Contents, str]:
         raise Malformed("its CRC does not match its bytes") from None
 
 
-def _read_cbc(data: memoryview, key: bytes) -> Contents:
+def _read_cbc(data: memoryview, key: bytes) -> Index:
     messages = cipher.decrypt(data, cipher.CBC, key)
     try:
         return parse(messages)

@@ -24,7 +24,13 @@ class InitFromSpec(Spec):
     """
 
     path: PathText
-    """A run, a checkpoint, a safetensors file or a MindSpore `.ckpt`. A resume does not read it."""
+    """A run, a checkpoint, a safetensors file, or MindSpore's `.ckpt` or folder of `rank_N/`.
+
+    A resume does not read it.
+    """
+
+    strategy: PathText | None = None
+    """MindSpore's strategy file, or a folder of them, for a `path` that holds `rank_N/`."""
 
     weights: Literal["last", "best"] | Natural | None = None
     """Which weights of a run. By default, its result."""

@@ -58,7 +58,7 @@ def test_a_fine_tune_resumes_and_predicts_without_the_pretrained_files(home, pre
     shutil.copytree(pretrained / "gpt2", "base")
     words = ("data.path=story.txt", "data.context=16", "model.name=base", "model.lora.dropout=0.1")
     undisturbed = samples.trained(*words, steps=8)[0].current
-    fit(home / "run", *words, "steps=3", "device=cpu")
+    fit(home / "run", *words, "steps=3", "device=cpu", "schedule.warmup=0")  # as in `trained`
     shutil.rmtree("base")
     fit(home / "run", "steps=8")
     result = weights(home / "run")

@@ -9,10 +9,15 @@ from tests.support import SMALL, events, logged, summary, wait_for, weights
 from tests.sweep.results import results
 from trainer.config.library import Library
 from trainer.config.request import load_request
+from trainer.engine.objective import Objective
+from trainer.errors import InputError
 from trainer.schema.sweep import HalvingSpec
+from trainer.sweep.checking import CheckedPoint
 from trainer.sweep.command import plan_points
 from trainer.sweep.grammar import SearchInterval
-from trainer.sweep.halving import pauses
+from trainer.sweep.halving import Halving, pauses
+from trainer.sweep.point import Point
+from trainer.sweep.results import Result
 
 GRID = (
     *("-m", *SMALL[:5], "steps=16", "log_every=1", "threads=1", "schedule=cosine"),
@@ -57,6 +62,43 @@ def test_a_killed_search_resumes_to_the_same_results(halved, tmp_path):
     assert results(tmp_path / "s") == results(halved)
     assert weights(point) == weights(halved / point.name)
     assert len(events(tmp_path / "s" / "optimizer.lr=1e-5", "worker_started")) == 1
+
+
+class Losses:
+    """Stands in for the runner. A point has 8 steps, and its loss is its rank over its steps."""
+
+    def __init__(self, directory):
+        self.directory, self.steps, self.results = directory, {}, {}
+
+    def run(self, points, on_result=lambda *_: None):
+        for point, checked in points.items():
+            share = float(checked.words[-1].partition("=")[2]) if checked.words else 1
+            steps = self.steps[point] = max(self.steps.get(point, 0), round(8 * share))
+            scores = {"valid/loss": float(point.shown["rank"]) / steps}
+            paused = Result("paused", steps=steps, at_pause=scores)
+            self.results[point] = paused if steps < 8 else Result("finished", "", steps, scores)
+            on_result(point, self.results[point])
+
+    def sweep(self, ranks, **settings):
+        points, self.results = {}, {}
+        for point in (Point((("rank", str(rank)),), ()) for rank in ranks):
+            state = point in self.steps, self.steps.get(point) == 8
+            points[point] = CheckedPoint((), 1, 0, None, None, "", *state)
+        spec, objective = HalvingSpec(factor=2, **settings), Objective("valid/loss", False)
+        Halving(spec, self, self.directory, objective).run(points, [*self.steps])
+        return [self.results[point].steps for point in points]
+
+
+def test_added_settings_meet_the_others_at_the_same_pauses(tmp_path):
+    runner = Losses(tmp_path)
+    assert runner.sweep([12, 13, 14]) == [8, 8, 4]
+    # Five settings would pause at step 2 too. The one of rank 13 is dropped, but has finished.
+    assert runner.sweep([12, 13, 14, 10, 11]) == [8, 8, 4, 8, 8]
+    with pytest.raises(InputError, match=r"hydra\.sweeper\.rungs"):
+        runner.sweep([12, 13, 14], rungs=3)
+    (tmp_path / "rungs.json").unlink()
+    with pytest.raises(InputError, match="without halving"):
+        runner.sweep([12, 13, 14])
 
 
 @pytest.mark.parametrize(

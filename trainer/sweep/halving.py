@@ -20,7 +20,7 @@ from trainer.sweep.runner import Runner
 from trainer.wording import counted
 
 RUNGS = "rungs.json"
-"""Each point's result at each of its pauses, which a point that went on no longer has."""
+"""The pauses, and each point's result at them, which a point that went on no longer has."""
 
 _MOST_RUNGS = 20
 
@@ -33,6 +33,25 @@ def pauses(spec: HalvingSpec, settings: int) -> list[float]:
     return [float(spec.factor) ** -left for left in range(rungs - 1, 0, -1)]
 
 
+def pauses_of_sweep(
+    spec: HalvingSpec, points: Mapping[Point, CheckedPoint], directory: Path | None
+) -> list[float]:
+    """The pauses for these points. A sweep that has begun keeps its own, so that scores compare."""
+    settings = len({point.setting for point in points})
+    stored = read_json(directory / RUNGS).get("pauses") if directory else None
+    if stored is None and any(checked.begun for checked in points.values()):
+        reason = "Its points began without halving, so they have no scores at the pauses."
+        raise refuse("run_dir", f"{reason} Choose another directory.")
+    if stored is None:
+        return pauses(spec, settings)
+    shares = pauses(spec.model_copy(update={"rungs": spec.rungs or len(stored) + 1}), settings)
+    if shares != stored:
+        key = "factor" if len(shares) == len(stored) else "rungs"
+        reason = "The sweep began with another, and its scores are of those pauses."
+        raise refuse(f"hydra.sweeper.{key}", f"{reason} Keep it, or choose another run_dir.")
+    return shares
+
+
 class Halving:
     """Runs the rungs of a sweep. Given the same points, it makes the same choices."""
 
@@ -40,21 +59,29 @@ class Halving:
         self, spec: HalvingSpec, runner: Runner, directory: Path, objective: Objective
     ) -> None:
         self._spec, self._runner, self._objective = spec, runner, objective
+        self._pauses: list[float] = []
         self._path = directory / RUNGS
         self._stored = read_json(self._path).get("points", {})
 
     def run(self, points: Mapping[Point, CheckedPoint], unchanged: Collection[Point]) -> None:
         """Train the points. Only of the `unchanged` do the results of earlier pauses still hold."""
         runner, alive = self._runner, dict(points)
+        self._pauses = pauses_of_sweep(self._spec, points, self._path.parent)
         for point in points.keys() - set(unchanged):
             self._stored.pop(point.name, None)
         self._store()
         runner.results |= dict.fromkeys(points, Result("pending"))
-        for share in pauses(self._spec, len({point.setting for point in points})):
+        for share in self._pauses:
             if not self._train_to(share, alive):
                 return
             alive = self._best(alive, share)
-        runner.run({p: each for p, each in alive.items() if runner.results[p].status != "finished"})
+        # With more settings than before, a point may be dropped at a pause that it is long past.
+        for point in points.keys() - alive.keys():
+            if runner.results[point].status == "paused":
+                stored = self._stored[point.name]
+                runner.results[point] = Result(**stored[max(stored, key=float)])
+        last = {p: alive.get(p, each) for p, each in points.items() if p in alive or each.finished}
+        runner.run({p: each for p, each in last.items() if runner.results[p].status != "finished"})
 
     def _train_to(self, share: float, points: Mapping[Point, CheckedPoint]) -> bool:
         """Bring the points to a pause, and say whether none was stopped on the way."""
@@ -95,6 +122,6 @@ class Halving:
 
     def _store(self) -> None:
         try:
-            write_json(self._path, {"format": 1, "points": self._stored})
+            write_json(self._path, {"format": 1, "pauses": self._pauses, "points": self._stored})
         except OSError as error:
             raise RunError(f"{self._path} cannot be written: {error.strerror}.") from None

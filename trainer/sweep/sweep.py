@@ -27,7 +27,7 @@ from trainer.schema.sweep import HalvingSpec, OptunaSpec
 from trainer.sweep.checking import SINGLE_MODEL, CheckedPoint, PointChecker, is_unchanged
 from trainer.sweep.comparable import Criterion, criterion_for
 from trainer.sweep.composing import ComposedPoint, compose_point, for_each
-from trainer.sweep.halving import Halving, pauses
+from trainer.sweep.halving import Halving, pauses_of_sweep
 from trainer.sweep.point import Point
 from trainer.sweep.pool import Capacity
 from trainer.sweep.ranking import aligned, table_lines, tally, winner
@@ -142,7 +142,7 @@ class Sweep:
             headline += f": {search.trials:,} trials from Optuna's {search.sampler} sampler"
         if self._halving:
             criterion.needed_by("hydra/sweeper=halving")
-            shares = pauses(self._halving, len({point.setting for point in points}))
+            shares = pauses_of_sweep(self._halving, points, self._directory)
             headline += "".join(f", then halved at {share:.1%}" for share in shares[:1])
             headline += "".join(f" and {share:.1%}" for share in shares[1:])
         if criterion.objective is None:

@@ -155,6 +155,8 @@ def test_a_run_remembers_its_files_choices_values_and_time(template):
         ("hydra.run.dri=x", "hydra.run.dri", "Did you mean hydra.run.dir"),
         ("--config-name tarin", "--config-name=tarin", "Did you mean --config-name=train"),
         ("--config-dir cnofigs", "--config-dir=cnofigs", 'Did you mean "configs"'),
+        ("hydra/sweeper=halving", "hydra/sweeper", "Add -m"),
+        ("hydra/launcher=submitit_slurm", "hydra/launcher", "Add -m"),
         ("--resolve", "--resolve", "--cfg job"),
         ("'seed=${vars.nope}'", "seed", "vars.nope"),
     ],

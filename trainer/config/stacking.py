@@ -37,6 +37,7 @@ LAUNCH_FACTS = (
     ("hydra", "job", "config_name"),
     ("hydra", "job", "override_dirname"),
 )
+_SWEEP_GROUPS = ("hydra/sweeper", "hydra/launcher")
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def stack_layers(command: Command, problems: Problems) -> Stacked:
             stack.push(*recipes.only(Role.PLACEMENT), *layers, *typed.layers, *own)
     # A run needs no primary config but its own.
     problems.found += [*unchosen.found, *(unread.found if names_files or not saved else ())]
-    problems.found += _only_for_sweeps(stack, flags)
+    problems.found += _only_for_sweeps(stack, flags, arguments)
     adopt_own_values(stack, recipes.layers + typed.layers[:-1], typed.layers[-1:])
     return Stacked(stack, mode, saved, recipes, typed, named)
 
@@ -174,14 +175,13 @@ def _hydras_directory(stack: Stack, flags: Flags) -> list[Layer]:
     return [Layer({"run_dir": Reference(f"${{{dotted(key)}}}")}, stack.origins[key])]
 
 
-def _only_for_sweeps(stack: Stack, flags: Flags) -> list[Problem]:
-    """Refuse typed keys of sweeps in a command that starts none."""
+def _only_for_sweeps(stack: Stack, flags: Flags, arguments: Arguments) -> list[Problem]:
+    """Refuse typed keys and options of sweeps in a command that starts none."""
     sweeps = flags.multirun or flags.cfg or value_at(stack.tree, ("hydra", "mode")) == "MULTIRUN"
-    return [
-        Problem(f"hydra.{name}", "It is for a sweep. Add -m.")
-        for name in ("sweep", "sweeper", "launcher")
-        if not sweeps and stack.origins.get(("hydra", name)) == COMMAND_LINE
-    ]
+    names = ("sweep", "sweeper", "launcher")
+    typed = [f"hydra.{n}" for n in names if stack.origins.get(("hydra", n)) == COMMAND_LINE]
+    typed += [group for group in arguments.options if group.startswith(_SWEEP_GROUPS)]
+    return [] if sweeps else [Problem(each, "It is for a sweep. Add -m.") for each in typed]
 
 
 def _invocation(stack: Stack, home: Path) -> tuple[Any, str | None]:

@@ -16,6 +16,7 @@ from PIL import Image
 from tests.launcher import train
 from tests.support import wait_for
 from tests.tasks.making import QUICK, write_table
+from trainer.serving.fields import under_names
 
 TOKEN = "a secret of some length"
 
@@ -78,6 +79,22 @@ def test_a_bad_row_is_named_with_its_field(table, server, change):
     (problem,) = body["error"]["problems"]
     assert (status, problem["row"], problem["field"]) == (422, 3, "b")
     assert body["error"]["message"].startswith('row 3, column "b": ')
+
+
+def test_each_row_may_spell_a_column_in_its_own_way(table, server):
+    row = table[1][0]
+    shouted = {name.upper() if name == "b" else name: value for name, value in row.items()}
+    assert server.ask("/predict", {"rows": [row, shouted]}) == server.ask(
+        "/predict", {"rows": [row, row]}
+    )
+
+
+def test_a_nested_object_holds_columns():
+    names = ["user.age", "user.home.town"]
+    row = {"id": 1, "user": {"Age": 3, "home": {"town": "aix"}}}
+    assert under_names(row, names) == {"id": 1, "user.age": 3, "user.home.town": "aix"}
+    assert under_names({"user": None}, names) == dict.fromkeys(names)
+    assert under_names({"user": {"age": 3}}, names) == {"user.age": 3}
 
 
 def test_what_is_malformed_or_too_large_is_refused(table, server):
@@ -146,8 +163,10 @@ def test_pictures_come_as_base64_or_from_one_folder(tmp_path, serving):
     with serving(tmp_path / "run", "serve.folder=pets/cat") as server:
         served = server.predict([{"path": "0.png"}, {"path": f"data:image/png;base64,{encoded}"}])
         assert_same_answers(served, predicted(tmp_path / "run", "new.csv"))
-        for name in ("../dog/1.png", str(tmp_path / "pets/dog/1.png"), "AAAA", None):
-            assert server.ask("/predict", {"rows": [{"path": name}]})[0] == 422
+        cut = encoded[:80]  # Its header is whole.
+        for name in ("../dog/1.png", str(tmp_path / "pets/dog/1.png"), "AAAA", None, cut):
+            status, body = server.ask("/predict", {"rows": [{"path": "0.png"}, {"path": name}]})
+            assert status == 422 and body["error"]["message"].startswith('row 2, column "path": ')
 
 
 def test_texts_and_arrays(tmp_path, serving):
@@ -165,4 +184,7 @@ def test_texts_and_arrays(tmp_path, serving):
         with serving(tmp_path / name[0]) as server, ThreadPoolExecutor(8) as clients:
             served = [answer for (answer,) in clients.map(server.predict, ([row] for row in rows))]
             assert server.ask("/openapi.json")[0] == 200
+            if name == "a.npz":
+                refusal = server.ask("/predict", {"rows": [rows[0], {"x": [1, 2]}]})[1]["error"]
+                assert (refusal["problems"][0]["row"], refusal["problems"][0]["field"]) == (2, "x")
         assert_same_answers(served, predicted(tmp_path / name[0], name))

@@ -1,6 +1,8 @@
 """`POST /predict`: the rows of concurrent requests, answered together."""
 
+import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,16 +11,18 @@ import numpy as np
 from trainer.data.formats.tables.records import Columns, columns_of
 from trainer.data.sources.arrays import InputRows
 from trainer.data.spelling import name_key
-from trainer.errors import InputError, Problems, RunError
+from trainer.errors import InputError, Problems, RunError, refuse
 from trainer.inference.prediction_table import Column
 from trainer.inference.predictor import Predictor, as_records, beside
 from trainer.schema.serve import ServeSpec
 from trainer.serving.batching import Job
 from trainer.serving.errors import RequestError
+from trainer.serving.fields import under_names
 from trainer.serving.pictures import as_file, picture_fields
 from trainer.wording import quoted
 
 _MOST_PROBLEMS = 20
+_ARRAY = re.compile(r'array (".*")')
 
 
 class _Read(NamedTuple):
@@ -52,8 +56,8 @@ class RowAnswers:
             if not isinstance(row, dict):
                 problems.add(f"row {number}", "Expected an object of values by column.")
             elif not row.keys() >= self._needed_names:
-                given = set(map(name_key, map(str.strip, row)))
-                for name in (name for name in self._needed if name_key(name) not in given):
+                rows[number - 1] = given = under_names(row, self._needed)
+                for name in (name for name in self._needed if name not in given):
                     reason = "It is absent. For a missing value, send null."
                     problems.add(f"row {number}, column {quoted(name)}", reason)
             if len(problems.found) > _MOST_PROBLEMS:
@@ -78,21 +82,51 @@ class RowAnswers:
 
     def _read(self, job: Job) -> _Read:
         columns, notices = columns_of(job.given), list[str]()
-        if not self._pictures:
+        if self._pictures:
+            return _Read(job, columns, self._read_pictures(columns, notices), notices)
+        try:
             return _Read(job, columns, self._predictor.read(columns, notices), notices)
+        except InputError:
+            if self._predictor.takes_arrays:
+                self._refuse_first_bad_arrays(job.given)
+            raise
+
+    def _refuse_first_bad_arrays(self, rows: list[dict[str, Any]]) -> None:
+        """Read the rows one at a time, as the reader of arrays knows no rows."""
+        for number, row in enumerate(rows, start=1):
+            try:
+                self._predictor.read([row], [])
+            except InputError as error:
+                array = _ARRAY.search((problem := error.problems[0]).subject)
+                place = f"row {number}, column {array[1]}" if array else f"row {number}"
+                raise refuse(place, problem.reason) from None
+
+    def _read_pictures(self, columns: Columns, notices: list[str]) -> InputRows:
         with tempfile.TemporaryDirectory(prefix="train-") as scratch:
-            files = columns | self._as_files(columns, Path(scratch))
-            source = _joined([found := self._predictor.read(files, notices)])
+            files = self._as_files(columns, Path(scratch))
+            try:
+                source = _joined([found := self._predictor.read({**columns, **files}, notices)])
+            except InputError as error:
+                places = {
+                    path: f"row {row}, column {quoted(name)}"
+                    for name, paths in files.items()
+                    for row, path in enumerate(paths, start=1)
+                }
+                moved = (
+                    replace(p, subject=places.get(p.subject, p.subject)) for p in error.problems
+                )
+                raise InputError(*moved) from None
         source.carried = found.carried
-        return _Read(job, columns, source, notices)
+        return source
 
     def _as_files(self, columns: Columns, scratch: Path) -> dict[str, list[str | None]]:
         # Under any spelling of its name that the reader would take, or it could name any file.
         keys = {name_key(name.strip()) for name in self._pictures}
         folder = Path(self._spec.folder) if self._spec.folder else None
+        missing = (None, "") if self._predictor.run.preprocessing.features.type == "table" else ()
         return {
             name: [
-                None if value in (None, "") else as_file(value, row, name, folder, scratch)
+                None if value in missing else as_file(value, row, name, folder, scratch)
                 for row, value in enumerate(values, start=1)
             ]
             for name, values in columns.items()

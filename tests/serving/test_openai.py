@@ -93,6 +93,18 @@ def test_what_cannot_be_honoured_is_refused(client, options, reason):
         client.chat.completions.create(**{"model": "sft", "messages": CHATS[0]} | options)
 
 
+def test_null_is_no_setting_and_half_a_character_is_refused(server):
+    chat, half = "/v1/chat/completions", "cut \ud83d"
+    assert server.ask(chat, {"messages": CHATS[0], "tools": None, "logit_bias": None})[0] == 200
+    for route, body in [
+        (chat, {"messages": tiny.turns(half)}),
+        ("/v1/completions", {"prompt": half}),
+        ("/predict", {"rows": [{"prompt": "a", half: 1}]}),
+    ]:
+        status, answer = server.ask(route, body)
+        assert status in (400, 422) and "half of a character" in answer["error"]["message"]
+
+
 def test_a_stop_is_found_however_the_text_is_cut():
     chance = random.Random(0)
     for _ in range(300):

@@ -19,6 +19,8 @@ from trainer.wording import quoted
 RECORDS = "<records>"
 """What messages call rows that are in memory."""
 
+HALF_A_CHARACTER = "holds half of a character: a lone surrogate, such as \\ud83d."
+
 Records = Sequence[Mapping[str, Any]]
 """Rows of a table, each with its values by column."""
 Columns = Mapping[str, Any]
@@ -41,7 +43,10 @@ def as_table(columns: Columns) -> pa.Table:
     arrays = {name: as_array(values, name) for name, values in columns.items()}
     if len(lengths := sorted({len(array) for array in arrays.values()})) > 1:
         raise refuse(RECORDS, f"One column has {lengths[0]:,} values, and one {lengths[-1]:,}.")
-    return pa.table(arrays)
+    try:
+        return pa.table(arrays)
+    except UnicodeError:
+        raise refuse(RECORDS, f"A column's name {HALF_A_CHARACTER}") from None
 
 
 def as_array(values: Any, name: str) -> pa.Array:
@@ -92,13 +97,15 @@ def _spelled(value: Any, row: int, name: str) -> str | None:
         if isinstance(value, os.PathLike) or type(value) is int:
             return str(value)
         if getattr(value, "ndim", 0) or isinstance(value, list | tuple | dict):
-            return json.dumps(value, ensure_ascii=False, default=_listed)
+            return json.dumps(value, ensure_ascii=False, default=_listed).encode().decode()
         text: str | None = as_text(pa.array([value]), verbatim=True)[0].as_py()
+    except UnicodeError:
+        reason = f"It {HALF_A_CHARACTER}"
     except (pa.ArrowException, OverflowError, TypeError, ValueError, RecursionError):
-        place = f"{RECORDS}, row {row + 1}, column {quoted(name)}"
         reason = f"This {type(value).__name__} is no valid number, text, date or list."
-        raise refuse(place, reason) from None
-    return text
+    else:
+        return text
+    raise refuse(f"{RECORDS}, row {row + 1}, column {quoted(name)}", reason)
 
 
 def _listed(value: Any) -> Any:

@@ -102,10 +102,14 @@ class RowAnswers:
                 raise refuse(place, problem.reason) from None
 
     def _read_pictures(self, columns: Columns, notices: list[str]) -> InputRows:
+        features = self._predictor.run.preprocessing.features
+        # Trained on folders, the reader would take any column that names pictures for the one.
+        is_unnamed = features.type == "images" and features.column is None
         with tempfile.TemporaryDirectory(prefix="train-") as scratch:
             files = self._as_files(columns, Path(scratch))
             try:
-                source = _joined([found := self._predictor.read({**columns, **files}, notices)])
+                found = self._predictor.read(files if is_unnamed else {**columns, **files}, notices)
+                source = _joined([found])
             except InputError as error:
                 places = {
                     path: f"row {row}, column {quoted(name)}"
@@ -116,7 +120,7 @@ class RowAnswers:
                     replace(p, subject=places.get(p.subject, p.subject)) for p in error.problems
                 )
                 raise InputError(*moved) from None
-        source.carried = found.carried
+        source.carried = {name.strip(): [] for name in columns} if is_unnamed else found.carried
         return source
 
     def _as_files(self, columns: Columns, scratch: Path) -> dict[str, list[str | None]]:

@@ -1,6 +1,7 @@
 """`load(run).predict` gives the answers of `mode=predict`, for each kind of data."""
 
 import csv
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -82,6 +83,13 @@ def test_a_table_in_every_form(home, command, frame, words):
     assert_same(pd.concat(run.predict(frame[at : at + 2]) for at in range(0, 20, 2)), expected[:20])
     assert_same(run.predict(pl.from_pandas(frame[:3])).to_arrow(), expected[:3])
 
+    assert_same(run.predict(frame.to_dict("list")), expected)
+    assert_same(run.predict({name: frame[name].to_numpy() for name in frame}), expected)
+    assert_same(frame[:3].apply(run.predict, axis=1), expected[:3])
+    assert_same(pickle.loads(pickle.dumps(run)).predict(frame), expected)
+    with pytest.raises(trainer.InputError, match="input: load only opens"):
+        trainer.load("run", input="table.csv")
+
     # A row with no value keeps its place.
     gaps = run.predict(frame.reindex([*frame.index[:9], -1, *frame.index[9:]]))
     assert_same(gaps.drop(index=-1), expected)
@@ -159,6 +167,8 @@ def test_pictures(home, command):
     opened = [Image.open(path).copy() for path in paths]
     assert_same(run.predict(opened), answers)
     assert_same(run.predict(np.stack(opened)), answers)
+    with pytest.raises(trainer.InputError, match="one picture"):
+        run.predict(np.asarray(opened[0].convert("RGB")))
 
 
 def test_texts(home, command):
@@ -167,8 +177,9 @@ def test_texts(home, command):
     table.to_csv("reviews.csv", index=False)
     train("data=text", "data.path=reviews.csv", "data.label=mood", *QUICK, cwd=home)
     expected, run = written(command, "reviews.csv"), trainer.load("run")
-    for given in (table, texts, table["review"].rename("other")):
+    for given in (table, texts, table["review"].rename("other"), {"review": texts}):
         assert_same(run.predict(given), expected)
+    assert_same([run.predict(table.iloc[0])], expected[:1])
     with pytest.raises(trainer.InputError, match=r"Give \[text\]"):
         run.predict("reviews.csv")
     with pytest.raises(trainer.InputError, match="language model"):
@@ -190,6 +201,23 @@ def test_conversations(home, command):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run.generate, (row["messages"] for row in asked))) == expected
     assert run.generate("hello") == run.predict(["hello"])[0]["prediction"]
+    assert run.predict(asked[0])["prediction"] == expected[0]
+    assert run.predict({"prompt": ["a", "hello"]})["prediction"][1] == run.generate("hello")
+    for prompt, reason in ((chats[0]["messages"], "assistant's"), (asked[0], "not a dict")):
+        with pytest.raises(trainer.InputError, match=reason):
+            run.generate(prompt)
     assert len(list(run.stream("hello", tokens=2))) <= 2
     with pytest.raises(trainer.InputError, match='Did you mean "tokens"'):
         run.generate("hello", token=2)
+
+
+def test_a_vector_is_one_value_and_a_text_is_no_file(home):
+    rows = [{"v": [at, at % 3], "t": f"the word {at} here", "y": at % 2} for at in range(40)]
+    tiny.write_lines(home / "t.jsonl", rows)
+    for name, other in ("vt", "tv"):
+        words = "data.path=t.jsonl", "data.label=y", "model=mlp", f"data.ignore={other}"
+        train(*words, *QUICK[:-1], f"run_dir={name}", cwd=home)
+    run = trainer.load("v")
+    assert run.predict({"v": [[1, 2]]})["prediction"] == [run.predict({"v": [1, 2]})["prediction"]]
+    with pytest.raises(trainer.InputError, match=r"Give \[text\]"):
+        trainer.load("t").predict("t.jsonl")

@@ -142,3 +142,10 @@ def is_array(value: object) -> bool:
 
 def are_arrays(value: object) -> bool:
     return isinstance(value, Mapping) and bool(value) and all(map(is_array, value.values()))
+
+
+def are_columns(value: Mapping[Any, Any]) -> bool:
+    """Whether each value is a sequence, and all have one length."""
+    columns = value.values()
+    kinds = (isinstance(c, list | tuple) or is_series(c) or getattr(c, "ndim", 0) for c in columns)
+    return all(kinds) and len(set(map(len, columns))) == 1

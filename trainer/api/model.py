@@ -14,11 +14,21 @@ import torch
 from PIL import Image
 from pydantic import ValidationError
 
-from trainer.api.frames import columns_of_frame, is_array, is_frame, is_series, like, values_of
+from trainer.api.frames import (
+    are_columns,
+    columns_of_frame,
+    is_array,
+    is_frame,
+    is_of,
+    is_series,
+    like,
+    values_of,
+)
 from trainer.api.words import Words
 from trainer.config.request import load_request
 from trainer.data.formats.arrays.files import as_ndarray
 from trainer.data.formats.tables.records import RECORDS, Columns, as_table, columns_of
+from trainer.data.spelling import name_key
 from trainer.errors import InputError, Problem, did_you_mean, refuse
 from trainer.inference.opening import open_as_guest
 from trainer.inference.predictor import Predictor, as_records, beside
@@ -28,6 +38,8 @@ from trainer.schema.generate import GenerateSpec
 from trainer.wording import listing, printable
 
 _LOG = logging.getLogger("trainer")
+_NOT_FOR_LOAD = {"mode", "input", "prompt", "held_out", "output"}
+_CHANNELS = (1, 3, 4)
 _OPENING = threading.Lock()
 """Building a model borrows torch's generator and default type, which all threads share."""
 
@@ -36,12 +48,12 @@ class LoadedModel:
     """Does the work of `Run.predict` and `Run.stream`."""
 
     def __init__(self, words: Words) -> None:
+        typed = {word.lstrip("+").partition("=")[0] for word in words.words}
+        if idle := sorted(typed & _NOT_FOR_LOAD):
+            raise refuse(idle[0], "load only opens a run. Leave it out.")
         with providing(words.code):
             # The rows come later. Any `input` says that the run's own data is not needed.
             request = load_request(["mode=predict", "input=.", *words.words])
-            if request.spec.mode != "predict" or request.spec.output:
-                key = "output" if request.spec.output else "mode"
-                raise refuse(key, "load only opens a run. Leave it out.")
             try:
                 with _OPENING, _float32_by_default():
                     self._run = open_as_guest(request)
@@ -60,6 +72,8 @@ class LoadedModel:
             return self._of_array(data)
         if is_frame(data):
             return like(data, self._columns(given := columns_of_frame(data)), given)
+        if is_of(data, "pandas", "Series") and all(name in data.index for name in self._names()):
+            return type(data)(self._of_record(data.to_dict()), name=data.name)  # a frame's row
         if is_series(data):
             given = {self._lone_column(): values_of(data)}
             return like(data, self._columns(given), given)
@@ -81,6 +95,7 @@ class LoadedModel:
         run, notices = self._run, list[str]()
         if not run.task.generates:
             raise refuse("prompt", "It is for a language model. This one answers by predict.")
+        _check_prompt(given)
         spec = run.spec.model_copy(update={"generate": _generating(run.spec.generate, settings)})
         with self._predictor.writing:
             writer = run.writer
@@ -109,10 +124,25 @@ class LoadedModel:
         return beside(*self._answers(given), given)
 
     def _of_mapping(self, data: Mapping[Any, Any]) -> dict[str, Any]:
-        """Arrays by name give arrays. Anything else is one record."""
-        if self._predictor.takes_arrays and self._are_batches(data):
-            return _as_arrays(self._answers(data)[1])
-        return as_records(self._columns({str(name): [each] for name, each in data.items()}))[0]
+        """Arrays or columns by name give the same. Anything else is one record."""
+        if self._predictor.takes_arrays:
+            if self._are_batches(data):
+                return _as_arrays(self._answers(data)[1])
+        elif are_columns(data) and not any(self._is_one_value(*item) for item in data.items()):
+            return self._columns({str(name): values_of(each) for name, each in data.items()})
+        return self._of_record(data)
+
+    def _of_record(self, record: Mapping[Any, Any]) -> dict[str, Any]:
+        return as_records(self._columns({str(name): [each] for name, each in record.items()}))[0]
+
+    def _is_one_value(self, name: object, items: Any) -> bool:
+        """Whether a sequence is one conversation or one vector, and not a column."""
+        first, features = next(iter(items), None), self._features
+        encoders = features.encoders if features.type == "table" else []
+        vectors = {name_key(each.column) for each in encoders if each.type == "vector"}
+        if name_key(str(name)) in vectors:
+            return not (isinstance(first, str | list | tuple) or getattr(first, "ndim", 0))
+        return self._run.task.generates and isinstance(first, Mapping)
 
     def _are_batches(self, arrays: Mapping[Any, Any]) -> bool:
         """Whether the arrays have an axis of examples."""
@@ -124,7 +154,9 @@ class LoadedModel:
         )
 
     def _of_text_or_path(self, data: str | os.PathLike[str]) -> list[dict[str, Any]]:
-        if isinstance(data, str) and self._features.type in ("text", "chat"):
+        features = self._features
+        kinds = [each.type for each in features.encoders] if features.type == "table" else None
+        if isinstance(data, str) and (features.type in ("text", "chat") or kinds == ["words"]):
             # A text may come from anybody, so it is never looked for as a file.
             reason = "A string may be a text or a file's name. Give [text], or pathlib.Path(name)."
             raise refuse("input", reason)
@@ -132,7 +164,11 @@ class LoadedModel:
 
     def _of_array(self, data: Any) -> dict[str, Any]:
         if self._features.type == "images":
-            return _as_arrays(self._of_pictures(list(as_ndarray(data, RECORDS))))
+            pictures = as_ndarray(data, RECORDS)
+            if pictures.ndim == 3 and pictures.shape[-1] in _CHANNELS:
+                reason = f"Of shape {list(pictures.shape)}, it is one picture. Give [picture]."
+                raise refuse("input", reason)
+            return _as_arrays(self._of_pictures(list(pictures)))
         return _as_arrays(self._answers({self._lone_column(): data})[1])
 
     def _of_pictures(self, pictures: list[Any]) -> dict[str, Any]:
@@ -143,18 +179,30 @@ class LoadedModel:
                 _save_picture(picture, path, f"{RECORDS}, index {at}")
             return self._answers({self._lone_column(): paths})[1]
 
-    def _lone_column(self) -> str:
-        """The name of the model's only input, for values that come with none."""
+    def _names(self) -> list[str]:
+        """The names of the model's inputs."""
         features = self._features
         if self._run.task.generates:
-            return "prompt"
+            return ["prompt"]
         if features.type == "text" or features.type == "images":
-            return features.column or "path"
-        names = features.names if features.type == "table" else list(features.fields)
-        if len(names) > 1:
-            kind = "a frame or records" if features.type == "table" else "arrays by name"
+            return [features.column or "path"]
+        return features.names if features.type == "table" else list(features.fields)
+
+    def _lone_column(self) -> str:
+        """The name of the model's only input, for values that come with none."""
+        if len(names := self._names()) > 1:
+            kind = "a frame or records" if self._features.type == "table" else "arrays by name"
             raise refuse("input", f"The model takes {listing(names)}. Give {kind}.")
         return names[0]
+
+
+def _check_prompt(given: object) -> None:
+    if not isinstance(given, str | list | tuple):
+        reason = f"Give a text or a list of messages, and not a {type(given).__name__}."
+        raise refuse("prompt", reason)
+    # A file's last answer is left out. Here it would be meant as the start of the new one.
+    if given and isinstance(last := given[-1], Mapping) and last.get("role") == "assistant":
+        raise refuse("prompt", "The last message is the assistant's. End with the one to answer.")
 
 
 def _save_picture(picture: Any, path: Path, place: str) -> None:

@@ -73,8 +73,8 @@ class Run:
         """Answer examples, with the columns of `mode=predict`, in the form that they came in.
 
         A frame gives a frame of the same library, and one record a record. Records, texts,
-        pictures and a path give records. Arrays give arrays by name. What was assumed in reading is
-        logged as a warning of the logger `trainer`.
+        pictures and a path give records. Arrays or columns by name give the same. What was assumed
+        in reading is logged as a warning of the logger `trainer`.
         """
         return self._model().predict(data)
 
@@ -105,6 +105,10 @@ class Run:
         """Write the model as `output`'s ending says. Keywords are the keys of `export`."""
         self._command("export", Path(output), None, _within("export", settings))
         return Path(output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as for another process, opens the directory again."""
+        return Run, (self.path, Words(self._words.words[1:], self._words.code))
 
     def __repr__(self) -> str:
         scores = (f"{n}={v:.4g}" for n, v in self.metrics.items() if isinstance(v, float))

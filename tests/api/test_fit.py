@@ -14,6 +14,7 @@ import trainer
 from tests.docs.pages import blocks
 from tests.launcher import train
 from tests.support import ROOT, contents, summary, wait_for, weights
+from trainer.api import fitting
 from trainer.api.words import Words
 from trainer.config.request import load_request
 from trainer.plugins import providing
@@ -69,6 +70,31 @@ def test_a_refusal_has_the_commands_words_and_leaves_nothing(home, frame):
         trainer.fit("+experiment=digits", epoch=3)
     with pytest.raises(trainer.InputError, match="Give the class"):
         trainer.fit(data=frame, model=torch.nn.Linear(1, 1))
+
+
+def test_labels_that_come_apart(home, frame, monkeypatch):
+    def sent(**settings):
+        monkeypatch.setattr(fitting, "run_job", lambda *job: jobs.append(job) or "run")
+        trainer.fit(**settings)
+        return jobs[-1][1].words, jobs[-1][2].get("data.path")
+
+    jobs, rows, labels = [], frame[["size", "shade"]], frame["kind"]
+    expected = sent(data=rows.assign(label=labels), label="label")
+    for given in (labels, labels.tolist(), labels.to_frame(), labels.reset_index(drop=True)):
+        assert sent(data=rows, label=given) == sent(data=(rows, given)) == expected
+    columns = {"text": ["a b", "c d", "e"], "label": ["x", "y", "x"]}
+    assert sent(data=columns)[1].to_pydict() == columns
+    assert sent(data=columns["text"], label=columns["label"])[1].to_pydict() == columns
+    assert sent(data=frame, label=["kind", "tame"])[0] == ["data.label=['kind','tame']"]
+    assert sent(data=rows.set_axis([0, 1], axis=1), label=[1])[0] == ["data.label=[1]"]
+    assert sent(data={"label": ["a"], "ignore": ["b"]})[1] is None
+    for data, label, reason in [
+        (frame, labels > 0, "would be an input"),
+        (rows, labels.sort_index(), "another order"),
+        (rows, frame[["kind", "tame"]], "several labels"),
+    ]:
+        with pytest.raises(trainer.InputError, match=reason):
+            sent(data=data, label=label)
 
 
 def test_a_script_with_its_own_code_and_no_guard(home, command, monkeypatch):

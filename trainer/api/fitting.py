@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.api.frames import is_array, is_series
+from trainer.api.frames import columns_of_frame, is_array, is_frame, is_of, is_series
 from trainer.api.process import run_job
 from trainer.api.run import Run, StrPath
-from trainer.api.stored import Data, as_data, is_in_memory, is_pair, with_labels
+from trainer.api.stored import Data, as_data, is_in_memory, is_pair
 from trainer.api.words import Words, key_of, names_a_file
 from trainer.config.flow import unquoted
 from trainer.errors import RunError, refuse
 from trainer.rundir.paths import RunDir
 from trainer.schema.shape import dotted
+from trainer.wording import quoted
 
 _SPLITS = ("data.path", "data.valid", "data.test")
 
@@ -26,7 +27,7 @@ def fit(*words: str, data: Any = None, run_dir: StrPath | None = None, **setting
     gives it arguments.
 
     `data` is a path, a frame of pandas, polars or Arrow, records, texts, `(inputs, labels)`, arrays
-    by name, or a dataset. The run keeps a copy of what is in memory, but for a dataset.
+    or columns by name, or a dataset. The run keeps a copy of what is in memory, but for a dataset.
 
     An interrupt saves and stops the run, and then raises `KeyboardInterrupt`. Bad input raises
     `InputError`, and a run that fails `RunError`.
@@ -66,12 +67,30 @@ def _settings_of_data(data: Any) -> dict[str, Any]:
 def _take_data(settings: dict[str, Any]) -> dict[str, Data]:
     """Move what is in memory out of the settings. Labels that are given apart join their rows."""
     given = {key: settings.pop(key) for key in _SPLITS if is_in_memory(settings.get(key))}
-    found = {key: as_data(value, key) for key, value in given.items()}
-    if is_series(labels := settings.get("data.label")) or is_array(labels):
-        if "data.path" not in found:
+    rows = given.get("data.path")
+    if _are_labels(settings.get("data.label"), rows):
+        if rows is None:
             raise refuse("data.label", "For data in a file, give the name of the column.")
-        found["data.path"] = with_labels(found["data.path"], settings.pop("data.label"), "label")
-    elif not is_pair(given.get("data.path")):
-        return found
-    settings.setdefault("data.label", "y" if isinstance(found["data.path"], dict) else "label")
+        given["data.path"] = rows = (rows, settings.pop("data.label"))
+    found = {key: as_data(value, key) for key, value in given.items()}
+    if rows is not None and is_pair(rows):
+        if not isinstance(table := found["data.path"], dict):
+            _refuse_labels_among_inputs(rows[1], table.column_names[:-1])
+        settings.setdefault("data.label", "y" if isinstance(table, dict) else "label")
     return found
+
+
+def _are_labels(value: Any, rows: Any) -> bool:
+    """Whether `label=` holds the labels, and not the names of columns, which each come once."""
+    if rows is not None and isinstance(value, list | tuple):
+        numbered = rows.columns if is_of(rows, "pandas", "DataFrame") else ()
+        names = {v for v in value if isinstance(v, str) or (type(v) is int and v in numbered)}
+        return len(names) < len(value)
+    return is_series(value) or is_array(value) or is_frame(value)
+
+
+def _refuse_labels_among_inputs(labels: Any, inputs: list[str]) -> None:
+    names = columns_of_frame(labels) if is_frame(labels) else [getattr(labels, "name", None)]
+    for name in (name for name in names if name and name in inputs):
+        reason = f"The labels come from the column {quoted(name)}, which would be an input too."
+        raise refuse("data.label", f"{reason} Give label={name!r}, or drop the column.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,9 +13,11 @@ from pyarrow import parquet
 
 from trainer.api.frames import (
     are_arrays,
+    are_columns,
     columns_of_frame,
     is_array,
     is_frame,
+    is_of,
     is_series,
     values_of,
 )
@@ -27,15 +29,26 @@ from trainer.data.spelling import name_key
 from trainer.errors import refuse
 from trainer.rundir.files import replacing
 from trainer.schema.run import RunSpec
+from trainer.schema.shape import ROOT
 from trainer.wording import quoted
 
 Data: TypeAlias = pa.Table | dict[str, NDArray[Any]]
 """A table, or arrays by name."""
 
+_SPLIT_NAMES = ("path", "valid", "test")
+
 
 def is_in_memory(value: object) -> bool:
     is_listed = isinstance(value, list | tuple) or is_series(value)
-    return is_listed or is_frame(value) or is_array(value) or are_arrays(value)
+    return is_listed or is_frame(value) or is_array(value) or are_arrays(value) or _is_table(value)
+
+
+def _is_table(value: object) -> bool:
+    """Whether it is columns by name, and neither arrays nor keys of `data` that take lists."""
+    if not isinstance(value, Mapping) or are_arrays(value) or not are_columns(value):
+        return False
+    keys = ROOT.child("data")
+    return not all(str(name) in _SPLIT_NAMES or keys.child(str(name)).item for name in value)
 
 
 def is_pair(value: object) -> bool:
@@ -44,9 +57,12 @@ def is_pair(value: object) -> bool:
 
 
 def as_data(value: Any, key: str) -> Data:
-    """Convert a frame, records, texts, an array, `(inputs, labels)`, or arrays by name."""
+    """Convert a frame, records, texts, an array, `(inputs, labels)`, or columns by name."""
     if is_pair(value):
-        return with_labels(as_data(value[0], key), value[1], key)
+        _check_order(*value, key=key)
+        return _with_labels(as_data(value[0], key), value[1], key)
+    if _is_table(value):
+        return as_table({str(name): values_of(each) for name, each in value.items()})
     if is_frame(value):
         return as_table(columns_of_frame(value))
     if is_array(value) or isinstance(value, Mapping):
@@ -58,13 +74,32 @@ def as_data(value: Any, key: str) -> Data:
     return as_table({"text": values_of(value)} if are_texts else columns_of(value))
 
 
-def with_labels(data: Data, labels: Any, key: str) -> Data:
+def _check_order(inputs: Any, labels: Any, key: str) -> None:
+    """Refuse labels whose index of pandas pairs them with other rows than their places do."""
+    both = (inputs, labels)
+    if all(is_of(each, "pandas", "DataFrame") or is_of(each, "pandas", "Series") for each in both):
+        ours, theirs = inputs.index, labels.index
+        if not ours.equals(theirs) and set(ours) == set(theirs):
+            reason = "The labels have the rows' index in another order."
+            way_out = "Give labels.loc[rows.index], or to pair them by place, labels.to_numpy()."
+            raise refuse(key, f"{reason} {way_out}")
+
+
+def _with_labels(data: Data, labels: Any, key: str) -> Data:
     """Add labels that were given apart: as the array `y`, or as the column `label`."""
     name = "y" if isinstance(data, dict) else "label"
     if name in (data if isinstance(data, dict) else data.column_names):
         raise refuse(key, f"Labels are given apart, and the data has {quoted(name)} too.")
     if isinstance(data, dict):
         return data | {name: as_ndarray(labels, key)}
+    if is_frame(labels):
+        labels, *others = columns_of_frame(labels).values()
+        if others:
+            raise refuse(
+                key, "For several labels, join them to the rows and name them: label=[...]."
+            )
+    elif isinstance(labels, str) or not isinstance(labels, Iterable):
+        raise refuse(key, f"Expected a label for each row, and not a {type(labels).__name__}.")
     if len(column := as_array(values_of(labels), name)) != len(data):
         raise refuse(key, f"There are {len(column):,} labels for {len(data):,} rows.")
     return data.append_column(name, column)

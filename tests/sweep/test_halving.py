@@ -128,3 +128,13 @@ def test_every_shipped_space_composes_and_a_typed_key_stays_out(tmp_path):
         assert len({point.name for point in points}) == 27
         specs = [load_request(p.words, tmp_path, library.files).spec for p in points[:2]]
         assert specs[0].optimizer.lr != specs[1].optimizer.lr and specs[0].model.type == model
+
+
+def test_a_recipes_list_is_one_value(tmp_path):
+    def points(params):
+        (tmp_path / "r.yaml").write_text(f"hydra: {{sweeper: {{params: {params}}}}}")
+        return plan_points([f"+experiment={tmp_path / 'r.yaml'}"], Library(tmp_path))[2]
+
+    assert len(points("{model.hidden: [8, 8], vars.a: [1], seed: '0,1'}")) == 2
+    with pytest.raises(InputError, match=r"params\.seed: .* brackets: 0,1"):
+        points("{seed: [0, 1]}")

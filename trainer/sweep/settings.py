@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -13,10 +13,10 @@ from trainer import extras
 from trainer.config.library import Library
 from trainer.config.references import resolve
 from trainer.config.stacking import Command, stack_layers
-from trainer.errors import InputError, Problems, did_you_mean, refuse
+from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
 from trainer.schema.base import Spec
 from trainer.schema.custom import TARGET
-from trainer.schema.shape import Shape, Tree, dotted, leaves, value_at
+from trainer.schema.shape import Shape, Tree, dotted, leaves, shape_at, value_at
 from trainer.schema.sweep import ForksSpec, GridSpec, HalvingSpec, OptunaSpec
 from trainer.schema.wording import accepted, spelled
 
@@ -72,12 +72,23 @@ def read_settings(words: Sequence[str], library: Library) -> HydraSettings:
         problems.add(f"hydra.sweeper.{name}", _REFUSED[name])
     if not isinstance(params := sweeper.pop("params", {}), dict):
         problems.add("hydra.sweeper.params", "Expected keys, each with the values to sweep.")
+    else:
+        problems.found += _lists_for_one_value(params)
     problems.raise_if_any()
 
     own = _validated(ForksSpec, "launcher", launcher) if launcher_name == OWN_LAUNCHER else None
     texts = {dotted(key): spelled(value) for key, value in leaves(params)}
     spec = _validated(_SWEEPERS[kind], "sweeper", sweeper)
     return HydraSettings(spec, launcher_name, launcher, own.n_jobs if own else None, texts)
+
+
+def _lists_for_one_value(params: Tree) -> Iterator[Problem]:
+    """Refuse a YAML list that is meant as the values to sweep. As in Hydra, it is one value."""
+    for key, value in leaves(params):
+        shape = shape_at(tuple(dotted(key).lstrip("+").split(".")))
+        if isinstance(value, list) and shape.scalars and not (shape.item or shape.takes(Any)):
+            reason = f"A list is one value. Leave out its brackets: {','.join(map(spelled, value))}"
+            yield Problem(f"hydra.sweeper.params.{dotted(key)}", reason)
 
 
 def _chosen(group: str, node: Tree, known: Sequence[str]) -> str:

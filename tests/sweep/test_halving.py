@@ -64,6 +64,21 @@ def test_a_killed_search_resumes_to_the_same_results(halved, tmp_path):
     assert len(events(tmp_path / "s" / "optimizer.lr=1e-5", "worker_started")) == 1
 
 
+def test_a_pause_scores_the_best_weights_if_they_are_to_be_the_result(tmp_path):
+    # Early stopping goes by the highest loss here, so the first evaluation stays the best.
+    words = *SMALL[:5], "steps=16", "eval_every=2", "pause_at=0.5", "threads=1", "run_dir=run"
+    stopping = "callbacks.early_stopping={patience:9,restore_best:true}"
+    train(
+        *words,
+        stopping,
+        "objective={metric:valid/loss,direction:maximize}",
+        cwd=tmp_path,
+        status=75,
+    )
+    losses = [*dict(logged(tmp_path / "run", "valid/loss")).values()]
+    assert summary(tmp_path / "run")["metrics"]["valid/loss"] == losses[0] > losses[-1]
+
+
 class Losses:
     """Stands in for the runner. A point has 8 steps, and its loss is its rank over its steps."""
 

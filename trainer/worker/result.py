@@ -29,9 +29,20 @@ def closing_metrics(
     on_exit = assembly.plan.spec.callbacks.on_request_exit
     pause_step = assembly.plan.pause_step
     paused = pause_step and assembly.learner.state.progress.step >= pause_step
-    if trained and (paused or (on_exit and on_exit.evaluate)):
+    if trained and paused:
+        return _metrics_at_pause(assembly, group)
+    if trained and on_exit and on_exit.evaluate:
         return assembly.validate(group)
     return assembly.learner.state.progress.metrics
+
+
+def _metrics_at_pause(assembly: Assembly, group: Group) -> dict[str, Any]:
+    """Score the run as if it ended here: one whose result is its best weights may be past them."""
+    plan, progress, now = assembly.plan, assembly.learner.state.progress, assembly.validate(group)
+    has_best = plan.delivers_best and progress.best_step is not None
+    if has_best and not plan.best_objective.improves(now, on=progress.best_metrics):
+        return progress.best_metrics
+    return now
 
 
 def deliver(

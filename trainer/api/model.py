@@ -141,7 +141,7 @@ class LoadedModel:
         encoders = features.encoders if features.type == "table" else []
         vectors = {name_key(each.column) for each in encoders if each.type == "vector"}
         if name_key(str(name)) in vectors:
-            return not (isinstance(first, str | list | tuple) or getattr(first, "ndim", 0))
+            return not isinstance(first, str | list | tuple) and getattr(first, "ndim", 0) == 0
         return self._run.task.generates and isinstance(first, Mapping)
 
     def _are_batches(self, arrays: Mapping[Any, Any]) -> bool:

@@ -59,7 +59,7 @@ def is_pair(value: object) -> bool:
 def as_data(value: Any, key: str) -> Data:
     """Convert a frame, records, texts, an array, `(inputs, labels)`, or columns by name."""
     if is_pair(value):
-        _check_order(*value, key=key)
+        _check_order(value[0], value[1], key)
         return _with_labels(as_data(value[0], key), value[1], key)
     if _is_table(value):
         return as_table({str(name): values_of(each) for name, each in value.items()})

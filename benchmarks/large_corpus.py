@@ -1,4 +1,4 @@
-"""Time and memory for a large corpus: python benchmarks/large_corpus.py [--megabytes 2000]
+"""Time and memory for a large corpus: python -m benchmarks.large_corpus [--megabytes 2000]
 
 It generates shards of JSON Lines under zstd. Preparing is timed with an empty cache, for all of
 them and for a tenth, in CPU seconds of all its processes and on the clock. Memory is the peak of
@@ -17,8 +17,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from peak_memory import peak_pss
 from xopen import xopen
+
+from benchmarks.peak_memory import peak_pss
 
 MOST_BYTES = 10**9
 MOST_RATIO = 12

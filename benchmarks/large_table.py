@@ -1,4 +1,4 @@
-"""Time and memory for a large table: python benchmarks/large_table.py [--rows 5000000]
+"""Time and memory for a large table: python -m benchmarks.large_table [--rows 5000000]
 
 Preparation is timed in CPU seconds with an empty cache, for the table and for a tenth of it. Memory
 is the peak of the proportional set size (PSS), summed over all the processes of a short run.
@@ -13,8 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from peak_memory import peak_pss
 from pyarrow import csv
+
+from benchmarks.peak_memory import peak_pss
 
 MOST_BYTES = 2 * 10**9
 MOST_RATIO = 12

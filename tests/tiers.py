@@ -19,7 +19,7 @@ from pathlib import PurePath
 import pytest
 
 UNIT_CASES = 3
-SLOW_TESTS_PER_SHARE = 5
+SLOW_TESTS_PER_SHARE = 3
 
 _STARTS_A_PROCESS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
 # Libraries ask these once, so whichever test came first would be left out.

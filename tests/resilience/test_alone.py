@@ -28,7 +28,7 @@ def fail_once_in_mid_update():
     """In step 30, once the weights have moved and before the optimizer's state has."""
     marker = Path("torn")
 
-    def tear(step, operands, total):
+    def tear(step, operands, *_):
         completed = step.learner.state.progress.step + int(operands.step_cursor)
         if completed == 29 and not marker.exists():
             marker.touch()

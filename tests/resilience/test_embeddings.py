@@ -51,7 +51,8 @@ def kill_at(step):
     supervisor = os.getpid()
 
     def kill(loop):
-        if loop.progress.step >= step:
+        # Another rank gets here before the first has committed the step's save.
+        if loop.group.rank == 0 and loop.progress.step >= step:
             os.killpg(supervisor, signal.SIGKILL)
 
     precede("trainer.engine.loop:Loop._train", kill)

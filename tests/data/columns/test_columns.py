@@ -305,4 +305,4 @@ def test_every_reference_table_needs_only_a_path_and_a_label(tmp_path):
         assert dataset.label_kind == table["task"]
         assert len(dataset.preprocessing.features.encoders) == table["features"]
         data = f"data.path={path}", f"data.label={table['label']}"
-        train(*data, "steps=2", "sink.compile=false", cwd=tmp_path)
+        train(*data, "steps=2", "model.trees=2", "sink.compile=false", cwd=tmp_path)

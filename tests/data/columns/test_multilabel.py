@@ -48,9 +48,8 @@ def test_rows_without_any_label_are_skipped_and_half_labelled_ones_refused(tmp_p
     dataset = load(tmp_path, X | blank, CLASSES, valid=0.0)
     assert dataset.train.arrays[TARGET].tolist() == TARGETS[:3]
     assert "1 row without a label" in dataset.notices[0]
-    reasons = refusal(
-        tmp_path, X | FLAGS | {"big": blank["big"], "red": [0, 2, 1, 1]}, label=CLASSES
-    )
+    faulty = X | FLAGS | {"big": blank["big"], "red": [0, 2, 1, 1]}
+    reasons = refusal(tmp_path, faulty, label=CLASSES, task="multilabel")
     assert list(reasons) == ['table.csv, line 5, column "big"', 'table.csv, line 3, column "red"']
 
 

@@ -177,8 +177,8 @@ def test_the_kubernetes_job_composes(compose):
 
 @pytest.mark.slow
 def test_each_page_opens_with_a_command_that_runs(tmp_path):
-    # These need other hosts or the Hub, or call make.
-    left_out = {"config", "hosts", "install", "performance", "pretrained", "tutorial"}
+    # These need other hosts or the Hub, call make, or never end.
+    left_out = {"config", "hosts", "install", "performance", "pretrained", "serving", "tutorial"}
     for page in sorted(DOCS.glob("*.md")):
         if page.stem not in left_out:
             make_clone(home := tmp_path / page.stem, {})

@@ -105,7 +105,8 @@ def test_the_runs_do_what_they_are_there_for(quick):
 
 
 @pytest.mark.slow
-def test_shard_serves_every_model(tmp_path):
+def test_shard_serves_every_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # with no run_dir, a fine-tune writes its samples here
     samples.write_files(tmp_path)
     samples.save_pretrained(tmp_path)
     pixels = np.random.default_rng(0).integers(0, 256, (40, 8, 8), dtype=np.uint8)
@@ -117,7 +118,10 @@ def test_shard_serves_every_model(tmp_path):
     shard, three = {"shard": (SHARD,)}, {"shard": ("parallel.shard=3",)}
     dense = ("parallel.columns=['*.intermediate.dense']", "parallel.rows=['*.0.output.dense']")
     runs = {
-        "tabular": ((*TABLE, "model=tabular", "model.members=2", "model.width=8"), shard),
+        "tabular": (
+            (*TABLE, "data.valid=0.2", "model=tabular", "model.members=2", "model.width=8"),
+            shard,
+        ),
         "cnn": ((*pictures, "model=cnn", "model.channels=[4]", "model.width=8"), shard),
         "resnet": ((*pictures, "model=resnet", "model.blocks=[1]", "model.width=4"), shard),
         "text_classifier": ((*reviews, "model=text_classifier", "model.width=8"), shard),

@@ -56,6 +56,13 @@ def forget_users_code(tmp_path_factory):
 
 
 @pytest.fixture
+def real_models(monkeypatch):
+    """Allow downloads again, which the tests of tiny models turn off for the rest of the tests."""
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+
+
+@pytest.fixture
 def no_garbage_collection():
     """For a measure of time or memory, which what earlier tests left must not enter."""
     gc.disable()

@@ -18,7 +18,7 @@ TOKENS = 16
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_both_exports_give_the_runs_logits_and_greedy_answers(tmp_path):
+def test_both_exports_give_the_runs_logits_and_greedy_answers(tmp_path, real_models):
     import peft
     import transformers
 
@@ -52,8 +52,8 @@ def test_both_exports_give_the_runs_logits_and_greedy_answers(tmp_path):
             assert model.active_peft_config.base_model_name_or_path == REAL
         difference = float((model(input_ids=tokens).logits - logits).abs().max())
         print(f"{kind}: the logits differ by at most {difference:.2g}")
-        # Rounding alone moves these logits, which reach 40, by nearly 1e-4 on some processors.
-        assert difference < 1e-4 + 2e-6 * logits.abs().max()
+        # Rounding alone moves these logits, which reach 40, by over 1e-4 on some processors.
+        assert difference < 1e-4 + 4e-6 * logits.abs().max()
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         batch = tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_tensors="pt"

@@ -169,7 +169,7 @@ def test_a_table_with_such_columns_and_a_label_is_still_a_table(home):
 
 
 @pytest.mark.slow
-def test_a_real_models_packed_loss_is_that_of_transformers(tmp_path):
+def test_a_real_models_packed_loss_is_that_of_transformers(tmp_path, real_models):
     import transformers
 
     try:

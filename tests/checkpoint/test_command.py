@@ -146,6 +146,7 @@ def test_a_refused_mirror_leaves_no_run_behind(tmp_path, reference):
     assert list(tmp_path.iterdir()) == [mirror]
 
 
+@pytest.mark.slow
 def test_a_run_is_lost_and_resumed_over_sftp_and_its_password_is_stored_nowhere(
     tmp_path, reference, sftp_url
 ):

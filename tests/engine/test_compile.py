@@ -46,6 +46,7 @@ def test_a_warm_or_eager_run_imports_no_compiler_even_for_other_numbers(
     assert not re.findall(r" (torch\._dynamo|torch\._inductor|sympy)\n", imports)
 
 
+@pytest.mark.slow
 def test_a_damaged_library_is_rebuilt_though_the_compiler_is_killed(compiled, tmp_path):
     compiler = tmp_path / "g++"
     compiler.write_text(KILLED_ONCE)

@@ -32,6 +32,7 @@ def test_eagerly(words):
     assert Run(*FEW, *words).to(20).bits() == run.bits()
 
 
+@pytest.mark.slow
 def test_compiled():
     run = Run(*FEW, compiled=True)
     check_each_step(run, 20)

@@ -37,6 +37,7 @@ def keep_from_finishing(names):
     precede(STORING_THE_RESULT, hold)
 
 
+@pytest.mark.slow
 def test_twelve_points_killed_halfway_give_the_same_metrics(sweep, tmp_path):
     grid = ("optimizer.lr=1e-3,1e-2", "model.dropout=0,0.4", "seed=range(3)", "steps=60")
     words = (*grid, "model.hidden=[16]", "checkpoint.every=20", "hydra.launcher.n_jobs=2")

@@ -134,6 +134,7 @@ def test_slurm_is_refused_where_there_is_none(sweep, tmp_path, monkeypatch):
     assert "no SLURM" in sweep("seed=0,1", "hydra/launcher=submitit_slurm", status=2)
 
 
+@pytest.mark.slow
 def test_submitit_jobs_return_their_objective(sweep, tmp_path):
     pytest.importorskip("submitit")
     directory = tmp_path / "it's a sweep"

@@ -297,6 +297,7 @@ def test_a_large_table_looks_each_category_up_once(tmp_path, monkeypatch):
     assert len(calls) <= 500
 
 
+@pytest.mark.slow
 def test_every_reference_table_needs_only_a_path_and_a_label(tmp_path):
     folder = shared("data/tables")
     for table in json.loads((folder / "index.json").read_text()):

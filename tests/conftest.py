@@ -55,6 +55,17 @@ def forget_users_code(tmp_path_factory):
             del sys.modules[name]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_contention_watcher():
+    """Keep the thread out of this process, where it would outlive its test and race with others.
+
+    The processes that tests start still have theirs.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trainer.runtime.contention.watch", lambda: None)
+        yield
+
+
 @pytest.fixture
 def real_models(monkeypatch):
     """Allow downloads again, which the tests of tiny models turn off for the rest of the tests."""

@@ -8,7 +8,7 @@ from PIL import Image
 
 from trainer.data import prepare
 from trainer.schema.data import ImagesSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 
 SHADES = {"dark": 40, "light": 210, "middle": 125}
 

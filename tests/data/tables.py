@@ -10,7 +10,7 @@ import pytest
 from trainer.data import open_rows, prepare
 from trainer.errors import InputError
 from trainer.schema.data import TableSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import INPUTS, TARGET
 
 HEADER = ["body_mass", "length", "town", "kind"]

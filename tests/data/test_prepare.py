@@ -10,7 +10,7 @@ from trainer.data import Preprocessing, open_rows, prepare, prepare_like, read_e
 from trainer.errors import InputError
 from trainer.schema.data import ArraysSpec, ImagesSpec, TableSpec, TextSpec
 from trainer.schema.data.custom import CustomDataSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import INPUTS, TARGET, WEIGHT
 
 COUNT = 48

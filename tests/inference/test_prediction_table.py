@@ -11,7 +11,7 @@ from tests.data.tables import HEADER, load, read_inputs, sample_rows, two_kinds,
 from trainer.errors import InputError
 from trainer.inference.prediction_table import format_predictions, formula_notices
 from trainer.schema.data import TableSpec
-from trainer.schema.task import AutoTaskSpec
+from trainer.schema.task.labelled import AutoTaskSpec
 from trainer.signature import INPUTS
 from trainer.tasks import build_task
 

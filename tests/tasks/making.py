@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from trainer.builder.objectives import numeric_metrics
-from trainer.schema.task import AutoTaskSpec
+from trainer.schema.task.labelled import AutoTaskSpec
 from trainer.signature import TARGET, WEIGHT, DataInfo, Target
 from trainer.tasks import build_task
 from trainer.tasks.losses import example_losses

@@ -14,7 +14,7 @@ from tests.tasks.making import QUICK, numbers, read_csv, write_table
 from trainer.data.prepare import prepare
 from trainer.errors import InputError
 from trainer.schema.data import TableSpec
-from trainer.schema.task import AutoTaskSpec, MultiSpec
+from trainer.schema.task.labelled import AutoTaskSpec, MultiSpec
 from trainer.tasks import build_task
 from trainer.tasks.losses import example_losses
 

@@ -11,7 +11,7 @@ from tests.launcher import train
 from tests.support import summary
 from tests.tasks.making import QUICK, losses, measure, numbers, read_csv, table_words, task_of
 from trainer.errors import InputError
-from trainer.schema.task import AutoTaskSpec
+from trainer.schema.task.labelled import AutoTaskSpec
 
 
 def task_at(levels, **options):

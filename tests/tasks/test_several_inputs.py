@@ -19,7 +19,7 @@ from trainer.inference.prediction_arrays import write_arrays
 from trainer.inference.prediction_table import format_predictions
 from trainer.inference.run import Run
 from trainer.schema.run import RunSpec
-from trainer.schema.task import FromModelSpec
+from trainer.schema.task.own import FromModelSpec
 from trainer.signature import DataInfo, Field
 from trainer.tasks import build_task
 from trainer.tasks.wiring import connect

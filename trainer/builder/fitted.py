@@ -5,7 +5,8 @@ import numpy as np
 from trainer.data import Dataset
 from trainer.engine.batch import spread_rows
 from trainer.models.fitted import FoldedExamples
-from trainer.schema.task import SupervisedSpec, TaskSpec
+from trainer.schema.task import TaskSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import FOLD
 from trainer.tasks import Task
 

@@ -30,7 +30,8 @@ from trainer.parallel.state_layout import layout_of, whole_state
 from trainer.schema.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.schema.interval import Interval
 from trainer.schema.run import RunSpec
-from trainer.schema.task import AutoTaskSpec, SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
+from trainer.schema.task.labelled import AutoTaskSpec
 from trainer.signature import Advice
 from trainer.tasks import Task, build_task
 

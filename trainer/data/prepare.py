@@ -36,7 +36,7 @@ from trainer.errors import InputError, Problems, refuse
 from trainer.schema.data import DataSpec, as_type
 from trainer.schema.data.base import ALL_FOLDS, USUAL_VALID, BaseDataSpec
 from trainer.schema.data.mix import training_paths
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import FOLD
 from trainer.wording import listing, quoted
 

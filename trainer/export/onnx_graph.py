@@ -14,7 +14,7 @@ from trainer.errors import refuse
 from trainer.export.onnx_inputs import table_to_encode, with_encoding
 from trainer.export.program import Exportable, example_call, trace
 from trainer.runtime.calling import Outputs, arguments_of
-from trainer.schema.task import LossSpec
+from trainer.schema.task.base import LossSpec
 from trainer.tasks.base import Wiring
 from trainer.wording import headline
 

@@ -22,7 +22,8 @@ from trainer.runtime.device import choose_device, set_up_device
 from trainer.schema.checks import ANSWERING_MODES
 from trainer.schema.parallel import DEGREES, MAX_WORKERS_PER_HOST, ParallelSpec
 from trainer.schema.run import RunSpec
-from trainer.schema.task import AutoTaskSpec, TaskSpec
+from trainer.schema.task import TaskSpec
+from trainer.schema.task.labelled import AutoTaskSpec
 from trainer.signature import DataInfo
 from trainer.tasks import build_task
 from trainer.wording import excerpt

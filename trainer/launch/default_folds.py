@@ -12,7 +12,7 @@ from trainer.errors import InputError, refuse
 from trainer.models import default_folds
 from trainer.schema.data.base import ALL_FOLDS
 from trainer.schema.run import RunSpec
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 
 _SPLIT_KEYS = ("valid", "folds", "fold")
 

@@ -13,7 +13,7 @@ from trainer.engine.timeline import Timeline
 from trainer.launch.preparation import Preparation
 from trainer.layout.mesh import AXES
 from trainer.optim.muon import Muon
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.tasks.wiring import unused_inputs
 from trainer.wording import counted, listing
 

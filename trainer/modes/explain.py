@@ -20,7 +20,7 @@ from trainer.inference.opening import open_run
 from trainer.inference.prediction_parquet import PARQUET, write_parquet
 from trainer.inference.prediction_table import format_predictions
 from trainer.inference.run import Run
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.tasks import build_task
 from trainer.tasks.losses import LOSS
 from trainer.tasks.scoring import Scores, summarize

@@ -26,7 +26,8 @@ from trainer.schema.parallel import ParallelSpec
 from trainer.schema.precision import EmaSpec, Fp32Spec, PrecisionSpec
 from trainer.schema.schedule import ConstantSpec, ScheduleSpec
 from trainer.schema.serve import ServeSpec
-from trainer.schema.task import AutoTaskSpec, ObjectiveSpec, TaskSpec
+from trainer.schema.task import ObjectiveSpec, TaskSpec
+from trainer.schema.task.labelled import AutoTaskSpec
 
 Mode = Literal[
     "fit", "check", "eval", "predict", "explain", "serve", "export", "inspect", "report", "drill"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.calling import Outputs
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses, Task
 from trainer.tasks.metrics import confusion

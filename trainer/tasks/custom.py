@@ -2,7 +2,7 @@
 
 from trainer.errors import InputError, refuse
 from trainer.plugins import Plugin, describe
-from trainer.schema.task import CustomTaskSpec
+from trainer.schema.task.own import CustomTaskSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Task
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from trainer.runtime.calling import Forward, Outputs
-from trainer.schema.task import FromModelSpec
+from trainer.schema.task.own import FromModelSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Batch, Losses, Task, batch_size
 from trainer.tasks.losses import COUNT, LOSS, LossShapeError

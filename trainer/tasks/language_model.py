@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from trainer.errors import refuse
 from trainer.runtime.calling import Outputs
-from trainer.schema.task import LossSpec, SupervisedSpec
+from trainer.schema.task.base import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Batch, Losses, Task
 from trainer.tasks.scoring import as_json

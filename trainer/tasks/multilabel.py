@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses, Task
 from trainer.tasks.metrics.calibration import CALIBRATION

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.runtime.calling import Inputs, Outputs
-from trainer.schema.task import PreferenceSpec, SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
+from trainer.schema.task.language import PreferenceSpec
 from trainer.signature import (
     INPUTS,
     MOST_PAIRS_IN_A_ROW,

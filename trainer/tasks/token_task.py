@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.calling import Inputs, Outputs
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import INPUTS, POSITIONS, TARGET
 from trainer.tasks.base import Batch, Task
 

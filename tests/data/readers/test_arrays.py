@@ -12,7 +12,7 @@ from tests.data.tables import read_inputs
 from trainer.data import cache, prepare, read_examples
 from trainer.errors import InputError
 from trainer.schema.data import ArraysSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import INPUTS, TARGET
 
 X = np.random.default_rng(0).integers(0, 100, (40, 3)).astype(np.float32)

@@ -17,7 +17,7 @@ from trainer.data.formats.tables.glimpse import likely_columns
 from trainer.data.sources import packed
 from trainer.errors import InputError
 from trainer.schema.data import ChatSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 
 END = "<|endoftext|>"
 HI = f"User:\nHi\n\nAssistant:\n[[Yo{END}]]"

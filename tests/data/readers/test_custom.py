@@ -16,7 +16,7 @@ from trainer.errors import InputError
 from trainer.schema.data import ArraysSpec
 from trainer.schema.data.custom import CustomDataSpec
 from trainer.schema.execution import SinkSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 
 ROWS = np.arange(20)
 

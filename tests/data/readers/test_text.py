@@ -16,7 +16,7 @@ from trainer.data.columns.tokenizers import make_tokenizer
 from trainer.data.formats import passage
 from trainer.errors import InputError
 from trainer.schema.data import TextSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import INPUTS, TARGET
 
 

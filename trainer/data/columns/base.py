@@ -19,7 +19,7 @@ from trainer.data.saved import Saved
 from trainer.data.sources import Arrays, Source
 from trainer.data.spelling import name_key
 from trainer.schema.data import DataSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import INPUTS, TARGET, WEIGHT, Block, Field, Inputs, Target
 from trainer.wording import counted, quoted
 

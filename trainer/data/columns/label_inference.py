@@ -35,7 +35,7 @@ from trainer.data.parsing.units import Notation, fit_notation, read_numbers
 from trainer.data.statistics.outliers import fit_codes_below, without_codes, without_outliers
 from trainer.errors import InputError, Problems, did_you_mean, refuse
 from trainer.schema.data.table import ColumnKind
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.wording import counted, listing, printable, quoted
 
 _FEW_VALUES = 20

@@ -22,7 +22,7 @@ from trainer.data.statistics.drift import ValueProfile
 from trainer.data.statistics.outliers import without_codes
 from trainer.data.statistics.peaks import FEW_EXAMPLES
 from trainer.errors import refuse
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import TARGET, Inputs, Target
 from trainer.wording import listing, printable
 

@@ -16,7 +16,7 @@ from trainer.data.sources import Source
 from trainer.data.sources.arrays import ArraySource
 from trainer.data.spelling import name_key
 from trainer.errors import Problems, refuse
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import TARGET, Inputs, Target
 from trainer.wording import printable, quoted
 

@@ -30,7 +30,7 @@ from trainer.data.splits import SPLIT_NAMES, TRAIN
 from trainer.errors import Problem, Problems, refuse
 from trainer.schema.data.base import BaseDataSpec
 from trainer.schema.data.reading import ReadingSpec
-from trainer.schema.task import LabelRequest
+from trainer.schema.task.base import LabelRequest
 from trainer.signature import INPUTS, TARGET, WEIGHT
 from trainer.wording import counted
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.calling import Forward, Outputs, call
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import MEMBERS, TARGET, DataInfo
 from trainer.tasks.base import Answers, Batch, Losses, Task
 from trainer.tasks.losses import LOSS, OutputShapeError, example_losses

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from trainer.errors import InputError, Problem, Problems, refuse
-from trainer.schema.task import HeadSpec, SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
+from trainer.schema.task.labelled import HeadSpec
 from trainer.signature import DataInfo, Target
 from trainer.tasks import classification, multilabel, regression
 from trainer.tasks.supervised import SupervisedTask

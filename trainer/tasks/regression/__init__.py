@@ -1,7 +1,7 @@
 """`task=regression`: a number, or an array of numbers, for each example."""
 
 from trainer.errors import refuse
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.regression.plain import Regression
 from trainer.tasks.regression.quantiles import QuantileRegression

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.errors import refuse
-from trainer.schema.task import LossSpec, SupervisedSpec
+from trainer.schema.task.base import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses
 from trainer.tasks.metrics.numbers import METRICS, residuals, worst

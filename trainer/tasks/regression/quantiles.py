@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import DataInfo
 from trainer.tasks.base import Answers, Losses
 from trainer.tasks.metrics.means import mean

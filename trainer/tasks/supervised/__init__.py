@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainer.errors import Problems, did_you_mean
 from trainer.runtime.calling import Forward, Outputs, call
-from trainer.schema.task import LossSpec, MetricSpec, SupervisedSpec
+from trainer.schema.task.base import LossSpec, MetricSpec, SupervisedSpec
 from trainer.signature import MEMBERS, DataInfo
 from trainer.tasks.base import Answers, Batch, Losses, Task
 from trainer.tasks.losses import LOSS, OutputShapeError, example_losses

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.errors import Problems, did_you_mean, refuse
-from trainer.schema.task import ClassWeights
+from trainer.schema.task.base import ClassWeights
 
 Weights = list[float]
 """By class."""

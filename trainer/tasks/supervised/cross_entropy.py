@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.schema.task import SupervisedSpec
+from trainer.schema.task.base import SupervisedSpec
 
 
 def cross_entropy(

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from trainer.errors import refuse
-from trainer.schema.task import ObjectiveSpec, SupervisedSpec
+from trainer.schema.task import ObjectiveSpec
+from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import DataInfo, Decision
 from trainer.tasks.base import Batch
 from trainer.tasks.metrics.thresholds import D, candidates, cross_fitted, search

@@ -12,7 +12,7 @@ from torch.nn import functional
 from trainer.errors import refuse
 from trainer.plugins import Plugin, describe
 from trainer.runtime.calling import Outputs
-from trainer.schema.task import LossSpec, MetricSpec
+from trainer.schema.task.base import LossSpec, MetricSpec
 from trainer.tasks.losses import one_each
 from trainer.tasks.scoring import MetricWarning
 

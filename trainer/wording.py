@@ -7,6 +7,10 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+"""What bytes that are not UTF-8, or half of an escaped pair, leave in a string."""
+HOLDS_LONE_SURROGATE = "holds half of a character: a lone surrogate, such as \\ud83d."
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LONGEST_QUOTED = 60
 

@@ -16,10 +16,10 @@ from trainer.rundir.paths import RunDir
 from trainer.schema.base import Key
 from trainer.schema.custom import TARGET
 from trainer.schema.shape import ROOT, Shape, Tree, shape_at
+from trainer.wording import LONE_SURROGATE
 
 _ARGUMENT = re.compile(r"(~|\+{0,2})([^=]*)(?:=(.*))?", re.DOTALL)
 _INDEX = re.compile(r"\[(\d+)\]")
-_UNDECODED = re.compile("[\ud800-\udfff]")
 _FOR_HYDRA = re.compile(r"(~|\+{0,2})hydra[./]")
 _ONE_VALUE = "It takes one value. For sweeps over several, add -m."
 _OR_SWEEP = "\nFor a run with each of them, add -m."
@@ -55,14 +55,14 @@ def is_for_hydra(word: str) -> bool:
 def assignment(word: str) -> tuple[Key, str] | None:
     """The key and the text of a sound `KEY=VALUE`."""
     match = _ARGUMENT.fullmatch(word)
-    if not match or word.startswith(("-", "~")) or match[3] is None or _UNDECODED.search(word):
+    if not match or word.startswith(("-", "~")) or match[3] is None or LONE_SURROGATE.search(word):
         return None
     return _key(match[2]), match[3]
 
 
 def _add(arguments: Arguments, word: str, library: Library) -> None:
-    if _UNDECODED.search(word):
-        raise refuse(_UNDECODED.sub("?", word), "It is not valid UTF-8.")
+    if LONE_SURROGATE.search(word):
+        raise refuse(LONE_SURROGATE.sub("?", word), "It is not valid UTF-8.")
     match = _ARGUMENT.fullmatch(word)
     if not match or word.startswith("-") or (match[3] is None and match[1] != "~"):
         raise refuse(word or '""', _not_an_argument(word, library))

@@ -1,6 +1,5 @@
 """Reads what a language model is to answer: one text, or a file of prompts."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,19 +11,17 @@ from trainer.data import Preprocessing, open_rows
 from trainer.data.formats.conversations import Conversation, Malformed
 from trainer.data.formats.passage import read_passage
 from trainer.data.formats.tables.reading import read_records, read_table
-from trainer.data.formats.tables.records import HALF_A_CHARACTER
 from trainer.data.formats.unpack import unpacked_name
 from trainer.errors import InputError, refuse
 from trainer.generation.prompts import Prompt, Prompter, prompts_of
 from trainer.generation.writer import Writer
 from trainer.schema.data.reading import ReadingSpec
 from trainer.schema.run import RunSpec
-from trainer.wording import counted, listing
+from trainer.wording import HOLDS_LONE_SURROGATE, LONE_SURROGATE, counted, listing
 
 _KEY = "input"
 _TABLES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 _TEXT_COLUMNS = ("prompt", "text")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -51,8 +48,8 @@ def lone_text(spec: RunSpec, fitted: Preprocessing, notices: list[str]) -> str |
 
 def text_as_prompt(text: str, place: str, spec: RunSpec, prompter: Prompter) -> Prompt:
     """Encode a text as a user's message, or as it is, by `generate.template`."""
-    if _SURROGATE.search(text):
-        raise refuse(place, f"It {HALF_A_CHARACTER}")
+    if LONE_SURROGATE.search(text):
+        raise refuse(place, f"It {HOLDS_LONE_SURROGATE}")
     if not prompter.applies_template(text, spec.generate.template):
         return _encoded(text, place, prompter)
     try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from trainer.errors import did_you_mean
-from trainer.wording import quoted
+from trainer.wording import LONE_SURROGATE, quoted
 
 Message = dict[str, Any]
 """`role` and `content`, which is a string, and whatever else the file says of a message."""
@@ -25,7 +25,6 @@ _ROLES = {
 _REASONING_NAMES = (REASONING, "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Malformed(ValueError):
@@ -214,5 +213,5 @@ def _decoded(value: Any) -> Any:
 
 
 def _check_characters(value: Any) -> None:
-    if _HALF_CHARACTER.search(json.dumps(value, ensure_ascii=False, default=str)):
+    if LONE_SURROGATE.search(json.dumps(value, ensure_ascii=False, default=str)):
         raise Malformed("The text holds half of a character. Correct it.")

@@ -92,8 +92,8 @@ class Gated(nn.Module):
         return values * _scales(self.gates[folds], relevance)[:, :, None]
 
 
-def wave_gains(members: int, in_blend: bool) -> list[float]:
-    """The factor of each member's mixtures of waves."""
+def periodic_gains(members: int, in_blend: bool) -> list[float]:
+    """The factor on each member's periodic embeddings of numbers."""
     if not in_blend:
         return [_EVEN_WAVE_GAIN] * members
     first, last = _WAVE_GAINS
@@ -117,7 +117,7 @@ class Numbers(nn.Module):
         members, frequencies = blueprint["members"], blueprint["frequencies"]
         rates = [_LOWEST_FREQUENCY * _FREQUENCY_RATIO**at for at in range(frequencies)] * 2
         phases = [0.0] * frequencies + [math.pi / 2] * frequencies
-        gains = wave_gains(members, blueprint["blend"])
+        gains = periodic_gains(members, blueprint["blend"])
         amplitudes = [[gain * max(rate, 1) ** -0.25 for rate in rates] for gain in gains]
         self.register_buffer("frequencies", torch.tensor(rates), persistent=False)
         self.register_buffer("phases", torch.tensor(phases), persistent=False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.models.fitted import FITTED, FoldedExamples
-from trainer.models.tabular.columns import ID_WIDTH, Columns, wave_gains
+from trainer.models.tabular.columns import ID_WIDTH, Columns, periodic_gains
 from trainer.models.tabular.ensemble import Ensemble, mean_of
 from trainer.models.tabular.inputs import table_of
 from trainer.models.tabular.labelled import Labelled
@@ -134,7 +134,7 @@ class Tabular(nn.Module):
             # The waves have other gains in a blend, which must not change what a network computes.
             was_blend = any(name.startswith(FITTED) for name in tensors)
             then, now = (
-                torch.tensor(wave_gains(mixtures.shape[1], in_blend))
+                torch.tensor(periodic_gains(mixtures.shape[1], in_blend))
                 for in_blend in (was_blend, self.fitted is not None)
             )
             taken[_MIXTURES] = mixtures * (then / now)[:, None, None, None]

@@ -14,12 +14,11 @@ from pyarrow import types
 from trainer.data.cells import MISSING
 from trainer.data.formats.tables.parquet import as_text
 from trainer.errors import refuse
-from trainer.wording import quoted
+from trainer.wording import HOLDS_LONE_SURROGATE, quoted
 
 RECORDS = "<records>"
 """What messages call rows that are in memory."""
 
-HALF_A_CHARACTER = "holds half of a character: a lone surrogate, such as \\ud83d."
 
 Records = Sequence[Mapping[str, Any]]
 """Rows of a table, each with its values by column."""
@@ -46,7 +45,7 @@ def as_table(columns: Columns) -> pa.Table:
     try:
         return pa.table(arrays)
     except UnicodeError:
-        raise refuse(RECORDS, f"A column's name {HALF_A_CHARACTER}") from None
+        raise refuse(RECORDS, f"A column's name {HOLDS_LONE_SURROGATE}") from None
 
 
 def as_array(values: Any, name: str) -> pa.Array:
@@ -100,7 +99,7 @@ def _spelled(value: Any, row: int, name: str) -> str | None:
             return json.dumps(value, ensure_ascii=False, default=_listed).encode().decode()
         text: str | None = as_text(pa.array([value]), verbatim=True)[0].as_py()
     except UnicodeError:
-        reason = f"It {HALF_A_CHARACTER}"
+        reason = f"It {HOLDS_LONE_SURROGATE}"
     except (pa.ArrowException, OverflowError, TypeError, ValueError, RecursionError):
         reason = f"This {type(value).__name__} is no valid number, text, date or list."
     else:

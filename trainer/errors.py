@@ -1,6 +1,7 @@
 """The errors that reach a user without a traceback, and the exit statuses."""
 
 import difflib
+import platform
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,3 +74,9 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """Suggest the nearest choice, in a sentence with a leading space. Empty if none is near."""
     match = nearest(name, choices)
     return f' Did you mean "{match}"?' if match else ""
+
+
+def require_linux() -> None:
+    """Refuse another system at once, and not at the first call that it lacks."""
+    if (system := platform.system()) != "Linux":
+        raise RunError(f"train needs Linux, and this is {system}. Use a container, or WSL.")

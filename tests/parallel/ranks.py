@@ -18,8 +18,8 @@ from trainer.builder.sharded_assembly import ShardedAssembly
 from trainer.config.request import load_request
 from trainer.distributed.group import Group
 from trainer.distributed.torch_group import TorchGroup
+from trainer.engine import piecewise
 from trainer.launch.preparation import prepare_run
-from trainer.parallel import piecewise
 from trainer.process.heartbeat import Heartbeat
 
 _PATIENCE_SECONDS = 900

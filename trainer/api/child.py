@@ -77,7 +77,7 @@ def _unpacked(code: Mapping[str, bytes]) -> dict[str, Any]:
     if not code:
         return {}
     with gc_frozen():
-        from trainer.runtime.device import stay_forkable
+        from trainer.runtime.gpus import stay_forkable
 
     stay_forkable()
     found = {}

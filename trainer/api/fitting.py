@@ -10,7 +10,7 @@ from trainer.api.run import Run, StrPath
 from trainer.api.stored import Data, as_data, is_in_memory, is_pair
 from trainer.api.words import Words, key_of, names_a_file
 from trainer.config.flow import unquoted
-from trainer.errors import RunError, refuse
+from trainer.errors import RunError, refuse, require_linux
 from trainer.rundir.paths import RunDir
 from trainer.schema.shape import dotted
 from trainer.wording import quoted
@@ -32,6 +32,7 @@ def fit(*words: str, data: Any = None, run_dir: StrPath | None = None, **setting
     An interrupt saves and stops the run, and then raises `KeyboardInterrupt`. Bad input raises
     `InputError`, and a run that fails `RunError`.
     """
+    require_linux()
     settings = {dotted(key_of(name)): value for name, value in settings.items()}
     settings = _settings_of_data(data) | settings
     in_memory = _take_data(settings)

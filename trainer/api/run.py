@@ -17,6 +17,7 @@ from trainer.api.frames import AnyFrame
 from trainer.api.process import run_job
 from trainer.api.stored import as_data, is_in_memory
 from trainer.api.words import Words, quoted_path
+from trainer.errors import require_linux
 from trainer.report import report_page
 from trainer.rundir.files import read_json
 from trainer.rundir.paths import RunDir
@@ -41,6 +42,7 @@ def load(run_dir: StrPath, *words: str, **settings: Any) -> "Run":
     `device="cpu"`. A run that names code needs it named again, as in `model=MyNet`, or
     `trust_code=True`.
     """
+    require_linux()
     (command := Words()).add(words, settings)
     run = Run(run_dir, command)
     run._model()

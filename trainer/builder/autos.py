@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from trainer.builder.micro_batches import fitting_micro_batch
 from trainer.builder.plan import Plan, timeline_for
 from trainer.data import Dataset
 from trainer.engine.feed import MAX_BLOCK_STEPS
@@ -19,9 +20,11 @@ from trainer.models import advise
 from trainer.models.token_head import SMALL_VOCABULARY
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device
+from trainer.runtime.gpus import visible_gpus
 from trainer.schema.run import RunSpec
 from trainer.schema.schedule import ExponentialSpec
 from trainer.schema.shape import Tree
+from trainer.signature import ImageInputs, TokenInputs
 from trainer.tasks import task_type
 
 # Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
@@ -37,6 +40,7 @@ _FLOPS_PER_THREAD = 5e7
 # An eager step's threads meet at every operator, which on a busy machine takes as long as this.
 _EAGER_FLOPS_PER_THREAD_AND_LAYER = 1.5e7
 _FLOPS_PER_SINK = 5e9
+_FLOPS_PER_GPU_SINK = 1e13
 _LARGEST_EAGER_SINK = 256
 _LIKELY_EPOCHS_IF_OPEN_ENDED = 30
 _MOST_DECAYS = 4
@@ -58,14 +62,29 @@ def model_defaults(spec: RunSpec, dataset: Dataset, is_set: Callable[..., bool])
         defaults["schedule"] = advice.annealing
     if "batch_size" in defaults and not is_set("batch_size"):
         parts = spec.parallel.ranks // (spec.parallel.tensor * spec.parallel.pipeline)
-        defaults["batch_size"] = max(defaults["batch_size"], spec.micro_batch_size or 1, parts)
+        defaults["batch_size"] = max(defaults["batch_size"], spec.known_micro_batch or 1, parts)
         spec = spec.model_copy(update={"batch_size": defaults["batch_size"]})
     if defaults.get("micro_batch_size", 0) >= spec.batch_size:
         del defaults["micro_batch_size"]
+    if _device(spec) == "cuda":
+        defaults |= _for_gpus(spec, dataset, is_set)
     # Early stopping ends a run that learns no more, so its length is only a limit.
     if "schedule" in defaults and not (spec.open_ended or spec.callbacks.early_stopping):
         timeline = timeline_for(spec, len(dataset.train))
         defaults["schedule"] = _stretched(defaults["schedule"], timeline)
+    return defaults
+
+
+def _for_gpus(spec: RunSpec, dataset: Dataset, is_set: Callable[..., bool]) -> Tree:
+    """Take passes as large as fit, and compute on texts and pictures in bfloat16.
+
+    A table's numbers would lose digits that its label may depend on, and its model is small.
+    """
+    defaults: Tree = {"micro_batch_size": "auto"}
+    suits = isinstance(dataset.preprocessing.signature.inputs, TokenInputs | ImageInputs)
+    suits = suits and spec.model.type != "custom" and not is_set("precision", "type")
+    if suits and all(gpu.has_bf16 for gpu in visible_gpus()):
+        defaults["precision"] = {"type": "bf16"}
     return defaults
 
 
@@ -95,17 +114,24 @@ def _stretched(schedule: Tree, timeline: Timeline) -> Tree:
 
 def settle_autos(plan: Plan) -> dict[str, Any]:
     """The values for the `auto` keys that are saved with the run."""
-    spec = plan.spec
-    spares = spec.fault_tolerance.spares
-    processes = spec.parallel.workers + (0 if spares == "auto" else spares)
     blueprint = plan.dataset.preprocessing.blueprint
-    sizes = {f"model.{k}": blueprint[k] for k, v in spec.model if v == "auto" and k in blueprint}
-    return sizes | {
-        "device": choose_device(spec.device, processes).type,
-        "task.type": task_type(spec.task, plan.task.data),
-        "threads": _threads(plan) if spec.threads == "auto" else spec.threads,
+    own = (key for key, value in plan.spec.model if value == "auto" and key in blueprint)
+    settled = {f"model.{key}": blueprint[key] for key in own} | {"device": _device(plan.spec)}
+    plan = plan.under(plan.spec.updated({"device": settled["device"]}))
+    if plan.spec.micro_batch_size == "auto":
+        settled["micro_batch_size"] = micro = fitting_micro_batch(plan)
+        plan = plan.under(plan.spec.updated({"micro_batch_size": micro}))
+    return settled | {
+        "task.type": task_type(plan.spec.task, plan.task.data),
+        "threads": _threads(plan) if plan.spec.threads == "auto" else plan.spec.threads,
         "sink.compile": _compiles(plan),
     }
+
+
+def _device(spec: RunSpec) -> str:
+    spares = spec.fault_tolerance.spares
+    processes = spec.parallel.workers + (0 if spares == "auto" else spares)
+    return choose_device(spec.device, processes).type
 
 
 def sink_size(plan: Plan) -> int:
@@ -113,7 +139,8 @@ def sink_size(plan: Plan) -> int:
     size = plan.spec.sink.size
     if size == "auto":
         largest = MAX_BLOCK_STEPS if plan.spec.sink.compile is True else _LARGEST_EAGER_SINK
-        return max(1, min(largest, int(_FLOPS_PER_SINK / _flops_per_step(plan))))
+        flops = _FLOPS_PER_GPU_SINK if plan.spec.device == "cuda" else _FLOPS_PER_SINK
+        return max(1, min(largest, int(flops / _flops_per_step(plan))))
     return plan.timeline.steps_per_epoch if size == -1 else size
 
 

@@ -266,7 +266,7 @@ def _check_layout_keys(spec: RunSpec, problems: Problems) -> None:
 
 def _division(spec: RunSpec, examples: int, ranks: int) -> Division:
     parallel, batch_size = spec.parallel, min(spec.batch_size, examples)
-    parts, micro = max(1, ranks // (parallel.tensor * parallel.pipeline)), spec.micro_batch_size
+    parts, micro = max(1, ranks // (parallel.tensor * parallel.pipeline)), spec.known_micro_batch
     if micro is None and parallel.pipeline > 1:
         # With one pass to a step, all stages but one would be waiting.
         micro = -(-batch_size // (parts * parallel.pipeline * _PASSES_PER_STAGE))

@@ -45,6 +45,10 @@ class StagingBuffer:
         self._pinned = bool(self._gpus) and not int(
             torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), len(memory), 0)
         )
+        for gpu in () if self._pinned else self._gpus:
+            # CUDA reports the refusal once more, at the next launch of a kernel.
+            with suppress(RuntimeError):
+                torch.ones(1, device=gpu)
 
     def fits(self, tensors: Mapping[str, Tensor]) -> bool:
         return _meta(tensors) == self._meta

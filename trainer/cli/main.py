@@ -15,6 +15,7 @@ from trainer.errors import (
     EXIT_FAILED,
     EXIT_SIGNAL_BASE,
     refuse,
+    require_linux,
 )
 from trainer.modes.dispatch import exit_status, gc_frozen, run_command
 from trainer.wording import without_controls
@@ -57,6 +58,7 @@ def _dispatch(words: Sequence[str]) -> int:
 
         print(f"train {version('train')}")
         return EXIT_DONE
+    require_linux()
     home = _home()
     if "--json-schema" in words:
         from trainer.schema.json_schema import json_schema

@@ -68,7 +68,7 @@ def _offer_to_class(stack: Stack, key: Key, saved: SavedRun | None, mode: Any) -
         if mode in ("inspect", "report") or not is_import_path(path):
             return
         if mode in TRAINING_MODES:
-            from trainer.runtime.device import stay_forkable  # it imports torch
+            from trainer.runtime.gpus import stay_forkable  # it imports torch
 
             stay_forkable()
         if (parameter := parameter_for(dotted(at), path, name)) is None:

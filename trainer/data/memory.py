@@ -27,13 +27,18 @@ _WAY_OUT = "Use less data, or give the run more memory."
 def available_memory() -> tuple[int, str]:
     """The bytes that this process can still take, and what limits them."""
     rooms = [(psutil.virtual_memory().available, "the machine's free memory")]
-    rooms += [(room, "the cgroup's memory limit") for room in _cgroup_rooms()]
+    rooms += [(room, "the cgroup's memory limit") for _, room in _cgroup_limits()]
     # Not the virtual size: allocators reserve address space that they then fill.
     used = psutil.Process().memory_info().rss
     for kind, name in ((resource.RLIMIT_AS, "ulimit -v"), (resource.RLIMIT_DATA, "ulimit -d")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             rooms.append((max(0, limit - used), f"the limit of {name}"))
     return min(rooms)
+
+
+def total_memory() -> int:
+    """The bytes that the machine has, or that a cgroup allows, whatever is in use."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
 
 
 def check_memory(needed: int, path: Path, key: str) -> None:
@@ -75,8 +80,8 @@ def _shortage(needed: int) -> str | None:
     return f"needs {wanted} of memory or more, and {limit} leaves {left}" if needed > room else None
 
 
-def _cgroup_rooms() -> Iterator[int]:
-    """The memory left in the process's cgroup and in each above it, as any may have a limit."""
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the memory left, of the process's cgroup and of each above it."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, name = line.split(":", 2)
         if controller not in _ACCOUNTS:
@@ -87,4 +92,4 @@ def _cgroup_rooms() -> Iterator[int]:
             with suppress(OSError, ValueError):  # not mounted, or "max"
                 limit = int((folder / limit_file).read_text())
                 usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield max(0, limit - sum(int(usage.get(kind, 0)) for kind in held))
+                yield limit, max(0, limit - sum(int(usage.get(kind, 0)) for kind in held))

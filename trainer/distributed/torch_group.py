@@ -29,6 +29,14 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 # The supervisor decides when a wait has been too long, and interrupts it.
 _NO_TIMEOUT = timedelta(days=7)
 _WAIT_SLICE = timedelta(seconds=0.2)
+_NCCL_SETTINGS = {
+    # By default torch ends the whole process when a peer fails.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    # Its threads would then sleep for up to eight minutes, and freeing a backend waits for them.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
+}
 
 _stuck_backends: list[Any] = []
 """Backends with an operation that will never end. Freeing one would wait for it."""
@@ -57,24 +65,28 @@ class TorchGroup(Group):
         def attempt() -> None:
             try:
                 self._gloo = _open_gloo(store, self.rank, self.size, address)
+                self._own_sockets = _connections() - self._foreign_sockets
+                if device.type == "cuda":
+                    self._connect_gpus(store, address, device)
             except Exception as error:
                 failures.append(str(error))
             self._connect_ended.set()
 
-        # Nothing can abort Gloo while it connects to a dead peer, so it is left behind in a thread.
+        # Nothing can abort a backend that connects to a dead peer, so it is left in a thread.
         threading.Thread(target=attempt, name="connect", daemon=True).start()
         with self._heartbeat:
             self._connect_ended.wait()
         if self.interrupted or failures:
             raise GroupBrokenError(failures[0] if failures else "interrupted")
-        self._own_sockets = _connections() - self._foreign_sockets
-        if device.type == "cuda":
-            self._nccl = _open_nccl(store, self.rank, self.size, address)
-            # NCCL runs transfers in order, so two ranks that both send first need a lane each.
-            self._nccl_lanes = [
-                _open_nccl(PrefixStore(lane, store), self.rank, self.size, address)
-                for lane in ("down", "up")
-            ]
+
+    def _connect_gpus(self, store: Store, address: str, device: torch.device) -> None:
+        torch.cuda.set_device(device)  # each thread has its own
+        # NCCL runs transfers in order, so two ranks that both send first need a lane each.
+        stores = store, PrefixStore("down", store), PrefixStore("up", store)
+        backends = [_open_nccl(each, self.rank, self.size, address) for each in stores]
+        # Or else the first collective would connect, where nothing can interrupt it.
+        backends[0].eager_connect_single_device(device)
+        self._nccl, *self._nccl_lanes = backends
 
     def subgroup(self, ranks: Sequence[int]) -> Group:
         members = tuple(ranks)
@@ -134,13 +146,12 @@ class TorchGroup(Group):
 
     def close(self) -> None:
         self.interrupt()
-        for part in self._subgroups.values():
-            part.close()
-        if self._nccl is not None:
-            for backend in (self._nccl, *self._nccl_lanes):
-                backend.abort()
-        self._gloo = self._nccl = None
-        self._nccl_lanes = []
+        backends = []
+        for group in (*self._subgroups.values(), self):
+            backends += [group._nccl, *group._nccl_lanes] if group._nccl else []
+            group._gloo = group._nccl = None
+            group._nccl_lanes = []
+        _abort_together(backends)
 
     def _transfer(self, tensor: Tensor, upward: bool, start: Callable[[Any], Any]) -> Wait:
         if self.interrupted:
@@ -168,12 +179,20 @@ class TorchGroup(Group):
             raise GroupBrokenError("interrupted")
         if tensor.is_cuda and synchronize:
             # Outside the `try`: a fault of this GPU is this worker's, not the group's.
-            torch.cuda.synchronize()
+            self._await_gpu()
         with self._heartbeat:
             failure = self._try(start, on_gpu=tensor.is_cuda)
         # Raised from here, as a traceback that held the work would keep its connections open.
         if failure is not None:
             raise GroupBrokenError(failure)
+
+    def _await_gpu(self) -> None:
+        """Wait for the kernels so far. One may be a transfer that a dead peer never ends."""
+        done = torch.cuda.current_stream().record_event()
+        while not done.query():
+            if self.interrupted:
+                raise GroupBrokenError("interrupted")
+            time.sleep(0)
 
     def _try(self, start: Callable[[Any], Any], on_gpu: bool) -> str | None:
         """Run an operation, and return why it failed, if it did."""
@@ -233,14 +252,22 @@ def _open_gloo(store: Store, rank: int, size: int, address: str) -> Any:
 
 
 def _open_nccl(store: Store, rank: int, size: int, address: str) -> Any:
-    # By default torch ends the whole process when a peer fails.
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    os.environ.update(_NCCL_SETTINGS)
     if address == "127.0.0.1":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _NO_TIMEOUT
     return nccl(PrefixStore("nccl", store), rank, size, options)
+
+
+def _abort_together(backends: Sequence[Any]) -> None:
+    """Abort NCCL backends in one group of calls. One at a time, they can wait for each other."""
+    if backends:
+        backends[0]._group_start()
+        for backend in backends:
+            backend.abort()
+        backends[0]._group_end()
 
 
 def _connections() -> set[int]:

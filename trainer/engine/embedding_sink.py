@@ -21,10 +21,7 @@ class EmbeddingSink(ReplicatedSink):
     """
 
     def run_eagerly(self) -> None:
-        step, on = self._step, self.operands
-        run_pass, apply = (
-            (step.hold, step.apply_held) if self._fusable else (step.contribute, step.apply)
-        )
+        on, (run_pass, apply) = self.operands, self._eager_halves()
         passes = {n: partial(run_pass, on, n) for n in self._source.buckets}
         self._bind_rows(passes, apply)
         self._passes = {n: partial(self._seeded, call) for n, call in self._passes.items()}
@@ -32,7 +29,7 @@ class EmbeddingSink(ReplicatedSink):
 
     def compile(self) -> None:
         self._bind_rows({n: self._compiled(n) for n in self._source.buckets}, self._step.apply)
-        self.compiled = True
+        self.compiled, self._exchange.passes_add = True, False
 
     def _bind_rows(
         self,

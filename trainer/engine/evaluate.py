@@ -24,13 +24,15 @@ _BRIEF_TOKENS = 64
 _MOST_EXAMPLES = 512
 _MOST_VALUES = 2**19
 _VALUES_PER_TOKEN = 2**9
+_GPU_SCALE = 8
+"""A CPU is fastest on what fits its caches, and a GPU on what fills its cores."""
 _ALONE = Group()
 
 
-def chunk_size(data: DataInfo) -> int:
+def chunk_size(data: DataInfo, device: torch.device | None = None) -> int:
     """The number of examples in a forward pass of evaluation.
 
-    It follows from the data alone, so no metric depends on the workers.
+    It follows from the data and the kind of device alone, so no metric depends on the workers.
     """
     # A token becomes far more numbers than a pixel or a cell does.
     values = sum(
@@ -38,7 +40,8 @@ def chunk_size(data: DataInfo) -> int:
         for name, field in data.inputs.items()
         if not (name == POSITIONS and data.target and data.target.vocabulary)
     )
-    return max(1, min(_MOST_EXAMPLES, _MOST_VALUES // max(values, 1)))
+    scale = _GPU_SCALE if device and device.type == "cuda" else 1
+    return max(1, min(scale * _MOST_EXAMPLES, scale * _MOST_VALUES // max(values, 1)))
 
 
 @contextmanager
@@ -93,7 +96,7 @@ def score_examples(
             return score_batch(task, call(chunk.through(forward), task.feed(batch)), batch)
 
     count = len(source if rows is None else rows)
-    chunks = list(chunks_of(source, chunk_size(task.data), rows))
+    chunks = list(chunks_of(source, chunk_size(task.data, device), rows))
     own = [(chunk, score(chunk)) for chunk in chunks[group.rank :: group.size]]
     idles = not own or (lockstep and len(own) * group.size < len(chunks))
     sample = score(Chunk(slice(0, 1), 0)) if idles else own[0][1]

@@ -46,6 +46,8 @@ class Exchange(ABC):
 
     bucket: Tensor
     """Where the step leaves a pass's contribution, and finds the total."""
+    passes_add = False
+    """Whether a pass adds to the bucket, and does not overwrite it."""
 
     @abstractmethod
     def total(
@@ -62,16 +64,18 @@ class AllReduceExchange(Exchange):
         self._wire = torch.zeros(size + ranks * len(RankStatus._fields), device=device)
         self.bucket, self._statuses = self._wire[:size], self._wire[size:].view(ranks, -1)
         self._probe = self.bucket[-1]
-        self._earlier = torch.zeros(size if passes > 1 else 0, device=device)
 
     def total(
         self, contribute: Callable[[], object], group: Group, wants_to_end: bool, then: AfterPasses
     ) -> list[RankStatus]:
+        if self.passes_add:
+            self.bucket.zero_()
         contribute()
         for _ in range(self._passes - 1):
-            self._earlier.copy_(self.bucket)
+            earlier = None if self.passes_add else self.bucket.clone()
             contribute()
-            self.bucket.add_(self._earlier)
+            if earlier is not None:
+                self.bucket.add_(earlier)
         fingerprint = then()
         if group.size == 1:
             return [RankStatus(wants_to_end, fingerprint, 0)]

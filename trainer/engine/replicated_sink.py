@@ -71,10 +71,7 @@ class ReplicatedSink(Sink):
     def run_eagerly(self) -> None:
         """Take the next steps without compiling."""
         self.compiled = False
-        step = self._step
-        # In halves even on its own, so that an error in the model is known to have torn nothing.
-        halves = (step.hold, step.apply_held) if self._fusable else (step.contribute, step.apply)
-        self._bind(partial, *halves)
+        self._bind(partial, *self._eager_halves())
         self._passes = {n: partial(self._seeded, call) for n, call in self._passes.items()}
 
     def compile(self) -> None:
@@ -82,7 +79,7 @@ class ReplicatedSink(Sink):
         step = self._step
         parts = (step.whole, None) if self._fusable else (step.contribute, step.apply)
         self._bind(compile_step, *parts)
-        self.compiled = True
+        self.compiled, self._exchange.passes_add = True, False
 
     def gradients(self, step: int) -> dict[str, Tensor]:
         """Compute a step's gradient eagerly, from the whole batch and with no other rank."""
@@ -101,6 +98,14 @@ class ReplicatedSink(Sink):
             name: joined([each[name] for each in rows]).dense(table.weights).div_(count or 1)
             for name, table in learner.embeddings.by_name.items()
         }
+
+    def _eager_halves(self) -> tuple[Part, Part]:
+        """Choose a step's halves. With two, an error in the model is known to have torn nothing."""
+        step = self._step
+        self._exchange.passes_add = step.is_large and not self._fixed_order
+        if self._exchange.passes_add:
+            return step.accumulate, step.apply
+        return (step.hold, step.apply_held) if self._fusable else (step.contribute, step.apply)
 
     def _bind(
         self, bind: Callable[[Part, Operands], Call], first: Part, second: Part | None

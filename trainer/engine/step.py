@@ -4,20 +4,21 @@ No number that changes from step to step is a Python value here: a cursor picks 
 examples and learning rate from tables, and its loss goes into another.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from trainer.engine import piecewise
 from trainer.engine.batch import MicroBatch, gather, sum_losses, unpadded
 from trainer.engine.folds import training_outputs
 from trainer.engine.learner import Learner
 from trainer.engine.lookups import RowGradients, RowSums
 from trainer.engine.pass_context import PassContext
 from trainer.engine.scalars import row_at, scalars_for
-from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of
+from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of, squared
 from trainer.runtime.device import is_readable
 from trainer.signature import Field
 from trainer.tasks.base import Task
@@ -74,6 +75,11 @@ class Step:
         self._fields = fields
         self.update = Update(learner.optimizer, spike_factor, learner.scaler, learner.ema)
         self._pass_context = pass_context or PassContext(learner.model)
+        self.is_large = len(learner.weights) > piecewise.PIECE
+        """If so, an eager step holds no second vector like the weights: it calls `accumulate`."""
+        self._piecewise = None
+        if self.is_large and learner.optimizer.is_elementwise:
+            self._piecewise = piecewise.PiecewiseUpdate(learner, spike_factor)
         self._held: list[Contribution] = []
         self._holder = _BothPasses(learner.model)
         self._parameters: dict[str, Tensor] = {
@@ -89,13 +95,15 @@ class Step:
 
     def contribute(self, on: Operands, length: int | None = None) -> RowGradients:
         """Fill the bucket from the next pass. Its last number is finite unless it is at fault."""
-        part, scaler = self._next_contribution(on, length), self.learner.scaler
-        may_overflow = scaler and scaler.spec.drop_overflow_update
-        probe = part.loss if may_overflow else part.gradient.sum() + part.loss
-        for rows in () if may_overflow else part.rows.values():
-            probe = probe + rows.values.sum()
-        pieces = [part.gradient, *part.buffer_changes, part.loss, part.counted, *part.terms, probe]
-        on.bucket.copy_(torch.cat([piece.reshape(-1) for piece in pieces]))
+        part = self._next_contribution(on, length)
+        on.bucket.copy_(torch.cat([part.gradient, *self._after_gradient(part)]))
+        return part.rows
+
+    def accumulate(self, on: Operands, length: int | None = None) -> RowGradients:
+        """Do as `contribute`, but add to the bucket, a parameter at a time. It cannot be traced."""
+        gradient, rest = on.bucket.tensor_split([len(on.weights)])
+        part = self._next_contribution(on, length, gradient)
+        rest.add_(torch.cat(self._after_gradient(part)))
         return part.rows
 
     def apply(self, on: Operands, rows: Mapping[str, RowSums] | None = None) -> None:
@@ -122,26 +130,48 @@ class Step:
         rows = {name: g._replace(values=g.values / factor) for name, g in part.rows.items()}
         return part._replace(gradient=part.gradient / factor, rows=rows)
 
+    def _after_gradient(self, part: Contribution) -> list[Tensor]:
+        """The rest of a bucket, flattened."""
+        scaler = self.learner.scaler
+        may_overflow = scaler and scaler.spec.drop_overflow_update
+        probe = part.loss if may_overflow else part.gradient.sum() + part.loss
+        for rows in () if may_overflow else part.rows.values():
+            probe = probe + rows.values.sum()
+        pieces = [*part.buffer_changes, part.loss, part.counted, *part.terms, probe]
+        return [piece.reshape(-1) for piece in pieces]
+
     def _update(
         self, on: Operands, total: Contribution, rows: Mapping[str, RowSums] | None = None
     ) -> None:
-        if not rows:
+        update: Update | piecewise.PiecewiseUpdate = self.update
+        if self._piecewise and on.state is self.learner.update_state:  # so it is not traced
+            update = self._piecewise
+        elif not rows:
             self.update.apply(on.state, on.step_tables, total)
             return
-        squares = sum((sums.squares for sums in rows.values()), total.gradient.square().sum())
-        applied = self.update.apply(on.state, on.step_tables, total, squares)
-        self.learner.embeddings.update(on.state, rows, applied)
+        squares = sum((sums.squares for sums in (rows or {}).values()), squared(total.gradient))
+        applied = update.apply(on.state, on.step_tables, total, squares)
+        if rows:
+            self.learner.embeddings.update(on.state, rows, applied)
 
-    def _next_contribution(self, on: Operands, length: int | None) -> Contribution:
+    def _next_contribution(
+        self, on: Operands, length: int | None, into: Tensor | None = None
+    ) -> Contribution:
         rows, keys = row_at(on.rows, on.pass_cursor), row_at(on.keys, on.pass_cursor)
         batch = MicroBatch(gather(on.tables, rows, self._fields, length), keys)
-        part = self._contribution(on.state, on.constants, batch, on.injected_factor)
+        part = self._contribution(on.state, on.constants, batch, on.injected_factor, into)
         scalars_for(on.pass_cursor).add(on.pass_cursor, 1)
         return part
 
     def _contribution(
-        self, state: UpdateState, constants: dict[str, Tensor], batch: MicroBatch, factor: Tensor
+        self,
+        state: UpdateState,
+        constants: dict[str, Tensor],
+        batch: MicroBatch,
+        factor: Tensor,
+        into: Tensor | None = None,
     ) -> Contribution:
+        """Run a pass. Its gradient is a new vector, or is added `into` one."""
         scaler, task, lookups = self.learner.scaler, self.task, self.learner.embeddings.lookups
         batch = unpadded(batch) if task.averages else batch
         buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
@@ -162,11 +192,18 @@ class Step:
                 loss, scaled = scaled, scaled * scaler.factor(state.scaling)
             if not scaled.requires_grad and not count:  # a task's plain zeros for an empty pass
                 scaled = scaled.detach().requires_grad_()
-            wanted, dense = [*leaves.values(), *lookups.leaves], len(leaves)
-            gradients = torch.autograd.grad(scaled, wanted, materialize_grads=True)
+            if into is None:
+                wanted, dense = [*leaves.values(), *lookups.leaves], len(leaves)
+                found = torch.autograd.grad(scaled, wanted, materialize_grads=True)
+                gradient = torch.cat([each.flatten() for each in found[:dense]] or [state.weights])
+                of_rows = found[dense:]
+            else:
+                views = self.learner.by_name(gradient := into).values()
+                of_rows = _backward_into(
+                    scaled, zip(leaves.values(), views, strict=True), lookups.leaves
+                )
             changes = [change_of(old, buffers[name]) * count for name, old in state.buffers.items()]
-            gradient = torch.cat([each.flatten() for each in gradients[:dense]] or [state.weights])
-            rows = lookups.gradients(gradients[dense:])
+            rows = lookups.gradients(of_rows)
             return Contribution(gradient, changes, loss.detach(), count, terms, rows)
 
         tensors = {f"model.{name}": tensor for name, tensor in swapped.items()}
@@ -175,6 +212,22 @@ class Step:
                 return both_passes()
             part: Contribution = functional_call(self._holder, tensors, both_passes)
         return part
+
+
+def _backward_into(
+    loss: Tensor, sums: Iterable[tuple[Tensor, Tensor]], others: list[Tensor]
+) -> tuple[Tensor, ...]:
+    """Add each parameter's gradient to its sum as soon as it is known. Returns the `others`'."""
+    parameters = []
+    try:
+        for parameter, total in sums:
+            parameters.append(parameter)
+            parameter.grad = total
+        torch.autograd.backward(loss, inputs=[*parameters, *others])
+    finally:
+        for parameter in parameters:
+            parameter.grad = None
+    return tuple(torch.zeros_like(each) if each.grad is None else each.grad for each in others)
 
 
 class _BothPasses(nn.Module):

@@ -17,6 +17,7 @@ from trainer.engine.loss_scale import LOGGED, LossScaler
 from trainer.engine.scalars import Scalar, Scalars, scalars_for
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Schedule
+from trainer.runtime.device import is_eager_on_gpu
 from trainer.schema.precision import EmaSpec
 
 _TYPICAL_LOSS_RATE = 0.05
@@ -198,7 +199,7 @@ class Update:
         """
         on, scaler = scalars_for(total.loss), self.scaler
         divisor = total.counted * scaler.factor(state.scaling) if scaler else total.counted
-        norm = (total.gradient.square().sum() if squares is None else squares).sqrt() / divisor
+        norm = (squared(total.gradient) if squares is None else squares).sqrt() / divisor
         summed, count, size = on.read(total.loss), on.read(total.counted), on.read(norm)
         # A batch with no target has nothing to learn from, and is no fault.
         empty = (count == 0) & (summed == 0)
@@ -265,6 +266,14 @@ class Update:
         average.add_(rate * (state.weights - average))
         for name, old in state.average_buffers.items():
             old.copy_(_moved(old, rate * change_of(old, state.buffers[name])))
+
+
+def squared(gradient: Tensor) -> Tensor:
+    """The squared norm. On a GPU it takes no temporary; a CPU's norm adds up too coarsely."""
+    if is_eager_on_gpu(gradient):
+        norm: Tensor = torch.linalg.vector_norm(gradient)
+        return norm.square()
+    return gradient.square().sum()
 
 
 def average_rate(ema: EmaSpec, updates: Tensor) -> Tensor | float:

@@ -178,7 +178,7 @@ class Run:
     def _batches(self, source: Source) -> Iterator[tuple[int, Batch]]:
         """Each batch with its first row. Rows are encoded in blocks, as that is faster."""
         fields = {n: field for n, field in self.task.data.inputs.items() if n in source.fields}
-        size = chunk_size(self.task.data)
+        size = chunk_size(self.task.data, self.device)
         in_blocks = source.lengths is None and not source.streamed
         block = size * math.ceil(_BLOCK_ROWS / size) if in_blocks else size
         for first in range(0, max(len(source), 1), block):

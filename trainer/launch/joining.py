@@ -15,7 +15,8 @@ from trainer.console.screen import Screen
 from trainer.data import Preprocessing, confidential
 from trainer.errors import Problems, refuse
 from trainer.process.channel import Message
-from trainer.runtime.device import choose_device, stay_forkable
+from trainer.runtime.device import choose_device
+from trainer.runtime.gpus import stay_forkable
 from trainer.schema.base import Role
 from trainer.schema.run import RunSpec
 from trainer.schema.secrets import concealed

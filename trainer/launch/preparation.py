@@ -19,7 +19,7 @@ from trainer.errors import Problems, refuse
 from trainer.interchange.warm_start import Report
 from trainer.launch.default_folds import check_warm_start, refuse_unused_split, with_default_folds
 from trainer.rundir.paths import RunDir
-from trainer.runtime.device import stay_forkable
+from trainer.runtime.gpus import stay_forkable
 from trainer.supervisor import cluster
 
 

@@ -4,7 +4,6 @@ Each update builds a new instance on copies, so the state is all in the slots, w
 and replicas find it, and a failed update changes nothing.
 """
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from trainer.errors import InputError, RunError, refuse
 from trainer.optim.optimizer import Optimizer, Shapes, assign_groups, by_name
 from trainer.optim.rules import Tensors
 from trainer.plugins import Plugin, describe
-from trainer.runtime.device import gpu_count
+from trainer.runtime.gpus import visible_gpus
 from trainer.schema.optimizer import CustomOptimizerSpec
 
 Place = tuple[dict[str, Any], str]
@@ -29,14 +28,15 @@ class CustomOptimizer(Optimizer):
         self._spec = spec
         self._plugin = Plugin("optimizer", spec, {"lr": spec.lr}, positional=1)
         self._group_of = assign_groups(spec.groups, list(shapes))
+        self._example: dict[str, Any] = {}
+        self._device: torch.device | None = None
         # Where there is a GPU, torch's step starts CUDA, which no worker could be forked from.
-        if not gpu_count():
+        if not visible_gpus():
             self.new_slots(torch.empty(0, device="meta"))
 
-    @cached_property
-    def _example(self) -> dict[str, Any]:
-        """The state that an instance has after one step. It makes none before."""
-        ones = torch.ones(sum(shape.numel() for shape in self.shapes.values()))
+    def _state_after_a_step(self, device: torch.device) -> dict[str, Any]:
+        """The form of an instance's state on `device`. It makes none before its first step."""
+        ones = torch.ones(sum(shape.numel() for shape in self.shapes.values()), device=device)
         try:
             trial, parameters = self._instance(ones.clone(), ones, factor=1.0)
             trial.step()
@@ -51,13 +51,21 @@ class CustomOptimizer(Optimizer):
             raise refuse(
                 "optimizer", f"Its state {odd[0]} is no tensor or number, so cannot be saved."
             )
-        return example
+        # A step count is on the host, unless the optimizer is fused or capturable.
+        return {
+            n: v.new_zeros(()).expand(v.shape) if isinstance(v, Tensor) else v
+            for n, v in example.items()
+        }
 
     def over(self, shapes: Shapes) -> "CustomOptimizer":
         return CustomOptimizer(self._spec, shapes)
 
     def new_slots(self, weights: Tensor) -> list[Tensor]:
-        return [torch.zeros_like(_tensor(v), device=weights.device) for v in self._example.values()]
+        device = torch.device("cpu") if weights.is_meta else weights.device
+        if device != self._device:
+            self._example, self._device = self._state_after_a_step(device), device
+        forms = map(_tensor, self._example.values())
+        return [weights.new_zeros(form.shape, dtype=form.dtype) for form in forms]
 
     def name_slots(self, slots: Tensors) -> dict[str, Tensor]:
         return dict(zip(self._example, slots, strict=True))
@@ -79,8 +87,7 @@ class CustomOptimizer(Optimizer):
                 else _group(instance, owner)
             )
             if isinstance(example, Tensor):
-                # torch keeps its step counts on the host.
-                holder[key] = slot.to("cpu" if key == "step" else slot.device, copy=True)
+                holder[key] = slot.to(example.device, copy=True)
             else:
                 holder[key] = _number(slot, like=example)
         instance.step()

@@ -25,6 +25,7 @@ class Muon(RuleOptimizer):
     """
 
     spec: MuonSpec
+    is_elementwise = False
 
     def __init__(self, spec: MuonSpec, shapes: Shapes, matrices: Mapping[str, Matrix]) -> None:
         super().__init__(spec, shapes)

@@ -43,6 +43,9 @@ class Optimizer(ABC):
     scheduled = 1
     """How many of `numbers` follow the schedule. They come first; the rest follow the update."""
 
+    is_elementwise = False
+    """Whether a weight's update needs no other weight, so that it can be done in pieces."""
+
     def __init__(self, shapes: Shapes, clip_norm: float | None) -> None:
         self.shapes = shapes
         self._clip_norm = clip_norm
@@ -76,6 +79,8 @@ class Optimizer(ABC):
 
 class RuleOptimizer(Optimizer):
     """A built-in rule, with a learning rate and weight decay for each parameter group."""
+
+    is_elementwise = True
 
     def __init__(self, spec: RuleSpec, shapes: Shapes) -> None:
         super().__init__(shapes, spec.clip_norm)

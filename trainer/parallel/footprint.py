@@ -9,9 +9,9 @@ from functools import cache
 from torch import Tensor, nn
 
 from trainer.engine.lookups import sparse_tables
+from trainer.engine.piecewise import piece_size
 from trainer.layout.mesh import Mesh
 from trainer.layout.placement import Layout, Placement, shape_of
-from trainer.parallel.piecewise import PIECE
 from trainer.schema.run import RunSpec
 from trainer.state import AVERAGE, BEST, MODEL, OPTIMIZER
 
@@ -95,10 +95,11 @@ def footprints(
         own = {name: _bytes(tensors, mesh, rank) for name, tensors in stored.items()}
         at_once, whole_stage = gathered(stage)
         updated = own["gradients"]
-        if mesh.splits_model:
-            updated = min(updated, PIECE * _FLOAT_BYTES)
-        elif spec.sink.compile:
+        if spec.sink.compile is True:
             updated = 0
+        elif mesh.splits_model or spec.optimizer.type not in ("muon", "custom"):
+            piece = piece_size(updated // _FLOAT_BYTES, spec.device == "cuda")
+            updated = min(updated, piece * _FLOAT_BYTES)
         # With their gradients. A pipeline's earlier stages have more passes under way.
         working = 2 * (at_once if spec.parallel.shard_weights else whole_stage)
         if spec.optimizer.type == "muon" and mesh.splits_model:

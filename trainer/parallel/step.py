@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainer.engine.batch import MicroBatch
 from trainer.engine.lookups import RowSums
+from trainer.engine.piecewise import PiecewiseUpdate
 from trainer.engine.step import Operands
 from trainer.engine.update import Contribution, change_of
 from trainer.optim.muon import Muon
@@ -15,7 +16,6 @@ from trainer.parallel.learner import ShardedLearner
 from trainer.parallel.muon import ShardedMuon
 from trainer.parallel.network import local_of, placed_like
 from trainer.parallel.passes import Passes, PassResults
-from trainer.parallel.piecewise import PiecewiseUpdate
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
 
@@ -56,7 +56,7 @@ class ShardedStep:
         self._passes = Passes(spec, learner, task)
         optimizer = learner.optimizer
         self._muon = ShardedMuon(optimizer, learner) if isinstance(optimizer, Muon) else None
-        self._piecewise = PiecewiseUpdate(spec, learner)
+        self._piecewise = PiecewiseUpdate(learner, spec.fault_tolerance.spike_factor)
         self._changes: list[Tensor] = []
         self._has_buffers = len(learner.partition.placements) > len(
             list(learner.model.named_parameters(remove_duplicate=False))

@@ -24,6 +24,12 @@ def is_memory_error(error: BaseException) -> bool:
     return "uncorrectable ECC" in str(error)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch could not allocate a tensor. On the CPU that has no type of its own."""
+    on_cpu = "DefaultCPUAllocator: can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError)
+
+
 def median_loss(learner: Learner, task: Task, source: Source) -> float:
     """The median loss of a few fixed examples, which shows broken weights but no bad example."""
     rows = np.linspace(0, len(source) - 1, min(_PROBE_EXAMPLES, len(source)), dtype=np.int64)

@@ -42,7 +42,11 @@ def machine_keys(machines: Sequence[Mapping[str, str]]) -> dict[str, str]:
     return {name: " and ".join(sorted({m[name] for m in machines})) for name in machines[0]}
 
 
-def mishaps(failed_to_compile: bool, machines: Sequence[Mapping[str, str]]) -> dict[str, str]:
+def mishaps(
+    failed_to_compile: bool,
+    machines: Sequence[Mapping[str, str]],
+    nondeterministic: str | None = None,
+) -> dict[str, str]:
     """Find what keeps even a run's first step from following from its config, by condition."""
     found = {
         name: "differs between the hosts"
@@ -51,6 +55,8 @@ def mishaps(failed_to_compile: bool, machines: Sequence[Mapping[str, str]]) -> d
     }
     if failed_to_compile:
         found["sink.compile"] = "is true, but the step could not be compiled here and ran eagerly"
+    if nondeterministic:
+        found[f"the operator {nondeterministic}"] = "has no deterministic kernel on this device"
     return found
 
 

@@ -11,29 +11,19 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from trainer.errors import refuse
 from trainer.runtime import contention
+from trainer.runtime.determinism import prefer_determinism
+from trainer.runtime.gpus import allow_cuda
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
-def stay_forkable() -> None:
-    """Keep torch from starting a thread pool or CUDA here, as neither survives a fork."""
-    torch.set_num_threads(1)
-    # `is_available` otherwise starts CUDA, in any library that asks.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-
-
-def gpu_count() -> int:
-    # Unlike `is_available`, this leaves CUDA uninitialized, so the caller can still fork.
-    return torch.cuda.device_count()
-
-
 def choose_device(requested: str, processes: int = 1) -> torch.device:
     """Choose the kind of device for `processes` workers, each of which needs its own GPU."""
     if requested == "cpu":
         return torch.device("cpu")
-    gpus = gpu_count()
+    gpus = torch.cuda.device_count()
     if gpus >= processes:
         return torch.device("cuda")
     if requested == "cuda":
@@ -47,25 +37,23 @@ def choose_device(requested: str, processes: int = 1) -> torch.device:
 
 def set_up_device(kind: str, slot: int, threads: int) -> torch.device:
     """Set this process up as the host's worker number `slot`, and return its device."""
+    allow_cuda()
     torch.set_num_threads(threads)
     if threads > 1:
         contention.watch()
     _keep_freed_memory()
     if kind == "cpu":
         return torch.device("cpu")
-    # cuBLAS repeats its results only with a fixed workspace.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    prefer_determinism()
     torch.cuda.set_device(slot)
     return torch.device("cuda", slot)
 
 
 def seed_generator(device: torch.device, seed: int) -> None:
-    """Seed torch's default generator for `device`."""
+    """Seed torch's generator for `device`, and the CPU's, from which LayerDrop draws anywhere."""
+    torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
-    else:
-        torch.default_generator.manual_seed(seed)
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -145,3 +133,8 @@ def is_readable(tensor: Tensor) -> bool:
     They must need no wait for a GPU, and no trace may take them as constant.
     """
     return type(tensor) is Tensor and tensor.is_cpu and not is_in_torch_dispatch_mode()
+
+
+def is_eager_on_gpu(tensor: Tensor) -> bool:
+    """Tell whether each operator on the tensor is a kernel of a GPU. The meta device stands in."""
+    return type(tensor) is Tensor and not tensor.is_cpu

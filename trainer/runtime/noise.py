@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trainer.runtime.device import is_readable
+from trainer.runtime.device import is_eager_on_gpu, is_readable
 
 _STRIDE = 0x61C88647
 _FACTORS = (0x21F0AAAD, 0x735A2D97)
@@ -59,7 +59,9 @@ class PositionalNoise(TorchFunctionMode):
         elif func is functional.scaled_dot_product_attention and _attention_dropout(
             *args, **kwargs
         ):
-            func = self._attention
+            # On a GPU, the scores and their hashes would take gigabytes unless they are compiled.
+            # So the fused kernel draws from the generator, which is seeded for each pass.
+            func = func if is_eager_on_gpu(self._keys) else self._attention
         return func(*args, **kwargs)
 
     def draw(self, count: int) -> Tensor:

@@ -140,7 +140,7 @@ def _batches(spec: RunSpec) -> Iterator[Conflict]:
         if spec.parallel.reproducible:
             reason = "It needs micro_batch_size, which fixes the pieces that a batch is cut into."
             yield Conflict("parallel.reproducible", reason, ("micro_batch_size",))
-    elif spec.micro_batch_size > spec.batch_size:
+    elif spec.micro_batch_size != "auto" and spec.micro_batch_size > spec.batch_size:
         reason = f"It is a part of a batch, so at most batch_size={spec.batch_size}. Raise that."
         yield Conflict("micro_batch_size", reason, ("batch_size",))
 

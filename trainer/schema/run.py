@@ -118,8 +118,11 @@ class RunSpec(Spec):
     batch_size: BatchSize = 32
     """Examples per step, over all workers. A model may bring its own default."""
 
-    micro_batch_size: BatchSize | None = None
-    """Examples per forward pass; gradients are accumulated. By default a worker's whole share."""
+    micro_batch_size: BatchSize | Auto | None = None
+    """Examples per forward pass; gradients are accumulated. By default a worker's whole share.
+
+    `auto` is the most that fit the device, by an estimate from shapes, and is saved.
+    """
 
     recompute: bool | list[Text] = False
     """Save memory by computing activations again in the backward pass.
@@ -152,6 +155,11 @@ class RunSpec(Spec):
 
     vars: Annotated[dict[str, Any], Role.NEUTRAL] = Field(default_factory=dict)
     """Values of your own, for references such as `${vars.width}`."""
+
+    @property
+    def known_micro_batch(self) -> int | None:
+        """`micro_batch_size`, unless that is an `auto` that has yet to be settled."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
     @property
     def open_ended(self) -> bool:

@@ -34,6 +34,8 @@ class GroupManager:
         self.compiled = plan.spec.sink.compile is True
         self.compile_mishap = False
         """Compiling failed for a cause outside the config."""
+        self.nondeterministic: str | None = None
+        """An operator that was refused, as it has no deterministic kernel. It is allowed now."""
         self.tainted = False
         """A corruption was found, and no group has gone back to a verified state since."""
         self.save_attempts = 0
@@ -183,6 +185,7 @@ class GroupManager:
                 goal=goal,
                 compiled=self.compiled,
                 compile_mishap=self.compile_mishap,
+                nondeterministic=self.nondeterministic,
                 tainted=self.tainted,
                 skip=self._policy.skip,
             )

@@ -8,6 +8,11 @@ from trainer.schema.fault_tolerance import FaultToleranceSpec
 
 _AUTO_RECOVERIES_IN_A_ROW = 5
 _SKIPS_IN_A_ROW = 10
+_LESS_MEMORY = (
+    "Run the command again with micro_batch_size=auto or a smaller number, recompute=true or "
+    "precision=bf16, which all hold fewer activations. If the model itself is too large, use "
+    "model.lora or parallel.shard. Other programs on the device count too."
+)
 _BAD_STEP_KINDS = {"nonfinite": "The loss or gradient is non-finite", "spike": "The loss spikes"}
 
 
@@ -87,6 +92,8 @@ class FaultPolicy:
                 return self._decide_on_bad_batch(fault)
             self._bad_steps.add(fault.step)
         self.first_fault = self.first_fault or fault
+        if fault.kind == "out_of_memory":  # the same step would need the same again
+            return Decision(Action.SAVE_AND_FAIL, f"{fault}\n{_LESS_MEMORY}")
         if generation is None or generation != self._last_generation:
             self._last_generation = generation or self._last_generation
             self._recoveries += 1

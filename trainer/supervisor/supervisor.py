@@ -162,6 +162,11 @@ class Supervisor:
         if self._groups.is_current(message):
             self._groups.disband()
 
+    def _on_nondeterministic(self, worker: WorkerHandle, message: Message) -> None:
+        self._groups.nondeterministic = self._groups.nondeterministic or message["operator"]
+        if self._groups.is_current(message):
+            self._groups.disband()
+
     def _on_joined(self, worker: WorkerHandle, message: Message) -> None:
         worker.holds_state = True
         # Each rank published its address after its old rows, so all of those have arrived.
@@ -205,7 +210,7 @@ class Supervisor:
     def _on_raised(self, worker: WorkerHandle, message: Message) -> None:
         worker.holds_state = False
         repairable = self._spec.repair and any(other.holds_state for other in self._pool)
-        if message["kind"] == "exception" or not repairable:
+        if message["kind"] != "memory" or not repairable:
             self._pool.kill(worker)
         reason = f"raised {message['reason']}"
         self._lose_worker(worker, message["kind"], reason, message["stack"], message.get("step"))

@@ -21,7 +21,7 @@ from trainer.process.signals import Signals
 from trainer.rundir.files import read_json, write_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
-from trainer.runtime.device import gpu_count
+from trainer.runtime.gpus import visible_gpus
 from trainer.schema.data.base import ALL_FOLDS
 from trainer.schema.sweep import HalvingSpec, OptunaSpec
 from trainer.sweep.checking import SINGLE_MODEL, CheckedPoint, PointChecker, is_unchanged
@@ -66,7 +66,7 @@ class Sweep:
         self._search = Search(sweeper, space) if isinstance(sweeper, OptunaSpec) else None
         self._halving = sweeper if isinstance(sweeper, HalvingSpec) else None
         self._total = self._search.points if self._search else len(composed)
-        self._capacity = Capacity.here(gpu_count(), settings.jobs)
+        self._capacity = Capacity.here(len(visible_gpus()), settings.jobs)
         self._checker = PointChecker(
             self._capacity if settings.on_this_host else None,
             self._search.side_by_side if self._search else self._total,

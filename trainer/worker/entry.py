@@ -27,7 +27,7 @@ def run_worker(plan: Plan, channel: Channel, slot: int, address: str) -> NoRetur
         with heartbeat.slow_work("starting"):
             worker = Worker(plan, link, heartbeat, slot, address)
     except Exception as error:
-        link.send("raised", kind="exception", **describe_error(error))
+        link.send("raised", **describe_error(error))
         with heartbeat:
             while True:
                 signal.pause()

@@ -7,13 +7,14 @@ from trainer.builder.assembly import Assembly
 from trainer.engine.callback import FAULT_STEP
 from trainer.engine.order import batch_of
 from trainer.engine.sink import TornStateError
-from trainer.resilience.diagnosis import describe_batch
+from trainer.resilience.diagnosis import describe_batch, is_out_of_memory
 
 
 def describe_error(error: Exception) -> dict[str, Any]:
-    """Give the step, the reason and the stack of an exception."""
+    """Give the kind of fault, the step, the reason and the stack of an exception."""
     cause = error.__cause__ if isinstance(error, TornStateError) and error.__cause__ else error
     return {
+        "kind": "out_of_memory" if is_out_of_memory(cause) else "exception",
         "step": vars(error).get(FAULT_STEP),
         "reason": f"{type(cause).__name__}: {cause}",
         "stack": "".join(traceback.format_exception(cause)),

@@ -30,6 +30,8 @@ class Order:
     compiled: bool
     compile_mishap: bool
     """The step is eager for a cause outside the config, such as a missing compiler."""
+    nondeterministic: str | None
+    """An operator of the run that has no deterministic kernel, once one is known."""
     tainted: bool
     """A corruption was found, so no live state can be trusted."""
     skip: list[int]
@@ -92,6 +94,9 @@ class Link:
             if self._order is not order:
                 raise RuntimeError("the group was given up while it formed")
             return self._published[key]
+
+    def has_published(self, keys: list[str]) -> bool:
+        return self._published.keys() >= set(keys)
 
     def collect(self, order: Order, topic: str) -> list[Any]:
         """Wait for the values that all other ranks post to the leader under `topic`."""
@@ -174,6 +179,9 @@ class LinkStore(Store):
 
     def get(self, key: str) -> bytes:
         return self._link.look_up(self._order, key)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._link.has_published(keys)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:

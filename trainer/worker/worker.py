@@ -29,6 +29,11 @@ from trainer.resilience.save_callback import SaveCallback
 from trainer.rundir.lock import held
 from trainer.rundir.logs import Row
 from trainer.rundir.paths import RunDir
+from trainer.runtime.determinism import (
+    nondeterministic_operator,
+    prefer_determinism,
+    require_determinism,
+)
 from trainer.runtime.device import describe_machine, set_up_device
 from trainer.state import Lap, TrainState
 from trainer.worker.fault_report import describe_bad_batch, describe_error
@@ -54,6 +59,8 @@ class Worker:
         self._heartbeat = heartbeat
         self._address = address
         self._device = set_up_device(spec.device, slot, spec.threads)
+        if spec.device == "cuda":
+            require_determinism()
         self._sharded: ShardedAssembly | None = None
         if plan.partition:
             from trainer.builder import sharded_assembly  # it takes a second or two
@@ -167,6 +174,8 @@ class Worker:
             with self._heartbeat.slow_work("starting"):
                 self._sharded.take_rank(order.rank, initial=False)
                 self._adopt_state()
+        if order.nondeterministic:
+            prefer_determinism()
         if order.tainted:
             self._replica.taint()
         if order.goal == "train":
@@ -232,7 +241,7 @@ class Worker:
         machines = gather_json(group, own) if spec.parallel.nodes > 1 else [own]
         keys = self._shaping_keys | exactness.machine_keys(machines)
         now = exactness.conditions(spec, keys, order.size, order.compiled, last_step)
-        mishaps = exactness.mishaps(order.compile_mishap, machines)
+        mishaps = exactness.mishaps(order.compile_mishap, machines, order.nondeterministic)
         reasons = exactness.adopt(progress, now, last_step, mishaps)
         if group.is_leader:
             for reason in reasons:
@@ -310,12 +319,17 @@ class Worker:
                     self._checkpointer.wait()  # the run may end here
             self._link.send("verdict", generation=order.generation, fault=fault)
             return
+        if not order.nondeterministic and (operator := nondeterministic_operator(error)):
+            self._link.send("nondeterministic", generation=order.generation, operator=operator)
+            # A whole model's pass that fails has changed nothing, so this worker can go on.
+            if not (self._sharded or isinstance(error, TornStateError)):
+                return
         # A memory error that strikes again before the repair is done needs a new process.
         memory = is_memory_error(error) and self._replica.trust is Trust.GOOD
         if memory or isinstance(error, TornStateError):
             self._replica.trust = Trust.LOST
         self._save_if_last_holder()
-        self._link.send("raised", kind="memory" if memory else "exception", **describe_error(error))
+        self._link.send("raised", **describe_error(error) | ({"kind": "memory"} if memory else {}))
 
     def _save_if_last_holder(self) -> None:
         whole = self._plan.layout is None and self._replica.trust is Trust.GOOD

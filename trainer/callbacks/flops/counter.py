@@ -84,7 +84,7 @@ class FlopsCounter(Callback):
         from trainer.callbacks.flops.counting import count
 
         batch_size = self.timeline.batch_size
-        micro = min(self.run.micro_batch_size or batch_size, batch_size)
+        micro = min(self.run.known_micro_batch or batch_size, batch_size)
         source, stages = self.source, self._stages()
         example = source.take(np.zeros(1, np.int64))
         flops = [0.0] * self._mesh.pipeline

@@ -1,7 +1,7 @@
-"""The update of a rank's slices, a piece at a time.
+"""The eager update of many weights, a piece at a time.
 
 Run eagerly, an update makes about seven temporaries of the size of what it is given. For a whole
-slice, that would be more than the weights, the gradient and the optimizer's slots together.
+model, that would be more than the weights, the gradient and the optimizer's slots together.
 """
 
 from collections.abc import Mapping
@@ -11,25 +11,32 @@ from torch import Tensor
 from trainer.engine.learner import Learner
 from trainer.engine.update import Applied, Contribution, StepTables, Update, UpdateState
 from trainer.optim.optimizer import RuleOptimizer
-from trainer.schema.run import RunSpec
 
 PIECE = 2**21
 """Weights."""
+_PIECES_ON_A_GPU = 24
+"""Each costs some seventy launches there."""
+
+
+def piece_size(weights: int, on_gpu: bool) -> int:
+    """The most of so many weights that are updated at once."""
+    return max(PIECE, -(-weights // _PIECES_ON_A_GPU) if on_gpu else 0)
 
 
 class PiecewiseUpdate:
-    """Applies an `Update` to at most `PIECE` weights at a time."""
+    """Applies an `Update` to one piece of the weights after another, with the same bits."""
 
-    def __init__(self, spec: RunSpec, learner: Learner) -> None:
+    def __init__(self, learner: Learner, spike_factor: float | None) -> None:
         assert isinstance(learner.optimizer, RuleOptimizer)
         self._updates: list[tuple[slice, Update]] = []
         self._slots: dict[int, list[Tensor]] = {}
-        for start in range(0, max(len(learner.weights), 1), PIECE):
-            piece = slice(start, start + PIECE)
+        size = piece_size(len(learner.weights), not learner.weights.is_cpu)
+        for start in range(0, max(len(learner.weights), 1), size):
+            piece = slice(start, start + size)
             optimizer = learner.optimizer.piece(piece)
             self._slots[start] = learner.optimizer.slots_within(learner.slots, piece)
-            spike_factor = spec.fault_tolerance.spike_factor
-            self._updates.append((piece, Update(optimizer, spike_factor, learner.scaler, spec.ema)))
+            update = Update(optimizer, spike_factor, learner.scaler, learner.ema)
+            self._updates.append((piece, update))
 
     def apply(
         self, state: UpdateState, step_tables: StepTables, total: Contribution, squares: Tensor

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -68,7 +68,7 @@ class Shape:
         """The keys below this one, over all its types."""
         return list(dict.fromkeys(name for node in self.nodes for name in node.model_fields))
 
-    @property
+    @cached_property
     def types(self) -> dict[str, type[Spec]]:
         return {
             name: node
@@ -77,12 +77,12 @@ class Shape:
             for name in _field_shape(node, "type").choices
         }
 
-    @property
+    @cached_property
     def target_node(self) -> type[TargetSpec] | None:
         """The node that a `_target_` makes of this key, if it takes one."""
         return next((node for node in self.nodes if issubclass(node, TargetSpec)), None)
 
-    @property
+    @cached_property
     def is_switch_map(self) -> bool:
         """Whether this is a mapping by name of nodes that are on or off, like `callbacks`."""
         children = [self.child(name) for name in self.switches]
@@ -117,11 +117,13 @@ class Shape:
     def child(self, name: str) -> "Shape":
         if self.item and name.isdecimal():
             return self.item
-        shape = self.entry or Shape()
-        for node in self.nodes:
-            if name in node.model_fields:
-                shape |= _field_shape(node, name)
-        return shape
+        return self._children.get(name) or self.entry or Shape()
+
+    @cached_property
+    def _children(self) -> dict[str, "Shape"]:
+        if self.entry is None:
+            return _children_of(self.nodes)
+        return {name: self.entry | shape for name, shape in _children_of(self.nodes).items()}
 
     def narrowed(self, value: Any) -> "Shape":
         """The shape of only the type that `value` names, or has by default."""
@@ -165,6 +167,16 @@ def _shape(annotation: Any, metadata: tuple[Any, ...] = ()) -> Shape:
 def _field_shape(node: type[Spec], name: str) -> Shape:
     field = node.model_fields[name]
     return replace(_shape(field.annotation, tuple(field.metadata)), field=field)
+
+
+@cache
+def _children_of(nodes: tuple[type[Spec], ...]) -> dict[str, Shape]:
+    """The shape of each key of any of the nodes."""
+    children: dict[str, Shape] = {}
+    for node in nodes:
+        for name in node.model_fields:
+            children[name] = children.get(name, Shape()) | _field_shape(node, name)
+    return children
 
 
 def shape_at(key: Key, tree: Tree | None = None) -> Shape:

@@ -2,7 +2,7 @@
 
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
@@ -145,12 +145,15 @@ class NumberReader:
 
 def like_numbers(column: Column) -> Mask:
     """Which cells are meant as numbers, whether or not they can be read."""
-    return column.matches(_NUMBER_LIKE)
+    # The full pattern takes a millisecond to compile, for each column.
+    plain = column.matches(r"-?\d+(?:\.\d+)?")
+    return plain if plain.all() else column.matches(_NUMBER_LIKE)
 
 
 def split_units(cells: pa.StringArray) -> tuple[pa.StringArray, pa.StringArray]:
     """Each cell without its unit, and the unit. A cell that is no number with one stays whole."""
-    if not pc.any(pc.match_substring_regex(cells, r"[^-+\d.,].*\d|\d.*[^\d.,]")).as_py():
+    more = r"[^-+\d.,].*\d|\d.*[^\d.,]"
+    if _only_digits(cells) or not pc.any(pc.match_substring_regex(cells, more)).as_py():
         return cells, pa.repeat("", len(cells))
     # Accountants put a negative sum in brackets.
     cells = pc.replace_substring_regex(cells, r"^\((.*\p{Sc}.*)\)$", r"-\1")
@@ -162,9 +165,16 @@ def split_units(cells: pa.StringArray) -> tuple[pa.StringArray, pa.StringArray]:
     return pc.coalesce(bare, cells), units.fill_null("")
 
 
+def _only_digits(cells: pa.StringArray) -> bool:
+    """Whether every cell is plain digits, so that none is missing or has a unit."""
+    return bool(pc.all(pc.ascii_is_decimal(cells), skip_nulls=False).as_py())
+
+
 def _read_plain(column: Column) -> Floats | None:
     """Parse numbers as programs write them, which is fast. None if there are others."""
     try:
+        if _only_digits(column.cells):
+            return np.array(column.cells.cast(pa.float64()).to_numpy())
         _to_floats(column.cells[:32], has_value(column, 32))  # a long cast fails slowly
         return _to_floats(column.cells, has_value(column))
     except pa.ArrowInvalid:
@@ -182,7 +192,12 @@ def _are_measurements(column: Column, present: int) -> bool:
 
 def has_value(column: Column, rows: int | None = None) -> Mask:
     """Which cells are not missing, by the longer list of spellings for numbers and dates."""
-    return ~as_mask(pc.is_in(column.cells[:rows], pa.array(_MISSING)))
+    return ~as_mask(pc.is_in(column.cells[:rows], _missing_texts()))
+
+
+@cache
+def _missing_texts() -> pa.StringArray:
+    return pa.array(_MISSING)
 
 
 def _to_floats(cells: pa.StringArray, present: Mask) -> Floats:

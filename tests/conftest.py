@@ -2,9 +2,11 @@
 
 import gc
 import os
+import random
 import shutil
 import sys
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -25,6 +27,7 @@ def pytest_configure(config):
         if name in _JOB_VARIABLES or name.startswith(_JOB_PREFIXES):
             environment.delenv(name)
     environment.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    environment.setenv("HF_HUB_OFFLINE", "1")
     # xdist's workers inherit it, so a graph compiles once. Set it yourself to keep it warm.
     if not os.environ.get("TRAIN_CACHE"):
         cache = tempfile.mkdtemp(prefix="train-cache-")
@@ -41,6 +44,35 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        gc.set_threshold(20_000)  # tracing a step, or importing late, makes as many again
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Start each test and its fixtures from the same random state. Only slow ones may download."""
+    random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("slow"):
+            _allow_downloads(patch)
+        return (yield)
+
+
+def _allow_downloads(patch):
+    patch.delenv("HF_HUB_OFFLINE", raising=False)
+    patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def same_process_for_each_file():
+    """Undo what commands in this process leave, as xdist deals files out in no fixed order."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # the other cores run other files
+    with mock.patch.dict(os.environ), mock.patch.dict("trainer.schema.redaction._stand_ins"):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -69,8 +101,7 @@ def no_contention_watcher():
 @pytest.fixture
 def real_models(monkeypatch):
     """Allow downloads again, which the tests of tiny models turn off for the rest of the tests."""
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    _allow_downloads(monkeypatch)
 
 
 @pytest.fixture

@@ -335,6 +335,8 @@ def _be_train(arguments, cwd, environment, outputs, prepare):
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
+    if hub := sys.modules.get("huggingface_hub.constants"):  # it has read the server's variables
+        hub.HF_HUB_OFFLINE = "HF_HUB_OFFLINE" in environment
     for descriptor, output in enumerate(outputs, 1):
         os.dup2(output.fileno(), descriptor)
         output.close()

@@ -10,6 +10,8 @@ INPUTS, TARGET, WEIGHT = "inputs", "target", "weight"
 """The fields of every built-in kind of data. A user's dataset of mappings names its own."""
 POSITIONS = "positions"
 """The field of packed tokens: each one's place in its own conversation, which starts at 0."""
+WORD_STARTS = "word_starts"
+"""The field of tagged sentences that says which tokens are the first of a word."""
 MOST_PAIRS_IN_A_ROW = 32
 """Of packed preferences."""
 REFERENCE_LOG_PROBS = "reference_log_probs"
@@ -46,6 +48,27 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class TagRole:
+    """What a word's tag says of entities."""
+
+    entity: int
+    """The number of its type, or -1 outside of any entity."""
+    joins: bool
+    """Whether it goes on with an open entity of that type, as `I-` and `E-` do."""
+    is_open: bool
+    """Whether the next word may go on with it, as after `B-` and `I-`."""
+
+    @property
+    def code(self) -> int:
+        """All three as one number from 0, as a tensor can hold it."""
+        return 4 * (self.entity + 1) + 2 * self.joins + self.is_open
+
+    @staticmethod
+    def parts_of(codes: Any) -> tuple[Any, Any, Any]:
+        return codes // 4 - 1, codes & 2 > 0, codes & 1 > 0
+
+
+@dataclass(frozen=True)
 class Target:
     """What a task is told about the label."""
 
@@ -66,6 +89,8 @@ class Target:
     decision: Decision | None = None
     quantiles: Mapping[float, float] = dataclasses.field(default_factory=dict)
     """If a number is predicted by quantiles: by ascending level, those of the training labels."""
+    roles: Sequence[TagRole] = dataclasses.field(default=(), kw_only=True)
+    """Of each class, if the classes are tags that mark entities."""
     heads: Mapping[str, "Target"] = dataclasses.field(default_factory=dict)
     """Of several labels, each by its name. Their targets lie side by side, with NaN where one is
     missing, and so do their outputs. `counts` has for each its examples, and then its classes'."""

@@ -88,6 +88,8 @@ class LoadedModel:
             return as_records(self._columns(columns_of(items)))
         if self._features.type == "images" and not isinstance(items[0], str | os.PathLike):
             return as_records(beside({}, self._of_pictures(items), {}))
+        if self._features.type == "tagged" and not isinstance(items[0], str):
+            return as_records(self._columns({"tokens": items}))
         name = "messages" if self._run.task.generates and isinstance(items[0], list) else None
         return as_records(self._columns({name or self._lone_column(): items}))
 
@@ -140,6 +142,8 @@ class LoadedModel:
         first, features = next(iter(items), None), self._features
         encoders = features.encoders if features.type == "table" else []
         vectors = {name_key(each.column) for each in encoders if each.type == "vector"}
+        if features.type == "tagged":  # the words of one sentence, unless they are texts
+            return name != "text" and isinstance(first, str)
         if name_key(str(name)) in vectors:
             return not isinstance(first, str | list | tuple) and getattr(first, "ndim", 0) == 0
         return self._run.task.generates and isinstance(first, Mapping)
@@ -156,7 +160,8 @@ class LoadedModel:
     def _of_text_or_path(self, data: str | os.PathLike[str]) -> list[dict[str, Any]]:
         features = self._features
         kinds = [each.type for each in features.encoders] if features.type == "table" else None
-        if isinstance(data, str) and (features.type in ("text", "chat") or kinds == ["words"]):
+        takes_texts = features.type in ("text", "chat", "tagged") or kinds == ["words"]
+        if isinstance(data, str) and takes_texts:
             # A text may come from anybody, so it is never looked for as a file.
             reason = "A string may be a text or a file's name. Give [text], or pathlib.Path(name)."
             raise refuse("input", reason)
@@ -184,6 +189,8 @@ class LoadedModel:
         features = self._features
         if self._run.task.generates:
             return ["prompt"]
+        if features.type == "tagged":
+            return ["text"]
         if features.type == "text" or features.type == "images":
             return [features.column or "path"]
         return features.names if features.type == "table" else list(features.fields)

@@ -11,6 +11,7 @@ import psutil
 
 from trainer.builder.micro_batches import fitting_micro_batch
 from trainer.builder.plan import Plan, timeline_for
+from trainer.builder.tagging import for_tagging
 from trainer.data import Dataset
 from trainer.engine.feed import MAX_BLOCK_STEPS
 from trainer.engine.learner import trainable_sizes
@@ -58,6 +59,8 @@ def model_defaults(spec: RunSpec, dataset: Dataset, is_set: Callable[..., bool])
         defaults["optimizer"] = defaults.get("optimizer", {}) | advice.muon | {"type": "muon"}
     if dataset.label_kind == "preference":
         defaults = _for_preferences(defaults, spec)
+    if dataset.label_kind == "tagging":
+        defaults = for_tagging(defaults, spec, dataset)
     if advice.annealing and not spec.open_ended:
         defaults["schedule"] = advice.annealing
     if "batch_size" in defaults and not is_set("batch_size"):

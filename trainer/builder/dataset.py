@@ -8,6 +8,7 @@ from trainer.builder.chat import prepare_chats
 from trainer.builder.fitted import has_usual_loss
 from trainer.builder.keyed_data import under_key
 from trainer.builder.source_adapters import kept_frozen_type
+from trainer.builder.tagging import within_model
 from trainer.builder.warm_start import source_preprocessing
 from trainer.data import Dataset, Preprocessing, prepare, prepare_like, quiet
 from trainer.errors import InputError
@@ -15,6 +16,7 @@ from trainer.models import design_model, embeds_ids
 from trainer.models.huggingface.writing import writing_facts
 from trainer.schema.custom import CUSTOM
 from trainer.schema.data import ImagesSpec, TextSpec
+from trainer.schema.data.tagged import TaggedSpec
 from trainer.schema.model import HuggingFaceSpec
 from trainer.schema.run import RunSpec
 from trainer.signature import Signature
@@ -59,7 +61,9 @@ def _fit(spec: RunSpec, earlier: Preprocessing | None) -> Dataset:
     data, model, request = spec.data, spec.model, spec.task.label_request
     if isinstance(data, ImagesSpec) and data.size == "auto" and isinstance(model, HuggingFaceSpec):
         data = data.model_copy(update={"size": _image_size(model) or "auto"})
-    takes_models_tokenizer = isinstance(data, TextSpec) and data.tokenizer == "auto"
+    if isinstance(data, TaggedSpec) and isinstance(model, HuggingFaceSpec):
+        data = within_model(data, model)
+    takes_models_tokenizer = isinstance(data, TextSpec | TaggedSpec) and data.tokenizer == "auto"
     if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
         own, embeds = model.type == CUSTOM, embeds_ids(model, earlier.blueprint if earlier else {})
         return prepare(data, request, keep_integers=own, embeds=embeds, earlier=earlier)

@@ -11,6 +11,7 @@ from trainer.config.references import resolve
 from trainer.config.source_run import take_model_of_source
 from trainer.schema.base import DataClues, Suitability
 from trainer.schema.custom import CUSTOM
+from trainer.schema.data.tagged import TaggedSpec
 from trainer.schema.shape import ROOT, Shape, Tree, value_at
 
 
@@ -22,6 +23,8 @@ def name_types(stack: Stack, home: Path) -> None:
     looks = value_at(tree, ("task", "type")) not in ("from_model", CUSTOM)
     clues = _clues(data, home, looks and not data.keys() & {"type", "label"})
     clues = replace(clues, model=value_at(tree, ("model", "type")))
+    if isinstance(node := stack.tree.setdefault("data", {}), dict) and _is_tagged(tree, data, home):
+        node.setdefault("type", "tagged")
     if isinstance(node := stack.tree.setdefault("data", {}), dict) and _is_chat(data, clues):
         node.setdefault("type", "chat")
     data_type = str(_name_type(stack, "data", clues))
@@ -42,6 +45,20 @@ def _is_chat(data: Tree, clues: DataClues) -> bool:
     from trainer.data.formats.chat_columns import names_chats  # slow to import
 
     return names_chats(clues.columns)
+
+
+def _is_tagged(tree: Tree, data: Tree, home: Path) -> bool:
+    task, model = (value_at(tree, (group, "type")) for group in ("task", "model"))
+    if task == "tagging" or model == "tagger" or data.keys() & {"tokens", "tag_names"}:
+        return True
+    path, label = data.get("path"), data.get("label")
+    if "type" in data or task not in (None, "auto") or not (isinstance(path, str) and path):
+        return False
+    if not isinstance(label, str | None) or not data.keys() <= TaggedSpec.model_fields.keys():
+        return False
+    from trainer.data.formats.tables.tagged import holds_tagged_words  # slow to import
+
+    return holds_tagged_words(Path(anchored(path, home)), label)
 
 
 def _clues(data: Tree, home: Path, with_columns: bool) -> DataClues:

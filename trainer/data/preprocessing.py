@@ -15,8 +15,10 @@ from trainer.data.columns.fields import FieldsFeatures
 from trainer.data.columns.image import ImagesFeatures
 from trainer.data.columns.labels import ClassLabel, NumberLabel
 from trainer.data.columns.multilabel import MultiLabel
+from trainer.data.columns.sentences import SentenceFeatures
 from trainer.data.columns.several_labels import SeveralLabels
 from trainer.data.columns.table import TableFeatures
+from trainer.data.columns.tags import Tags
 from trainer.data.columns.tokens import NextToken, TextFeatures
 from trainer.data.migration import migrated
 from trainer.data.saved import CURRENT_RULES, FileRules, Saved
@@ -27,7 +29,7 @@ from trainer.signature import DataInfo, Decision, Signature
 
 FORMAT: Final = 2
 
-AnyLabel = ClassLabel | NumberLabel | MultiLabel | SeveralLabels | NextToken | Preference
+AnyLabel = ClassLabel | NumberLabel | MultiLabel | SeveralLabels | Tags | NextToken | Preference
 
 
 class Preprocessing(Saved):
@@ -38,6 +40,7 @@ class Preprocessing(Saved):
         TableFeatures
         | ImagesFeatures
         | TextFeatures
+        | SentenceFeatures
         | ChatFeatures
         | ArraysFeatures
         | FieldsFeatures,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,6 +49,8 @@ class HeldOutRows:
             self.carried["file"] = [
                 f for lines, files in places for f in files or [""] * len(lines)
             ]
+        if words := [each for source in sources for each in source.words]:
+            self.carried["tokens"] = cast(list[Any], words)
 
     def __len__(self) -> int:
         return len(self.carried["split"])
@@ -56,7 +58,7 @@ class HeldOutRows:
     def answers(self, progress: OnRows | None) -> Iterator[Answers]:
         """Yield the task's answers in the files' order, after each row's line and fold."""
         run = self._run
-        unit = "line" if run.spec.data.type in ("table", "text") else "index"
+        unit = "line" if run.spec.data.type in ("table", "text", "tagged") else "index"
         for source in self._splits.values():
             for start in range(0, len(source), _BLOCK_ROWS):
                 rows = np.arange(start, min(start + _BLOCK_ROWS, len(source)))

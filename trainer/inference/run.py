@@ -253,4 +253,10 @@ def _first_not_finite(column: Any) -> list[int]:
     """The first example whose answer holds a NaN or an infinity, if there is one."""
     if isinstance(column, Tensor):
         return (~column.isfinite()).nonzero()[:1, 0].tolist()
-    return [at for at, v in enumerate(column) if isinstance(v, float) and not math.isfinite(v)][:1]
+    return [at for at, value in enumerate(column) if not _is_finite(value)][:1]
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_finite, value))
+    return not isinstance(value, float) or math.isfinite(value)

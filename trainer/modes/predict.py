@@ -19,6 +19,7 @@ from trainer.inference.prediction_arrays import write_arrays
 from trainer.inference.prediction_lines import write_lines
 from trainer.inference.prediction_parquet import PARQUET, write_parquet
 from trainer.inference.prediction_table import format_predictions, formula_notices
+from trainer.inference.prediction_words import CONLL, Carried, by_word, flattened, write_conll
 from trainer.inference.prompt_files import PromptRows, lone_text
 from trainer.inference.run import OnRows, Run
 from trainer.schema.checks import generation_keys
@@ -98,7 +99,21 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
             answer, count, carried = rows.answers, len(rows), rows.carried
     problems.raise_if_any()
     print_notices(notices)
+    if run.preprocessing.features.type == "tagged" and _WRITERS.get(_ending(spec)) != write_lines:
+        return _write_words(run, answer, count, carried)
     return _write_rows(run, answer, count, carried)
+
+
+def _write_words(run: Run, answer: Passes, count: int, carried: Carried) -> str:
+    """Write a row or a line for each word of `count` sentences."""
+    if (ending := _ending(run.spec)) == CONLL:
+        with _opened(run.spec.output) as file, showing_progress(run.spec, count) as progress:
+            write_conll(file, answer(progress), carried["tokens"])
+    else:
+        if ending not in _WRITERS:
+            print_notices(formula_notices(flattened(carried), run.preprocessing))
+        _write_rows(run, lambda progress: by_word(answer(progress), carried), count, {})
+    return f"the tags of {counted(count, 'sentence')}"
 
 
 def _ending(spec: RunSpec) -> str:

@@ -43,7 +43,7 @@ def _errors(files: RunFiles, found: Mapping[str, Any], split: str) -> Html:
 
 
 def _figures(found: Mapping[str, Any], label: Mapping[str, Any], unit: str) -> list[Html]:
-    classes = list(map(str, as_list(label.get("classes"))))
+    classes = list(map(str, as_list(label.get("entities") or label.get("classes"))))
     if cells := found.get("confusion"):
         counts = {(int(true), int(predicted)): int(n) for true, predicted, n in cells}
         first, count = confusion(counts, classes), max(map(max, counts)) + 1

@@ -19,6 +19,13 @@ _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
+def has_fast_bfloat16() -> bool:
+    """Whether this processor multiplies matrices faster in bfloat16 than in float32."""
+    units = torch.cpu.get_capabilities()
+    is_amd = str(units.get("cpu_name", "")).startswith("AMD")  # Intel's instruction is slower
+    return bool(units.get("amx_bf16") or (is_amd and units.get("avx512_bf16")))
+
+
 def choose_device(requested: str, processes: int = 1) -> torch.device:
     """Choose the kind of device for `processes` workers, each of which needs its own GPU."""
     if requested == "cpu":

@@ -70,6 +70,9 @@ def _row(predictor: Predictor) -> Schema:
         return _object({encoder.column: _cell(encoder) for encoder in features.encoders})
     if features.type == "text":
         return _object({str(features.column): {"type": "string"}})
+    if features.type == "tagged":
+        words = _object({"tokens": {"type": "array", "items": {"type": "string"}}})
+        return {"anyOf": [words, _object({"text": {"type": "string"}})]}
     if features.type == "images":
         return _object(dict.fromkeys(picture_fields(fitted), _PICTURE))
     return _object({name: _array(field.shape) for name, field in features.fields.items()})

@@ -142,9 +142,9 @@ def refuse_tags(label: Column, inputs: Sequence[Column]) -> None:
         if (lengths(column) == tags)[tags > 1].mean() >= 0.95:
             raise refuse(
                 "data.label",
-                f"Column {quoted(label.name)} has a tag for each token of {quoted(column.name)}, "
-                "and training a tagger is not supported yet. If each cell is a class or lists "
-                "classes, set task=classification or task=multilabel.",
+                f"Column {quoted(label.name)} has a tag for each token of {quoted(column.name)}. "
+                "To train a tagger, set data=tagged and name that column in data.tokens. If each "
+                "cell is a class or lists classes, set task=classification or task=multilabel.",
             )
 
 

@@ -179,7 +179,7 @@ class Pretrained(Saved):
 
     def encode_each(self, texts: Sequence[str], most: int) -> CutTokens:
         """Tokenize each text, framed as in pretraining, such as by `[CLS]` and `[SEP]`."""
-        tokenizer = _parse(self.definition)
+        tokenizer = parse_tokenizer(self.definition)
         tokenizer.encode_special_tokens = True  # a "[PAD]" in a text is text
         if most <= (frame := tokenizer.num_special_tokens_to_add(False)):
             raise refuse("data.context", f"The tokenizer's own {frame} tokens would fill it.")
@@ -209,7 +209,7 @@ _SPELLINGS = {
 }
 
 
-def _parse(definition: str) -> Any:
+def parse_tokenizer(definition: str) -> Any:
     require(_KEY, "huggingface", "tokenizers")
     from tokenizers import Tokenizer
 
@@ -219,7 +219,7 @@ def _parse(definition: str) -> Any:
         raise refuse(_KEY, f"The saved tokenizer is damaged: {error}") from None
 
 
-_shared = lru_cache(maxsize=2)(_parse)
+_shared = lru_cache(maxsize=2)(parse_tokenizer)
 
 
 def code_points(text: str) -> NDArray[np.uint32]:

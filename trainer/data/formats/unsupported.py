@@ -1,12 +1,11 @@
 """Recognizes data that would pass for a table or a text, and is for another task."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.data.cells import Column, Table
 from trainer.data.formats.chat_columns import names_chats
-from trainer.data.formats.unpack import unpacked_name
+from trainer.data.formats.tagged_words import is_conll
 from trainer.errors import refuse
 from trainer.wording import quoted
 
@@ -17,10 +16,6 @@ _SENTENCE = (
 )
 _FEWEST_SENTENCES = 20
 _ENTITY_TAGS = r"(?:(?:O|[BIESLU]-\S+)(?: +|$))+"
-_TAGGED_WORD = re.compile(
-    r"\S+(?:[ \t]\S+){0,8}[ \t](?:O|[BIESLU]-\S+|[A-Z]{2,6}\$?|[.,:])|\d+(?:\t[^\t]+){9}"
-)
-_SAMPLE_BYTES = 2**14
 
 
 def refuse_generation(table: Table, labels: Sequence[str], task_type: str) -> None:
@@ -57,18 +52,6 @@ def _is_free_text(column: Column) -> bool:
 
 def refuse_tagged_words(text: bytes, path: Path, key: str) -> None:
     """Refuses CoNLL: a word and its tags on each line, and an empty line after each sentence."""
-    lines = [line.strip() for line in text[:_SAMPLE_BYTES].decode(errors="ignore").split("\n")[:-1]]
-    filled = [line for line in lines if line and not line.startswith("# ")]
-    sentences = len(re.findall(r"[^\n]\n\n", "\n".join([*lines, ""])))
-    tagged = [line for line in filled if _TAGGED_WORD.fullmatch(line)]
-    if unpacked_name(path.name).lower().endswith((".conll", ".conllu")) or (
-        2 <= sentences <= len(filled) / 3
-        and tagged[:1] == filled[:1]
-        and len(tagged) >= 0.9 * len(filled)
-        and len({len(line.split("\t" if "\t" in line else " ")) for line in tagged}) == 1
-    ):
-        raise refuse(
-            key,
-            f"{path.name} has a word and its tag on each line, as in CoNLL. Training a tagger is "
-            "not supported yet.",
-        )
+    if is_conll(text, path):
+        reason = f"{path.name} has a word and its tag on each line, as in CoNLL."
+        raise refuse(key, f"{reason} To train a tagger, set data=tagged.")

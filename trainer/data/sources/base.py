@@ -44,6 +44,8 @@ class Source(ABC):
     """What each example's padded fields may be cut to. They take few distinct values."""
     prompts: Sequence[Any] = ()
     """Of conversations, each one's `ChatPrompt`. A training split has only its first few."""
+    words: Sequence[list[str]] = ()
+    """Of tagged sentences that are held out, each one's words."""
     streamed = False
     """Whether `take` reads files or runs the user's code, which may need any time."""
 

@@ -96,6 +96,8 @@ def _config(weights: Weights, spec: HuggingFaceSpec, whole: list[str]) -> dict[s
         "bias": "none",
         "inference_mode": True,
     }
+    if type(network).__name__.endswith("ForTokenClassification"):
+        config["task_type"] = "TOKEN_CLS"
     if network.main_input_name == "pixel_values":  # peft has no task for pictures
         network_class = {"base_model_class": type(network).__name__}
         config["task_type"] = None

@@ -21,6 +21,7 @@ PROBLEM_TYPES = {
     "classification": "single_label_classification",
     "multilabel": "multi_label_classification",
     "regression": "regression",
+    "tagging": None,
 }
 _SHARD_SIZE = "5GB"
 

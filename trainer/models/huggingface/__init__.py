@@ -19,6 +19,7 @@ from trainer.models.huggingface.language_model import make_language_model
 from trainer.models.huggingface.lora import add_lora, reset_adapters
 from trainer.models.huggingface.probe import probe
 from trainer.models.huggingface.storage import allocate, untouched_zeros
+from trainer.models.huggingface.tagging import advise_tagging
 from trainer.models.huggingface.weights import has_local_weights, load_pretrained, stored_dtype
 from trainer.schema.model import HuggingFaceSpec
 from trainer.signature import Advice, Signature, TokenInputs
@@ -81,6 +82,8 @@ def build(spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
 def advise(spec: HuggingFaceSpec, signature: Signature) -> Advice:
     lr = 5e-4 if spec.lora else 5e-5 if spec.pretrained or spec.init_from else 3e-4
     config: dict[str, Any] = {"batch_size": _BATCH_SIZE, "optimizer": {"lr": lr, "clip_norm": 1.0}}
+    if signature.task == "tagging" and (spec.pretrained or spec.init_from):
+        return advise_tagging(config, signature.examples)
     if signature.task == "language_model" and isinstance(inputs := signature.inputs, TokenInputs):
         batch_size = _BATCH_SIZE
         if inputs.packed:

@@ -68,6 +68,8 @@ def _network_for(config: Any, signature: Signature) -> Any:
         masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if masked and not getattr(config, "is_decoder", False):
             networks = {}
+    elif signature.task == "tagging":
+        networks, use = transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, "tag words"
     elif isinstance(signature.inputs, ImageInputs):
         networks, use = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, "classify images"
     else:
@@ -86,11 +88,17 @@ def _check_tokens(config: Any, inputs: TokenInputs) -> None:
             f"It has {inputs.vocabulary:,} tokens, and the model knows {config.vocab_size:,}. "
             "Use the model's own: data.tokenizer=auto.",
         )
+    if 0 < (places := most_tokens(config)) < inputs.length:
+        raise refuse("data.context", f"The model reads at most {places:,} tokens at a time.")
+
+
+def most_tokens(config: Any) -> int:
+    """The tokens that a model reads at a time, or 0 if it has no limit."""
+    config = config.get_text_config()
     places = getattr(config, "max_position_embeddings", None) or 0
     if any(kin in config.model_type for kin in _OFFSET_PLACES):
         places -= config.pad_token_id + 1
-    if 0 < places < inputs.length:
-        raise refuse("data.context", f"The model reads at most {places:,} tokens at a time.")
+    return max(places, 0)
 
 
 def _pixel_scale(name: str) -> dict[str, Any] | None:

@@ -9,12 +9,15 @@ from trainer.schema.data.custom import CustomDataSpec
 from trainer.schema.data.images import ImagesSpec
 from trainer.schema.data.reading import ReadingSpec
 from trainer.schema.data.table import TableSpec
+from trainer.schema.data.tagged import TaggedSpec
 from trainer.schema.data.text import TextSpec
 
 __all__ = ["ArraysSpec", "ChatSpec", "DataSpec", "ImagesSpec", "TableSpec", "TextSpec", "as_type"]
 
 if TYPE_CHECKING:
-    DataSpec = TableSpec | ImagesSpec | TextSpec | ChatSpec | ArraysSpec | CustomDataSpec
+    DataSpec = (
+        TableSpec | ImagesSpec | TextSpec | TaggedSpec | ChatSpec | ArraysSpec | CustomDataSpec
+    )
 else:
     DataSpec = union_of(Spec, __name__, default=TableSpec)
 

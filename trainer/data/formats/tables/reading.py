@@ -15,6 +15,7 @@ from pyarrow import parquet
 
 from trainer.data.cells import Table, as_mask, shortened
 from trainer.data.formats.tables import table_file
+from trainer.data.formats.tables.conll import read_sentences
 from trainer.data.formats.tables.delimited import read_delimited
 from trainer.data.formats.tables.json_lines import is_json, read_json
 from trainer.data.formats.tables.parquet import PARQUET_MAGIC, read_parquet
@@ -27,6 +28,7 @@ from trainer.data.parsing.numbers import NumberReader
 from trainer.data.saved import CURRENT_RULES, FileRules
 from trainer.errors import InputError, refuse
 from trainer.schema.data.reading import ReadingSpec
+from trainer.schema.data.tagged import TaggedSpec
 
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
 
@@ -117,7 +119,10 @@ def _read_file(file: TableFile) -> Table:
     data = to_text(data, path, key, options.encoding, file.notices)
     if is_json(data, path):
         return read_json(data, file)
-    if options.header == "auto":
+    if isinstance(options, TaggedSpec):
+        if (sentences := read_sentences(data, file)) is not None:
+            return sentences
+    elif options.header == "auto":
         refuse_tagged_words(data, path, key)
     return read_delimited(data, file)
 

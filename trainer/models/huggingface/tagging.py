@@ -1,0 +1,35 @@
+"""How a pretrained model is best trained to tag words."""
+
+import math
+from typing import Any
+
+from trainer.runtime.device import gpu_count, has_fast_bfloat16
+from trainer.signature import Advice
+
+_LARGE_BATCH = 32
+"""An update costs as much as hundreds of tokens do, and a sentence has only dozens."""
+_FEWEST_STEPS = 200
+_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 20
+_WARMUP_STEPS = 20
+_LAST_FACTOR = 0.2
+
+
+def advise_tagging(usual: dict[str, Any], examples: int) -> Advice:
+    """Adapt the `usual` settings to a short run whose rate has fallen by its end."""
+    config = dict(usual)
+    if examples * _FEWEST_EPOCHS >= _LARGE_BATCH * _FEWEST_STEPS:
+        config["batch_size"] = _LARGE_BATCH
+    config["optimizer"] = config["optimizer"] | {"lr": 2 * config["optimizer"]["lr"]}
+    if not gpu_count() and has_fast_bfloat16():
+        config["precision"] = {"type": "bf16"}
+    steps = math.ceil(examples / config["batch_size"])
+    epochs = min(max(math.ceil(_FEWEST_STEPS / steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    warmup = min(_WARMUP_STEPS, steps * epochs // 10)
+    decay = {"type": "exponential", "every": steps * epochs, "gamma": _LAST_FACTOR}
+    return Advice(
+        config,
+        patience=max(2, epochs // 4),
+        most_epochs=epochs,
+        open_ended={"schedule": decay | {"warmup": warmup}},
+        annealing={"type": "linear", "warmup": warmup},
+    )

@@ -13,6 +13,7 @@ from tests.launcher import train
 from tests.models.text import tiny
 from tests.support import events, rows, summary
 from tests.tasks.making import PARTS, QUICK, numbers, read_csv, table_words, weights_of, write_table
+from tests.tasks.tagging.sentences import sentences, write_conll
 from trainer.builder.trained import open_trained
 from trainer.config.request import load_request
 from trainer.runtime.calling import call
@@ -34,6 +35,7 @@ WORDS = {
     ),
     "language_model": (*TEXT, "task=language_model", GPT),
     "preference": ("data.path=pairs.jsonl", "data.context=64", "data.pack=false", GPT),
+    "tagging": ("data.path=train.conll", "data.context=16", "model.width=8"),
     "from_model": (*table_words("amount"), "task=from_model", f"model._target_={PARTS}.OwnLoss"),
     "custom": (
         *table_words("amount"),
@@ -76,6 +78,9 @@ def trained(request, tmp_path_factory):
     (home / "train.txt").write_text("the cat sat on a mat\na rat ate the hat\n" * 25)
     (home / "valid.txt").write_text("a cat ate the rat on the mat\n" * 4)
     tiny.write_lines(home / "pairs.jsonl", tiny.pairs())
+    if request.param == "tagging":  # it predicts a row for each word
+        write_conll(home / "train.conll", sentences())
+        (home / "new.csv").write_text("text\n" + "Bo Lind met Ada in the café in Oslo\n" * 5)
     case = Case(home, WORDS[request.param])
     case.fit("whole", STEPS)
     return case

@@ -14,7 +14,7 @@ from trainer.data.folds import OutOfFold
 from trainer.data.sources import Arrays, Source
 from trainer.data.sources.arrays import ArraySource
 from trainer.engine.order import Integers
-from trainer.signature import FOLD, INPUTS, ArrayInputs
+from trainer.signature import FOLD, INPUTS, ArrayInputs, TokenInputs
 from trainer.tasks.base import Task
 from trainer.tasks.losses import LOSS
 from trainer.tasks.scoring import Scores, summarize
@@ -37,6 +37,8 @@ def columns_of(fitted: Preprocessing) -> list[InputColumn]:
     features, fields = fitted.features, fitted.features.fields
     if isinstance(features, TableFeatures):
         return [InputColumn(encoder.column, INPUTS, span) for encoder, span in features.spans()]
+    if isinstance(features.inputs, TokenInputs):
+        return []
     if len(fields) > 1:
         return [InputColumn(name, name) for name in fields]
     ((name, field),) = fields.items()

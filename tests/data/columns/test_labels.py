@@ -110,7 +110,7 @@ def test_a_tag_for_each_token_is_refused(tmp_path, written, tags):
         "tokens": [written(draw.choices(words, k=length)) for length in lengths],
         "kind": [written(draw.sample(tags, length)) for length in lengths],
     }
-    assert "is not supported yet" in refusal(tmp_path, table)["data.label"]
+    assert "set data=tagged" in refusal(tmp_path, table)["data.label"]
 
 
 @pytest.mark.parametrize("task", ["auto", "multilabel"])

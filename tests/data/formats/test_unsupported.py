@@ -37,7 +37,7 @@ FILES = {
 def test_chats_preferences_and_tagged_words_are_refused(tmp_path, name, kind, labelled):
     content, label = FILES[name]
     spec = kind(path=str(write(tmp_path, content, name)), label=label if labelled else None)
-    with pytest.raises(InputError, match="data=chat" if "{" in content else "not supported yet"):
+    with pytest.raises(InputError, match="data=chat" if "{" in content else "data=tagged"):
         prepare(spec)
 
 

@@ -14,6 +14,7 @@ from tests.docs.pages import PAGES, TUTORIAL, blocks, files, lines, train_comman
 from tests.launcher import TRAIN, train
 from tests.models.text import tiny
 from tests.support import ROOT, events, rows, summary
+from tests.tasks.tagging.sentences import sentences, write_conll
 from trainer.config.library import Library
 from trainer.config.request import load_request
 from trainer.config.stacking import Command, asks_for_sweep
@@ -47,6 +48,8 @@ def add_readers_data(home):
     (home / "reviews.csv").write_text("text,mood\na fine film,good\na dull film,bad\n")
     tiny.write_lines(home / "chats.jsonl", tiny.conversations())
     tiny.write_lines(home / "pairs.jsonl", tiny.pairs())
+    for seed, name in enumerate(("train.conll", "dev.conll")):
+        write_conll(home / name, sentences(seed=seed))
     (home / "runs" / "sft").mkdir(parents=True)
     chat = yaml.safe_load((ROOT / "recipes" / "chat.yaml").read_text())
     saved = {"data": {"type": "chat"}, "model": {"type": "huggingface", **chat["model"]}}

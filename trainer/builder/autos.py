@@ -60,7 +60,7 @@ def model_defaults(spec: RunSpec, dataset: Dataset, is_set: Callable[..., bool])
     if dataset.label_kind == "preference":
         defaults = _for_preferences(defaults, spec)
     if dataset.label_kind == "tagging":
-        defaults = for_tagging(defaults, spec, dataset)
+        defaults = for_tagging(defaults, spec, dataset, _device(spec))
     if advice.annealing and not spec.open_ended:
         defaults["schedule"] = advice.annealing
     if "batch_size" in defaults and not is_set("batch_size"):

@@ -7,13 +7,11 @@ from typing import Any
 from trainer.data.cells import Column, Table
 from trainer.data.examples import TableExamples
 from trainer.data.formats.tables.conll import CONLL
-from trainer.data.formats.tables.records import HALF_A_CHARACTER
 from trainer.data.formats.tagged_words import TAGS, TEXT, TOKENS, items_of, words_of
 from trainer.errors import InputError, Problems, refuse
-from trainer.wording import counted, listing, quoted
+from trainer.wording import HOLDS_LONE_SURROGATE, LONE_SURROGATE, counted, listing, quoted
 
 _NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0+)?")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_PROBLEMS = 5
 
 
@@ -125,8 +123,8 @@ class Sentences(TableExamples):
             if None in items:
                 reason = f"Its {what} number {items.index(None) + 1:,} is null."
                 raise refuse(column.place(row), reason)
-            if _SURROGATE.search("".join(items)):
-                raise refuse(column.place(row), f"It {HALF_A_CHARACTER}")
+            if LONE_SURROGATE.search("".join(items)):
+                raise refuse(column.place(row), f"It {HOLDS_LONE_SURROGATE}")
         return lists
 
     def _missing(self, what: str, name: str) -> InputError:

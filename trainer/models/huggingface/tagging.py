@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from trainer.runtime.device import gpu_count, has_fast_bfloat16
 from trainer.signature import Advice
 
 _LARGE_BATCH = 32
@@ -20,8 +19,6 @@ def advise_tagging(usual: dict[str, Any], examples: int) -> Advice:
     if examples * _FEWEST_EPOCHS >= _LARGE_BATCH * _FEWEST_STEPS:
         config["batch_size"] = _LARGE_BATCH
     config["optimizer"] = config["optimizer"] | {"lr": 2 * config["optimizer"]["lr"]}
-    if not gpu_count() and has_fast_bfloat16():
-        config["precision"] = {"type": "bf16"}
     steps = math.ceil(examples / config["batch_size"])
     epochs = min(max(math.ceil(_FEWEST_STEPS / steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
     warmup = min(_WARMUP_STEPS, steps * epochs // 10)

@@ -28,7 +28,8 @@ def by_word(passes: Iterable[Answers], carried: Carried) -> Iterator[Answers]:
             **answers,
         }
         found = {name: _spread(as_column(cells), sizes) for name, cells in columns.items()}
-        yield found | {"probability": np.array(found["probability"], np.float64)}
+        found["probability"] = np.array(found["probability"], np.float64)
+        yield found
 
 
 def _spread(cells: Any, sizes: list[int]) -> Any:

@@ -55,7 +55,7 @@ class Tagging(Task):
         tokens = batch[INPUTS]
         if tokens.shape[1] <= self._context:
             return tokens
-        return tokens.unflatten(1, (-1, self._context))[self._filled(batch)]
+        return tokens.reshape(len(tokens), -1, self._context)[self._filled(batch)]
 
     def losses(self, outputs: Outputs, batch: Batch) -> Losses:
         targets = batch[TARGET]
@@ -120,7 +120,8 @@ class Tagging(Task):
 
     def _filled(self, batch: Batch) -> Tensor:
         """Which windows of `[examples, windows]` hold a word."""
-        return batch[WORD_STARTS].unflatten(1, (-1, self._context)).any(dim=2)
+        starts = batch[WORD_STARTS]
+        return starts.reshape(len(starts), -1, self._context).any(dim=2)
 
     def _logits(self, outputs: Outputs, batch: Batch) -> Tensor:
         """The outputs as `[examples, tokens, tags]`, with each sentence's windows joined."""

@@ -83,7 +83,7 @@ def load_for_words(name: str) -> Pretrained:
     The changes are part of its definition, so an export has them too.
     """
     loaded = load_pretrained(name)
-    definition, steps = json.loads(loaded.definition), []
+    definition, steps = json.loads(loaded.definition), list[dict[str, Any]]()
     byte_level = list(_nodes(definition["pre_tokenizer"], "ByteLevel"))
     if byte_level and not any(node["add_prefix_space"] for node in byte_level):
         # In pretraining a word came with the space before it. The flag would also put one

@@ -188,7 +188,7 @@ def _compiles(plan: Plan) -> bool:
 
 
 def _repays_compiling(plan: Plan) -> bool:
-    if plan.spec.optimizer.type == "custom" or plan.task.averages:
+    if plan.spec.optimizer.type == "custom" or plan.task.averages or plan.task.compares_examples:
         return False  # it cannot be traced
     timeline = plan.timeline
     steps = timeline.last_step

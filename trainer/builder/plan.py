@@ -174,6 +174,7 @@ def build_plan(spec: RunSpec, dataset: Dataset | None = None) -> Plan:
         with problems.collect():
             task = validating(spec, task, has_valid=dataset.valid is not None)
         _check_batches(spec, dataset, problems)
+        _refuse_parts_of_batches(spec, task)
         if spec.parallel.ranks_per_copy > 1:
             _check_layout_keys(spec, problems)
             partition, cost = _sharded_model(spec, dataset, task)
@@ -238,6 +239,23 @@ def _check_averaged_loss(spec: RunSpec, task: Task, problems: Problems) -> None:
     for key in filter(needs_padding.get, needs_padding) if task.averages else ():
         reason = "It needs one loss for each example, and the model returns a mean over its batch."
         problems.add(key, f"{reason} Take no mean in the model, or leave this key out.")
+
+
+def _refuse_parts_of_batches(spec: RunSpec, task: Task) -> None:
+    """Refuse what cannot give a task that compares examples the outputs of its whole batch."""
+    if not task.compares_examples:
+        return
+    problems, reason = Problems(), "The loss compares the examples of a whole batch, so"
+    if spec.sink.compile is True:
+        problems.add("sink.compile", f"{reason} its step runs eagerly. Leave it out.")
+    if spec.parallel.ranks_per_copy > 1:
+        way_out = "Use whole workers, with micro_batch_size or model.lora to save memory."
+        problems.add("parallel", f"{reason} it cannot have shard, tensor or pipeline. {way_out}")
+    if task.data.folds:
+        problems.add("data.fold", f"{reason} it cannot train all folds at once. Sweep over them.")
+    if spec.batch_size < 2:
+        problems.add("batch_size", f"{reason} a batch needs 2 or more.")
+    problems.raise_if_any()
 
 
 def _sharded_model(spec: RunSpec, dataset: Dataset, task: Task) -> tuple["Partition", Cost]:

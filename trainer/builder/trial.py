@@ -18,6 +18,7 @@ from trainer.engine.batch import load, spread_rows, to_device
 from trainer.engine.evaluate import chunk_size
 from trainer.engine.layer_choice import blocks_of
 from trainer.engine.lookups import sparse_tables
+from trainer.engine.whole_batch import by_example
 from trainer.errors import InputError, refuse
 from trainer.models.token_head import SMALL_VOCABULARY, TokenHead
 from trainer.optim.matrices import Matrices, find_matrices
@@ -115,7 +116,10 @@ def _with_values(output: Tensor) -> Tensor:
 
 def _try_training(model: nn.Module, task: Task, batch: Batch) -> Tensor:
     """Compute the losses as in training, and refuse them unless they can train the model."""
-    losses = example_losses(task, _outputs(model, task, batch, training=True), batch)
+    outputs = _outputs(model, task, batch, training=True)
+    if task.compares_examples:
+        by_example(outputs, batch_size(batch))  # for its check of the shapes
+    losses = example_losses(task, outputs, batch)
     task.logged_terms = list(losses.terms)
     if not losses.sums.requires_grad:
         reason = "The loss has no gradient: it does not depend smoothly on a trained parameter."

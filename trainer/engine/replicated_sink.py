@@ -1,7 +1,7 @@
 """The sink of a worker that holds the whole model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from trainer.data.sources import Source
+from trainer.distributed.group import Group
+from trainer.engine.batch import MicroBatch, gather
 from trainer.engine.compile import compile_step
 from trainer.engine.evaluate import seeded
 from trainer.engine.exchange import (
@@ -87,6 +89,7 @@ class ReplicatedSink(Sink):
         alone = Division(self._timeline.batch_size, self.division.micro)
         total, count = torch.zeros_like(learner.weights), 0.0
         rows: list[RowGradients] = []
+        self._begin_step(Group(), self._load_passes(step, alone, 0) if alone.passes > 1 else ())
         for batch in self._load_passes(step, alone, rank=0):
             with seeded(learner.device, int(batch.keys[0])):
                 part = self._step.trial(batch)
@@ -121,7 +124,11 @@ class ReplicatedSink(Sink):
         run_pass()
 
     def _advance(self, steps: range, wants_to_end: InterruptCheck) -> tuple[int, bool]:
-        run_pass = self._passes[self._length_of(steps.start)]
+        run_pass = self._passes[length := self._length_of(steps.start)]
+        if self._step.whole_batch:
+            # In a fixed order, bits must not depend on whether a rank has one pass or several.
+            ahead = self.division.passes > 1 or self._fixed_order
+            self._begin_step(self._group, self._next_passes(length) if ahead else ())
         if self._apply:
             return 1, self._step_in_halves(run_pass, self._apply, wants_to_end)
         self._updating, done = True, 1
@@ -131,6 +138,23 @@ class ReplicatedSink(Sink):
             run_pass()
         self._updating = False
         return done, wants_to_end()
+
+    def _begin_step(self, group: Group, ahead: Iterable[MicroBatch]) -> None:
+        """For a task that compares examples, run these passes ahead for their outputs."""
+        if (whole_batch := self._step.whole_batch) is None:
+            return
+        passes = []
+        for batch in ahead:
+            with seeded(self._step.learner.device, int(batch.keys[0])):
+                passes.append((self._step.outputs(batch), batch))
+            self._heartbeat.ticks += 1
+        whole_batch.begin(group, passes)
+
+    def _next_passes(self, length: int | None) -> Iterable[MicroBatch]:
+        """This rank's passes of the next step."""
+        on, fields = self.operands, self._source.fields
+        for at in range(self._next_pass, self._next_pass + self.division.passes):
+            yield MicroBatch(gather(on.tables, on.rows[at], fields, length), on.keys[at])
 
     def _step_in_halves(self, run_pass: Call, apply: Call, wants_to_end: InterruptCheck) -> bool:
         """Add up the gradient, then update. Returns whether any rank wants to end."""

@@ -5,6 +5,7 @@ examples and learning rate from tables, and its loss goes into another.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from trainer.engine.lookups import RowGradients, RowSums
 from trainer.engine.pass_context import PassContext
 from trainer.engine.scalars import row_at, scalars_for
 from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of, squared
+from trainer.engine.whole_batch import WholeBatch
+from trainer.runtime.calling import Outputs
 from trainer.runtime.device import is_readable
 from trainer.signature import Field
 from trainer.tasks.base import Task
@@ -60,6 +63,7 @@ class Step:
     One worker with one pass calls `whole` if compiled, or else `hold` and `apply_held`. Otherwise
     it calls `contribute` for each pass, adds up the buckets, and calls `apply`. The gradients of
     embedding tables go around the bucket: the first halves return them, and the second take them.
+    If the task compares examples, `whole_batch.begin` comes before a step's first pass.
     """
 
     def __init__(
@@ -80,6 +84,10 @@ class Step:
         self._piecewise = None
         if self.is_large and learner.optimizer.is_elementwise:
             self._piecewise = piecewise.PiecewiseUpdate(learner, spike_factor)
+        self.whole_batch = WholeBatch(task) if task.compares_examples else None
+        self._sum_losses = (
+            self.whole_batch.sum_losses if self.whole_batch else partial(sum_losses, task)
+        )
         self._held: list[Contribution] = []
         self._holder = _BothPasses(learner.model)
         self._parameters: dict[str, Tensor] = {
@@ -140,6 +148,15 @@ class Step:
         pieces = [*part.buffer_changes, part.loss, part.counted, *part.terms, probe]
         return [piece.reshape(-1) for piece in pieces]
 
+    @torch.no_grad()
+    def outputs(self, batch: MicroBatch) -> Outputs:
+        """Run a pass's forward half alone, with the noise of the whole pass. No state changes."""
+        model, buffers = self.learner.model, self.learner.update_state.buffers
+        copies = {f"model.{name}": buffer.clone() for name, buffer in buffers.items()}
+        forward = partial(training_outputs, model, self.task, batch.fields)
+        with self._pass_context.installed(), self._pass_context.forward_pass(batch.keys):
+            return functional_call(self._holder, copies, (forward,))
+
     def _update(
         self, on: Operands, total: Contribution, rows: Mapping[str, RowSums] | None = None
     ) -> None:
@@ -185,7 +202,7 @@ class Step:
         def both_passes() -> Contribution:
             with self._pass_context.forward_pass(batch.keys):
                 outputs = training_outputs(self.learner.model, task, batch.fields)
-            loss, count, terms = sum_losses(task, outputs, batch)
+            loss, count, terms = self._sum_losses(outputs, batch)
             scaled = loss if is_readable(factor) and factor.item() == 1 else loss * factor
             if scaler:
                 # An injected fault shows in the loss too, or it would pass for an overflow.
@@ -237,5 +254,5 @@ class _BothPasses(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], Contribution]) -> Contribution:
+    def forward(self, work: Callable[[], object]) -> object:
         return work()

@@ -55,6 +55,13 @@ class Task:
     data: DataInfo
     """The data's fields and label. It is set before `setup` is called."""
 
+    compares_examples = False
+    """Whether an example's loss depends on the outputs of others, as a contrastive one does.
+
+    In training, `losses` then gets the whole batch, whatever the micro-batches and workers, and no
+    padding. In evaluation it gets chunks of a fixed size, and `metrics` may replace the `loss`.
+    """
+
     def setup(self) -> None:
         """Prepare anything that depends on `self.data`."""
 

@@ -55,7 +55,8 @@ def summarize(task: Task, scores: Scores, diagnosed: bool = False) -> dict[str, 
     count, *totals = scores.rows[:, :first].sum(dim=0)
     metrics: dict[str, Any] = {n: t / count for n, t in zip(scores.sums, totals, strict=True)}
     if (rows := scores.rows[:, first:]).shape[1]:
-        metrics |= {name: value for name, value in task.metrics(rows).items() if name != LOSS}
+        own = task.metrics(rows).items()
+        metrics |= {name: value for name, value in own if name != LOSS or task.compares_examples}
     metrics = {name: as_json(value) for name, value in metrics.items()}
     return metrics | {DIAGNOSTICS: task.diagnose(rows)} if diagnosed else metrics
 

@@ -34,6 +34,8 @@ class Field:
     dtype: str
     padded: bool = False
     """Its first axis ends in padding, and is cut to the length of each batch."""
+    usual_length: int | None = None
+    """What that axis was cut to in training, if later examples may be far longer."""
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ def add_readers_data(home):
             folder / f"{number}.png"
         )
     (home / "reviews.csv").write_text("text,mood\na fine film,good\na dull film,bad\n")
+    (home / "sts.csv").write_text("sentence1,sentence2,score\na cat,a kitten,4\n")
     tiny.write_lines(home / "chats.jsonl", tiny.conversations())
     tiny.write_lines(home / "pairs.jsonl", tiny.pairs())
     for seed, name in enumerate(("train.conll", "dev.conll")):
@@ -182,6 +183,7 @@ def test_the_kubernetes_job_composes(compose):
 def test_each_page_opens_with_a_command_that_runs(tmp_path):
     # These need other hosts or the Hub, call make, or never end.
     left_out = {"config", "hosts", "install", "performance", "pretrained", "serving", "tutorial"}
+    left_out.add("similarity")
     for page in sorted(DOCS.glob("*.md")):
         if page.stem not in left_out:
             make_clone(home := tmp_path / page.stem, {})

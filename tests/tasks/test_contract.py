@@ -13,6 +13,7 @@ from tests.launcher import train
 from tests.models.text import tiny
 from tests.support import events, rows, summary
 from tests.tasks.making import PARTS, QUICK, numbers, read_csv, table_words, weights_of, write_table
+from tests.tasks.similarity.pairs import positive_pairs, write_rows
 from tests.tasks.tagging.sentences import sentences, write_conll
 from trainer.builder.trained import open_trained
 from trainer.config.request import load_request
@@ -36,6 +37,7 @@ WORDS = {
     "language_model": (*TEXT, "task=language_model", GPT),
     "preference": ("data.path=pairs.jsonl", "data.context=64", "data.pack=false", GPT),
     "tagging": ("data.path=train.conll", "data.context=16", "model.width=8"),
+    "similarity": ("data.path=matches.csv", "data.context=16", "model.width=8"),
     "from_model": (*table_words("amount"), "task=from_model", f"model._target_={PARTS}.OwnLoss"),
     "custom": (
         *table_words("amount"),
@@ -81,6 +83,9 @@ def trained(request, tmp_path_factory):
     if request.param == "tagging":  # it predicts a row for each word
         write_conll(home / "train.conll", sentences())
         (home / "new.csv").write_text("text\n" + "Bo Lind met Ada in the café in Oslo\n" * 5)
+    if request.param == "similarity":
+        write_rows(home / "matches.csv", positive_pairs())
+        write_rows(home / "new.csv", positive_pairs(45, seed=1))
     case = Case(home, WORDS[request.param])
     case.fit("whole", STEPS)
     return case

@@ -26,6 +26,7 @@ from trainer.api.frames import (
 )
 from trainer.api.words import Words
 from trainer.config.request import load_request
+from trainer.data.columns.text_pairs import LONE_TEXT
 from trainer.data.formats.arrays.files import as_ndarray
 from trainer.data.formats.tables.records import RECORDS, Columns, as_table, columns_of
 from trainer.data.spelling import name_key
@@ -160,7 +161,9 @@ class LoadedModel:
     def _of_text_or_path(self, data: str | os.PathLike[str]) -> list[dict[str, Any]]:
         features = self._features
         kinds = [each.type for each in features.encoders] if features.type == "table" else None
-        takes_texts = features.type in ("text", "chat", "tagged") or kinds == ["words"]
+        takes_texts = features.type in ("text", "text_pairs", "chat", "tagged") or kinds == [
+            "words"
+        ]
         if isinstance(data, str) and takes_texts:
             # A text may come from anybody, so it is never looked for as a file.
             reason = "A string may be a text or a file's name. Give [text], or pathlib.Path(name)."
@@ -191,6 +194,8 @@ class LoadedModel:
             return ["prompt"]
         if features.type == "tagged":
             return ["text"]
+        if features.type == "text_pairs":
+            return [LONE_TEXT]
         if features.type == "text" or features.type == "images":
             return [features.column or "path"]
         return features.names if features.type == "table" else list(features.fields)

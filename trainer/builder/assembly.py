@@ -123,7 +123,8 @@ class Assembly(ABC):
             objective=plan.best_objective,
             skip=skip,
             report=report,
-            scores_start=generation.is_fine_tune(plan),
+            scores_start=generation.is_fine_tune(plan)
+            or (plan.task.works_untrained and generation.starts_trained(plan)),
             pause_step=plan.pause_step,
             calibration=self.calibration,
         )

@@ -12,6 +12,7 @@ import psutil
 from trainer.builder.micro_batches import fitting_micro_batch
 from trainer.builder.plan import Plan, timeline_for
 from trainer.builder.tagging import for_tagging
+from trainer.builder.text_pairs import for_text_pairs
 from trainer.data import Dataset
 from trainer.engine.feed import MAX_BLOCK_STEPS
 from trainer.engine.learner import trainable_sizes
@@ -61,6 +62,8 @@ def model_defaults(spec: RunSpec, dataset: Dataset, is_set: Callable[..., bool])
         defaults = _for_preferences(defaults, spec)
     if dataset.label_kind == "tagging":
         defaults = for_tagging(defaults, spec, dataset, _device(spec))
+    if dataset.label_kind == "similarity":
+        defaults = for_text_pairs(defaults, spec, dataset)
     if advice.annealing and not spec.open_ended:
         defaults["schedule"] = advice.annealing
     if "batch_size" in defaults and not is_set("batch_size"):

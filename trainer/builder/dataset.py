@@ -9,6 +9,7 @@ from trainer.builder.fitted import has_usual_loss
 from trainer.builder.keyed_data import under_key
 from trainer.builder.source_adapters import kept_frozen_type
 from trainer.builder.tagging import within_model
+from trainer.builder.text_pairs import prepare_text_pairs
 from trainer.builder.warm_start import source_preprocessing
 from trainer.data import Dataset, Preprocessing, prepare, prepare_like, quiet
 from trainer.errors import InputError
@@ -59,6 +60,8 @@ def _design(spec: RunSpec, signature: Signature, earlier: dict[str, Any]) -> dic
 def _fit(spec: RunSpec, earlier: Preprocessing | None) -> Dataset:
     """Fit the data, with the picture size and the tokenizer of a pretrained model."""
     data, model, request = spec.data, spec.model, spec.task.label_request
+    if data.type == "text_pairs":
+        return prepare_text_pairs(spec)
     if isinstance(data, ImagesSpec) and data.size == "auto" and isinstance(model, HuggingFaceSpec):
         data = data.model_copy(update={"size": _image_size(model) or "auto"})
     if isinstance(data, TaggedSpec) and isinstance(model, HuggingFaceSpec):

@@ -16,9 +16,12 @@ from trainer.schema.callbacks.recorders import SampleAnswersSpec
 
 def is_fine_tune(plan: Plan) -> bool:
     """Whether the run is of a language model that starts from trained weights."""
+    return plan.task.generates and starts_trained(plan)
+
+
+def starts_trained(plan: Plan) -> bool:
     model = plan.spec.model
-    is_trained = model.init_from is not None or getattr(model, "pretrained", False)
-    return plan.task.generates and is_trained
+    return model.init_from is not None or getattr(model, "pretrained", False)
 
 
 def writer_for(plan: Plan, learner: Learner, heartbeat: Heartbeat) -> LearnerWriter:

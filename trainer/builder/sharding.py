@@ -31,6 +31,9 @@ def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batc
             "A run on preferences cannot be divided by parallel.shard, tensor or pipeline. Use "
             "whole workers, with model.lora to save memory.",
         )
+    if fitted.label_kind == "similarity":
+        reason = "A run on similarity cannot be divided by parallel.shard, tensor or pipeline."
+        raise refuse("parallel", f"{reason} Use whole workers.")
 
     def example_for(model: nn.Module) -> Inputs:
         connect(task, model)

@@ -23,11 +23,16 @@ def name_types(stack: Stack, home: Path) -> None:
     looks = value_at(tree, ("task", "type")) not in ("from_model", CUSTOM)
     clues = _clues(data, home, looks and not data.keys() & {"type", "label"})
     clues = replace(clues, model=value_at(tree, ("model", "type")))
-    if isinstance(node := stack.tree.setdefault("data", {}), dict) and _is_tagged(tree, data, home):
+    node = stack.tree.setdefault("data", {})
+    if isinstance(node, dict) and "type" not in node and _is_text_pairs(tree, data, clues, home):
+        node["type"] = "text_pairs"
+    if isinstance(node, dict) and _is_tagged(tree, data, home):
         node.setdefault("type", "tagged")
-    if isinstance(node := stack.tree.setdefault("data", {}), dict) and _is_chat(data, clues):
+    if isinstance(node, dict) and _is_chat(data, clues):
         node.setdefault("type", "chat")
     data_type = str(_name_type(stack, "data", clues))
+    if data_type == "text_pairs" and isinstance(task := stack.tree.get("task"), dict):
+        task.setdefault("type", "similarity")
     if isinstance(task := stack.tree.get("task"), dict) and "beta" in task:
         task.setdefault("type", "preference")
     take_model_of_source(stack, home)
@@ -59,6 +64,26 @@ def _is_tagged(tree: Tree, data: Tree, home: Path) -> bool:
     from trainer.data.formats.tables.tagged import holds_tagged_words  # slow to import
 
     return holds_tagged_words(Path(anchored(path, home)), label)
+
+
+def _is_text_pairs(tree: Tree, data: Tree, clues: DataClues, home: Path) -> bool:
+    """Go by the task, by keys that only pairs have, or by columns that nothing else could train."""
+    shape, task = ROOT.child("data"), value_at(tree, ("task", "type"))
+    fields = {name: set(kind.model_fields) for name, kind in shape.types.items()}
+    own = fields.pop("text_pairs")
+    if task == "similarity" or data.keys() & own.difference(*fields.values()):
+        return True
+    if task not in (None, "auto") or (data.keys() - own) & set(shape.names):
+        return False
+    from trainer.data.formats.pair_columns import is_score, names_text_pairs  # slow to import
+
+    if "label" not in data:
+        return names_text_pairs(clues.columns) and not _is_chat(data, clues)
+    # With a label it would be a table, which a pretrained model cannot take.
+    is_pretrained = value_at(tree, ("model", "name")) or clues.model == "huggingface"
+    if not (is_pretrained and is_score(str(data["label"]))) or "tokenizer" in data:
+        return False
+    return names_text_pairs(_clues(data, home, with_columns=True).columns)
 
 
 def _clues(data: Tree, home: Path, with_columns: bool) -> DataClues:

@@ -18,6 +18,7 @@ import pyarrow as pa
 from trainer.data.cache import confidential
 from trainer.data.columns.base import Features, LabelEncoder
 from trainer.data.columns.chat import ChatModel
+from trainer.data.columns.text_pairs import TextEncoder
 from trainer.data.copies import count_seen, count_seen_across, describe_copies
 from trainer.data.dataset import Dataset
 from trainer.data.examples import E, Examples, Selection
@@ -57,6 +58,7 @@ def prepare(
     embeds: bool = False,
     earlier: Preprocessing | None = None,
     chat_model: ChatModel | None = None,
+    text_encoder: TextEncoder | None = None,
 ) -> Dataset:
     """Read, split and encode a run's data.
 
@@ -67,7 +69,7 @@ def prepare(
     if fitted and request.kind not in ("auto", fitted.label_kind):
         raise refuse("task.type", f"The run's task is {fitted.label_kind}, and cannot change.")
     context = ReadContext(request, fitted, keep_integers, embeds, chat_model or ChatModel())
-    context = replace(context, earlier=earlier)
+    context = replace(context, earlier=earlier, text_encoder=text_encoder or TextEncoder())
     with _open_reader(spec.type, spec, context, TRAIN) as reader:
         dataset = _prepare(reader, request, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.

@@ -19,6 +19,7 @@ from trainer.data.columns.sentences import SentenceFeatures
 from trainer.data.columns.several_labels import SeveralLabels
 from trainer.data.columns.table import TableFeatures
 from trainer.data.columns.tags import Tags
+from trainer.data.columns.text_pairs import PairLabel, TextPairsFeatures
 from trainer.data.columns.tokens import NextToken, TextFeatures
 from trainer.data.migration import migrated
 from trainer.data.saved import CURRENT_RULES, FileRules, Saved
@@ -29,7 +30,16 @@ from trainer.signature import DataInfo, Decision, Signature
 
 FORMAT: Final = 2
 
-AnyLabel = ClassLabel | NumberLabel | MultiLabel | SeveralLabels | Tags | NextToken | Preference
+AnyLabel = (
+    ClassLabel
+    | NumberLabel
+    | MultiLabel
+    | SeveralLabels
+    | Tags
+    | PairLabel
+    | NextToken
+    | Preference
+)
 
 
 class Preprocessing(Saved):
@@ -41,6 +51,7 @@ class Preprocessing(Saved):
         | ImagesFeatures
         | TextFeatures
         | SentenceFeatures
+        | TextPairsFeatures
         | ChatFeatures
         | ArraysFeatures
         | FieldsFeatures,

@@ -36,7 +36,8 @@ def chunk_size(data: DataInfo, device: torch.device | None = None) -> int:
     """
     # A token becomes far more numbers than a pixel or a cell does.
     values = sum(
-        math.prod(field.shape) * (_VALUES_PER_TOKEN if field.dtype.startswith("int") else 1)
+        math.prod((field.usual_length, *field.shape[1:]) if field.usual_length else field.shape)
+        * (_VALUES_PER_TOKEN if field.dtype.startswith("int") else 1)
         for name, field in data.inputs.items()
         if not (name == POSITIONS and data.target and data.target.vocabulary)
     )

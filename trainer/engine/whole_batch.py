@@ -82,7 +82,7 @@ class WholeBatch:
         def of_passes(rows: Tensor) -> Tensor:
             slots = rows.new_zeros(len(all_keys), *rows.shape[1:])
             slots[real] = rows
-            return slots[first : first + len(own[0])].unflatten(0, (len(passes), len(keys)))
+            return slots[first : first + len(own[0])].view(len(passes), len(keys), *rows.shape[1:])
 
         columns = sums, counts, *(terms[name] for name in self._task.logged_terms)
         totals = torch.stack([of_passes(column.float()).sum(dim=1) for column in columns], dim=1)

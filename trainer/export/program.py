@@ -78,6 +78,8 @@ def example_call(model: nn.Module, task: Task) -> tuple[Inputs, Outputs]:
     }
     if (target := task.data.target) and target.vocabulary:  # one text in a row, and no pairs
         batch = {INPUTS: torch.zeros(2, target.shape[0], dtype=batch[INPUTS].dtype)}
+    elif target and target.kind == "similarity":
+        batch = {INPUTS: batch[INPUTS][..., :1]}
     with without_label(task, "be exported as a graph"):
         inputs = task.feed(batch)
         return inputs, _plain(call(model.eval(), inputs))

@@ -58,7 +58,9 @@ class HeldOutRows:
     def answers(self, progress: OnRows | None) -> Iterator[Answers]:
         """Yield the task's answers in the files' order, after each row's line and fold."""
         run = self._run
-        unit = "line" if run.spec.data.type in ("table", "text", "tagged") else "index"
+        unit = (
+            "line" if run.spec.data.type in ("table", "text", "tagged", "text_pairs") else "index"
+        )
         for source in self._splits.values():
             for start in range(0, len(source), _BLOCK_ROWS):
                 rows = np.arange(start, min(start + _BLOCK_ROWS, len(source)))

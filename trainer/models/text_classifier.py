@@ -50,7 +50,8 @@ def build(spec: TextClassifierSpec, signature: Signature, blueprint: dict[str, A
             "text_classifier needs labelled texts: data=text with a data.label. "
             "For a language model, use gpt or huggingface.",
         )
-    return TextClassifier(spec, signature.inputs, signature.outputs)
+    outputs = spec.width if signature.task == "similarity" else signature.outputs
+    return TextClassifier(spec, signature.inputs, outputs)
 
 
 def advise(spec: TextClassifierSpec, signature: Signature) -> Advice:

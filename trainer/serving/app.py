@@ -15,6 +15,7 @@ from trainer.errors import InputError, RunError
 from trainer.inference.predictor import Predictor
 from trainer.inference.run import Run
 from trainer.serving.batching import ModelThread
+from trainer.serving.embeddings import EMBEDDINGS, EmbeddingRoute
 from trainer.serving.errors import RequestError
 from trainer.serving.http import HEALTH, Gate, json_body, json_response
 from trainer.serving.openai import OpenAiRoutes
@@ -55,6 +56,13 @@ def build_app(run: Run, name: str, token: bytes, model_thread: ModelThread) -> A
             Route("/v1/chat/completions", writing(ChatRequest), methods=["POST"]),
             Route("/v1/completions", writing(CompletionRequest), methods=["POST"]),
         ]
+    if (features := run.preprocessing.features).type == "text_pairs":
+        embeddings = EmbeddingRoute(predictor, features, name, model_thread)
+
+        async def embed(request: Request) -> Response:
+            return json_response(await embeddings.respond(await json_body(request, spec.max_bytes)))
+
+        routes.append(Route(EMBEDDINGS, embed, methods=["POST"]))
     known = (RequestError, InputError, RunError, HTTPException, ClientDisconnect)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(known, _refused))
     return Gate(app, token, spec.max_waiting)

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from pydantic import ValidationError
 from starlette.responses import Response, StreamingResponse
 
 from trainer.errors import InputError, RunError
@@ -15,7 +14,7 @@ from trainer.inference.run import Run
 from trainer.serving.batching import Job, ModelThread
 from trainer.serving.errors import RequestError
 from trainer.serving.http import json_response
-from trainer.serving.openai_requests import ChatRequest, CompletionRequest
+from trainer.serving.openai_requests import ChatRequest, CompletionRequest, validated
 from trainer.serving.writing import StopFinder, WrittenAnswers
 
 _Request = ChatRequest | CompletionRequest
@@ -44,14 +43,7 @@ class OpenAiRoutes:
         return json_response(await completion.whole())
 
     def _validated(self, kind: type[_Request], body: Any) -> _Request:
-        try:
-            request = kind.model_validate(body)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            name = str(next(iter(fault["loc"]), "body"))
-            is_unknown = fault["type"] == "extra_forbidden"
-            reason = "This server does not support it" if is_unknown else fault["msg"]
-            raise RequestError(400, f"{name}: {reason}.", param=name) from None
+        request = validated(kind, body)
         if request.settings.get("tokens", 0) > self._most:
             reason = f"max_tokens: It is more than serve.max_tokens={self._most}."
             raise RequestError(400, reason, param="max_tokens")

@@ -1,9 +1,12 @@
 """The bodies of OpenAI's chat and completion requests. A setting with no effect here is refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from trainer.serving.errors import RequestError
+
+_Body = TypeVar("_Body", bound=BaseModel)
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
@@ -67,3 +70,15 @@ class CompletionRequest(WritingRequest):
     """A text to continue, with no chat template."""
 
     prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)]
+
+
+def validated(kind: type[_Body], body: Any) -> _Body:
+    """Check a request's body, and refuse its first fault as OpenAI would."""
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(next(iter(fault["loc"]), "body"))
+        is_unknown = fault["type"] == "extra_forbidden"
+        reason = "This server does not support it" if is_unknown else fault["msg"]
+        raise RequestError(400, f"{name}: {reason}.", param=name) from None

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from trainer.data.columns.text_pairs import LONE_TEXT, TextPairsFeatures
 from trainer.data.sources.arrays import InputRows
 from trainer.inference.predictor import Predictor, as_records, beside
+from trainer.serving.embeddings import EMBEDDINGS, EmbeddingRequest
 from trainer.serving.http import HEALTH
 from trainer.serving.openai_requests import ChatRequest, CompletionRequest
 from trainer.serving.pictures import picture_fields
@@ -41,6 +43,8 @@ def openapi(predictor: Predictor, name: str, has_token: bool) -> Schema:
         HEALTH: {"get": {"responses": {"200": {"description": "It is up."}}, "security": []}},
         "/predict": _post(_rows(row), _rows(answered)),
     }
+    if (features := predictor.run.preprocessing.features).type == "text_pairs":
+        paths |= _embedding_paths(features, row, answered)
     parts: dict[str, Any] = {}
     if generates:
         requests: dict[str, type[BaseModel]] = {
@@ -73,9 +77,22 @@ def _row(predictor: Predictor) -> Schema:
     if features.type == "tagged":
         words = _object({"tokens": {"type": "array", "items": {"type": "string"}}})
         return {"anyOf": [words, _object({"text": {"type": "string"}})]}
+    if features.type == "text_pairs":
+        return _object({name: {"type": "string"} for name in features.columns[:2]})
     if features.type == "images":
         return _object(dict.fromkeys(picture_fields(fitted), _PICTURE))
     return _object({name: _array(field.shape) for name, field in features.fields.items()})
+
+
+def _embedding_paths(features: TextPairsFeatures, pair: Schema, answered: Schema) -> Schema:
+    """The routes of a model that takes pairs, and also single texts."""
+    texts = [_object({name: {"type": "string"}}) for name in (LONE_TEXT, *features.columns[:2])]
+    firsts = (name for name in answered["properties"] if name.startswith("first_"))
+    vector = _object({name.removeprefix("first_"): {"type": "number"} for name in firsts})
+    return {
+        "/predict": _post(_rows({"anyOf": [pair, *texts]}), _rows({"anyOf": [answered, vector]})),
+        EMBEDDINGS: _post(EmbeddingRequest.model_json_schema(), {"type": "object"}),
+    }
 
 
 def _cell(encoder: Any) -> Schema:

@@ -141,6 +141,8 @@ class Task:
     """Whether `forward` may take the label, as a model that computes its own loss does."""
     answers_ignore_padding = False
     """Whether padded inputs may be cut short without changing the shape of an answer."""
+    works_untrained = False
+    """Whether a pretrained model needs no new head for it, so that its start is worth scoring."""
     score_dtype = torch.float32
     """Outputs are converted to it in evaluation."""
     positive_class: int | None = None

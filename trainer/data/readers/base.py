@@ -17,6 +17,7 @@ from trainer.data.cells import Column, Floats, Indices
 from trainer.data.columns.base import Features, LabelEncoder
 from trainer.data.columns.chat import ChatModel
 from trainer.data.columns.label_inference import infer_label
+from trainer.data.columns.text_pairs import TextEncoder
 from trainer.data.copies import Values, has_copies, number_copies, repeat_by_chance
 from trainer.data.examples import E, LabelCells, Selection, TableExamples
 from trainer.data.formats.tables.reading import read_records, read_table
@@ -59,6 +60,7 @@ class ReadContext:
     notices: list[str] = field(default_factory=list)
     earlier: Preprocessing | None = None
     """That of a warm start's source."""
+    text_encoder: TextEncoder = field(default_factory=TextEncoder)
 
 
 class DataReader(ABC, Generic[S, E, F]):

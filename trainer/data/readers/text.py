@@ -74,12 +74,14 @@ class TextsReader(DataReader[TextSpec, TableExamples, TextFeatures]):
             self._texts(examples)
         for name in self._labels:
             with problems.collect():
-                _column(examples.table, name, "The labels")
+                required_column(examples.table, name, "The labels")
         problems.raise_if_any()
         return {TRAIN: examples}
 
     def label_cells(self, examples: TableExamples) -> LabelCells:
-        return LabelCells([_column(examples.table, self._labels[0], "The labels")], examples.reader)
+        return LabelCells(
+            [required_column(examples.table, self._labels[0], "The labels")], examples.reader
+        )
 
     def compared(
         self, chosen: Selection[TableExamples], features: TextFeatures | None
@@ -125,7 +127,7 @@ class TextsReader(DataReader[TextSpec, TableExamples, TextFeatures]):
         return InputRows(source.fields, source.take, source.origins, carried, source.lengths)
 
     def _texts(self, examples: TableExamples) -> Column:
-        return _column(examples.table, str(self._text), "The texts")
+        return required_column(examples.table, str(self._text), "The texts")
 
     def _choose_columns(self, table: Table) -> None:
         spec, problems = self.spec, Problems()
@@ -174,7 +176,7 @@ class TextsReader(DataReader[TextSpec, TableExamples, TextFeatures]):
         return inputs
 
 
-def _column(table: Table, name: str, content: str) -> Column:
+def required_column(table: Table, name: str, content: str) -> Column:
     if (column := table.find(name)) is None:
         raise refuse(
             str(table.path),

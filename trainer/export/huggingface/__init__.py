@@ -24,6 +24,7 @@ from trainer.export.huggingface.network import (
     saved_config,
 )
 from trainer.export.huggingface.pictures import write_image_processor
+from trainer.export.huggingface.sentence_modules import write_sentence_modules
 from trainer.export.huggingface.tokenizer import (
     write_classifier_tokenizer,
     write_language_tokenizer,
@@ -47,6 +48,8 @@ def check_folder_format(spec: RunSpec, problems: Problems) -> None:
         problems.add(KEY, f"{reason} Write a .onnx, .pt2 or .safetensors file.")
     elif getattr(spec.data, "fold", None) == "all":
         problems.add(KEY, "data.fold=all gave a model for each fold, and a folder holds one.")
+    elif spec.export.format == "adapter" and spec.data.type == "text_pairs":
+        problems.add(KEY, "An adapter would lack the pooling. huggingface writes the whole model.")
     elif spec.export.format == "adapter" and not getattr(model, "lora", None):
         problems.add(KEY, "The run has no model.lora, so no adapter. Use huggingface.")
 
@@ -74,6 +77,8 @@ def write_folder(
         network.config.update({"decision": asdict(fitted.decision)})
     with creating_folder(output) as folder:
         notes = _write_inputs(folder, fitted, network)
+        if target.kind == "similarity":
+            notes += write_sentence_modules(folder, fitted, stored, network, spec.export.dtype)
         if len(target.quantiles) > 1:
             notes.append("the run sorts the quantiles of each example, and transformers does not.")
         if fitted.decision:

@@ -35,7 +35,7 @@ def saved_config(spec: ModelSpec, fitted: Preprocessing) -> dict[str, Any]:
     own = getattr(module_of(spec), "transformers_config", None)
     saved = own(spec, fitted.signature, fitted.blueprint) if own else fitted.blueprint["config"]
     config: dict[str, Any] = copy.deepcopy(saved)
-    if is_language_model(fitted):
+    if is_language_model(fitted) or fitted.label_kind == "similarity":
         return config
     if (kind := fitted.label_kind) not in PROBLEM_TYPES:
         raise refuse(KEY, "transformers has no head for this task. Write a .onnx or .pt2 file.")

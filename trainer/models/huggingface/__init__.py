@@ -20,6 +20,7 @@ from trainer.models.huggingface.lora import add_lora, reset_adapters
 from trainer.models.huggingface.probe import probe
 from trainer.models.huggingface.storage import allocate, untouched_zeros
 from trainer.models.huggingface.tagging import advise_tagging
+from trainer.models.huggingface.text_encoder import ENCODER, describe_encoder, make_encoder
 from trainer.models.huggingface.weights import has_local_weights, load_pretrained, stored_dtype
 from trainer.schema.model import HuggingFaceSpec
 from trainer.signature import Advice, Signature, TokenInputs
@@ -39,6 +40,8 @@ def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
     """Make the blueprint: the model's config, its pixel scale, and what it allows to save."""
     assert spec.name is not None  # the schema's cross-check requires it
     blueprint: dict[str, Any] = {**describe(spec.name, signature), "lean": True}
+    if signature.task == "similarity":
+        blueprint |= describe_encoder(spec.name)
     kind = blueprint["config"]["model_type"]
     narrows = kind in MODEL_TYPES
     if signature.task == "language_model":
@@ -76,6 +79,8 @@ def build(spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
         fuse_layers(model)
     if signature.task == "language_model":
         return make_language_model(model, signature.outputs, blueprint.get("head"))
+    if ENCODER in blueprint:
+        return make_encoder(model, signature, blueprint[ENCODER])
     return make_plain(model, signature, blueprint.get("pixels"))
 
 

@@ -32,7 +32,7 @@ def describe(name: str, signature: Signature) -> dict[str, Any]:
     _network_for(config, signature)
     if isinstance(inputs, TokenInputs):
         _check_tokens(config, inputs)
-    if signature.task != "language_model":
+    if signature.task not in ("language_model", "similarity"):
         config.num_labels = signature.outputs
         if isinstance(inputs, TokenInputs):
             config.pad_token_id = inputs.padding  # a decoder finds a text's last token by it
@@ -70,6 +70,10 @@ def _network_for(config: Any, signature: Signature) -> Any:
             networks = {}
     elif signature.task == "tagging":
         networks, use = transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, "tag words"
+    elif signature.task == "similarity":
+        networks, use = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING, "embed texts"
+        if type(config) not in networks and not config.is_encoder_decoder:
+            networks = transformers.MODEL_MAPPING
     elif isinstance(signature.inputs, ImageInputs):
         networks, use = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, "classify images"
     else:

@@ -15,6 +15,7 @@ from torch import Tensor
 from trainer.errors import InputError, refuse
 from trainer.hub import model_config, reading
 from trainer.models.huggingface.architecture import KEY
+from trainer.models.huggingface.text_encoder import load_dense_layers
 from trainer.runtime.device import drop_pages
 from trainer.schema.model import HuggingFaceSpec
 
@@ -40,9 +41,9 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
         torch.default_generator.manual_seed(seed or 0)
         source, report = _mapped_model(model.network, model.config, _weights_folder(name))
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    body = f"{source.base_model_prefix}."
+    body = "" if source.base_model is source else f"{source.base_model_prefix}."
     # A pooler is part of the body, but only a classifier's files have one.
-    if lacking := sorted(n for n in new if n.startswith(body) and ".pooler." not in n):
+    if lacking := sorted(n for n in new if n.startswith(body) and ".pooler." not in f".{n}"):
         raise refuse(
             KEY,
             f"Its weights do not fit its config: {len(lacking):,} tensor(s) are missing or of "
@@ -59,6 +60,7 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
         # A sharded model is on the meta device, and has only noted where its values are.
         if tensor.is_contiguous() and not targets[0].is_meta:
             drop_pages(tensor.data_ptr(), tensor.nbytes)
+    load_dense_layers(model, spec.name)
 
 
 def local_weights(name: str, network: type, config: Any) -> dict[str, Tensor] | None:

@@ -11,12 +11,20 @@ from trainer.schema.data.reading import ReadingSpec
 from trainer.schema.data.table import TableSpec
 from trainer.schema.data.tagged import TaggedSpec
 from trainer.schema.data.text import TextSpec
+from trainer.schema.data.text_pairs import TextPairsSpec
 
 __all__ = ["ArraysSpec", "ChatSpec", "DataSpec", "ImagesSpec", "TableSpec", "TextSpec", "as_type"]
 
 if TYPE_CHECKING:
     DataSpec = (
-        TableSpec | ImagesSpec | TextSpec | TaggedSpec | ChatSpec | ArraysSpec | CustomDataSpec
+        TableSpec
+        | ImagesSpec
+        | TextSpec
+        | TaggedSpec
+        | TextPairsSpec
+        | ChatSpec
+        | ArraysSpec
+        | CustomDataSpec
     )
 else:
     DataSpec = union_of(Spec, __name__, default=TableSpec)

@@ -24,6 +24,8 @@ class TextClassifierSpec(BaseModelSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
+        if data.type == "text_pairs":
+            return Suitability.BEST
         if data.type != "text":
             return Suitability.NONE
         return Suitability.BEST if data.labelled else Suitability.POSSIBLE

@@ -1,0 +1,3 @@
+from tests.models.text.conftest import no_hub, pretrained
+
+__all__ = ["no_hub", "pretrained"]

@@ -1,0 +1,66 @@
+"""Similarity of pairs that have a score."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.runtime.calling import Outputs
+from trainer.signature import TARGET
+from trainer.tasks.base import Batch, Losses
+from trainer.tasks.losses import LOSS
+from trainer.tasks.metrics.correlation import CORRELATIONS
+from trainer.tasks.metrics.means import mean
+from trainer.tasks.scoring import as_json
+from trainer.tasks.similarity.base import Similarity, blocks, cosines
+
+
+class ScoredPairs(Similarity):
+    """Brings the pairs' cosines into the order of their scores, or with `mse` near to them."""
+
+    pairs = "scored pairs"
+    own_losses = ("cosent", "mse")
+    default_metrics = known_metrics = tuple(CORRELATIONS)
+
+    def losses(self, outputs: Outputs, batch: Batch) -> Losses:
+        found = cosines(self.vectors(outputs, batch))
+        if self.loss == "mse":
+            return (found - batch[TARGET]).square()
+        loss = cosent(found, batch[TARGET], self.weights(batch, found), self.spec.scale)
+        return loss.to(found.dtype).expand_as(found)
+
+    def score(self, outputs: Outputs, batch: Batch) -> Tensor:
+        found = cosines(self.vectors(outputs, batch))
+        return torch.stack([found, batch[TARGET].to(found), self.weights(batch, found)], dim=1)
+
+    def metrics(self, rows: Tensor) -> dict[str, Any]:
+        found, scores, weights = rows.unbind(dim=1)
+        metrics = {name: CORRELATIONS[name](found, scores, weights) for name in self.metric_names}
+        if self.loss == "mse":
+            return metrics
+        return metrics | {LOSS: cosent(found, scores, weights, self.spec.scale)}
+
+    def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
+        scores = labels[TARGET].double()
+        same, weights = torch.ones_like(scores), self.weights(labels, scores)
+        if self.loss == "mse":
+            loss = mean((same - scores).square(), weights)
+        else:
+            loss = cosent(same, scores, weights, self.spec.scale)
+        return {LOSS: as_json(loss), **dict.fromkeys(self.metric_names, 0.0)}
+
+
+def cosent(found: Tensor, scores: Tensor, weights: Tensor, scale: float) -> Tensor:
+    """CoSENT: the log of 1 plus, for every two pairs, `exp` of how far the worse one is ahead.
+
+    Weights are scaled to average 1 among the pairs that have any, and then count as copies.
+    """
+    # In 64 bits no term can overflow: an exponent is at most twice the scale.
+    found, weights = scale * found.double(), weights.double()
+    weights = weights / (weights.sum() / (weights > 0).sum()).nan_to_num(1.0)
+    as_worse, as_better = weights * found.exp(), weights * (-found).exp()
+    terms = [
+        as_worse[rows] @ ((scores[rows, None] < scores).double() @ as_better)
+        for rows in blocks(len(scores), len(scores))
+    ]
+    return torch.stack(terms).sum().log1p()

@@ -3,12 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError, refuse
 from trainer.extras import require
 
+TIMM = "timm_wrapper"
+"""The type under which transformers opens the models of timm."""
 _LONGEST_CAUSE = 400
 
 
@@ -41,9 +45,24 @@ def make_quiet() -> None:
 def model_config(key: str, name: str) -> Any:
     """Load a model's transformers config, without running any code that comes with it."""
     with reading(key, name, "config") as path:
-        from transformers import AutoConfig
+        from transformers import AutoConfig, PreTrainedConfig
 
+        if PreTrainedConfig.get_config_dict(path)[0].get("model_type") == TIMM:
+            require_timm(key)
         return AutoConfig.from_pretrained(path, trust_remote_code=False)
+
+
+def require_timm(key: str) -> None:
+    """Refuse `key` unless timm can be imported."""
+    require(key, "timm", "timm", "torchvision")
+    try:
+        import_module("timm")
+    except Exception as error:  # A torchvision for another torch raises one of several kinds.
+        raise refuse(
+            key,
+            f"It needs timm, which fails to import: {_cause(error)}\nUsually torchvision is not "
+            f"built for this torch ({version('torch')}). Install both from the same source.",
+        ) from None
 
 
 def _cause(error: Exception) -> str:

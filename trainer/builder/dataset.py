@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from trainer import hub
 from trainer.builder.chat import prepare_chats
 from trainer.builder.fitted import has_usual_loss
 from trainer.builder.keyed_data import under_key
+from trainer.builder.pictures import prepare_pictures
 from trainer.builder.source_adapters import kept_frozen_type
 from trainer.builder.tagging import within_model
 from trainer.builder.text_pairs import prepare_text_pairs
@@ -62,8 +62,8 @@ def _fit(spec: RunSpec, earlier: Preprocessing | None) -> Dataset:
     data, model, request = spec.data, spec.model, spec.task.label_request
     if data.type == "text_pairs":
         return prepare_text_pairs(spec)
-    if isinstance(data, ImagesSpec) and data.size == "auto" and isinstance(model, HuggingFaceSpec):
-        data = data.model_copy(update={"size": _image_size(model) or "auto"})
+    if isinstance(data, ImagesSpec) and isinstance(model, HuggingFaceSpec):
+        return prepare_pictures(data, str(model.name), request, earlier)
     if isinstance(data, TaggedSpec) and isinstance(model, HuggingFaceSpec):
         data = within_model(data, model)
     takes_models_tokenizer = isinstance(data, TextSpec | TaggedSpec) and data.tokenizer == "auto"
@@ -80,9 +80,3 @@ def _fit(spec: RunSpec, earlier: Preprocessing | None) -> Dataset:
             for problem in error.problems
         )
         raise InputError(*problems) from None
-
-
-def _image_size(model: HuggingFaceSpec) -> int | list[int] | None:
-    """The size that the model takes, so that pictures are not resized twice."""
-    size = getattr(hub.model_config("model.name", str(model.name)), "image_size", None)
-    return list(size) if isinstance(size, tuple) else size

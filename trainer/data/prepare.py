@@ -23,6 +23,7 @@ from trainer.data.copies import count_seen, count_seen_across, describe_copies
 from trainer.data.dataset import Dataset
 from trainer.data.examples import E, Examples, Selection
 from trainer.data.folds import FoldedSource, OutOfFold
+from trainer.data.formats.pictures.framing import Framing
 from trainer.data.formats.tables.records import RECORDS
 from trainer.data.holdout import AllFolds, Folds, Shares
 from trainer.data.memory import within_memory
@@ -59,6 +60,7 @@ def prepare(
     earlier: Preprocessing | None = None,
     chat_model: ChatModel | None = None,
     text_encoder: TextEncoder | None = None,
+    framing: Framing | None = None,
 ) -> Dataset:
     """Read, split and encode a run's data.
 
@@ -70,6 +72,7 @@ def prepare(
         raise refuse("task.type", f"The run's task is {fitted.label_kind}, and cannot change.")
     context = ReadContext(request, fitted, keep_integers, embeds, chat_model or ChatModel())
     context = replace(context, earlier=earlier, text_encoder=text_encoder or TextEncoder())
+    context = replace(context, framing=framing)
     with _open_reader(spec.type, spec, context, TRAIN) as reader:
         dataset = _prepare(reader, request, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.

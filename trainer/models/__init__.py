@@ -8,6 +8,7 @@ That module has `build(spec, signature, blueprint) -> nn.Module`, which reads no
 - `design(spec, signature) -> dict`: the blueprint, plain JSON. It is made once for a new run and
   saved with it, for what `auto` sizes came to, or a pretrained model's own config;
 - `advise(spec, signature) -> Advice`;
+- `advise_design(spec, signature, blueprint) -> Advice | None`: advice that goes before that;
 - `earlier_design(blueprint) -> module | None`: the module that takes its place, with these same
   functions, for a blueprint that an earlier version stored;
 - `default_folds(spec, signature) -> int`: the folds of a new run that is given no validation set;
@@ -27,7 +28,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from importlib import import_module
 from types import MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -98,7 +99,10 @@ def design_model(spec: ModelSpec, signature: Signature, like: Blueprint | None =
 
 def advise(spec: ModelSpec, signature: Signature, blueprint: Blueprint | None = None) -> Advice:
     """The training settings that the model recommends for this data."""
-    advice = getattr(_module_for(spec, signature, blueprint), "advise", None)
+    module = _module_for(spec, signature, blueprint)
+    by_design, advice = (getattr(module, name, None) for name in ("advise_design", "advise"))
+    if by_design and blueprint and (found := by_design(spec, signature, blueprint)):
+        return cast(Advice, found)
     return advice(spec, signature) if advice else Advice()
 
 

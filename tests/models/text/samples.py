@@ -63,7 +63,7 @@ def save_pretrained(folder):
         transformers.ResNetForImageClassification(resnet).save_pretrained(folder / "resnet")
     bert_tokenizer.save_pretrained(folder / "bert")
     gpt_tokenizer.save_pretrained(folder / "gpt2")
-    scale = '{"image_mean": [0.4, 0.5, 0.6], "image_std": [0.1, 0.2, 0.3]}'
+    scale = '{"image_mean": [0.4, 0.5, 0.6], "image_std": [0.1, 0.2, 0.3], "size": 16}'
     (folder / "resnet" / "preprocessor_config.json").write_text(scale)
 
 

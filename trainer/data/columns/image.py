@@ -10,6 +10,7 @@ from trainer.data.cells import Indices
 from trainer.data.columns.base import Features
 from trainer.data.formats.pictures.decode import Pixels, Shape
 from trainer.data.formats.pictures.deep import WHOLE_RANGES, Levels
+from trainer.data.formats.pictures.framing import Framing
 from trainer.data.statistics.drift import ValueProfile
 from trainer.errors import refuse
 from trainer.schema.data import DataSpec, ImagesSpec
@@ -37,6 +38,8 @@ class ImagesFeatures(Features):
     """None reads over the whole ranges, and a transparent grey in 8 bits only."""
     peaks: ValueProfile | None = None
     """Of the training pictures' brightest pixels."""
+    framing: Framing | None = None
+    """A pretrained model's. None stretches, and may decode a large JPEG at a part of its size."""
 
     @model_validator(mode="after")
     def _grey_or_colour(self) -> Self:
@@ -53,6 +56,7 @@ class ImagesFeatures(Features):
         facts = [
             "grey" if len(self.mean) == 1 else "colour",
             f"{self.height} high × {self.width} wide",
+            *(self.framing.describe() if self.framing else ()),
         ]
         for depth in ("integers", "floats"):
             if self.levels and self.levels.of(depth) != WHOLE_RANGES.of(depth):
@@ -70,6 +74,7 @@ class ImagesFeatures(Features):
             return self
         own = {"crop", "flip", "column", "peaks"}
         own |= set() if spec.size == "auto" else {"height", "width"}
+        own |= set() if spec.size == spec.resize == "auto" else {"framing"}
         # Black and white carry over only from one set of dim or shifted pictures to another.
         own |= {"levels"} if {earlier.levels, self.levels} & {None, WHOLE_RANGES} else set()
         return earlier.model_copy(update={name: getattr(self, name) for name in own})

@@ -20,6 +20,7 @@ from trainer.data.columns.label_inference import infer_label
 from trainer.data.columns.text_pairs import TextEncoder
 from trainer.data.copies import Values, has_copies, number_copies, repeat_by_chance
 from trainer.data.examples import E, LabelCells, Selection, TableExamples
+from trainer.data.formats.pictures.framing import Framing
 from trainer.data.formats.tables.reading import read_records, read_table
 from trainer.data.holdout import Shares, hold_out
 from trainer.data.parsing.dates import CellReader
@@ -61,6 +62,8 @@ class ReadContext:
     earlier: Preprocessing | None = None
     """That of a warm start's source."""
     text_encoder: TextEncoder = field(default_factory=TextEncoder)
+    framing: Framing | None = None
+    """How a pretrained model's pictures are resized and cropped."""
 
 
 class DataReader(ABC, Generic[S, E, F]):

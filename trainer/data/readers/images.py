@@ -42,6 +42,7 @@ class ImagesReader(DataReader[ImagesSpec, Pictures, ImagesFeatures]):
         super().__init__(spec, context)
         self._features = cast(ImagesFeatures, self.fitted.features) if self.fitted else None
         self._levels = self._features.levels if self._features else None
+        self._framing = self._features.framing if self._features else context.framing
         self._decoded: dict[_Chosen, cache.HashedArray] = {}
         self._gathered: dict[_Chosen, cache.HashedArray] = {}
         self._unlabelled = self.fitted is not None and self.fitted.label is None
@@ -79,7 +80,9 @@ class ImagesReader(DataReader[ImagesSpec, Pictures, ImagesFeatures]):
             self._levels = fit_levels(splits[TRAIN].examples, splits[TRAIN].rows)
         for each in splits.values():
             with problems.collect():
-                self._decoded[each] = each.examples.store(each.rows, shape, self._levels)
+                self._decoded[each] = each.examples.store(
+                    each.rows, shape, self._levels, self._framing
+                )
         problems.raise_if_any()
 
     def compared(self, chosen: _Chosen, features: ImagesFeatures | None) -> Iterator[Values]:
@@ -98,6 +101,7 @@ class ImagesReader(DataReader[ImagesSpec, Pictures, ImagesFeatures]):
             flip=self.spec.flip,
             column=train.examples.path_column,
             levels=self._levels,
+            framing=self._framing,
             peaks=fit_profile(pixels),
         )
 
@@ -108,7 +112,9 @@ class ImagesReader(DataReader[ImagesSpec, Pictures, ImagesFeatures]):
             pictures, shape = chosen.examples, features.inputs.shape
             _check_size(len(chosen.rows), shape, key)
             pictures.survey(chosen.rows)
-            self._decoded[chosen] = pictures.store(chosen.rows, shape, features.levels)
+            self._decoded[chosen] = pictures.store(
+                chosen.rows, shape, features.levels, features.framing
+            )
         return hashed_source(self._pixels(chosen), chosen, label)
 
     def check_drift(self, chosen: _Chosen, source: Source, features: ImagesFeatures) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer import hub
 from trainer.data import Preprocessing
+from trainer.data.columns.image import ImagesFeatures
 from trainer.data.columns.tokens import TextFeatures
 from trainer.errors import Problems, RunError, refuse
 from trainer.export.folder import creating_folder
@@ -35,7 +36,6 @@ from trainer.generation.prompts import Prompter
 from trainer.models import module_of
 from trainer.schema.model import HuggingFaceSpec
 from trainer.schema.run import RunSpec
-from trainer.signature import ImageInputs
 
 
 def check_folder_format(spec: RunSpec, problems: Problems) -> None:
@@ -93,9 +93,8 @@ def write_folder(
 
 def _write_inputs(folder: Path, fitted: Preprocessing, network: Any) -> list[str]:
     """Write the tokenizer or the image processor."""
-    inputs = fitted.signature.inputs
-    if isinstance(inputs, ImageInputs):
-        return write_image_processor(folder, inputs, network.config, fitted.blueprint.get("pixels"))
+    if isinstance(features := fitted.features, ImagesFeatures):
+        return write_image_processor(folder, features, network.config, fitted.blueprint)
     if is_language_model(fitted):
         write_language_tokenizer(folder, Prompter(fitted))
     else:

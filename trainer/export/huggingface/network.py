@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.data import Preprocessing
 from trainer.errors import refuse
 from trainer.generation.prompts import Prompter
+from trainer.hub import TIMM
 from trainer.models import module_of
 from trainer.models.huggingface.architecture import construct
 from trainer.schema.model import ModelSpec
@@ -43,6 +44,8 @@ def saved_config(spec: ModelSpec, fitted: Preprocessing) -> dict[str, Any]:
     numbered = [column] if outputs == 1 else [f"{column}_{at}" for at in range(outputs)]
     levels = [f"quantile_{level}" for level, _ in getattr(fitted.label, "quantiles", ())]
     names = fitted.classes or (levels if len(levels) == outputs else numbered)
+    if config["model_type"] == TIMM:
+        return config | {"label_names": list(names), "problem_type": PROBLEM_TYPES[kind]}
     return config | {
         "id2label": {str(at): name for at, name in enumerate(names)},
         "label2id": {name: at for at, name in enumerate(names)},

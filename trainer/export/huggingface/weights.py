@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainer.errors import refuse
 from trainer.export.huggingface.network import KEY
+from trainer.models.huggingface.head import head_modules, head_names
 from trainer.schema.model.huggingface import LoraSpec
 from trainer.signature import Target
 from trainer.wording import excerpt, first_few
@@ -64,17 +65,15 @@ class Weights:
 
     def head(self) -> list[str]:
         """The names of the modules with weights that stand beside the network's body."""
-        children = self.network.named_children()
-        body = self.network.base_model
-        return [name for name, child in children if child is not body and child.state_dict()]
+        return head_names(self.network)
 
     def unscale(self, target: Target) -> list[str]:
         """Make a regression head answer in the label's units. Returns the modules that changed."""
-        modules = dict(self.network.named_modules())
+        modules, head = dict(self.network.named_modules()), head_modules(self.network)
         *_, last = (
             name
             for name, module in modules.items()
-            if name.partition(".")[0] in self.head() and isinstance(module, nn.Linear | nn.Conv2d)
+            if module in head and isinstance(module, nn.Linear | nn.Conv2d)
         )
         weight = self.base[f"{last}.weight"].double() * target.scale
         self.base[f"{last}.weight"] = weight.float()

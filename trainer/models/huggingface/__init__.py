@@ -11,21 +11,37 @@ import torch
 from torch import nn
 
 from trainer.errors import refuse
+from trainer.hub import TIMM
 from trainer.models.huggingface.architecture import construct, describe
 from trainer.models.huggingface.calling import make_plain
 from trainer.models.huggingface.frozen import MODEL_TYPES, narrow_frozen
 from trainer.models.huggingface.fused import fuse_layers
 from trainer.models.huggingface.language_model import make_language_model
 from trainer.models.huggingface.lora import add_lora, reset_adapters
+from trainer.models.huggingface.pictures import (
+    PICTURES,
+    adapt_layers,
+    advise_fine_tuning,
+    design_pictures,
+    new_outputs,
+)
 from trainer.models.huggingface.probe import probe
 from trainer.models.huggingface.storage import allocate, untouched_zeros
 from trainer.models.huggingface.tagging import advise_tagging
 from trainer.models.huggingface.text_encoder import ENCODER, describe_encoder, make_encoder
 from trainer.models.huggingface.weights import has_local_weights, load_pretrained, stored_dtype
 from trainer.schema.model import HuggingFaceSpec
-from trainer.signature import Advice, Signature, TokenInputs
+from trainer.signature import Advice, ImageInputs, Signature, TokenInputs
 
-__all__ = ["advise", "build", "can_pack", "design", "has_local_weights", "load_pretrained"]
+__all__ = [
+    "advise",
+    "advise_design",
+    "build",
+    "can_pack",
+    "design",
+    "has_local_weights",
+    "load_pretrained",
+]
 
 _BATCH_SIZE = 16
 _TOKENS_PER_STEP = 4096
@@ -50,6 +66,8 @@ def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
         if getattr(signature.inputs, "packed", False) and not traits.packs:
             reason = f"In a {kind} model, the conversations of a row would see each other."
             raise refuse("data.pack", f"{reason} Set data.pack=false.")
+    if isinstance(signature.inputs, ImageInputs):
+        blueprint |= design_pictures(spec, signature, signature.inputs, blueprint["config"])
     # Weights from `init_from` may need all 32 bits.
     if narrows and (spec.lora or spec.freeze) and spec.pretrained and spec.init_from is None:
         blueprint["frozen_dtype"] = stored_dtype(spec.name)
@@ -63,7 +81,8 @@ def can_pack(spec: HuggingFaceSpec) -> bool:
 
 def build(spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
     lean, device = bool(blueprint.get("lean")), torch.get_default_device()
-    unfilled = lean and spec.pretrained
+    # transformers cannot compute all the buffers of timm's models afterwards.
+    unfilled = lean and spec.pretrained and blueprint["config"]["model_type"] != TIMM
     with torch.device("meta" if unfilled else device):
         model = construct(signature, blueprint["config"])
         if spec.lora:
@@ -77,11 +96,21 @@ def build(spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
             reset_adapters(model)
     if lean:
         fuse_layers(model)
+    if PICTURES in blueprint:
+        adapt_layers(model, blueprint)
+        model.zero_if_new = new_outputs(model)
     if signature.task == "language_model":
         return make_language_model(model, signature.outputs, blueprint.get("head"))
     if ENCODER in blueprint:
         return make_encoder(model, signature, blueprint[ENCODER])
-    return make_plain(model, signature, blueprint.get("pixels"))
+    return make_plain(model, signature, blueprint)
+
+
+def advise_design(
+    spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
+) -> Advice | None:
+    fine_tunes = PICTURES in blueprint and (spec.pretrained or spec.init_from)
+    return advise_fine_tuning(spec, signature, blueprint) if fine_tunes else None
 
 
 def advise(spec: HuggingFaceSpec, signature: Signature) -> Advice:

@@ -1,32 +1,31 @@
 """Chooses the transformers class for a model's name and the task, and builds it."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainer.errors import refuse
 from trainer.extras import require
-from trainer.hub import model_config, reading
+from trainer.hub import TIMM, model_config, require_timm
 from trainer.signature import ImageInputs, Signature, TokenInputs
+from trainer.wording import quoted
 
 KEY = "model.name"
 
 # Each of these can name code to fetch and run.
 _NAMING_CODE = ("auto_map", "custom_pipelines", "quantization_config", "_implementation")
+_NAMING_FILES = ("checkpoint_path", "pretrained", "cache_dir")
 # RoBERTa and its kin number their places from after the padding token.
 _OFFSET_PLACES = ("roberta", "camembert", "mpnet", "longformer")
 
 
 def describe(name: str, signature: Signature) -> dict[str, Any]:
-    """Read a model's config and pixel scale, check them against the data, and return them."""
+    """Read a model's config, check it against the data, and return it as a blueprint."""
     inputs = signature.inputs
     if not isinstance(inputs, TokenInputs | ImageInputs):
         raise refuse("model.type", "huggingface takes text or images: data=text or data=images.")
     config = model_config(KEY, name)
-    with reading(KEY, name, "config") as path:
-        pixels = _pixel_scale(path) if isinstance(inputs, ImageInputs) else None
     if getattr(config, "quantization_config", None):
         raise refuse(KEY, "Its weights are quantized, and cannot be trained. Name the full model.")
     _network_for(config, signature)
@@ -34,9 +33,11 @@ def describe(name: str, signature: Signature) -> dict[str, Any]:
         _check_tokens(config, inputs)
     if signature.task not in ("language_model", "similarity"):
         config.num_labels = signature.outputs
+        for stale in ("label_names", "label_descriptions"):  # timm's
+            vars(config).pop(stale, None)
         if isinstance(inputs, TokenInputs):
             config.pad_token_id = inputs.padding  # a decoder finds a text's last token by it
-    return {"config": saved_config(config), "pixels": pixels}
+    return {"config": saved_config(config), "pixels": None}
 
 
 def saved_config(config: Any) -> dict[str, Any]:
@@ -54,6 +55,8 @@ def construct(signature: Signature, saved: dict[str, Any], **options: Any) -> An
 
     if (kind := saved.get("model_type")) not in CONFIG_MAPPING:
         raise refuse("model.type", f"The installed transformers has no {kind}. Upgrade it.")
+    if kind == TIMM:
+        _check_timm(saved)
     config_class = CONFIG_MAPPING[kind]
     config = config_class.from_dict(config_class._decode_special_floats(_inert(saved)))
     return _network_for(config, signature)._from_config(config, dtype=torch.float32, **options)
@@ -84,6 +87,18 @@ def _network_for(config: Any, signature: Signature) -> Any:
     return network[0] if isinstance(network, tuple | list) else network
 
 
+def _check_timm(saved: dict[str, Any]) -> None:
+    """Refuse a config that would have timm fetch or open something else."""
+    require_timm(KEY)
+    import timm
+
+    if not timm.is_model(name := str(saved.get("architecture"))) or ":" in name:
+        raise refuse(KEY, f"The installed timm has no {quoted(name)}. Upgrade it.")
+    for argument in saved.get("model_args") or ():
+        if argument.startswith(_NAMING_FILES):
+            raise refuse(KEY, f"Its config passes timm {quoted(argument)}, which is not followed.")
+
+
 def _check_tokens(config: Any, inputs: TokenInputs) -> None:
     config = config.get_text_config()
     if inputs.vocabulary > config.vocab_size:
@@ -103,23 +118,6 @@ def most_tokens(config: Any) -> int:
     if any(kin in config.model_type for kin in _OFFSET_PLACES):
         places -= config.pad_token_id + 1
     return max(places, 0)
-
-
-def _pixel_scale(name: str) -> dict[str, Any] | None:
-    """Read how pixels were scaled in pretraining. The processor's class would need torchvision."""
-    from transformers.utils import cached_file
-
-    path = cached_file(
-        name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
-    )
-    if path is None:
-        return None
-    processor = json.loads(Path(path).read_bytes())
-    if not processor.get("do_normalize", True):
-        return {"mean": 0.0, "deviation": 1.0}
-    if "image_mean" not in processor:
-        return None
-    return {"mean": processor["image_mean"], "deviation": processor["image_std"]}
 
 
 def _inert(config: dict[str, Any]) -> dict[str, Any]:

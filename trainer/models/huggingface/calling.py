@@ -11,15 +11,16 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.errors import refuse
 from trainer.models.huggingface.architecture import KEY
+from trainer.models.huggingface.processor import channels_of
 from trainer.signature import ImageInputs, Signature, TokenInputs
 
 Arguments = Callable[[Any, Tensor], dict[str, Tensor]]
 
 
-def make_plain(model: Any, signature: Signature, pixels: dict[str, Any] | None) -> nn.Module:
+def make_plain(model: Any, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
     """Give a classifier a `forward` from one tensor to its logits."""
     if isinstance(inputs := signature.inputs, ImageInputs):
-        arguments = _image_arguments(model, inputs, pixels)
+        arguments = _image_arguments(model, inputs, blueprint)
     else:
         arguments = _text_arguments(cast(TokenInputs, inputs))
 
@@ -42,11 +43,11 @@ def with_members(model: Any, **members: Any) -> nn.Module:
 
 def call_network(model: Any, arguments: dict[str, Any], is_meta: bool) -> Tensor:
     """Call transformers' own `forward`, and return the logits."""
-    with _WithoutValues() if is_meta else nullcontext():
+    with WithoutValues() if is_meta else nullcontext():
         return cast(Tensor, model.network.forward(model, **arguments, return_dict=True).logits)
 
 
-class _WithoutValues(TorchFunctionMode):
+class WithoutValues(TorchFunctionMode):
     """Lets transformers run on the meta device, for the shapes of what it computes."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,13 +70,18 @@ def _text_arguments(inputs: TokenInputs) -> Arguments:
     return arguments
 
 
-def _image_arguments(model: Any, inputs: ImageInputs, pixels: dict[str, Any] | None) -> Arguments:
+def size_taken(config: Any, inputs: ImageInputs, blueprint: dict[str, Any]) -> tuple[int, ...]:
+    """The height and width at which the network runs."""
+    size = blueprint.get("pictures", {}).get("size") or getattr(config, "image_size", None)
+    return (size, size) if isinstance(size, int) else tuple(size or inputs.shape[1:])
+
+
+def _image_arguments(model: Any, inputs: ImageInputs, blueprint: dict[str, Any]) -> Arguments:
     """Resize images, and rescale them from the data's statistics to the model's."""
-    channels, found = getattr(model.config, "num_channels", 3), inputs.shape[0]
+    channels, found = channels_of(model.config), inputs.shape[0]
     if found not in (1, channels):
         raise refuse(KEY, f"It takes images of {channels} channel(s), and these have {found}.")
-    size = getattr(model.config, "image_size", None) or inputs.shape[1:]
-    size = (size, size) if isinstance(size, int) else tuple(size)
+    size, pixels = size_taken(model.config, inputs, blueprint), blueprint.get("pixels")
 
     def per_channel(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.float32).expand(channels).reshape(-1, 1, 1)
@@ -89,6 +95,7 @@ def _image_arguments(model: Any, inputs: ImageInputs, pixels: dict[str, Any] | N
     def arguments(self: Any, images: Tensor) -> dict[str, Tensor]:
         if size != inputs.shape[1:]:
             images = functional.interpolate(images, size, mode="bilinear")
-        return {"pixel_values": images * self.rescale_factor + self.rescale_shift}
+        images = images * self.rescale_factor + self.rescale_shift
+        return {"pixel_values": images.flip(1) if pixels and pixels.get("bgr") else images}
 
     return arguments

@@ -7,6 +7,7 @@ from torch import nn
 
 from trainer.errors import Problems, did_you_mean
 from trainer.extras import require
+from trainer.models.huggingface.head import head_modules
 from trainer.schema.model.huggingface import LoraSpec
 
 
@@ -15,7 +16,7 @@ def add_lora(model: Any, spec: LoraSpec, train_head: bool) -> None:
     require("model.lora", "huggingface", "peft")
     from peft import LoraConfig, inject_adapter_in_model
 
-    body = set(model.base_model.parameters())
+    body = {p for layer in _body(model) for p in layer.parameters(recurse=False)}
     head = [parameter for parameter in model.parameters() if parameter not in body]
     config = LoraConfig(
         r=spec.rank,
@@ -39,16 +40,24 @@ def reset_adapters(model: Any) -> None:
             layer.reset_lora_parameters("default", True)
 
 
+def _body(model: Any) -> set[nn.Module]:
+    return set(model.base_model.modules()) - head_modules(model)
+
+
 def _targets(model: Any, endings: list[str]) -> list[str]:
     from transformers.pytorch_utils import Conv1D
 
-    body = set(model.base_model.modules())
+    body = _body(model)
     kinds = (nn.Linear, Conv1D, nn.Conv2d) if endings else (nn.Linear, Conv1D)
     layers = [n for n, layer in model.named_modules() if layer in body and isinstance(layer, kinds)]
+    if not layers:
+        # peft would not follow a subclass's padding or standardizing, nor merge into groups.
+        plain = {layer for layer in body if type(layer) is nn.Conv2d and layer.groups == 1}
+        layers = [name for name, layer in model.named_modules() if layer in plain]
     known = sorted({name.rpartition(".")[2] for name in layers})
     problems, chosen = Problems(), [] if endings else layers
     if not layers:
-        problems.add("model.lora.targets", "The model has no dense layers. Name convolutions.")
+        problems.add("model.lora.targets", "The model has no layer that takes an adapter.")
     for ending in endings:
         matched = [name for name in layers if f".{name}".endswith(f".{ending}")]
         if not matched:

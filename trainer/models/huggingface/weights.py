@@ -15,6 +15,7 @@ from torch import Tensor
 from trainer.errors import InputError, refuse
 from trainer.hub import model_config, reading
 from trainer.models.huggingface.architecture import KEY
+from trainer.models.huggingface.head import head_names
 from trainer.models.huggingface.text_encoder import load_dense_layers
 from trainer.runtime.device import drop_pages
 from trainer.schema.model import HuggingFaceSpec
@@ -42,8 +43,10 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
         source, report = _mapped_model(model.network, model.config, _weights_folder(name))
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     body = "" if source.base_model is source else f"{source.base_model_prefix}."
+    head = tuple(f"{name}." for name in head_names(source))
+    in_body = (name for name in new if name.startswith(body) and not name.startswith(head))
     # A pooler is part of the body, but only a classifier's files have one.
-    if lacking := sorted(n for n in new if n.startswith(body) and ".pooler." not in f".{n}"):
+    if lacking := sorted(name for name in in_body if ".pooler." not in f".{name}"):
         raise refuse(
             KEY,
             f"Its weights do not fit its config: {len(lacking):,} tensor(s) are missing or of "
@@ -52,7 +55,9 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
     own = {name.replace(".base_layer.", "."): t for name, t in model.state_dict().items()}
     places: dict[Tensor, list[Tensor]] = {}
     for name, tensor in source.state_dict(keep_vars=True).items():
-        if seed is not None or name not in new:
+        if name in new and name in getattr(model, "zero_if_new", ()):
+            places[torch.zeros_like(tensor)] = [own[name]]
+        elif seed is not None or name not in new:
             places.setdefault(tensor, []).append(own[name])
     for tensor, targets in places.items():
         for target in targets:

@@ -30,6 +30,9 @@ class ImagesSpec(ReadingSpec, PresplitDataSpec):
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | Auto = "auto"
     """A side, or `[height, width]`. `auto`: the model's own, or the median, at most 128."""
 
+    resize: Literal["auto", "stretch"] = "auto"
+    """`auto` crops the centre if a pretrained model does. `stretch` cuts nothing off."""
+
     channels: Literal["auto", 1, 3] = "auto"
     """1 is grey and 3 is colour. `auto` is grey if every picture is stored so."""
 

@@ -22,7 +22,10 @@ class LoraSpec(Spec):
     """The share of an addition's inputs that is zeroed in training."""
 
     targets: list[Text] = Field(default_factory=list)
-    """Endings of layer names, such as `c_attn`. By default, every dense layer below the head."""
+    """Endings of layer names, such as `c_attn`. By default, the body's dense layers.
+
+    A body with none has its convolutions adapted.
+    """
 
 
 class HuggingFaceSpec(BaseModelSpec):
@@ -36,12 +39,17 @@ class HuggingFaceSpec(BaseModelSpec):
     pretrained: bool = True
     """Start from the weights of `name`. If false, only its config and tokenizer are read."""
 
+    batch_norm: Literal["auto", "frozen", "batch"] = "auto"
+    """Train with the stored statistics, or with each batch's. `auto` is `frozen` if pretrained."""
+
     lora: LoraSpec | None = None
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
         if self.name is None:
             reason = "Name a folder, or a model on the Hub: model.name=distilbert/distilgpt2."
             yield Conflict("model.name", reason)
+        if self.batch_norm != "auto" and getattr(run.data, "type", None) != "images":
+            yield Conflict("model.batch_norm", "It is for models of pictures. Leave it out.")
         if getattr(run.data, "tokenizer", None) in ("characters", "words"):
             reason = "A pretrained model understands only its own tokens. Use auto."
             yield Conflict("data.tokenizer", reason, ("model.type",))

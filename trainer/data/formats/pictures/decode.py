@@ -21,6 +21,7 @@ from trainer.data.formats.pictures.deep import (
     to_8_bits,
     widen_transparent_grey,
 )
+from trainer.data.formats.pictures.framing import Framing
 from trainer.data.memory import room_for
 from trainer.data.statistics.peaks import distinct_values
 from trainer.wording import printable
@@ -35,6 +36,7 @@ _FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _SIDEWAYS = (5, 6, 7, 8)
 # Neither a black nor a white drawing is lost against it.
 _BACKDROP = (128, 128, 128, 255)
+_STRETCHED = Framing()
 _OPAQUE = np.array(255, np.uint8)
 # Memory while decoding: for a pixel of 8 bits, and for each channel of a deeper one.
 _BYTES_EACH = 16
@@ -69,22 +71,27 @@ def read_header(path: Path) -> PictureHeader:
         return PictureHeader(1 if grey else 3, height, width, depth)
 
 
-def read_pixels(path: Path, shape: Shape, levels: Levels | None) -> Pixels:
+def read_pixels(
+    path: Path, shape: Shape, levels: Levels | None, framing: Framing | None = None
+) -> Pixels:
     """Decode a picture to `shape`. Without `levels`, deep pictures span their whole range."""
     with _opened(path) as picture:
         depth = depth_of(picture)
         # A JPEG can be decoded at a half to an eighth of its size, several times as fast.
-        picture.draft(None, (2 * max(shape[1:]),) * 2)
+        if framing is None:  # an image processor does not, and an export must see the same pixels
+            picture.draft(None, (2 * max(shape[1:]),) * 2)
         with _room_to_decode(picture):
             if depth == "bytes" or not (levels or picture.mode.startswith(("I", "F"))):
                 if levels:
                     widen_transparent_grey(picture)
-                return fitted_to(_upright(picture), shape)
+                return fitted_to(_upright(picture), shape, framing)
             if levels:
                 values, alpha = _deep_values(path, picture)
             else:
                 values, alpha = np.atleast_3d(np.asarray(_upright(picture), np.float32)), _OPAQUE
-            return fitted_to(to_8_bits(values, alpha, *(levels or WHOLE_RANGES).of(depth)), shape)
+            return fitted_to(
+                to_8_bits(values, alpha, *(levels or WHOLE_RANGES).of(depth)), shape, framing
+            )
 
 
 def read_distinct_values(path: Path) -> Floats:
@@ -135,14 +142,14 @@ def _deep_values(path: Path, picture: ImageFile.ImageFile) -> tuple[NDArray[np.f
     return 65_535 - values if inverted else values, alpha
 
 
-def fitted_to(picture: Image.Image, shape: Shape) -> Pixels:
+def fitted_to(picture: Image.Image, shape: Shape, framing: Framing | None = None) -> Pixels:
     """Resize a picture of 8 bits, and convert it to the channels of `shape`."""
     channels, height, width = shape
     if picture.has_transparency_data:
         backdrop = Image.new("RGBA", picture.size, _BACKDROP)
         picture = Image.alpha_composite(backdrop, picture.convert("RGBA"))
     picture = picture.convert("RGB") if picture.mode != "L" else picture
-    picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+    picture = (framing or _STRETCHED).apply(picture, height, width)
     pixels = np.asarray(picture.convert("L" if channels == 1 else "RGB"))
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 

@@ -28,6 +28,7 @@ from trainer.data.formats.pictures.decode import (
     read_pixels,
 )
 from trainer.data.formats.pictures.deep import Levels
+from trainer.data.formats.pictures.framing import Framing
 from trainer.data.parsing.dates import CellReader
 from trainer.errors import InputError, Problem
 from trainer.wording import counted, printable
@@ -54,7 +55,9 @@ class Pictures(Examples):
         """Each picture's channels, height and width, without decoding it."""
 
     @abstractmethod
-    def store(self, rows: Indices, shape: Shape, levels: Levels | None) -> cache.HashedArray:
+    def store(
+        self, rows: Indices, shape: Shape, levels: Levels | None, framing: Framing | None = None
+    ) -> cache.HashedArray:
         """Decode pictures, into memory or the cache."""
 
     def has_labels(self) -> bool:
@@ -108,12 +111,15 @@ class PictureFiles(Pictures):
     def distinct_values(self, rows: Indices) -> list[Floats]:
         return self._read_each(read_distinct_values, rows.tolist())
 
-    def store(self, rows: Indices, shape: Shape, levels: Levels | None) -> cache.HashedArray:
+    def store(
+        self, rows: Indices, shape: Shape, levels: Levels | None, framing: Framing | None = None
+    ) -> cache.HashedArray:
         def identity() -> object:
-            return PIL.__version__, levels, [cache.file_digest(self.files[row]) for row in rows]
+            digests = [cache.file_digest(self.files[row]) for row in rows]
+            return PIL.__version__, levels, framing, digests
 
         size = sum(self.files[row].stat().st_size for row in rows)
-        blocks = self._decoded(rows, shape, levels)
+        blocks = self._decoded(rows, shape, levels, framing)
         return cache.store((len(rows), *shape), np.uint8, blocks, identity, size)
 
     def _read_headers(self, rows: Indices) -> list[PictureHeader]:
@@ -128,9 +134,12 @@ class PictureFiles(Pictures):
         _refuse_broken(broken, self.path)
         return [result for result in results if result is not None]
 
-    def _decoded(self, rows: Indices, shape: Shape, levels: Levels | None) -> Iterator[Pixels]:
+    def _decoded(
+        self, rows: Indices, shape: Shape, levels: Levels | None, framing: Framing | None
+    ) -> Iterator[Pixels]:
         broken: list[Problem] = []
-        decode = partial(self._attempt, partial(read_pixels, shape=shape, levels=levels), broken)
+        read = partial(read_pixels, shape=shape, levels=levels, framing=framing)
+        decode = partial(self._attempt, read, broken)
         threads = min(_MOST_THREADS, os.cpu_count() or 1)
         with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
             for block in cache.in_blocks(rows, max(math.prod(shape), _LEAST_BYTES_EACH)):

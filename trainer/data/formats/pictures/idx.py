@@ -17,6 +17,7 @@ from trainer.data.examples import LabelCells
 from trainer.data.formats.pictures.decode import MAX_PIXELS, Pixels, Shape, fitted_to
 from trainer.data.formats.pictures.deep import Levels
 from trainer.data.formats.pictures.files import Pictures
+from trainer.data.formats.pictures.framing import Framing
 from trainer.data.formats.stored_array import StoredArray
 from trainer.data.formats.unpack import is_packed, open_unpacked, reading, unpacked_name
 from trainer.data.memory import check_examples
@@ -76,18 +77,23 @@ class IdxPictures(Pictures):
     def survey(self, rows: Indices) -> Indices:
         return np.broadcast_to(self.shape, (len(rows), 3))
 
-    def store(self, rows: Indices, shape: Shape, levels: Levels | None) -> cache.HashedArray:
+    def store(
+        self, rows: Indices, shape: Shape, levels: Levels | None, framing: Framing | None = None
+    ) -> cache.HashedArray:
         def identity() -> object:
-            return PIL.__version__, self.pixels.digest, cache.rows_digest(rows)
+            return PIL.__version__, framing, self.pixels.digest, cache.rows_digest(rows)
 
-        return cache.store((len(rows), *shape), np.uint8, self._decoded(rows, shape), identity)
+        blocks = self._decoded(rows, shape, framing)
+        return cache.store((len(rows), *shape), np.uint8, blocks, identity)
 
-    def _decoded(self, rows: Indices, shape: Shape) -> Iterator[Pixels]:
+    def _decoded(self, rows: Indices, shape: Shape, framing: Framing | None) -> Iterator[Pixels]:
         for block in cache.in_blocks(rows, int(max(np.prod(shape), np.prod(self.shape)))):
             pictures = self.pixels.read(block)
-            if shape != self.shape:
+            if shape != self.shape or framing:
                 pictures = pictures.reshape(pictures.shape[: 3 if self.shape[0] == 1 else 4])
-                yield np.stack([fitted_to(Image.fromarray(one), shape) for one in pictures])
+                yield np.stack(
+                    [fitted_to(Image.fromarray(one), shape, framing) for one in pictures]
+                )
             else:
                 yield np.moveaxis(pictures.reshape(*pictures.shape[:3], -1), 3, 1)
 

@@ -98,11 +98,10 @@ def save_network(
     for name, wanted in own.items():
         if id(wanted) not in converted:
             converted[id(wanted)] = as_stored(tensors[name][*map(slice, wanted.shape)], dtype)
-    network.to(dtype).save_pretrained(
-        folder,
-        state_dict={name: converted[id(wanted)] for name, wanted in own.items()},
-        max_shard_size=_SHARD_SIZE,
-    )
+    # Under timm's own names, both libraries load the folder.
+    prefix = f"{network.base_model_prefix}." if network.config.model_type == TIMM else ""
+    named = {name.removeprefix(prefix): converted[id(wanted)] for name, wanted in own.items()}
+    network.to(dtype).save_pretrained(folder, state_dict=named, max_shard_size=_SHARD_SIZE)
 
 
 def as_stored(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.generation.models import tuned
 from tests.models.huggingface import pictures
@@ -103,7 +104,21 @@ def test_a_new_head_starts_at_zero_and_outruns_the_body():
     end = trained(*LISTED, "model.name=dinov2", steps=2)[0].current
     moved = {name: (end[name] - tensor).abs().max() for name, tensor in start.items()}
     in_body = max(far for name, far in moved.items() if name.startswith("dinov2."))
-    assert 0 < 50 * in_body < moved["classifier.weight"]
+    assert 0 < 20 * in_body < moved["classifier.weight"]
+
+
+def test_the_body_s_rate_follows_the_size_of_its_weights():
+    rates = []
+    for size in (0.02, 0.25):
+        tensors = load_file("resnet/model.safetensors")
+        tensors |= {name: size * t.sign() for name, t in tensors.items() if t.ndim > 1}
+        save_file(tensors, "resnet/model.safetensors", {"format": "pt"})
+        optimizer = plan_of(
+            *LISTED, "model.name=resnet", "model.freeze=[classifier.*]"
+        ).spec.optimizer
+        assert optimizer.groups == []
+        rates.append(optimizer.lr)
+    assert rates == [8e-5, 1e-3]
 
 
 def test_a_head_that_fits_is_kept():
@@ -118,8 +133,7 @@ def test_a_head_that_fits_is_kept():
     [
         ("optimizer.lr=1e-6", 1e-6, ["classifier.*"]),
         ("model.lora.rank=2", 5e-4, ["classifier.*"]),
-        ("model.freeze=[resnet.*]", 3e-3, []),  # so that `optimizer.lr` is not idle
-        ("model.freeze=[classifier.*]", 1e-4, []),
+        ("model.freeze=[resnet.*]", 1e-2, []),  # so that `optimizer.lr` is not idle
         ("model.pretrained=false", 3e-4, []),
     ],
 )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from trainer.models.huggingface.architecture import construct
 from trainer.models.huggingface.calling import WithoutValues
 from trainer.models.huggingface.head import head_modules, head_names
 from trainer.models.huggingface.processor import configured_size, read_processor
+from trainer.models.huggingface.weights import typical_weight
 from trainer.schema.model import HuggingFaceSpec
 from trainer.signature import Advice, ImageInputs, Signature
 
@@ -23,14 +24,26 @@ PICTURES = "pictures"
 """The blueprint's entry for all of this. Runs that were stored without it keep their bits."""
 
 _BATCH_SIZE = 16
-_HEAD_LR = 3e-3
-_BODY_LR = 2e-5
-_BODY_LR_WITH_BATCH_NORM = 1e-4
 _LORA_LR = 5e-4
 _WARMUP_STEPS = 10
-_ENOUGH_STEPS = 150
-_FEWEST_EPOCHS, _MOST_EPOCHS = 3, 20
-_LAST_LR_SHARE = 0.05
+_STEPS_PER_OUTPUT = 5
+_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 20
+_LAST_LR_SHARE = 0.1
+_USUAL_WEIGHT = 0.02
+_MOST_MEASURED_PARAMETERS = 2**29
+"""A larger model can be planned without a download of its weights."""
+
+
+class _Pace(NamedTuple):
+    head_lr: float
+    body_lr_per_weight: float
+    """Adam's steps do not grow with the weights, whose size differs tenfold between models."""
+    steps: int
+
+
+_USUAL_PACE = _Pace(2e-3, 1e-3, 50)
+_PACE_WITH_BATCH_NORM = _Pace(1e-2, 4e-3, 125)
+"""Such networks have smaller features, and more of what they learn lies in the body."""
 
 
 def design_pictures(
@@ -43,18 +56,20 @@ def design_pictures(
     sizes = [inputs.shape[1:], processor.size, configured_size(model.config)]
     *earlier, last = dict.fromkeys(filter(None, sizes))
     taken = (size for size in earlier if _takes(model, processor.channels, size))
-    size = next(taken, None) or (processor.size or last)
+    size = next(taken, last)
     head = {p for module in head_modules(model) for p in module.parameters()}
     free = [
         name
         for name, parameter in model.named_parameters()
         if not any(fnmatchcase(name, pattern) for pattern in spec.freeze)
     ]
-    facts = {
+    facts: dict[str, Any] = {
         "size": list(size),
         "head": [n for n in head_names(model) if any(each.startswith(f"{n}.") for each in free)],
         "trains_body": any(model.get_parameter(name) not in head for name in free),
     }
+    if spec.pretrained and model.num_parameters() <= _MOST_MEASURED_PARAMETERS:
+        facts["typical_weight"] = float(f"{typical_weight(str(spec.name)) or _USUAL_WEIGHT:.2g}")
     return {"pixels": processor.pixels, PICTURES: facts} | _batch_norm(spec, model)
 
 
@@ -137,12 +152,15 @@ def advise_fine_tuning(
     spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
 ) -> Advice:
     """A few epochs at a falling rate, in which the head learns far faster than the body."""
-    facts, optimizer = blueprint[PICTURES], dict[str, Any](lr=_HEAD_LR, clip_norm=1.0)
+    facts = blueprint[PICTURES]
+    pace = _PACE_WITH_BATCH_NORM if "batch_norm" in blueprint else _USUAL_PACE
+    optimizer: dict[str, Any] = {"lr": pace.head_lr, "clip_norm": 1.0}
     if spec.lora or facts["trains_body"]:
-        lr = _BODY_LR_WITH_BATCH_NORM if "batch_norm" in blueprint else _BODY_LR
-        optimizer["lr"] = _LORA_LR if spec.lora else lr
-        optimizer["groups"] = [{"match": f"{name}.*", "lr": _HEAD_LR} for name in facts["head"]]
-    epochs = math.ceil(_ENOUGH_STEPS / math.ceil(signature.examples / _BATCH_SIZE))
+        lr = pace.body_lr_per_weight * facts.get("typical_weight", _USUAL_WEIGHT)
+        optimizer["lr"] = _LORA_LR if spec.lora else float(f"{lr:.2g}")
+        optimizer["groups"] = [{"match": f"{name}.*", "lr": pace.head_lr} for name in facts["head"]]
+    steps = pace.steps + _STEPS_PER_OUTPUT * signature.outputs
+    epochs = math.ceil(steps / math.ceil(signature.examples / _BATCH_SIZE))
     epochs = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
     decay = {"type": "exponential", "every": f"{epochs}epochs", "gamma": _LAST_LR_SHARE}
     return Advice(

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,21 @@ def stored_dtype(name: str) -> str | None:
             return _narrow_dtype((tensor.dtype, tensor.shape) for tensor in tensors)
     dtype = str(model_config(KEY, name).dtype).removeprefix("torch.")
     return dtype if dtype in _NARROW.values() else None
+
+
+def typical_weight(name: str) -> float | None:
+    """The median root mean square of the files' matrices and filters, if there are such files."""
+    sizes = []
+    with reading(KEY, name, "weights") as path:
+        for part in _weights_folder(path).glob(_PARTS):
+            with safe_open(part, "pt") as file:
+                matrices = (t for t in map(file.get_tensor, file.keys()) if t.ndim > 1)
+                sizes += [
+                    t.float().square().mean().sqrt().item()
+                    for t in matrices
+                    if t.is_floating_point()
+                ]
+    return statistics.median(sizes) if sizes else None
 
 
 def has_local_weights(spec: HuggingFaceSpec) -> bool:

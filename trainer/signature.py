@@ -16,6 +16,14 @@ MOST_PAIRS_IN_A_ROW = 32
 """Of packed preferences."""
 REFERENCE_LOG_PROBS = "reference_log_probs"
 """The output that has the targets' log-probabilities under the model that a run started from."""
+SIZE = "size"
+"""The field with each picture's own height and width, where the target is a mask."""
+OWN_MASK = "own_mask"
+"""The field of a scored example that has its classes at that size, compressed by zlib."""
+UNLABELLED = 255
+"""The class of a pixel that has none."""
+PNG_URL = "data:image/png;base64,"
+"""How a predicted mask begins."""
 FOLD = "fold"
 """The field that says which fold an example is in, where one run trains every fold."""
 FOLD_MEMBER = "fold_member"
@@ -71,6 +79,19 @@ class TagRole:
 
 
 @dataclass(frozen=True)
+class MaskStyle:
+    """How the training masks store their classes, so that predicted ones can do the same."""
+
+    mode: str
+    """As Pillow names it."""
+    pixels: Sequence[int] | Sequence[Sequence[int]]
+    """Of each class: its level or index, or its red, green and blue."""
+    palette: Sequence[int] = ()
+    """The red, green and blue of each index in turn."""
+    background: int | None = None
+
+
+@dataclass(frozen=True)
 class Target:
     """What a task is told about the label."""
 
@@ -89,6 +110,7 @@ class Target:
     centre: float = 0.0
     """The mean of the training labels, whether or not they are scaled."""
     decision: Decision | None = None
+    masks: MaskStyle | None = None
     quantiles: Mapping[float, float] = dataclasses.field(default_factory=dict)
     """If a number is predicted by quantiles: by ascending level, those of the training labels."""
     roles: Sequence[TagRole] = dataclasses.field(default=(), kw_only=True)
@@ -119,6 +141,13 @@ class DataInfo:
     """In the training split."""
     folds: int = 0
     """Their number under `data.fold=all`, where training batches have the field `FOLD`. Else 0."""
+    extras: Sequence[str] = ()
+    """Further fields that the task reads where a batch has them, and that no model gets."""
+
+    def fields_to_answer(self, present: Mapping[str, Field]) -> dict[str, Field]:
+        """Those of the `present` fields that a task's `answer` gets."""
+        inputs = {name: each for name, each in self.inputs.items() if name in present}
+        return inputs | {name: present[name] for name in self.extras if name in present}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import pytest
 import yaml
 from PIL import Image
 
+from tests.data.masks import write_pairs
 from tests.docs.pages import PAGES, TUTORIAL, blocks, files, lines, train_commands
 from tests.launcher import TRAIN, train
 from tests.models.text import tiny
@@ -45,6 +46,7 @@ def add_readers_data(home):
         Image.fromarray(random.integers(256, size=(8, 8), dtype=np.uint8)).save(
             folder / f"{number}.png"
         )
+    write_pairs(home / "cells", 5, [(8, 8)])
     (home / "reviews.csv").write_text("text,mood\na fine film,good\na dull film,bad\n")
     (home / "sts.csv").write_text("sentence1,sentence2,score\na cat,a kitten,4\n")
     tiny.write_lines(home / "chats.jsonl", tiny.conversations())

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.data.masks import write_pairs
 from tests.launcher import train
 from tests.models.text import tiny
 from tests.support import events, rows, summary
@@ -38,6 +39,7 @@ WORDS = {
     "preference": ("data.path=pairs.jsonl", "data.context=64", "data.pack=false", GPT),
     "tagging": ("data.path=train.conll", "data.context=16", "model.width=8"),
     "similarity": ("data.path=matches.csv", "data.context=16", "model.width=8"),
+    "segmentation": ("data.path=cells", "data.flip=true", "model.channels=[4,4]"),
     "from_model": (*table_words("amount"), "task=from_model", f"model._target_={PARTS}.OwnLoss"),
     "custom": (
         *table_words("amount"),
@@ -86,6 +88,12 @@ def trained(request, tmp_path_factory):
     if request.param == "similarity":
         write_rows(home / "matches.csv", positive_pairs())
         write_rows(home / "new.csv", positive_pairs(45, seed=1))
+    if request.param == "segmentation":
+        write_pairs(home / "cells" / "train", 40, [(9, 12)])
+        write_pairs(home / "cells" / "val", 45, [(9, 12), (14, 11)], first=100)
+        (home / "new.csv").write_text(
+            "path\n" + "".join(f"cells/val/images/{at:02}.png\n" for at in range(45))
+        )
     case = Case(home, WORDS[request.param])
     case.fit("whole", STEPS)
     return case

@@ -96,6 +96,7 @@ def like(frame: Any, columns: Columns, given: Columns) -> Any:
             elif (at := places[names[id(values)]]) < frame.shape[1]:  # and not of the index
                 own[name] = frame.iloc[:, at].array
         return sys.modules["pandas"].DataFrame(own, index=frame.index)
+    columns = {n: v if id(v) in names else _without_arrays(v) for n, v in columns.items()}
     if is_of(frame, "polars", "DataFrame"):
         own = {n: frame[names[id(v)]] if id(v) in names else v for n, v in columns.items()}
         return sys.modules["polars"].DataFrame(own)
@@ -104,6 +105,12 @@ def like(frame: Any, columns: Columns, given: Columns) -> Any:
         made = sys.modules["polars"].from_arrow(table)
         return made.lazy() if is_of(frame, "polars", "LazyFrame") else made
     return table.to_batches()[0] if isinstance(frame, pa.RecordBatch) and len(table) else table
+
+
+def _without_arrays(values: Any) -> Any:
+    """Only pandas holds an array of any shape, such as a mask, in a cell. Others take lists."""
+    is_ragged = isinstance(values, list) and values and isinstance(values[0], np.ndarray)
+    return pa.array([each.tolist() for each in values]) if is_ragged else values
 
 
 def _arrow(values: Any, name: str) -> Any:

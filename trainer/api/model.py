@@ -32,6 +32,7 @@ from trainer.data.formats.tables.records import RECORDS, Columns, as_table, colu
 from trainer.data.spelling import name_key
 from trainer.errors import InputError, Problem, did_you_mean, refuse
 from trainer.inference.opening import open_as_guest
+from trainer.inference.prediction_masks import mask_array
 from trainer.inference.predictor import Predictor, as_records, beside
 from trainer.inference.prompt_files import prompt_notices, read_prompts, text_as_prompt
 from trainer.plugins import providing
@@ -119,9 +120,11 @@ class LoadedModel:
             yield answer.text
 
     def _answers(self, given: Path | Columns) -> tuple[Mapping[str, list[Any]], dict[str, Any]]:
-        found = self._predictor.predict(given, notices := list[str]())
+        carried, answers = self._predictor.predict(given, notices := list[str]())
         _log(notices)
-        return found
+        if (target := self._run.task.data.target) and target.masks:
+            answers["prediction"] = [mask_array(url) for url in answers["prediction"]]
+        return carried, answers
 
     def _columns(self, given: Columns) -> dict[str, Any]:
         return beside(*self._answers(given), given)

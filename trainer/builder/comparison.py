@@ -19,6 +19,8 @@ def comparison(
     fields = baseline(task, {name: each.arrays for name, each in splits.items() if each}, metrics)
     if classes and task.positive_class is not None:
         fields["positive_class"] = classes[task.positive_class]
+    if classes and task.scoring_note:
+        fields["scoring"] = task.scoring_note
     chosen = metrics.get(f"valid/{THRESHOLD}")
     if isinstance(task, ThresholdTask) and (threshold := chosen or task.threshold):
         fields[THRESHOLD] = threshold

@@ -23,6 +23,7 @@ def name_types(stack: Stack, home: Path) -> None:
     looks = value_at(tree, ("task", "type")) not in ("from_model", CUSTOM)
     clues = _clues(data, home, looks and not data.keys() & {"type", "label"})
     clues = replace(clues, model=value_at(tree, ("model", "type")))
+    clues = replace(clues, masks=looks and _has_masks(tree, data, home))
     node = stack.tree.setdefault("data", {})
     if isinstance(node, dict) and "type" not in node and _is_text_pairs(tree, data, clues, home):
         node["type"] = "text_pairs"
@@ -35,6 +36,10 @@ def name_types(stack: Stack, home: Path) -> None:
         task.setdefault("type", "similarity")
     if isinstance(task := stack.tree.get("task"), dict) and "beta" in task:
         task.setdefault("type", "preference")
+    if isinstance(task, dict) and "background" in task:
+        task.setdefault("type", "segmentation")
+    if clues.masks and data_type == "images":  # which take other models than any pictures do
+        data_type = "masks"
     take_model_of_source(stack, home)
     # To a model, conversations are text.
     _name_type(stack, "model", replace(clues, type="text" if data_type == "chat" else data_type))
@@ -84,6 +89,18 @@ def _is_text_pairs(tree: Tree, data: Tree, clues: DataClues, home: Path) -> bool
     if not (is_pretrained and is_score(str(data["label"]))) or "tokenizer" in data:
         return False
     return names_text_pairs(_clues(data, home, with_columns=True).columns)
+
+
+def _has_masks(tree: Tree, data: Tree, home: Path) -> bool:
+    if (task := value_at(tree, ("task", "type"))) not in (None, "auto"):
+        return bool(task == "segmentation")
+    path, image, label = (data.get(key) for key in ("path", "image", "label"))
+    is_other = data.get("type", "images") != "images" or data.get("layout", "auto") != "auto"
+    if is_other or not (path and all(isinstance(v, str | None) for v in (path, image, label))):
+        return False
+    from trainer.data.formats.pictures.mask_pairs import holds_masks  # slow to import
+
+    return holds_masks(Path(anchored(path, home)), image, label)
 
 
 def _clues(data: Tree, home: Path, with_columns: bool) -> DataClues:

@@ -14,6 +14,7 @@ from trainer.data.columns.chat import ChatFeatures, Preference
 from trainer.data.columns.fields import FieldsFeatures
 from trainer.data.columns.image import ImagesFeatures
 from trainer.data.columns.labels import ClassLabel, NumberLabel
+from trainer.data.columns.mask import MaskLabel
 from trainer.data.columns.multilabel import MultiLabel
 from trainer.data.columns.sentences import SentenceFeatures
 from trainer.data.columns.several_labels import SeveralLabels
@@ -35,6 +36,7 @@ AnyLabel = (
     | NumberLabel
     | MultiLabel
     | SeveralLabels
+    | MaskLabel
     | Tags
     | PairLabel
     | NextToken
@@ -92,7 +94,8 @@ class Preprocessing(Saved):
             target = replace(target, field=features.target_field, counts=self.class_counts)
             target = replace(target, decision=self.decision)
         weight = self.weight and features.weight_field
-        return DataInfo(features.fields, target, weight, self.examples, self.folds)
+        extras = self.label.extra_fields if self.label else ()
+        return DataInfo(features.fields, target, weight, self.examples, self.folds, extras=extras)
 
     @property
     def signature(self) -> Signature:

@@ -84,7 +84,7 @@ class HeldOutRows:
 
     def _inputs(self, source: Source, rows: Integers) -> InputRows:
         lengths = None if source.lengths is None else source.lengths[rows]
-        fields = self._run.task.data.inputs
+        fields = self._run.task.data.fields_to_answer(source.fields)
         chosen = InputRows(fields, lambda own: source.take(rows[own]), rows, {}, lengths)
         chosen.streamed = source.streamed
         return chosen

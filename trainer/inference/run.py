@@ -177,7 +177,7 @@ class Run:
 
     def _batches(self, source: Source) -> Iterator[tuple[int, Batch]]:
         """Each batch with its first row. Rows are encoded in blocks, as that is faster."""
-        fields = {n: field for n, field in self.task.data.inputs.items() if n in source.fields}
+        fields = self.task.data.fields_to_answer(source.fields)
         size = chunk_size(self.task.data, self.device)
         in_blocks = source.lengths is None and not source.streamed
         block = size * math.ceil(_BLOCK_ROWS / size) if in_blocks else size

@@ -8,15 +8,17 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from trainer.config.output import announce, check_output
+from trainer.config.output import announce, check_output, check_output_folder
 from trainer.config.request import Request
+from trainer.data.formats.pictures.decode import SUFFIXES as PICTURE_SUFFIXES
 from trainer.errors import EXIT_DONE, Problems, refuse
-from trainer.export.destination import creating
+from trainer.export.destination import creating, is_stream
 from trainer.inference.console import for_terminal, print_notices, showing_progress
 from trainer.inference.held_out import HeldOutRows
 from trainer.inference.opening import open_run
 from trainer.inference.prediction_arrays import write_arrays
 from trainer.inference.prediction_lines import write_lines
+from trainer.inference.prediction_masks import write_masks
 from trainer.inference.prediction_parquet import PARQUET, write_parquet
 from trainer.inference.prediction_table import format_predictions, formula_notices
 from trainer.inference.prediction_words import CONLL, Carried, by_word, flattened, write_conll
@@ -45,7 +47,7 @@ def predict(request: Request) -> int:
     with open_run(request) as run:
         if output:
             with problems.collect():
-                check_output(request, Path(output))
+                (check_output_folder if _writes_masks(run) else check_output)(request, Path(output))
         written = (_answer_prompts if run.task.generates else _answer_rows)(request, run, problems)
     if output:
         announce(Path(output), f"Wrote {written} to {output}, with {run.description}.")
@@ -89,16 +91,22 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
         )
     _check_ending(spec, problems)
     notices: list[str] = []
+    files: Iterable[str] | None
     with problems.collect():
         if spec.input is not None:
             source = run.read_inputs(Path(spec.input), notices)
             answer: Passes = partial(run.answers, source)
-            count, carried = len(source), source.carried
+            count, carried, files = len(source), source.carried, source.files
         elif spec.prompt is None:  # under `held_out`, or for a `data._target_`
             rows = HeldOutRows(run, notices)
             answer, count, carried = rows.answers, len(rows), rows.carried
+            files = carried.get("file")
     problems.raise_if_any()
     print_notices(notices)
+    if _writes_masks(run) and files is not None:
+        with showing_progress(spec, count) as progress:
+            write_masks(Path(str(spec.output)), answer(progress), list(files))
+        return counted(count, "mask")
     if run.preprocessing.features.type == "tagged" and _WRITERS.get(_ending(spec)) != write_lines:
         return _write_words(run, answer, count, carried)
     return _write_rows(run, answer, count, carried)
@@ -116,6 +124,14 @@ def _write_words(run: Run, answer: Passes, count: int, carried: Carried) -> str:
     return f"the tags of {counted(count, 'sentence')}"
 
 
+def _writes_masks(run: Run) -> bool:
+    """Whether the answers are masks, and `output` is a folder for them and no table."""
+    target, output = run.task.data.target, run.spec.output
+    if not (target and target.masks and output) or is_stream(Path(output)):
+        return False
+    return Path(output).is_dir() or not _ending(run.spec)
+
+
 def _ending(spec: RunSpec) -> str:
     return Path(spec.output or "").suffix.lower()
 
@@ -126,6 +142,8 @@ def _check_ending(spec: RunSpec, problems: Problems) -> None:
             f"Predictions are written as .csv, .tsv, .jsonl, .parquet or .npz, not as {ending}."
         )
         problems.add("output", reason)
+    elif ending in PICTURE_SUFFIXES:
+        problems.add("output", "It names a picture. Name a table or, for masks, a folder.")
 
 
 def _write_rows(run: Run, answer: Passes, count: int, carried: dict[str, list[str]]) -> str:

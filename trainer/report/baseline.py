@@ -15,7 +15,7 @@ def baseline_scores(summary: Mapping[str, Any]) -> dict[str, float]:
 
 def legend(summary: Mapping[str, Any]) -> list[str]:
     """Explain the baseline, the positive class and the threshold, if the run has them."""
-    lines = []
+    lines = [str(summary["scoring"])] if "scoring" in summary else []
     if baseline_scores(summary):
         predictor = summary["baseline"].get("predictor")
         lines.append(f"The baseline is a trivial predictor that always answers {predictor}.")

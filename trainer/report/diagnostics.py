@@ -9,6 +9,7 @@ from trainer.report.chart import Chart
 from trainer.report.classes import class_scores, confusion, named
 from trainer.report.importance import importance
 from trainer.report.markup import Html, figure, join, note, percent, section, tag
+from trainer.report.overlays import overlays
 from trainer.report.ranking_curves import ranking_curves
 from trainer.report.run_files import RunFiles
 from trainer.report.values import as_list, as_mapping, number, shortened
@@ -44,6 +45,8 @@ def _errors(files: RunFiles, found: Mapping[str, Any], split: str) -> Html:
 
 def _figures(found: Mapping[str, Any], label: Mapping[str, Any], unit: str) -> list[Html]:
     classes = list(map(str, as_list(label.get("entities") or label.get("classes"))))
+    if "masks" in found:
+        return overlays(found, classes)
     if cells := found.get("confusion"):
         counts = {(int(true), int(predicted)): int(n) for true, predicted, n in cells}
         first, count = confusion(counts, classes), max(map(max, counts)) + 1

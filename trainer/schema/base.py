@@ -51,6 +51,8 @@ class DataClues:
     """Whether `data.label` is given."""
     columns: frozenset[str] = frozenset()
     """The likely ones of a table with no label, in lower case and without spaces or `_`."""
+    masks: bool = False
+    """Whether it is pictures with masks."""
     model: str | None = None
     """`model.type`, if it is given."""
     type: str | None = None

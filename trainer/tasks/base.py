@@ -149,6 +149,8 @@ class Task:
     """Of two classes, the one that `f1` and its like are about, if such a metric is in use."""
     trivial_predictor = ""
     """In words, the one answer that the baseline gives to all examples. Empty without one."""
+    scoring_note = ""
+    """What a reader must know of how its metrics are taken. It is shown beside them."""
 
     @property
     def generates(self) -> bool:
@@ -178,6 +180,10 @@ class Task:
 
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
         """Say where the model errs, for the report, from the rows of `score`."""
+        return {}
+
+    def illustrate(self, model: Forward, batch: Batch) -> dict[str, Any]:
+        """Say more of one of the `worst` examples of `diagnose`, which is all of `batch`."""
         return {}
 
     def after_validation(self, metrics: Mapping[str, Any]) -> Self:

@@ -19,7 +19,7 @@ def trivial_metrics(task: Task, arrays: Mapping[str, NDArray[Any]]) -> dict[str,
     target, weight = task.data.target, task.data.weight
     if not task.trivial_predictor or not target or target.field not in arrays:
         return {}
-    names = [name for name in (target.field, weight) if name and name in arrays]
+    names = [name for name in (target.field, weight, *task.data.extras) if name and name in arrays]
     return task.trivial_metrics({name: torch.tensor(arrays[name]) for name in names})
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainer.builder.assembly import Assembly
@@ -14,10 +15,14 @@ from trainer.builder.plan import Plan
 from trainer.data.columns.table import TableFeatures
 from trainer.data.sources import Source
 from trainer.distributed.group import Group
-from trainer.engine.evaluate import score_examples
+from trainer.engine.batch import load
+from trainer.engine.evaluate import score_examples, seeded
+from trainer.engine.folds import chunks_of
 from trainer.engine.importance import columns_of, sample_of, shuffled_scores
+from trainer.engine.order import Integers
 from trainer.rundir.files import strict_json, write_text
 from trainer.rundir.paths import RunDir
+from trainer.tasks import Task
 from trainer.tasks.losses import LOSS
 from trainer.tasks.scoring import DIAGNOSTICS
 
@@ -43,8 +48,9 @@ def complete(
     ]
     for source, diagnosis in found:
         for error in (each for part in _parts(diagnosis) for each in part.get("worst", ())):
-            lines, files = source.locate(np.array([error.pop("row")]))
+            lines, files = source.locate(rows := np.array([error.pop("row")]))
             error |= {"line": int(lines[0])} | ({"file": files[0]} if files else {})
+            error |= _illustration(assembly, weights, source, rows)
     if found and _gets_importance(plan):
         source, diagnosis = found[0]
         with assembly.heartbeat.slow_work("evaluating"):
@@ -70,6 +76,19 @@ def _parts(diagnosis: Diagnosis) -> Iterator[Diagnosis]:
     """A diagnosis, and under `task=multi` that of each label."""
     yield diagnosis
     yield from diagnosis.get("labels", {}).values()
+
+
+def _illustration(
+    assembly: Assembly, weights: Mapping[str, Tensor], source: Source, rows: Integers
+) -> Diagnosis:
+    """Let the task show one example. Every rank does, as a sharded model needs."""
+    task, learner = assembly.plan.task, assembly.learner
+    if type(task).illustrate is Task.illustrate:
+        return {}
+    (chunk,) = chunks_of(source, 1, rows)
+    with torch.no_grad(), seeded(learner.device, 0), assembly.heartbeat.slow_work("evaluating"):
+        forward = chunk.through(learner.forward_with(weights))
+        return task.illustrate(forward, load(source, rows, learner.device))
 
 
 def _gets_importance(plan: Plan) -> bool:

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from tests.data.pictures import classes, prepared, save
-from tests.launcher import train
-from tests.support import shared
 from trainer.data import read_examples
 from trainer.data.saved import FileRules
 from trainer.errors import InputError
@@ -117,22 +115,20 @@ def test_a_run_of_format_1_keeps_its_classes(tmp_path):
         ("class{odd}/{n}.png", "class{odd}/{n}_mask.png"),
     ],
 )
-def test_pictures_with_masks_are_refused(tmp_path, picture, mask):
+def test_masks_are_not_taken_for_a_class(tmp_path, picture, mask):
     for n, pixels in enumerate(
         np.random.default_rng(0).integers(256, size=(6, 12, 12), dtype="u1")
     ):
         save(tmp_path / picture.format(n=n, odd=n % 2), pixels)
         save(tmp_path / mask.format(n=n, odd=n % 2), pixels // 128)
-    assert "segmentation, is not supported yet" in refusal(tmp_path)
+    assert prepared(tmp_path).label_kind == "segmentation"
+    assert "set task=segmentation" in refusal(tmp_path, task="classification")
 
 
-def test_masks_in_a_table_are_refused(tmp_path):
+def test_masks_in_a_table_are_not_taken_for_classes(tmp_path):
     classes(tmp_path)
     rows = [f"dark/{n % 5}.png,light/{n % 5}.png" for n in range(20)]
     (tmp_path / "pairs.csv").write_text("\n".join(["photo,outline", *rows]))
-    assert "not supported yet" in refusal(tmp_path / "pairs.csv", label="outline")
-
-
-def test_blood_cells_with_masks_are_refused(tmp_path):
-    done = train(f"data.path={shared('data/wbc-segmentation')}", cwd=tmp_path, status=2)
-    assert "segmentation" in done.stderr and "masks" in done.stderr
+    assert "task=segmentation" in refusal(
+        tmp_path / "pairs.csv", task="classification", label="outline"
+    )

@@ -215,6 +215,11 @@ class LabelEncoder(Saved):
         """The columns that it is read from."""
         return []
 
+    @property
+    def extra_fields(self) -> tuple[str, ...]:
+        """The `DataInfo.extras`."""
+        return ()
+
     def read(self, cells: LabelCells) -> tuple[NDArray[Any], Mask]:
         """Parse each example's label, and tell which examples have one."""
         raise NotImplementedError(f"{self.type} has no cells")

@@ -24,6 +24,7 @@ from trainer.data.formats.pictures.folders import (
 from trainer.data.formats.pictures.idx import idx_parts, idx_pictures, is_idx
 from trainer.data.formats.pictures.listed import listed_pictures
 from trainer.data.readers.base import DataReader, ReadContext, hashed_source
+from trainer.data.readers.masks import MasksReader, has_masks
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import InputRows
 from trainer.data.splits import SPLIT_NAMES, TRAIN, held_out_split
@@ -196,7 +197,12 @@ class ImagesReader(DataReader[ImagesSpec, Pictures, ImagesFeatures]):
             yield block
 
 
-open_reader = ImagesReader
+def open_reader(spec: ImagesSpec, context: ReadContext) -> ImagesReader | MasksReader:
+    if has_masks(spec, context):
+        return MasksReader(spec, context, ImagesReader)
+    for name in spec.stated_mask_keys():
+        raise refuse(f"data.{name}", "It is for pictures with masks, under task=segmentation.")
+    return ImagesReader(spec, context)
 
 
 def _check_size(count: int, shape: Shape, key: str) -> None:

@@ -65,6 +65,8 @@ def construct(signature: Signature, saved: dict[str, Any], **options: Any) -> An
 def _network_for(config: Any, signature: Signature) -> Any:
     import transformers
 
+    if signature.task == "segmentation":
+        raise refuse("model.type", "No pretrained model is adapted to masks. Use model=unet.")
     if signature.task == "language_model":
         networks, use = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "continue a text"
         # transformers would build it, and each place would see the token that it is to predict.

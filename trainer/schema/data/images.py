@@ -6,6 +6,7 @@ from pydantic import Field
 
 from trainer.schema.base import Auto, Count, DataClues, Natural, Role, Suitability, Text
 from trainer.schema.data.base import PresplitDataSpec
+from trainer.schema.data.masks import MaskKeys
 from trainer.schema.data.reading import ReadingSpec
 
 MAX_SIDE = 2048
@@ -13,16 +14,19 @@ MAX_SIDE = 2048
 Side = Annotated[Count, Field(le=MAX_SIDE)]
 
 
-class ImagesSpec(ReadingSpec, PresplitDataSpec):
-    """Pictures: a folder per class, a table of paths, or IDX files."""
+class ImagesSpec(MaskKeys, ReadingSpec, PresplitDataSpec):
+    """Pictures: a folder per class, pictures beside masks, a table of paths, or IDX files."""
 
     type: Literal["images"] = "images"
 
     label: Text | None = None
-    """For a table of paths: the column to predict."""
+    """For a table of paths: the column to predict. In a folder: the masks' subfolder or ending."""
 
     image: Text | None = None
-    """For a table of paths: their column. By default, the one that holds names of pictures."""
+    """For a table of paths: their column. By default, the one that holds names of pictures.
+
+    In a folder with masks: the pictures' subfolder, or the ending of their names.
+    """
 
     layout: Annotated[Literal["auto", "classes"], Role.NEUTRAL] = "auto"
     """`classes`: each subfolder is a class, even one that looks like masks, or like `train`."""
@@ -44,6 +48,8 @@ class ImagesSpec(ReadingSpec, PresplitDataSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
+        if data.masks:
+            return Suitability.BEST
         named = not data.folder and data.name.endswith(("-ubyte", ".npy", ".npz", ".safetensors"))
         likely = named or data.folder in ("arrays", "other")
         return Suitability.GOOD if likely else Suitability.POSSIBLE

@@ -8,11 +8,21 @@ from trainer.schema.base import Auto, Role, Spec, Text
 from trainer.schema.custom import TargetSpec
 
 # YAML reads the class `1` as a number.
-_ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
-ClassWeights = Literal["balanced"] | dict[_ClassName, Annotated[float, Field(ge=1e-6, le=1e6)]]
+ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+ClassWeights = Literal["balanced"] | dict[ClassName, Annotated[float, Field(ge=1e-6, le=1e6)]]
 
 
-BuiltInLoss = Literal["auto", "cross_entropy", "focal", "mse", "mae", "huber", "quantile"]
+BuiltInLoss = Literal[
+    "auto",
+    "cross_entropy",
+    "focal",
+    "mse",
+    "mae",
+    "huber",
+    "quantile",
+    "dice",
+    "dice_cross_entropy",
+]
 Levels = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1, max_length=99)]
 
 
@@ -70,7 +80,10 @@ class SupervisedSpec(BaseTaskSpec):
     """What every task has that compares a model's outputs with a label."""
 
     loss: BuiltInLoss | LossSpec = "auto"
-    """`auto` is `cross_entropy` for classes and `mse` for numbers. `_target_` names your own."""
+    """`auto` is `cross_entropy` for classes and `mse` for numbers. `_target_` names your own.
+
+    For masks it is `dice_cross_entropy`, the sum of `dice` and `cross_entropy`.
+    """
 
     quantiles: Annotated[Levels, Role.FIXED] = Field(default_factory=lambda: [0.05, 0.5, 0.95])
     """For `quantile`: the levels to predict. To two or more, the median is added."""
@@ -93,7 +106,7 @@ class SupervisedSpec(BaseTaskSpec):
     `auto` is `####`, as in GSM8K, if the last line of every answer in the split has that.
     """
 
-    positive_class: Annotated[_ClassName | None, Role.NEUTRAL] = None
+    positive_class: Annotated[ClassName | None, Role.NEUTRAL] = None
     """Of two classes, the one that `precision`, `recall`, `f1` and `average_precision` are about.
 
     By default the larger number, the one that is not a "no", or a clearly rarer one.

@@ -78,7 +78,7 @@ def positive_class(wanted: str | None, classes: Sequence[str], counts: ClassCoun
     """Choose one of two: the named, the larger number, the yes, the clearly rarer or the second."""
     if wanted is not None:
         if wanted not in classes:
-            raise refuse("task.positive_class", _no_such_class(wanted, classes))
+            raise refuse("task.positive_class", no_such_class(wanted, classes))
         return classes.index(wanted)
     with contextlib.suppress(ValueError):
         return int(float(classes[1]) >= float(classes[0]))
@@ -93,7 +93,7 @@ def positive_class(wanted: str | None, classes: Sequence[str], counts: ClassCoun
     return 0 if 3 * first < 2 * second else 1
 
 
-def _no_such_class(name: str, classes: Sequence[str]) -> str:
+def no_such_class(name: str, classes: Sequence[str]) -> str:
     known = ", ".join(classes[:_CLASSES_NAMED]) + ", ..." * (len(classes) > _CLASSES_NAMED)
     return f"There is no such class.{did_you_mean(name, classes)}\nThe classes: {known}"
 
@@ -102,6 +102,6 @@ def _named(weights: Mapping[str, float], classes: Sequence[str]) -> Tensor:
     problems = Problems()
     for name in weights:
         if name not in classes:
-            problems.add(f"task.class_weights.{name}", _no_such_class(name, classes))
+            problems.add(f"task.class_weights.{name}", no_such_class(name, classes))
     problems.raise_if_any()
     return torch.tensor([weights.get(name, 1.0) for name in classes], dtype=torch.float64)

@@ -101,6 +101,20 @@ def read_distinct_values(path: Path) -> Floats:
         return distinct_values(values[np.broadcast_to(alpha > 0, values.shape[:2])])
 
 
+@contextmanager
+def read_upright(path: Path) -> Iterator[Image.Image]:
+    """Decode a picture at its own size, and in its own mode."""
+    with _opened(path) as picture, _room_to_decode(picture):
+        yield _upright(picture)
+
+
+def read_orientation(path: Path) -> int:
+    """The EXIF orientation, which is 1 for a picture that is stored upright."""
+    with _opened(path) as picture:
+        exif = picture.getexif() if "exif" in picture.info else {}
+        return int(exif.get(ExifTags.Base.Orientation, 1))
+
+
 def count_colours(path: Path, most: int) -> tuple[tuple[int, int], int | None]:
     """The picture's size, and its number of colours unless there are more than `most`."""
     with (

@@ -130,8 +130,8 @@ class PictureFiles(Pictures):
     def _read_each(self, read: Callable[[Path], Result], rows: list[int]) -> list[Result]:
         broken: list[Problem] = []
         with warnings.catch_warnings(action="ignore"):
-            results = [self._attempt(read, broken, row) for row in rows]
-        _refuse_broken(broken, self.path)
+            results = [self.attempt(read, broken, row) for row in rows]
+        refuse_broken(broken, self.path)
         return [result for result in results if result is not None]
 
     def _decoded(
@@ -139,18 +139,19 @@ class PictureFiles(Pictures):
     ) -> Iterator[Pixels]:
         broken: list[Problem] = []
         read = partial(read_pixels, shape=shape, levels=levels, framing=framing)
-        decode = partial(self._attempt, read, broken)
+        decode = partial(self.attempt, read, broken)
         threads = min(_MOST_THREADS, os.cpu_count() or 1)
         with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
             for block in cache.in_blocks(rows, max(math.prod(shape), _LEAST_BYTES_EACH)):
                 pictures = [pixels for pixels in pool.map(decode, block) if pixels is not None]
                 if not broken:
                     yield np.stack(pictures)
-        _refuse_broken(sorted(broken, key=lambda problem: problem.subject), self.path)
+        refuse_broken(sorted(broken, key=lambda problem: problem.subject), self.path)
 
-    def _attempt(
+    def attempt(
         self, read: Callable[[Path], Result], broken: list[Problem], row: int
     ) -> Result | None:
+        """Read one file, or add to `broken` why that failed."""
         try:
             return read(self.files[row])
         except PictureError as error:
@@ -160,7 +161,7 @@ class PictureFiles(Pictures):
             return None
 
 
-def _refuse_broken(broken: list[Problem], path: Path) -> None:
+def refuse_broken(broken: list[Problem], path: Path) -> None:
     if more := broken[_BROKEN_NAMED:]:
         rest = Problem(str(path), f"{counted(len(more), 'more picture')} cannot be used either.")
         raise InputError(*broken[:_BROKEN_NAMED], rest)

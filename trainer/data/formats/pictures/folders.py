@@ -50,18 +50,18 @@ class _FolderNames(Column):
 def all_pictures(path: Path, key: str, notices: list[str]) -> PictureFiles:
     """One picture, or all that are anywhere below a folder, each of the class of its own folder."""
     if path.is_dir():
-        return _files(path, _walk(path, key, notices))
-    return _files(path.parent, [(path.name,)])
+        return files_in(path, walk(path, key, notices))
+    return files_in(path.parent, [(path.name,)])
 
 
 def unlabelled_parts(folder: Path, key: str, notices: list[str]) -> dict[str, PictureFiles]:
     """The pictures of a folder that has no classes, by split. Empty if it may have classes."""
     remarks: list[str] = []
-    inner, pictures = _unwrapped(folder, _walk(folder, key, remarks), every=True)
+    inner, pictures = _unwrapped(folder, walk(folder, key, remarks), every=True)
     subfolders = by_subfolder(pictures)
     if len(subfolders) < 2:
         notices += remarks
-        return {TRAIN: _files(inner, pictures)}
+        return {TRAIN: files_in(inner, pictures)}
     names = named_parts(inner, subfolders)
     if (
         TRAIN not in names
@@ -71,17 +71,17 @@ def unlabelled_parts(folder: Path, key: str, notices: list[str]) -> dict[str, Pi
     notices += remarks
     if others := len(pictures) - sum(len(subfolders[name]) for name in names.values()):
         notices.append(f"{inner}: left out {counted(others, 'picture')} in no part.")
-    return {part: _files(inner / name, subfolders[name]) for part, name in names.items()}
+    return {part: files_in(inner / name, subfolders[name]) for part, name in names.items()}
 
 
 def parts_of_folder(
     folder: Path, key: str, layout: Layout, classes: Sequence[str], notices: list[str]
 ) -> dict[str, PictureFiles]:
     """The pictures of a folder by split and class. `classes` are those of a trained model."""
-    pictures = _walk(folder, key, notices)
+    pictures = walk(folder, key, notices)
     subfolders = by_subfolder(pictures)
     if not subfolders and key != TRAIN:
-        return {key: _files(folder, pictures)}
+        return {key: files_in(folder, pictures)}
     if layout == "auto":
         refuse_masks(folder, pictures, key)
         no_class = bool(classes) and {*map(value_key, classes)}.isdisjoint(
@@ -93,7 +93,7 @@ def parts_of_folder(
         if not names and (within := parts_within_classes(subfolders)):
             if others := len(pictures) - sum(map(len, within.values())):
                 notices.append(f"{folder}: left out {counted(others, 'picture')} in no part.")
-            return {part: _files(folder, own) for part, own in within.items()}
+            return {part: files_in(folder, own) for part, own in within.items()}
         if not names and key == TRAIN:
             refuse_unclear_classes(folder, subfolders, key)
     else:
@@ -156,10 +156,10 @@ def _by_class(folder: Path, pictures: list[Relative], key: str, notices: list[st
     entries = [entry for entry in _entries(folder) if entry.is_dir()]
     if empty := [entry.name for entry in entries if entry.name not in classes]:
         notices.append(f"{folder}: there is no picture in {listing(empty)}.")
-    return _files(folder, [picture for picture in pictures if len(picture) > 1])
+    return files_in(folder, [picture for picture in pictures if len(picture) > 1])
 
 
-def _files(folder: Path, pictures: list[Relative]) -> PictureFiles:
+def files_in(folder: Path, pictures: list[Relative]) -> PictureFiles:
     files = [folder.joinpath(*picture) for picture in pictures]
     names = [_as_text("/".join(picture)) for picture in pictures]
     return PictureFiles(
@@ -178,10 +178,13 @@ def _labels(folder: Path, pictures: list[Relative]) -> LabelCells:
     return LabelCells.of(column, "each folder is a class", verbatim=True)
 
 
-def _walk(folder: Path, key: str, notices: list[str]) -> list[Relative]:
+def walk(
+    folder: Path, key: str, notices: list[str], most_folders: int | None = None
+) -> list[Relative]:
+    """List the pictures below a folder, entering `most_folders` of each folder at most."""
     pictures: list[Relative] = []
     others: list[str] = []
-    for file in _below(folder, (), frozenset()):
+    for file in _below(folder, (), frozenset(), most_folders):
         if Path(file[-1]).suffix.lower() in SUFFIXES:
             pictures.append(file)
         else:
@@ -200,15 +203,19 @@ def _walk(folder: Path, key: str, notices: list[str]) -> list[Relative]:
     return pictures
 
 
-def _below(folder: Path, relative: Relative, above: frozenset[Path]) -> Iterator[Relative]:
+def _below(
+    folder: Path, relative: Relative, above: frozenset[Path], most: int | None
+) -> Iterator[Relative]:
     real = folder.resolve()
     if real in above:  # a link that leads back up
         return
+    entered = 0
     for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _below(Path(entry.path), (*relative, entry.name), above | {real})
-        else:
+        if not entry.is_dir():
             yield (*relative, entry.name)
+        elif entered != most:
+            entered += 1
+            yield from _below(Path(entry.path), (*relative, entry.name), above | {real}, most)
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 
-from trainer.data.splits import SPLIT_WORDS, TEST, TRAIN, VALID
+from trainer.data.splits import SPLIT_WORDS, TEST, TRAIN, VALID, Item
 from trainer.errors import refuse
 from trainer.wording import listing
 
@@ -71,6 +71,11 @@ def named_parts(folder: Path, subfolders: Subfolders) -> dict[str, str]:
             for part, names in found.items()
         },
     )
+    return as_splits(parts)
+
+
+def as_splits(parts: dict[str, Item]) -> dict[str, Item]:
+    """Give a part that is just called held out its split."""
     if _HELD_OUT in parts:
         parts.setdefault(TEST if VALID in parts else VALID, parts.pop(_HELD_OUT))
     return parts
@@ -109,6 +114,11 @@ def refuse_unclear_classes(folder: Path, subfolders: Subfolders, key: str) -> No
                 f"folders within them ({listing(sorted(classes))}). If those are the classes, name "
                 f"the parts with data.path, data.valid and data.test. {AS_CLASSES}",
             )
+
+
+def part_of(folder: Relative) -> str | None:
+    """The part that the outermost of these folders to have a part's name stands for."""
+    return next((told[0] for name in folder if (told := _part_in(name))), None)
 
 
 def _part_in(name: str) -> tuple[str, tuple[str, ...]] | None:

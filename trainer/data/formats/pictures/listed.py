@@ -9,7 +9,7 @@ from trainer.data.cells import Column, Table
 from trainer.data.examples import LabelCells, TableExamples
 from trainer.data.formats.pictures.decode import SUFFIXES
 from trainer.data.formats.pictures.files import PictureFiles
-from trainer.data.formats.pictures.masks import NOT_SUPPORTED
+from trainer.data.formats.pictures.masks import TO_SEGMENT
 from trainer.data.parsing.dates import CellReader
 from trainer.data.saved import CURRENT_RULES, FileRules
 from trainer.errors import refuse
@@ -36,12 +36,12 @@ def listed_pictures(
     labels = table.find(label) if label else None
     rest = [column for column in table.columns.values() if column is not labels]
     if labels and names_pictures(labels) and any(map(names_pictures, rest)):
-        reason = f"Column {quoted(labels.name)} holds names of pictures. {NOT_SUPPORTED}"
+        reason = f"Column {quoted(labels.name)} holds names of pictures. {TO_SEGMENT}"
         raise refuse("data.label", reason)
     paths = _column_of_paths(table, image, strict)
     if (empty := paths.matches("")).any():
         raise paths.refuse(empty, "names no picture.")
-    files = [_locate(table.path.parent, text, rules) for text in paths.cells.to_pylist()]
+    files = [locate(table.path.parent, text, rules) for text in paths.cells.to_pylist()]
     read_labels = partial(_labels, rows, label, paths, others)
     return PictureFiles(table.path, files, rows.text_of([labels]), read_labels, paths.name, rows)
 
@@ -49,11 +49,11 @@ def listed_pictures(
 def pictures_in_column(paths: Column, reader: CellReader) -> PictureFiles:
     """The pictures that one column of a table names, by paths that start at the table's folder."""
     rows = TableExamples(Table(paths.path, {paths.name: paths}, paths.lines), reader)
-    files = [_locate(paths.path.parent, text, CURRENT_RULES) for text in paths.cells.to_pylist()]
+    files = [locate(paths.path.parent, text, CURRENT_RULES) for text in paths.cells.to_pylist()]
     return PictureFiles(paths.path, files, {}, partial(LabelCells.of, paths), paths.name, rows)
 
 
-def _locate(folder: Path, text: str, rules: FileRules) -> Path:
+def locate(folder: Path, text: str, rules: FileRules) -> Path:
     if rules.backslash_in_names and os.path.lexists(folder / text):
         return folder / text
     # Path's own expanduser raises on a name such as ~draft.png.

@@ -17,26 +17,42 @@ from trainer.data.formats.pictures.layout import (
 from trainer.errors import refuse
 from trainer.wording import printable
 
-NOT_SUPPORTED = "Learning to predict a picture, as in segmentation, is not supported yet."
+TO_SEGMENT = "To learn to predict masks, set task=segmentation."
 
 _TARGETS = (
     "mask|label|annotation|gt|gtfine|ground ?truth|truth|seg|segmentation|trimap|target|depth|matte"
 )
 _TARGET_WORD = re.compile(rf"\b(?:{_TARGETS})s?\b")
 _TARGET_WITHIN = re.compile(r"mask|label|annot|target|truth")
-_TARGET_ENDING = re.compile(rf"(?i)[-_. ](?:{_TARGETS})s?(?:[-_]\d+)?$")
+TARGET_ENDING = re.compile(rf"(?i)[-_. ](?:{_TARGETS})s?(?:[-_]\d+)?$")
 _INPUT_WORD = re.compile(r"\b(?:image|img|input|photo|picture|frame|rgb|original|raw)s?\b")
 _MOST_MASK_COLOURS = 32
 _PAIRS_OPENED = 3
 
 
+def find_masks(folder: Path, pictures: Sequence[Relative]) -> tuple[Path, Path] | None:
+    """Find a folder of pictures and the folder of masks beside it, or a picture and its mask."""
+    return _in_folders(folder, pictures) or _among_pictures(folder, pictures)
+
+
+def names_masks(name: str) -> bool:
+    """Whether a folder or a column is named as masks are."""
+    words = " ".join(words_of(name))
+    return bool(_TARGET_WORD.search(words) or _TARGET_WITHIN.search(words))
+
+
+def names_inputs(name: str) -> bool:
+    """Whether a folder is named as pictures are."""
+    return bool(_INPUT_WORD.search(" ".join(words_of(name))))
+
+
 def refuse_masks(folder: Path, pictures: Sequence[Relative], key: str) -> None:
     """Refuses masks in a folder beside that of their pictures, or named after them."""
-    if found := _in_folders(folder, pictures) or _among_pictures(folder, pictures):
+    if found := find_masks(folder, pictures):
         inputs, masks = (printable(str(path)) for path in found)
         raise refuse(
             key,
-            f"{masks} looks like the mask, or the masks, of {inputs}. {NOT_SUPPORTED} To classify "
+            f"{masks} looks like the mask, or the masks, of {inputs}. {TO_SEGMENT} To classify "
             f"the pictures, leave the masks out. {AS_CLASSES}",
         )
 
@@ -47,9 +63,7 @@ def _in_folders(folder: Path, pictures: Sequence[Relative]) -> tuple[Path, Path]
     for target in (name for name in words if _TARGET_WORD.search(words[name])):
         for other, own in subfolders.items():
             # `mask` and `no_mask` are classes, and so are `seg_train` and `seg_test`.
-            if not (_TARGET_WORD.search(words[other]) or _TARGET_WITHIN.search(words[other])) and (
-                _INPUT_WORD.search(words[other]) or _pairs(own, subfolders[target])
-            ):
+            if not names_masks(other) and (names_inputs(other) or _pairs(own, subfolders[target])):
                 return folder / other, folder / target
     if len(subfolders) == 2:
         for inputs, masks in (subfolders, reversed(subfolders)):
@@ -67,8 +81,8 @@ def _pairs(
     pictures: Sequence[Relative], masks: Sequence[Relative]
 ) -> list[tuple[Relative, Relative]]:
     """Each mask with the picture of its name. Empty unless most masks have one."""
-    named = {(*path[:-1], _stem(path)): path for path in pictures}
-    names = ((*path[:-1], _TARGET_ENDING.sub("", _stem(path))) for path in masks)
+    named = {(*path[:-1], stem_of(path)): path for path in pictures}
+    names = ((*path[:-1], TARGET_ENDING.sub("", stem_of(path))) for path in masks)
     pairs = [(named[name], mask) for name, mask in zip(names, masks, strict=True) if name in named]
     return pairs if 2 * len(pairs) > len(masks) else []
 
@@ -86,14 +100,14 @@ def _among_pictures(folder: Path, pictures: Sequence[Relative]) -> tuple[Path, P
     """Find `a_mask.png` beside `a.png`, if a good part of a folder's pictures are so."""
     folders: dict[Relative, dict[str, Relative]] = defaultdict(dict)
     for path in pictures:
-        folders[path[:-1]][_stem(path)] = path
+        folders[path[:-1]][stem_of(path)] = path
     for named in folders.values():
-        stems = {stem: _TARGET_ENDING.sub("", stem) for stem in named}
+        stems = {stem: TARGET_ENDING.sub("", stem) for stem in named}
         masks = [stem for stem, bare in stems.items() if bare != stem and bare in named]
         if 4 * len(masks) >= len(named):
             return folder.joinpath(*named[stems[masks[0]]]), folder.joinpath(*named[masks[0]])
     return None
 
 
-def _stem(path: Relative) -> str:
+def stem_of(path: Relative) -> str:
     return path[-1].rpartition(".")[0]

@@ -35,7 +35,9 @@ from trainer.state import MODEL
 _HEAD_BYTES = 512
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _ZIP_START = b"PK\x03\x04"
-_FORMATS = "a run, a checkpoint directory, a safetensors file or a MindSpore .ckpt"
+_FORMATS = (
+    "a run, a checkpoint directory, a safetensors file, a MindSpore .ckpt or a folder of rank_N/"
+)
 _NO_STRATEGY = StrategyPath()
 
 
@@ -107,7 +109,7 @@ def stored_weights(weights: str | int | None) -> Which:
     raise refuse("weights", "An ONNX file can only be run. Choose last, best or a step.")
 
 
-def refuse_idle_strategy(path: Path, kind: Kind, strategy: StrategyPath) -> None:
+def refuse_unused_strategy(path: Path, kind: Kind, strategy: StrategyPath) -> None:
     """Refuse a strategy for a source that is no folder of ranks."""
     if strategy.path is not None and kind is not Kind.RANKS:
         reason = f"It is for a folder of MindSpore's rank_N folders, which {path} is not."
@@ -123,7 +125,7 @@ def open_source(
 ) -> WeightSource:
     """Read and verify weights. `which` chooses among those of a run. Nothing is written."""
     kind = kind_of(path)
-    refuse_idle_strategy(path, kind, strategy)
+    refuse_unused_strategy(path, kind, strategy)
     if which is not None and kind is not Kind.RUN:
         reason = f"It is no run, so there is nothing for weights={which} to choose from."
         raise refuse(str(path), reason)

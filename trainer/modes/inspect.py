@@ -19,7 +19,7 @@ from trainer.interchange.sources import (
     WeightSource,
     kind_of,
     open_source,
-    refuse_idle_strategy,
+    refuse_unused_strategy,
     stored_weights,
 )
 from trainer.rundir.files import read_json
@@ -36,7 +36,7 @@ def inspect(request: Request) -> int:
     path, key_file = Path(target), KeyFile(spec.checkpoint.key_file)
     kind, which = kind_of(path), stored_weights(spec.weights)
     strategy = StrategyPath(spec.strategy)
-    refuse_idle_strategy(path, kind, strategy)
+    refuse_unused_strategy(path, kind, strategy)
     try:
         if kind is Kind.RUN:
             _inspect_run(RunDir(path), key_file, which)

@@ -28,7 +28,7 @@ class Unsupported(RunError):
 
 
 @dataclass(frozen=True)
-class Stored:
+class IndexedTensor:
     """A tensor whose bytes have been checked, and are still views of its file."""
 
     meta: TensorMeta
@@ -45,7 +45,7 @@ class Stored:
 class Index:
     """What a file holds, by name."""
 
-    tensors: dict[str, Stored] = field(default_factory=dict)
+    tensors: dict[str, IndexedTensor] = field(default_factory=dict)
     strings: dict[str, str] = field(default_factory=dict)
 
 
@@ -151,7 +151,7 @@ def _string(name: str, content: bytearray) -> str:
         raise Malformed(f"the string {excerpt(name)} is not UTF-32") from None
 
 
-def _stored(entry: _Entry, runs: list[memoryview]) -> Stored:
+def _stored(entry: _Entry, runs: list[memoryview]) -> IndexedTensor:
     dtype, found = format.DTYPES.get(entry.dtype), sum(map(len, runs))
     if dtype is None:
         raise Unsupported(
@@ -171,4 +171,4 @@ def _stored(entry: _Entry, runs: list[memoryview]) -> Stored:
         )
     if dtype is torch.bool and any(bytes(run).translate(None, delete=b"\0\1") for run in runs):
         raise Malformed(f"{excerpt(entry.name)} has a Bool that is neither 0 nor 1")
-    return Stored(TensorMeta(dtype, shape), runs)
+    return IndexedTensor(TensorMeta(dtype, shape), runs)

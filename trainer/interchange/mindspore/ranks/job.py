@@ -12,8 +12,13 @@ from trainer.checkpoint.format.weights_file import WholeWeights
 from trainer.checkpoint.inputs import KeyFile
 from trainer.errors import refuse
 from trainer.interchange.mindspore.ranks import folder
-from trainer.interchange.mindspore.ranks.rank_file import OWN_RANK, Held, RankFile, open_rank_file
-from trainer.interchange.mindspore.ranks.slices import CopiesDiffer, Misfit, Slices, one_copy
+from trainer.interchange.mindspore.ranks.rank_file import (
+    OWN_RANK,
+    RankFile,
+    RankTensor,
+    open_rank_file,
+)
+from trainer.interchange.mindspore.ranks.slices import CopiesDiffer, MergeError, Slices, one_copy
 from trainer.interchange.mindspore.ranks.strategy import Strategy, StrategyPath, read_strategy
 from trainer.interchange.mindspore.training_state import is_training_state
 from trainer.wording import counted, excerpt, listing
@@ -25,7 +30,7 @@ _ACCUMULATED = "accu_grads."
 class MergedTensors(Mapping[str, torch.Tensor]):
     """Whole tensors by name. Each look-up reads and merges one, and nothing is kept."""
 
-    def __init__(self, tensors: Mapping[str, Held | Slices]) -> None:
+    def __init__(self, tensors: Mapping[str, RankTensor | Slices]) -> None:
         self._tensors = tensors
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -73,7 +78,7 @@ def open_job(path: Path, strategy_path: StrategyPath, key_file: KeyFile) -> Job:
         (tensors, is_gathered), strings = _whole_tensors(files, strategy), _strings(files)
     except CopiesDiffer as error:
         raise refuse(str(path), f"{error}\n{_why_copies_differ(strategy_path)}") from None
-    except Misfit as error:
+    except MergeError as error:
         raise refuse(str(path), str(error)) from None
     description = f"{counted(len(files), 'MindSpore rank')}, from {chosen[min(chosen)].name}"
     if strategy_path.path is None:
@@ -118,7 +123,7 @@ def _check_bookkeeping(path: Path, files: Mapping[int, RankFile]) -> None:
 
     def numbers(name: str) -> dict[int, object]:
         found = {rank: file.tensors[name] for rank, file in files.items() if name in file.tensors}
-        tensors = {rank: held.load() for rank, held in found.items()}
+        tensors = {rank: each.load() for rank, each in found.items()}
         return {rank: tensor.item() for rank, tensor in tensors.items() if tensor.numel() == 1}
 
     for name in _STEP_ENTRIES:
@@ -153,25 +158,29 @@ def _strings(files: Mapping[int, RankFile]) -> dict[str, str]:
 
 def _whole_tensors(
     files: Mapping[int, RankFile], strategy: Strategy
-) -> tuple[dict[str, Held | Slices], bool]:
+) -> tuple[dict[str, RankTensor | Slices], bool]:
     """Check every tensor. Also returns whether those that the strategy cuts were saved whole."""
-    holders: dict[str, dict[int, Held]] = {}
+    holders: dict[str, dict[int, RankTensor]] = {}
     for rank, file in files.items():
-        for name, held in file.tensors.items():
-            holders.setdefault(name, {})[rank] = held
+        for name, tensor in file.tensors.items():
+            holders.setdefault(name, {})[rank] = tensor
     holders.pop(OWN_RANK, None)
-    stages = [each for name, held in holders.items() for each in _by_stage(name, held, strategy)]
+    stages = [
+        each for name, by_rank in holders.items() for each in _by_stage(name, by_rank, strategy)
+    ]
     _refuse_absent(holders, strategy, _may_have_lost_tensors(files, stages, strategy))
     is_gathered = _is_gathered([each for each in stages if each.layout.slices > 1])
-    tensors: dict[str, Held | Slices] = {
-        name: one_copy(name, held) for name, held in holders.items() if name not in strategy.layouts
+    tensors: dict[str, RankTensor | Slices] = {
+        name: one_copy(name, by_rank)
+        for name, by_rank in holders.items()
+        if name not in strategy.layouts
     }
     first_ranks: dict[str, int] = {}
     for slices in stages:
         name, whole = slices.name, _checked(slices, is_gathered)
-        first_rank = first_ranks.setdefault(name, min(slices.held))
+        first_rank = first_ranks.setdefault(name, min(slices.by_rank))
         if (first := tensors.setdefault(name, whole)) is not whole and not _same(first, whole):
-            raise CopiesDiffer(name, first_rank, min(slices.held))
+            raise CopiesDiffer(name, first_rank, min(slices.by_rank))
     return {name: tensors[name] for name in holders}, is_gathered
 
 
@@ -182,7 +191,7 @@ def _may_have_lost_tensors(
     if len(ranks) >= strategy.stages * strategy.ranks_per_stage:
         return False
     present = Counter(rank // strategy.ranks_per_stage for rank in ranks)
-    return any(len(each.held) < present[each.stage] for each in stages)
+    return any(len(each.by_rank) < present[each.stage] for each in stages)
 
 
 def _refuse_absent(saved: Collection[str], strategy: Strategy, needs_all: bool) -> None:
@@ -194,21 +203,21 @@ def _refuse_absent(saved: Collection[str], strategy: Strategy, needs_all: bool) 
         return is_left_out and not needs_all
 
     if absent := [name for name in strategy.layouts if not (name in saved or may_be_absent(name))]:
-        raise Misfit(
+        raise MergeError(
             f"Every slice is missing of {listing(absent)}, which the strategy lists. A rank's "
             "folder may be lost, or the strategy may be of another job."
         )
 
 
-def _by_stage(name: str, held: Mapping[int, Held], strategy: Strategy) -> Iterator[Slices]:
+def _by_stage(name: str, by_rank: Mapping[int, RankTensor], strategy: Strategy) -> Iterator[Slices]:
     """Group the slices of a listed tensor. A stage that does not list it has not trained it."""
     for stage, layout in strategy.layouts.get(name, {}).items():
-        own = {rank: each for rank, each in held.items() if rank // layout.ranks == stage}
+        own = {rank: each for rank, each in by_rank.items() if rank // layout.ranks == stage}
         if not own:
             ranks = folder.ranks_in_words(
                 [*range(stage * layout.ranks, (stage + 1) * layout.ranks)]
             )
-            raise Misfit(f"{excerpt(name)} is missing from pipeline stage {stage}: {ranks}.")
+            raise MergeError(f"{excerpt(name)} is missing from pipeline stage {stage}: {ranks}.")
         yield Slices(name, stage, layout, own)
 
 
@@ -228,7 +237,7 @@ def _is_gathered(cut: list[Slices]) -> bool:
     # An option of optimizer sharding gathers its pieces, and leaves the other cuts.
     doubtful = doubtful or [e for e in unsized if e.has_alike_pieces() and e.is_varied()]
     if doubtful:
-        raise Misfit(
+        raise MergeError(
             f"Ranks that should hold different slices of {listing([e.name for e in doubtful])} "
             "hold the same bytes. These may be slices, or tensors that integrated_save gathered. "
             "Only a strategy in JSON has the shapes that tell."
@@ -236,20 +245,20 @@ def _is_gathered(cut: list[Slices]) -> bool:
     return False
 
 
-def _checked(slices: Slices, is_gathered: bool) -> Held | Slices:
+def _checked(slices: Slices, is_gathered: bool) -> RankTensor | Slices:
     name, layout = slices.name, slices.layout
-    has_whole_shape = all(each.meta.shape == layout.shape for each in slices.held.values())
+    has_whole_shape = all(each.meta.shape == layout.shape for each in slices.by_rank.values())
     if layout.slices > 1 and not (is_gathered or has_whole_shape):
         slices.check()
         return slices
-    whole = one_copy(name, slices.held)
+    whole = one_copy(name, slices.by_rank)
     if layout.shape and not has_whole_shape and whole.meta.shape:
-        raise Misfit(
+        raise MergeError(
             f"{excerpt(name)} has the shape {list(whole.meta.shape)}, but the strategy gives it "
             f"{list(layout.shape)}."
         )
     return whole
 
 
-def _same(one: Held | Slices, other: Held | Slices) -> bool:
+def _same(one: RankTensor | Slices, other: RankTensor | Slices) -> bool:
     return one.meta == other.meta and to_array(one.load()).data == to_array(other.load()).data

@@ -16,7 +16,7 @@ from trainer.checkpoint.format.streaming import Stream, TensorMeta
 from trainer.checkpoint.format.weights_file import is_safetensors
 from trainer.checkpoint.inputs import DamagedSource, KeyFile, reading
 from trainer.errors import refuse
-from trainer.interchange.mindspore.entries import Index, Stored, tensor_of
+from trainer.interchange.mindspore.entries import Index, IndexedTensor, tensor_of
 from trainer.interchange.mindspore.reader import index_ckpt, mapped
 from trainer.interchange.mindspore.safetensors_crc import crc_matches
 from trainer.interchange.mindspore.wire import Malformed
@@ -28,7 +28,7 @@ _CHUNK_BYTES = 2**18
 
 
 @dataclass(frozen=True)
-class Held:
+class RankTensor:
     """A tensor or a slice in a rank's file."""
 
     meta: TensorMeta
@@ -37,7 +37,7 @@ class Held:
     def load(self) -> torch.Tensor:
         return tensor_of(self.read(), self.meta)
 
-    def equals(self, other: "Held") -> bool:
+    def equals(self, other: "RankTensor") -> bool:
         """Compare bits, so that a NaN equals itself."""
         return self.meta == other.meta and self.read() == other.read()
 
@@ -47,7 +47,7 @@ class RankFile:
     """A verified file. Only an encrypted one is in memory."""
 
     path: Path
-    tensors: dict[str, Held]
+    tensors: dict[str, RankTensor]
     strings: dict[str, str]
     checked: str
     """What vouches for the bytes, in words."""
@@ -74,13 +74,15 @@ def _open(path: Path, key_file: KeyFile) -> RankFile:
     else:
         index, checked, cipher = index_ckpt(data, path, key_file)
 
-    def reader(stored: Stored) -> Callable[[], bytearray]:
+    def reader(stored: IndexedTensor) -> Callable[[], bytearray]:
         if cipher:
             return stored.read
         spans = [(_address(run) - _address(data), len(run)) for run in stored.runs if run]
         return partial(_read, path, _version(status), spans)
 
-    tensors = {name: Held(stored.meta, reader(stored)) for name, stored in index.tensors.items()}
+    tensors = {
+        name: RankTensor(stored.meta, reader(stored)) for name, stored in index.tensors.items()
+    }
     return RankFile(path, tensors, index.strings, checked, cipher is not None)
 
 
@@ -91,7 +93,7 @@ def _index_safetensors(data: memoryview, path: Path) -> tuple[Index, str]:
     if index.strings.pop("format", "ms") != "ms":
         raise refuse(str(path), "MindSpore did not write it, so it is no rank's checkpoint.")
     for name, meta in header.metas.items():
-        index.tensors[name] = Stored(meta, [data[start : start + meta.nbytes]])
+        index.tensors[name] = IndexedTensor(meta, [data[start : start + meta.nbytes]])
         start += meta.nbytes
     if start != len(data):
         raise Malformed(f"it has {len(data):,} bytes, but its header needs {start:,}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from trainer.errors import RunError
@@ -29,6 +29,8 @@ class Progress:
     """Steps completed."""
     position: int = 0
     """Examples consumed, over all workers and epochs. Data order and dropout follow from it."""
+    start_step: int = 0
+    """How many of the steps were those of another program's job, which this run continues."""
     settled: bool = True
     """Whether the evaluation, decisions and log row of `step` are done."""
     skipped: list[int] = field(default_factory=list)
@@ -60,6 +62,11 @@ class Progress:
     """All that shapes the bits, as it was when the latest steps were taken."""
     inexact: list[str] = field(default_factory=list)
     """Why the state is not the one that an undisturbed run of the present config would have."""
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether the run has taken a step of its own."""
+        return self.step > self.start_step
 
     def add_recent(self, losses: Sequence[Sequence[float]]) -> None:
         """Add to `recent_loss` step by step, so that the sum does not depend on the sinks."""
@@ -178,6 +185,13 @@ class TrainState:
         """A `snapshot`, with any tensors that follow from it and that readers of weights need."""
         return self.snapshot()
 
+    def take_over(self, part: Snapshot) -> None:
+        """Restore the progress and the tensors that `part` has, and leave the other tensors."""
+        for name, tensor in part.tensors.items():
+            self.tensors[name].copy_(tensor)
+        # Through `asdict` for its deep copy: the snapshot may be restored again.
+        self.progress = Progress(**asdict(Progress(**part.progress)))
+
     def restore(self, snapshot: Snapshot) -> None:
         """Copy a snapshot into the live tensors and the progress, if it has every tensor."""
         for name, tensor in self.tensors.items():
@@ -187,7 +201,4 @@ class TrainState:
                     f"The state of step {snapshot.step} does not fit this run: it has no {name} "
                     f"of shape {list(tensor.shape)} and type {tensor.dtype}."
                 )
-        for name, tensor in self.tensors.items():
-            tensor.copy_(snapshot.tensors[name])
-        # Through `asdict` for its deep copy: the snapshot may be restored again.
-        self.progress = Progress(**asdict(Progress(**snapshot.progress)))
+        self.take_over(replace(snapshot, tensors={n: snapshot.tensors[n] for n in self.tensors}))

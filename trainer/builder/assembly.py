@@ -186,6 +186,8 @@ class ReplicatedAssembly(Assembly):
         super().__init__(plan, heartbeat)
         spec, fields = plan.spec, plan.dataset.train.fields
         self.learner = Learner(plan.model, plan.optimizer, device, scaler_for(spec), spec.ema)
+        if plan.start:
+            self.learner.state.take_over(plan.start)
         wrapping = PassContext(plan.model, spec.precision, spec.recompute)
         spike_factor = spec.fault_tolerance.spike_factor
         self._step = Step(self.learner, plan.task, fields, spike_factor, wrapping)

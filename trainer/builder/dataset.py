@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.builder.chat import prepare_chats
+from trainer.builder.embedded_ids import embedding_layer
 from trainer.builder.fitted import has_usual_loss
 from trainer.builder.keyed_data import under_key
 from trainer.builder.pictures import prepare_pictures
@@ -69,7 +70,8 @@ def _fit(spec: RunSpec, earlier: Preprocessing | None) -> Dataset:
     takes_models_tokenizer = isinstance(data, TextSpec | TaggedSpec) and data.tokenizer == "auto"
     if not (takes_models_tokenizer and isinstance(model, HuggingFaceSpec)):
         own, embeds = model.type == CUSTOM, embeds_ids(model, earlier.blueprint if earlier else {})
-        return prepare(data, request, keep_integers=own, embeds=embeds, earlier=earlier)
+        integers = own or embedding_layer(spec) is not None
+        return prepare(data, request, keep_integers=integers, embeds=embeds, earlier=earlier)
     try:
         return prepare(data.model_copy(update={"tokenizer": model.name}), request)
     except InputError as error:

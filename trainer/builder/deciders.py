@@ -60,7 +60,7 @@ class Steering:
         progress = context.learner.state.progress
         reasons: list[str] = []
         step = progress.step
-        if step and not progress.objectives:
+        if progress.has_trained and not progress.objectives:
             reasons += self._new_rules(context.plan, context.timeline, step)
         changed = adopt_objectives(progress, self.objectives, score_best)
         # A changed key of the config has been reported already.
@@ -146,7 +146,7 @@ def notices(plan: Plan) -> Iterator[str]:
     wanted, timeline = plan.spec.callbacks, plan.timeline
     last = timeline.last_step
     if wanted.evaluate_at:
-        first = _evaluations(plan, timeline).next_due(0)
+        first = _evaluations(plan, timeline).next_due(timeline.origin_step)
         if first is None or first > last:
             yield "the run ends before any evaluation that callbacks.evaluate_at lists."
     milestones = wanted.lr_milestones

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainer.builder.custom_callbacks import Functions, custom_callbacks, named_functions
 from trainer.builder.dataset import dataset_for
+from trainer.builder.embedded_ids import check_embedded_ids
 from trainer.builder.objectives import check_metrics, objective_for, validating
 from trainer.builder.trained import model_for
 from trainer.builder.trial import Cost, matrices_of, try_model
@@ -29,10 +30,12 @@ from trainer.optim.matrices import Matrices
 from trainer.parallel.state_layout import layout_of, whole_state
 from trainer.schema.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.schema.interval import Interval
+from trainer.schema.model.sequential import SequentialSpec
 from trainer.schema.run import RunSpec
 from trainer.schema.task.base import SupervisedSpec
 from trainer.schema.task.labelled import AutoTaskSpec
 from trainer.signature import Advice
+from trainer.state import Progress, Snapshot
 from trainer.tasks import Task, build_task
 
 if TYPE_CHECKING:
@@ -58,6 +61,8 @@ class Plan:
     functions: Functions
     partition: "Partition | None" = None
     """None unless the model is sharded."""
+    start: Snapshot | None = None
+    """Of a continued job that has no checkpoint here yet: all of its state but the weights."""
 
     def under(self, spec: RunSpec) -> Self:
         """The same plan with another spec, which must ask for the same data, task and model."""
@@ -116,12 +121,14 @@ class Plan:
     def timeline(self) -> Timeline:
         train = self.dataset.train
         timeline = timeline_for(self.spec, len(train), self.advice.most_epochs)
-        return replace(timeline, order=train.order)
+        start = Progress(**self.start.progress) if self.start else Progress()
+        return replace(timeline, order=train.order).from_here(start.step, start.position)
 
     @property
     def pause_step(self) -> int | None:
         share = self.spec.pause_at
-        return max(1, round(share * self.timeline.last_step)) if share else None
+        timeline = self.timeline
+        return max(timeline.origin_step + 1, round(share * timeline.last_step)) if share else None
 
     def division(self, ranks: int) -> Division:
         return _division(self.spec, len(self.dataset.train), ranks)
@@ -175,6 +182,7 @@ def build_plan(spec: RunSpec, dataset: Dataset | None = None) -> Plan:
             task = validating(spec, task, has_valid=dataset.valid is not None)
         _check_batches(spec, dataset, problems)
         _refuse_parts_of_batches(spec, task)
+        check_embedded_ids(spec, dataset)
         if spec.parallel.ranks_per_copy > 1:
             _check_layout_keys(spec, problems)
             partition, cost = _sharded_model(spec, dataset, task)
@@ -280,6 +288,9 @@ def _check_layout_keys(spec: RunSpec, problems: Problems) -> None:
     if spec.optimizer.type == "custom":
         reason = "A third-party optimizer may need whole tensors, and a layout gives it slices."
         problems.add("optimizer", f"{reason} Use a built-in one, or replicas only.")
+    elif spec.optimizer.centralize:
+        reason = "It needs whole rows of each weight, and a layout's update gets slices."
+        problems.add("optimizer.centralize", f"{reason} Leave it out, or use replicas only.")
 
 
 def _division(spec: RunSpec, examples: int, ranks: int) -> Division:
@@ -293,9 +304,10 @@ def _division(spec: RunSpec, examples: int, ranks: int) -> Division:
 
 def _check_batches(spec: RunSpec, dataset: Dataset, problems: Problems) -> None:
     division = _division(spec, len(dataset.train), spec.parallel.ranks)
-    if getattr(spec.model, "norm", None) == "batch" and division.micro < 2:
-        problems.add(
-            "model.norm",
-            "Batch normalization needs 2 or more examples in each forward pass. "
-            "Use model.norm=layer, or larger batches.",
-        )
+    if division.micro > 1:
+        return
+    reason = "Batch normalization needs 2 or more examples in each forward pass."
+    if getattr(spec.model, "norm", None) == "batch":
+        problems.add("model.norm", f"{reason} Use model.norm=layer, or larger batches.")
+    if isinstance(spec.model, SequentialSpec) and (place := spec.model.place_of("batch_norm")):
+        problems.add(place, f"{reason} Use layer_norm or group_norm, or larger batches.")

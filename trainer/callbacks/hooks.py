@@ -21,15 +21,19 @@ class Moment:
     """What a hook is given."""
 
     event: str
-    step: int
-    """The step that is about to run, for a hook before one; otherwise the one just done."""
-    epoch: int
+    step: int | None
+    """The step that is about to run, for a hook before one; otherwise the one just done.
+
+    Under `mode=eval` there is no step, and no epoch.
+    """
+    epoch: int | None
     metrics: dict[str, Any]
     """The latest evaluation's, and `train/loss`: its mean since the evaluation before."""
-    model: nn.Module
-    """The live model, to be read only."""
+    model: nn.Module | None
+    """The live model, to be read only. None if `mode=eval` runs a graph or a sharded model."""
     rank: int
-    run_dir: Path
+    run_dir: Path | None
+    """None if `mode=eval` is given a graph alone."""
     stop_requested: bool = False
 
     def request_stop(self) -> None:
@@ -72,7 +76,7 @@ class Hooks(Callback):
 
     def before_sink(self, step: int) -> None:
         events = {
-            "on_train_begin": step == 1,
+            "on_train_begin": step == self.state.progress.start_step + 1,
             "on_train_epoch_begin": self.timeline.is_due(EVERY_EPOCH, step - 1),
             "on_train_step_begin": self.timeline.is_due(self.spec.every, step),
         }

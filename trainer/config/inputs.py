@@ -121,6 +121,8 @@ def _is_unread(spec: RunSpec, key: Key) -> bool:
         read += [f"parallel.{name}" for name in (*DEGREES, "columns", "rows", "layers")]
     if spec.mode in SCORING_MODES:
         read += ["task"] if spec.input else ["task", "data"]
+    if spec.mode == "eval":  # `EvalCallbacks` refuses those of their keys that are for training
+        read += [f"callbacks.{name}" for name in ("hooks", "loss_monitor", "time_monitor")]
     if spec.mode == "predict" and spec.input is None:
         read += ["data.path", "data.valid", "data.test"]
     if spec.mode in ANSWERING_MODES and spec.run_dir is None:

@@ -13,7 +13,12 @@ from trainer.checkpoint.inputs import KeyFile
 from trainer.errors import InputError, Problem, Problems, did_you_mean, refuse
 from trainer.interchange.alignment import Alignment
 from trainer.interchange.mindspore.ranks.strategy import StrategyPath
-from trainer.interchange.mindspore.training_state import is_training_state
+from trainer.interchange.mindspore.training_state import (
+    JobState,
+    is_training_state,
+    optimizer_of,
+    read_job_state,
+)
 from trainer.interchange.sources import WeightSource, open_source
 from trainer.schema.model import InitFromSpec
 from trainer.wording import excerpt, first_few
@@ -22,6 +27,14 @@ _MOST_NAMED = 8
 _KEY = "model.init_from"
 # Other frameworks have no such counter, and batch normalization with a momentum does not read it.
 _OPTIONAL = "num_batches_tracked"
+_TORCH_NAMES = {
+    "gamma": "weight",
+    "beta": "bias",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+    "embedding_table": "weight",
+}
+"""By what MindSpore calls a layer's tensor."""
 _WAYS_OUT = {
     "missing": f"Map names with {_KEY}.rename, or set {_KEY}.strict=false to go on without.",
     "unexpected": f"List these in {_KEY}.exclude, or set {_KEY}.strict=false.",
@@ -44,6 +57,10 @@ class Report:
     aligned: list[str] = field(default_factory=list)
     """Those of `loaded` whose rows were matched by the names of inputs or outputs."""
     skipped: list[str] = field(default_factory=list)
+    job: JobState | None = None
+    """The rest of the source's state, under `continue_job`."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences on that state."""
 
     def lines(self) -> list[str]:
         groups = {
@@ -58,11 +75,14 @@ class Report:
         return [
             f"Loaded {count} from {self.source}: {_listed(self.loaded)}",
             *(f"  {title}: {_listed(names)}" for title, names in groups.items() if names),
+            *self.notes,
         ]
 
     def fields(self) -> dict[str, Any]:
         """The report as plain JSON, with every name."""
-        return {**vars(self), "other_shape": list(self.other_shape)}
+        fields = {name: value for name, value in vars(self).items() if name not in ("job", "notes")}
+        continued = {"continued_from_step": self.job.step} if self.job else {}
+        return {**fields, "other_shape": list(self.other_shape), **continued}
 
     def differences(self) -> dict[str, str]:
         """Say, by kind, what keeps the source from matching the model."""
@@ -109,6 +129,7 @@ def warm_start(
         raise refuse(_KEY, "\n".join([*alignment.mismatches, way_out]))
     targets, names = model.state_dict(keep_vars=True), _apply_rules(source, spec)
     targets = {name: tensor for name, tensor in targets.items() if not name.startswith(untouched)}
+    names = _in_torchs_words(source, names, targets)
     tensors, aligned = dict(source.tensors), []
     for new, old in names.items():
         if new in targets and alignment.fits(new, tensors[old], targets[new]):
@@ -122,6 +143,14 @@ def warm_start(
     if spec.strict and (differences := report.differences()):
         problems = (Problem(_KEY, f"{text}\n{_WAYS_OUT[k]}") for k, text in differences.items())
         raise InputError(*problems)
+    if spec.continue_job:
+        report.job = _job_state(source, spec, {new: names[new] for new in report.loaded})
+        report.skipped = [name for name in report.skipped if name not in report.job.entries]
+    elif source.from_mindspore and (optimizer := optimizer_of(source.tensors)):
+        report.notes.append(
+            f"note: it also holds the state of MindSpore's {optimizer}, which is left behind. To "
+            f"go on with that job, set {_KEY}.continue_job=true."
+        )
     _copy(offered, targets, report.loaded, _KEY)
     return report
 
@@ -129,11 +158,35 @@ def warm_start(
 def load_exactly(model: nn.Module, source: WeightSource, subject: str) -> None:
     """Copy all of the model's weights from `source`, which must have them under the same names."""
     targets = model.state_dict(keep_vars=True)
-    report, offered = _compare(source, {name: name for name in source.tensors}, targets)
+    names = _in_torchs_words(source, {name: name for name in source.tensors}, targets)
+    report, offered = _compare(source, names, targets)
     if differences := report.differences():
         way_out = "The model's config must describe the network that these weights are from."
         raise refuse(subject, "\n".join([*differences.values(), way_out]))
     _copy(offered, targets, report.loaded, subject)
+
+
+def _in_torchs_words(
+    source: WeightSource, names: Mapping[str, str], targets: Mapping[str, Tensor]
+) -> dict[str, str]:
+    """Rename `gamma` and the like, where the model has a free place only under torch's name."""
+
+    def renamed(name: str) -> str:
+        layer, dot, last = name.rpartition(".")
+        other = layer + dot + _TORCH_NAMES.get(last, last)
+        return other if name not in targets and other in targets and other not in names else name
+
+    return {renamed(new) if source.from_mindspore else new: old for new, old in names.items()}
+
+
+def _job_state(source: WeightSource, spec: InitFromSpec, loaded: Mapping[str, str]) -> JobState:
+    if not source.from_mindspore:
+        raise refuse(
+            f"{_KEY}.continue_job",
+            f"It is for a checkpoint that MindSpore wrote, which {source.description} is not. "
+            "Leave it out. To go on with a run of train, give its run_dir.",
+        )
+    return read_job_state(source.tensors, loaded, spec.exclude, spec.path)
 
 
 def _refuse_unplaced(alignment: Alignment, loaded: Mapping[str, Tensor]) -> None:

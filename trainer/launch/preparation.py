@@ -5,6 +5,7 @@ from typing import Any
 
 from trainer.builder.autos import model_defaults, settle_autos
 from trainer.builder.callbacks import check_callbacks
+from trainer.builder.continued_job import continue_job
 from trainer.builder.first_weights import load_first_weights
 from trainer.builder.plan import Plan, build_plan, read_data
 from trainer.builder.preprocessing_file import load_preprocessing
@@ -67,6 +68,8 @@ def prepare_run(request: Request) -> Preparation:
     else:
         with problems.collect():
             report = load_first_weights(plan)
+            if report and report.job:
+                plan = continue_job(plan, report.job, request.sets, report.notes)
     if plan.layout:
         with problems.collect():
             checks.check_layout(plan.layout)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.errors import refuse
+from trainer.models.id_embedding import IdEmbedding
 from trainer.models.planes import GroupNorm
 from trainer.schema.model import layers as specs
 from trainer.schema.model.sequential import SequentialSpec
@@ -45,6 +46,8 @@ def build(spec: SequentialSpec, signature: Signature, blueprint: dict[str, Any])
         name = layer.name or str(place)
         if hasattr(model, name) or name.startswith("pixel_"):
             raise refuse(f"{_KEY}.{place}.name", f'"{name}" is taken. Choose another name.')
+        if place and layer.type == "embedding":
+            raise refuse(f"{_KEY}.{place}", "An embedding reads the data's ids. Put it first.")
         try:
             module, shape = _build_layer(layer, shape, outputs)
         except _ShapeError as error:
@@ -89,6 +92,13 @@ def _build_layer(spec: specs.AnyLayerSpec, shape: Shape, outputs: int) -> Built:
             if shape[0] % spec.groups:
                 raise _ShapeError(f"{spec.groups} groups do not divide {shape[0]} channels.")
             return GroupNorm(spec.groups, shape[0]), shape
+        case specs.BatchNormSpec():
+            if len(shape) > 3:
+                raise _ShapeError("It needs channels, and then at most two axes.")
+            kind = nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d
+            return kind(shape[0], spec.eps, spec.momentum), shape
+        case specs.EmbeddingLayerSpec():
+            return IdEmbedding(spec.vocabulary, spec.width), (*shape, spec.width)
         case specs.DropoutSpec():
             return nn.Dropout(spec.rate), shape
         case specs.ReshapeSpec():

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.builder.layout_report import LayoutReport
-from trainer.builder.plan import Plan
 from trainer.config.library import SUFFIXES
 from trainer.config.output import check_output
 from trainer.config.request import Request
 from trainer.console.screen import Screen
 from trainer.distributed.group import Group
+from trainer.engine.compile import CompileError
 from trainer.engine.sink import BadStepError
 from trainer.errors import EXIT_DONE, RunError, refuse
 from trainer.export.destination import creating
@@ -60,8 +60,17 @@ def check(request: Request) -> int:
         screen.say("A forward pass was traced for its shapes. No worker started, so no batch ran.")
         if preparation.progress is None and lacks_local_weights(plan.spec.model):
             screen.say(_WITHOUT_WEIGHTS)
+        if request.spec.sink.compile is True and plan.spec.sink.compile:
+            screen.say("The model is too large to build here, so its step was not compiled.")
     else:
-        screen.say(f"One batch ran, with a loss of {_try_one_batch(plan):.4g}.")
+        # Not under `auto`, as a check should be quick.
+        compiles = request.spec.sink.compile is True
+        # A library is built for the workers' number of threads.
+        device = set_up_device(plan.spec.device, 0, int(plan.spec.threads) if compiles else 1)
+        assembly = ReplicatedAssembly(plan, device, Heartbeat())
+        screen.say(f"One batch ran, with a loss of {_try_one_batch(assembly):.4g}.")
+        if compiles:
+            screen.say(_fill_compile_cache(assembly))
     if output and report and as_json:
         with creating(Path(output)) as file:
             file.write(f"{json.dumps(report.as_json())}\n".encode())
@@ -79,12 +88,20 @@ def _check_output(output: Path, request: Request) -> None:
     check_output(request, output)
 
 
-def _try_one_batch(plan: Plan) -> float:
-    sink = ReplicatedAssembly(
-        plan, set_up_device(plan.spec.device, slot=0, threads=1), Heartbeat()
-    ).sink(ranks=1)
-    sink.follow(Group(), plan.timeline, schedule=lambda step: 1.0)
-    sink_result = sink.run(range(1, 2), skipped=0, wants_to_end=lambda: False)
+def _fill_compile_cache(assembly: ReplicatedAssembly) -> str:
+    """Compile the step as a worker would, and say how that went."""
+    try:
+        assembly.sink(assembly.plan.ranks).compile()
+    except CompileError as error:
+        return f"The step cannot be compiled, so training would run eagerly: {error}"
+    return "The step is compiled, and training will find it in the cache."
+
+
+def _try_one_batch(assembly: ReplicatedAssembly) -> float:
+    sink, timeline = assembly.sink(ranks=1), assembly.timeline
+    sink.follow(Group(), timeline, schedule=lambda step: 1.0)
+    first = timeline.origin_step + 1
+    sink_result = sink.run(range(first, first + 1), skipped=0, wants_to_end=lambda: False)
     if isinstance(sink_result.error, BadStepError):
         raise RunError("The first batch has a non-finite loss or gradient.")
     if sink_result.error:

@@ -177,10 +177,11 @@ def shortened(plan: Plan) -> Plan:
             "The drill runs all ranks on this host, which has no GPUs for those of the others. "
             "Drill a layout that fits one host, or set device=cpu.",
         )
-    steps = min(_STEPS, plan.timeline.last_step)
+    start = plan.timeline.origin_step
+    steps = min(_STEPS, plan.timeline.last_step - start)
     values: dict[str, Any] = {
         "epochs": None,
-        "steps": steps,
+        "steps": start + steps,
         "time_limit": None,
         "parallel.nodes": 1,
         "fault_tolerance.inject": [],
@@ -205,7 +206,7 @@ def _left_out(asked: RunSpec, placed: RunSpec) -> list[str]:
 
 def _scenarios(plan: Plan, clean: Trial) -> list[Scenario]:
     # By the clean run's length, since it may have stopped early.
-    step = (clean.steps + 1) // 2
+    step = (plan.timeline.origin_step + clean.steps + 1) // 2
     found = []
     for kind in get_args(FaultKind):
         # Rank 0 has the most to lose, as it writes the checkpoints.
@@ -286,8 +287,8 @@ def _heading(plan: Plan, clean: Trial, scenarios: Sequence[Scenario]) -> str:
     every = plan.spec.checkpoint.every
     saves = f", saving every {every}" if every else ""
     return (
-        f"drill      {clean.steps} steps{saves}; clean, then with each fault at step "
-        f"{scenarios[0].injection.step}\n\n{_ROW.format(*_TITLES)}"
+        f"drill      {clean.steps - plan.timeline.origin_step} steps{saves}; clean, then with each "
+        f"fault at step {scenarios[0].injection.step}\n\n{_ROW.format(*_TITLES)}"
     )
 
 

@@ -1,5 +1,6 @@
 """`mode=eval`: score a trained model on held-out data, or on `input`. The run is only read."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from trainer.errors import EXIT_DONE, Problems
 from trainer.export.destination import creating
 from trainer.generation import exact_match
 from trainer.inference.console import print_notices, showing_progress
+from trainer.inference.eval_callbacks import EvalCallbacks
 from trainer.inference.held_out import splits_to_score
 from trainer.inference.opening import open_run
 from trainer.inference.run import Run
@@ -32,13 +34,18 @@ def evaluate(request: Request) -> int:
         with problems.collect():
             splits = splits_to_score(run, notices := list[str]())
             print_notices(notices)
+        with problems.collect():
+            callbacks = EvalCallbacks(request, run)
         problems.raise_if_any()
+        callbacks.begin()
+        metrics: dict[str, Any] = {}
         with showing_progress(spec, sum(map(run.work_to_score, splits.values()))) as progress:
-            metrics = {
-                f"{split}/{name}": value
-                for split, source in splits.items()
-                for name, value in _scoring(run, split).score(source, progress).items()
-            }
+            for split, source in splits.items():
+                began = time.perf_counter()
+                found = _scoring(run, split).score(source, progress)
+                metrics |= {f"{split}/{name}": value for name, value in found.items()}
+                callbacks.add_split(split, len(source), time.perf_counter() - began)
+        callbacks.end(metrics)
         lines = _report(run, splits, metrics)
     if spec.output:
         with creating(Path(spec.output)) as file:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from trainer.errors import refuse
+from trainer.optim.centralization import check_centralize
 from trainer.optim.custom import CustomOptimizer
 from trainer.optim.matrices import Matrices
 from trainer.optim.muon import Muon, choose_matrices
@@ -22,6 +23,9 @@ def build_optimizer(
     Only Muon calls `matrices`, as finding them takes a forward pass.
     """
     shapes = trainable_shapes(model)
+    if isinstance(spec, CustomOptimizerSpec):
+        return CustomOptimizer(spec, shapes)
+    check_centralize(spec.centralize, shapes)
     if isinstance(spec, MuonSpec):
         assert matrices is not None
         chosen = choose_matrices(spec, shapes, matrices())
@@ -32,6 +36,4 @@ def build_optimizer(
                     "optimizer.groups", f"{name} is updated by rows, which muon cannot do."
                 )
         return Muon(spec, shapes, chosen)
-    if isinstance(spec, CustomOptimizerSpec):
-        return CustomOptimizer(spec, shapes)
     return RuleOptimizer(spec, shapes)

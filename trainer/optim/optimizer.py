@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import Problems, did_you_mean
+from trainer.optim.centralization import centralize, centralized_names
 from trainer.optim.rules import Tensors, build_rule
 from trainer.runtime.names import matches
 from trainer.schema.optimizer import GroupSpec, RuleSpec
@@ -86,6 +87,7 @@ class RuleOptimizer(Optimizer):
         super().__init__(shapes, spec.clip_norm)
         self.spec = spec
         self._rule = build_rule(spec)
+        self.centralized = set(centralized_names(spec.centralize, shapes))
         self._rates = [spec.lr, *(spec.lr if g.lr is None else g.lr for g in spec.groups)]
         self.scheduled = len(self._rates)
         self._decays = [
@@ -131,7 +133,15 @@ class RuleOptimizer(Optimizer):
             weights.mul_(1 - rate * decay)
         else:
             gradient.add_(decay * weights)
+        if self.centralized:
+            gradient = self._centralize(gradient)
         weights.sub_(self._direction(gradient, slots, numbers[2 * groups :]).mul_(rate))
+
+    def _centralize(self, gradient: Tensor) -> Tensor:
+        views = by_name(gradient, self.shapes).items()
+        return torch.cat(
+            [(centralize(g) if n in self.centralized else g).flatten() for n, g in views]
+        )
 
     def _direction(self, gradient: Tensor, slots: Tensors, numbers: Tensors) -> Tensor:
         return self._rule.direction(gradient, slots, numbers)

@@ -3,8 +3,16 @@
 import torch
 from torch import Tensor
 
+from trainer.optim.centralization import centralize
 from trainer.optim.optimizer import RuleOptimizer, assign_groups
 from trainer.optim.rules import Tensors, build_rule
+
+
+class _OfRows(RuleOptimizer):
+    """The optimizer of one table, which is given some of its rows and no flat vector."""
+
+    def _centralize(self, gradient: Tensor) -> Tensor:
+        return centralize(gradient)
 
 
 class RowOptimizer:
@@ -13,7 +21,8 @@ class RowOptimizer:
     def __init__(self, whole: RuleOptimizer, name: str) -> None:
         spec, groups = whole.spec, whole.scheduled
         self.slots = build_rule(spec).slots
-        self._alone = RuleOptimizer(spec.model_copy(update={"groups": []}), {name: torch.Size([1])})
+        self._alone = _OfRows(spec.model_copy(update={"groups": []}), {name: torch.Size([1])})
+        self._alone.centralized = whole.centralized & {name}
         group = assign_groups(spec.groups, list(whole.shapes))[name]
         of_rule = len(self._alone.numbers(1, 1.0)) - 2
         self._places = [group, groups + group, *range(2 * groups, 2 * groups + of_rule)]

@@ -51,13 +51,16 @@ class Adam(Rule):
     def __init__(self, spec: BaseAdamSpec) -> None:
         self.first, self.second = spec.betas
         self.eps = spec.eps
+        self.correction = spec.bias_correction
         self.decoupled_decay = not isinstance(spec, AdamSpec)
 
     def numbers(self, update: int) -> tuple[float, ...]:
         # Both bias corrections are folded into two scalars, to spare the kernel a division.
         root = math.sqrt(1 - self.second**update)
         gain = root / (1 - self.first**update)
-        return 1 - self.first, 1 - self.second, gain, self.eps * root
+        gain = 1.0 if self.correction == "none" else gain
+        eps = self.eps * root if self.correction == "moments" else self.eps
+        return 1 - self.first, 1 - self.second, gain, eps
 
     def direction(self, gradient: Tensor, slots: Tensors, numbers: Tensors) -> Tensor:
         mean, square = slots

@@ -144,7 +144,9 @@ class Checkpointer:
         A `required` save is durable on return, or raises `RunError`. A `final` one is never pruned.
         """
         step = state.progress.step
-        if not step or broadcast_json(self._group, step in self._saved and not required):
+        if not state.progress.has_trained:
+            return
+        if broadcast_json(self._group, step in self._saved and not required):
             return
         with self._heartbeat.slow_work("saving"):
             snapshot = lent or state.to_save()

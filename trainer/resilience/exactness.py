@@ -98,7 +98,7 @@ def adopt(
         f"{name} went from {json.dumps(before[name])} to {json.dumps(now[name])} "
         f"after step {progress.step:,}"
         for name in sorted(changed)
-        if progress.step and name in now and name != _ASKED
+        if progress.has_trained and name in now and name != _ASKED
     ]
     for name, what in (mishaps or {}).items():
         if not any(reason.startswith(name) for reason in (*progress.inexact, *reasons)):

@@ -82,7 +82,7 @@ class FrozenTensors:
         statuses = [_Status(*fields) for fields in gather_json(group, own)]
         self._digests = max((status.digests for status in statuses), key=len)
         reasons = {reason for status in statuses for reason in status.reasons}
-        self._reasons = sorted(reasons) if progress.step else []
+        self._reasons = sorted(reasons) if progress.has_trained else []
         progress.inexact += [reason for reason in self._reasons if reason not in progress.inexact]
         intact = {rank for rank, status in enumerate(statuses) if status.intact}
         if len(intact) < group.size:

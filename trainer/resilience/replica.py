@@ -283,7 +283,7 @@ class Replica:
                 self.shard_recovery.initialize(group)
         else:
             self._start_from_leader(group, load)
-        return Origin.CHECKPOINT if self.state.progress.step else Origin.START
+        return Origin.CHECKPOINT if self.state.progress.has_trained else Origin.START
 
     def _start_from_leader(self, group: Group, load: Load) -> None:
         if group.is_leader:

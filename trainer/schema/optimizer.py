@@ -41,6 +41,12 @@ class RuleSpec(Spec):
     groups: list[GroupSpec] = Field(default_factory=list)
     """Settings by parameter name. A parameter belongs to the first group that matches it."""
 
+    centralize: bool | list[Text] = False
+    """Subtract each row's mean from the gradient of every weight, or of those that patterns name.
+
+    As in MindSpore, it applies where a weight's second axis is a multiple of 16 long.
+    """
+
 
 class BaseAdamSpec(RuleSpec):
     betas: list[Decay] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
@@ -48,6 +54,13 @@ class BaseAdamSpec(RuleSpec):
 
     eps: float = Field(default=1e-8, gt=0)
     """Added to the denominator."""
+
+    bias_correction: Literal["moments", "rate", "none"] = "moments"
+    """What makes up for the running means' start at zero. PyTorch corrects the `moments`.
+
+    `rate` scales the step instead, which leaves `eps` uncorrected, as MindSpore's `Adam` does. Its
+    `AdamWeightDecay` has `none`.
+    """
 
 
 class AdamWSpec(BaseAdamSpec):

@@ -1,10 +1,11 @@
 """What a worker needs for saving and recovery when the model is sharded."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from trainer.builder.assembly import Assembly
 from trainer.builder.plan import Plan
@@ -19,7 +20,7 @@ from trainer.layout.placement import Layout
 from trainer.parallel.state_layout import plain_name
 from trainer.resilience import redundancy
 from trainer.resilience.shard_recovery import ShardRecovery
-from trainer.state import AVERAGE, MODEL
+from trainer.state import AVERAGE, MODEL, Snapshot
 
 if TYPE_CHECKING:
     from trainer.builder.sharded_assembly import ShardedAssembly
@@ -46,7 +47,7 @@ def shard_recovery_for(assembly: "ShardedAssembly") -> ShardRecovery:
 
 
 def _initialize(assembly: "ShardedAssembly", group: Group) -> None:
-    """Give all ranks the state of step 0. Only the first host has read weights from files."""
+    """Give all ranks the run's first state. Only the first host has read any of it from files."""
     plan, learner = assembly.plan, assembly.learner
     assert plan.partition is not None
     learner.initialize(with_frozen=False)
@@ -56,6 +57,23 @@ def _initialize(assembly: "ShardedAssembly", group: Group) -> None:
         names = plan.partition.structure.first_names.keys() - set(learner.frozen_names)
         scatter(assembly, group, names, initial_values(plan))
         learner.embeddings.note_restored()
+    _continue_job(assembly, group)
+
+
+def _continue_job(assembly: "ShardedAssembly", group: Group) -> None:
+    """Give each rank its slices of `plan.start`, if the leader has one."""
+    plan, state = assembly.plan, assembly.learner.state
+    outline = plan.start and (plan.start.progress, list(plan.start.tensors))
+    if plan.spec.parallel.nodes > 1:
+        outline = broadcast_json(group, outline)
+    if not outline:
+        return
+    progress, names = outline
+    given = plan.start.tensors if plan.start else {}
+    for name in names:
+        targets = [state.tensors[name]] if name in state.tensors else []
+        _scatter_one(plan, group, name, partial(given.__getitem__, name), targets)
+    state.take_over(Snapshot(progress["step"], {}, progress))
 
 
 def initial_values(plan: Plan) -> Fetch:
@@ -70,18 +88,27 @@ def initial_values(plan: Plan) -> Fetch:
 def scatter(assembly: Assembly, group: Group, names: Iterable[str], fetch: Fetch) -> None:
     """Give each rank its slices of the model's tensors, which the leader alone fetches."""
     plan, learner = assembly.plan, assembly.learner
-    assert plan.partition is not None and plan.layout is not None
+    assert plan.partition is not None
     for name in sorted({plan.partition.structure.first_names[name] for name in names}):
         if (like := plan.whole_state.get(MODEL + name)) is None or not like.numel():
             continue
-        values = torch.empty_like(like, device="cpu")
-        if group.is_leader:
-            values.copy_(fetch(name))
-        group.broadcast(as_bytes(values), 0)
-        region = plan.layout.placements[MODEL + name].region(plan.layout.mesh, group.rank)
-        for copies in (learner.current, learner.best, learner.average):
-            if region is not None and name in copies:
-                ReadTarget(region, copies[name]).take(whole(values.shape), values)
+        copies = (learner.current, learner.best, learner.average)
+        targets = [each[name] for each in copies if name in each]
+        _scatter_one(plan, group, MODEL + name, partial(fetch, name), targets)
+
+
+def _scatter_one(
+    plan: Plan, group: Group, name: str, fetch: Callable[[], Tensor], targets: list[Tensor]
+) -> None:
+    """Copy this rank's slice of one of the state's tensors into each of `targets`."""
+    assert plan.layout is not None
+    values = torch.empty_like(plan.whole_state[name], device="cpu")
+    if group.is_leader:
+        values.copy_(fetch())
+    group.broadcast(as_bytes(values), 0)
+    if (region := plan.layout.placements[name].region(plan.layout.mesh, group.rank)) is not None:
+        for target in targets:
+            ReadTarget(region, target).take(whole(values.shape), values)
 
 
 def form_shard_group(

@@ -6,6 +6,8 @@ from typing import Any
 
 _OFF_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "ema.decay": None,
+    "optimizer.bias_correction": "moments",
+    "optimizer.centralize": False,
     "recompute": False,
     "task.label_smoothing": 0.0,
     "parallel.shard": 1,

@@ -139,7 +139,7 @@ class HooksSpec(Spec):
     """After each step that `every` chooses."""
 
     on_eval_begin: ImportPath | None = None
-    """Before an evaluation during training."""
+    """Before an evaluation, in training or under `mode=eval`."""
 
     on_eval_end: ImportPath | None = None
     """After it, with its metrics."""

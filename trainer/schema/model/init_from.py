@@ -32,6 +32,12 @@ class InitFromSpec(Spec):
     strategy: PathText | None = None
     """MindSpore's strategy file, or a folder of them, for a `path` that holds `rank_N/`."""
 
+    continue_job: bool = False
+    """Go on with a MindSpore job: its optimizer's state, step and loss scale come along.
+
+    `steps` and `epochs` then count from the job's beginning.
+    """
+
     weights: Literal["last", "best"] | Natural | None = None
     """Which weights of a run. By default, its result."""
 

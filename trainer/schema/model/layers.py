@@ -70,6 +70,30 @@ class GroupNormSpec(BaseLayerSpec):
     """It must divide the channels."""
 
 
+class BatchNormSpec(BaseLayerSpec):
+    """Normalizes each channel over a pass's examples, and in evaluation by running statistics."""
+
+    type: Literal["batch_norm"] = "batch_norm"
+
+    momentum: float = Field(default=0.1, gt=0, le=1)
+    """The weight of each step in the running statistics: 1 minus MindSpore's `momentum`."""
+
+    eps: float = Field(default=1e-5, gt=0)
+    """Added to the variance."""
+
+
+class EmbeddingLayerSpec(BaseLayerSpec):
+    """A learnt vector for each id of an array, along a new last axis. It must come first."""
+
+    type: Literal["embedding"] = "embedding"
+
+    vocabulary: Annotated[Count, Field(le=2**24)]
+    """The number of ids, which go from 0."""
+
+    width: Size
+    """Of each vector."""
+
+
 class DropoutSpec(BaseLayerSpec):
     """Zeroes values in training."""
 
@@ -108,6 +132,8 @@ AnyLayerSpec = (
     | ConvolutionSpec
     | PoolSpec
     | GroupNormSpec
+    | BatchNormSpec
+    | EmbeddingLayerSpec
     | DropoutSpec
     | ReshapeSpec
     | PermuteSpec

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,11 +20,10 @@ from trainer.interchange.mindspore.ranks.rank_file import (
 )
 from trainer.interchange.mindspore.ranks.slices import CopiesDiffer, MergeError, Slices, one_copy
 from trainer.interchange.mindspore.ranks.strategy import Strategy, StrategyPath, read_strategy
-from trainer.interchange.mindspore.training_state import is_training_state
+from trainer.interchange.mindspore.training_state import ACCUMULATED, is_training_state
 from trainer.wording import counted, excerpt, listing
 
 _STEP_ENTRIES = ("global_step", "step_num", "epoch_num")
-_ACCUMULATED = "accu_grads."
 
 
 class MergedTensors(Mapping[str, torch.Tensor]):
@@ -75,7 +74,7 @@ def open_job(path: Path, strategy_path: StrategyPath, key_file: KeyFile) -> Job:
     files = {rank: open_rank_file(file, key_file) for rank, file in chosen.items()}
     _check_bookkeeping(path, files)
     try:
-        (tensors, is_gathered), strings = _whole_tensors(files, strategy), _strings(files)
+        (tensors, is_gathered), strings = _settled_tensors(files, strategy), _strings(files)
     except CopiesDiffer as error:
         raise refuse(str(path), f"{error}\n{_why_copies_differ(strategy_path)}") from None
     except MergeError as error:
@@ -92,7 +91,7 @@ def open_job(path: Path, strategy_path: StrategyPath, key_file: KeyFile) -> Job:
 
 def is_optional(name: str, listed: Collection[str]) -> bool:
     """Whether a tensor of the strategy is no weight, so that `saved_network` leaves it out."""
-    return is_training_state(name, listed) or name.startswith(_ACCUMULATED)
+    return is_training_state(name, listed) or name.startswith(ACCUMULATED)
 
 
 def _refuse_need_of_strategy(path: Path, ranks: Collection[int], setting: str) -> None:
@@ -154,6 +153,23 @@ def _strings(files: Mapping[int, RankFile]) -> dict[str, str]:
             if text != first_text:
                 raise CopiesDiffer(name, first, rank)
     return {name: text for name, (_, text) in found.items()}
+
+
+def _settled_tensors(
+    files: Mapping[int, RankFile], strategy: Strategy
+) -> tuple[dict[str, RankTensor | Slices], bool]:
+    """Do as `_whole_tensors`, but drop a step's partial gradients if replicas have their own."""
+    try:
+        return _whole_tensors(files, strategy)
+    except CopiesDiffer as error:
+        if not error.name.startswith(ACCUMULATED):
+            raise
+
+    def settled(file: RankFile) -> RankFile:
+        kept = {name: t for name, t in file.tensors.items() if not name.startswith(ACCUMULATED)}
+        return replace(file, tensors=kept)
+
+    return _whole_tensors({rank: settled(file) for rank, file in files.items()}, strategy)
 
 
 def _whole_tensors(

@@ -23,6 +23,7 @@ class CopiesDiffer(MergeError):
 
     def __init__(self, name: str, one: int, other: int) -> None:
         super().__init__(f"The copies of {excerpt(name)} in rank_{one} and rank_{other} differ.")
+        self.name = name
 
 
 def one_copy(name: str, copies: Mapping[int, RankTensor]) -> RankTensor:

@@ -40,9 +40,9 @@ def test_hooks_see_the_begin_and_the_metrics_and_monitors_print(command, home):
 
 def test_the_saved_runs_own_are_left_alone(command, home):
     config = home / "run/config.yaml"
-    text = config.read_text().replace("hooks: null", "hooks: {on_eval_end: eval_hooks.fail}")
-    assert "eval_hooks.fail" in text
-    config.write_text(text.replace("time_monitor: null", "time_monitor: {}"))
+    own = "callbacks:\n  hooks: {on_eval_end: eval_hooks.fail}\n  time_monitor: {}\n"
+    config.write_text(config.read_text().replace("callbacks:\n", own))
+    assert own in config.read_text()
     assert "ms an example" not in command(EVAL)
     assert "no luck" in command(f"{EVAL} callbacks.hooks.on_eval_end=eval_hooks.fail", status=1)
 

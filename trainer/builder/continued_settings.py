@@ -56,8 +56,8 @@ def check_settings(plan: Plan, job: JobState, is_set: IsSet, problems: Problems)
             reason = f"For MindSpore's {job.optimizer}, set {_words({key: value})[0]}."
             problems.add(f"optimizer.{key}", reason)
     for key, entry in _differing(spec, job).items():
-        words = _words({key: stored[key]})[0]
-        problems.add(f"optimizer.{key}", f"The job has another. Set {words}.{_to_change(entry)}")
+        word = _words({key: stored[key]})[0]
+        problems.add(f"optimizer.{key}", f"The job has another. Set {word}.{_to_change(entry)}")
     for key, default in (_DEFAULTS[job.optimizer] | {"clip_norm": None}).items():
         if getattr(spec, key) != default and not is_set("optimizer", key):
             problems.add(
@@ -113,8 +113,8 @@ def _stored_settings(job: JobState) -> dict[str, Any]:
 def _differing(spec: RuleSpec, job: JobState) -> dict[str, str]:
     """The keys that the checkpoint contradicts, each with the entry that does."""
     if isinstance(spec, SgdSpec):
-        stored = job.counters.get("momentum", spec.momentum)
-        return {} if math.isclose(stored, spec.momentum, abs_tol=1e-6) else {"momentum": "momentum"}
+        theirs = job.counters.get("momentum", spec.momentum)
+        return {} if math.isclose(theirs, spec.momentum, abs_tol=1e-6) else {"momentum": "momentum"}
     assert isinstance(spec, BaseAdamSpec)
     for number, (own, stored) in enumerate(zip(spec.betas, _betas(job), strict=True), start=1):
         if (entry := f"beta{number}_power") not in job.counters:

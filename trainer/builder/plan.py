@@ -31,6 +31,7 @@ from trainer.parallel.state_layout import layout_of, whole_state
 from trainer.schema.callbacks.deciders import EarlyStoppingSpec, MonitoringSpec
 from trainer.schema.interval import Interval
 from trainer.schema.model.sequential import SequentialSpec
+from trainer.schema.optimizer import RuleSpec
 from trainer.schema.run import RunSpec
 from trainer.schema.task.base import SupervisedSpec
 from trainer.schema.task.labelled import AutoTaskSpec
@@ -288,7 +289,7 @@ def _check_layout_keys(spec: RunSpec, problems: Problems) -> None:
     if spec.optimizer.type == "custom":
         reason = "A third-party optimizer may need whole tensors, and a layout gives it slices."
         problems.add("optimizer", f"{reason} Use a built-in one, or replicas only.")
-    elif spec.optimizer.centralize:
+    if isinstance(spec.optimizer, RuleSpec) and spec.optimizer.centralize:
         reason = "It needs whole rows of each weight, and a layout's update gets slices."
         problems.add("optimizer.centralize", f"{reason} Leave it out, or use replicas only.")
 

@@ -24,7 +24,7 @@ _BOOKKEEPING = {
     "random_op",
 }
 _PARTIAL_SUMS = {"accu_grads", "grad_accumulation"}
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[str, dict[str, str | None]] = {
     "Adam": {"moment1": "mean", "moment2": "square"},
     "AdamWeightDecay": {"adam_m": "mean", "adam_v": "square"},
     "Momentum": {"moments": "momentum"},

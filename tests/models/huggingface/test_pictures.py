@@ -12,10 +12,13 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import trainer
 from tests.generation.models import tuned
+from tests.launcher import train
 from tests.models.huggingface import pictures
 from tests.models.huggingface.pictures import LISTED, MODELS, opened, pixels_of
 from tests.models.text.samples import plan_of, trained
+from tests.support import rows, shared
 from trainer.data.formats.pictures.framing import Framing
 from trainer.errors import InputError
 from trainer.models import advise, build_model
@@ -118,7 +121,7 @@ def test_the_body_s_rate_follows_the_size_of_its_weights():
         ).spec.optimizer
         assert optimizer.groups == []
         rates.append(optimizer.lr)
-    assert rates == [8e-5, 1e-3]
+    assert rates == [2e-5, 2.5e-4]
 
 
 def test_a_head_that_fits_is_kept():
@@ -209,3 +212,16 @@ def test_a_missing_or_broken_timm_is_named(broken, home, monkeypatch):
     wanted = r"nms does not exist\s+Usually torchvision" if broken else r"'\.\[timm\]'"
     with pytest.raises(InputError, match=wanted):
         plan_of(*LISTED, "model.name=net")
+
+
+@pytest.mark.slow
+def test_dinov2_learns_flowers_in_a_few_steps_and_answers_alike_elsewhere(real_models, home):
+    photos = shared("flowers/photos")
+    words = "model.name=facebook/dinov2-small", "data.size=112", "data.valid=0.1", "steps=25"
+    train(f"data.path={photos}", *words, "run_dir=run", cwd=home, env={})
+    assert rows(home / "run" / "metrics.jsonl")[-1]["valid/accuracy"] > 0.85
+    train("mode=export", "run_dir=run", "output=out", "export.format=huggingface", cwd=home)
+    answers = trainer.load("run").predict(pictures.FILES)
+    found = [[value for key, value in row.items() if key.startswith("prob")] for row in answers]
+    expected = pictures.logits_in_transformers("out").softmax(dim=1)
+    torch.testing.assert_close(torch.tensor(found), expected, atol=1e-4, rtol=0)

@@ -29,6 +29,8 @@ _WARMUP_STEPS = 10
 _STEPS_PER_OUTPUT = 5
 _FEWEST_EPOCHS, _MOST_EPOCHS = 2, 20
 _LAST_LR_SHARE = 0.1
+_BODY_LR_PER_WEIGHT = 1e-3
+"""Adam's steps do not grow with the weights, whose size differs tenfold between models."""
 _USUAL_WEIGHT = 0.02
 _MOST_MEASURED_PARAMETERS = 2**29
 """A larger model can be planned without a download of its weights."""
@@ -36,13 +38,11 @@ _MOST_MEASURED_PARAMETERS = 2**29
 
 class _Pace(NamedTuple):
     head_lr: float
-    body_lr_per_weight: float
-    """Adam's steps do not grow with the weights, whose size differs tenfold between models."""
     steps: int
 
 
-_USUAL_PACE = _Pace(2e-3, 1e-3, 50)
-_PACE_WITH_BATCH_NORM = _Pace(1e-2, 4e-3, 125)
+_USUAL_PACE = _Pace(2e-3, 50)
+_PACE_WITH_BATCH_NORM = _Pace(1e-2, 75)
 """Such networks have smaller features, and more of what they learn lies in the body."""
 
 
@@ -156,7 +156,7 @@ def advise_fine_tuning(
     pace = _PACE_WITH_BATCH_NORM if "batch_norm" in blueprint else _USUAL_PACE
     optimizer: dict[str, Any] = {"lr": pace.head_lr, "clip_norm": 1.0}
     if spec.lora or facts["trains_body"]:
-        lr = pace.body_lr_per_weight * facts.get("typical_weight", _USUAL_WEIGHT)
+        lr = _BODY_LR_PER_WEIGHT * facts.get("typical_weight", _USUAL_WEIGHT)
         optimizer["lr"] = _LORA_LR if spec.lora else float(f"{lr:.2g}")
         optimizer["groups"] = [{"match": f"{name}.*", "lr": pace.head_lr} for name in facts["head"]]
     steps = pace.steps + _STEPS_PER_OUTPUT * signature.outputs

@@ -24,6 +24,8 @@ UNLABELLED = 255
 """The class of a pixel that has none."""
 PNG_URL = "data:image/png;base64,"
 """How a predicted mask begins."""
+SCALE = "scale"
+"""The field with the mean, the deviation and the naive error of an example's series."""
 FOLD = "fold"
 """The field that says which fold an example is in, where one run trains every fold."""
 FOLD_MEMBER = "fold_member"
@@ -109,6 +111,8 @@ class Target:
     """A numeric target is `(label - mean) / scale`."""
     centre: float = 0.0
     """The mean of the training labels, whether or not they are scaled."""
+    season: int = 1
+    """Of a forecast: the steps after which its series' pattern repeats."""
     decision: Decision | None = None
     masks: MaskStyle | None = None
     quantiles: Mapping[float, float] = dataclasses.field(default_factory=dict)
@@ -156,6 +160,17 @@ class ArrayInputs:
 
     shape: tuple[int, ...]
     dtype: str = "float32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesInputs(ArrayInputs):
+    """A history as `[2, context]`: standardized values, and 1 where one is known or else 0.
+
+    A missing value repeats the latest known one, and is 0 if none came before it.
+    """
+
+    horizon: int
+    season: int
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.data.masks import write_pairs
+from tests.data.series import write_wide
 from tests.launcher import train
 from tests.models.text import tiny
 from tests.support import events, rows, summary
@@ -40,6 +41,7 @@ WORDS = {
     "tagging": ("data.path=train.conll", "data.context=16", "model.width=8"),
     "similarity": ("data.path=matches.csv", "data.context=16", "model.width=8"),
     "segmentation": ("data.path=cells", "data.flip=true", "model.channels=[4,4]"),
+    "forecast": ("data.path=series.csv", "data.horizon=15", "task.loss=quantile"),
     "from_model": (*table_words("amount"), "task=from_model", f"model._target_={PARTS}.OwnLoss"),
     "custom": (
         *table_words("amount"),
@@ -94,6 +96,9 @@ def trained(request, tmp_path_factory):
         (home / "new.csv").write_text(
             "path\n" + "".join(f"cells/val/images/{at:02}.png\n" for at in range(45))
         )
+    if request.param == "forecast":
+        write_wide(home / "series.csv")
+        write_wide(home / "new.csv", 70)  # 3 series of 15 steps each are 45 rows too
     case = Case(home, WORDS[request.param])
     case.fit("whole", STEPS)
     return case

@@ -82,7 +82,7 @@ def values_of(series: Any) -> Any:
     return series.tolist()
 
 
-def like(frame: Any, columns: Columns, given: Columns) -> Any:
+def like(frame: Any, columns: Columns, given: Columns, same_rows: bool = True) -> Any:
     """Make a frame of the library of `frame`. `given` are the columns that were read from it."""
     names = {id(values): name for name, values in given.items()}
     if is_of(frame, "pandas", "DataFrame") or is_of(frame, "pandas", "Series"):
@@ -95,7 +95,7 @@ def like(frame: Any, columns: Columns, given: Columns) -> Any:
                 own[name] = frame.array
             elif (at := places[names[id(values)]]) < frame.shape[1]:  # and not of the index
                 own[name] = frame.iloc[:, at].array
-        return sys.modules["pandas"].DataFrame(own, index=frame.index)
+        return sys.modules["pandas"].DataFrame(own, index=frame.index if same_rows else None)
     columns = {n: v if id(v) in names else _without_arrays(v) for n, v in columns.items()}
     if is_of(frame, "polars", "DataFrame"):
         own = {n: frame[names[id(v)]] if id(v) in names else v for n, v in columns.items()}

@@ -66,6 +66,8 @@ class LoadedModel:
         self._features = self._run.preprocessing.features
 
     def predict(self, data: Any) -> Any:
+        if self._predictor.takes_histories and not isinstance(data, str | os.PathLike):
+            return self._of_history(data)
         if isinstance(data, Mapping):
             return self._of_mapping(data)
         if isinstance(data, str | os.PathLike):
@@ -128,6 +130,22 @@ class LoadedModel:
 
     def _columns(self, given: Columns) -> dict[str, Any]:
         return beside(*self._answers(given), given)
+
+    def _of_history(self, data: Any) -> Any:
+        """Forecast from a frame, columns or records. Times and ids keep their types."""
+        if is_frame(data):
+            given = columns_of_frame(data)
+        elif isinstance(data, Mapping) and are_columns(data):
+            given = {str(name): values_of(each) for name, each in data.items()}
+        elif isinstance(data, list | tuple):
+            given = columns_of(data)
+        else:
+            reason = "A forecast needs a history with its times. Give a frame, columns or records."
+            raise refuse("input", reason)
+        columns = self._columns(given)
+        if is_frame(data):
+            return like(data, columns, {}, same_rows=False)
+        return columns if isinstance(data, Mapping) else as_records(columns)
 
     def _of_mapping(self, data: Mapping[Any, Any]) -> dict[str, Any]:
         """Arrays or columns by name give the same. Anything else is one record."""

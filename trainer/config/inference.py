@@ -31,6 +31,8 @@ def name_types(stack: Stack, home: Path) -> None:
         node.setdefault("type", "tagged")
     if isinstance(node, dict) and _is_chat(data, clues):
         node.setdefault("type", "chat")
+    if isinstance(node, dict) and "horizon" in data:
+        node.setdefault("type", "series")
     data_type = str(_name_type(stack, "data", clues))
     if data_type == "text_pairs" and isinstance(task := stack.tree.get("task"), dict):
         task.setdefault("type", "similarity")

@@ -31,7 +31,7 @@ def missing_files(spec: RunSpec, origins: Mapping[Key, str]) -> Iterator[Problem
         is_path = shape.path and isinstance(value, str) and value not in shape.choices
         is_input = is_path and dotted(key) not in _DESTINATIONS and not is_url(value)
         # These readers take a pattern of parts too, and say what they do not find.
-        has_parts = spec.data.type in ("table", "tagged", "text_pairs") or isinstance(
+        has_parts = spec.data.type in ("table", "tagged", "text_pairs", "series") or isinstance(
             spec.data, MixableSpec
         )
         is_pattern = is_input and has_parts and re.search(r"[*?[]", value)

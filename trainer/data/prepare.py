@@ -281,7 +281,7 @@ def _shares(spec: BaseDataSpec, given: Splits, label: LabelEncoder | None) -> Sh
             )
         return Shares(AllFolds(spec.folds), test)
     shares = Shares(Folds(spec.folds, spec.fold) if spec.folds else valid, test)
-    if (spec.group or spec.time) and not any(shares):
+    if (spec.group or spec.time) and VALID in given and not any(shares):
         reason = "The data comes with its splits, so none is left to draw. Set data.valid=0.2."
         raise refuse("data.group" if spec.group else "data.time", reason)
     return shares

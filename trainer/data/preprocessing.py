@@ -17,6 +17,7 @@ from trainer.data.columns.labels import ClassLabel, NumberLabel
 from trainer.data.columns.mask import MaskLabel
 from trainer.data.columns.multilabel import MultiLabel
 from trainer.data.columns.sentences import SentenceFeatures
+from trainer.data.columns.series import SeriesFeatures, SeriesLabel
 from trainer.data.columns.several_labels import SeveralLabels
 from trainer.data.columns.table import TableFeatures
 from trainer.data.columns.tags import Tags
@@ -39,6 +40,7 @@ AnyLabel = (
     | MaskLabel
     | Tags
     | PairLabel
+    | SeriesLabel
     | NextToken
     | Preference
 )
@@ -56,6 +58,7 @@ class Preprocessing(Saved):
         | TextPairsFeatures
         | ChatFeatures
         | ArraysFeatures
+        | SeriesFeatures
         | FieldsFeatures,
         Field(discriminator="type"),
     ]

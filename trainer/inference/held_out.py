@@ -44,7 +44,8 @@ class HeldOutRows:
         self._run, self._splits = run, splits_to_score(run, notices)
         sources = self._splits.values()
         places = [source.locate(slice(None)) for source in sources]
-        self.carried = {"split": [name for name, s in self._splits.items() for _ in range(len(s))]}
+        counts = {name: len(s) * s.rows_per_answer for name, s in self._splits.items()}
+        self.carried = {"split": [name for name, count in counts.items() for _ in range(count)]}
         if any(files for _, files in places):
             self.carried["file"] = [
                 f for lines, files in places for f in files or [""] * len(lines)
@@ -62,6 +63,9 @@ class HeldOutRows:
             "line" if run.spec.data.type in ("table", "text", "tagged", "text_pairs") else "index"
         )
         for source in self._splits.values():
+            if source.spread:  # its rows say by themselves which they are
+                yield from run.answers(source, progress)
+                continue
             for start in range(0, len(source), _BLOCK_ROWS):
                 rows = np.arange(start, min(start + _BLOCK_ROWS, len(source)))
                 places = {unit: source.locate(rows).lines}

@@ -35,6 +35,8 @@ class Predictor:
         self.writing = threading.Lock()
         """Held while a language model writes, as its cache serves one call at a time."""
         self.takes_arrays = fitted.features.type in ("arrays", "fields")
+        self.takes_histories = fitted.features.type == "series"
+        """Whether the given rows belong together, and are answered by other rows."""
         self._few = None
         is_table = isinstance(fitted.features, TableFeatures)
         if is_table and isinstance(spec.data, TableSpec):

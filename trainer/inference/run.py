@@ -124,9 +124,13 @@ class Run:
                 answers = self._answer(batch)
             shapes = shapes or self._shapes_of(answers)
             self._check(answers, shapes, start, batch_size(batch))
-            yield {name: answers[name] for name in shapes}
+            answers = {name: answers[name] for name in shapes}
+            if source.spread:
+                arrays = {name: np.asarray(as_column(each)) for name, each in answers.items()}
+                answers = source.spread(start + np.arange(batch_size(batch)), arrays)
+            yield answers
             if progress:
-                progress(batch_size(batch))
+                progress(batch_size(batch) * source.rows_per_answer)
 
     @cached_property
     def writer(self) -> Writer:

@@ -282,6 +282,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
         where += " trust_code=true"
     speaks = spec.task.type in ("language_model", "preference")
     source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"
+    source = "output=forecasts.csv" if spec.data.type == "series" else source
     commands = {"predict": f"train mode=predict {where} {source}"}
     if summary["status"] == "finished":
         headline = f"Finished after {counted(steps, 'step')}" + (f": {reason}." if reason else ".")

@@ -93,10 +93,12 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
     notices: list[str] = []
     files: Iterable[str] | None
     with problems.collect():
-        if spec.input is not None:
-            source = run.read_inputs(Path(spec.input), notices)
+        own = spec.data.path if spec.data.type == "series" and not spec.held_out else None
+        if (given := spec.input or own) is not None:
+            source = run.read_inputs(Path(given), notices)
             answer: Passes = partial(run.answers, source)
-            count, carried, files = len(source), source.carried, source.files
+            count, carried = len(source) * source.rows_per_answer, source.carried
+            files = source.files
         elif spec.prompt is None:  # under `held_out`, or for a `data._target_`
             rows = HeldOutRows(run, notices)
             answer, count, carried = rows.answers, len(rows), rows.carried

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.report.values import as_list, as_mapping, as_number
-from trainer.wording import quoted
+from trainer.wording import format_metrics, quoted
 
 
 def baseline_scores(summary: Mapping[str, Any]) -> dict[str, float]:
@@ -13,12 +13,23 @@ def baseline_scores(summary: Mapping[str, Any]) -> dict[str, float]:
     return {name: found for name in stated if (found := as_number(stated[name])) is not None}
 
 
+def naive_scores(summary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the scores of each trivial predictor by its name, the baseline's first."""
+    stated = as_mapping(summary.get("baseline"))
+    found = {stated.get("predictor", ""): stated.get("metrics"), **as_mapping(stated.get("others"))}
+    return {str(name): as_mapping(scores) for name, scores in found.items() if name}
+
+
 def legend(summary: Mapping[str, Any]) -> list[str]:
     """Explain the baseline, the positive class and the threshold, if the run has them."""
     lines = [str(summary["scoring"])] if "scoring" in summary else []
     if baseline_scores(summary):
         predictor = summary["baseline"].get("predictor")
         lines.append(f"The baseline is a trivial predictor that always answers {predictor}.")
+    for other, scores in list(naive_scores(summary).items())[1:]:
+        last = next(reversed(scores), "").partition("/")[0]
+        shown = {name: value for name, value in scores.items() if name.startswith(f"{last}/")}
+        lines.append(f"Answering {other} gives: {format_metrics(shown).replace('  ', ', ')}.")
     if (name := summary.get("positive_class")) is not None:
         lines.append(f"The positive class is {quoted(str(name))} (task.positive_class).")
     if threshold := as_number(summary.get("threshold")):

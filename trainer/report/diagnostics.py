@@ -7,6 +7,7 @@ from typing import Any
 from trainer.report import axes
 from trainer.report.chart import Chart
 from trainer.report.classes import class_scores, confusion, named
+from trainer.report.forecasts import forecasts
 from trainer.report.importance import importance
 from trainer.report.markup import Html, figure, join, note, percent, section, tag
 from trainer.report.overlays import overlays
@@ -24,6 +25,9 @@ def diagnostics(files: RunFiles) -> Html:
     if files.setting("data.fold") == "all":
         titles["valid"] = "validation set, out of fold"
     found = {title: _diagnosis(files, split) for split, title in titles.items()}
+    for split, title in titles.items():
+        if "forecasts" in found[title]:
+            return forecasts(found[title], files.summary, split, title)
     columns = [importance(d["importance"], at) for at, d in found.items() if "importance" in d]
     errors = (_errors(files, diagnosis, title) for title, diagnosis in found.items())
     return join([*columns, next(filter(None, errors), "")])

@@ -19,6 +19,7 @@ ANSWERING_MODES = ("predict", "serve")
 """Those that compare a trained model's outputs with labels."""
 
 _HELD_OUT = "held_out=true predicts the run's validation and test rows."
+_NEED_NO_INPUT = ("custom", "series")
 _NEEDED = {"export": ("output",)}
 _USED_BY = {
     "input": ("eval", "predict", "explain", "export", "inspect"),
@@ -81,7 +82,7 @@ def _generation(spec: RunSpec, stated: Collection[Key]) -> Iterator[Conflict]:
     elif spec.held_out:
         for key in filter(partial(getattr, spec), ("input", "prompt")):
             yield Conflict("held_out", f"{key} is set too. Give one of the two.", (key,))
-    elif spec.input is None and spec.prompt is None and spec.data.type != "custom":
+    elif spec.input is None and spec.prompt is None and spec.data.type not in _NEED_NO_INPUT:
         reason = "mode=predict needs input=FILE, or prompt=TEXT for a language model."
         yield Conflict("input", f"{reason}\n{_HELD_OUT}", ("prompt",))
     elif spec.input is not None and spec.prompt is not None:

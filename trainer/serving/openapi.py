@@ -72,6 +72,10 @@ def _row(predictor: Predictor) -> Schema:
     features = fitted.features
     if features.type == "table":
         return _object({encoder.column: _cell(encoder) for encoder in features.encoders})
+    if features.type == "series":
+        when = _object({name: {"type": ["string", "number"]} for name in features.keys})
+        when["properties"] |= dict.fromkeys(features.columns, _CELLS["number"])
+        return when | {"description": "One moment. A request's rows are the series' history."}
     if features.type == "text":
         return _object({str(features.column): {"type": "string"}})
     if features.type == "tagged":
@@ -112,6 +116,11 @@ def _sample_answer(predictor: Predictor) -> dict[str, Any]:
     fields = predictor.run.task.data.inputs
     zeros = {name: np.zeros((1, *field.shape), field.dtype) for name, field in fields.items()}
     source = InputRows(fields, lambda _: zeros, np.zeros(1, np.int64), {})
+    if (features := predictor.run.preprocessing.features).type == "series":
+        numbers = dict.fromkeys(predictor.answer(source), 0.0)
+        *names, time = features.answer_keys(numbers)
+        when = 0.0 if features.clock.unit == "number" else ""
+        return {**dict.fromkeys(names, ""), time: when, "step": 1, **numbers}
     return as_records(beside({}, predictor.answer(source), {}))[0]
 
 

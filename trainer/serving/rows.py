@@ -70,7 +70,7 @@ class RowAnswers:
         read = []
         for job in jobs:
             try:
-                if self._predictor.run.task.generates:
+                if self._predictor.run.task.generates or self._predictor.takes_histories:
                     notices: list[str] = []
                     job.send(_response(self._predictor.records(job.given, notices), notices))
                 else:

@@ -170,6 +170,11 @@ class Task:
             raise refuse("model", f"{reason} when it gets no label, alone or as the entry logits.")
         return outputs[:, -1]
 
+    @property
+    def naive_predictors(self) -> Mapping[str, Forward]:
+        """Baselines that read the inputs: each is called as the model is, and named in words."""
+        return {}
+
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
         """Score the trivial predictor on a split's targets and weights."""
         return {}

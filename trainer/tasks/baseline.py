@@ -41,6 +41,26 @@ def baseline(
     return {"baseline": fields}
 
 
+def naive_baseline(
+    task: Task, scores: Mapping[str, Mapping[str, Any]], metrics: Mapping[str, Any]
+) -> dict[str, Any]:
+    """As `baseline`, from the `scores` of each naive predictor. The one of least loss leads."""
+    loss = next((key for key in metrics if key.endswith("/loss")), None)
+    if loss is None:
+        return {}
+    best, *others = sorted(scores, key=lambda name: scores[name][loss] or 0)
+    not_beaten = [
+        key
+        for key in scores[best]
+        if any(
+            _falls_short(task, key.partition("/")[2], metrics.get(key), own[key])
+            for own in scores.values()
+        )
+    ]
+    fields = {"predictor": best, "metrics": scores[best], "not_beaten": not_beaten}
+    return {"baseline": fields | {"others": {name: scores[name] for name in others}}}
+
+
 def _without_rounding_error(name: str, trivial: float | None) -> float | None:
     """A bag is scored on the rows that gave the mean, whose R² is then 0 and not -2e-16."""
     is_r2 = name.rpartition("/")[2] == "r2"

@@ -13,6 +13,7 @@ from trainer.builder.assembly import Assembly
 from trainer.builder.autos import flops_per_example
 from trainer.builder.plan import Plan
 from trainer.data.columns.table import TableFeatures
+from trainer.data.readers.series.windows import Windows
 from trainer.data.sources import Source
 from trainer.distributed.group import Group
 from trainer.engine.batch import load
@@ -25,6 +26,7 @@ from trainer.rundir.paths import RunDir
 from trainer.tasks import Task
 from trainer.tasks.losses import LOSS
 from trainer.tasks.scoring import DIAGNOSTICS
+from trainer.worker.forecasts import last_forecasts
 
 Diagnosis = dict[str, Any]
 
@@ -41,6 +43,12 @@ def complete(
     """Add lines and importances to the diagnoses among `metrics`, as a collective."""
     plan = assembly.plan
     splits = {"valid": plan.dataset.valid, "test": plan.dataset.test}
+    for split, source in splits.items():
+        if isinstance(source, Windows):
+            forward, device = assembly.learner.forward_with(weights), assembly.learner.device
+            metrics[f"{split}/{DIAGNOSTICS}"].update(
+                last_forecasts(forward, plan.task, source, device)
+            )
     found = [
         (source, diagnosis)
         for split, source in splits.items()
@@ -63,6 +71,7 @@ def store(metrics: Mapping[str, Any], run: RunDir, step: int, confidential: bool
     for part in (part for name in names if confidential for part in _parts(metrics[name])):
         part.get("residuals", {}).pop("points", None)  # they hold true labels
         part.pop("worst", None)
+        part.get("forecasts", []).clear()
         if "labels" in part:
             part["labels"] = {str(at): own for at, own in enumerate(part["labels"].values())}
     if splits := {name.partition("/")[0]: metrics[name] for name in names if metrics[name]}:

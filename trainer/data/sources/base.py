@@ -48,6 +48,9 @@ class Source(ABC):
     """Of tagged sentences that are held out, each one's words."""
     streamed = False
     """Whether `take` reads files or runs the user's code, which may need any time."""
+    spread: Callable[[NDArray[np.int64], Arrays], dict[str, Any]] | None = None
+    """If an answer is several rows, as a forecast is: makes those from examples and answers."""
+    rows_per_answer = 1
 
     @property
     @abstractmethod

@@ -8,12 +8,22 @@ from trainer.schema.data.chat import ChatSpec
 from trainer.schema.data.custom import CustomDataSpec
 from trainer.schema.data.images import ImagesSpec
 from trainer.schema.data.reading import ReadingSpec
+from trainer.schema.data.series import SeriesSpec
 from trainer.schema.data.table import TableSpec
 from trainer.schema.data.tagged import TaggedSpec
 from trainer.schema.data.text import TextSpec
 from trainer.schema.data.text_pairs import TextPairsSpec
 
-__all__ = ["ArraysSpec", "ChatSpec", "DataSpec", "ImagesSpec", "TableSpec", "TextSpec", "as_type"]
+__all__ = [
+    "ArraysSpec",
+    "ChatSpec",
+    "DataSpec",
+    "ImagesSpec",
+    "SeriesSpec",
+    "TableSpec",
+    "TextSpec",
+    "as_type",
+]
 
 if TYPE_CHECKING:
     DataSpec = (
@@ -24,6 +34,7 @@ if TYPE_CHECKING:
         | TextPairsSpec
         | ChatSpec
         | ArraysSpec
+        | SeriesSpec
         | CustomDataSpec
     )
 else:

@@ -110,9 +110,9 @@ class SupervisedTask(Task, ABC):
     def decode(self, outputs: Tensor) -> Answers:
         """Put `shaped` outputs of float64 into the label's own terms."""
 
-    @abstractmethod
     def trivial_outputs(self, for_loss: bool) -> Tensor:
         """Return one example's outputs under the trivial predictor, or the one of least loss."""
+        raise NotImplementedError(f"{self.name} has no trivial_predictor")
 
     def losses(self, outputs: Outputs, batch: Batch) -> Losses:
         targets = batch[self.target.field]

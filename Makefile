@@ -52,9 +52,9 @@ clean:
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-.venv/.installed-dev: .venv/.installed
+.venv/.installed-dev: pyproject.toml .venv/.created
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
-	@touch $@
+	@touch .venv/.installed $@
 
 .venv/.installed-bench: .venv/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'

@@ -6,9 +6,12 @@ import random
 import shutil
 import sys
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
+
+from tests.huge_pages import move_to_huge_pages
 
 pytest_plugins = ["tests.tiers", "tests.stable_ids"]
 
@@ -30,9 +33,17 @@ def pytest_configure(config):
     environment.setenv("HF_HUB_OFFLINE", "1")
     # xdist's workers inherit it, so a graph compiles once. Set it yourself to keep it warm.
     if not os.environ.get("TRAIN_CACHE"):
-        cache = tempfile.mkdtemp(prefix="train-cache-")
-        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
-        environment.setenv("TRAIN_CACHE", cache)
+        environment.setenv("TRAIN_CACHE", _folder(config, "train-cache-"))
+    if config.getoption("numprocesses", None) and shutil.which("g++"):
+        programs = _folder(config, "train-compiler-")
+        Path(programs, "g++").symlink_to(Path(__file__).with_name("precompiled.sh"))
+        environment.setenv("PATH", programs, prepend=os.pathsep)
+
+
+def _folder(config, prefix):
+    folder = tempfile.mkdtemp(prefix=prefix)
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    return folder
 
 
 @pytest.hookimpl(wrapper=True)
@@ -69,6 +80,7 @@ def _allow_downloads(patch):
 @pytest.fixture(scope="module", autouse=True)
 def same_process_for_each_file():
     """Undo what commands in this process leave, as xdist deals files out in no fixed order."""
+    move_to_huge_pages()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # the other cores run other files
     with mock.patch.dict(os.environ), mock.patch.dict("trainer.schema.redaction._stand_ins"):

@@ -72,10 +72,12 @@ def contents(run_dir):
 
 def wait_for(condition, timeout=120):
     """Poll until `condition()` is true, and return its value."""
-    deadline = time.monotonic() + timeout
+    deadline, began = time.monotonic() + timeout, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        # A condition that reads a whole log must not take a core from the run.
+        time.sleep(min(0.1, max(0.005, 10 * (time.thread_time() - began))))
+        began = time.thread_time()
     return value
 
 

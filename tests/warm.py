@@ -1,15 +1,14 @@
 """What the fork server does once, so that no launch of `train` has to."""
 
-import ctypes
 import gc
 import os
 import pkgutil
 from importlib import import_module
-from pathlib import Path
 
 from pydantic import BaseModel
 
 import trainer
+from tests.huge_pages import move_to_huge_pages
 from trainer.schema.shape import all_keys
 
 _ALWAYS = (
@@ -35,9 +34,6 @@ _FOR_MANY_TESTS = (
 # Tests make their libraries fail, or configure them by variables that are read on import.
 _NEVER = ("trainer.__main__", "trainer.callbacks.", "trainer.checkpoint.mirror.", "trainer.export.")
 
-_MADV_COLLAPSE = 25
-_HUGE_PAGE = 2**21
-
 
 def _modules():
     """The seconds that the rest take pay off only in a whole suite, which xdist runs."""
@@ -55,21 +51,6 @@ def _build_validators(model):
         _build_validators(subclass)
 
 
-def _move_to_huge_pages():
-    """Halve the kernel's time for a launch, most of which goes to copying and freeing page tables.
-
-    Linux before 6.1 refuses, which changes nothing else.
-    """
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        span, access, _, _, _, *name = line.split()
-        if access == "rw-p" and name in ([], ["[heap]"]):
-            start, end = (int(address, 16) for address in span.split("-"))
-            for page in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):
-                madvise(page, _HUGE_PAGE, _MADV_COLLAPSE)
-
-
 gc.disable()
 for name in _modules():
     import_module(name)
@@ -77,4 +58,4 @@ _build_validators(BaseModel)
 list(all_keys())  # each key's shape is worked out once
 gc.freeze()
 gc.enable()
-_move_to_huge_pages()
+move_to_huge_pages()

@@ -48,10 +48,10 @@ def assert_same_run(run_dir, reference):
     assert losses(run_dir) == losses(reference)
 
 
-def kill_when(condition, arguments, cwd, delay):
+def kill_when(condition, arguments, cwd, delay, program):
     """Start the command and kill its process group, unless it finishes first."""
     family = []
-    with Command(*arguments, cwd=cwd, program=TRAIN) as command:
+    with Command(*arguments, cwd=cwd, program=program) as command:
         wait_for(lambda: command.poll() is not None or condition())
         time.sleep(delay)
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -105,6 +105,7 @@ def test_kills_at_random_moments_change_no_bit(tmp_path, reference, background):
             arguments,
             tmp_path,
             delay=chance.uniform(0, 4 if early else 0.1),
+            program=TRAIN if early else None,
         )
         kills += not (run_dir / "summary.json").exists()  # one after the end does not count
         assert newest(run_dir) >= durable

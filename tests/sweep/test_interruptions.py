@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.injection import STORING_THE_RESULT
-from tests.launcher import TRAIN, Command, precede
+from tests.launcher import Command, precede
 from tests.support import events, rows, summary, wait_for
 from tests.sweep.results import column, launches
 
@@ -17,7 +17,7 @@ ENDLESS = ("run_dir=s", "steps=1e9", "sink.compile=false")
 
 
 def started(home, *words):
-    return Command("-m", "+experiment=digits", *words, cwd=home, program=TRAIN)
+    return Command("-m", "+experiment=digits", *words, cwd=home)
 
 
 def all_gone(processes):

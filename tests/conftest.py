@@ -80,7 +80,6 @@ def _allow_downloads(patch):
 @pytest.fixture(scope="module", autouse=True)
 def same_process_for_each_file():
     """Undo what commands in this process leave, as xdist deals files out in no fixed order."""
-    move_to_huge_pages()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # the other cores run other files
     with mock.patch.dict(os.environ), mock.patch.dict("trainer.schema.redaction._stand_ins"):
@@ -114,6 +113,12 @@ def no_contention_watcher():
 def real_models(monkeypatch):
     """Allow downloads again, which the tests of tiny models turn off for the rest of the tests."""
     _allow_downloads(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def cheap_forks():
+    """For a file whose tests fork this process many times."""
+    move_to_huge_pages()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What the fork server does once, so that no launch of `train` has to."""
 
+import contextlib
 import gc
 import os
 import pkgutil
@@ -53,7 +54,8 @@ def _build_validators(model):
 
 gc.disable()
 for name in _modules():
-    import_module(name)
+    with contextlib.suppress(ImportError):  # an extra that is not installed
+        import_module(name)
 _build_validators(BaseModel)
 list(all_keys())  # each key's shape is worked out once
 gc.freeze()

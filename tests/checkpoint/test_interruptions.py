@@ -19,7 +19,10 @@ from trainer.checkpoint.result import read_weights, write_result
 from trainer.errors import RunError
 from trainer.state import Snapshot
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"),
+    pytest.mark.usefixtures("cheap_forks"),
+]
 
 CALLS = ["open", "mkdir", "rename", "replace", "link", "unlink", "rmdir", "fsync"]
 

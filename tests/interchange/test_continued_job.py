@@ -1,6 +1,7 @@
 """`model.init_from.continue_job`, against the saves of jobs that real MindSpore trained."""
 
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.interchange.mindspore_jobs.generate import HERE, generate
 from tests.launcher import train
 from trainer.checkpoint.inputs import KeyFile
 from trainer.interchange.sources import open_source
+from trainer.signature import Advice
 
 DENSE = "model.layers=[{name:fc1,width:6},tanh,{name:fc2}]"
 ADAM = ("optimizer=adam", "optimizer.bias_correction=rate", "optimizer.lr=0.01")
@@ -189,6 +191,23 @@ def test_a_plain_warm_start_takes_the_weights_and_says_what_it_leaves(tmp_path):
 )
 def test_another_optimizer_is_refused_with_what_to_set(command, job, changes, advice):
     assert advice in " ".join(command(*words(job, "mode=check", *changes), status=2).split())
+
+
+def test_a_models_own_defaults_do_not_pass_for_the_jobs(command, monkeypatch):
+    advice = Advice({"optimizer": {"type": "sgd", "clip_norm": 1.0}, "schedule": {"type": "wsd"}})
+    monkeypatch.setattr("trainer.builder.autos.advise", lambda *_: advice)
+    printed = " ".join(command(*words("momentum", "mode=check"), status=2).split())
+    assert "optimizer.clip_norm=null if it" in printed and "schedule=constant if it" in printed
+    command(*words("momentum", "mode=check", "optimizer.clip_norm=null", "schedule=wsd"))
+
+
+def test_the_manuals_command_continues_the_recorded_digits_job(command, tmp_path):
+    page = (support.ROOT / "docs/from-mindspore.md").read_text().partition("## Continuing a job")[2]
+    _, *asked = shlex.split(page.split("```")[1].removeprefix("sh").replace("\\\n", ""))
+    for file in (support.DIGITS, support.shared("mindspore/checkpoints/digits_train.ckpt")):
+        shutil.copy(file, tmp_path)
+    printed = command(*asked, "mode=check")
+    assert "Continuing MindSpore's Momentum after step 460, in epoch 21" in printed
 
 
 def _without(*starts):

@@ -74,6 +74,10 @@ def check_settings(plan: Plan, job: JobState, is_set: IsSet, problems: Problems)
             "With optimizer.groups=[], all decay.",
         )
     _check_rates(plan, spec, job, is_set, problems)
+    kind = plan.spec.schedule.type
+    if kind != "constant" and not (_has_rate_table(job) or is_set("schedule", "type")):
+        reason = f"This model's default is {kind}, and the checkpoint does not show the job's."
+        problems.add("schedule", f"{reason} Set it, or schedule=constant if it had none.")
 
 
 def unstored_settings(plan: Plan, job: JobState) -> list[str]:
@@ -83,13 +87,17 @@ def unstored_settings(plan: Plan, job: JobState) -> list[str]:
     if job.optimizer == "Adam" and None in _betas(job):
         keys.append("betas")
     words = _words({key: getattr(spec, key) for key in keys})
-    if all(len(rates) == 1 for rates in job.rates.values()):
+    if not _has_rate_table(job):
         words.append(f"schedule={plan.spec.schedule.type}")
     if isinstance(precision, Fp16Spec) and precision.loss_scale == "dynamic":
         words += [
             f"precision.{k}={getattr(precision, k):g}" for k in ("scale_factor", "scale_window")
         ]
     return words
+
+
+def _has_rate_table(job: JobState) -> bool:
+    return any(len(rates) > 1 for rates in job.rates.values())
 
 
 def _betas(job: JobState) -> list[float | None]:

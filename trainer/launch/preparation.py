@@ -51,7 +51,8 @@ def prepare_run(request: Request) -> Preparation:
     if fitted is None:
         request, dataset = with_default_folds(request, dataset)
         check_warm_start(request, dataset)
-    request = request.with_model_defaults(model_defaults(spec, dataset, request.sets))
+    user_sets = request.sets  # from here on, the model's defaults count as set
+    request = request.with_model_defaults(model_defaults(spec, dataset, user_sets))
     plan = build_plan(request.spec, dataset)
 
     problems, report = Problems(), None
@@ -69,7 +70,7 @@ def prepare_run(request: Request) -> Preparation:
         with problems.collect():
             report = load_first_weights(plan)
             if report and report.job:
-                plan = continue_job(plan, report.job, request.sets, report.notes)
+                plan = continue_job(plan, report.job, user_sets, report.notes)
     if plan.layout:
         with problems.collect():
             checks.check_layout(plan.layout)

@@ -30,7 +30,10 @@ _FOR_MANY_TESTS = (
     "peft",
     "torch._inductor.compile_fx",
     "transformers.models.auto.tokenization_auto",
-    *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")),
+    *(
+        f"transformers.models.{name}.modeling_{name}"
+        for name in ("bert", "gpt2", "llama", "t5", "bart")
+    ),
 )
 # Tests make their libraries fail, or configure them by variables that are read on import.
 _NEVER = ("trainer.__main__", "trainer.callbacks.", "trainer.checkpoint.mirror.", "trainer.export.")

@@ -46,6 +46,12 @@ class Field:
     """Its first axis ends in padding, and is cut to the length of each batch."""
     usual_length: int | None = None
     """What that axis was cut to in training, if later examples may be far longer."""
+    cuts: tuple[tuple[int, int], ...] = ()
+    """Where padded fields differ in length: each length of a batch, with this field's own."""
+
+    def length_in(self, batch_length: int) -> int:
+        """What a padded field is cut to."""
+        return dict(self.cuts).get(batch_length, batch_length)
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ def add_readers_data(home):
     tiny.write_lines(home / "pairs.jsonl", tiny.pairs())
     for seed, name in enumerate(("train.conll", "dev.conll")):
         write_conll(home / name, sentences(seed=seed))
+    (home / "en-fr.jsonl").write_text('{"en": "Go.", "fr": "Va !"}\n')
     (home / "runs" / "sft").mkdir(parents=True)
     chat = yaml.safe_load((ROOT / "recipes" / "chat.yaml").read_text())
     saved = {"data": {"type": "chat"}, "model": {"type": "huggingface", **chat["model"]}}

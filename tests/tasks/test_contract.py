@@ -13,6 +13,7 @@ from tests.data.masks import write_pairs
 from tests.data.series import write_wide
 from tests.launcher import train
 from tests.models.text import tiny
+from tests.seq2seq import tiny as translating
 from tests.support import events, rows, summary
 from tests.tasks.making import PARTS, QUICK, numbers, read_csv, table_words, weights_of, write_table
 from tests.tasks.similarity.pairs import positive_pairs, write_rows
@@ -42,6 +43,12 @@ WORDS = {
     "similarity": ("data.path=matches.csv", "data.context=16", "model.width=8"),
     "segmentation": ("data.path=cells", "data.flip=true", "model.channels=[4,4]"),
     "forecast": ("data.path=series.csv", "data.horizon=15", "task.loss=quantile"),
+    "seq2seq": (
+        "data.path=fr.jsonl",
+        "data.label=fr",
+        "model.name=./t5",
+        "~callbacks.sample_answers",
+    ),
     "from_model": (*table_words("amount"), "task=from_model", f"model._target_={PARTS}.OwnLoss"),
     "custom": (
         *table_words("amount"),
@@ -99,6 +106,9 @@ def trained(request, tmp_path_factory):
     if request.param == "forecast":
         write_wide(home / "series.csv")
         write_wide(home / "new.csv", 70)  # 3 series of 15 steps each are 45 rows too
+    if request.param == "seq2seq":
+        translating.save(home / "t5")
+        translating.write(home / "fr.jsonl", translating.sentences())
     case = Case(home, WORDS[request.param])
     case.fit("whole", STEPS)
     return case
@@ -189,6 +199,8 @@ def test_eval_gives_the_scores_of_the_run(case, command):
 
 
 def test_predictions_need_no_label_and_the_exports_agree(case, command):
+    if "model.name=./t5" in case.words:
+        pytest.skip("it has no graph; tests/seq2seq has its predictions and folders")
     opened = case.open()
     for name in ("model.onnx", "model.pt2"):
         command("mode=export", "run_dir=whole", TRUST, f"output={name}")

@@ -182,10 +182,8 @@ class LoadedModel:
     def _of_text_or_path(self, data: str | os.PathLike[str]) -> list[dict[str, Any]]:
         features = self._features
         kinds = [each.type for each in features.encoders] if features.type == "table" else None
-        takes_texts = features.type in ("text", "text_pairs", "chat", "tagged") or kinds == [
-            "words"
-        ]
-        if isinstance(data, str) and takes_texts:
+        of_texts = ("text", "text_pairs", "chat", "tagged", "seq2seq")
+        if isinstance(data, str) and (features.type in of_texts or kinds == ["words"]):
             # A text may come from anybody, so it is never looked for as a file.
             reason = "A string may be a text or a file's name. Give [text], or pathlib.Path(name)."
             raise refuse("input", reason)

@@ -30,12 +30,11 @@ from trainer.engine.replicated_sink import ReplicatedSink
 from trainer.engine.sink import Sink
 from trainer.engine.step import Step
 from trainer.engine.timeline import Timeline
-from trainer.generation import exact_match
+from trainer.generation import scoring
 from trainer.models.fitted import Fitted
 from trainer.process.heartbeat import Heartbeat
 from trainer.rundir.logs import Row
 from trainer.state import Lap
-from trainer.tasks.token_task import EXACT_MATCH
 
 
 class Assembly(ABC):
@@ -168,11 +167,11 @@ class Assembly(ABC):
                         lockstep=lockstep,
                         diagnosed=diagnosed,
                     )
-                    if exact_match.is_wanted(task):
+                    if scoring.wanted(task):
                         writer = generation.writer_for(self.plan, self.learner, self.heartbeat)
                         greedy = partial(writer.greedy, weights, scorers)
-                        found[EXACT_MATCH] = exact_match.score(
-                            self.plan.spec.task, split, writer.prompter, greedy, scorers
+                        found |= scoring.score(
+                            self.plan.spec.task, task, split, writer.prompter, greedy, scorers
                         )
                     metrics |= {prefix + name: value for name, value in found.items()}
                     task = task.after_validation(found)

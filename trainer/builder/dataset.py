@@ -8,6 +8,7 @@ from trainer.builder.embedded_ids import embedding_layer
 from trainer.builder.fitted import has_usual_loss
 from trainer.builder.keyed_data import under_key
 from trainer.builder.pictures import prepare_pictures
+from trainer.builder.seq2seq import prepare_seq2seq
 from trainer.builder.source_adapters import kept_frozen_type
 from trainer.builder.tagging import within_model
 from trainer.builder.text_pairs import prepare_text_pairs
@@ -32,7 +33,9 @@ def dataset_for(spec: RunSpec, fitted: Preprocessing | None) -> Dataset:
         if fitted:
             return prepare(spec.data, spec.task.label_request, fitted)
         earlier = source_preprocessing(spec)
-        if spec.data.type == "chat":
+        if pairs := prepare_seq2seq(spec, earlier):
+            dataset = pairs
+        elif spec.data.type == "chat":
             dataset = prepare_chats(spec, earlier)
         else:
             dataset = _fit(spec, earlier)

@@ -7,9 +7,9 @@ from trainer.callbacks.sample_answers import SampleAnswers
 from trainer.engine.callback import Callback
 from trainer.engine.learner import Learner
 from trainer.errors import Problems
-from trainer.generation import exact_match
+from trainer.generation import scoring
 from trainer.generation.in_training import LearnerWriter
-from trainer.generation.prompts import Prompter
+from trainer.generation.seq2seq import prompter_for
 from trainer.process.heartbeat import Heartbeat
 from trainer.schema.callbacks.recorders import SampleAnswersSpec
 
@@ -25,7 +25,7 @@ def starts_trained(plan: Plan) -> bool:
 
 
 def writer_for(plan: Plan, learner: Learner, heartbeat: Heartbeat) -> LearnerWriter:
-    prompter, is_sharded = Prompter(plan.dataset.preprocessing), plan.partition is not None
+    prompter, is_sharded = prompter_for(plan.dataset.preprocessing), plan.partition is not None
     return LearnerWriter(prompter, plan.spec.model.type, learner, plan.task, is_sharded, heartbeat)
 
 
@@ -44,13 +44,13 @@ def check(plan: Plan, problems: Problems) -> None:
     if wanted not in (None, SampleAnswersSpec()) and (reason := why_no_samples(plan)):
         problems.add("callbacks.sample_answers", reason)
     with problems.collect():
-        exact_match.check(plan.spec.task, plan.task, plan.dataset.preprocessing)
+        scoring.check(plan.spec.task, plan.task, plan.dataset.preprocessing)
 
 
 def notices(plan: Plan) -> list[str]:
-    """Say what `exact_match` compares."""
-    valid, wanted = plan.dataset.valid, exact_match.is_wanted(plan.task)
-    return [exact_match.describe(plan.spec.task, valid)] if wanted and valid else []
+    """Say what the metrics of written answers compare."""
+    valid = plan.dataset.valid
+    return scoring.describe(plan.spec.task, plan.task, valid) if valid else []
 
 
 def in_worker(context: WorkerContext) -> list[Callback]:

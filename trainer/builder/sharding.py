@@ -35,6 +35,13 @@ def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batc
         reason = "A run on similarity cannot be divided by parallel.shard, tensor or pipeline."
         raise refuse("parallel", f"{reason} Use whole workers.")
 
+    if fitted.label_kind == "seq2seq":
+        raise refuse(
+            "parallel",
+            "An encoder-decoder cannot be divided by parallel.shard, tensor or pipeline. Use whole "
+            "workers, with model.lora to save memory.",
+        )
+
     def example_for(model: nn.Module) -> Inputs:
         connect(task, model)
         return task.feed(batch)

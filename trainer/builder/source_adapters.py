@@ -1,4 +1,4 @@
-"""What a fine-tune on conversations takes over from the adapters of the run that it starts from."""
+"""What a fine-tune on answers takes over from the adapters of the run that it starts from."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -36,7 +36,8 @@ def kept_frozen_type(spec: RunSpec, earlier: dict[str, Any]) -> dict[str, Any]:
 def _adapters(spec: RunSpec) -> tuple[LoraSpec | None, LoraSpec | None] | None:
     """Those of the source and of the new run, if both are pretrained models."""
     model = spec.model
-    if spec.data.type != "chat" or not isinstance(model, HuggingFaceSpec) or not model.init_from:
+    answers = spec.data.type == "chat" or spec.task.type == "seq2seq"
+    if not answers or not isinstance(model, HuggingFaceSpec) or not model.init_from:
         return None
     if (run := run_of_weights(Path(model.init_from.path))) is None:
         return None

@@ -43,7 +43,7 @@ from trainer.signature import FOLD
 from trainer.wording import listing, quoted
 
 _ANY_LABEL = LabelRequest()
-_LABELS_OF_TOKENS = ("language_model", "preference")
+_LABELS_OF_TOKENS = ("language_model", "preference", "seq2seq")
 
 Splits = dict[str, Selection[Any]]
 Item = TypeVar("Item")
@@ -73,7 +73,9 @@ def prepare(
     context = ReadContext(request, fitted, keep_integers, embeds, chat_model or ChatModel())
     context = replace(context, earlier=earlier, text_encoder=text_encoder or TextEncoder())
     context = replace(context, framing=framing)
-    with _open_reader(spec.type, spec, context, TRAIN) as reader:
+    # An encoder-decoder reads a table in its own way, under any `data.type`.
+    is_seq2seq = fitted.label_kind == "seq2seq" if fitted else context.chat_model.encoder_decoder
+    with _open_reader("seq2seq" if is_seq2seq else spec.type, spec, context, TRAIN) as reader:
         dataset = _prepare(reader, request, fitted)
     # Arrow would keep the memory of the parsed text for as long as the run lasts.
     pa.default_memory_pool().release_unused()

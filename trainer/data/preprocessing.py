@@ -17,6 +17,7 @@ from trainer.data.columns.labels import ClassLabel, NumberLabel
 from trainer.data.columns.mask import MaskLabel
 from trainer.data.columns.multilabel import MultiLabel
 from trainer.data.columns.sentences import SentenceFeatures
+from trainer.data.columns.seq2seq import Seq2SeqFeatures, WrittenLabel
 from trainer.data.columns.series import SeriesFeatures, SeriesLabel
 from trainer.data.columns.several_labels import SeveralLabels
 from trainer.data.columns.table import TableFeatures
@@ -43,6 +44,7 @@ AnyLabel = (
     | SeriesLabel
     | NextToken
     | Preference
+    | WrittenLabel
 )
 
 
@@ -57,6 +59,7 @@ class Preprocessing(Saved):
         | SentenceFeatures
         | TextPairsFeatures
         | ChatFeatures
+        | Seq2SeqFeatures
         | ArraysFeatures
         | SeriesFeatures
         | FieldsFeatures,
@@ -106,7 +109,7 @@ class Preprocessing(Saved):
         width = target.width if (target := self.info.target) else 0
         heads = tuple((head.kind, head.width) for head in target.heads.values()) if target else ()
         inputs = self.features.inputs
-        kind = "language_model" if target and target.vocabulary else self.label_kind
+        kind = "language_model" if self.label_kind == "preference" else self.label_kind
         return Signature(inputs, kind, width, self.examples, heads=heads, folds=self.folds)
 
     @property

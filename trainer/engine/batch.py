@@ -97,4 +97,7 @@ def _cut(
 ) -> dict[str, Tensor]:
     if length is None:
         return tensors
-    return {name: t[:, :length] if fields[name].padded else t for name, t in tensors.items()}
+    return {
+        name: t[:, : fields[name].length_in(length)] if fields[name].padded else t
+        for name, t in tensors.items()
+    }

@@ -71,6 +71,9 @@ def trace(model: nn.Module, task: Task) -> ExportedProgram:
 @torch.no_grad()
 def example_call(model: nn.Module, task: Task) -> tuple[Inputs, Outputs]:
     """Call the model in evaluation mode on zeros. Return its arguments, and its plain outputs."""
+    if task.data.target and task.data.target.kind == "seq2seq":
+        reason = "An encoder-decoder writes in a loop, which one graph does not hold."
+        raise refuse("output", f"{reason} Use export.format=huggingface.")
     # Two examples, because a size of one would be traced as a constant.
     batch = {
         name: torch.zeros(2, *field.shape, dtype=getattr(torch, field.dtype))

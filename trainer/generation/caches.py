@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_CACHE_NAMES = ("cache", "past_key_values")
+CACHE_NAMES = ("cache", "past_key_values")
 _PROBE_TOLERANCE = 1e-3
 
 
@@ -24,6 +24,10 @@ class CachedTexts(ABC):
     def width(self) -> int:
         """The places that each text takes, with its padding."""
         return 0 if self._real is None else self._real.shape[1]
+
+    def attend(self, sources: Sequence[Sequence[int]]) -> None:
+        """Before the first tokens, read each text's `Order.source`, if the model has an encoder."""
+        return
 
     def extend(self, texts: Sequence[Sequence[int]]) -> Tensor:
         """Add tokens to each text, and return the logits of the token that follows it."""
@@ -88,7 +92,7 @@ class TransformersTexts(CachedTexts):
         forward = self._model.network.forward
         # Architectures differ in what they take, and in what they call their cache.
         offered = {"position_ids": positions, "logits_to_keep": 1}
-        offered |= dict.fromkeys(_CACHE_NAMES, self._cache)
+        offered |= dict.fromkeys(CACHE_NAMES, self._cache)
         outputs = forward(
             self._model,
             input_ids=tokens,
@@ -97,7 +101,7 @@ class TransformersTexts(CachedTexts):
             return_dict=True,
             **{name: offered[name] for name in offered.keys() & signature(forward).parameters},
         )
-        self._cache = next((outputs[name] for name in _CACHE_NAMES if name in [*outputs]), None)
+        self._cache = next((outputs[name] for name in CACHE_NAMES if name in [*outputs]), None)
         logits: Tensor = outputs.logits[:, -1]
         return logits
 

@@ -31,6 +31,8 @@ class Order:
     top_k: int | None = None
     seed: int = 0
     top_p: float = 1.0
+    source: Sequence[int] = ()
+    """The prompt of an encoder-decoder, whose `tokens` only start the answer."""
 
 
 class Written(NamedTuple):
@@ -97,6 +99,7 @@ class TokenGenerator:
             if self.start_cache and fitting:
                 if cache is None or cache.width >= self.window:
                     cache, unread = self.start_cache(), [text.tokens for text in fitting]
+                    cache.attend([text.order.source for text in fitting])
                 else:
                     if fitting != cached:
                         cache.keep([cached.index(text) for text in fitting])
@@ -119,14 +122,17 @@ class TokenGenerator:
     def _alone(self, text: _Text) -> Tensor:
         seen = text.tokens[-self.window :]
         if self.start_cache:
-            return self.start_cache().extend([seen])[0]
+            (cache := self.start_cache()).attend([text.order.source])
+            return cache.extend([seen])[0]
         with seeded(self.device, len(text.tokens)):  # for a model that samples in evaluation too
             return self.next_logits(torch.tensor([seen], dtype=torch.int32, device=self.device))[0]
 
     def _batches(self, orders: Sequence[Order], size: int) -> Iterator[list[int]]:
         batch: list[int] = []
-        for number in sorted(range(len(orders)), key=lambda at: len(orders[at].tokens)):
-            width = min(len(orders[number].tokens) + orders[number].most, self.window)
+        given = [len(order.source) + len(order.tokens) for order in orders]
+        for number in sorted(range(len(orders)), key=given.__getitem__):
+            order = orders[number]
+            width = len(order.source) + min(len(order.tokens) + order.most, self.window)
             if batch and (len(batch) == size or (len(batch) + 1) * width > _MOST_CACHED_TOKENS):
                 yield batch
                 batch = []

@@ -32,6 +32,11 @@ def prompts_of(source: Source) -> Sequence[ChatPrompt]:
 class Prompter:
     """What a run's tokenizer, template and model config say about writing."""
 
+    keeps = "last"
+    """Which tokens of a long prompt the model sees."""
+    temperature = 0.8
+    """For `generate.temperature=auto`."""
+
     def __init__(self, fitted: Preprocessing) -> None:
         self._features = cast(TextFeatures | ChatFeatures, fitted.features)
         self.tokenizer = cast(Characters | Pretrained, self._features.tokenizer)
@@ -46,6 +51,14 @@ class Prompter:
         if isinstance(tokenizer := self.tokenizer, Pretrained) and tokenizer.template:
             return ChatTemplate(source=tokenizer.template, special=tokenizer.special)
         return None
+
+    @property
+    def takes_messages(self) -> bool:
+        return self.template is not None
+
+    def asking(self, text: str) -> Conversation:
+        """Make a text a user's message. Raises `Malformed`."""
+        return Conversation.of_text(text)
 
     @cached_property
     def ends(self) -> list[int]:

@@ -2,15 +2,17 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.generation.caches import cache_for
+from trainer.generation.caches import CachedTexts, cache_for
 from trainer.generation.decoding import Finish, Order, TokenGenerator
 from trainer.generation.prompts import Prompt, Prompter
+from trainer.generation.seq2seq import EncoderDecoderTexts, Seq2SeqPrompter
 from trainer.runtime.calling import Forward
 from trainer.schema.generate import GenerateSpec
 from trainer.tasks import Task
@@ -18,7 +20,7 @@ from trainer.tasks.wiring import without_label
 
 Progress = Callable[[int], None]
 """Is told how many more prompts are answered."""
-_GREEDY = GenerateSpec(temperature=0)
+_GREEDY = GenerateSpec(temperature=0, batch_size=64)
 
 
 class Answer(NamedTuple):
@@ -45,14 +47,19 @@ class Writer:
     ) -> None:
         self.prompter = prompter
         vocabulary = prompter.tokenizer.size
-        cache = cache_for(kind, model, vocabulary, device) if isinstance(model, nn.Module) else None
-        self.window = window or prompter.window
+        self.window = room = window or prompter.window
+        cache: Callable[[], CachedTexts] | None = None
+        if isinstance(prompter, Seq2SeqPrompter):
+            cache = partial(EncoderDecoderTexts, model, vocabulary, device)
+            room = prompter.answer_window
+        elif isinstance(model, nn.Module):
+            cache = cache_for(kind, model, vocabulary, device)
 
         def next_logits(tokens: Tensor) -> Tensor:
             with without_label(task, "predict"):
                 return task.next_logits(model, tokens)
 
-        self.generator = TokenGenerator(next_logits, cache, self.window, device)
+        self.generator = TokenGenerator(next_logits, cache, room, device)
 
     def answers(
         self, prompts: Sequence[Prompt], spec: GenerateSpec, progress: Progress | None = None
@@ -86,21 +93,26 @@ class Writer:
                 shown[at] = len(text)
 
     def seen(self, prompt: Prompt, most: int) -> list[int]:
-        """The end of a prompt that the model reads. A conversation must leave room to answer."""
+        """The part of a prompt that the model reads. A conversation must leave room to answer."""
+        if isinstance(self.prompter, Seq2SeqPrompter):
+            return list(map(int, self.prompter.features.cut_prompt(prompt.tokens)))
         if prompt.is_chat and len(prompt.tokens) > self.window:
             return prompt.tokens[min(most, self.window // 2) - self.window :]
         return prompt.tokens[-self.window :]
 
     def _order(self, prompt: Prompt, spec: GenerateSpec, most: int) -> Order:
-        tokens, seed = self.seen(prompt, most), spec.seed
+        source, tokens, seed = list[int](), self.seen(prompt, most), spec.seed
+        if isinstance(self.prompter, Seq2SeqPrompter):
+            source, tokens = tokens, self.prompter.starts
         if prompt.is_chat:
             # Without its start, a conversation would lose its roles and its question.
-            most = min(most, self.window + 1 - len(tokens))
+            most = min(most, self.generator.window + 1 - len(tokens))
             # Or all the answers to a file would take their chances at the same places.
-            seed ^= zlib.crc32(np.array(tokens, dtype="<i4").tobytes())
+            seed ^= zlib.crc32(np.array([*source, *tokens], dtype="<i4").tobytes())
         ends = self.prompter.ends_of(prompt)
         banned = [token for token in self.prompter.banned if token not in ends]
-        return Order(tokens, most, ends, banned, spec.temperature, spec.top_k, seed, spec.top_p)
+        heat = self.prompter.temperature if spec.temperature == "auto" else spec.temperature
+        return Order(tokens, most, ends, banned, heat, spec.top_k, seed, spec.top_p, source)
 
     def _complete(
         self,

@@ -40,7 +40,8 @@ def lone_text(spec: RunSpec, fitted: Preprocessing, notices: list[str]) -> str |
     if spec.input is None:
         return spec.prompt
     path = Path(spec.input)
-    if fitted.features.type == "chat" or unpacked_name(path.name).lower().endswith(_TABLES):
+    is_table = unpacked_name(path.name).lower().endswith(_TABLES)
+    if is_table or fitted.features.type in ("chat", "seq2seq"):
         return None
     # The line feed that ends a file is the editor's.
     return "".join(read_passage(spec.data, path, _KEY, notices).blocks()).removesuffix("\n")
@@ -53,7 +54,7 @@ def text_as_prompt(text: str, place: str, spec: RunSpec, prompter: Prompter) -> 
     if not prompter.applies_template(text, spec.generate.template):
         return _encoded(text, place, prompter)
     try:
-        return _encoded(Conversation.of_text(text), place, prompter)
+        return _encoded(prompter.asking(text), place, prompter)
     except Malformed as error:
         raise refuse(place, str(error)) from None
 
@@ -113,11 +114,12 @@ def prompt_notices(prompts: Sequence[Prompt], writer: Writer, most: int) -> list
     unknown = writer.prompter.tokenizer.unknown
     notices, alone = [], len(prompts) == 1
     cut = [(len(s), len(p.tokens)) for p, s in zip(prompts, seen, strict=True) if s != p.tokens]
+    sees = f"The model sees only the {writer.prompter.keeps}"
     if cut and alone:
-        notices.append(f"The model sees only the last {cut[0][0]:,} of {cut[0][1]:,} tokens.")
+        notices.append(f"{sees} {cut[0][0]:,} of {cut[0][1]:,} tokens.")
     elif cut:
         which = counted(len(cut), "prompt")
-        notices.append(f"The model sees only the last {cut[0][0]:,} tokens of {which}.")
+        notices.append(f"{sees} {cut[0][0]:,} tokens of {which}.")
     if count := sum(tokens.count(unknown) for tokens in seen if unknown is not None):
         which = "prompt has" if alone else "prompts have"
         notices.append(f"The {which} {counted(count, 'token')} that the model does not know.")

@@ -21,8 +21,9 @@ from trainer.engine.batch import to_device
 from trainer.engine.evaluate import chunk_size, evaluate, seeded
 from trainer.errors import RunError, refuse
 from trainer.export.onnx_runtime import OnnxModel
-from trainer.generation import exact_match
-from trainer.generation.prompts import Prompt, Prompter
+from trainer.generation import scoring
+from trainer.generation.prompts import Prompt
+from trainer.generation.seq2seq import prompter_for
 from trainer.generation.writer import Writer
 from trainer.inference.prediction_table import Column, as_column
 from trainer.inference.prompt_files import PromptRows, prompt_notices, read_prompts, text_as_prompt
@@ -30,7 +31,6 @@ from trainer.runtime.calling import Forward, Outputs, tensors_in
 from trainer.schema.data.mix import training_paths
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Answers, Batch, Task, batch_size
-from trainer.tasks.token_task import EXACT_MATCH
 from trainer.tasks.wiring import without_label
 from trainer.wording import listing, quoted
 
@@ -99,18 +99,18 @@ class Run:
                 progress(len(tensors_in((args, kwargs))[0]))
             return outputs
 
-        exact_match.check(self.spec.task, self.task, self.preprocessing)
+        scoring.check(self.spec.task, self.task, self.preprocessing)
         metrics = evaluate(forward, self.task, source, self.device)
-        if exact_match.is_wanted(self.task):
+        if scoring.wanted(self.task):
             greedy = partial(self.writer.greedy, progress=progress)
-            metrics[EXACT_MATCH] = exact_match.score(
-                self.spec.task, source, self.writer.prompter, greedy, Group()
+            metrics |= scoring.score(
+                self.spec.task, self.task, source, self.writer.prompter, greedy, Group()
             )
         return metrics
 
     def work_to_score(self, source: Source) -> int:
         """What `score` counts up to: the examples, and the prompts that it answers."""
-        answers = exact_match.answered(source) if exact_match.is_wanted(self.task) else []
+        answers = scoring.questions(source)[0] if scoring.wanted(self.task) else []
         return len(source) + len(answers)
 
     def answers(self, source: Source, progress: OnRows | None = None) -> Iterator[Answers]:
@@ -141,7 +141,7 @@ class Run:
         kind = self.spec.model.type
         if kind == "huggingface" and isinstance(self.forward, nn.Module):
             _widen_if_it_fits(self.forward, self.device)
-        return Writer(Prompter(fitted), kind, self.forward, self.task, self.device, window)
+        return Writer(prompter_for(fitted), kind, self.forward, self.task, self.device, window)
 
     def read_prompts(self, given: Path | Records | pa.Table, notices: list[str]) -> PromptRows:
         """Read prompts to answer, if the task `generates`."""

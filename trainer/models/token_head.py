@@ -1,6 +1,6 @@
 """A language model's last layer, which scores targets without ever holding all the logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -35,20 +35,29 @@ class TokenHead(nn.Linear):
     scale = 1.0
     cap: float | None = None
     """What is scored is `cap * tanh(scale * logits / cap)`, or `scale * logits` without a cap."""
+    linear: Callable[..., Tensor] = staticmethod(functional.linear)
+    """What computes the logits and their gradients."""
 
-    def forward(self, input: Tensor, targets: Tensor | None = None) -> Any:
+    def forward(
+        self, input: Tensor, targets: Tensor | None = None, bias: Tensor | None = None
+    ) -> Any:
+        """`bias` is one that the model adds to the logits of a head without its own."""
         if targets is None:
             return super().forward(input)
         size = self.vocabulary or self.out_features
         if size <= SMALL_VOCABULARY:
             logits = super().forward(input)
+            logits = logits if bias is None else logits + bias
             logits = logits if size == self.out_features else logits[..., :size]
             logits = logits if self.scale == 1 else logits * self.scale
             return score_logits(_capped(logits, self.cap), targets)
-        return self._score_in_chunks(input.flatten(0, -2), targets, size)
+        return self._score_in_chunks(
+            input.flatten(0, -2), targets, size, self.bias if bias is None else bias
+        )
 
-    def _score_in_chunks(self, states: Tensor, targets: Tensor, size: int) -> TokenScores:
-        bias: Tensor | None = self.bias
+    def _score_in_chunks(
+        self, states: Tensor, targets: Tensor, size: int, bias: Tensor | None
+    ) -> TokenScores:
         wanted, rows = targets.flatten().long(), None
         if not is_traced(wanted):
             rows = (wanted >= 0).nonzero()[:, 0]  # a host sync, which spares the head all prompts
@@ -58,7 +67,7 @@ class TokenHead(nn.Linear):
         device = states.device.type
         autocasts = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocasts else states.dtype
-        how = _Chunking(size, self.cap, dtype, torch.is_grad_enabled())
+        how = _Chunking(size, self.cap, dtype, torch.is_grad_enabled(), self.linear)
         with torch.autocast(device, enabled=False) if autocasts else nullcontext():
             found = _ChunkedScores.apply(states, self.weight, bias, wanted, how)  # type: ignore[no-untyped-call]
         if rows is not None:
@@ -96,6 +105,7 @@ class _Chunking(NamedTuple):
     dtype: torch.dtype
     """Of the matrix products."""
     trains: bool
+    linear: Callable[..., Tensor]
 
 
 class _Chunk(NamedTuple):
@@ -122,9 +132,7 @@ def _chunks(
     for start in range(0, how.vocabulary, width):
         end = min(start + width, how.vocabulary)
         part = weight[start:end].to(how.dtype)
-        logits = functional.linear(
-            inputs, part, None if bias is None else bias[start:end].to(how.dtype)
-        )
+        logits = how.linear(inputs, part, None if bias is None else bias[start:end].to(how.dtype))
         logits = _capped(logits.to(torch.promote_types(how.dtype, torch.float32)), how.cap)
         columns = (targets - start).clamp(0, end - start - 1)
         yield _Chunk(start, part, logits, columns[:, None], columns + start == targets)
@@ -165,7 +173,9 @@ class _ChunkedScores(torch.autograd.Function):
             shares = logits.sub_(top[:, None]).exp_()
             mass = mass * shrink + shares.sum(dim=1)
             if mean_row is not None:
-                mean_row.mul_(shrink[:, None]).add_(shares.to(how.dtype) @ chunk.weight)
+                mean_row.mul_(shrink[:, None]).add_(
+                    how.linear(shares.to(how.dtype), chunk.weight.T)
+                )
         normalizer = highest + mass.log()
         ctx.how = how
         ctx.set_materialize_grads(False)
@@ -200,9 +210,9 @@ class _ChunkedScores(torch.autograd.Function):
             of_logits = of_logits if of_sum is None else of_logits.add_(of_sum)
             of_logits = of_logits if slope is None else of_logits.mul_(slope)
             low, part = of_logits.to(how.dtype), slice(chunk.start, chunk.start + len(chunk.weight))
-            of_states += low @ chunk.weight
+            of_states += how.linear(low, chunk.weight.T)
             if of_weight is not None:
-                of_weight[part] = low.T @ inputs
+                of_weight[part] = how.linear(low.T, inputs.T)
             if of_bias is not None:
                 of_bias[part] = of_logits.sum(dim=0)
         return of_states, of_weight, of_bias, None, None

@@ -13,7 +13,7 @@ from trainer.config.request import Request
 from trainer.data.sources import Source
 from trainer.errors import EXIT_DONE, Problems
 from trainer.export.destination import creating
-from trainer.generation import exact_match
+from trainer.generation import scoring
 from trainer.inference.console import print_notices, showing_progress
 from trainer.inference.eval_callbacks import EvalCallbacks
 from trainer.inference.held_out import splits_to_score
@@ -67,8 +67,8 @@ def _report(run: Run, splits: dict[str, Source], metrics: dict[str, Any]) -> lis
     context = comparison(run.task, classes, splits, metrics)
     lines = [printable(f"Scored {sizes} with {run.description}.")]
     lines += legend(context | {"metrics": metrics})
-    if exact_match.is_wanted(run.task):
-        lines += [f"{n}/{exact_match.describe(run.spec.task, s)}" for n, s in splits.items()]
+    for name, split in splits.items():
+        lines += [f"{name}/{line}" for line in scoring.describe(run.spec.task, run.task, split)]
     lines += _metric_lines(metrics, baseline_scores(context), classes)
     return list(filter(None, [*lines, verdict(context)]))
 

@@ -280,7 +280,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     where = shlex.quote(f"run_dir={as_typed(run.path)}")
     if code_targets(spec):
         where += " trust_code=true"
-    speaks = spec.task.type in ("language_model", "preference")
+    speaks = spec.task.type in ("language_model", "preference", "seq2seq")
     source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"
     source = "output=forecasts.csv" if spec.data.type == "series" else source
     commands = {"predict": f"train mode=predict {where} {source}"}

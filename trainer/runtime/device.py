@@ -129,6 +129,12 @@ def _processor() -> str:
     return f"{maker} {torch.backends.cpu.get_cpu_capability()}, features {features}".strip()
 
 
+def mkl_wastes_width() -> bool:
+    """Tell whether the processor is AMD's with AVX-512, which MKL's products leave unused."""
+    units = torch.cpu.get_capabilities()
+    return bool(units.get("avx512_f") and units.get("sse4a"))
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Tell whether a tensor has no values, or a trace would take them as constant."""
     return type(tensor) is not Tensor or tensor.is_meta or is_in_torch_dispatch_mode()

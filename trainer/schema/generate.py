@@ -13,8 +13,11 @@ class GenerateSpec(Spec):
     tokens: Annotated[Count, Field(le=10**6)] = 200
     """The most tokens to add. The end of a turn or of a text comes sooner."""
 
-    temperature: float = Field(default=0.8, ge=0)
-    """Below 1 favours likely tokens, and 0 always takes the likeliest."""
+    temperature: Annotated[float, Field(ge=0)] | Auto = "auto"
+    """Below 1 favours likely tokens, and 0 always takes the likeliest.
+
+    `auto` is 0 for `seq2seq`, and otherwise 0.8.
+    """
 
     top_k: Count | None = None
     """Draw from this many of the likeliest tokens only."""
@@ -29,6 +32,7 @@ class GenerateSpec(Spec):
     """Whether a text is a user's message, for the chat template, or is continued as it is.
 
     `auto` applies the template of a run on conversations, and that of a pretrained chat model.
+    For `seq2seq`, the template is `data.prompt`.
     """
 
     batch_size: Annotated[Count, Field(le=1024)] = 16

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from trainer.data.columns.text_pairs import LONE_TEXT, TextPairsFeatures
+from trainer.data.formats.chat_table import template_columns
 from trainer.data.sources.arrays import InputRows
 from trainer.inference.predictor import Predictor, as_records, beside
 from trainer.serving.embeddings import EMBEDDINGS, EmbeddingRequest
@@ -38,7 +39,7 @@ def openapi(predictor: Predictor, name: str, has_token: bool) -> Schema:
     written = {"prediction": "", "finish_reason": ""}
     answer = written if generates else _sample_answer(predictor)
     columns = {name: {"type": _JSON_TYPES.get(type(v), "string")} for name, v in answer.items()}
-    row, answered = _PROMPT if generates else _row(predictor), _object(columns)
+    row, answered = _prompt(predictor) if generates else _row(predictor), _object(columns)
     paths = {
         HEALTH: {"get": {"responses": {"200": {"description": "It is up."}}, "security": []}},
         "/predict": _post(_rows(row), _rows(answered)),
@@ -65,6 +66,14 @@ def openapi(predictor: Predictor, name: str, has_token: bool) -> Schema:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _prompt(predictor: Predictor) -> Schema:
+    """A row to answer. That of an encoder-decoder may also have the columns of its template."""
+    template = getattr(predictor.run.preprocessing.features, "prompt", None)
+    names = template_columns(template) or [template] if template else []
+    columns = {name: {"type": "string"} for name in names}
+    return _PROMPT | {"properties": columns | _PROMPT["properties"]}
 
 
 def _row(predictor: Predictor) -> Schema:

@@ -46,7 +46,7 @@ class WrittenAnswers:
     def _prompt(self, request: ChatRequest | CompletionRequest) -> Prompt:
         run, prompter = self._run, self._writer.prompter
         is_chat = isinstance(request, ChatRequest)
-        if is_chat and prompter.template is None:
+        if is_chat and not prompter.takes_messages:
             raise RequestError(400, "This model has no chat template. Use /v1/completions.")
         generate = run.spec.generate.model_copy(update={"template": is_chat})
         spec = run.spec.model_copy(update={"generate": generate})

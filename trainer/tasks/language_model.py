@@ -15,10 +15,13 @@ from trainer.tasks.scoring import as_json
 from trainer.tasks.supervised import SupervisedTask
 from trainer.tasks.supervised.cross_entropy import cross_entropy, focal
 from trainer.tasks.token_task import (
+    BLEU,
+    CHRF,
     EXACT_MATCH,
     HITS,
     LOG_PROBS,
     SUMMED_LOG_PROBS,
+    WRITTEN,
     TokenTask,
     answer_meaning,
 )
@@ -43,7 +46,7 @@ class LanguageModel(SupervisedTask, TokenTask):
         self.trivial_predictor = "each token by its frequency" if known else "all tokens alike"
 
     def known_metrics(self) -> list[str]:
-        return ["perplexity", "accuracy", EXACT_MATCH]
+        return ["perplexity", "accuracy", *WRITTEN]
 
     def default_metrics(self) -> list[str]:
         return ["perplexity"]
@@ -91,10 +94,13 @@ class LanguageModel(SupervisedTask, TokenTask):
             columns.sum(dim=0) if weights is None else weights @ columns
         )
         values = {"perplexity": (cross_entropy_sum / tokens).exp(), "accuracy": hits / tokens}
-        return {name: values[name] for name in self.own_metrics if name != EXACT_MATCH}
+        return {name: values[name] for name in self.own_metrics if name not in WRITTEN}
 
     def meaning(self, metric: str) -> str:
         return answer_meaning(self.spec) if metric == EXACT_MATCH else super().meaning(metric)
+
+    def perfect_score(self, metric: str) -> float | None:
+        return 100.0 if metric in (BLEU, CHRF) else super().perfect_score(metric)
 
     def decode(self, outputs: Tensor) -> Answers:
         return {"prediction": outputs[:, -1].argmax(dim=1)}

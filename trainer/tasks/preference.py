@@ -21,7 +21,7 @@ from trainer.signature import (
 )
 from trainer.tasks.base import Batch, Losses, Task
 from trainer.tasks.losses import COUNT, LOSS
-from trainer.tasks.token_task import EXACT_MATCH, LOG_PROBS, TokenTask, answer_meaning
+from trainer.tasks.token_task import EXACT_MATCH, LOG_PROBS, WRITTEN, TokenTask, answer_meaning
 
 ACCURACY, MARGIN = "preference_accuracy", "reward_margin"
 METRICS = (ACCURACY, MARGIN, "chosen_reward", "rejected_reward")
@@ -40,7 +40,7 @@ class Preference(TokenTask):
     def __init__(self, spec: PreferenceSpec, data: DataInfo) -> None:
         self.spec, self.data = spec, data
         wanted, problems = METRICS if spec.metrics == "auto" else spec.metrics, Problems()
-        known = (*METRICS, EXACT_MATCH)
+        known = (*METRICS, *WRITTEN)
         for name in wanted:
             if name not in (LOSS, *known):
                 hint = did_you_mean(name, known) if isinstance(name, str) else ""
@@ -81,7 +81,7 @@ class Preference(TokenTask):
         return {name: torch.where(real, values, 0).sum(dim=1) for name, values in each.items()}
 
     def higher_is_better(self, metric: str) -> bool | None:
-        return {LOSS: False, ACCURACY: True, MARGIN: True, EXACT_MATCH: True}.get(metric)
+        return {LOSS: False, **dict.fromkeys((ACCURACY, MARGIN, *WRITTEN), True)}.get(metric)
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
         return {LOSS: math.log(2), ACCURACY: 0.5}
@@ -90,8 +90,8 @@ class Preference(TokenTask):
         return 1.0 if metric == ACCURACY else None
 
     def meaning(self, metric: str) -> str:
-        if metric in (ACCURACY, EXACT_MATCH):
-            return "" if metric == ACCURACY else answer_meaning(self.spec)
+        if metric in (ACCURACY, *WRITTEN):
+            return answer_meaning(self.spec) if metric == EXACT_MATCH else ""
         doubt = self.spec.label_smoothing if metric == LOSS else 0
         return f"dpo, beta {self.spec.beta}" + (f", label smoothing {doubt}" if doubt else "")
 

@@ -12,8 +12,8 @@ from trainer.tasks.base import Batch, Task
 
 LOG_PROBS, SUMMED_LOG_PROBS, HITS = "log_probs", "summed_log_probs", "hits"
 """What a model that `scores_targets` returns for them. See `models/token_head.py`."""
-EXACT_MATCH = "exact_match"
-"""A metric of written answers, and so not of a batch. `generation/exact_match.py` computes it."""
+WRITTEN = EXACT_MATCH, BLEU, CHRF = "exact_match", "bleu", "chrf"
+"""The metrics of written answers, and so not of a batch. `generation/scoring.py` computes them."""
 
 
 class TokenTask(Task):

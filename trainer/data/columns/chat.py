@@ -37,6 +37,8 @@ class ChatModel:
     fixed_length: bool = False
     """Whether its weights fit rows of `longest` tokens only."""
     can_pack: bool = True
+    encoder_decoder: bool = False
+    """Whether it reads a prompt apart from its answer, and so the task is `seq2seq`."""
 
 
 class ChatFeatures(Features):

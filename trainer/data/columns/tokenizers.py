@@ -169,6 +169,12 @@ class Pretrained(Saved):
         """The library's tokenizer. It is shared, so its settings must stay as they are."""
         return _shared(self.definition)
 
+    def for_plain_text(self) -> Any:
+        """A copy of the library's tokenizer, which reads a "[PAD]" in a text as text."""
+        tokenizer = parse_tokenizer(self.definition)
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
     # Texts are encoded one by one: a batch would start threads, and the supervisor forks.
 
     def encode(self, blocks: Iterable[str]) -> Iterator[Tokens]:
@@ -179,8 +185,7 @@ class Pretrained(Saved):
 
     def encode_each(self, texts: Sequence[str], most: int) -> CutTokens:
         """Tokenize each text, framed as in pretraining, such as by `[CLS]` and `[SEP]`."""
-        tokenizer = parse_tokenizer(self.definition)
-        tokenizer.encode_special_tokens = True  # a "[PAD]" in a text is text
+        tokenizer = self.for_plain_text()
         if most <= (frame := tokenizer.num_special_tokens_to_add(False)):
             raise refuse("data.context", f"The tokenizer's own {frame} tokens would fill it.")
         tokenizer.enable_truncation(most)

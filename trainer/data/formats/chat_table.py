@@ -205,6 +205,16 @@ def find_layout(table: Table, spec: ChatSpec, key: str, needs_answers: bool = Tr
     )
 
 
+def template_columns(template: str) -> list[str]:
+    """The names that a template has in braces."""
+    return [name.strip() for name in _PLACEHOLDER.findall(template) if name]
+
+
+def template_filled(template: str, text: str) -> str:
+    """A template with `text` in the place of every column."""
+    return _PLACEHOLDER.sub(lambda found: text if found[1] else _ESCAPES[found[0]], template)
+
+
 def _stated_part(table: Table, template: str, key: str) -> Part:
     """Read a column's name, or a template in which `{name}` stands for a column."""
     if column := table.find(template):

@@ -27,27 +27,28 @@ def refuse_generation(table: Table, labels: Sequence[str], task_type: str) -> No
             "class or a number from them, set data.label.",
         )
     for column in filter(None, map(table.find, labels)):
-        if _is_mostly(column, _MESSAGES) or (task_type == "auto" and _is_free_text(column)):
+        if is_mostly(column, _MESSAGES) or (task_type == "auto" and is_free_text(column)):
             raise refuse(
                 "data.label",
                 f"Column {quoted(column.name)} holds free text or messages, such as "
                 f"{quoted(column.text(int(column.present().argmax())))}. To learn to write "
-                "it, set data=chat, with data.prompt and data.response in place of data.label. If "
+                "it, name an encoder-decoder: model=huggingface model.name=google-t5/t5-small. "
+                "Or set data=chat, with data.prompt and data.response in place of data.label. If "
                 "each cell is a class or lists classes, set task=classification or multilabel.",
             )
 
 
-def _is_mostly(column: Column, pattern: str) -> bool:
+def is_mostly(column: Column, pattern: str) -> bool:
     sample = column.sample()
     return bool(2 * sample.matches(pattern).sum() > sample.present().sum())
 
 
-def _is_free_text(column: Column) -> bool:
+def is_free_text(column: Column) -> bool:
     """Whether the cells are sentences, and most of them differ."""
     sample = column.sample()
     different = len(sample.cells.unique())
     varied = different >= _FEWEST_SENTENCES and 2 * different > sample.present().sum()
-    return varied and _is_mostly(column, _SENTENCE) and not _is_mostly(column, _ENTITY_TAGS)
+    return varied and is_mostly(column, _SENTENCE) and not is_mostly(column, _ENTITY_TAGS)
 
 
 def refuse_tagged_words(text: bytes, path: Path, key: str) -> None:

@@ -8,39 +8,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
-from trainer.data.cells import Column, Indices, Table
 from trainer.data.columns.base import LabelEncoder
 from trainer.data.columns.chat import ChatFeatures, Preference
 from trainer.data.columns.chat_fitting import choose_context, choose_encoding
 from trainer.data.columns.chat_tokens import ChatEncoder, TokenSequence
 from trainer.data.columns.tokens import NextToken, bucket_lengths
-from trainer.data.copies import Values, has_copies, number_copies
 from trainer.data.corpus.progress import Progress
-from trainer.data.examples import LabelCells, Selection
-from trainer.data.formats.chat_columns import ALL_NAMES
+from trainer.data.examples import Selection
 from trainer.data.formats.chat_examples import ChatExamples, prompt_keys
-from trainer.data.formats.chat_table import KEYS, ChatLayout, find_layout
+from trainer.data.formats.chat_table import ChatLayout, find_layout
 from trainer.data.formats.conversations import ASSISTANT, Conversation, Malformed
-from trainer.data.formats.tables import table_file
-from trainer.data.formats.tables.json_lines import is_json
-from trainer.data.formats.tables.parts import find_parts
-from trainer.data.formats.tables.reading import read_records, read_table
-from trainer.data.formats.text_files import read_bytes, to_text
-from trainer.data.formats.unpack import unpacked_name
-from trainer.data.holdout import Shares, hold_out
-from trainer.data.parsing.truth import is_boolean
-from trainer.data.readers.base import DataReader, ReadContext, changed_data
+from trainer.data.readers.base import ReadContext, changed_data
+from trainer.data.readers.prompt_tables import PromptTableReader, refuse_rated_answers
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import InputRows
 from trainer.data.sources.mixed import mixed
 from trainer.data.sources.packed import PackedSource, Sequences, best_fit
-from trainer.data.splits import SPLIT_NAMES, TRAIN
+from trainer.data.splits import TRAIN
 from trainer.errors import Problem, Problems, refuse
 from trainer.schema.data import ChatSpec
 from trainer.signature import MOST_PAIRS_IN_A_ROW
-from trainer.wording import counted, listing, printable
+from trainer.wording import counted, printable
 
 _KINDS = ("auto", "language_model", "preference")
 _TRAINING_PROMPTS = 16
@@ -55,7 +44,7 @@ class _Item:
     sides: Sequence[TokenSequence]
 
 
-class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
+class ChatReader(PromptTableReader[ChatExamples, ChatFeatures]):
     """Holds out whole conversations, and then fills the rows of each split."""
 
     def __init__(self, spec: ChatSpec, context: ReadContext) -> None:
@@ -64,30 +53,8 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
             raise refuse("task.type", f"{kind} needs a label, and data=chat has none.")
         kind = self.fitted.label_kind if self.fitted else kind
         self._paired = None if kind == "auto" else kind == "preference"
-        self._keys: dict[ChatExamples, Indices] = {}
         self._by_all_prompts: bool | None = None
         self._fitted_to: tuple[Selection[ChatExamples], list[_Item]] | None = None
-
-    def read_training(self) -> dict[str, ChatExamples]:
-        parts = self.spec.parts.items()
-        tables = [self._table(Path(part.path), key) for key, part in parts]
-        # The sources of a mix may differ, so each takes only those of the keys that suit it.
-        keys = [TRAIN] if len(tables) == 1 else [key for key, _ in parts]
-        layouts = [find_layout(t, self.spec, key) for t, key in zip(tables, keys, strict=True)]
-        for name in KEYS:
-            if getattr(self.spec, name) and not any(name in layout.stated for layout in layouts):
-                raise refuse(f"data.{name}", "No source of data.mix has the columns that it names.")
-        if self._paired is None:
-            self._paired = all(len(layout.answers) == 2 for layout in layouts)
-        return {TRAIN: self._examples(layouts)}
-
-    def read(self, path: Path, key: str) -> dict[str, ChatExamples]:
-        if key in SPLIT_NAMES:
-            self._refuse_overlap(path, key)
-        return {TRAIN: self._examples([find_layout(self._table(path, key), self.spec, key)])}
-
-    def label_cells(self, examples: ChatExamples) -> LabelCells:
-        raise NotImplementedError("the label is in the conversation")
 
     def fit_label(self, examples: ChatExamples) -> tuple[LabelEncoder, str]:
         if self._paired:
@@ -123,22 +90,6 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
             self._by_all_prompts = len(np.unique(keys[kept, 0])) ** 2 <= len(kept)
         self._keys[examples] = keys[:, int(self._by_all_prompts)]
         return Selection(examples, np.array(kept, dtype=np.int64))
-
-    def hold_out(
-        self, whole: Selection[ChatExamples], label: LabelEncoder | None, shares: Shares
-    ) -> dict[str, Selection[ChatExamples]]:
-        return hold_out(self.spec, whole, whole.examples.parts_of(whole.rows), shares)
-
-    def compared(
-        self, chosen: Selection[ChatExamples], features: ChatFeatures | None
-    ) -> Iterator[Values]:
-        yield self._keys[chosen.examples][chosen.rows]
-
-    def find_copies(
-        self, whole: Selection[ChatExamples], train: Selection[ChatExamples]
-    ) -> Indices | None:
-        copies = number_copies(self.compared(whole, None), len(whole.rows))
-        return copies if has_copies(copies) else None
 
     def fit(self, train: Selection[ChatExamples]) -> ChatFeatures:
         spec, model, examples = self.spec, self.context.chat_model, train.examples
@@ -218,27 +169,9 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
     def _noun(self) -> str:
         return "pair" if self._paired else "conversation"
 
-    def _table(self, path: Path, key: str) -> Table:
-        spec = self.spec
-        names = [*ALL_NAMES, *filter(None, (getattr(spec, name) for name in KEYS))]
-        if (records := self.context.records) is not None:
-            return read_records(records, path, key, self.notices, verbatim=True, expected=names)
-        return read_table(path, key, names, self.notices, spec, verbatim=True)
-
-    def _lines(self, path: Path, key: str) -> Table | None:
-        """A text file as a table, with a prompt on each line."""
-        if not unpacked_name(path.name).lower().endswith(".txt"):
-            return None
-        data = read_bytes(path, key, table_file.MAX_BYTES, "a table")
-        if is_json(text := to_text(data, path, key, self.spec.encoding, self.notices), path):
-            return None
-        lines = {at: t for at, t in enumerate(text.decode().split("\n"), start=1) if t.strip()}
-        if not lines:
-            raise refuse(key, f"{path} is empty.")
-        column = Column(path, "prompt", pa.array([*lines.values()]), np.array([*lines]))
-        return Table(path, {column.name: column}, column.lines)
-
     def _examples(self, layouts: Sequence[ChatLayout]) -> ChatExamples:
+        if self._paired is None:  # the training data decides
+            self._paired = all(len(layout.answers) == 2 for layout in layouts)
         for layout in layouts:
             path = layout.table.path
             if self._paired and len(layout.answers) < 2:
@@ -246,29 +179,9 @@ class ChatReader(DataReader[ChatSpec, ChatExamples, ChatFeatures]):
                 raise refuse(str(path), f"{reason} Name others in data.chosen and data.rejected.")
             if len(layout.answers) == 2 and not self._paired:
                 self.notices.append(f"{path.name} holds pairs; only the chosen answers are used.")
-            _refuse_rated_answers(layout)
+            refuse_rated_answers(layout)
             self._tell_unused(layout)
         return ChatExamples(layouts, self.spec, 2 if self._paired else 1)
-
-    def _tell_unused(self, layout: ChatLayout) -> None:
-        table = layout.table
-        used = [*layout.used, *filter(None, map(table.find, self.other_roles.values()))]
-        if unused := [name for name in table.columns if all(name != c.name for c in used)]:
-            self.notices.append(
-                f"{table.path.name}: the model does not see {listing(unused)}. To put a column in "
-                "the prompt, name it in a template: data.prompt='{first} {second}'."
-            )
-
-    def _refuse_overlap(self, path: Path, key: str) -> None:
-        parts = self.spec.parts.items()
-        trained = {f.resolve() for own, part in parts for f in find_parts(Path(part.path), own)}
-        if shared := [file.name for file in find_parts(path, key) if file.resolve() in trained]:
-            raise refuse(key, f"The training data holds {listing(shared)} too.")
-
-    def _refuse_empty_parts(self, filled: set[int]) -> None:
-        for at, key in enumerate(self.spec.parts):
-            if at not in filled:
-                raise refuse(key, f"It leaves no {self._noun} to train on.")
 
     def _tokenize(
         self, chosen: Selection[ChatExamples], key: str, encoder: ChatEncoder
@@ -378,21 +291,6 @@ def _items(at: int, conversations: list[Conversation], encoder: ChatEncoder) -> 
             "End it after one, or set data.template=plain."
         )
     return [_Item(at, each) for each in zip(*sides, strict=True)]
-
-
-def _refuse_rated_answers(layout: ChatLayout) -> None:
-    """Refuse answers that are marked good and bad, as for KTO, since all would be imitated."""
-    label = layout.table.find("label")
-    if label is None or len(layout.answers) != 1 or "response" in layout.stated:
-        return
-    if all(label is not column for column in layout.used) and is_boolean(label):
-        raise refuse(
-            str(layout.table.path),
-            f"Its column {label.name} says yes or no of each answer, and the bad ones would be "
-            "learnt too. Keep only the good rows, or make pairs of chosen and rejected. To learn "
-            f"them all, set data.response={layout.answers[0].columns[0].name}. To classify the "
-            f"rows, set data.label={label.name}.",
-        )
 
 
 def _ends(text: str) -> str:

@@ -16,6 +16,7 @@ from torch._inductor.inductor_prims import force_stride_order
 from torch.nn import functional
 
 from trainer.engine.kernels.product import product
+from trainer.runtime.device import mkl_wastes_width
 
 aten = torch.ops.aten
 
@@ -39,9 +40,7 @@ def _suits(a: Tensor, b: Tensor) -> bool:
 
 def _blas_does_better(*sides: int) -> bool:
     """Whether BLAS beats our kernel: on large matrices, unless MKL wastes AMD's vector width."""
-    units = torch.cpu.get_capabilities()
-    neglected = units.get("avx512_f") and units.get("sse4a")
-    return min(sides) >= _LARGE_SIDE and not neglected
+    return min(sides) >= _LARGE_SIDE and not mkl_wastes_width()
 
 
 def mm(a: Tensor, b: Tensor) -> Tensor | None:

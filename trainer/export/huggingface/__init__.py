@@ -26,6 +26,7 @@ from trainer.export.huggingface.network import (
 )
 from trainer.export.huggingface.pictures import write_image_processor
 from trainer.export.huggingface.sentence_modules import write_sentence_modules
+from trainer.export.huggingface.seq2seq import write_seq2seq_tokenizer
 from trainer.export.huggingface.tokenizer import (
     write_classifier_tokenizer,
     write_language_tokenizer,
@@ -95,6 +96,8 @@ def _write_inputs(folder: Path, fitted: Preprocessing, network: Any) -> list[str
     """Write the tokenizer or the image processor."""
     if isinstance(features := fitted.features, ImagesFeatures):
         return write_image_processor(folder, features, network.config, fitted.blueprint)
+    if fitted.label_kind == "seq2seq":
+        return write_seq2seq_tokenizer(folder, fitted)
     if is_language_model(fitted):
         write_language_tokenizer(folder, Prompter(fitted))
     else:

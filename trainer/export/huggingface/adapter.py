@@ -98,6 +98,8 @@ def _config(weights: Weights, spec: HuggingFaceSpec, whole: list[str]) -> dict[s
     }
     if type(network).__name__.endswith("ForTokenClassification"):
         config["task_type"] = "TOKEN_CLS"
+    if network.can_generate() and network.config.is_encoder_decoder:
+        config["task_type"] = "SEQ_2_SEQ_LM"
     if network.main_input_name == "pixel_values":  # peft has no task for pictures
         network_class = {"base_model_class": type(network).__name__}
         config["task_type"] = None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.data import Preprocessing
 from trainer.errors import refuse
+from trainer.export.huggingface.seq2seq import for_seq2seq
 from trainer.generation.prompts import Prompter
 from trainer.hub import TIMM
 from trainer.models import module_of
@@ -66,6 +67,8 @@ def for_generation(network: Any, fitted: Preprocessing, vocabulary: int) -> Any:
     """Build a language model again with so many tokens, to start and end texts as the run does."""
     from transformers import GenerationConfig
 
+    if fitted.label_kind == "seq2seq":
+        return for_seq2seq(network, fitted)
     prompter, config = Prompter(fitted), copy.deepcopy(network.config)
     tokenizer, text, ends = prompter.tokenizer, config.get_text_config(), prompter.ends
     start = getattr(text, "bos_token_id", None) if tokenizer.start is None else tokenizer.start

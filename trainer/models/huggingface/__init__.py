@@ -12,7 +12,7 @@ from torch import nn
 
 from trainer.errors import refuse
 from trainer.hub import TIMM
-from trainer.models.huggingface.architecture import construct, describe
+from trainer.models.huggingface.architecture import WRITING_TASKS, construct, describe
 from trainer.models.huggingface.calling import make_plain
 from trainer.models.huggingface.frozen import MODEL_TYPES, narrow_frozen
 from trainer.models.huggingface.fused import fuse_layers
@@ -26,6 +26,7 @@ from trainer.models.huggingface.pictures import (
     new_outputs,
 )
 from trainer.models.huggingface.probe import probe
+from trainer.models.huggingface.seq2seq import advise_seq2seq, design_seq2seq, make_seq2seq
 from trainer.models.huggingface.storage import allocate, untouched_zeros
 from trainer.models.huggingface.tagging import advise_tagging
 from trainer.models.huggingface.text_encoder import ENCODER, describe_encoder, make_encoder
@@ -58,6 +59,8 @@ def design(spec: HuggingFaceSpec, signature: Signature) -> dict[str, Any]:
     blueprint: dict[str, Any] = {**describe(spec.name, signature), "lean": True}
     if signature.task == "similarity":
         blueprint |= describe_encoder(spec.name)
+    if signature.task == "seq2seq":
+        return design_seq2seq(spec.name, blueprint)
     kind = blueprint["config"]["model_type"]
     narrows = kind in MODEL_TYPES
     if signature.task == "language_model":
@@ -86,7 +89,7 @@ def build(spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
     with torch.device("meta" if unfilled else device):
         model = construct(signature, blueprint["config"])
         if spec.lora:
-            add_lora(model, spec.lora, train_head=signature.task != "language_model")
+            add_lora(model, spec.lora, train_head=signature.task not in WRITING_TASKS)
     if dtype := blueprint.get("frozen_dtype"):
         narrow_frozen(model, getattr(torch, dtype), spec.freeze, every_kind=lean)
     if unfilled and device.type != "meta":
@@ -103,12 +106,16 @@ def build(spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
         return make_language_model(model, signature.outputs, blueprint.get("head"))
     if ENCODER in blueprint:
         return make_encoder(model, signature, blueprint[ENCODER])
+    if signature.task == "seq2seq":
+        return make_seq2seq(model, signature.outputs, blueprint["starts"])
     return make_plain(model, signature, blueprint)
 
 
 def advise_design(
     spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
 ) -> Advice | None:
+    if signature.task == "seq2seq":
+        return advise_seq2seq(spec, signature, blueprint, advise(spec, signature))
     fine_tunes = PICTURES in blueprint and (spec.pretrained or spec.init_from)
     return advise_fine_tuning(spec, signature, blueprint) if fine_tunes else None
 

@@ -12,6 +12,10 @@ from trainer.signature import ImageInputs, Signature, TokenInputs
 from trainer.wording import quoted
 
 KEY = "model.name"
+SEPARATE_HEAD = "separate_head"
+"""In a saved config that ties the head to the embedding: the weights have a head of their own."""
+WRITING_TASKS = ("language_model", "seq2seq")
+"""Those whose head comes with the model."""
 
 # Each of these can name code to fetch and run.
 _NAMING_CODE = ("auto_map", "custom_pipelines", "quantization_config", "_implementation")
@@ -31,7 +35,7 @@ def describe(name: str, signature: Signature) -> dict[str, Any]:
     _network_for(config, signature)
     if isinstance(inputs, TokenInputs):
         _check_tokens(config, inputs)
-    if signature.task not in ("language_model", "similarity"):
+    if signature.task not in (*WRITING_TASKS, "similarity"):
         config.num_labels = signature.outputs
         for stale in ("label_names", "label_descriptions"):  # timm's
             vars(config).pop(stale, None)
@@ -59,7 +63,10 @@ def construct(signature: Signature, saved: dict[str, Any], **options: Any) -> An
         _check_timm(saved)
     config_class = CONFIG_MAPPING[kind]
     config = config_class.from_dict(config_class._decode_special_floats(_inert(saved)))
-    return _network_for(config, signature)._from_config(config, dtype=torch.float32, **options)
+    model = _network_for(config, signature)._from_config(config, dtype=torch.float32, **options)
+    if saved.get(SEPARATE_HEAD) and (head := model.get_output_embeddings()):
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    return model
 
 
 def _network_for(config: Any, signature: Signature) -> Any:
@@ -79,6 +86,8 @@ def _network_for(config: Any, signature: Signature) -> Any:
         networks, use = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING, "embed texts"
         if type(config) not in networks and not config.is_encoder_decoder:
             networks = transformers.MODEL_MAPPING
+    elif signature.task == "seq2seq":
+        networks, use = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, "answer a text"
     elif isinstance(signature.inputs, ImageInputs):
         networks, use = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, "classify images"
     else:

@@ -1,6 +1,8 @@
 """Gives a causal transformers model the `forward` of a built-in language model."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -54,9 +56,14 @@ def logits_of(model: Any, tokens: Tensor, positions: Tensor | None) -> Tensor:
 
 def last_states(model: Any, tokens: Tensor, positions: Tensor | None) -> Tensor:
     """Run the model as far as its head, and return what the head would get."""
+    return head_input(model, partial(logits_of, model, tokens, positions))
+
+
+def head_input(model: Any, run: Callable[[], Any]) -> Tensor:
+    """Stop `run` where it calls the model's head, and return what the head would get."""
     with model.get_output_embeddings().register_forward_pre_hook(_stop, prepend=True):
         try:
-            logits_of(model, tokens, positions)
+            run()
         except _ReachedHead as reached:
             return cast(Tensor, reached.args[0])
     raise RuntimeError("The model has not called its head.")
@@ -73,9 +80,11 @@ def _stop(_: nn.Module, args: tuple[Any, ...]) -> None:
 class WideningHead(TokenHead, WideningLinear):
     """A frozen 16-bit head."""
 
-    def forward(self, input: Tensor, targets: Tensor | None = None) -> Any:
+    def forward(
+        self, input: Tensor, targets: Tensor | None = None, bias: Tensor | None = None
+    ) -> Any:
         if targets is not None or torch.is_grad_enabled() or not is_readable(input):
-            return super().forward(input, targets)
+            return super().forward(input, targets, bias)
         # To generate. A wide copy of the whole would leave the cache, for every token.
         parts = self.weight.split(max(1, _WIDENED_VALUES // self.in_features))
         logits = torch.cat([input @ part.to(input.dtype).T for part in parts], dim=-1)

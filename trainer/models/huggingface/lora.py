@@ -47,7 +47,7 @@ def _body(model: Any) -> set[nn.Module]:
 def _targets(model: Any, endings: list[str]) -> list[str]:
     from transformers.pytorch_utils import Conv1D
 
-    body = _body(model)
+    body = _body(model) - {model.get_output_embeddings()}  # T5 is its own body
     kinds = (nn.Linear, Conv1D, nn.Conv2d) if endings else (nn.Linear, Conv1D)
     layers = [n for n, layer in model.named_modules() if layer in body and isinstance(layer, kinds)]
     if not layers:

@@ -53,6 +53,12 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
             f"Its weights do not fit its config: {len(lacking):,} tensor(s) are missing or of "
             f"another shape, such as {', '.join(lacking[:_NAMED])}.",
         )
+    if _ties_head(model) and not _ties_head(source):
+        raise refuse(
+            KEY,
+            "Its config ties the head to the embedding, and its weights differ there. Set "
+            "tie_word_embeddings to false in its config.json.",
+        )
     own = {name.replace(".base_layer.", "."): t for name, t in model.state_dict().items()}
     places: dict[Tensor, list[Tensor]] = {}
     for name, tensor in source.state_dict(keep_vars=True).items():
@@ -67,6 +73,11 @@ def load_pretrained(model: Any, spec: HuggingFaceSpec) -> None:
         if tensor.is_contiguous() and not targets[0].is_meta:
             drop_pages(tensor.data_ptr(), tensor.nbytes)
     load_dense_layers(model, spec.name)
+
+
+def _ties_head(model: Any) -> bool:
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is model.get_input_embeddings().weight
 
 
 def local_weights(name: str, network: type, config: Any) -> dict[str, Tensor] | None:

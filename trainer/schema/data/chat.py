@@ -32,6 +32,9 @@ class ChatSpec(ReadingSpec, MixableSpec):
     response: Text | None = None
     """The assistant's answer: a column or a template."""
 
+    label: Text | None = None
+    """Another name for `response`."""
+
     chosen: Text | None = None
     """The better answer of a pair: a column or a template."""
 
@@ -54,7 +57,7 @@ class ChatSpec(ReadingSpec, MixableSpec):
     """
 
     context: Annotated[Whole, Field(ge=2, le=MAX_CONTEXT)] | Auto = "auto"
-    """The tokens in a row. A longer conversation loses its end.
+    """The tokens in a row. A longer conversation loses its end. For `seq2seq`, those of each side.
 
     `auto` holds every training conversation of up to 1,024 tokens and 99% of all, as far as the
     model allows.
@@ -74,6 +77,9 @@ class ChatSpec(ReadingSpec, MixableSpec):
         if self.tokenizer == "words":
             reason = "words drops case and spacing, so it cannot write text. Use characters."
             yield Conflict("data.tokenizer", reason)
-        if self.response and (self.chosen or self.rejected):
+        if self.response and self.label:
+            reason = "It is another name for data.response. Give one of the two."
+            yield Conflict("data.label", reason, ("data.response",))
+        if (self.response or self.label) and (self.chosen or self.rejected):
             reason = "A row has one answer, or data.chosen and data.rejected. Give one of the two."
             yield Conflict("data.response", reason, ("data.chosen", "data.rejected"))

@@ -12,6 +12,7 @@ from tests.tasks.making import table_words, write_table
 from trainer.builder.assembly import ReplicatedAssembly
 from trainer.engine.batch import MicroBatch
 from trainer.engine.order import PADDING, Division
+from trainer.engine.piecewise import PIECE
 from trainer.engine.sink import BadStepError
 from trainer.engine.whole_batch import WholeBatch, by_example
 from trainer.errors import InputError
@@ -47,8 +48,10 @@ def plain_gradient(run, step):
     return loss.item(), dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
 
 
+@pytest.mark.parametrize("piece", [PIECE, 16], ids=["small", "large"])
 @pytest.mark.parametrize(("micro", "calls"), [(50, 1), (7, 16)])
-def test_the_gradient_is_that_of_one_backward_pass(micro, calls):
+def test_the_gradient_is_that_of_one_backward_pass(micro, calls, piece, monkeypatch):
+    monkeypatch.setattr("trainer.engine.piecewise.PIECE", piece)
     run = Run(*WORDS, *SGD, "model.jitter=0.5", f"micro_batch_size={micro}").to(2)
     loss, expected = plain_gradient(run, 3)
     torch.testing.assert_close(run.sink.gradients(3), expected)

@@ -34,7 +34,7 @@ def diagnostics(files: RunFiles) -> Html:
 
 
 def _errors(files: RunFiles, found: Mapping[str, Any], split: str) -> Html:
-    unit = "Line" if files.setting("data.type") in ("table", "text") else "Index"
+    unit = "Line" if files.setting("data.type") in ("table", "text", "text_pairs") else "Index"
     if "labels" not in found:
         return section(f"Errors on the {split}", *_figures(found, files.label, unit))
     labels = {label["column"]: label for label in as_list(files.label.get("labels"))}

@@ -85,6 +85,15 @@ def test_correlations_are_scipys_and_weights_count_as_copies(seed):
         assert found["pearson"] == pytest.approx(stats.pearsonr(*both).statistic, abs=1e-12)
 
 
+def test_the_report_lists_the_pair_furthest_from_the_line():
+    found = torch.linspace(0, 1, 30, dtype=torch.float64)
+    scores = (2 * found - 1).index_fill(0, torch.tensor(7), 1)
+    first, *_ = task_of().diagnose(torch.stack([found, scores, found * 0 + 1], dim=1))["worst"]
+    line = stats.linregress(found, scores)
+    predicted = pytest.approx(line.intercept + line.slope * 7 / 29)
+    assert first == {"row": 7, "true": 1, "predicted": predicted}
+
+
 def test_undefined_correlations_are_null():
     vectors, scores = vectors_of(9, 2, 3), torch.arange(9.0)
     broken = vectors.clone().index_fill_(0, torch.tensor(4), math.nan)

@@ -129,6 +129,13 @@ def test_micro_batches_change_only_the_rounding(more):
     np.testing.assert_allclose(own, losses, rtol=1e-5)
 
 
+def test_squared_error_can_be_compiled(graphs):
+    words = "data.path=scored.csv", "task.loss=mse", "model.width=8", "data.context=8"
+    (eager, _), (traced, _) = (trained(*words, steps=2, compiled=each) for each in (False, True))
+    torch.testing.assert_close(traced.weights, eager.weights)
+    assert len(graphs) == 1
+
+
 @pytest.fixture(scope="module")
 def run(home):
     words = "data.path=scored.csv", "model.name=default", "model.lora.rank=2", "optimizer.lr=0.01"

@@ -89,8 +89,8 @@ class FlopsCounter(Callback):
         example = source.take(np.zeros(1, np.int64))
         flops = [0.0] * self._mesh.pipeline
         for length, share in self._lengths().items():
-            one = self.task.feed(to_device(example, source.fields, length, "cpu"))
-            inputs = map_tensors(lambda tensor: tensor.expand(micro, *tensor.shape[1:]), one)
+            one = to_device(example, source.fields, length, "cpu")
+            inputs = self.task.feed(map_tensors(lambda t: t.expand(micro, *t.shape[1:]), one))
             for stage, counted in count(self.model, inputs, recompute, stages).items():
                 flops[stage] += share * counted * batch_size / micro
         return flops

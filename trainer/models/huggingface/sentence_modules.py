@@ -70,8 +70,9 @@ def read_modules(name: str) -> SentenceModules:
             _json(path, "config.json", modules[1]["path"]),
             whole.get("prompts") or {},
         )
+        length = int(own.get("max_seq_length") or context)
         return SentenceModules(
-            context=int(own.get("max_seq_length") or context),
+            context=min(length, most_tokens(config) or length),
             pooling=_pooling_modes(pooling),
             layers=[_layer(path, module) for module in modules[2:]],
             width=whole.get("truncate_dim"),

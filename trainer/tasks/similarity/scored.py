@@ -11,6 +11,7 @@ from trainer.tasks.base import Batch, Losses
 from trainer.tasks.losses import LOSS
 from trainer.tasks.metrics.correlation import CORRELATIONS
 from trainer.tasks.metrics.means import mean
+from trainer.tasks.metrics.numbers import residuals, worst
 from trainer.tasks.scoring import as_json
 from trainer.tasks.similarity.base import Similarity, blocks, cosines
 
@@ -39,6 +40,16 @@ class ScoredPairs(Similarity):
         if self.loss == "mse":
             return metrics
         return metrics | {LOSS: cosent(found, scores, weights, self.spec.scale)}
+
+    def diagnose(self, rows: Tensor) -> dict[str, Any]:
+        """Compare the scores with the straight line that best gives them from the cosines."""
+        assert self.data.target is not None
+        found, scores, weights = rows.unbind(dim=1)
+        scores = scores * self.data.target.scale + self.data.target.mean
+        found, centred = found - mean(found, weights), scores - mean(scores, weights)
+        errors = found * mean(found * centred, weights) / mean(found.square(), weights) - centred
+        drawn = residuals(errors, scores)
+        return drawn and drawn | {"worst": worst(errors[:, None], scores[:, None], weights)}
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
         scores = labels[TARGET].double()

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import sys
 
 import pytest
 import yaml
@@ -11,7 +12,7 @@ from tests.engine.precision.running import plan_of
 from tests.gpu import pretend
 from tests.launcher import train
 from tests.models.text import tiny
-from tests.support import DIGITS, SMALL, events, summary, weights
+from tests.support import DIGITS, ROOT, SMALL, events, summary, weights
 from trainer.builder import micro_batches
 from trainer.cli.main import run
 from trainer.runtime.determinism import require_determinism
@@ -25,6 +26,16 @@ CONFIGS = {
     "transformers": (*LLAMA, "model.lora.rank=2", "optimizer=muon", "callbacks.summary={}"),
     "recomputed": (*TEXT, "model=decoder", "recompute=true", "callbacks.flops={}"),
 }
+# The fork server may have imported transformers and peft, whose imports could start CUDA unseen.
+FRESH = f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+import torch._dynamo  # it would miss the CUDA build's own functions
+from tests.gpu import pretend
+from trainer.cli.main import main
+pretend.one_gpu()
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +46,12 @@ def home(tmp_path_factory):
     return home
 
 
-def launched(home, run_dir, *words, **gpu):
+def launched(home, run_dir, *words, fresh=False, **gpu):
     """Run a command up to its first worker. Returns its errors, and the config that it saved."""
-    prepare = functools.partial(pretend.one_gpu, **gpu)
+    forked = {"prepare": functools.partial(pretend.one_gpu, **gpu)}
+    how = {"program": [sys.executable, "-c", FRESH]} if fresh else forked
     words = *words, "steps=5", f"run_dir={run_dir}"
-    done = train(*words, "device=auto", cwd=home, prepare=prepare, status=pretend.REACHED)
+    done = train(*words, "device=auto", cwd=home, status=pretend.REACHED, **how)
     return done.stderr, yaml.safe_load((run_dir / "config.yaml").read_text())
 
 
@@ -48,7 +60,7 @@ def test_cuda_is_not_started_before_the_fork(name, home, tmp_path):
     words = [
         word for word in CONFIGS[name] if not word.startswith(("device=", "steps=", "epochs="))
     ]
-    errors, config = launched(home, tmp_path / "run", *words)
+    errors, config = launched(home, tmp_path / "run", *words, fresh=name == "transformers")
     assert pretend.STARTED not in errors, errors
     assert config["device"] == "cuda"
     assert config["precision"]["type"] == ("bf16" if "data.context=64" in words else "fp32")

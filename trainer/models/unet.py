@@ -13,7 +13,7 @@ from trainer.schema.model.unet import UnetSpec
 from trainer.signature import Advice, ArrayInputs, Signature
 
 _LAST_SIDE = 8
-_FIRST_CHANNELS, _MOST_CHANNELS = 16, 128
+_FIRST_CHANNELS, _ENOUGH_CHANNELS, _MOST_CHANNELS = 8, 32, 128
 _BATCH_SIZE = 4
 _FEWEST_STEPS_TO_HALVE = 250
 _FEWEST_EPOCHS_TO_HALVE = 3
@@ -29,7 +29,9 @@ def design(spec: UnetSpec, signature: Signature) -> dict[str, Any]:
             "for one that suits the data.",
         )
     levels = 1 + max(1, Planes(signature, "unet").halvings_to(_LAST_SIDE))
-    suited = [min(_MOST_CHANNELS, _FIRST_CHANNELS * 2**level) for level in range(levels)]
+    # The first level is the dearest, but all classes must be told apart by its channels.
+    fewest = min(_ENOUGH_CHANNELS, 2 << (signature.outputs - 1).bit_length())
+    suited = [max(fewest, min(_MOST_CHANNELS, _FIRST_CHANNELS << at)) for at in range(levels)]
     return {"channels": suited if spec.channels == "auto" else spec.channels}
 
 
@@ -84,10 +86,12 @@ class UpBlock(nn.Module):
     def __init__(self, deep: int, channels: int, convolutions: int) -> None:
         super().__init__()
         self.narrow = nn.Conv2d(deep, channels, 1, bias=False)
+        # Without it, a deep level would hardly reach the outputs at first, and learn slowly.
+        self.norm = group_norm(channels)
         self.layers = _convolutions(channels, channels, convolutions)
 
     def forward(self, deeper: Tensor, skip: Tensor) -> Tensor:
-        doubled = functional.interpolate(self.narrow(deeper), scale_factor=2)
+        doubled = functional.interpolate(self.norm(self.narrow(deeper)), scale_factor=2)
         features: Tensor = self.layers(skip + doubled[..., : skip.shape[2], : skip.shape[3]])
         return features
 

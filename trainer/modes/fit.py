@@ -283,6 +283,7 @@ def closing_lines(summary: Summary, spec: RunSpec, run: RunDir) -> list[str]:
     speaks = spec.task.type in ("language_model", "preference", "seq2seq")
     source = "prompt=TEXT" if speaks else "input=FILE output=predictions.csv"
     source = "output=forecasts.csv" if spec.data.type == "series" else source
+    source = "input=FOLDER output=predicted" if spec.task.type == "segmentation" else source
     commands = {"predict": f"train mode=predict {where} {source}"}
     if summary["status"] == "finished":
         headline = f"Finished after {counted(steps, 'step')}" + (f": {reason}." if reason else ".")

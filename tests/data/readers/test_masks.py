@@ -293,6 +293,15 @@ def test_later_masks_are_held_to_the_training_masks(tmp_path):
         read_examples(ImagesSpec(), tmp_path, "input", fitted, [])
 
 
+def test_masks_are_not_predicted_and_pictures_named_like_them_are(tmp_path):
+    write_pairs(tmp_path / "cells", 5)
+    fitted = prepared(tmp_path / "cells").preprocessing
+    classes(tmp_path / "new", ["unlabelled"], each=2)
+    save(tmp_path / "new" / "other" / "x.png", picture_of(shapes(0)))
+    for folder, count in {"cells": 5, "new": 3}.items():
+        assert len(open_rows(ImagesSpec(), tmp_path / folder, "input", fitted, [])) == count
+
+
 def test_keys_of_masks_are_refused_for_classes(tmp_path):
     assert "data.rotate" in refusal(classes(tmp_path), rotate=30.0)
     assert "has no picture with a mask" in refusal(tmp_path, task="segmentation")

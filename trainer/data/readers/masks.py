@@ -136,6 +136,8 @@ class MasksReader(DataReader[ImagesSpec, MaskedPictures, ImagesFeatures]):
         self, chosen: _Chosen, key: str, features: ImagesFeatures, label: LabelEncoder | None
     ) -> tuple[Source, str]:
         assert isinstance(label, MaskLabel)
+        if features.framing:
+            raise refuse("data.resize", "The source run crops its pictures. Set it to stretch.")
         pictures, digest = self._pictures.encode(chosen, key, features, None)
         is_scored = key != TRAIN or chosen.folds is not None
         masks, own = self._masks(chosen, label, (features.height, features.width), is_scored)

@@ -15,7 +15,10 @@ class UnetSpec(BaseModelSpec):
     type: Literal["unet"] = "unet"
 
     channels: Stages | Auto = "auto"
-    """Of each level. `auto` is 16, 32, 64, 128, 128, ... until 8×8 pixels or fewer are left."""
+    """Of each level. `auto` is 8, 16, 32, 64, 128, 128, ... until 8×8 pixels or fewer are left.
+
+    With over four classes, the first levels have 16, and with over eight 32.
+    """
 
     convolutions: Annotated[Count, Field(le=16)] = 2
     """In each level on the way down. The first level, and each on the way up, has one fewer."""

@@ -20,7 +20,7 @@ from trainer.data.formats.pictures.files import PictureFiles, refuse_broken
 from trainer.data.formats.pictures.folders import files_in, walk
 from trainer.data.formats.pictures.layout import MOST_PARTS, Relative, as_splits, part_of
 from trainer.data.formats.pictures.listed import listed_pictures, locate, names_pictures
-from trainer.data.formats.pictures.mask_names import Pair, divide, pair_up
+from trainer.data.formats.pictures.mask_names import Pair, Sides, divide, pair_up
 from trainer.data.formats.pictures.masks import find_masks, names_masks
 from trainer.data.formats.tables.reading import read_table
 from trainer.data.saved import CURRENT_RULES
@@ -148,10 +148,18 @@ def without_masks(
     for names in dict.fromkeys([(image, label), (None, None)]):
         with suppress(InputError):
             sides = divide(folder, files, *names)
-            if sides.masks and sides.pictures:
+            if _are_paired(folder, sides):
                 notices.append(f"{folder}: passed over masks such as {_shown(sides.masks[:1])}.")
                 return files_in(folder, sides.pictures)
     return files_in(folder, files)
+
+
+def _are_paired(folder: Path, sides: Sides) -> bool:
+    """Whether the masks are those of pictures, and not just named like masks."""
+    try:
+        return bool(pair_up(folder, sides))
+    except InputError:  # a picture has several
+        return True
 
 
 def pairs_in_table(rows: TableExamples, image: str | None, label: str | None) -> MaskedPictures:

@@ -239,11 +239,10 @@ class SupervisedTask(Task, ABC):
         spec, loss = self.spec, self.loss
         if isinstance(loss, str) and loss not in self.own_losses:
             other = "classification" if self.name == "regression" else "regression"
-            problems.add(
-                "task.loss",
-                f"{loss} does not suit {self.name}. Use {' or '.join(self.own_losses)}, "
-                f"or set task.type={other}.",
-            )
+            of_masks = loss.startswith("dice") or self.name == "segmentation"
+            way = "" if of_masks else f", or set task.type={other}"
+            usable = " or ".join(self.own_losses)
+            problems.add("task.loss", f"{loss} does not suit {self.name}. Use {usable}{way}.")
         path = loss.target if isinstance(loss, LossSpec) else ""
         name = path.rpartition(".")[2] if path.startswith("torch.") else ""
         if self.name == "classification" and name in _LOSSES_OF_NUMBERS:

@@ -15,7 +15,7 @@ from trainer.signature import Advice, ArrayInputs, Signature
 _LAST_SIDE = 8
 _FIRST_CHANNELS, _ENOUGH_CHANNELS, _MOST_CHANNELS = 8, 32, 128
 _BATCH_SIZE = 4
-_FEWEST_STEPS_TO_HALVE = 250
+_FEWEST_STEPS_TO_HALVE = 125
 _FEWEST_EPOCHS_TO_HALVE = 3
 _HALVINGS = 5
 
@@ -48,6 +48,7 @@ def advise(spec: UnetSpec, signature: Signature) -> Advice:
         {"batch_size": _BATCH_SIZE, "optimizer": {"lr": 3e-3}, "schedule": schedule},
         patience=half_life + 2,
         most_epochs=_HALVINGS * half_life,
+        prefers_muon=True,
         annealing={"type": "wsd", "warmup": 20, "decay_fraction": 0.6},
     )
 

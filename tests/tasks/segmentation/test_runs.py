@@ -97,6 +97,6 @@ def test_the_report_has_overlays(run):
 
 @pytest.mark.slow
 def test_blood_cells(tmp_path):
-    words = f"data.path={shared('data/wbc-segmentation')}", "epochs=8"
+    words = f"data.path={shared('data/wbc-segmentation')}", "epochs=6"
     train("+experiment=segmentation", *words, "run_dir=run", cwd=tmp_path)
     assert summary(tmp_path / "run")["metrics"]["test/dice"] > 0.93

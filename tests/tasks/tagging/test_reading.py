@@ -59,11 +59,13 @@ FILES = {
         start="# sent_id = 1\n1-2\tdel" + "\t_" * 8 + "\n",
         end="8.1\tgone" + "\t_" * 8 + "\n\n",
     ),
+    "tag_first.conll": conll(FOUND, "{tag}\t{word}\t0.9\n"),
     "header.conll": "Word\tTag\n" + CLEAN,
     "spreadsheet.tsv": CLEAN.replace('"', '""""').replace("\n\n", "\n\t\n"),
     "unended.conll": CLEAN.strip(),
     "windows.txt": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "unicode.txt": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "old_mac.txt": CLEAN.replace("\n", "\r").replace("é", "e\u0301"),
     "packed.conll.gz": gzip.compress(CLEAN.encode()),
     "rows.jsonl": json_lines(FOUND),
     "datasets.parquet": of_datasets(),
@@ -116,6 +118,13 @@ def test_other_files_are_not_taken_for_tagged_words(tmp_path, name, content):
     assert not holds_tagged_words(path, None) and not holds_tagged_words(path, "tags")
 
 
+def test_a_frame_is_recognized_by_its_outline(tmp_path):
+    for kind, wanted in [(pa.list_(pa.string()), True), (pa.int64(), False)]:
+        outline = pa.schema({"tokens": kind, "tags": pa.list_(pa.string())}).empty_table()
+        parquet.write_table(outline, tmp_path / "a.parquet")
+        assert holds_tagged_words(tmp_path / "a.parquet", None) is wanted
+
+
 def test_numbers_mark_entities_once_they_have_names(tmp_path, clean):
     plain = read(tmp_path, json_lines(NUMBERED), "a.jsonl")
     assert not plain.preprocessing.label.entities and "data.tag_names" in plain.notices[0]
@@ -144,8 +153,9 @@ def test_a_held_out_file_may_have_another_format(tmp_path):
         ("a.jsonl", json_lines([FOUND[0], (["a", None], ["O"] * 2)]), {}, "line 2.*2 is null"),
         ("a.jsonl", json_lines([(["a", "b"], [0, -100])]), {}, 'line 1.*"-100"'),
         ("a.jsonl", json_lines(NUMBERED), {"tag_names": TAGS[:3]}, "end at 2"),
+        ("a.conll", CLEAN, {"tag_names": TAGS[:3]}, "not among data.tag_names"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_fault_is_refused_with_its_place(tmp_path, name, content, keys, wanted):
     with pytest.raises(InputError, match=f"(?s){wanted}"):
@@ -172,6 +182,21 @@ def test_held_out_tags_of_another_kind_are_refused(tmp_path):
 def test_words_to_predict_need_no_tags(tmp_path, clean, name, content):
     rows = open_rows(TaggedSpec(), save(tmp_path, name, content), "input", clean.preprocessing, [])
     assert rows.carried["tokens"] == [["Ada", "met", '"', "Bo", '"', "."], ["in", "Oslo"]]
+
+
+def test_a_row_of_text_among_rows_of_words_is_refused(clean):
+    rows = pa.table({"tokens": [["Ada"], None], "text": [None, "Bo left"]})
+    with pytest.raises(InputError, match=r"(?s)row 2.*has no tokens"):
+        open_rows(TaggedSpec(), rows, "input", clean.preprocessing, [])
+
+
+def test_each_window_has_its_sentences_weight_and_line(tmp_path):
+    rows = [{"tokens": ["a"] * n, "tags": ["N", "V"] * (n // 2), "w": n} for n in (2, 6)]
+    content = "\n".join(map(json.dumps, rows))
+    train = read(tmp_path, content, "a.jsonl", valid=0.0, weight="w", context=12).train
+    taken = train.take(slice(None))
+    assert taken["word_starts"].sum(axis=1).tolist() == [2, 3, 3]
+    assert (taken["weight"].tolist(), train.origins.tolist()) == ([2, 6, 6], [1, 2, 2])
 
 
 def test_plain_text_is_cut_around_punctuation():

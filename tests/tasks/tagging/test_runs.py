@@ -108,7 +108,9 @@ def test_an_exported_tokenizer_gives_every_word_the_same_tokens(pretrained, tmp_
     tokenizer = load_for_words(str(pretrained / name))
     features = SentenceFeatures(column="tokens", tokenizer=tokenizer, context=99)
     write_classifier_tokenizer(tmp_path, features)
-    theirs = AutoTokenizer.from_pretrained(tmp_path)(ODD_WORDS, is_split_into_words=True)
+    exported = AutoTokenizer.from_pretrained(tmp_path)
+    assert (exported.pad_token_id, len(exported)) == (tokenizer.padding, tokenizer.size)
+    theirs = exported(ODD_WORDS, is_split_into_words=True)
     ((tokens, starts),) = features.windows(ODD_WORDS)
     assert tokens == theirs.input_ids and tokenizer.padding not in tokens
     assert starts == [theirs.word_ids().index(at) for at in range(len(ODD_WORDS))]

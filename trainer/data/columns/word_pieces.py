@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -70,6 +71,7 @@ class WordTraits(Saved):
 
 
 def _traits(word: str) -> tuple[str, str, str]:
+    word = unicodedata.normalize("NFKC", word.strip())
     kinds = (
         "X" if c.isupper() else "x" if c.isalpha() else "0" if c.isdigit() else c for c in word
     )
@@ -100,6 +102,8 @@ def load_for_words(name: str) -> Pretrained:
     if steps:
         own = [definition["normalizer"]] if definition["normalizer"] else []
         definition["normalizer"] = {"type": "Sequence", "normalizers": steps + own}
+        for token in definition["added_tokens"]:
+            token["normalized"] &= not token["special"]  # or "<pad>" would become " <pad>"
     return loaded.model_copy(update={"definition": json.dumps(definition, ensure_ascii=False)})
 
 

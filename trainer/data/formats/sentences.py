@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import chain, filterfalse
 from typing import Any
 
 from trainer.data.cells import Column, Table
@@ -12,6 +13,8 @@ from trainer.errors import InputError, Problems, refuse
 from trainer.wording import HOLDS_LONE_SURROGATE, LONE_SURROGATE, counted, listing, quoted
 
 _NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0+)?")
+_ENTITY_TAG = re.compile(r"O|[BIESLUM]-.+")
+_ROWS_INSPECTED = 100
 _MOST_PROBLEMS = 5
 
 
@@ -40,8 +43,8 @@ def _known(table: Table, names: Collection[str]) -> list[Column]:
 
 
 def _usual_words(table: Table) -> Column | None:
-    first = table.any_column if table.separator == CONLL else None
-    return next(iter(_known(table, TOKENS)), first)
+    columns = table.columns.values() if table.separator == CONLL else ()
+    return next(chain(_known(table, TOKENS), filterfalse(_marks_entities, columns)), None)
 
 
 def _usual_tags(table: Table) -> Column | None:
@@ -49,7 +52,14 @@ def _usual_tags(table: Table) -> Column | None:
     if known or table.separator != CONLL:
         return next(iter(known), None)
     # In a file that numbers its words, further columns hold nested entities or remarks.
-    return columns[2] if list(table.columns)[:2] == ["id", "form"] and columns[2:] else columns[-1]
+    if list(table.columns)[:2] == ["id", "form"] and columns[2:]:
+        return columns[2]
+    return next(filter(_marks_entities, reversed(columns)), columns[-1])
+
+
+def _marks_entities(column: Column) -> bool:
+    items = [item for cell in column.cells[:_ROWS_INSPECTED].to_pylist() for item in items_of(cell)]
+    return sum(bool(_ENTITY_TAG.fullmatch(item or "")) for item in items) > 0.9 * len(items)
 
 
 class Sentences(TableExamples):
@@ -64,6 +74,10 @@ class Sentences(TableExamples):
         self.words_name = column.name if column else "tokens"
         cells = self._source.cells.to_pylist()
         self.words = self._lists(column, "word") if column else list(map(words_of, cells))
+        texts = None if labelled else table.find(TEXT)
+        if column and texts and (lacking := column.matches("") & ~texts.matches("")).any():
+            reason = f"has no {column.name}, as other rows do. Give them in all rows, or in none."
+            raise texts.refuse(lacking, reason)
         # Where tags stood in another place, or under another name, only one column can be meant.
         is_other_format = (table.separator == CONLL) != tags.startswith("column_")
         is_clear = len(table.columns) == 2 or (is_other_format and len(_known(table, TAGS)) < 2)

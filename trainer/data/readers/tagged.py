@@ -72,6 +72,8 @@ class TaggedReader(DataReader[TaggedSpec, Sentences, SentenceFeatures]):
                 f"Column {quoted(column.name)} has {counted(len(names or counts), 'different tag')}"
                 f", and a tagger takes 2 to {MAX_CLASSES:,}. Name the column of the tags.",
             )
+        if names and (unnamed := counts.keys() - set(names)):
+            raise examples.refuse_tag(tags, unnamed, "is not among data.tag_names.")
         if strays := stray_tags(counts):
             raise examples.refuse_tag(tags, strays, "has no prefix such as B- or I-, as others do.")
         if not names and all(map(str.isdecimal, counts)):
@@ -157,6 +159,8 @@ class TaggedReader(DataReader[TaggedSpec, Sentences, SentenceFeatures]):
         named = self._columns or filter(None, (spec.tokens, spec.label))
         found = self.read_table(path, key, [*named, *TOKENS, *TAGS, TEXT])
         if self._columns is None:
+            if found.table.separator == CONLL:
+                self.refuse_cell_keys()
             self._columns = choose_columns(found.table, spec.tokens, spec.label, self.notices)
             self.refuse_label_in_other_role(lambda name: name in (self._columns or ()))
         return Sentences(found, *self._columns, labelled)

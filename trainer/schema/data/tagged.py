@@ -22,8 +22,8 @@ class TaggedSpec(ReadingSpec, BaseDataSpec):
     """The column of words. By default `tokens` or `words`, or in CoNLL the first."""
 
     label: Text | None = None
-    """The column of tags. By default one such as `ner_tags`, in CoNLL the last, and in CoNLL-U
-    `upos`. Those of CoNLL are `column_1`, `column_2` and so on."""
+    """The column of tags. By default one such as `ner_tags`, in CoNLL the last that marks
+    entities or else the last, and in CoNLL-U `upos`. CoNLL has `column_1` and so on."""
 
     tag_names: list[Text] = Field(default_factory=list)
     """What tags that are numbers stand for, from 0: `[O,B-PER,I-PER]`. A Parquet file of the

@@ -1,6 +1,7 @@
 """Finds tagged words in a table: whether it has any, and what its numbered tags stand for."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from trainer.data.formats.tables.glimpse import likely_columns
+from trainer.data.formats.tables.parquet import PARQUET_MAGIC
 from trainer.data.formats.tables.parts import find_parts
 from trainer.data.formats.tables.reading import read_table
 from trainer.data.formats.tagged_words import TAGS, TOKENS, is_conll, is_one_of, items_of
@@ -20,21 +22,30 @@ _ROWS_INSPECTED = 100
 
 def holds_tagged_words(path: Path, label: str | None) -> bool:
     """Whether a file is CoNLL, or has a tag for each token. Faults are left to the reader."""
-    with suppress(InputError), reading(str(path)):
+    labels = [label] if label else list(TAGS)
+    with suppress(InputError, pa.ArrowException), reading(str(path)):
         first = find_parts(path, str(path))[0]
         if not first.is_file():  # a pipe can be read only once
             return False
         with open_unpacked(first) as stream:
             head = stream.read(_HEAD_BYTES)
+        if head.startswith(PARQUET_MAGIC) and not parquet.read_metadata(first).num_rows:
+            # A frame's outline, from which `trainer.fit` drafts its config.
+            lists = [each.name for each in parquet.read_schema(first) if each.type.num_fields]
+            return _names_both(lists, labels)
         # Without these bytes, the tags of UTF-16 are plain too.
-        head = head.translate(None, b"\0\r\xfe\xff").removeprefix(b"\xef\xbb\xbf")
-        return is_conll(head, first) or _has_lists(first, [label] if label else list(TAGS))
+        head = head.translate(None, b"\0\xfe\xff").removeprefix(b"\xef\xbb\xbf")
+        head = b"\n".join(head.splitlines())
+        return is_conll(head, first) or _has_lists(first, labels)
     return False
 
 
+def _names_both(names: Collection[str], labels: list[str]) -> bool:
+    return all(any(is_one_of(name, known) for name in names) for known in (TOKENS, labels))
+
+
 def _has_lists(path: Path, labels: list[str]) -> bool:
-    names = likely_columns(path)
-    if not all(any(is_one_of(name, known) for name in names) for known in (TOKENS, labels)):
+    if not _names_both(likely_columns(path), labels):
         return False
     table = read_table(path, str(path), labels, [])
     words, tags = (next(filter(None, map(table.find, known)), None) for known in (TOKENS, labels))

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import sacrebleu
 
 from tests.generation import models
 from tests.launcher import fit
@@ -77,6 +78,10 @@ def test_predict_and_eval_agree_with_the_runs_exact_match(finished, command):
     assert right > 0.7 and rows[0]["finish_reason"] == "stop"
     command("mode=eval", f"run_dir={run}", "input=chats.jsonl", "output=scores.json")
     assert json.loads(Path("scores.json").read_text())["input/exact_match"] == right
+    overlaps = "task.metrics=[bleu,chrf]"
+    command("mode=eval", f"run_dir={run}", "input=chats.jsonl", "output=chrf.json", overlaps)
+    expected = sacrebleu.corpus_chrf([row["prediction"] for row in rows], [wanted]).score
+    assert json.loads(Path("chrf.json").read_text())["input/chrf"] == expected
 
     assert command(*greedy, f"prompt='{rows[5]['prompt']}'") == rows[5]["prediction"] + "\n"
     Path("new.csv").write_text(f"id,prompt\n7,{rows[5]['prompt']}\n")

@@ -81,6 +81,8 @@ def test_what_is_skipped_cut_or_unknown_is_counted():
     ("words", "more", "message"),
     [
         (["data.label=fr"], {"de": "ein Satz"}, "not clear which column"),
+        (["data.label=fr", "data.prompt='to French: '"], {}, '"to French: {en}"'),
+        (["data.label=kind"], {"kind": "a"}, "set task=seq2seq"),
         (["data.label=fra"], {}, 'no column "fra"'),
         (["data.label=fr", "data.prompt=fr"], {}, "would be copied"),
         (["data.label=all", "data.prompt=en"], {"all": ["a b", "c"]}, "a row of its own"),

@@ -10,7 +10,7 @@ from trainer.errors import refuse
 from trainer.schema.model import HuggingFaceSpec
 from trainer.schema.run import RunSpec
 from trainer.schema.task.seq2seq import SEQ2SEQ
-from trainer.wording import listing, quoted
+from trainer.wording import quoted
 
 
 def prepare_seq2seq(spec: RunSpec, earlier: Preprocessing | None) -> Dataset | None:
@@ -38,12 +38,18 @@ def prepare_seq2seq(spec: RunSpec, earlier: Preprocessing | None) -> Dataset | N
     try:
         dataset = prepare(data, request, chat_model=chat_model)
     except NoTextLabelError:
-        return None
+        if data.type == "text":
+            return None
+        raise refuse(
+            "data.label",
+            "Its cells are not sentences that mostly differ. To write them, set task=seq2seq. To "
+            "predict a class or a number, set data=text.",
+        ) from None
     prompt = getattr(dataset.preprocessing.features, "prompt", None)
     if prompt and not template_columns(prompt) and (prefixes := _prefixes(config)):
         dataset.notices.append(
-            f"The model was taught its tasks by prefixes: {listing(prefixes)}. To use one, set "
-            f"data.prompt={quoted(f'PREFIX{{{prompt}}}')}."
+            f"The model was taught its tasks by prefixes: {', '.join(map(quoted, prefixes))}. "
+            f"To use one, set data.prompt={quoted(f'PREFIX{{{prompt}}}')}."
         )
     return dataset
 

@@ -95,6 +95,10 @@ class Seq2SeqReader(PromptTableReader[Seq2SeqExamples, Seq2SeqFeatures]):
     def _choose_columns(self, table: Table) -> None:
         """Check the column of the answers, and find that of the prompts if it is not named."""
         spec = self.spec
+        is_prefix = (prompt := spec.prompt or "").endswith((" ", ":"))
+        if is_prefix and not (template_columns(prompt) or table.find(prompt)):
+            example = f"{prompt.rstrip()} {{{next(iter(table.columns))}}}"
+            raise refuse("data.prompt", f"After a prefix, name the column: {quoted(example)}.")
         if spec.response is None or template_columns(spec.response) or spec.mix:
             return
         answers = table.named(spec.response, self._answer_key)

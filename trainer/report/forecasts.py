@@ -1,5 +1,6 @@
 """Some held-out forecasts, each after its history and beside what came true."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -44,7 +45,7 @@ def _forecast(found: Mapping[str, Any]) -> Html:
     lines = [found[name] for name in ("true", "prediction", "low", "high") if name in found]
     values = [value for line in (history, *lines) for value in line if as_number(value) is not None]
     places = [round(share * (len(times) - 1)) for share in _TICKS]
-    ticks = [(at, shortened(str(times[at]), 26)) for at in dict.fromkeys(places)]
+    ticks = [(at, _short(times[at])) for at in dict.fromkeys(places)]
     across = replace(axes.linear(0, len(times) - 0.5), ticks=ticks)
     chart = Chart(across, axes.fitted(values, may_be_log=False))
     parts = [chart.upright(now + 0.5, "guide")]
@@ -59,6 +60,11 @@ def _forecast(found: Mapping[str, Any]) -> Html:
         join(parts), description=f"The forecast of {name}", x_title=shortened(found["time"], 40)
     )
     return figure(name, drawn)
+
+
+def _short(time: Any) -> str:
+    """A time without the seconds and the offset that would crowd an axis."""
+    return shortened(re.sub(r"( \d\d:\d\d):00(?:[-+].*)?$", r"\1", str(time)), 26)
 
 
 def _edge(values: Sequence[float], start: int) -> list[Point]:

@@ -12,7 +12,7 @@ from trainer.tasks import Task
 from trainer.tasks.scoring import as_json
 
 _MOST_SERIES = 8
-_HORIZONS_OF_HISTORY, _LEAST_HISTORY = 3, 36
+_HORIZONS_OF_HISTORY, _LEAST_HISTORY = 2, 36
 
 
 @torch.no_grad()

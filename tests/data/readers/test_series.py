@@ -236,6 +236,13 @@ def test_labels_row_numbers_and_ids_that_are_numbers(read):
     with pytest.raises(InputError, match=r'set data\.group to "store"'):
         read(long)
     assert read.future(read(long, group="store"))["store"] == ["1", "1", "2", "2"]
+    like_months = read(long | {"store": ["Shop 2001", "SKU-2002"] * 40})
+    assert like_months.preprocessing.features.groups == ["store"]
+
+
+def test_a_series_that_repeats_but_for_rounding_has_no_naive_error(read):
+    dataset = read({"day": days(60), "x": np.sin(np.arange(60) * 2 * np.pi / 7)})
+    assert "mase leaves out 1 series" in said(dataset)
 
 
 def test_times_may_be_off_only_if_the_step_is_stated(read):
@@ -275,9 +282,9 @@ def test_a_later_file_is_scored_only_after_the_training_rows_and_on_the_same_ste
     longer = write(tmp_path / "longer.csv", {"X": range(70), "Day": days(70)})
     scored = truths(read_examples(read.spec, longer, "input", fitted, []))
     assert (min(scored["true"]), max(scored["true"])) == pytest.approx((48, 69), abs=1e-4)
-    weeks = write(tmp_path / "weeks.csv", {"day": days(70)[::7], "x": range(10)})
-    with pytest.raises(InputError, match="7 steps apart or more, and the model's step is 1 day"):
-        open_rows(read.spec, weeks, "input", fitted, [])
+    monthly = write(tmp_path / "monthly.csv", {"day": months(10), "x": range(10)})
+    with pytest.raises(InputError, match="30 steps apart or more, and the model's step is 1 day"):
+        open_rows(read.spec, monthly, "input", fitted, [])
 
 
 def test_a_resume_refuses_other_values(read):

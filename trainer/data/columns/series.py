@@ -34,7 +34,8 @@ class Scale(NamedTuple):
         known, changes = values[~np.isnan(values)], np.abs(values[season:] - values[:-season])
         changes = changes[~np.isnan(changes)]
         mean, deviation = (known.mean(), known.std()) if np.ptp(known) else (known[0], 0.0)
-        naive_error = changes.mean() if len(changes) else 0.0
+        # What repeats exactly, as a sine does, still differs by its rounding.
+        naive_error = changes.mean() if (changes > 1e-9 * deviation).any() else 0.0
         return cls(float(mean), float(deviation or abs(mean) or 1), float(naive_error))
 
 

@@ -21,7 +21,9 @@ Style = Literal["number", "quarter", "month", "date"]
 _YEAR, _MONTH = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])"
 _COMPACT = rf"{_YEAR}{_MONTH}(?:0[1-9]|[12]\d|3[01])?"
 _QUARTER = r"(?i:\d{4}[- ]?q[1-4]|q[1-4][-/ ]?\d{4})"
-_PERIOD = rf"{_QUARTER}|\d{{4}}[-/M]\d\d?|\d\d?[-/]\d{{4}}|\pL{{3,9}}\.?[- ]\d{{4}}"
+_ANY_YEAR, _ANY_MONTH = r"(?:1[5-9]|2[0-2])\d\d", r"(?:0?[1-9]|1[0-2])"
+_NAMED_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?[- ]"
+_PERIOD = rf"{_QUARTER}|{_ANY_YEAR}[-/M]{_ANY_MONTH}|(?:{_ANY_MONTH}[-/]|{_NAMED_MONTH}){_ANY_YEAR}"
 _AS_DATES = [
     *((rf"(?i)^(\d{{4}})[- ]?q{at + 1}$", rf"\1-{3 * at + 1}-1") for at in range(4)),
     *((rf"(?i)^q{at + 1}[-/ ]?(\d{{4}})$", rf"\1-{3 * at + 1}-1") for at in range(4)),

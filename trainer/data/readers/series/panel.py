@@ -162,10 +162,8 @@ class Panel(Examples):
             ends = (f"{quoted(time.text(row))} ({time.where(row)})" for row in (before, after))
             return f"between {' and '.join(ends)}"
 
-        if len(within) > 3 and (common := np.gcd.reduce(within)) > 1:
-            reason = (
-                f"Its times are {common:,} steps apart or more, and the model's step is {step}."
-            )
+        if len(within) > 3 and (least := within.min()) > 1:
+            reason = f"Its times are {least:,} steps apart or more, and the model's step is {step}."
             raise refuse(f"{self.path}, column {quoted(time.name)}", reason)
         if total > max(_FEW_STEPS, _MOST_STEPS_PER_ROW * len(order)):
             raise refuse(

@@ -131,6 +131,6 @@ class ForecastRows:
         *groups, _, time = columns
         for name, kind in zip([*groups, time], self._kinds, strict=False):
             # Text will do where a type cannot hold the value, as a date's cannot hold a month.
-            with suppress(pa.ArrowException):
+            with suppress(pa.ArrowException, OverflowError):
                 columns[name] = pa.array(columns[name]).cast(kind).to_pylist()
         return columns | own

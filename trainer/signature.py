@@ -262,6 +262,8 @@ class Signature:
     """Of several labels, the kind of each and its number of outputs, which lie side by side."""
     folds: int = 0
     """Their number under `data.fold=all`, and otherwise 0."""
+    levels: tuple[float, ...] = dataclasses.field(default=(), kw_only=True)
+    """Of the quantiles that a lone label is predicted by, ascending."""
     usual_loss: bool = True
     """Whether the loss is plain cross-entropy or squared error. Only `design` is told if not."""
 

@@ -110,7 +110,10 @@ class Preprocessing(Saved):
         heads = tuple((head.kind, head.width) for head in target.heads.values()) if target else ()
         inputs = self.features.inputs
         kind = "language_model" if self.label_kind == "preference" else self.label_kind
-        return Signature(inputs, kind, width, self.examples, heads=heads, folds=self.folds)
+        levels = tuple(target.quantiles) if target else ()
+        return Signature(
+            inputs, kind, width, self.examples, heads=heads, folds=self.folds, levels=levels
+        )
 
     @property
     def label_kind(self) -> str:

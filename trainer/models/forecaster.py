@@ -1,6 +1,8 @@
 """Forecasts a series from its own history, whatever its level and its scale."""
 
 import math
+from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -29,9 +31,10 @@ class Forecaster(nn.Module):
     layer over the history, and a network with one hidden layer.
     """
 
-    def __init__(self, spec: ForecasterSpec, inputs: SeriesInputs, levels: int) -> None:
+    def __init__(self, spec: ForecasterSpec, inputs: SeriesInputs, levels: Sequence[float]) -> None:
         super().__init__()
         context, self.horizon, self.season = inputs.shape[1], inputs.horizon, inputs.season
+        self.levels = count = max(1, len(levels))
         self.mix = nn.Parameter(torch.zeros(_PATTERNS, 1))
         self.mix_by_step = nn.Parameter(torch.zeros(_PATTERNS, self.horizon))
         self.linear = _zeroed(nn.Linear(context, self.horizon))
@@ -40,11 +43,12 @@ class Forecaster(nn.Module):
             nn.init.normal_(self.hidden.weight)
             self.gaps = _zeroed(nn.Linear(context, spec.width, bias=False))
             self.dropout = nn.Dropout(spec.dropout)
-            self.head = _zeroed(nn.Linear(spec.width, self.horizon * levels))
-        self.levels = levels
-        if levels > 1:
-            self.spread = nn.Parameter(torch.zeros(3, 1, levels))
-            self.spread_by_step = nn.Parameter(torch.zeros(3, self.horizon, levels))
+            self.head = _zeroed(nn.Linear(spec.width, self.horizon * count))
+        self.normal = [NormalDist().inv_cdf(level) for level in levels]
+        if levels:
+            self.walk = nn.Parameter(torch.zeros(1))
+            self.spread = nn.Parameter(torch.zeros(2, 1, count))
+            self.spread_by_step = nn.Parameter(torch.zeros(2, self.horizon, count))
 
     def forward(self, inputs: Tensor) -> Tensor:
         """From `[examples, 2, context]` to `[examples, horizon, levels]`."""
@@ -65,9 +69,8 @@ class Forecaster(nn.Module):
             )
             states = self.dropout(states) * _DENSE_GAIN * states.shape[1] ** -0.5
             outputs = outputs + self.head(states).unflatten(1, (self.horizon, self.levels))
-        if self.levels > 1:
-            spread = self.spread + _STEP_GAIN * self.spread_by_step
-            outputs = outputs + (self._noises(history, begun)[..., None] * spread).sum(dim=1)
+        if self.normal:
+            outputs = outputs + self._offsets(history, begun)
         result: Tensor = outputs * variance.sqrt()[..., None] + mean[..., None]
         return result
 
@@ -87,12 +90,15 @@ class Forecaster(nn.Module):
         seasonal = [each.repeat(1, times)[:, :horizon] for each in (profile, shapes[:, -1])]
         return torch.stack([*flat, *seasonal, slope * (self._ahead(history) + season / 2)], dim=1)
 
-    def _noises(self, history: Tensor, begun: Tensor) -> Tensor:
-        """What an interval may grow with: the spread, a step's change, and a random walk's."""
-        changes = ((history[:, 1:] - history[:, :-1]).abs() * begun[:, :-1]).sum(dim=1)
-        change = (changes / begun[:, :-1].sum(dim=1).clamp(min=1))[:, None].expand(-1, self.horizon)
-        walk = change * (self._ahead(history) / self.horizon).sqrt()
-        return torch.stack([torch.ones_like(change), change, walk], dim=1)
+    def _offsets(self, history: Tensor, begun: Tensor) -> Tensor:
+        """How far each quantile lies from the point. At first that is as in a random walk."""
+        squares = ((history[:, 1:] - history[:, :-1]).square() * begun[:, :-1]).sum(dim=1)
+        change = (squares / begun[:, :-1].sum(dim=1).clamp(min=1)).sqrt()[:, None, None]
+        normal = torch.stack([history.new_full((), each) for each in self.normal])
+        walk = self._ahead(history).sqrt()[:, None] * normal * (_SHARED_GAIN * self.walk).exp()
+        flat, by_change = _STEP_GAIN * self.spread + _DENSE_GAIN * self.spread_by_step
+        offsets: Tensor = flat + change * (by_change + walk)
+        return offsets
 
     def _ahead(self, like: Tensor) -> Tensor:
         return torch.arange(1, self.horizon + 1, dtype=like.dtype, device=like.device)
@@ -107,7 +113,7 @@ def _zeroed(layer: nn.Linear) -> nn.Linear:
 def build(spec: ForecasterSpec, signature: Signature, blueprint: dict[str, Any]) -> nn.Module:
     if not isinstance(inputs := signature.inputs, SeriesInputs):
         raise refuse("model.type", "forecaster needs data=series, with a data.horizon.")
-    return Forecaster(spec, inputs, signature.outputs // inputs.horizon)
+    return Forecaster(spec, inputs, signature.levels)
 
 
 def advise(spec: ForecasterSpec, signature: Signature) -> Advice:
@@ -117,9 +123,7 @@ def advise(spec: ForecasterSpec, signature: Signature) -> Advice:
     between = min(max(per_epoch // 2, _FEWEST_STEPS_BETWEEN), _MOST_STEPS_BETWEEN)
     # Decay draws the model towards the last value, which is hard to beat on a short series.
     decay = float(f"{min(max(200 / signature.examples, 0.01), 1):.1g}")
-    optimizer: dict[str, Any] = {"lr": 1e-2, "weight_decay": decay}
-    if isinstance(inputs := signature.inputs, SeriesInputs) and signature.outputs > inputs.horizon:
-        optimizer["groups"] = [{"match": "spread*", "weight_decay": 0.0}]
+    optimizer = {"lr": 1e-2, "weight_decay": decay}
     return Advice(
         {"batch_size": batch_size, "optimizer": optimizer, "ema": {"decay": 0.98}},
         patience=max(5, 150 // between),

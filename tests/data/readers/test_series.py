@@ -232,6 +232,8 @@ def test_labels_row_numbers_and_ids_that_are_numbers(read):
     wide = {"": range(60), "day": days(60), "a": weekly(60), "b": weekly(60, 1), "note": ["x"] * 60}
     assert [*read(wide).preprocessing.features.columns] == ["a", "b"]
     assert "unused: column_1, a, note" in said(read(wide, label="b"))
+    with pytest.raises(InputError, match=r'column "b": "0\.5-" is not a plain'):
+        read(wide | {"b": [f"{at}.5-" for at in range(60)]})
     long = {"store": [1, 2] * 40, "day": days(40).repeat(2), "sales": weekly(80)}
     with pytest.raises(InputError, match=r'set data\.group to "store"'):
         read(long)

@@ -47,7 +47,7 @@ def choose_roles(examples: TableExamples, spec: SeriesSpec, notices: list[str]) 
     free = [column for column in table.columns.values() if column.name not in taken]
     time = named["time"][0] if named["time"] else _only_dates(table, free)
     free = [column for column in free if column is not time and has_value(column).any()]
-    numeric = {column.name for column in free if examples.reader.is_numeric(column)}
+    numeric = {column.name for column in free if _holds_numbers(column, examples)}
     texts = [column for column in free if column.name not in numeric and not holds_dates(column)]
     if not (groups := named["group"]) and (groups := _names_of_series(time, texts)):
         names = listing([column.name for column in groups])
@@ -126,6 +126,12 @@ def _names_of_series(time: Column, texts: list[Column]) -> list[Column]:
         if _distinct([time, *(rest := [each for each in texts if each is not column])]) == most:
             texts = rest
     return texts
+
+
+def _holds_numbers(column: Column, examples: TableExamples) -> bool:
+    """Figures such as `12.5-` count too, so that they are refused and not passed over."""
+    figures = column.sample().matches(r"\d+(?:[.,]\d+)*-")
+    return examples.reader.is_numeric(column) or bool(figures.any())
 
 
 def _numbers_rows(column: Column) -> bool:

@@ -1,7 +1,7 @@
 # A class for each pixel: train +experiment=segmentation data.path=FOLDER
 # The folder has images/ beside masks/. The settings suit cells under a microscope, such as those of
 # Zheng, Wang, Wang and Liu (GPL-3.0, github.com/zxaoyou/segmentation_WBC), which do not ship.
-epochs: 30
+epochs: 20
 
 data:
   type: images

@@ -94,6 +94,12 @@ def test_the_report_lists_the_pair_furthest_from_the_line():
     assert first == {"row": 7, "true": 1, "predicted": predicted}
 
 
+def test_only_squared_error_has_a_baseline_loss():
+    labels, none = {TARGET: torch.tensor([0, 0.5, 1])}, {"spearman": 0, "pearson": 0}
+    assert task_of().trivial_metrics(labels) == none
+    assert task_of(loss="mse").trivial_metrics(labels) == none | {"loss": pytest.approx(1.25 / 3)}
+
+
 def test_undefined_correlations_are_null():
     vectors, scores = vectors_of(9, 2, 3), torch.arange(9.0)
     broken = vectors.clone().index_fill_(0, torch.tensor(4), math.nan)

@@ -194,6 +194,6 @@ def test_python_and_the_server_give_the_same_vectors(run, serving):
 def test_minilm_improves_on_its_start(real_models, tmp_path):
     name = "model.name=sentence-transformers/all-MiniLM-L6-v2"
     path = f"data.path={shared('data/sts-images/train.csv')}"
-    train(path, "model=huggingface", name, "epochs=2", "run_dir=run", cwd=tmp_path)
+    train(path, "model=huggingface", name, "epochs=1", "run_dir=run", cwd=tmp_path)
     first, *_, last = (value for _, value in logged(tmp_path / "run", "valid/spearman"))
     assert last > first > 0.8

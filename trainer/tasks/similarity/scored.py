@@ -52,13 +52,11 @@ class ScoredPairs(Similarity):
         return drawn and drawn | {"worst": worst(errors[:, None], scores[:, None], weights)}
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
+        metrics = dict.fromkeys(self.metric_names, 0.0)
+        if self.loss != "mse":
+            return metrics  # a few pairs out of order give a good model a higher CoSENT than this
         scores = labels[TARGET].double()
-        same, weights = torch.ones_like(scores), self.weights(labels, scores)
-        if self.loss == "mse":
-            loss = mean((same - scores).square(), weights)
-        else:
-            loss = cosent(same, scores, weights, self.spec.scale)
-        return {LOSS: as_json(loss), **dict.fromkeys(self.metric_names, 0.0)}
+        return {LOSS: as_json(mean((1 - scores).square(), self.weights(labels, scores))), **metrics}
 
 
 def cosent(found: Tensor, scores: Tensor, weights: Tensor, scale: float) -> Tensor:

@@ -78,11 +78,7 @@ class Similarity(Task):
 
     def answer(self, model: Forward, batch: Batch) -> Answers:
         batch = {INPUTS: batch[INPUTS][..., :2]}
-        if len(batch[INPUTS]):
-            vectors = self.vectors(model(self.feed(batch)), batch).float()
-        else:  # transformers fails on no texts
-            blank = {INPUTS: batch[INPUTS].new_zeros(1, 1, batch[INPUTS].shape[2])}
-            vectors = self.vectors(model(self.feed(blank)), blank).float()[:0]
+        vectors = self.vectors(model(self.feed(batch)), batch).float()
         if vectors.shape[1] == 1:
             return {"vector": vectors[:, 0]}
         first, second = vectors.unbind(dim=1)

@@ -1,7 +1,7 @@
 """Runs a model over examples without training it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,9 +68,12 @@ def evaluate(
     lockstep: bool = False,
     diagnosed: bool = False,
     rows: Integers | None = None,
+    progress: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
     """Compute the task's metrics over a source, or over some of its `rows`."""
-    scores = score_examples(forward, task, source, device, group, lockstep=lockstep, rows=rows)
+    scores = score_examples(
+        forward, task, source, device, group, lockstep=lockstep, rows=rows, progress=progress
+    )
     return summarize(task, scores, diagnosed)
 
 
@@ -84,17 +87,21 @@ def score_examples(
     *,
     lockstep: bool = False,
     rows: Integers | None = None,
+    progress: Callable[[int], None] | None = None,
 ) -> Scores:
     """Compute the row of each example, from which the metrics follow.
 
     The ranks take turns at chunks, and all get the result. With `lockstep`, every rank calls
-    `forward` equally often, as a sharded model needs.
+    `forward` equally often, as a sharded model needs. `progress` is told each chunk's size.
     """
 
     def score(chunk: Chunk) -> Scores:
         batch = load(source, chunk.places if rows is None else rows[chunk.places], device)
         with seeded(device, chunk.first):  # for a model that samples in evaluation too
-            return score_batch(task, call(chunk.through(forward), task.feed(batch)), batch)
+            found = score_batch(task, call(chunk.through(forward), task.feed(batch)), batch)
+        if progress:
+            progress(len(found.rows))
+        return found
 
     count = len(source if rows is None else rows)
     chunks = list(chunks_of(source, chunk_size(task.data, device), rows))

@@ -27,7 +27,7 @@ from trainer.generation.seq2seq import prompter_for
 from trainer.generation.writer import Writer
 from trainer.inference.prediction_table import Column, as_column
 from trainer.inference.prompt_files import PromptRows, prompt_notices, read_prompts, text_as_prompt
-from trainer.runtime.calling import Forward, Outputs, tensors_in
+from trainer.runtime.calling import Forward
 from trainer.schema.data.mix import training_paths
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Answers, Batch, Task, batch_size
@@ -92,15 +92,8 @@ class Run:
 
     def score(self, source: Source, progress: OnRows | None = None) -> dict[str, Any]:
         """Compute the task's metrics, as an evaluation in training does."""
-
-        def forward(*args: Tensor, **kwargs: Tensor) -> Outputs:
-            outputs = self.forward(*args, **kwargs)
-            if progress:
-                progress(len(tensors_in((args, kwargs))[0]))
-            return outputs
-
         scoring.check(self.spec.task, self.task, self.preprocessing)
-        metrics = evaluate(forward, self.task, source, self.device)
+        metrics = evaluate(self.forward, self.task, source, self.device, progress=progress)
         if scoring.wanted(self.task):
             greedy = partial(self.writer.greedy, progress=progress)
             metrics |= scoring.score(

@@ -17,6 +17,7 @@ from tests.tasks.making import QUICK, numbers, read_csv
 from tests.tasks.similarity.pairs import positive_pairs, scored_pairs, texts, write_rows
 from trainer.data import open_rows
 from trainer.engine.batch import load
+from trainer.engine.evaluate import evaluate
 from trainer.errors import InputError
 from trainer.export.huggingface import write_folder
 
@@ -127,6 +128,14 @@ def test_micro_batches_change_only_the_rounding(more):
     )
     torch.testing.assert_close(cut.weights, whole.weights)
     np.testing.assert_allclose(own, losses, rtol=1e-5)
+
+
+def test_the_progress_of_an_evaluation_counts_pairs():
+    plan, done = plan_of("data.path=scored.csv", "model.width=8"), []
+    evaluate(
+        plan.model.eval(), plan.task, plan.dataset.train, torch.device("cpu"), progress=done.append
+    )
+    assert sum(done) == len(plan.dataset.train)
 
 
 def test_squared_error_can_be_compiled(graphs):

@@ -157,6 +157,18 @@ def test_predict_gives_the_steps_after_the_data_in_each_series_own_units(run, co
         assert own[:7] == pytest.approx(values[-7:], abs=np.nanstd(values))
 
 
+def test_a_name_like_a_formula_is_noted_and_explain_is_refused(command, tmp_path):
+    write(tmp_path / "a.csv", {"shop": ["=A1"] * 40, "day": days(40), "-x": weekly(40)})
+    words = "data.group=shop", "data.horizon=2", "steps=1", "threads=1", "sink.compile=false"
+    train("data.path=a.csv", *words, "run_dir=run", cwd=tmp_path)
+    asked = f"run_dir={tmp_path / 'run'}"
+    for rows in ("held_out=false", "held_out=true"):
+        printed = command("mode=predict", asked, rows, f"output={tmp_path / rows[9:]}.csv")
+        assert 'Column "shop": text such as "=A1"' in printed and '"series": text' in printed
+    assert "apostrophe" not in command("mode=predict", asked, f"output={tmp_path / 'a.jsonl'}")
+    assert "one series" in " ".join(command("mode=explain", asked, status=2).split())
+
+
 def test_frames_give_frames_whose_times_keep_their_type(loaded):
     pandas = pytest.importorskip("pandas")
     expected = loaded.predict(records())
@@ -210,6 +222,7 @@ def test_the_report_draws_each_series_with_its_interval(run):
         (["data=series"], "Say how many steps ahead"),
         (["task=forecast", "data.label=large"], "forecast needs data=series"),
         (["data.horizon=3", "task=regression"], "data=series is for task=forecast"),
+        (["data.horizon=3", "data.test=later.csv"], "mode=eval input=FILE"),
         (["data.horizon=3", "data.folds=3"], "data=series has no use for it"),
         (["data.horizon=3", "task.loss._target_=torch.nn.L1Loss"], "mse, mae, huber or quantile"),
     ],

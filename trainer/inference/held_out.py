@@ -46,6 +46,10 @@ class HeldOutRows:
         places = [source.locate(slice(None)) for source in sources]
         counts = {name: len(s) * s.rows_per_answer for name, s in self._splits.items()}
         self.carried = {"split": [name for name, count in counts.items() for _ in range(count)]}
+        self.spread_texts = {
+            name: [text for each in sources for text in each.spread_texts[name]]
+            for name in next(iter(sources)).spread_texts
+        }
         if any(files for _, files in places):
             self.carried["file"] = [
                 f for lines, files in places for f in files or [""] * len(lines)

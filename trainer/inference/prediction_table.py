@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,9 +80,10 @@ def flat_columns(answers: Mapping[str, Any]) -> dict[str, Column]:
     return columns
 
 
-def formula_notices(carried: Mapping[str, list[str]], fitted: Preprocessing) -> list[str]:
+def formula_notices(carried: Mapping[str, Sequence[str]], fitted: Preprocessing) -> list[str]:
     """Say what `format_predictions` will not write as it was, which matters to a join."""
-    places = {"The header": list(carried), "The prediction column": fitted.classes or []}
+    places: dict[str, Sequence[str]] = {"The header": list(carried)}
+    places["The prediction column"] = fitted.classes or []
     places |= {f"Column {quoted(name)}": texts for name, texts in carried.items()}
     return [
         f"{place}: text such as {quoted(changed)} is written with an apostrophe before it, so "

@@ -76,7 +76,8 @@ def _columns(run: Run) -> list[InputColumn]:
         raise refuse(
             "mode",
             "explain shuffles the columns of a table, the places of a vector, or a dataset's "
-            "fields. This run's examples are each one picture, text or array.",
+            "fields. This run's examples are each one picture, text or array, or the history of "
+            "one series.",
         )
     return columns
 

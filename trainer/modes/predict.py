@@ -98,12 +98,14 @@ def _answer_rows(request: Request, run: Run, problems: Problems) -> str:
             source = run.read_inputs(Path(given), notices)
             answer: Passes = partial(run.answers, source)
             count, carried = len(source) * source.rows_per_answer, source.carried
-            files = source.files
+            files, repeated = source.files, source.spread_texts
         elif spec.prompt is None:  # under `held_out`, or for a `data._target_`
             rows = HeldOutRows(run, notices)
             answer, count, carried = rows.answers, len(rows), rows.carried
-            files = carried.get("file")
+            files, repeated = carried.get("file"), rows.spread_texts
     problems.raise_if_any()
+    if repeated and _ending(spec) not in _WRITERS:
+        notices += formula_notices(repeated, run.preprocessing)
     print_notices(notices)
     if _writes_masks(run) and files is not None:
         with showing_progress(spec, count) as progress:

@@ -39,6 +39,39 @@ def truths(source):
     return source.spread(np.arange(len(source)), {})
 
 
+def by_date_and_hour(**more):
+    times = [datetime(2024, 1, 20) + timedelta(hours=6 * at) for at in range(120)]
+    return {"date": [f"{t:%d/%m/%Y}" for t in times], "load": weekly(120)} | {
+        name: [f"{time:{form}}" for time in times] for name, form in more.items()
+    }
+
+
+@pytest.mark.parametrize("form", ["%H:%M", "%H:%M:%S", "%I:%M %p"])
+def test_a_time_of_day_beside_the_date_is_part_of_the_time(read, form):
+    columns = by_date_and_hour(at=form)
+    future = read.future(read(columns))
+    assert [*future][:2] == ["series", "date"]
+    assert future["date"] == ["2024-02-19 00:00:00", "2024-02-19 06:00:00"]
+    long = {name: [*cells, *cells] for name, cells in columns.items()}
+    dataset = read(long | {"shop": ["a"] * 120 + ["b"] * 120})
+    assert read.future(dataset)["date"] == future["date"] * 2
+    assert len(read(columns, group="at").preprocessing.features.scales) == 4
+
+
+def test_a_time_of_day_that_tells_no_rows_apart_is_unused(read):
+    columns = {"day": [*days(40)] * 2, "dawn": ["06:10"] * 40 + ["07:30"] * 40}
+    dataset = read(columns | {"town": ["a"] * 40 + ["b"] * 40, "load": weekly(80)})
+    assert read.future(dataset)[dataset.preprocessing.features.time][0] == "2023-02-10"
+
+
+def test_a_part_of_the_time_is_not_taken_for_the_name_of_a_series(read):
+    years, names = np.arange(96) // 12 + 2000, spelled(months(96), "%B")
+    with pytest.raises(InputError, match='goes on in month, join that with "year"'):
+        read({"year": years, "month": names, "load": weekly(96)}, time="year")
+    with pytest.raises(InputError, match='goes on in hour, join that with "date"'):
+        read(by_date_and_hour(hour="%H"))
+
+
 def months(count, step=1):
     return np.datetime64("2019-12") - step * np.arange(count)[::-1]
 

@@ -14,7 +14,7 @@ from trainer.data.parsing.units import Notation
 from trainer.schema.data import DataSpec, SeriesSpec
 from trainer.schema.data.reading import DecimalMark
 from trainer.signature import Inputs, SeriesInputs, Target
-from trainer.wording import counted, listing, printable
+from trainer.wording import counted, listing
 
 SeriesName = tuple[str, ...]
 """The cells of `data.group`, and then the name of the column."""
@@ -44,6 +44,8 @@ class SeriesFeatures(Features):
 
     type: Literal["series"] = "series"
     time: str
+    time_of_day: str | None = None
+    """The column of hours and minutes, if `time` has only the dates."""
     groups: list[str]
     columns: dict[str, Notation | None] = Field(min_length=1)
     codes_below: dict[str, float]
@@ -70,12 +72,12 @@ class SeriesFeatures(Features):
     @property
     def keys(self) -> list[str]:
         """The columns that say which row is which."""
-        return [*self.groups, self.time]
+        return [*self.groups, self.time, *filter(None, [self.time_of_day])]
 
     def answer_keys(self, answers: Iterable[str]) -> list[str]:
         """Name the columns that say what a forecast's row is of: its group, column and time."""
         taken = {"series", "step", *answers}
-        *groups, time = (f"input_{name}" if name in taken else name for name in self.keys)
+        *groups, time = (f"input_{n}" if n in taken else n for n in (*self.groups, self.time))
         return [*groups, "series", time]
 
     @cached_property
@@ -86,7 +88,7 @@ class SeriesFeatures(Features):
         by = f", by {listing(self.groups)}" if self.groups else ""
         return [
             f"{len(self.scales):,} series{by}",
-            f"time: {printable(self.time)}, in steps of {self.clock.describe()}",
+            f"time: {listing(self.keys[len(self.groups) :])}, in steps of {self.clock.describe()}",
             f"history: {counted(self.context, 'step')}; season: {counted(self.season, 'step')}",
             *([f"unused: {listing(self.unused, most=20)}"] if self.unused else []),
         ]

@@ -50,6 +50,8 @@ class Source(ABC):
     """Whether `take` reads files or runs the user's code, which may need any time."""
     spread: Callable[[NDArray[np.int64], Arrays], dict[str, Any]] | None = None
     """If an answer is several rows, as a forecast is: makes those from examples and answers."""
+    spread_texts: Mapping[str, Sequence[str]] = {}
+    """By column, the texts of the user's that `spread` repeats."""
     rows_per_answer = 1
 
     @property

@@ -101,6 +101,16 @@ class SeriesSpec(ReadingSpec, BaseDataSpec):
                 )
         return step
 
+    @field_validator("valid", "test", mode="before")
+    @classmethod
+    def _is_no_file(cls, size: object) -> object:
+        if isinstance(size, str):
+            raise ValueError(
+                "Series are split by time, so give a fraction or a number of steps. To score "
+                "another file after training, use mode=eval input=FILE."
+            )
+        return size
+
     @model_validator(mode="after")
     def _one_way_to_split(self) -> Self:
         for name, usual in (("valid", USUAL_VALID), ("test", 0)):

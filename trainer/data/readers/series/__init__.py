@@ -113,7 +113,7 @@ class SeriesReader(DataReader[SeriesSpec, Panel, SeriesFeatures]):
                 f"in the training rows: {titles(flat)}."
             )
         roles = panel.roles
-        used = {column.name for column in (roles.time, *roles.groups, *roles.values)}
+        used = {roles.time_of_day, *(c.name for c in (roles.time, *roles.groups, *roles.values))}
         unused = [name for name in panel.examples.table.columns if name not in used]
         if len(roles.values) > 1 and not self.spec.label:
             names = listing([*panel.notations])
@@ -124,6 +124,7 @@ class SeriesReader(DataReader[SeriesSpec, Panel, SeriesFeatures]):
             )
         return SeriesFeatures(
             time=roles.time.name,
+            time_of_day=roles.time_of_day,
             groups=[column.name for column in roles.groups],
             columns=panel.notations,
             codes_below=panel.codes_below,
@@ -184,6 +185,7 @@ class SeriesReader(DataReader[SeriesSpec, Panel, SeriesFeatures]):
         keys = (column.name for column in (*panel.roles.groups, panel.roles.time))
         kinds = [self._kinds.get(name, pa.string()) for name in keys] if self._kinds else []
         rows.spread, rows.rows_per_answer = ForecastRows(windows, False, kinds), features.horizon
+        rows.spread_texts = windows.spread_texts
         return rows
 
     def _fit_codes(self, panel: Panel) -> dict[str, float]:

@@ -13,7 +13,7 @@ from trainer.data.memory import check_memory
 from trainer.data.parsing.clock import Calendar, Clock
 from trainer.data.parsing.moments import read_moments
 from trainer.data.parsing.units import Notation, fit_notation, read_numbers
-from trainer.data.readers.series.roles import Roles, likely_names, number_groups
+from trainer.data.readers.series.roles import Roles, how_to_join, likely_names, number_groups
 from trainer.data.statistics.outliers import without_codes
 from trainer.errors import InputError, Problems, refuse
 from trainer.schema.data import SeriesSpec
@@ -143,6 +143,7 @@ class Panel(Examples):
         if names := likely_names(self.examples.table, self.roles):
             group = names[0] if len(names) == 1 else f"[{','.join(names)}]"
             ways.insert(0, f"If they are different series, set data.group to {quoted(group)}.")
+            ways = [*filter(None, [how_to_join(time, names)]), *ways]
         else:
             ways.append("If they are different series, name their column in data.group.")
         if self.clock.unit == "second" and not (self.moments.zone or self.moments.has_offsets):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -17,6 +17,8 @@ from trainer.schema.data import SeriesSpec
 from trainer.wording import listing, quoted
 
 _ROW_NUMBERS = re.compile(r"(?i)unnamed.*|column_1|index|id|row|no\.?")
+_TIME_OF_DAY = r"(?i)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?"
+_PART_OF_TIME = re.compile(r"(?i)year|quarter|month|week|day|hour|hr|minute")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Roles:
     time: Column
     groups: list[Column]
     values: list[Column]
+    time_of_day: str | None = None
+    """The column that `time` has been joined with, if the table has dates and hours apart."""
 
 
 def listed(names: str | list[str] | None) -> list[str]:
@@ -49,13 +53,19 @@ def choose_roles(examples: TableExamples, spec: SeriesSpec, notices: list[str]) 
     free = [column for column in free if column is not time and has_value(column).any()]
     numeric = {column.name for column in free if _holds_numbers(column, examples)}
     texts = [column for column in free if column.name not in numeric and not holds_dates(column)]
+    if hours := _time_of_day(time, named["group"], texts):
+        notices.append(f"A row's time is its {quoted(time.name)} and its {quoted(hours.name)}.")
+        time, texts = _joined(time, hours), [column for column in texts if column is not hours]
     if not (groups := named["group"]) and (groups := _names_of_series(time, texts)):
         names = listing([column.name for column in groups])
+        if advice := how_to_join(time, [column.name for column in groups]):
+            way_out = f"If each value of {names} is a series of its own, name that in data.group."
+            raise refuse("data.time", f"Moments repeat. {advice}\n{way_out}")
         notices.append(f"Moments repeat, so each value of {names} is a series (data.group).")
     values = named["label"] or [c for c in free if c.name in numeric and not _numbers_rows(c)]
     if not values:
         raise refuse("data.label", f"{table.path.name} has no column of numbers to forecast.")
-    return Roles(time, groups, values)
+    return Roles(time, groups, values, hours.name if hours else None)
 
 
 def find_roles(table: Table, features: SeriesFeatures) -> Roles:
@@ -65,7 +75,7 @@ def find_roles(table: Table, features: SeriesFeatures) -> Roles:
     known = {*features.names, *features.unused}
     found = {n: c for n, c in found.items() if c and (c.name == n or c.name not in known)}
     values = [name for name in features.columns if name in found]
-    needed = [features.time, *features.groups, *(() if values else features.columns)]
+    needed = [*features.keys, *(() if values else features.columns)]
     if absent := [name for name in needed if name not in found]:
         raise refuse(
             str(table.path),
@@ -74,8 +84,22 @@ def find_roles(table: Table, features: SeriesFeatures) -> Roles:
             f"\nIts columns: {listing(list(table.columns), most=30)}",
         )
     columns = {name: column for name, column in found.items() if column}
+    time, hours = columns[features.time], features.time_of_day
     return Roles(
-        columns[features.time], [columns[n] for n in features.groups], [columns[n] for n in values]
+        _joined(time, columns[hours]) if hours else time,
+        [columns[name] for name in features.groups],
+        [columns[name] for name in values],
+        hours,
+    )
+
+
+def how_to_join(time: Column, names: Sequence[str]) -> str:
+    """Advise on the columns among `names` that are called `month` or `hour`, if there are any."""
+    if not (parts := list(filter(_PART_OF_TIME.fullmatch, names))):
+        return ""
+    return (
+        f"If the time goes on in {listing(parts)}, join that with {quoted(time.name)} in one "
+        "column, as in 2024-03 or 2024-03-01 14:00."
     )
 
 
@@ -112,6 +136,29 @@ def _only_dates(table: Table, columns: list[Column]) -> Column:
 
 def _distinct(columns: Sequence[Column]) -> int:
     return int(number_groups(columns, len(columns[0].lines)).max()) + 1
+
+
+def _time_of_day(time: Column, groups: list[Column], texts: list[Column]) -> Column | None:
+    """The column of hours and minutes, if it alone tells the rows of one date apart."""
+    clocks = [column for column in texts if column.matches(_TIME_OF_DAY)[column.present()].all()]
+    if not clocks or not holds_dates(time) or _bare_dates(time).holds(":"):
+        return None
+    others = (column for column in texts if all(column is not each for each in clocks))
+    known = [time, *(groups or (c for c in others if _distinct([c]) <= len(c.lines) / 2))]
+    return next((each for each in clocks if _distinct([*known, each]) > _distinct(known)), None)
+
+
+def _bare_dates(dates: Column) -> Column:
+    """A frame or a workbook may give a date as its midnight."""
+    cells = pc.replace_substring_regex(dates.cells, r"[ T]00:00:00(?:\.0+)?$", "")
+    return replace(dates, cells=cells, values=None)
+
+
+def _joined(dates: Column, hours: Column) -> Column:
+    for column in (dates, hours):
+        column.require(~column.present(), np.arange(len(column.lines)), "data.time")
+    dates = _bare_dates(dates)
+    return replace(dates, cells=pc.binary_join_element_wise(dates.cells, hours.cells, " "))
 
 
 def _names_of_series(time: Column, texts: list[Column]) -> list[Column]:

@@ -58,6 +58,8 @@ class Windows(Source):
         self._places = places + starts[self._owners]
         self.origins = places + np.array([each.series.start for each in stretches])[self._owners]
         self._scales = np.array([each.scale for each in stretches])
+        names = zip(*(each.series.name for each in stretches), strict=True)
+        self.spread_texts = dict(zip([*features.groups, "series"], names, strict=True))
 
     @cached_property
     def fields(self) -> dict[str, Field]:

@@ -173,6 +173,7 @@ def test_a_plain_warm_start_takes_the_weights_and_says_what_it_leaves(tmp_path):
         ("adam", ["~optimizer.bias_correction"], "set optimizer.bias_correction=rate"),
         ("adam", ["~optimizer.betas"], "Set optimizer.betas=[0.8,0.99]"),
         ("adam", ["~optimizer.groups"], "{match:norm.weight,weight_decay:0}"),
+        ("sgd", ["~data.normalize"], "with data.normalize=false, or set it to true"),
         ("adam", ["steps=20"], "already at step 20, in epoch 2"),
         ("adam_weight_decay", ["~optimizer.eps"], "optimizer.eps=1e-06 if it set none"),
         ("adam_weight_decay", ["~optimizer.weight_decay"], "optimizer.weight_decay=0.0 if it"),
@@ -201,13 +202,15 @@ def test_a_models_own_defaults_do_not_pass_for_the_jobs(command, monkeypatch):
     command(*words("momentum", "mode=check", "optimizer.clip_norm=null", "schedule=wsd"))
 
 
-def test_the_manuals_command_continues_the_recorded_digits_job(command, tmp_path):
+def test_the_manuals_command_continues_the_recorded_digits_job(tmp_path):
     page = (support.ROOT / "docs/from-mindspore.md").read_text().partition("## Continuing a job")[2]
     _, *asked = shlex.split(page.split("```")[1].removeprefix("sh").replace("\\\n", ""))
-    for file in (support.DIGITS, support.shared("mindspore/checkpoints/digits_train.ckpt")):
-        shutil.copy(file, tmp_path)
-    printed = command(*asked, "mode=check")
+    shutil.copy(support.shared("mindspore/checkpoints/digits_train.ckpt"), tmp_path)
+    rows = np.loadtxt(support.DIGITS, "f", delimiter=",", skiprows=1)
+    np.savez(tmp_path / "digits.npz", x=rows[:, :-1] / 16, y=rows[:, -1].astype(int))
+    printed = train(*asked, "threads=1", "sink.compile=false", "run_dir=run", cwd=tmp_path).stdout
     assert "Continuing MindSpore's Momentum after step 460, in epoch 21" in printed
+    assert support.summary(tmp_path / "run")["metrics"]["valid/accuracy"] > 0.97
 
 
 def _without(*starts):

@@ -33,6 +33,12 @@ def continue_job(plan: Plan, job: JobState, is_set: IsSet, notes: list[str]) -> 
     plan = replace(plan, start=Snapshot(job.step, {}, progress))
     problems, tensors = Problems(), {}
     _check_length(plan, job, problems)
+    if getattr(plan.spec.data, "normalize", False) and not is_set("data", "normalize"):
+        problems.add(
+            "data.normalize",
+            "The inputs would be standardized, which MindSpore does not do by itself. Give them as "
+            "the job had them, with data.normalize=false, or set it to true if the job did this.",
+        )
     check_settings(plan, job, is_set, problems)
     with problems.collect():
         tensors = _slots(plan, job)

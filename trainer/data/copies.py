@@ -36,6 +36,18 @@ def number_copies(columns: Iterable[Values], count: int) -> Indices:
     return np.arange(count) if groups is None else groups
 
 
+def join_groups(first: Indices, second: Indices) -> Indices:
+    """Number the smallest groups that divide no group of either numbering."""
+    groups, earlier = np.arange(len(first)), None
+    while earlier is None or (groups != earlier).any():
+        earlier = groups
+        for numbers in (first, second):
+            least = np.full(len(groups), len(groups))
+            np.minimum.at(least, numbers, groups)
+            groups = least[numbers]
+    return np.unique(groups, return_inverse=True)[1]
+
+
 def has_copies(groups: Indices) -> bool:
     return bool(groups.max(initial=-1) < len(groups) - 1)
 

@@ -8,7 +8,8 @@ from PIL import Image, ImageFilter
 
 from tests.data.masks import picture_of, shapes, write_pairs
 from tests.data.pictures import classes, prepared, save
-from trainer.data import open_rows, read_examples
+from trainer.data import open_rows, prepare, read_examples
+from trainer.data.formats.pictures.framing import Framing
 from trainer.errors import InputError
 from trainer.inference.prediction_masks import mask_array, mask_names
 from trainer.schema.data import ImagesSpec
@@ -310,3 +311,34 @@ def test_keys_of_masks_are_refused_for_classes(tmp_path):
 def test_no_predicted_mask_replaces_another_or_leaves_its_folder():
     assert mask_names(["x/a.jpg", "x/a.png", "x/y/b.jpg"]) == ["a.jpg.png", "a.png.png", "y/b.png"]
     assert mask_names(["../a.jpg", "/b/c.jpg", "d\\e.jpg"]) == ["_/a.png", "b/c.png", "d/e.png"]
+
+
+@pytest.mark.parametrize("with_copies", [False, True])
+def test_many_folders_are_held_out_whole(tmp_path, with_copies):
+    for case in range(10):
+        write_pairs(tmp_path / f"case{case}", 3, first=3 * case - with_copies * (case % 2))
+    dataset = prepared(tmp_path, valid=0.3, test=0.2)
+    splits = (dataset.train, dataset.valid, dataset.test)
+    cases = [{file.split("/")[0] for file in each.locate(slice(None)).files} for each in splits]
+    assert all(cases) and sum(map(len, cases)) == 10
+    assert sum("10 folders stay in one split" in notice for notice in dataset.notices) == 1
+    assert not any("also" in notice for notice in dataset.notices)
+    assert any("Copies are kept" in notice for notice in dataset.notices) == with_copies
+    assert prepared(tmp_path, fitted=dataset.preprocessing, valid=0.3, test=0.2).valid
+
+
+@pytest.mark.parametrize("names", [("face", "mask"), ("photo", "label")])
+def test_classes_that_are_named_like_masks_are_told_the_way_out(tmp_path, names):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 5, 24, 24, 3), dtype=np.uint8)
+    for at, name in enumerate(names):
+        for number, picture in enumerate(pixels[at]):
+            save(tmp_path / name / f"{number + 7 * (name == 'label')}.jpg", picture)
+    assert "set data.layout=classes" in refusal(tmp_path)
+    assert "data.layout" not in refusal(tmp_path, task="segmentation")
+    assert prepared(tmp_path, layout="classes").preprocessing.classes == sorted(names)
+
+
+def test_a_pretrained_model_is_refused_by_its_key(tmp_path):
+    write_pairs(tmp_path, 5)
+    with pytest.raises(InputError, match=r"model\.name: A pretrained model cannot predict masks"):
+        prepare(ImagesSpec(path=str(tmp_path)), framing=Framing())

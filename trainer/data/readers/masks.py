@@ -4,7 +4,8 @@ import hashlib
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import astuple
+from contextlib import contextmanager
+from dataclasses import astuple, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -16,11 +17,12 @@ from trainer.data.columns.base import LabelEncoder
 from trainer.data.columns.image import ImagesFeatures, usual_size
 from trainer.data.columns.mask import MaskLabel
 from trainer.data.columns.mask_fitting import fit_masks, tally_mask
-from trainer.data.copies import Values
+from trainer.data.copies import Values, join_groups
 from trainer.data.examples import LabelCells, Selection
 from trainer.data.formats.pictures.decode import SUFFIXES, Pixels
 from trainer.data.formats.pictures.files import Pictures
 from trainer.data.formats.pictures.folders import all_pictures
+from trainer.data.formats.pictures.layout import AS_CLASSES
 from trainer.data.formats.pictures.listed import listed_pictures
 from trainer.data.formats.pictures.mask_pairs import (
     MaskedPictures,
@@ -31,18 +33,21 @@ from trainer.data.formats.pictures.mask_pairs import (
     without_masks,
 )
 from trainer.data.formats.pictures.mask_placing import MaskPlacer, resized
+from trainer.data.holdout import Shares
 from trainer.data.readers.base import DataReader, ReadContext
 from trainer.data.sources import Arrays, Source
 from trainer.data.sources.arrays import ArraySource, InputRows
 from trainer.data.sources.augmented import Augmentation, AugmentedSource
 from trainer.data.splits import SPLIT_NAMES, TRAIN
-from trainer.errors import refuse
+from trainer.errors import InputError, refuse
 from trainer.schema.data import ImagesSpec
 from trainer.signature import OWN_MASK, SIZE, TARGET
 from trainer.wording import listing
 
 _LONGEST_AUTO_SIDE = 256
 _KIND = "segmentation"
+_FEWEST_CASES = 10
+"""Fewer folders are more likely kinds of pictures, or their sources, than patients or videos."""
 
 _Chosen = Selection[MaskedPictures]
 _OpenPictures = Callable[[ImagesSpec, ReadContext], DataReader[ImagesSpec, Any, ImagesFeatures]]
@@ -71,11 +76,15 @@ class MasksReader(DataReader[ImagesSpec, MaskedPictures, ImagesFeatures]):
         spec, own = self.spec, key in SPLIT_NAMES
         if spec.layout != "auto":
             raise refuse("data.layout", "It is for folders of classes, and these are of masks.")
+        if self.context.framing:
+            reason = "A pretrained model cannot predict masks. Leave it out, to train a unet."
+            raise refuse("model.name", reason)
         if path.is_dir():
             names = spec.image, spec.label
             if key != TRAIN and not (any(names) and holds_masks(path, *names)):
                 names = None, None
-            return pairs_in_folder(path, key, *names, self.notices)
+            with self._unless_classes(key):
+                return pairs_in_folder(path, key, *names, self.notices)
         if path.suffix.lower() in SUFFIXES:
             raise refuse(key, f"{path} is one picture. Name the folder that has its mask too.")
         image, label = spec.image, spec.label
@@ -86,6 +95,20 @@ class MasksReader(DataReader[ImagesSpec, MaskedPictures, ImagesFeatures]):
         image, label = (n if n and (own or rows.has_column(n)) else None for n in (image, label))
         return {TRAIN: pairs_in_table(rows, image, label)}
 
+    @contextmanager
+    def _unless_classes(self, key: str) -> Iterator[None]:
+        """Add the way out to a refusal, if only its files made a folder one of masks."""
+        try:
+            yield
+        except InputError as error:
+            spec, is_inferred = self.spec, self.context.request.kind == "auto" and not self.fitted
+            is_stated = spec.label or spec.stated_mask_keys()
+            if key != TRAIN or not is_inferred or is_stated or not Path(str(spec.path)).is_dir():
+                raise
+            *others, last = error.problems
+            reason = f"{last.reason}\ndata.path was taken for pictures with masks. {AS_CLASSES}"
+            raise InputError(*others, replace(last, reason=reason)) from None
+
     def label_cells(self, examples: MaskedPictures) -> LabelCells:
         raise NotImplementedError("a mask is no cell")
 
@@ -94,15 +117,37 @@ class MasksReader(DataReader[ImagesSpec, MaskedPictures, ImagesFeatures]):
             find = examples.listed_in.table.find
             self.refuse_label_in_other_role(lambda other: find(other) is find(name))
         tallies = examples.read_masks(lambda _, path: tally_mask(path), examples.with_mask)
-        label = fit_masks(tallies, self.spec, self.notices)
+        with self._unless_classes(TRAIN):
+            label = fit_masks(tallies, self.spec, self.notices)
         return label.model_copy(update={"column": examples.mask_column}), examples.reason
 
     def select(self, examples: MaskedPictures, label: LabelEncoder | None) -> _Chosen:
         if examples.listed_in and len(examples.with_mask) < len(examples):
             column, _ = examples.column(str(examples.mask_column), "data.label")
             self.report_unlabelled(column, np.flatnonzero(~column.present()))
-        self._placers[examples] = MaskPlacer(examples, self.notices)
+        with self._unless_classes(TRAIN):
+            self._placers[examples] = MaskPlacer(examples, self.notices)
         return Selection(examples, examples.with_mask)
+
+    def hold_out(
+        self, whole: _Chosen, label: LabelEncoder | None, shares: Shares
+    ) -> dict[str, _Chosen]:
+        """Hold out whole folders if there are many, as a scan's slices are near copies."""
+        folders = [str(whole.examples.files[row].parent) for row in whole.rows]
+        names, cases = np.unique(folders, return_inverse=True)
+        if (
+            any(shares)
+            and not whole.examples.listed_in
+            and _FEWEST_CASES <= len(names) < len(cases)
+        ):
+            if whole.copies is None:  # the first of two calls, if there are copies
+                self.notices.append(
+                    f"The pictures of each of the {len(names):,} folders stay in one split, as "
+                    "they may be of one case. To split otherwise, list them in a table."
+                )
+            copies = cases if whole.copies is None else join_groups(cases, whole.copies)
+            whole = replace(whole, copies=copies)
+        return super().hold_out(whole, label, shares)
 
     @cached_property
     def _pictures(self) -> DataReader[ImagesSpec, Any, ImagesFeatures]:
@@ -140,7 +185,8 @@ class MasksReader(DataReader[ImagesSpec, MaskedPictures, ImagesFeatures]):
             raise refuse("data.resize", "The source run crops its pictures. Set it to stretch.")
         pictures, digest = self._pictures.encode(chosen, key, features, None)
         is_scored = key != TRAIN or chosen.folds is not None
-        masks, own = self._masks(chosen, label, (features.height, features.width), is_scored)
+        with self._unless_classes(key):
+            masks, own = self._masks(chosen, label, (features.height, features.width), is_scored)
         source: Source = ArraySource(pictures.arrays | masks, chosen.origins)
         source.files = np.array(chosen.examples.names(chosen.rows), object)
         self._plain[chosen], spec = source, self.spec

@@ -28,7 +28,9 @@ from trainer.api.words import Words
 from trainer.config.request import load_request
 from trainer.data.columns.text_pairs import LONE_TEXT
 from trainer.data.formats.arrays.files import as_ndarray
+from trainer.data.formats.chat_table import template_columns
 from trainer.data.formats.tables.records import RECORDS, Columns, as_table, columns_of
+from trainer.data.formats.tagged_words import TOKENS
 from trainer.data.spelling import name_key
 from trainer.errors import InputError, Problem, did_you_mean, refuse
 from trainer.inference.opening import open_as_guest
@@ -76,8 +78,8 @@ class LoadedModel:
             return self._of_array(data)
         if is_frame(data):
             return like(data, self._columns(given := columns_of_frame(data)), given)
-        if is_of(data, "pandas", "Series") and all(name in data.index for name in self._names()):
-            return type(data)(self._of_record(data.to_dict()), name=data.name)  # a frame's row
+        if is_of(data, "pandas", "Series") and self._is_row(data.index):
+            return type(data)(self._of_record(data.to_dict()), name=data.name)
         if is_series(data):
             given = {self._lone_column(): values_of(data)}
             return like(data, self._columns(given), given)
@@ -205,6 +207,17 @@ class LoadedModel:
             for at, (picture, path) in enumerate(zip(pictures, paths, strict=True)):
                 _save_picture(picture, path, f"{RECORDS}, index {at}")
             return self._answers({self._lone_column(): paths})[1]
+
+    def _is_row(self, index: Any) -> bool:
+        """Whether a Series with this index is a frame's row, and not a column."""
+        features, others = self._features, []
+        if features.type == "tagged":
+            others = [features.column, *TOKENS]
+        elif features.type == "text_pairs":
+            others = features.columns[:2]
+        elif features.type == "seq2seq" and features.prompt:
+            others = template_columns(features.prompt) or [features.prompt]
+        return all(name in index for name in self._names()) or any(n in index for n in others)
 
     def _names(self) -> list[str]:
         """The names of the model's inputs."""

@@ -169,6 +169,12 @@ def test_a_run_scores_its_start_and_its_export_gives_its_vectors(run, command):
     np.testing.assert_allclose(numbers(scores["second_vector_3"]), theirs[::-1, 3], atol=2e-6)
 
 
+def test_a_frames_row_is_one_pair(run):
+    model, row = trainer.load(run), {"sentence1": TEXTS[0], "sentence2": TEXTS[1]}
+    series = pytest.importorskip("pandas").Series(row)
+    assert model.predict(series)["similarity"] == model.predict(row)["similarity"]
+
+
 def test_python_and_the_server_give_the_same_vectors(run, serving):
     import jsonschema
     import openai

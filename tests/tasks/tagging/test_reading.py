@@ -154,8 +154,10 @@ def test_a_held_out_file_may_have_another_format(tmp_path):
         ("a.jsonl", json_lines([(["a", "b"], [0, -100])]), {}, 'line 1.*"-100"'),
         ("a.jsonl", json_lines(NUMBERED), {"tag_names": TAGS[:3]}, "end at 2"),
         ("a.conll", CLEAN, {"tag_names": TAGS[:3]}, "not among data.tag_names"),
+        ("a.csv", "sentence,word,tag\n" + "1,Ada,B-PER\n1,left,O\n" * 9, {}, "a word in each row"),
+        ("a.conll", "1\tAda\n2\tleft\n\n" * 9, {}, "needs a column of tags"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_fault_is_refused_with_its_place(tmp_path, name, content, keys, wanted):
     with pytest.raises(InputError, match=f"(?s){wanted}"):
@@ -176,8 +178,10 @@ def test_held_out_tags_of_another_kind_are_refused(tmp_path):
         ("a.conll", 'Ada O\nmet O\n" O\nBo O\n" O\n. O\n\nin O\nOslo O\n'),
         ("a.csv", 'text\n"Ada met ""Bo""."\nin Oslo\n'),
         ("a.jsonl", '{"tokens": "Ada met \\" Bo \\" ."}\n{"tokens": ["in", "Oslo"]}\n'),
+        ("a.conll", '1 Ada\n2 met\n3 "\n4 Bo\n5 "\n6 .\n\n1 in\n2 Oslo\n'),
+        ("a.conll", 'B-PER Ada\nO met\nO "\nB-PER Bo\nO "\nO .\n\nO in\nB-LOC Oslo\n'),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_words_to_predict_need_no_tags(tmp_path, clean, name, content):
     rows = open_rows(TaggedSpec(), save(tmp_path, name, content), "input", clean.preprocessing, [])

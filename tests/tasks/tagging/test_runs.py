@@ -88,6 +88,14 @@ def test_python_and_the_server_take_words_or_texts(run, serving):  # noqa: F811
         assert "tokens" in json.dumps(server.ask("/openapi.json")[1])
 
 
+def test_a_frames_column_and_row_of_words_are_read_as_words(run):
+    model, words = trainer.load(run), ["Ada", "left", "New", "York", ","]
+    frame = pytest.importorskip("pandas").DataFrame({"id": [7], "tokens": [words]})
+    wanted = model.predict({"tokens": words})["prediction"]
+    assert model.predict(frame["tokens"])["prediction"].tolist() == [wanted]
+    assert model.predict(frame.iloc[0])["prediction"] == wanted
+
+
 def test_what_a_tagger_cannot_do_is_refused(run, command, monkeypatch):
     monkeypatch.chdir(run.parent)
     assert "mode" in command("mode=explain", "run_dir=run", status=2)

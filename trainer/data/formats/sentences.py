@@ -8,7 +8,14 @@ from typing import Any
 from trainer.data.cells import Column, Table
 from trainer.data.examples import TableExamples
 from trainer.data.formats.tables.conll import CONLL
-from trainer.data.formats.tagged_words import TAGS, TEXT, TOKENS, items_of, words_of
+from trainer.data.formats.tagged_words import (
+    TAGS,
+    TEXT,
+    TOKENS,
+    is_list_of_words,
+    items_of,
+    words_of,
+)
 from trainer.errors import InputError, Problems, refuse
 from trainer.wording import HOLDS_LONE_SURROGATE, LONE_SURROGATE, counted, listing, quoted
 
@@ -16,6 +23,7 @@ _NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0+)?")
 _ENTITY_TAG = re.compile(r"O|[BIESLUM]-.+")
 _ROWS_INSPECTED = 100
 _MOST_PROBLEMS = 5
+_FEWEST_LONE_WORDS = 10
 
 
 def choose_columns(
@@ -68,12 +76,17 @@ class Sentences(TableExamples):
     def __init__(self, found: TableExamples, words: str, tags: str, labelled: bool) -> None:
         super().__init__(table := found.table, found.reader)
         column = table.find(words) or _usual_words(table)
+        if column and not labelled and table.separator == CONLL and _marks_entities(column):
+            column = _usual_words(table) or column  # the tags come first here, and did not then
         self._source = column or (None if labelled else table.find(TEXT))
         if self._source is None:
-            raise self._missing("words", words if labelled else f"{words} or {TEXT}")
-        self.words_name = column.name if column else "tokens"
+            raise self._missing("words", words if labelled else f"tokens or {TEXT}")
         cells = self._source.cells.to_pylist()
-        self.words = self._lists(column, "word") if column else list(map(words_of, cells))
+        is_cut = column or all(map(is_list_of_words, filter(None, cells)))
+        self.words_name = column.name if column else "tokens"
+        self.words = self._lists(self._source, "word") if is_cut else list(map(words_of, cells))
+        if labelled and table.separator != CONLL:
+            self._refuse_word_in_each_row()
         texts = None if labelled else table.find(TEXT)
         if column and texts and (lacking := column.matches("") & ~texts.matches("")).any():
             reason = f"has no {column.name}, as other rows do. Give them in all rows, or in none."
@@ -130,6 +143,17 @@ class Sentences(TableExamples):
             carried[name] = lists if by_word else cells
         carried.pop(self.words_name, None)
         return carried | {"tokens": self.words}
+
+    def _refuse_word_in_each_row(self) -> None:
+        """Such a table would be learnt and scored as sentences of one word."""
+        lone = sum(len(words) == 1 for words in self.words)
+        if lone >= _FEWEST_LONE_WORDS and lone > 0.9 * sum(map(bool, self.words)):
+            raise refuse(
+                str(self.path),
+                "It has a word in each row, and a tagger needs whole sentences. Give each sentence "
+                "a row, with lists of its words and tags. Or save it as CoNLL: a word, a tab and "
+                "its tag on each line, and an empty line after each sentence.",
+            )
 
     def _lists(self, column: Column, what: str) -> list[list[str]]:
         lists: list[Any] = list(map(items_of, column.cells.to_pylist()))

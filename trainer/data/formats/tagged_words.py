@@ -69,6 +69,10 @@ def _spelled(item: object) -> str:
     return item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
 
 
+def is_list_of_words(cell: str) -> bool:
+    return bool(_PYTHON_LIST.fullmatch(cell))
+
+
 def words_of(text: str) -> list[str]:
     """Cut plain text at spaces, and around the punctuation at either end of a word."""
     words: list[str] = []

@@ -99,7 +99,9 @@ def _conll_table(blocks: list[_Sentence], file: TableFile) -> Table:
         sentences = [rest for rest in (sentences[0][1:], *sentences[1:]) if rest]
     if numbered := all(re.fullmatch(r"[01]([-.]\d+)?", s[0].cells[0]) for s in sentences):
         words = [[n for n in s if not _NO_WORD.fullmatch(n.cells[0])] for s in sentences]
-        numbered = len(first.cells) > 2 and all(n.cells[0].isdigit() for s in words for n in s)
+        # With two columns, they may be words that are numbers, and their tags.
+        has_ids = len(first.cells) > 2 or (len(first.cells) == 2 and _count_up(words))
+        numbered = has_ids and all(n.cells[0].isdigit() for s in words for n in s)
         sentences = list(filter(None, words)) if numbered else sentences
     width = _check_widths(sentences, len(names), file)
     if not names:
@@ -111,6 +113,15 @@ def _conll_table(blocks: list[_Sentence], file: TableFile) -> Table:
         lists = _unquoted([[line.cells[at] for line in s] for s in sentences], file)
         columns[name] = [json.dumps(each, ensure_ascii=False) for each in lists]
     return _table(file.path, columns, [sentence[0] for sentence in sentences], CONLL)
+
+
+def _count_up(sentences: list[_Sentence]) -> bool:
+    """Whether the first cells number the lines of each sentence, from 0 or 1."""
+    firsts = ([line.cells[0] for line in sentence] for sentence in sentences)
+    return any(sentence[1:] for sentence in sentences) and all(
+        any(cells == [str(at + start) for at in range(len(cells))] for start in (0, 1))
+        for cells in firsts
+    )
 
 
 def _without_comments(blocks: list[_Sentence]) -> list[_Sentence]:

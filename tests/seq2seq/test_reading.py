@@ -85,6 +85,7 @@ def test_what_is_skipped_cut_or_unknown_is_counted():
         (["data.label=kind"], {"kind": "a"}, "set task=seq2seq"),
         (["data.label=fra"], {}, 'no column "fra"'),
         (["data.label=fr", "data.prompt=fr"], {}, "would be copied"),
+        (["data.label=fr", "data.prompt='{en} {fr}'"], {}, "would be copied"),
         (["data.label=all", "data.prompt=en"], {"all": ["a b", "c"]}, "a row of its own"),
         (["data.label=fr", "data.ignore=[en]"], {}, "seq2seq has no use for it"),
         (["data.response=fr", "data.pack=true"], {}, "seq2seq has no use for it"),

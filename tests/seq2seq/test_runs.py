@@ -52,6 +52,10 @@ def test_every_way_to_ask_adds_the_prefix_once(run, command, home, serving):
     assert command(*asked, "input=lines.txt").splitlines()[1] == f"{text},{expected},stop"
     for row in {"en": text}, {"translation": {"en": text}}, {"prompt": text}:
         assert model.predict([row])[0]["prediction"] == expected
+    row = pytest.importorskip("pandas").Series(HELD_OUT[-1])
+    assert model.predict(row)["prediction"] == expected
+    with pytest.raises(InputError, match=r'takes them from data.prompt="to French: \{en\}"'):
+        model.predict([{"english": text}])
     with pytest.raises(InputError, match="Its prompt is empty"):
         model.predict([{"en": " "}])
     with serving(run) as server:

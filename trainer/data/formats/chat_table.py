@@ -192,8 +192,12 @@ def find_layout(table: Table, spec: ChatSpec, key: str, needs_answers: bool = Tr
     if not prompt and not answers and not needs_answers:
         prompt = usual(["text"])
     if not prompt and len(answers) < 2:
+        if spec.prompt and key != "data.path":
+            raise _lacking(table, key, "prompts", f"data.prompt={quoted(spec.prompt)}")
         raise _unknown(table, "data.prompt" if key == "data.path" else key, "no column of prompts")
     if needs_answers and not answers and not (prompt and prompt.holds_messages):
+        if spec.response and key != "data.path":
+            raise _lacking(table, key, "answers", quoted(spec.response))
         subject = "data.response" if key == "data.path" else key
         raise _unknown(table, subject, "no column of answers")
     history, tools = (next(iter(found([name])), None) for name in ("history", "tools"))
@@ -244,6 +248,14 @@ def _content_of_one_message(table: Table, choices: Sequence[str]) -> list[Column
     """The text of a cell that is one message, which reading has spread over several columns."""
     columns = (table.find(f"{name}.{key}") for name in choices for key in ("content", "value"))
     return [column for column in columns if column][:1]
+
+
+def _lacking(table: Table, key: str, what: str, stated: str) -> InputError:
+    return refuse(
+        key,
+        f"{table.path.name} has no column of {what}. The run takes them from {stated}."
+        f"\nIts columns: {listing(list(table.columns), most=30)}",
+    )
 
 
 def _unknown(table: Table, key: str, lack: str) -> InputError:

@@ -56,10 +56,10 @@ def check_layout(layout: ChatLayout, response: str | None) -> None:
         raise refuse(str(layout.table.path), f"{reason} Name it in data.response.")
     if layout.prompt and layout.prompt.columns and layout.answers:
         read = {column.name for column in layout.prompt.columns}
-        if read == {column.name for column in layout.answers[0].columns} and not any(
+        if read >= {column.name for column in layout.answers[0].columns} and not any(
             isinstance(piece, str) for piece in layout.answers[0].pieces
         ):
-            reason = "It reads only the column of the answers, which would be copied."
+            reason = "It reads the column of the answers, which would be copied."
             raise refuse("data.prompt", reason)
     if template_columns(response or ""):
         return

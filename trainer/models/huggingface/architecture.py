@@ -28,7 +28,11 @@ def describe(name: str, signature: Signature) -> dict[str, Any]:
     """Read a model's config, check it against the data, and return it as a blueprint."""
     inputs = signature.inputs
     if not isinstance(inputs, TokenInputs | ImageInputs):
-        raise refuse("model.type", "huggingface takes text or images: data=text or data=images.")
+        raise refuse(
+            "model.type",
+            "huggingface takes text or images: data=text or data=images. For pairs of texts with "
+            "a score, set task=similarity.",
+        )
     config = model_config(KEY, name)
     if getattr(config, "quantization_config", None):
         raise refuse(KEY, "Its weights are quantized, and cannot be trained. Name the full model.")
@@ -93,7 +97,10 @@ def _network_for(config: Any, signature: Signature) -> Any:
     else:
         networks, use = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, "classify texts"
     if type(config) not in networks:
-        raise refuse(KEY, f"It is a {config.model_type} model, which cannot {use}.")
+        reason = f"It is a {config.model_type} model, which cannot {use}."
+        if signature.task == "language_model" and config.is_encoder_decoder:
+            reason += " To have it answer texts, give a table of both, and set task=seq2seq."
+        raise refuse(KEY, reason)
     network = networks[type(config)]
     return network[0] if isinstance(network, tuple | list) else network
 

@@ -12,6 +12,7 @@ from trainer.config.source_run import take_model_of_source
 from trainer.schema.base import DataClues, Suitability
 from trainer.schema.custom import CUSTOM
 from trainer.schema.data.tagged import TaggedSpec
+from trainer.schema.data.text import TextSpec
 from trainer.schema.shape import ROOT, Shape, Tree, value_at
 
 
@@ -85,7 +86,8 @@ def _is_text_pairs(tree: Tree, data: Tree, clues: DataClues, home: Path) -> bool
     from trainer.data.formats.pair_columns import is_score, names_text_pairs  # slow to import
 
     if "label" not in data:
-        return names_text_pairs(clues.columns) and not _is_chat(data, clues)
+        is_other = _is_chat(data, clues) or TextSpec.suitability(clues) == Suitability.BEST
+        return names_text_pairs(clues.columns) and not is_other
     # With a label it would be a table, which a pretrained model cannot take.
     is_pretrained = value_at(tree, ("model", "name")) or clues.model == "huggingface"
     if not (is_pretrained and is_score(str(data["label"]))) or "tokenizer" in data:

@@ -37,6 +37,9 @@ def with_column(rows, name, cells):
         ("question,answer,id", "task=similarity", "text_pairs"),
         ("a,b,c", "data.first=a data.second=b", "text_pairs"),
         ("question,answer,id", BERT, "chat"),
+        ("query,document,body", "model=gpt", "text"),
+        ("query,document,text", "data.context=64", "text"),
+        ("query,document,summary", BERT, "table"),
         ("sentence1,sentence2,score", "data.label=score", "table"),
         ("sentence1,sentence2,score", f"{BERT} data.label=score data.text=sentence1", "text"),
         ("sentence1,sentence2,label", f"{BERT} data.label=label data=text", "text"),
@@ -80,6 +83,8 @@ def test_equal_texts_get_one_number(read):
         (with_column(scored_pairs(), "relevance", [1, 2]), {}, "may be the score. Name one"),
         (scored_pairs(), {"first": "score", "second": "score"}, "data.first names"),
         ([["a", "b", "c"], ["tea", "milk", "rice"]], {}, "Name the two columns of texts"),
+        ([["We drink tea", "Tea."], ["Rice is good", "Rice."]], {}, "set data.header=false"),
+        (with_column(positive_pairs(), "gap", [1, 2]), {}, 'task=similarity data.label="gap"'),
         ([["anchor", "positive"], ["tea", ""]], {}, "No row has both texts"),
     ],
 )
@@ -136,3 +141,23 @@ def test_a_single_text_takes_the_prefix_of_its_column(read, tmp_path):
     assert np.array_equal(tokens(["Positive"], ["tea"]), pair[..., 1:])
     with pytest.raises(InputError, match="different prefixes"):
         tokens(["text"], ["tea"])
+
+
+def test_no_text_to_predict_is_lost_as_a_header_or_in_another_column(read, tmp_path):
+    fitted = read(positive_pairs()).preprocessing
+
+    def carried(name, content):
+        (path := tmp_path / name).write_text(content)
+        return open_rows(TextPairsSpec(), path, "input", fitted, []).carried
+
+    lines = ["tea", 'we drink, "good" tea', "rice"]
+    assert carried("a.txt", "\n".join(lines)) == {"text": lines}
+    assert carried("a.txt", "anchor,positive\ntea,rice") == {
+        "anchor": ["tea"],
+        "positive": ["rice"],
+    }
+    assert carried("a.jsonl", '{"What do you drink?": "tea"}') == {"What do you drink?": ["tea"]}
+    with pytest.raises(InputError, match="first row looks like data"):
+        carried("a.csv", "we drink tea\nrice is good\n")
+    with pytest.raises(InputError, match="has no anchor, as other rows do"):
+        carried("a.jsonl", '{"anchor": "tea"}\n{"text": "rice"}\n')

@@ -13,6 +13,8 @@ _PAIRS = (
 )
 _SCORE = re.compile(r"(?:similarity|relatedness|relevance)(?:score)?|score|sim")
 _LABEL = re.compile(r"(?:gold)?labels?|target|class|y|isduplicate")
+_CORPUS = "text"
+_WRITTEN = {"summary", "translation"}
 _NEGATIVE = re.compile(r"(?:hard)?neg(?:ative)?s?\d*")
 
 
@@ -36,6 +38,9 @@ def is_negative(name: str) -> bool:
 
 
 def names_text_pairs(columns: Iterable[str]) -> bool:
-    """Whether columns of these names hold scored or positive pairs, and no pairs to classify."""
+    """Whether columns of these names hold scored or positive pairs, and nothing else to learn."""
     names = list(columns)
-    return bool(named_pair(names)) and (any(map(is_score, names)) or not any(map(is_label, names)))
+    keys = set(map(name_key, names))
+    if not named_pair(names) or _CORPUS in keys:
+        return False
+    return any(map(is_score, names)) or not (any(map(is_label, names)) or keys & _WRITTEN)

@@ -15,6 +15,7 @@ _ID = re.compile(
     r"(?i:(?:.*[\s_-]|[a-z])?(?:id|idx|index)[\s_-]?\d*|unnamed.*|column_\d+|)|.*[a-z]I[Dd]"
 )
 _LIST = r"(?s)\[\s*(?:[\"'{].*[\"'}]\s*)?\]"
+_PHRASE = re.compile(r"\S+ \S+ \S|[.?!\u3002\uff1f\uff01]$")
 _MOST_CLASSES = 10
 
 
@@ -49,6 +50,9 @@ def choose_columns(
 
     free = [name for name in table.columns if name not in roles]
     pair = [*stated("data.first"), *stated("data.second")] or _pair(table, free, numbers, reserved)
+    if not spec.first:
+        advice = "If the table has no header, set data.header=false."
+        refuse_texts_as_names(table, pair, spec, advice)
     free = [name for name in free if name not in (*pair, *reserved)]
     scores = stated("data.label") or [name for name in free if is_score(name)]
     if len(scores) > 1:
@@ -105,9 +109,19 @@ def refuse_possible_scores(columns: list[Column], numbers: NumberReader, key: st
             raise refuse(
                 key,
                 f"Column {name} of {column.path.name} may say which pairs match. If it is a score, "
-                f"higher for a better match, train with data.label={name}. If every pair matches, "
-                "list it in data.ignore.",
+                f"higher for a better match, train with task=similarity data.label={name}. If "
+                "every pair matches, list it in data.ignore.",
             )
+
+
+def refuse_texts_as_names(table: Table, names: list[str], spec: TextPairsSpec, advice: str) -> None:
+    """Refuse a header that is a row of texts. With no numbers below it, nothing else tells."""
+    if table.separator and spec.header == "auto" and any(map(_PHRASE.search, names)):
+        raise refuse(
+            str(table.path),
+            f"Its first row looks like data, and not like the columns' names: {listing(names)}\n"
+            f"{advice} If these are the names, set data.header=true.",
+        )
 
 
 def refuse_lists(column: Column) -> None:

@@ -5,22 +5,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-import pyarrow as pa
-
-from trainer.data.cells import Column, Indices, Table
+from trainer.data.cells import Indices, Table
 from trainer.data.columns.base import LabelEncoder
 from trainer.data.copies import Values, has_copies, number_copies
 from trainer.data.examples import LabelCells, Selection
 from trainer.data.formats.chat_columns import ALL_NAMES
 from trainer.data.formats.chat_examples import ChatExamples
 from trainer.data.formats.chat_table import KEYS, ChatLayout, find_layout
-from trainer.data.formats.tables import table_file
-from trainer.data.formats.tables.json_lines import is_json
+from trainer.data.formats.tables.lines import read_lines
 from trainer.data.formats.tables.parts import find_parts
 from trainer.data.formats.tables.reading import read_records, read_table
-from trainer.data.formats.text_files import read_bytes, to_text
-from trainer.data.formats.unpack import unpacked_name
 from trainer.data.holdout import Shares, hold_out
 from trainer.data.parsing.truth import is_boolean
 from trainer.data.readers.base import DataReader, F, ReadContext
@@ -89,17 +83,7 @@ class PromptTableReader(DataReader[ChatSpec, X, F]):
         return read_table(path, key, names, self.notices, spec, verbatim=True)
 
     def _lines(self, path: Path, key: str) -> Table | None:
-        """A text file as a table, with a prompt on each line."""
-        if not unpacked_name(path.name).lower().endswith(".txt"):
-            return None
-        data = read_bytes(path, key, table_file.MAX_BYTES, "a table")
-        if is_json(text := to_text(data, path, key, self.spec.encoding, self.notices), path):
-            return None
-        lines = {at: t for at, t in enumerate(text.decode().split("\n"), start=1) if t.strip()}
-        if not lines:
-            raise refuse(key, f"{path} is empty.")
-        column = Column(path, "prompt", pa.array([*lines.values()]), np.array([*lines]))
-        return Table(path, {column.name: column}, column.lines)
+        return read_lines(path, key, "prompt", self.spec.encoding, self.notices)
 
     def _tell_unused(self, layout: ChatLayout) -> None:
         table = layout.table

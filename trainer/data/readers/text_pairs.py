@@ -1,5 +1,6 @@
 """`data=text_pairs`: a table with two texts in each row, and perhaps a score or negatives."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +17,17 @@ from trainer.data.columns.tokenizers import Pretrained, Tokenizer, Tokens, make_
 from trainer.data.copies import Values, comparable_texts, number_copies
 from trainer.data.examples import LabelCells, Selection, TableExamples
 from trainer.data.formats.pair_columns import is_label, is_score, named_pair
-from trainer.data.formats.pair_table import choose_columns, refuse_lists, refuse_possible_scores
+from trainer.data.formats.pair_table import (
+    choose_columns,
+    refuse_lists,
+    refuse_possible_scores,
+    refuse_texts_as_names,
+)
+from trainer.data.formats.tables.lines import read_lines
 from trainer.data.holdout import Shares
 from trainer.data.memory import check_memory
 from trainer.data.pair_groups import group_pairs
+from trainer.data.parsing.dates import CellReader
 from trainer.data.readers.base import (
     DataReader,
     ReadContext,
@@ -31,6 +39,7 @@ from trainer.data.readers.text import MAX_TOKENS, required_column
 from trainer.data.sources import Arrays, Rows, Source
 from trainer.data.sources.arrays import ArraySource, InputRows
 from trainer.data.sources.base import row_numbers
+from trainer.data.spelling import name_key
 from trainer.data.splits import TRAIN
 from trainer.errors import Problem, refuse
 from trainer.schema.data import TextSpec
@@ -167,7 +176,7 @@ class TextPairsReader(DataReader[TextPairsSpec, TableExamples, TextPairsFeatures
         return changed_text(changed)
 
     def open_rows(self, path: Path, key: str, features: TextPairsFeatures) -> InputRows:
-        examples = self.read_table(path, key, [*self._names[:2], LONE_TEXT])
+        examples = self._lines(path, key) or self.read_table(path, key, self._known_names)
         columns = self._to_predict(examples.table, features)
         for column in columns.values():
             refuse_lists(column)
@@ -184,6 +193,23 @@ class TextPairsReader(DataReader[TextPairsSpec, TableExamples, TextPairsFeatures
         fields = {INPUTS: replace(features.fields[INPUTS], shape=(features.context, len(sides)))}
         carried = examples.text_of([examples.table.find(self._score) if self._score else None])
         return InputRows(fields, encode, examples.origins, carried, features.lengths(sides))
+
+    @property
+    def _known_names(self) -> list[str]:
+        return [*self._names[:2], LONE_TEXT]
+
+    def _lines(self, path: Path, key: str) -> TableExamples | None:
+        """The texts on the lines of a text file, unless it is a table that names its columns."""
+        table = read_lines(path, key, LONE_TEXT, self.spec.encoding, notices := list[str]())
+        if table is None:
+            return None
+        first = {name_key(cell) for cell in re.split(r"[,;\t|]", table.any_column.text(0))}
+        if named_pair(first) or first & set(map(name_key, self._known_names)):
+            return None
+        if table.any_column.matches(r".*\t.*").all():
+            return None
+        self.notices.extend([*notices, f"{path.name} was read as a text on each line."])
+        return TableExamples(table, CellReader(table, self.spec.decimal, self.spec.date_order))
 
     def _choose_columns(self, examples: TableExamples) -> None:
         table = examples.table
@@ -207,6 +233,10 @@ class TextPairsReader(DataReader[TextPairsSpec, TableExamples, TextPairsFeatures
         if table.find(first) is None and table.find(second) is None:
             first, second = named_pair(table.columns) or (first, second)
         if found := {at: c for at, c in enumerate(map(table.find, (first, second))) if c}:
+            texts, column = table.find(LONE_TEXT), next(iter(found.values()))
+            if texts and (lacking := column.matches("") & ~texts.matches("")).any():
+                reason = f"has no {column.name}, as other rows do. Use one name in all rows."
+                raise texts.refuse(lacking, reason)
             return found
         lone = table.find(LONE_TEXT) or (table.any_column if len(table.columns) == 1 else None)
         pair = f"{quoted(first)} or {quoted(second)}"
@@ -216,6 +246,7 @@ class TextPairsReader(DataReader[TextPairsSpec, TableExamples, TextPairsFeatures
                 f"It needs a column {quoted(LONE_TEXT)}, {pair}, or those two for pairs."
                 f"\nIts columns: {listing(list(table.columns), most=30)}",
             )
+        refuse_texts_as_names(table, [lone.name], self.spec, f"Put the name {LONE_TEXT} above it.")
         if len(set(features.prefixes)) > 1:
             reason = f"The model's two kinds of text have different prefixes. Call them {pair}."
             raise refuse(str(table.path), reason)

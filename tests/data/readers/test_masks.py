@@ -3,6 +3,8 @@
 import zlib
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageFilter
 
@@ -10,6 +12,7 @@ from tests.data.masks import picture_of, shapes, write_pairs
 from tests.data.pictures import classes, prepared, save
 from trainer.data import open_rows, prepare, read_examples
 from trainer.data.formats.pictures.framing import Framing
+from trainer.data.formats.pictures.mask_pairs import holds_masks
 from trainer.errors import InputError
 from trainer.inference.prediction_masks import mask_array, mask_names
 from trainer.schema.data import ImagesSpec
@@ -342,3 +345,14 @@ def test_a_pretrained_model_is_refused_by_its_key(tmp_path):
     write_pairs(tmp_path, 5)
     with pytest.raises(InputError, match=r"model\.name: A pretrained model cannot predict masks"):
         prepare(ImagesSpec(path=str(tmp_path)), framing=Framing())
+
+
+def test_parquet_as_a_frame_is_stored_has_masks_by_its_columns(tmp_path):
+    write_pairs(tmp_path, 5)
+    paths = {name: [f"{name}s/{at:02}.png" for at in range(5)] for name in ("image", "mask")}
+    pq.write_table(pa.table(paths), table := tmp_path / "data.parquet")
+    assert prepared(table).preprocessing.label_kind == "segmentation"
+    pq.write_table(pa.table(paths | {"mask": [1, 0, 1, 0, 0]}), table)
+    assert not holds_masks(table, None, None)
+    table.write_bytes(b"broken")
+    assert not holds_masks(table, None, None)

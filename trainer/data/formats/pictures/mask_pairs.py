@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from trainer.data.cells import Column, Indices, Table
 from trainer.data.examples import TableExamples
@@ -32,6 +34,7 @@ from trainer.wording import counted, listing, quoted
 _HEAD_BYTES = 2**16
 _TWO_PICTURES = re.compile(rb"(?i)(?:\.(?:png|jpe?g|tiff?|bmp|gif|webp|p[bgpn]m)\b[^\n.]*){2}")
 _PACKED_TABLES = (".parquet", ".xlsx", ".gz")
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _MOST_THREADS = 8
 _LAYOUT = (
     "Put the pictures in images/ and masks of the same names in masks/, or name the masks' folder "
@@ -92,6 +95,11 @@ def holds_masks(
 
 
 def _may_list_masks(path: Path, label: str | None) -> bool:
+    if path.suffix.lower() == ".parquet" and not label:
+        with suppress(pa.ArrowException):
+            # A corpus may have an `attention_mask` of numbers, and is too large to read for that.
+            texts = (each for each in pq.read_schema(path) if each.type in _TEXT_TYPES)
+            return any("mask" in each.name.lower() for each in texts)
     if path.suffix.lower() in _PACKED_TABLES:
         return "mask" in (label or "").lower()
     with path.open("rb") as file:

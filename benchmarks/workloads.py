@@ -161,13 +161,36 @@ class Language(Workload):
     def _data_arguments(self, folder: Path) -> list[str]:
         path = folder / f"{self.name}.txt"
         if not path.exists():
-            alphabet = sorted("\n" + string.ascii_letters + string.digits)
+            alphabet = self._alphabet()
             path.write_text("".join(alphabet[token - 2] for token in self._tokens().tolist()))
         return [f"data.path={path}", f"data.context={self.context}"]
+
+    def _alphabet(self) -> list[str]:
+        return sorted("\n" + string.ascii_letters + string.digits)
 
     def _model_arguments(self) -> list[str]:
         sizes = {"layers": self.layers, "heads": self.heads, "width": self.width}
         return ["model=gpt", *(f"model.{key}={size}" for key, size in sizes.items())]
+
+
+@dataclass(frozen=True)
+class Pretraining(Language):
+    """`model=decoder`. Its peer runs the same module, for whole logits."""
+
+    def _module(self) -> nn.Module:
+        from trainer.models.decoder import Decoder
+        from trainer.schema.model.decoder import DecoderSpec
+        from trainer.signature import TokenInputs
+
+        spec = DecoderSpec(layers=self.layers, heads=self.heads, width=self.width, tied=True)
+        return Decoder(spec, TokenInputs(self.context, self.symbols, padding=None))
+
+    def _alphabet(self) -> list[str]:
+        return ["\n", *(chr(0x20000 + at) for at in range(self.symbols - 3))]
+
+    def _model_arguments(self) -> list[str]:
+        _, *sizes = super()._model_arguments()
+        return ["model=decoder", *sizes, "model.tied=true", "optimizer=adamw"]
 
 
 class Block(nn.Module):
@@ -214,6 +237,8 @@ WORKLOADS: dict[str, Workload] = {
     "C": Convolutional("C", batch_size=64),
     "T": Language("T", batch_size=12),
 }
+DECODER = Pretraining("L", 16, layers=12, heads=12, width=768, context=1024, symbols=50_304)
+"""It has 124 million parameters, and so is only for a GPU."""
 
 
 def run_train(run_dir: Path, *arguments: str) -> None:

@@ -23,7 +23,17 @@ from benchmarks.speed.stage import Stage
 from benchmarks.speed.table import markdown
 from benchmarks.workloads import WORKLOADS, spread
 
-_SECTIONS = ("start", "steady", "limit", "workers", "callbacks", "digits", "sweep", "lora")
+_SECTIONS = (
+    "start",
+    "steady",
+    "limit",
+    "workers",
+    "callbacks",
+    "digits",
+    "sweep",
+    "lora",
+    "decoder",
+)
 _LORA_SIDES = (*fine_tune.TRL_VARIANTS, fine_tune.RECOMPUTING)
 _ENTRANTS = (*steady.PEERS, "bf16")
 _PACKAGES = {"keras": ("keras", "jax"), "lightning": ("lightning",)}
@@ -106,6 +116,7 @@ def _measurements(stage: Stage, options: argparse.Namespace) -> Iterator[tuple[s
     per_workload = {"start": commands.start_up, "steady": steady.against_peers}
     once = {
         "limit": steady.limit,
+        "decoder": steady.decoder,
         "workers": steady.two_workers,
         "callbacks": steady.default_callbacks,
         "digits": commands.digits,

@@ -10,4 +10,10 @@ class Pacing(NamedTuple):
     """The loss has fallen well by here, and the slowest peer gets here in a few seconds."""
 
 
-PACING = {"S": Pacing(256, 1024), "M": Pacing(16, 128), "C": Pacing(2, 64), "T": Pacing(1, 48)}
+PACING = {
+    "S": Pacing(256, 1024),
+    "M": Pacing(16, 128),
+    "C": Pacing(2, 64),
+    "T": Pacing(1, 48),
+    "L": Pacing(2, 32),
+}

@@ -8,7 +8,7 @@ from benchmarks.speed.pacing import PACING
 from benchmarks.speed.peers import ddp, products
 from benchmarks.speed.race import race
 from benchmarks.speed.stage import Stage
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import DECODER, WORKLOADS, Workload
 
 PEERS = ("compiled", "keras", "lightning", "tuned", "plain")
 """The slowest to start come first, so that no core waits long for the last."""
@@ -18,7 +18,7 @@ _SHORT_TURNS = 8
 def against_peers(stage: Stage, workload: Workload) -> list[dict]:
     lineup = []
     for label, cores in stage.cores.items():
-        lineup.append((label, stage.train("train", workload, cores)))
+        lineup.append((label, stage.train("train", workload, cores, "precision=fp32")))
         if label == "one" and "bf16" in stage.entrants and _has_bf16(stage.device):
             lineup.append((label, stage.train("bf16", workload, cores, "precision=bf16")))
     for name in (name for name in PEERS if name in stage.entrants):
@@ -26,6 +26,17 @@ def against_peers(stage: Stage, workload: Workload) -> list[dict]:
     labels, contenders = zip(*lineup, strict=True)
     entries = race(contenders, stage.rounds, stage.seconds, PACING[workload.name].check_step)
     return [entry | {"cores": label} for entry, label in zip(entries, labels, strict=True)]
+
+
+def decoder(stage: Stage) -> list[dict] | None:
+    """With `train`'s defaults on a GPU. The speeds are in tokens a second."""
+    if stage.device != "cuda":
+        return None
+    cores = sorted(os.sched_getaffinity(0))
+    contenders = [stage.peer("compiled-bf16", DECODER, cores), stage.train("train", DECODER, cores)]
+    entries = race(contenders, stage.rounds, 3 * stage.seconds, PACING[DECODER.name].check_step)
+    tokens = DECODER.batch_size * DECODER.context
+    return [entry | {"speeds": [n * tokens for n in entry["speeds"]]} for entry in entries]
 
 
 def limit(stage: Stage) -> list[dict]:

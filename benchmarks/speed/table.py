@@ -94,6 +94,9 @@ def _notes(results: dict) -> Iterator[str]:
             f"The default callbacks cost {middle:.1%} on M: the median of {len(kept)} pairs of "
             f"turns, half of which lie between {low:.1%} and {high:.1%}."
         )
+    if entries := results.get("decoder"):
+        lead = ratios(fastest(entries, ["train"]), fastest(entries, ["compiled-bf16"]))
+        yield f"A 124M `decoder` makes {_cell(lead)} times the tokens of a compiled loop in bf16."
     if times := results.get("digits"):
         slower = median(times["train"]) > median(times["script"])
         yield (

@@ -1,15 +1,19 @@
 """A comparison of speeds means something only if both sides train the same model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from benchmarks.speed.race import unlike_losses
-from benchmarks.workloads import ADAMW, WORKLOADS
+from benchmarks.workloads import ADAMW, DECODER, WORKLOADS
 from trainer.builder.plan import build_plan
 from trainer.config.request import load_request
 
+CASES = WORKLOADS | {"L": replace(DECODER, layers=1, heads=2, width=16, context=16, symbols=2000)}
 
-@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
+
+@pytest.mark.parametrize("workload", CASES.values(), ids=CASES)
 def test_train_and_the_peers_get_the_same_model_and_optimizer(workload, tmp_path):
     request = load_request([*workload.definition(tmp_path), "steps=1"], tmp_path)
     plan, theirs = build_plan(request.spec, None), workload.model()

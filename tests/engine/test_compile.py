@@ -10,15 +10,17 @@ import torch
 
 from tests.engine.precision.running import plan_of
 from tests.launcher import fit, interrupt, train
-from tests.support import SMALL, events, summary, weights
+from tests.support import DIGITS, ROOT, SMALL, events, logged, summary, weights
 from trainer.checkpoint.format.migration import migrate_progress
-from trainer.engine.compile import ARITHMETIC
+from trainer.engine import compile as compiling
+from trainer.engine.compile import ARITHMETIC, has_native_back_end
 from trainer.resilience import exactness
 from trainer.state import Progress
 
 # The graph is that of the compiled runs in test_exactness.py, so the session builds it once.
 COMPILED = (*SMALL, "steps=300", "sink.compile=true")
 NO_COMPILER = {"CXX": "/nowhere/g++"}
+native = pytest.mark.skipif(not has_native_back_end(), reason="this torch has its own cache")
 KILLED_ONCE = """#!/bin/sh
 case "$*" in *step.cpp*) mkdir "$0.killed" 2>/dev/null && kill -KILL $$ ;; esac
 exec g++ "$@"
@@ -33,6 +35,7 @@ def compiled(tmp_path_factory):
     return run_dir
 
 
+@native
 @pytest.mark.parametrize("compiles", ["true", "false"])
 def test_a_warm_or_eager_run_imports_no_compiler_even_for_other_numbers(
     compiled, compiles, tmp_path
@@ -47,6 +50,7 @@ def test_a_warm_or_eager_run_imports_no_compiler_even_for_other_numbers(
 
 
 @pytest.mark.slow
+@native
 def test_a_damaged_library_is_rebuilt_though_the_compiler_is_killed(compiled, tmp_path):
     compiler = tmp_path / "g++"
     compiler.write_text(KILLED_ONCE)
@@ -72,6 +76,7 @@ def nothing_cached(folder):
     return NO_COMPILER | {"TRAIN_CACHE": str(folder / "empty"), "TMPDIR": str(folder)}
 
 
+@native
 def test_without_a_compiler_the_run_says_so_once_goes_on_eagerly_and_is_inexact(tmp_path):
     fit(tmp_path / "run", *COMPILED, "steps=20", env=nothing_cached(tmp_path))
     output = fit(tmp_path / "run", "steps=300", env=nothing_cached(tmp_path))
@@ -84,12 +89,40 @@ def test_without_a_compiler_the_run_says_so_once_goes_on_eagerly_and_is_inexact(
     assert weights(tmp_path / "run") == weights(tmp_path / "eager")
 
 
+@native
 def test_a_compiled_run_that_goes_on_eagerly_is_inexact(compiled, tmp_path):
     run_dir = tmp_path / "run"
     step = interrupt(run_dir, *COMPILED, at=30, by=signal.SIGTERM)
     fit(run_dir, env=nothing_cached(tmp_path))
     reasons = summary(run_dir)["inexact_reasons"]
     assert reasons == [f"sink.compile went from true to false after step {step}"]
+
+
+def without_the_native_back_end():
+    compiling.NATIVE_TORCH = ()
+
+
+@pytest.mark.slow
+def test_torch_compile_agrees_with_an_eager_step_and_repeats_its_bits(tmp_path):
+    (tmp_path / "text.txt").write_text(DIGITS.read_text()[:20000])
+    model = "model={type:gpt,layers:1,width:16,heads:1,dropout:0.1}"
+    words = "data.path=text.txt", "data.context=64", model, "batch_size=32", "device=cpu"
+    words += "threads=2", "steps=20", "log_every=1", "checkpoint.every=5"
+    faults = "fault_tolerance.inject=[{kind: nonfinite, step: 4}, {kind: kill, step: 12}]"
+    for name, more in {"clean": (), "hit": (faults,), "eager": ("sink.compile=false",)}.items():
+        command = *words, "sink.compile=true", *more, f"run_dir={name}"
+        train(*command, cwd=tmp_path, prepare=without_the_native_back_end)
+        assert not events(tmp_path / name, "compile_failed")
+    assert len(events(tmp_path / "hit", "fault")) == 2
+    assert weights(tmp_path / "hit") == weights(tmp_path / "clean")
+    losses, eager = (dict(logged(tmp_path / name)) for name in ("clean", "eager"))
+    assert losses == pytest.approx(eager, rel=1e-4)
+
+
+def test_torchs_private_names_stand_in_one_module_and_the_native_back_end():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
+    found = {path for path in (ROOT / "trainer").rglob("*.py") if private.search(path.read_text())}
+    assert {path.name for path in found if path.parent.name != "kernels"} == {"torch_internals.py"}
 
 
 def another_torch():

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.launcher import train
+from tests.models.text import tiny
 from tests.support import DIGITS, events, rows, summary
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
@@ -21,17 +22,22 @@ MLP = (
     "model.norm=batch",
     "optimizer.clip_norm=1",
 )
+LONG = "data.path=text.txt", "data.context=1024", "batch_size=4"
 CASES = {
     "eager": (*MLP, "sink.compile=false"),
     "compiled": (*MLP, "sink.compile=true"),
     "compiled micro-batches": (*MLP, "sink.compile=true", "micro_batch_size=12"),
     "reproducible": (*MLP, "micro_batch_size=12", "parallel.reproducible=true"),
     "third-party optimizer": (*MLP, "optimizer._target_=torch.optim.NAdam"),
-    "tabular": (*TABLE, "model=tabular", "sink.compile=true"),
-    "cnn": ("data.path=pictures", "data.crop=1", "data.flip=true", "sink.compile=true"),
+    "fused optimizer": (*MLP, "optimizer._target_=torch.optim.AdamW", "optimizer.fused=true"),
+    "in pieces": (*TABLE, "model.hidden=[2000,2000]", "micro_batch_size=12", "sink.compile=false"),
+    "compiled tabular": (*TABLE, "model=tabular", "sink.compile=true"),
+    "compiled cnn": ("data.path=pictures", "data.crop=1", "data.flip=true", "sink.compile=true"),
     "resnet": ("data.path=pictures", "model=resnet", "sink.compile=false"),
-    "gpt": ("data.path=text.txt", "model.dropout=0.1", "sink.compile=true"),
-    "gpt without dropout": ("data.path=text.txt", "model.dropout=0", "sink.compile=false"),
+    "compiled gpt": ("data.path=text.txt", "model=gpt", "model.dropout=0.1", "sink.compile=true"),
+    "long attention": (*LONG, "model=gpt", "model.dropout=0.1", "sink.compile=false"),
+    "compiled long attention": (*LONG, "model=decoder", "sink.compile=true"),
+    "transformers": ("data.path=text.txt", "model=huggingface", "model.name=llama"),
 }
 COMMON = ("steps=60", "schedule=cosine", "log_every=1", "eval_every=20")
 FAULTS = [("nonfinite", 12), ("kill", 27), ("memory", 38), ("exception", 45), ("disk_full", 50)]
@@ -56,6 +62,9 @@ def losses(run_dir):
 
 @pytest.mark.parametrize("case", CASES)
 def test_faults_and_sink_size_change_no_bit(case, home):
+    if case == "transformers":
+        pytest.importorskip("transformers")
+        tiny.save_llama(home / "llama")
     command = (*CASES[case], *COMMON, "device=cuda")
     assert "CUDA graph" not in train(*command, "run_dir=clean", cwd=home).stderr
     inject = ", ".join(f"{{kind: {kind}, step: {step}}}" for kind, step in FAULTS)
@@ -63,6 +72,7 @@ def test_faults_and_sink_size_change_no_bit(case, home):
     train(*command, *disturbed, "run_dir=hit", cwd=home)
 
     assert not events(home / "clean", "compile_failed")
+    assert summary(home / "clean")["exact"]
     assert [fault["kind"] for fault in events(home / "hit", "fault")] == [k for k, _ in FAULTS]
     for name in ("model.safetensors", "metrics.jsonl"):
         assert (home / "hit" / name).read_bytes() == (home / "clean" / name).read_bytes()
@@ -100,6 +110,16 @@ def test_a_run_predicts_and_resumes_on_the_cpu(home):
     assert summary(home / "run")["inexact_reasons"] == [
         'device went from "cuda" to "cpu" after step 60'
     ]
+
+
+def test_auto_fits_a_batch_that_is_out_of_memory_as_a_whole(home):
+    (home / "text.txt").write_text(DIGITS.read_text() * 20)
+    words = *LONG, "batch_size=4096", "model=decoder", "model.width=1024", "model.layers=12"
+    words += "steps=2", "sink.compile=false"
+    failed = train(*words, "micro_batch_size=null", "run_dir=whole", cwd=home, status=1)
+    assert "micro_batch_size=auto" in failed.stderr
+    train(*words, "run_dir=auto", cwd=home)
+    assert not events(home / "auto", "fault")
 
 
 REPLAY = """

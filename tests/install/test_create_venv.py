@@ -49,15 +49,16 @@ def create(tmp_path):
     return run
 
 
-def test_a_fitting_torch_is_kept_and_can_be_seen(create, tmp_path):
-    assert create(torch="2.13.1+cu130", gpu=True) == []
+@pytest.mark.parametrize("version", ["2.11.0", "2.16.1+cu130"])
+def test_a_fitting_torch_is_kept_and_can_be_seen(create, tmp_path, version):
+    assert create(torch=version, gpu=True) == []
     code = "from importlib.metadata import version; print(version('torch'))"
     seen = subprocess.check_output([tmp_path / "new env/bin/python", "-I", "-c", code], text=True)
-    assert seen == "2.13.1+cu130\n"
+    assert seen == f"{version}\n"
 
 
 def test_a_gpu_gets_the_default_build(create):
-    assert create(torch="2.1.0", gpu=True) == [["torch==2.13.*"]]
+    assert create(torch="2.9.1", gpu=True) == [["torch==2.13.*"]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a separate CPU build")

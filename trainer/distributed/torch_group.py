@@ -20,10 +20,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store
 
 from trainer.distributed.group import Group, GroupBrokenError, Wait
 from trainer.process.heartbeat import Heartbeat
+from trainer.torch_internals import PrefixStore, Store
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # The supervisor decides when a wait has been too long, and interrupts it.

@@ -1,7 +1,8 @@
 """Traces a step to one graph, and compiles it.
 
-On the CPU the graph becomes a shared library that runs with no Python in it, cached between runs.
-All use of torch's private compiler is here and in `kernels`, and is imported only on a cache miss.
+On the CPU, the native back end makes the graph a shared library that runs with no Python in it, and
+is cached between runs. It is in `kernels`, uses torch's private compiler, and is imported only on a
+cache miss. On a GPU, and under any other version of torch, `torch.compile` takes the graph.
 """
 
 import warnings
@@ -11,14 +12,16 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from trainer.engine.cuda_graph import CudaGraphStep
 from trainer.engine.kernels.cache import cached_library
 from trainer.engine.kernels.native import Program
 from trainer.engine.kernels.operator_log import record_operators
 from trainer.engine.step import Operands
+from trainer.engine.update import Verdict
+from trainer.runtime.determinism import deterministic
 from trainer.runtime.device import release_freed_memory
+from trainer.torch_internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from trainer.wording import headline
 
 ARITHMETIC = 2
@@ -27,7 +30,10 @@ ARITHMETIC = 2
 `tests/engine/kernels/test_arithmetic.py` asks for that decision when their source changes.
 """
 
-_CUDA_OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
+NATIVE_TORCH = ("2.13",)
+"""The versions that the native back end was checked on. On another it could go wrong unseen."""
+
+_INDUCTOR_OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
 
 Function = Callable[..., object]
 
@@ -52,9 +58,9 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
     try:
         with warnings.catch_warnings(action="ignore"):
             if operands.weights.is_cuda:
-                graph = _trace(flat_function, tensors)
-                step = torch._inductor.compile(graph, list(tensors), _CUDA_OPTIONS)
-                return CudaGraphStep(partial(step, *tensors))
+                return CudaGraphStep(_by_torch_compile(_trace(flat_function, tensors), operands))
+            if not has_native_back_end():
+                return _by_torch_compile(_trace(flat_function, tensors), operands)
             operator_log = record_operators(flat_function, tree_leaves(_stand_ins(operands)))
             release_freed_memory()
             return compile_for_cpu(
@@ -62,6 +68,28 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
             )
     except Exception as error:
         raise CompileError(error) from error
+
+
+def has_native_back_end() -> bool:
+    return ".".join(torch.__version__.split(".")[:2]) in NATIVE_TORCH
+
+
+def _by_torch_compile(graph: torch.fx.GraphModule, operands: Operands) -> Callable[[], object]:
+    """Compile a traced step through torch's public interface."""
+    compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
+
+    @torch.no_grad()
+    def call(tensors: list[Tensor]) -> None:
+        # Or else threads would add to one row of an embedding's gradient in any order.
+        with deterministic():
+            compiled(*tensors)
+
+    # It compiles at its first call. After a bad step, a step changes nothing but its tables.
+    tables = tree_map(torch.zeros_like, operands.step_tables)
+    tables.verdict.fill_(Verdict.NONFINITE)
+    idle = operands._replace(step_tables=tables, pass_cursor=torch.zeros_like(operands.pass_cursor))
+    call(tree_leaves(idle))
+    return partial(call, tree_leaves(operands))
 
 
 def compile_for_cpu(

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from trainer.engine.layer_choice import blocks_of, matching_layers, outermost
 from trainer.engine.recompute import recomputed, segments_of
@@ -16,6 +15,7 @@ from trainer.models.bag import Bag
 from trainer.runtime.calling import Forward
 from trainer.runtime.noise import PositionalNoise
 from trainer.schema.precision import Bf16Spec, Fp16Spec, Fp32Spec, MixedSpec
+from trainer.torch_internals import tree_map_only
 
 _LOW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -13,11 +13,6 @@ from trainer.runtime.noise import PositionalNoise
 Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
-def preload() -> None:
-    """Import what the first pass would, so that each forked worker need not take seconds for it."""
-    import torch._dynamo  # noqa: F401
-
-
 def recomputed(
     part: nn.Module, forward: Callable[..., Any], noise: PositionalNoise, /, *args: Any, **kw: Any
 ) -> Any:

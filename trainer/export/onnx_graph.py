@@ -16,6 +16,7 @@ from trainer.export.program import Exportable, example_call, trace
 from trainer.runtime.calling import Outputs, arguments_of
 from trainer.schema.task.base import LossSpec
 from trainer.tasks.base import Wiring
+from trainer.torch_internals import ONNX_REGISTRY_LOGGER
 from trainer.wording import headline
 
 INPUT, OUTPUT = "inputs", "outputs"
@@ -107,7 +108,7 @@ def _usage(trained: Exportable, outputs: Outputs) -> GraphUsage:
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
     """The exporter warns of torch's own deprecations, and that torchvision is not installed."""
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    logger = logging.getLogger(ONNX_REGISTRY_LOGGER)
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

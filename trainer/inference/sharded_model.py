@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore
 
 from trainer.builder.sharded_assembly import warm_up
 from trainer.builder.threshold import decided_preprocessing
@@ -29,6 +28,7 @@ from trainer.process.heartbeat import Heartbeat
 from trainer.runtime.device import choose_device, set_up_device
 from trainer.schema.run import RunSpec
 from trainer.tasks import build_task
+from trainer.torch_internals import FileStore
 
 
 @contextlib.contextmanager

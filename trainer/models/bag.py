@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from trainer.runtime.calling import Outputs, map_tensors
 from trainer.runtime.names import MEMBER_PREFIX
 from trainer.signature import BY_FOLD, FOLD_MEMBER
+from trainer.torch_internals import tree_map
 
 _SEED_STRIDE = 0x9E3779B1  # odd, as torch's generator reads only 32 bits of a seed
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.runtime.device import is_readable, mkl_wastes_width
+from trainer.torch_internals import onednn_linear
 
 _FEWEST_WEIGHTS = 2**16
 
@@ -37,7 +38,7 @@ class Linear(nn.Linear):
 
 
 def _product(rows: Tensor, weight: Tensor) -> Tensor:
-    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], ""))
+    return cast(Tensor, onednn_linear(rows, weight, None, "none", [], ""))
 
 
 class _Product(torch.autograd.Function):

@@ -9,9 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.runtime.device import is_readable
-
-_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+from trainer.torch_internals import cpu_flash_attention, cpu_flash_backward
 
 
 class Packing:
@@ -77,7 +75,7 @@ class _EachAlone(torch.autograd.Function):
         three = [each.contiguous() for each in (query, key, value)]
         mixed, normalizers = torch.empty_like(three[0]), []
         for *parts, output in _conversations([*three, mixed], lengths):
-            found, normalizer = _FLASH(*parts, 0.0, True, scale=scale)
+            found, normalizer = cpu_flash_attention(*parts, 0.0, True, scale=scale)
             output.copy_(found)
             normalizers.append(normalizer)
         ctx.lengths, ctx.scale = lengths, scale
@@ -91,7 +89,7 @@ class _EachAlone(torch.autograd.Function):
         given = _conversations([of_outputs[0].contiguous(), query, key, value, mixed], ctx.lengths)
         wanted = _conversations(gradients, ctx.lengths)
         for parts, normalizer, outputs in zip(given, normalizers, wanted, strict=True):
-            found = _FLASH_BACKWARD(*parts, normalizer, 0.0, True, scale=ctx.scale)
+            found = cpu_flash_backward(*parts, normalizer, 0.0, True, scale=ctx.scale)
             for output, gradient in zip(outputs, found, strict=True):
                 output.copy_(gradient)
         return *gradients, None, None

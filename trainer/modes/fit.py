@@ -21,7 +21,6 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.config.paths import as_typed, exists
 from trainer.config.request import Request
 from trainer.console.screen import Screen
-from trainer.engine import recompute
 from trainer.errors import EXIT_DONE, InputError, RunError
 from trainer.launch import joining
 from trainer.launch.describe import opening_lines
@@ -50,6 +49,7 @@ from trainer.supervisor.recorder import Recorder
 from trainer.supervisor.rendezvous import Rendezvous
 from trainer.supervisor.stop_files import StopFiles
 from trainer.supervisor.supervisor import Outcome, Supervisor
+from trainer.torch_internals import import_dynamo
 from trainer.wording import counted, format_metrics, format_score
 
 Summary = dict[str, Any]
@@ -178,7 +178,7 @@ class _FirstHost:
         self, plan: Plan, recorder: Recorder, signals: Signals, stop_files: StopFiles
     ) -> Outcome:
         if plan.spec.recompute:
-            recompute.preload()
+            import_dynamo()
         listener, outcome, rendezvous = self._listener, None, None
         address = listener.getsockname()[0] if listener else LOOPBACK
         launched_at = time.monotonic() - (time.time() - psutil.Process().create_time())

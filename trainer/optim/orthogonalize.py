@@ -17,7 +17,7 @@ def orthogonalize(stack: Tensor, steps: int) -> Tensor:
     """Orthogonalize each matrix of a stack, in float32 on a CPU and in bfloat16 on a GPU."""
     norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True)
     stack = stack / norms.clamp(min=_LEAST_NORM)
-    if stack.is_cuda:
+    if not stack.is_cpu:
         stack = stack.bfloat16()
     short, long = sorted(stack.shape[1:])
     at_once = _MOST_STEPS_ON_GRAM if stack.dtype == torch.float32 and long > 1.5 * short else 1

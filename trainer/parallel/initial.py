@@ -15,10 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.runtime.device import drop_pages
+from trainer.torch_internals import TorchDispatchMode, no_dispatch_modes, tree_leaves, tree_map
 
 _LARGE_BYTES = 2**16
 _RESIDENT_BYTES = 2**24
@@ -221,7 +220,7 @@ class _NumpyGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PAST_THE_DISPATCHER:
-            with torch._C._DisableTorchDispatch():
+            with no_dispatch_modes():
                 self._recorder.release(args[0].untyped_storage())
         return func(*args, **kwargs or {})
 

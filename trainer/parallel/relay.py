@@ -10,16 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
-    HashStore,
-    ProcessGroup,
-    Work,
-    _create_work_from_future,
-)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer.distributed.group import Group, GroupBrokenError, Wait
 from trainer.layout.mesh import AXES, Axis, Mesh
+from trainer.torch_internals import (
+    HashStore,
+    ProcessGroup,
+    Work,
+    work_from_future,
+)
 
 _BACKEND = "relay"
 
@@ -131,6 +131,11 @@ class _Relayed(ProcessGroup):
     def reduce_scatter_single(self, part: Tensor, whole: Tensor, options: Any = None) -> Work:
         return self._now(lambda group: group.scatter_sum(part, whole), part)
 
+    # torch 2.11 calls them by these names.
+    _allgather_base = all_gather_single  # type: ignore[assignment]
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+
     def send(self, tensors: Any, rank: int, tag: int) -> Work:
         tensor = sendable(tensors[0])
         return self._later(lambda group: group.start_send(tensor, self._ranks[rank]))
@@ -144,7 +149,7 @@ class _Relayed(ProcessGroup):
         relay.attempt(lambda: operation(relay.group.subgroup(self._ranks)), result)
         done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         done.set_result([])
-        work: Work = _create_work_from_future(done)
+        work: Work = work_from_future(done)
         return work
 
     def _later(self, start: Callable[[Group], Wait], *results: Tensor) -> Work:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from trainer.runtime.calling import Inputs, Shapes, call, shapes_in, tensors_in
 from trainer.runtime.noise import PositionalNoise
+from trainer.torch_internals import no_function_modes, tree_leaves
 
 _AXIS_KEYWORDS = ("dim", "dims", "axis")
 
@@ -154,7 +154,7 @@ class _TraceRecorder(TorchFunctionMode):
         found = self._found
         if name in self._layers and name not in found.calls:
             if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-                with torch._C.DisableTorchFunction():
+                with no_function_modes():
                     args = (args[0].clone(), *args[1:])
                 found.layers.append(LayerStart(name, args[0].shape, self._noise.drawn))
                 self._born[args[0]] = self._now

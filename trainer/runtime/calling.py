@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainer.torch_internals import tree_leaves, tree_map_only
 
 Inputs = Tensor | tuple[Tensor, ...] | Mapping[str, Tensor]
 """A model's arguments: one, several by position, or several by name."""

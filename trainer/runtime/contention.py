@@ -17,6 +17,8 @@ from pathlib import Path
 
 import torch
 
+from trainer.torch_internals import EXTENSION_FILE
+
 _SAMPLE_SECONDS = 0.1
 _MOST_DELAY = 0.5
 """Seconds that threads may wait for a core, for each second that the main one runs."""
@@ -69,7 +71,7 @@ def _stop_spinning() -> None:
     libgomp reads its wait policy only as it loads, but it stops spinning while it has more threads
     than cores. So this thread starts a parallel region that does nothing.
     """
-    openmp, nothing = ctypes.CDLL(torch._C.__file__), ctypes.CDLL(None).getpid
+    openmp, nothing = ctypes.CDLL(EXTENSION_FILE), ctypes.CDLL(None).getpid
     spare_cores = max(0, openmp.omp_get_num_procs() - torch.get_num_threads())
     openmp.GOMP_parallel(nothing, None, spare_cores + 2, 0)
 

@@ -1,7 +1,9 @@
-"""Has a GPU's kernels repeat their bits, and finds the operators that cannot."""
+"""Has torch's kernels repeat their bits, and finds the operators that cannot."""
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.utils.deterministic
@@ -25,6 +27,17 @@ def require_determinism() -> None:
     """Use only deterministic kernels, attention's too. An operator that has none raises."""
     prefer_determinism()
     torch.use_deterministic_algorithms(True)
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Use deterministic kernels for a block, at least where torch has them."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(before or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 def nondeterministic_operator(error: BaseException) -> str | None:

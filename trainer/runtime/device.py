@@ -7,12 +7,12 @@ import os
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from trainer.errors import refuse
 from trainer.runtime import contention
 from trainer.runtime.determinism import prefer_determinism
 from trainer.runtime.gpus import allow_cuda
+from trainer.torch_internals import is_in_torch_dispatch_mode
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3

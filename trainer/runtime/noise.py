@@ -68,7 +68,7 @@ class PositionalNoise(TorchFunctionMode):
         """Draw `count` fresh numbers of 32 bits for each example."""
         counters = torch.arange(self._drawn, self._drawn + count, device=self._keys.device)
         self._drawn += count
-        if counters.is_cuda:
+        if not counters.is_cpu:
             # Adds 0, so that the product below is not taken for an index, which may get 32 bits.
             counters = counters + ((self._keys[:, None] + 1) >> 40)
         return _mix(self._keys[:, None] + counters * _STRIDE)

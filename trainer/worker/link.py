@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
-from torch._C._distributed_c10d import Store
-
 from trainer.distributed.group import Group, GroupBrokenError
 from trainer.errors import EXIT_FAILED
 from trainer.process.channel import Channel, Message
 from trainer.process.heartbeat import Heartbeat
+from trainer.torch_internals import Store
 
 HEARTBEAT_SECONDS = 0.2
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.peers.job import Job
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import DECODER, WORKLOADS
 
 _PEERS = {
     "plain": "loops.plain",
     "tuned": "loops.tuned",
     "compiled": "loops.compiled",
+    "compiled-bf16": "loops.compiled_in_bf16",
     "lightning": "with_lightning.fit",
     "keras": "with_keras.fit",
     "ddp": "ddp.tuned",
@@ -36,7 +37,7 @@ def main() -> None:
     torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     module, function = _PEERS[peer].split(".")
     train = getattr(importlib.import_module(f"benchmarks.speed.peers.{module}"), function)
-    train(Job(WORKLOADS[workload], device, Path(folder)))
+    train(Job((WORKLOADS | {DECODER.name: DECODER})[workload], device, Path(folder)))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,12 @@ def compiled(job: Job) -> None:
     optimize(model, compile_for(job, model), resident_batches(job), Log(job).add)
 
 
+def compiled_in_bf16(job: Job) -> None:
+    model = Scored(job)
+    score = torch.autocast(job.device, torch.bfloat16)(compile_for(job, model))
+    optimize(model, score, resident_batches(job), Log(job).add)
+
+
 class Scored(nn.Module):
     """The model with its loss, so that they compile as one, and with channels last."""
 

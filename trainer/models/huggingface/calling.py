@@ -13,6 +13,7 @@ from trainer.errors import refuse
 from trainer.models.huggingface.architecture import KEY
 from trainer.models.huggingface.processor import channels_of
 from trainer.signature import ImageInputs, Signature, TokenInputs
+from trainer.torch_internals import grouped_mm
 
 Arguments = Callable[[Any, Tensor], dict[str, Tensor]]
 
@@ -53,7 +54,7 @@ class WithoutValues(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__bool__ and args[0].is_meta:
             return False  # it asks whether a mask can be left out
-        if func is torch._grouped_mm:  # of experts; its rule for shapes takes only bfloat16
+        if func is grouped_mm:  # of experts; its rule for shapes takes only bfloat16
             return func(*(each.bfloat16() for each in args), **kwargs).to(args[0].dtype)
         return func(*args, **kwargs or {})
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from trainer.torch_internals import is_in_torch_dispatch_mode
 
 _FEWEST_MAPPED_BYTES = 2**16
 

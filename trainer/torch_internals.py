@@ -1,0 +1,55 @@
+"""The private names of torch that are used outside the native back end.
+
+A new version of torch that moves one fails here, on import. The distributed backends also have
+private methods and options, which only `distributed/torch_group.py` touches.
+"""
+
+import torch
+from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
+    FileStore,
+    HashStore,
+    PrefixStore,
+    ProcessGroup,
+    Store,
+    Work,
+    _create_work_from_future,
+)
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = [
+    "FileStore",
+    "HashStore",
+    "PrefixStore",
+    "ProcessGroup",
+    "Store",
+    "TorchDispatchMode",
+    "Work",
+    "is_in_torch_dispatch_mode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+EXTENSION_FILE = torch._C.__file__
+"""The shared library through which torch's own OpenMP can be reached."""
+ONNX_REGISTRY_LOGGER = "torch.onnx._internal.exporter._registration"
+
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+grouped_mm = torch._grouped_mm
+no_dispatch_modes = torch._C._DisableTorchDispatch
+no_function_modes = torch._C.DisableTorchFunction
+work_from_future = _create_work_from_future
+
+
+def onednn_linear(*arguments: object) -> object:
+    """Call oneDNN's dense layer. Not every build has it."""
+    return torch.ops.mkldnn._linear_pointwise(*arguments)
+
+
+def import_dynamo() -> None:
+    """Import what recomputing a pass would, so that each forked worker need not take seconds."""
+    import torch._dynamo  # noqa: F401

@@ -41,3 +41,13 @@ def test_dropout_is_off_in_evaluation_and_draws_nothing_from_torch():
         assert torch.equal(functional.dropout(values, 0.5, training=False), values)
         functional.dropout(values, 0.5)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_dropout_on_the_host_has_the_bits_of_the_traced_one(dtype, monkeypatch):
+    values = torch.randn(5, 7, 3).to(dtype)
+    with PositionalNoise(torch.arange(5)):
+        on_host = functional.dropout(values, 0.3)
+    monkeypatch.setattr("trainer.runtime.noise.is_readable", lambda _: False)
+    with PositionalNoise(torch.arange(5)):
+        assert torch.equal(functional.dropout(values, 0.3), on_host)

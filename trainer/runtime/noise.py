@@ -90,12 +90,14 @@ class PositionalNoise(TorchFunctionMode):
             return values
         size, least, gain = values.numel(), int(p * 2**32), 1 / (1 - p) if p < 1 else 0
         count = -(-size // len(self._keys))
-        if is_readable(self._keys) and values.dtype == torch.float32:
-            factors = (self._draw_on_host(count).ravel()[:size] >= least).astype(np.float32)
-            factors *= gain
-            return values * torch.from_numpy(factors.reshape(values.shape))
-        kept = self.draw(count).reshape(-1)[:size].view(values.shape) >= least
-        return values * kept * gain
+        if not is_readable(self._keys):
+            return values * (self.draw(count).reshape(-1)[:size].view(values.shape) >= least) * gain
+        kept = (self._draw_on_host(count).ravel()[:size] >= least).reshape(values.shape)
+        if values.dtype != torch.float32:
+            return values * torch.from_numpy(kept) * gain
+        factors = kept.astype(np.float32)
+        factors *= gain
+        return values * torch.from_numpy(factors)
 
     def _attention(
         self,

@@ -7,8 +7,9 @@ from trainer.signature import Advice
 
 _LARGE_BATCH = 32
 """An update costs as much as hundreds of tokens do, and a sentence has only dozens."""
-_FEWEST_STEPS = 200
-_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 20
+_FEWEST_STEPS = 600
+"""With fewer, rare types of entity are hardly found."""
+_FEWEST_EPOCHS, _MOST_EPOCHS = 3, 20
 _WARMUP_STEPS = 20
 _LAST_FACTOR = 0.2
 
@@ -18,7 +19,6 @@ def advise_tagging(usual: dict[str, Any], examples: int) -> Advice:
     config = dict(usual)
     if examples * _FEWEST_EPOCHS >= _LARGE_BATCH * _FEWEST_STEPS:
         config["batch_size"] = _LARGE_BATCH
-    config["optimizer"] = config["optimizer"] | {"lr": 2 * config["optimizer"]["lr"]}
     steps = math.ceil(examples / config["batch_size"])
     epochs = min(max(math.ceil(_FEWEST_STEPS / steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
     warmup = min(_WARMUP_STEPS, steps * epochs // 10)

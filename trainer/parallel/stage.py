@@ -21,6 +21,8 @@ _Bits = TypeVar("_Bits", Tensor, NDArray[np.uint32])
 class StageNoise(PositionalNoise):
     """Draws this rank's part of the noise that one worker would draw."""
 
+    fuses_attention_on_gpus = False  # the ranks of a tensor group would all draw the same
+
     def __init__(
         self, keys: Tensor, drawn_before: int, divided: dict[int, int], part: tuple[int, int]
     ) -> None:

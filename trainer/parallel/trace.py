@@ -85,6 +85,8 @@ def trace(stand_in: nn.Module, inputs: Inputs, layers: Collection[str]) -> Trace
 
 
 class _RecordingNoise(PositionalNoise):
+    fuses_attention_on_gpus = False  # as in the stages, whose draws it counts
+
     def __init__(self, keys: Tensor, found: Trace) -> None:
         super().__init__(keys)
         self._found = found

@@ -32,6 +32,10 @@ class PositionalNoise(TorchFunctionMode):
     workers and micro-batches.
     """
 
+    fuses_attention_on_gpus = True
+    """Whether an eager pass there leaves attention's dropout to the generator, which is seeded for
+    each pass. The scores and their hashes would otherwise take gigabytes."""
+
     def __init__(self, keys: Tensor) -> None:
         super().__init__()
         self._keys = keys
@@ -59,9 +63,8 @@ class PositionalNoise(TorchFunctionMode):
         elif func is functional.scaled_dot_product_attention and _attention_dropout(
             *args, **kwargs
         ):
-            # On a GPU, the scores and their hashes would take gigabytes unless they are compiled.
-            # So the fused kernel draws from the generator, which is seeded for each pass.
-            func = func if is_eager_on_gpu(self._keys) else self._attention
+            fused = self.fuses_attention_on_gpus and is_eager_on_gpu(self._keys)
+            func = func if fused else self._attention
         return func(*args, **kwargs)
 
     def draw(self, count: int) -> Tensor:

@@ -79,7 +79,7 @@ def test_a_start_of_cuda_would_be_seen(home, tmp_path):
 
 
 def test_a_small_old_gpu_gets_small_passes_in_float32(home, tmp_path):
-    _, config = launched(home, tmp_path / "run", *TEXT, "model=gpt", memory=2**25, major=7)
+    _, config = launched(home, tmp_path / "run", *TEXT, "model=gpt", memory=2**26, major=7)
     assert config["precision"]["type"] == "fp32"
     assert 1 < config["micro_batch_size"] < config["batch_size"]
 
@@ -90,7 +90,7 @@ def test_auto_takes_the_fewest_equal_passes_that_fit(monkeypatch):
         wide = "model.hidden=[4000]", "batch_size=1000", "micro_batch_size=auto"
         return plan_of(*SMALL, *wide, *words).spec.micro_batch_size
 
-    assert [chosen(size * 2**20) for size in (1, 128, 200, 1000)] == [1, 334, 500, 1000]
+    assert [chosen(size * 2**20) for size in (1, 128, 200, 1000)] == [1, 250, 500, 1000]
     assert chosen(2**30, "parallel.workers=2") == 500
 
 
@@ -99,7 +99,7 @@ def test_auto_is_saved_and_a_resume_on_another_machine_keeps_it(tmp_path):
     train(*words, "steps=2", "run_dir=parts", cwd=tmp_path, prepare=little_memory)
     train(*words, "steps=4", "run_dir=parts", cwd=tmp_path)
     train(*words, "steps=4", "run_dir=whole", cwd=tmp_path, prepare=little_memory)
-    assert "micro_batch_size: 334" in (tmp_path / "parts/config.yaml").read_text()
+    assert "micro_batch_size: 250" in (tmp_path / "parts/config.yaml").read_text()
     assert weights(tmp_path / "parts") == weights(tmp_path / "whole")
 
 

@@ -1,5 +1,6 @@
 """Inferring the types of `data` and `model`, where a new run's config does not name them."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -24,11 +25,12 @@ def name_types(stack: Stack, home: Path) -> None:
     looks = value_at(tree, ("task", "type")) not in ("from_model", CUSTOM)
     clues = _clues(data, home, looks and not data.keys() & {"type", "label"})
     clues = replace(clues, model=value_at(tree, ("model", "type")))
-    clues = replace(clues, masks=looks and _has_masks(tree, data, home))
+    may_be_other = not _is_plain_table(tree, data, home)
+    clues = replace(clues, masks=looks and may_be_other and _has_masks(tree, data, home))
     node = stack.tree.setdefault("data", {})
     if isinstance(node, dict) and "type" not in node and _is_text_pairs(tree, data, clues, home):
         node["type"] = "text_pairs"
-    if isinstance(node, dict) and _is_tagged(tree, data, home):
+    if isinstance(node, dict) and may_be_other and _is_tagged(tree, data, home):
         node.setdefault("type", "tagged")
     if isinstance(node, dict) and _is_chat(data, clues):
         node.setdefault("type", "chat")
@@ -60,6 +62,17 @@ def _is_chat(data: Tree, clues: DataClues) -> bool:
     return names_chats(clues.columns)
 
 
+def _is_plain_table(tree: Tree, data: Tree, home: Path) -> bool:
+    """Tell from the config alone, as looking into a file takes slow imports."""
+    path, task = data.get("path"), value_at(tree, ("task", "type"))
+    is_file = isinstance(path, str) and os.path.isfile(anchored(path, home))  # noqa: PTH113
+    model = tree.get("model")
+    of_tables = isinstance(model, dict) and (
+        model.get("type") in ("mlp", "tabular") or "hidden" in model
+    )
+    return is_file and of_tables and "label" in data and task in (None, "auto")
+
+
 def _is_tagged(tree: Tree, data: Tree, home: Path) -> bool:
     task, model = (value_at(tree, (group, "type")) for group in ("task", "model"))
     if task == "tagging" or model == "tagger" or data.keys() & {"tokens", "tag_names"}:
@@ -83,14 +96,16 @@ def _is_text_pairs(tree: Tree, data: Tree, clues: DataClues, home: Path) -> bool
         return True
     if task not in (None, "auto") or (data.keys() - own) & set(shape.names):
         return False
+    # With a label it would be a table, which a pretrained model cannot take.
+    is_pretrained = value_at(tree, ("model", "name")) or clues.model == "huggingface"
+    if not (is_pretrained if "label" in data else clues.columns):
+        return False
     from trainer.data.formats.pair_columns import is_score, names_text_pairs  # slow to import
 
     if "label" not in data:
         is_other = _is_chat(data, clues) or TextSpec.suitability(clues) == Suitability.BEST
         return names_text_pairs(clues.columns) and not is_other
-    # With a label it would be a table, which a pretrained model cannot take.
-    is_pretrained = value_at(tree, ("model", "name")) or clues.model == "huggingface"
-    if not (is_pretrained and is_score(str(data["label"]))) or "tokenizer" in data:
+    if not is_score(str(data["label"])) or "tokenizer" in data:
         return False
     return names_text_pairs(_clues(data, home, with_columns=True).columns)
 

@@ -13,9 +13,9 @@ from tests.data.masks import write_pairs
 from tests.data.series import write_wide
 from tests.launcher import train
 from tests.models.text import tiny
-from tests.seq2seq import tiny as translating
 from tests.support import events, rows, summary
 from tests.tasks.making import PARTS, QUICK, numbers, read_csv, table_words, weights_of, write_table
+from tests.tasks.seq2seq import tiny as translating
 from tests.tasks.similarity.pairs import positive_pairs, write_rows
 from tests.tasks.tagging.sentences import sentences, write_conll
 from trainer.builder.trained import open_trained
@@ -200,7 +200,7 @@ def test_eval_gives_the_scores_of_the_run(case, command):
 
 def test_predictions_need_no_label_and_the_exports_agree(case, command):
     if "model.name=./t5" in case.words:
-        pytest.skip("it has no graph; tests/seq2seq has its predictions and folders")
+        pytest.skip("it has no graph; tests/tasks/seq2seq has its predictions and folders")
     opened = case.open()
     for name in ("model.onnx", "model.pt2"):
         command("mode=export", "run_dir=whole", TRUST, f"output={name}")

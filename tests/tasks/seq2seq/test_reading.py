@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.models.text import tiny as chats
-from tests.seq2seq import tiny
+from tests.tasks.seq2seq import tiny
 from trainer.builder.dataset import dataset_for
 from trainer.config.request import load_request
 from trainer.data.sources.seq2seq import Seq2SeqSource, buckets_for

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.models.text.conftest import command, graphs, no_hub
-from tests.seq2seq import tiny
+from tests.tasks.seq2seq import tiny
 
 __all__ = ["command", "graphs", "no_hub"]
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.generation.models import tuned
 from tests.models.text.samples import plan_of
-from tests.seq2seq import tiny
+from tests.tasks.seq2seq import tiny
 from trainer.engine.batch import load
 from trainer.errors import InputError
 from trainer.export.huggingface import write_folder

@@ -6,9 +6,9 @@ import pytest
 
 import trainer
 from tests.launcher import train
-from tests.seq2seq import tiny
 from tests.serving.conftest import serving
 from tests.support import shared, summary
+from tests.tasks.seq2seq import tiny
 from trainer.errors import InputError
 
 __all__ = ["serving"]

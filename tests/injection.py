@@ -49,6 +49,7 @@ def die():
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(60)  # it is woken to dump its stack, which another thread may do a little later
 
 
 def fail():

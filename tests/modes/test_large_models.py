@@ -18,6 +18,12 @@ DECODER = ["model=decoder", "model.layers=80", "model.width=8192", "model.heads=
 DECODER += ["model.kv_heads=8", "model.mlp_width=28672", "data.tokenizer=./llama"]
 SHARDED = ["data.path=corpus.txt", "data.context=2048", "steps=1000", "batch_size=64"]
 SHARDED += ["parallel.nodes=8", "parallel.workers=8", "parallel.shard=64"]
+# A process's peak starts at its parent's size, so the parent must be a small one, and not pytest.
+MEASURED = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def planned(folder, sizes, *words):
@@ -30,16 +36,12 @@ def planned(folder, sizes, *words):
     tiny.write_lines(folder / "chats.jsonl", tiny.conversations(60))
     command = [sys.executable, "-m", "trainer", "mode=check", "output=plan.json", *words]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    check = subprocess.Popen(
-        command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True
-    )
-    with check.stdout:
-        printed = check.stdout.read()
-    _, check.returncode, usage = os.wait4(check.pid, 0)
-    assert check.returncode == 0
-    print(printed, f"{usage.ru_maxrss / 2**10:,.0f} MiB, {usage.ru_utime + usage.ru_stime:.0f} s")
+    options = {"cwd": folder, "env": environment, "text": True}
+    output = subprocess.check_output([sys.executable, "-c", MEASURED, *command], **options)
+    printed, _, kibibytes = output.rstrip().rpartition("\n")
+    print(printed, f"{int(kibibytes) / 2**10:,.0f} MiB")
     ranks = json.loads((folder / "plan.json").read_text())["ranks"]
-    return printed, ranks, usage.ru_maxrss * 2**10
+    return printed, ranks, int(kibibytes) * 2**10
 
 
 def test_lora_on_7_billion_parameters(tmp_path):

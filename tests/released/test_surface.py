@@ -4,7 +4,11 @@ import re
 
 from tests.released.surface import surface
 
-CHANGED = {"key data.valid under text = 0.2", "key data.test under text = 0.0"}
+CHANGED = {
+    "key data.valid under text = 0.2",
+    "key data.test under text = 0.0",
+    "key generate.temperature = 0.8",
+}
 """Lines of a release's surface that no longer hold. Each needs an upgrade step in the changelog."""
 
 

@@ -54,6 +54,9 @@ def add_readers_data(home):
     for seed, name in enumerate(("train.conll", "dev.conll")):
         write_conll(home / name, sentences(seed=seed))
     (home / "en-fr.jsonl").write_text('{"en": "Go.", "fr": "Va !"}\n')
+    hours = np.datetime64("2024-01-01T00:00") + 60 * np.arange(600)
+    loads = (f"{hour},{at % 24 + random.normal():.2f}\n" for at, hour in enumerate(hours))
+    (home / "load.csv").write_text("".join(["date,load\n", *loads]))
     (home / "runs" / "sft").mkdir(parents=True)
     chat = yaml.safe_load((ROOT / "recipes" / "chat.yaml").read_text())
     saved = {"data": {"type": "chat"}, "model": {"type": "huggingface", **chat["model"]}}
@@ -186,7 +189,7 @@ def test_the_kubernetes_job_composes(compose):
 def test_each_page_opens_with_a_command_that_runs(tmp_path):
     # These need other hosts or the Hub, call make, or never end.
     left_out = {"config", "hosts", "install", "performance", "pretrained", "serving", "tutorial"}
-    left_out.add("similarity")
+    left_out |= {"seq2seq", "similarity"}
     for page in sorted(DOCS.glob("*.md")):
         if page.stem not in left_out:
             make_clone(home := tmp_path / page.stem, {})

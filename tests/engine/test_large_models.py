@@ -27,6 +27,7 @@ def assert_same_bits_in_pieces(monkeypatch, *words):
         ("micro_batch_size=6", "optimizer=sgd", *RESTLESS),
         ("micro_batch_size=6", "parallel.reproducible=true"),
         ("optimizer=muon", "recompute=true"),
+        ("optimizer.centralize=true",),
         ("optimizer._target_=torch.optim.NAdam",),
     ],
 )

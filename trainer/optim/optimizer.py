@@ -88,6 +88,8 @@ class RuleOptimizer(Optimizer):
         self.spec = spec
         self._rule = build_rule(spec)
         self.centralized = set(centralized_names(spec.centralize, shapes))
+        if self.centralized:
+            self.is_elementwise = False  # a row's mean needs the whole row
         self._rates = [spec.lr, *(spec.lr if g.lr is None else g.lr for g in spec.groups)]
         self.scheduled = len(self._rates)
         self._decays = [

@@ -49,7 +49,12 @@ def die():
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
-    time.sleep(60)  # it is woken to dump its stack, which another thread may do a little later
+
+
+def hang():
+    """Freeze, and stay here when woken to dump the stack, which another thread does a bit later."""
+    freeze()
+    time.sleep(60)
 
 
 def fail():

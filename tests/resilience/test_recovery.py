@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests import injection, support
-from tests.injection import Run, Trap, assert_identical, fit, freeze, inject
+from tests.injection import Run, Trap, assert_identical, fit, hang, inject
 from trainer.distributed import torch_group
 
 LAST_STEP = 600
@@ -75,14 +75,14 @@ def test_all_at_once_go_back_to_the_start_or_to_a_checkpoint(folder, reference):
 
 
 def test_a_stopped_rank_is_blamed_and_not_those_that_wait_for_it(folder, reference):
-    traps = [Trap(injection.EVALUATING, freeze, rank=0, step=300)]
+    traps = [Trap(injection.EVALUATING, hang, rank=0, step=300)]
     with Run(folder, *THREE, IMPATIENT, leash=0, traps=traps) as run:
         run.reach(100)
         run.strike(run.ranks()[1], by=signal.SIGSTOP)
         run.finish()
 
     assert run.faults() == [("hang", 1), ("hang", 0)]
-    assert "in freeze" in run.events("stack")[1]["stack"]
+    assert "in hang" in run.events("stack")[1]["stack"]
     assert_identical(folder, reference)
 
 

@@ -26,8 +26,10 @@ _PATIENCE_SECONDS = 900
 
 TABLE = (f"data.path={support.DIGITS}", "data.label=label")
 MLP = (*TABLE, "model=mlp", "model.hidden=[16,12,8]", "batch_size=22")
+# The tests' tolerances were met on this very text, so leave it as it is.
+_TEXT = Path(__file__).with_name("sample.txt")
 GPT = (
-    f"data.path={support.ROOT / 'README.md'}",
+    f"data.path={_TEXT}",
     "data=text",
     "data.context=8",
     "data.valid=0.01",

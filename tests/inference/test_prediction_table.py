@@ -100,6 +100,15 @@ def test_formulas_become_text_and_ordinary_values_stay(tmp_path):
     assert [row[1] for row in rows[:2]] == ["'=A1", "-1"]
 
 
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_a_line_break_of_any_kind_stays_in_its_cell(separator):
+    texts = ["a\rb", "a\r", "a\r\n", "\n", "plain"]
+    written = b"".join(format_predictions({"prediction": texts}, {"id": texts}, separator))
+    _, *rows = csv.reader(io.StringIO(written.decode(), newline=""), delimiter=separator)
+    assert rows == [[text, text] for text in texts]
+    assert written.endswith(b"plain\n")
+
+
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
 def test_a_later_file_follows_the_decimal_mark_of_training(tmp_path, separator):
     german = "area;rooms;kind\n2.500;2,5;cat\n1.250;3;dog\n"

@@ -1,10 +1,10 @@
 """Writes a task's answers as a table of text."""
 
 import csv
-import io
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -127,6 +127,7 @@ def not_a_formula(text: str) -> str:
 
 
 def _format_rows(rows: list[list[str]], separator: str) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+    lines: list[str] = []
+    # Told to end lines with LF, the `csv` of Python 3.11 leaves a cell with a lone CR unquoted.
+    csv.writer(SimpleNamespace(write=lines.append), delimiter=separator).writerows(rows)
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines).encode()

@@ -104,7 +104,7 @@ class Target:
     """What a task is told about the label."""
 
     kind: str
-    """`classification`, `multilabel`, `regression`, `multi` or `language_model`."""
+    """The `task.type` that suits it, such as `classification`, `multi` or `language_model`."""
     field: str = TARGET
     shape: tuple[int, ...] = ()
     """Of one example's target."""
@@ -262,7 +262,7 @@ class Signature:
     """Of several labels, the kind of each and its number of outputs, which lie side by side."""
     folds: int = 0
     """Their number under `data.fold=all`, and otherwise 0."""
-    levels: tuple[float, ...] = dataclasses.field(default=(), kw_only=True)
+    levels: tuple[float, ...] = field(default=(), kw_only=True)
     """Of the quantiles that a lone label is predicted by, ascending."""
     usual_loss: bool = True
     """Whether the loss is plain cross-entropy or squared error. Only `design` is told if not."""

@@ -26,6 +26,7 @@ from trainer.schema.task import TaskSpec
 from trainer.schema.task.labelled import AutoTaskSpec
 from trainer.signature import DataInfo
 from trainer.tasks import build_task
+from trainer.tasks.regression.quantiles import quantile_keys
 from trainer.wording import excerpt
 
 
@@ -134,8 +135,8 @@ def _task_of_graph(spec: RunSpec, usage: GraphUsage, data: DataInfo) -> TaskSpec
             raise refuse("weights", reason) from None
     if getattr(task, "loss", None) != "auto":
         return task
-    if data.target and data.target.quantiles:
-        return task.model_copy(update={"loss": "quantile", "quantiles": [*data.target.quantiles]})
+    if data.target and (keys := quantile_keys(data.target)):
+        return task.model_copy(update=keys)
     if usage.loss is None:
         return task
     if spec.mode not in ANSWERING_MODES:  # which only needs to know what the outputs stand for

@@ -105,7 +105,7 @@ class Gpt(nn.Module):
 
 
 def design(spec: GptSpec, signature: Signature) -> dict[str, Any]:
-    """Chunks round otherwise than whole logits, so a stored run without this entry has none."""
+    """Have the head score in chunks. They round otherwise, so it is noted in the blueprint."""
     return {"chunked_head": True}
 
 

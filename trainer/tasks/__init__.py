@@ -2,9 +2,10 @@
 
 The module named after a `task.type` is that task, and has `build(spec, data) -> Task`. Besides:
 
-- `base` is the contract, and `supervised` what the tasks with a label share;
+- `base` is the contract, `supervised` what the tasks with a label share, and `token_task` what
+  those of a language model do;
 - `metrics` is the arithmetic of the built-in metrics;
-- `wiring`, `losses`, `scoring`, `baseline` and `diagnostics` apply any task, for the engine.
+- `wiring`, `losses`, `folds`, `scoring` and `baseline` apply any task, for the engine.
 """
 
 from importlib import import_module

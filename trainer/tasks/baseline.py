@@ -34,7 +34,7 @@ def baseline(
         found = trivial_metrics(task, arrays) if f"{split}/loss" in metrics else {}
         for name, trivial in found.items():
             if (key := f"{split}/{name}") in metrics and not isinstance(trivial, list):
-                scores[key] = _without_rounding_error(name, trivial)
+                scores[key] = trivial
                 if _falls_short(task, name, metrics[key], trivial):
                     not_beaten.append(key)
     fields = {"predictor": task.trivial_predictor, "metrics": scores, "not_beaten": not_beaten}
@@ -59,12 +59,6 @@ def naive_baseline(
     ]
     fields = {"predictor": best, "metrics": scores[best], "not_beaten": not_beaten}
     return {"baseline": fields | {"others": {name: scores[name] for name in others}}}
-
-
-def _without_rounding_error(name: str, trivial: float | None) -> float | None:
-    """A bag is scored on the rows that gave the mean, whose R² is then 0 and not -2e-16."""
-    is_r2 = name.rpartition("/")[2] == "r2"
-    return 0.0 if is_r2 and trivial is not None and abs(trivial) < 1e-9 else trivial
 
 
 def _falls_short(task: Task, name: str, value: float | None, trivial: float | None) -> bool:

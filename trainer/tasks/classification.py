@@ -177,9 +177,7 @@ class Classification(ThresholdTask[ClassChoices]):
         }
 
     def trivial_outputs(self, for_loss: bool) -> Tensor:
-        logits = self.counts.log_shares(self.target.width)
-        if for_loss and self.class_weights:  # the least loss leans to the heavy classes
-            logits = logits + logits.new_tensor(self.class_weights).log()
+        logits = self.counts.log_shares(self.target.width, self.class_weights if for_loss else None)
         if self._gives_probability:
             return logits[1].exp().expand(self.target.shape)
         return logits.view(-1, *[1] * len(self.target.shape)).expand(-1, *self.target.shape)

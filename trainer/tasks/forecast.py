@@ -1,6 +1,6 @@
 """`task=forecast`: the next values of a series, or quantiles of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from statistics import NormalDist
 from typing import Any
@@ -14,18 +14,15 @@ from trainer.runtime.calling import Forward, Outputs
 from trainer.schema.task.base import LossSpec, SupervisedSpec
 from trainer.signature import SCALE, DataInfo
 from trainer.tasks.base import Answers, Batch, Losses
+from trainer.tasks.regression.plain import POINT_LOSSES
+from trainer.tasks.regression.quantiles import OF_INTERVALS, central_place, pinball
 from trainer.tasks.supervised import SupervisedTask
 from trainer.tasks.supervised.classes import as_tensor
 from trainer.wording import counted
 
-_LOSSES: dict[str, Callable[..., Tensor]] = {
-    "mse": functional.mse_loss,
-    "mae": functional.l1_loss,
-    "huber": functional.huber_loss,
-}
 _OF_POINTS = ("mae", "mse", "rmse", "mase", "standardized_mae", "standardized_mse")
-_OF_INTERVALS = ("coverage", "interval_width")
 _SUMS = 6
+"""The leading `columns`, which are sums over the horizon."""
 
 
 class Forecast(SupervisedTask):
@@ -33,12 +30,12 @@ class Forecast(SupervisedTask):
     out, and every other value counts alike."""
 
     name = "forecast"
-    own_losses = (*_LOSSES, "quantile")
+    own_losses = (*POINT_LOSSES, "quantile")
     lower_is_better = (*_OF_POINTS, "pinball", "interval_width")
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
         self.levels = list(spec.levels)
-        self._central = self.levels.index(0.5) if 0.5 in self.levels else 0
+        self._central = central_place(self.levels)
         super().__init__(spec, data)
         (self._horizon,) = self.target.shape
 
@@ -49,7 +46,7 @@ class Forecast(SupervisedTask):
         return ["mase", "mae", "rmse", "standardized_mse", *self._of_quantiles()]
 
     def _of_quantiles(self) -> list[str]:
-        return ["pinball", *_OF_INTERVALS * (len(self.levels) > 1)] if self.levels else []
+        return ["pinball", *OF_INTERVALS * (len(self.levels) > 1)] if self.levels else []
 
     def higher_is_better(self, metric: str) -> bool | None:
         return None if metric == "coverage" else super().higher_is_better(metric)
@@ -70,9 +67,9 @@ class Forecast(SupervisedTask):
     def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
         errors, known = _errors(outputs, targets)
         if self.levels:
-            each = self._pinball(errors)
+            each = pinball(errors, self.levels)
         else:
-            each = _LOSSES[str(self.loss)](errors, torch.zeros_like(errors), reduction="none")
+            each = POINT_LOSSES[str(self.loss)](errors, torch.zeros_like(errors), reduction="none")
         return each.mean(dim=2).sum(dim=1), known.sum(dim=1).to(each.dtype)
 
     def score(self, outputs: Outputs, batch: Batch) -> Tensor:
@@ -82,21 +79,22 @@ class Forecast(SupervisedTask):
         """Sum over each horizon, in standardized units. A user's metric gets every value too."""
         errors, known = _errors(outputs.double(), targets)
         point, low, high = (errors[..., at] for at in (self._central, 0, -1))
-        covered, pinball = known & (low <= 0) & (high >= 0), self._pinball(errors).mean(dim=2)
-        each = known, point.abs(), point.square(), pinball, covered, high - low
+        covered = known & (low <= 0) & (high >= 0)
+        losses = pinball(errors, self.levels or [0.5]).mean(dim=2)
+        each = known, point.abs(), point.square(), losses, covered, high - low
         sums = [values.double().sum(dim=1, keepdim=True) for values in each]
         whole = [known.double(), targets.double().nan_to_num(), point] if self._user_specs else []
         return torch.cat([*sums, *whole], dim=1)
 
     def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
-        counts, absolute, squared, pinball, covered, width = columns[:, :_SUMS].T
+        counts, absolute, squared, losses, covered, width = columns[:, :_SUMS].T
         mean, deviation, naive_error = columns[:, -3:].T
         sums = {
             "mae": absolute * deviation,
             "mse": squared * deviation.square(),
             "standardized_mae": absolute,
             "standardized_mse": squared,
-            "pinball": pinball * deviation,
+            "pinball": losses * deviation,
             "coverage": covered,
             "interval_width": width * deviation,
         }
@@ -143,9 +141,6 @@ class Forecast(SupervisedTask):
         variances = (changes.sum(dim=1) / pairs.sum(dim=1).clamp(min=1))[:, None]
         normal = as_tensor([NormalDist().inv_cdf(level) for level in self.levels], points)
         return points + (variances * (ahead // season + 1)).sqrt()[..., None] * normal
-
-    def _pinball(self, errors: Tensor) -> Tensor:
-        return errors.relu() - as_tensor(self.levels or [0.5], errors) * errors
 
 
 def _errors(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -40,10 +40,8 @@ def score_batch(task: Task, outputs: Outputs, batch: Batch) -> Scores:
     columns = [column[:, None] for column in (losses.counts, *sums.values())]
     if (own := task.score(outputs, batch)) is not None:
         if not isinstance(own, Tensor) or own.shape[:1] != losses.sums.shape:
-            size, found = (
-                len(losses.sums),
-                list(own.shape) if isinstance(own, Tensor) else type(own),
-            )
+            size = len(losses.sums)
+            found = list(own.shape) if isinstance(own, Tensor) else type(own)
             raise LossShapeError(f"score must give a row for each of {size} examples, not {found}.")
         columns.append(own.reshape(len(own), -1))
     return Scores(torch.cat([column.double() for column in columns], dim=1), list(sums))

@@ -2,9 +2,6 @@
 
 from collections.abc import Mapping
 
-import torch
-from torch import Tensor
-
 from trainer.runtime.calling import Inputs, Outputs
 from trainer.schema.task.base import SupervisedSpec
 from trainer.signature import INPUTS, POSITIONS, TARGET
@@ -41,9 +38,3 @@ class TokenTask(Task):
 def answer_meaning(spec: SupervisedSpec) -> str:
     """What `exact_match` depends on besides its name."""
     return "" if spec.final_answer == "auto" else f"final answer {spec.final_answer!r}"
-
-
-def log_probs_of(logits: Tensor, targets: Tensor) -> Tensor:
-    """The log-probability of each target under a model's logits, and 0 where there is none."""
-    picked = logits.log_softmax(dim=-1).gather(-1, targets.clamp(min=0).long()[..., None])
-    return torch.where(targets >= 0, picked[..., 0], 0)

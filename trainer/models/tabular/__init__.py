@@ -24,6 +24,7 @@ FOLDS_TOGETHER = True
 
 
 def earlier_design(blueprint: dict[str, Any]) -> ModuleType | None:
+    """Return `shared_layers` for a blueprint of that model, and otherwise None."""
     return shared_layers if "members" in blueprint and "blend" not in blueprint else None
 
 

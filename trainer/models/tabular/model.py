@@ -21,6 +21,8 @@ from trainer.signature import MEMBERS, Signature
 
 _LEAST_GAIN, _RELEVANCE_POWER = 0.03, 0.25
 _MIXTURES = "columns.numbers.mixtures"
+_BLEND_WEIGHTS = f"{FITTED}weights"
+"""Every blend stores this tensor, and no other model does."""
 
 
 class Tabular(nn.Module):
@@ -54,7 +56,10 @@ class Tabular(nn.Module):
         fold_member: int | None = None,
         apart: bool = False,
     ) -> Tensor | dict[str, Tensor]:
-        """With `apart`, it gives what a blend adds up: `[folds, models, examples, outputs]`."""
+        """Run all folds, or `fold_member` alone.
+
+        With `apart`, it gives what a blend adds up: `[folds, models, examples, outputs]`.
+        """
         is_bag = self._signature.folds and fold_member is None
         folds = slice(None) if fold_member is None else slice(fold_member, fold_member + 1)
         outputs: Tensor = self.ensemble(self._embedded(inputs, folds), folds)
@@ -112,7 +117,7 @@ class Tabular(nn.Module):
             assert isinstance(found, Tensor)
             outputs[:, :, rows] = found[0].transpose(1, 2).cpu().numpy()
         weights = stacking_weights(outputs, self._labelled(examples), folds)
-        return {f"{FITTED}weights": torch.tensor(weights, dtype=torch.float32, device=device)}
+        return {_BLEND_WEIGHTS: torch.tensor(weights, dtype=torch.float32, device=device)}
 
     def taken_over(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A warm start's tensors for this number of folds. Fold k takes the source's fold k."""
@@ -132,10 +137,9 @@ class Tabular(nn.Module):
         mixtures = taken.get(_MIXTURES)
         if mixtures is not None and mixtures.ndim == 5:
             # The waves have other gains in a blend, which must not change what a network computes.
-            was_blend = any(name.startswith(FITTED) for name in tensors)
             then, now = (
                 torch.tensor(periodic_gains(mixtures.shape[1], in_blend))
-                for in_blend in (was_blend, self.fitted is not None)
+                for in_blend in (_BLEND_WEIGHTS in tensors, self.fitted is not None)
             )
             taken[_MIXTURES] = mixtures * (then / now)[:, None, None, None]
         return taken

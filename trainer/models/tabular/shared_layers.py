@@ -1,4 +1,4 @@
-"""The model for tables of 0.2.0: embedded columns, then an ensemble that shares its layers.
+"""The earlier model for tables: embedded columns, then an ensemble that shares its layers.
 
 Runs that were stored with it keep it, and so do warm starts from them.
 """

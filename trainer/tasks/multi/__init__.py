@@ -97,12 +97,8 @@ class Multi(Task):
         return task.meaning(name)
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
-        outputs = {
-            head.name: (one := head.task.trivial_outputs(True)).expand(
-                len(labels[TARGET]), *one.shape
-            )
-            for head in self.heads
-        }
+        best = {head.name: head.task.trivial_outputs(for_loss=True) for head in self.heads}
+        outputs = {name: one.expand(len(labels[TARGET]), *one.shape) for name, one in best.items()}
         sums, counts, _ = example_losses(self, outputs, labels)
         found = {LOSS: as_json(sums.sum() / counts.sum())}
         for head in self.heads:

@@ -11,6 +11,7 @@ from trainer.schema.task.base import SupervisedSpec
 from trainer.schema.task.labelled import HeadSpec
 from trainer.signature import DataInfo, Target
 from trainer.tasks import classification, multilabel, regression
+from trainer.tasks.regression.quantiles import quantile_keys
 from trainer.tasks.supervised import SupervisedTask
 
 _BUILDERS: dict[str, Callable[[SupervisedSpec, DataInfo], Any]] = {
@@ -55,7 +56,7 @@ def build_heads(spec: SupervisedSpec, data: DataInfo) -> list[Head]:
     offers, problems, heads = list(_offers(spec)), Problems(), list[Head]()
     refusals: list[list[Problem]] = [[] for _ in offers]
     taken, targets, outputs = set[int](), slice(0, 0), slice(0, 0)
-    for name, target, examples in _counted(data.target):
+    for name, target, examples in _with_counts(data.target):
         own = replace(data, target=target, examples=examples)
         with problems.collect():
             task = _build(name, specs[name].stated(), own, offers, taken, refusals)
@@ -72,7 +73,7 @@ def build_heads(spec: SupervisedSpec, data: DataInfo) -> list[Head]:
     return heads
 
 
-def _counted(whole: Target) -> Iterator[tuple[str, Target, int]]:
+def _with_counts(whole: Target) -> Iterator[tuple[str, Target, int]]:
     """Each label with the counts of its classes, and its number of training examples."""
     start = 0
     for name, target in whole.heads.items():
@@ -97,9 +98,7 @@ def _build(
     """Build a label's task from its own keys, and from each offer that the task does not refuse."""
     assert data.target is not None
     build = _BUILDERS[data.target.kind]
-    # Quantiles shape the outputs, so the data has settled them already.
-    levels = list(data.target.quantiles)
-    settled: _Settings = {"loss": "quantile", "quantiles": levels} if levels else {}
+    settled = quantile_keys(data.target)
     shared: _Settings = {}
     for at, (key, value) in enumerate(offers):
         if key in stated:

@@ -11,12 +11,12 @@ from torch.nn import functional
 from trainer.errors import refuse
 from trainer.schema.task.base import LossSpec, SupervisedSpec
 from trainer.signature import DataInfo
-from trainer.tasks.base import Answers, Losses
+from trainer.tasks.base import Answers, Batch, Losses
 from trainer.tasks.metrics.numbers import METRICS, residuals, worst
 from trainer.tasks.supervised import SupervisedTask
 
 _DIGITS = 7  # what float32 holds
-_LOSSES: dict[str, Callable[..., Tensor]] = {
+POINT_LOSSES: dict[str, Callable[..., Tensor]] = {
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,
     "huber": functional.huber_loss,
@@ -27,7 +27,7 @@ class Regression(SupervisedTask):
     """Predicts numbers. A built-in loss sees them standardized, and metrics in their own units."""
 
     name = "regression"
-    own_losses = (*_LOSSES, "quantile")
+    own_losses = (*POINT_LOSSES, "quantile")
     lower_is_better: tuple[str, ...] = ("mae", "mse", "rmse")
     trivial_predictor = "the mean"
 
@@ -57,7 +57,7 @@ class Regression(SupervisedTask):
         return outputs.reshape(len(outputs), *shape)
 
     def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
-        each = _LOSSES[str(self.loss)](outputs, targets.to(outputs.dtype), reduction="none")
+        each = POINT_LOSSES[str(self.loss)](outputs, targets.to(outputs.dtype), reduction="none")
         return each.flatten(1).mean(dim=1) if each.ndim > 1 else each
 
     def members_loss(self, members: Tensor, targets: Tensor) -> Losses:
@@ -94,6 +94,11 @@ class Regression(SupervisedTask):
         centre = (self.target.centre - self.target.mean) / self.target.scale
         outputs = torch.full(self.target.shape, centre, dtype=torch.float64)
         return outputs.log() if self._log_rates else outputs
+
+    def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
+        found = super().trivial_metrics(labels)
+        # A bag is scored on the rows that gave the mean, whose R² is then 0 and not -2e-16.
+        return found | {"r2": 0.0} if abs(found.get("r2") or 1) < 1e-9 else found
 
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
         errors, labels = rows[:, 1:].chunk(2, dim=1)

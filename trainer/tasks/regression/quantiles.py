@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from trainer.schema.task.base import SupervisedSpec
-from trainer.signature import DataInfo
+from trainer.signature import DataInfo, Target
 from trainer.tasks.base import Answers, Losses
 from trainer.tasks.metrics.means import mean
 from trainer.tasks.regression.plain import Regression
 from trainer.tasks.supervised.classes import as_tensor
 
-_OF_INTERVALS = ("coverage", "interval_width")
+OF_INTERVALS = ("coverage", "interval_width")
 
 
 class QuantileRegression(Regression):
@@ -28,21 +28,21 @@ class QuantileRegression(Regression):
 
     def __init__(self, spec: SupervisedSpec, data: DataInfo) -> None:
         self.levels = list(spec.levels)
-        self._central = self.levels.index(0.5) if 0.5 in self.levels else 0
+        self._central = central_place(self.levels)
         super().__init__(spec, data)
 
     def known_metrics(self) -> list[str]:
-        return [*super().known_metrics(), "pinball", *_OF_INTERVALS * (len(self.levels) > 1)]
+        return [*super().known_metrics(), "pinball", *OF_INTERVALS * (len(self.levels) > 1)]
 
     def default_metrics(self) -> list[str]:
-        return ["pinball", *(("mae", *_OF_INTERVALS) if len(self.levels) > 1 else ())]
+        return ["pinball", *(("mae", *OF_INTERVALS) if len(self.levels) > 1 else ())]
 
     def higher_is_better(self, metric: str) -> bool | None:
         # Coverage is right at the distance of the outer levels, and not at either end.
         return None if metric == "coverage" else super().higher_is_better(metric)
 
     def meaning(self, metric: str) -> str:
-        by_levels = metric in ("loss", "pinball", *_OF_INTERVALS)
+        by_levels = metric in ("loss", "pinball", *OF_INTERVALS)
         return f"at levels {self.levels}" if by_levels else super().meaning(metric)
 
     def shaped(self, outputs: Tensor, targets: Tensor | None) -> Tensor:
@@ -53,7 +53,8 @@ class QuantileRegression(Regression):
         return outputs if outputs.requires_grad else outputs.sort(dim=-1).values
 
     def own_loss(self, outputs: Tensor, targets: Tensor) -> Losses:
-        return self._pinball(outputs - targets[..., None].to(outputs.dtype)).flatten(1).mean(dim=1)
+        errors = outputs - targets[..., None].to(outputs.dtype)
+        return pinball(errors, self.levels).flatten(1).mean(dim=1)
 
     def members_loss(self, members: Tensor, targets: Tensor) -> Losses:
         return self.own_loss(members.unflatten(2, (*self.target.shape, -1)), targets[:, None])
@@ -62,7 +63,8 @@ class QuantileRegression(Regression):
         """The columns of a plain regression, and then the mean of each measure of the levels."""
         errors = (outputs.double() - targets.double()[..., None]) * self.target.scale
         lowest, highest = errors[..., 0], errors[..., -1]
-        each = self._pinball(errors).mean(dim=-1), (lowest <= 0) & (highest >= 0), highest - lowest
+        covered = (lowest <= 0) & (highest >= 0)
+        each = pinball(errors, self.levels).mean(dim=-1), covered, highest - lowest
         means = [
             values.double().reshape(len(targets), -1).mean(dim=1, keepdim=True) for values in each
         ]
@@ -70,7 +72,7 @@ class QuantileRegression(Regression):
         return torch.cat([plain.reshape(len(targets), -1), *means], dim=1)
 
     def measure(self, columns: Tensor, weights: Tensor | None) -> dict[str, Any]:
-        own = dict(zip(("pinball", *_OF_INTERVALS), mean(columns[:, -3:], weights), strict=True))
+        own = dict(zip(("pinball", *OF_INTERVALS), mean(columns[:, -3:], weights), strict=True))
         found = own | super().measure(columns[:, :-3], weights)
         return {name: found[name] for name in self.metric_names}
 
@@ -88,5 +90,17 @@ class QuantileRegression(Regression):
     def diagnose(self, rows: Tensor) -> dict[str, Any]:
         return super().diagnose(rows[:, :-3])
 
-    def _pinball(self, errors: Tensor) -> Tensor:
-        return errors.relu() - as_tensor(self.levels, errors) * errors
+
+def pinball(errors: Tensor, levels: list[float]) -> Tensor:
+    """Compute the pinball loss of predictions less targets, with the levels on the last axis."""
+    return errors.relu() - as_tensor(levels, errors) * errors
+
+
+def central_place(levels: list[float]) -> int:
+    """Find the level that gives the prediction: the median, or else the only one."""
+    return levels.index(0.5) if 0.5 in levels else 0
+
+
+def quantile_keys(target: Target) -> dict[str, Any]:
+    """Give the keys of `task` that a label's stored quantiles imply, as they shape the outputs."""
+    return {"loss": "quantile", "quantiles": [*target.quantiles]} if target.quantiles else {}

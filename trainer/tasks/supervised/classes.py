@@ -36,10 +36,14 @@ class ClassCounts:
         sizes = [size for size in self.by_class if size]
         return bool(sizes) and max(sizes) >= _RARE_RATIO * min(sizes)
 
-    def log_shares(self, classes: int) -> Tensor:
-        """Return the log of each share. Absent classes share one example, so none is ruled out."""
+    def log_shares(self, classes: int, weights: Weights | None = None) -> Tensor:
+        """Return the log of each share. Absent classes share one example, so none is ruled out.
+
+        With class `weights`, these are the constant logits of the least weighted loss.
+        """
         sizes = torch.tensor(self.by_class or [1] * classes, dtype=torch.float64)
-        return sizes.clamp(min=1 / classes).log().log_softmax(dim=0)
+        logits = sizes.clamp(min=1 / classes).log().log_softmax(dim=0)
+        return logits + logits.new_tensor(weights).log() if weights else logits
 
 
 def example_weights(wanted: ClassWeights, classes: Sequence[str], counts: ClassCounts) -> Weights:

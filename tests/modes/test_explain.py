@@ -18,6 +18,7 @@ from tests.tasks.making import QUICK, numbers, read_csv
 from trainer.cli import main
 from trainer.config.request import load_request
 from trainer.inference.opening import open_run
+from trainer.inference.predictor import Predictor
 
 MATTER = {"slope", "=step", "town"}
 NAMES = ["noise0", "slope", "colour", "=step", "noise1", "town", "noise2", "noise3"]
@@ -80,7 +81,7 @@ def test_importances_are_scikit_learns(command, metric, scoring):
             raise AssertionError
 
         def predict_proba(self, rows):
-            answers = run.predict([dict(zip(NAMES, row, strict=True)) for row in rows], [])
+            _, answers = Predictor(run).predict(dict(zip(NAMES, rows.T.tolist(), strict=True)), [])
             return np.c_[answers["probability_no"], answers["probability_yes"]]
 
     rows = np.array([table[name] for name in NAMES], object).T

@@ -9,8 +9,10 @@ import pytest
 from tests.launcher import train
 from tests.tasks.making import QUICK, numbers, read_csv, table_words
 from trainer.config.request import load_request
+from trainer.data.formats.tables.records import columns_of
 from trainer.errors import InputError
 from trainer.inference.opening import open_run
+from trainer.inference.predictor import Predictor
 
 
 def fit(home, *words):
@@ -24,16 +26,17 @@ def test_records_get_the_answers_of_a_file(home, command):
     with Path("valid.csv").open(newline="") as file:
         records = [{name: float(row[name]) for name in "cab"} for row in csv.DictReader(file)]
     with open_run(load_request(["mode=predict", "run_dir=run", "input=valid.csv"])) as run:
-        for found in (run.predict(records, []), run.predict(Path("valid.csv"), [])):
+        predict = Predictor(run).predict
+        for _, found in (predict(columns_of(records), []), predict(Path("valid.csv"), [])):
             assert found["prediction"] == written["prediction"]
             expected = numbers(written["probability_bee"])
             np.testing.assert_allclose(found["probability_bee"], expected, rtol=1e-6)
         # A key that only a later record has is not lost, and one that is left out is missing.
-        partial = run.predict([{"a": 1, "b": 2}, records[0]], notices := [])
+        _, partial = predict(columns_of([{"a": 1, "b": 2}, records[0]]), notices := [])
         assert partial["probability_bee"][1] == pytest.approx(expected[0], rel=1e-5)
         assert "missing" in notices[0]
         with pytest.raises(InputError, match="lacks: b"):
-            run.predict([{"a": 1, "c": 2}], [])
+            predict({"a": [1], "c": [2]}, [])
 
 
 def test_a_graph_without_its_run_still_knows_that_its_outputs_are_log_rates(home, command):

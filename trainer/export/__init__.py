@@ -1,1 +1,1 @@
-"""Writes weights and graphs for other programs: safetensors, `.ckpt`, ONNX and `torch.export`."""
+"""Writes models as safetensors, `.ckpt`, ONNX, `torch.export` and Hugging Face folders."""

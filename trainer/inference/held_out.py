@@ -14,8 +14,8 @@ from trainer.engine.folds import chunks_of
 from trainer.engine.order import Integers
 from trainer.errors import refuse
 from trainer.export.onnx_runtime import OnnxModel
-from trainer.inference.prediction_table import Column, apart_from, as_column
-from trainer.inference.run import OnRows, Run
+from trainer.inference.prediction_table import Column, apart_from
+from trainer.inference.run import OnRows, Run, joined
 from trainer.tasks.base import Answers
 
 _BLOCK_ROWS = 2**14
@@ -88,7 +88,7 @@ class HeldOutRows:
             passes += member.answers(self._inputs(source, rows[chunk.places]), progress)
             places.append(np.asarray(chunk.places))
         order = np.argsort(np.concatenate(places))
-        return {n: _in_order([as_column(each[n]) for each in passes], order) for n in passes[0]}
+        return {name: _in_order(column, order) for name, column in joined(passes).items()}
 
     def _inputs(self, source: Source, rows: Integers) -> InputRows:
         lengths = None if source.lengths is None else source.lengths[rows]
@@ -98,11 +98,8 @@ class HeldOutRows:
         return chosen
 
 
-def _in_order(parts: list[Column], order: Integers) -> Any:
-    if not isinstance(parts[0], list):
-        return np.concatenate(parts)[order]
-    items = [item for part in parts for item in part]
-    return [items[at] for at in order.tolist()]
+def _in_order(column: Column, order: Integers) -> Any:
+    return [column[at] for at in order.tolist()] if isinstance(column, list) else column[order]
 
 
 def _beside(places: dict[str, Any], passes: Iterator[Answers]) -> Iterator[Answers]:

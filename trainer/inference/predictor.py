@@ -73,15 +73,18 @@ class Predictor:
                 answers[name] = [values.get(each, each) for each in classes]
         return answers
 
+    def carried(self, source: InputRows) -> Mapping[str, list[Any]]:
+        """Return the columns that say which row an answer is for. Arrays have only an index."""
+        return {"index": list(range(len(source)))} if self.takes_arrays else source.carried
+
     def predict(
-        self, given: Path | Records | Columns, notices: list[str]
+        self, given: Path | Columns, notices: list[str]
     ) -> tuple[Mapping[str, list[Any]], dict[str, Column]]:
         """Return the given columns that predictions repeat, as text, and the answers."""
         if not self.run.task.generates:
             source = self.read(given, notices)
-            index = {"index": list(range(len(source)))}
-            return index if self.takes_arrays else source.carried, self.answer(source)
-        rows = as_table(given) if isinstance(given, Mapping) else given
+            return self.carried(source), self.answer(source)
+        rows = given if isinstance(given, Path) else as_table(given)
         with self.writing:
             prompts = self.run.read_prompts(rows, notices)
             return prompts.carried, joined(list(self.run.written_answers(prompts)))

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data import InputRows, Preprocessing, open_rows, prepare, read_examples
-from trainer.data.formats.tables.records import Records, as_table, columns_of
 from trainer.data.memory import available_memory
 from trainer.data.sources import Source
 from trainer.distributed.group import Group
@@ -72,23 +71,14 @@ class Run:
         return read_examples(self.spec.data, path, "input", self.preprocessing, notices)
 
     def read_inputs(
-        self, given: Path | Records | pa.Table | Mapping[str, Any], notices: list[str]
+        self, given: Path | pa.Table | Mapping[str, Any], notices: list[str]
     ) -> InputRows:
         """Read examples to answer, with the columns of text that their predictions repeat."""
-        rows = given if isinstance(given, Mapping) else _file_or_table(given)
-        source = open_rows(self.spec.data, rows, "input", self.preprocessing, notices)
+        source = open_rows(self.spec.data, given, "input", self.preprocessing, notices)
         taken = self.task.wiring.fields.values() if self.task.wiring else ()
         if absent := [n for n in self.task.data.inputs if n in taken and n not in source.fields]:
             raise refuse("input", f"It lacks {listing(absent)}, which the model takes.")
         return source
-
-    def predict(self, given: Path | Records, notices: list[str]) -> dict[str, Column]:
-        """Answer all the rows at once. Each column is an array of numbers, or else a list."""
-        if self.task.generates:
-            passes = list(self.written_answers(self.read_prompts(given, notices)))
-        else:
-            passes = list(self.answers(self.read_inputs(given, notices)))
-        return joined(passes)
 
     def score(self, source: Source, progress: OnRows | None = None) -> dict[str, Any]:
         """Compute the task's metrics, as an evaluation in training does."""
@@ -136,10 +126,9 @@ class Run:
             _widen_if_it_fits(self.forward, self.device)
         return Writer(prompter_for(fitted), kind, self.forward, self.task, self.device, window)
 
-    def read_prompts(self, given: Path | Records | pa.Table, notices: list[str]) -> PromptRows:
+    def read_prompts(self, given: Path | pa.Table, notices: list[str]) -> PromptRows:
         """Read prompts to answer, if the task `generates`."""
-        table = _file_or_table(given)
-        rows = read_prompts(table, self.spec, self.preprocessing, self.writer.prompter, notices)
+        rows = read_prompts(given, self.spec, self.preprocessing, self.writer.prompter, notices)
         notices += prompt_notices(rows.prompts, self.writer, self.spec.generate.tokens)
         return rows
 
@@ -220,10 +209,6 @@ def _widen_if_it_fits(model: nn.Module, device: torch.device) -> None:
     if 4 * sum(parameter.nbytes for parameter in narrow) < room:
         for parameter in narrow:
             parameter.data = parameter.data.float()
-
-
-def _file_or_table(given: Path | Records | pa.Table) -> Path | pa.Table:
-    return given if isinstance(given, Path | pa.Table) else as_table(columns_of(given))
 
 
 def joined(passes: Sequence[Answers]) -> dict[str, Column]:

@@ -105,7 +105,7 @@ class Gpt(nn.Module):
 
 
 def design(spec: GptSpec, signature: Signature) -> dict[str, Any]:
-    """Have the head score in chunks. They round otherwise, so it is noted in the blueprint."""
+    """Switch on the chunked head. It rounds otherwise, so a run stored without it has none."""
     return {"chunked_head": True}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.errors import InputError, Problem
 
-_PLACE = re.compile(r'\b(?:row|line) (?P<row>\d+)(?:, column "(?P<field>.*)")?$')
+_PLACE = re.compile(r'\b(?:row|line) (?P<row>\d+)(?:, column ".*")?$')
 _COLUMN = re.compile(r'column "(.*)"$')
 _SOURCE = re.compile(r"^<?records>?(, )?")
 

@@ -12,7 +12,6 @@ from trainer.data.formats.tables.records import Columns, columns_of
 from trainer.data.sources.arrays import InputRows
 from trainer.data.spelling import name_key
 from trainer.errors import InputError, Problems, RunError, refuse
-from trainer.inference.prediction_table import Column
 from trainer.inference.predictor import Predictor, as_records, beside
 from trainer.schema.serve import ServeSpec
 from trainer.serving.batching import Job
@@ -144,14 +143,15 @@ class RowAnswers:
         except (InputError, RunError, KeyError, ValueError) as error:
             if len(read) == 1:
                 read[0].job.send(error)
-            for each in read if len(read) > 1 else ():  # to find whose rows are at fault
-                self._answer_together([each])
+            else:  # to find whose rows are at fault
+                for each in read:
+                    self._answer_together([each])
             return
         start = 0
         for job, columns, source, notices in read:
-            own = _part(answers, slice(start, start := start + len(source)))
-            index: Any = {"index": list(range(len(source)))}
-            carried = index if self._predictor.takes_arrays else source.carried
+            rows = slice(start, start := start + len(source))
+            own = {name: column[rows] for name, column in answers.items()}
+            carried = self._predictor.carried(source)
             job.send(_response(as_records(beside(carried, own, columns)), notices))
 
 
@@ -169,10 +169,6 @@ def _joined(sources: list[InputRows]) -> InputRows:
         {},
         np.concatenate(lengths) if lengths else None,
     )
-
-
-def _part(answers: dict[str, Column], rows: slice) -> dict[str, Column]:
-    return {name: column[rows] for name, column in answers.items()}
 
 
 def _response(rows: list[dict[str, Any]], notices: list[str]) -> dict[str, Any]:

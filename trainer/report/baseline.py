@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.report.values import as_list, as_mapping, as_number
+from trainer.report.values import as_list, as_mapping, as_number, numbers_in
 from trainer.wording import format_metrics, quoted
 
 
 def baseline_scores(summary: Mapping[str, Any]) -> dict[str, float]:
     """Return the trivial predictor's scores, where they are defined."""
-    stated = as_mapping(as_mapping(summary.get("baseline")).get("metrics"))
-    return {name: found for name in stated if (found := as_number(stated[name])) is not None}
+    return numbers_in(as_mapping(summary.get("baseline")).get("metrics"))
 
 
 def naive_scores(summary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

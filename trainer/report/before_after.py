@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.report.markup import Html, figure, join, note, section, table, tag
 from trainer.report.run_files import Goal, RunFiles
-from trainer.report.values import as_list, as_mapping, as_number, number, shortened
+from trainer.report.values import as_list, as_mapping, as_number, number, numbers_in, shortened
 
 BEFORE = "before_training"
 """The summary's field for the metrics of step 0."""
@@ -15,8 +15,7 @@ _LONGEST_TEXT = 1500
 
 def first_scores(summary: Mapping[str, Any]) -> dict[str, float]:
     """Return the scores before the first step, if the run has them."""
-    stated = as_mapping(summary.get(BEFORE))
-    return {name: found for name in stated if (found := as_number(stated[name])) is not None}
+    return numbers_in(summary.get(BEFORE))
 
 
 def setback(summary: Mapping[str, Any]) -> str:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from trainer.report.markup import Html, bar, figure, folded, join, note, table, tag
+from trainer.report.markup import Html, bar, figure, join, long_table, note, table, tag
 from trainer.report.values import ABSENT, abridged, number, share, shortened
 from trainer.wording import printable
 
@@ -64,9 +64,7 @@ def class_scores(hits: Sequence[Sequence[int]], classes: Sequence[str]) -> Html:
         ]
         for f1, name, right, true, predicted in sorted(scored, key=lambda row: row[0])[:_MOST_ROWS]
     ]
-    rest = rows[_OPEN_ROWS:]
-    more = folded(f"The next {len(rest):,}", table(_CLASS_COLUMNS, rest)) if rest else ""
-    return figure("Classes, weakest first", table(_CLASS_COLUMNS, rows[:_OPEN_ROWS]), more)
+    return figure("Classes, weakest first", long_table(_CLASS_COLUMNS, rows, _OPEN_ROWS))
 
 
 def named(classes: Sequence[str], count: int) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.report.markup import Html, bar, folded, note, section, table, tag
+from trainer.report.markup import Html, bar, long_table, note, section, tag
 from trainer.report.values import as_number, number, shortened
 from trainer.wording import counted, printable
 
@@ -21,12 +21,10 @@ def importance(found: Mapping[str, Any], split: str) -> Html:
         [shortened(printable(name), 80), number(rises[name], 3), bar(rises[name] / longest, "c0")]
         for name in ranked
     ]
-    rest = rows[_OPEN_ROWS:]
-    more = folded(f"The next {len(rest):,}", table(_COLUMNS, rest)) if rest else ""
     remark = (
         f"From {counted(found['repeats'], 'shuffle')} of each column among "
         f"{counted(found['rows'], 'row')} of the {split}. mode=explain measures it more closely."
     )
     return section(
-        _TITLE, tag("div.importance", table(_COLUMNS, rows[:_OPEN_ROWS]), more), note(remark)
+        _TITLE, tag("div.importance", long_table(_COLUMNS, rows, _OPEN_ROWS)), note(remark)
     )

@@ -76,6 +76,15 @@ def folded(summary: str, *content: str, unfolded: bool = False) -> Html:
     return tag("details", tag("summary", summary), *content, open="" if unfolded else None)
 
 
+def long_table(
+    columns: Sequence[tuple[str, str]], rows: Sequence[Sequence[str]], open_rows: int
+) -> Html:
+    """Make a table of the first `open_rows`, with the others folded under it."""
+    rest = rows[open_rows:]
+    more = folded(f"The next {len(rest):,}", table(columns, rest)) if rest else ""
+    return join([table(columns, rows[:open_rows]), more])
+
+
 def explained(text: str, unfolded: bool = False) -> Html:
     """Show a reason's first sentence, and fold the rest. Of a long stack, the end is kept."""
     first, *rest = _END_OF_SENTENCE.split(text.strip(), maxsplit=1)

@@ -105,9 +105,8 @@ def ranked(points: Sequence[ReportedPoint], goal: Goal | None) -> list[Setting]:
     """Group points into settings, and sort those best first, as the command prints them."""
     groups: dict[tuple[str, ...], list[ReportedPoint]] = defaultdict(list)
     for point in points:
-        groups[tuple(text for key, text in point.values.items() if key not in REPEATS)].append(
-            point
-        )
+        shared = tuple(text for key, text in point.values.items() if key not in REPEATS)
+        groups[shared].append(point)
     sign = -1 if goal and goal.higher_is_better else 1
 
     def order(setting: Setting) -> tuple[bool, float]:

@@ -14,8 +14,8 @@ from trainer.report.markup import (
     bar,
     explained,
     figure,
-    folded,
     join,
+    long_table,
     note,
     section,
     table,
@@ -121,9 +121,7 @@ def _ranking(
     columns = [("Rank", "number"), *((key, "code") for key in keys)]
     columns += [(name, "number.minor" if at else "number") for at, name in enumerate(metrics)]
     columns += [("Runs", "word"), ("Worst to best" if whole else "", "gauge")]
-    content = [table(columns, rows[:_OPEN_ROWS])]
-    if rest := rows[_OPEN_ROWS:]:
-        content.append(folded(f"The next {len(rest):,}", table(columns, rest)))
+    content = long_table(columns, rows, _OPEN_ROWS)
     remark = f"Not ranked, as {unranked}"
     if goal:
         remark = f"By {goal.metric}, {'highest' if goal.higher_is_better else 'lowest'} first"
@@ -131,7 +129,7 @@ def _ranking(
         remark += f"; mean and standard deviation over {', '.join(averaged)}"
     if len(settings) > len(rows):
         remark += f". results.csv has all {len(settings):,} settings"
-    return section("Ranking", tag("div.ranking", *content), note(f"{remark}."))
+    return section("Ranking", tag("div.ranking", content), note(f"{remark}."))
 
 
 def _spread(values: Sequence[float]) -> Html:

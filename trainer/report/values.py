@@ -23,6 +23,11 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def numbers_in(value: Any) -> dict[str, float]:
+    """Return those entries of a mapping that are finite numbers."""
+    return {name: each for name, each in as_mapping(value).items() if as_number(each) is not None}
+
+
 def number(value: Any, digits: int = 4) -> str:
     if as_number(value) is None:
         return ABSENT

@@ -12,6 +12,7 @@ from tests.data.masks import picture_of, shapes, write_pairs
 from tests.data.pictures import classes, prepared, save
 from trainer.data import open_rows, prepare, read_examples
 from trainer.data.formats.pictures.framing import Framing
+from trainer.data.formats.pictures.mask_names import Sides, pair_up
 from trainer.data.formats.pictures.mask_pairs import holds_masks
 from trainer.errors import InputError
 from trainer.inference.prediction_masks import mask_array, mask_names
@@ -58,6 +59,7 @@ def with_palette(mask, colours=COLOURS):
         ("Images/a{n}.JPG", "Masks/A{n}_mask.tif", {}),
         ("images/{n}.jpg", "masks/{n}.jpg.png", {}),
         ("all/all/images/img_{n}.png", "all/all/labels/mask{n}.gif", {}),
+        ("images/img_{n}.png", "masks/mask_{n:03}.png", {}),
         ("JPEGImages/{n}.jpg", "SegmentationClass/{n}.png", {}),
         ("images/{n}_training.png", "ground_truth/{n}_manual1.png", {}),
         ("cells/{n}.png", "outlines/{n}.png", {}),
@@ -102,6 +104,22 @@ def test_parts_with_equal_names_stay_apart(tmp_path, picture, mask):
     assert_equal(dataset.train.arrays[TARGET], truths["train"])
     assert_equal(own_masks(dataset.valid), truths["val"])
     assert dataset.test is None and "left out 3 pictures with no mask" in dataset.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("pictures", "masks", "pairs"),
+    [
+        ("1 2 10", "01 02 10", "1:01 2:02 10:10"),
+        ("1 2 3", "01 03", "1:01 3:03"),
+        ("7 07 8", "7 07 08", "7:7 07:07"),
+        ("0 1 2", "01 02 03", ""),
+    ],
+)
+def test_leading_zeros_do_not_count_where_both_sides_count_alike(tmp_path, pictures, masks, pairs):
+    pictures = [("images", name + ".png") for name in pictures.split()]
+    masks = [("masks", name + ".png") for name in masks.split()]
+    found = pair_up(tmp_path, Sides(pictures, masks))
+    assert " ".join(f"{p[1]}:{m[1]}" for p, m in found).replace(".png", "") == pairs
 
 
 def test_several_masks_for_a_picture_need_a_choice(tmp_path):

@@ -128,7 +128,8 @@ def _by_name(pictures: Sequence[Relative], masks: Sequence[Relative]) -> list[Pa
         (ours, [TARGET_ENDING.sub("", stem) for stem in theirs]),
         # `a.jpg.png` is the mask of `a.jpg`.
         ([_folded((f"{file[-1]}.",)) for file in pictures], theirs),
-        (_without_affixes(ours), _without_affixes(theirs)),
+        bare := (_without_affixes(ours), _without_affixes(theirs)),
+        _without_padding(*bare),
     )
 
     def matched(names: tuple[list[str], list[str]]) -> list[Pair]:
@@ -158,6 +159,17 @@ def _without_affixes(stems: list[str]) -> list[str]:
     shared = shared_start([stem[::-1] for stem in stems])[::-1]
     ending = re.search(r"[-_. ]?[^\W\d_].*", shared)
     return [stem.removesuffix(ending[0]) for stem in stems] if ending else stems
+
+
+def _without_padding(ours: list[str], theirs: list[str]) -> tuple[list[str], list[str]]:
+    """Drop leading zeros, so that `007` is `7`, if the two sides then count alike.
+
+    They do not if a side has both `7` and `07`, or if one counts from 0 and the other from 1.
+    """
+    one, other = ([re.sub(r"(?<!\d)0+(?=\d)", "", n) for n in side] for side in (ours, theirs))
+    stay_apart = len({*one}) == len({*ours}) and len({*other}) == len({*theirs})
+    is_subset = {*one} <= {*other} or {*other} <= {*one}
+    return (one, other) if stay_apart and is_subset else (ours, theirs)
 
 
 def _refuse_several(folder: Path, pairs: Iterable[Pair], what: str, key: str) -> None:

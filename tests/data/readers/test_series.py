@@ -301,6 +301,8 @@ def test_times_may_be_off_only_if_the_step_is_stated(read):
         (days(60), {"step": "business_day"}, 'line 2, column "t": "2023-01-01"'),
         (days(60), {"label": "t", "time": "t"}, 'data.label: "t" is in data.time already'),
         (range(60), {}, "data.time: Name the column that says when"),
+        (spelled(months(60), "%b-%y"), {}, '"Jan-15" does not show its year'),
+        (spelled(months(60), "%y-%b"), {"time": "t"}, '"15-Jan" does not show its year'),
         ([*days(59), None], {}, r"line 61.* is missing"),
         ([*days(59), "2023-02-10 12:00"], {}, r'line 61.* after "2023-02-10": a step is 1 day'),
         ([*days(59), "2203-03-01"], {}, r'nearly all are missing.* "2203-03-01" \(line 61\)'),

@@ -22,8 +22,10 @@ _YEAR, _MONTH = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])"
 _COMPACT = rf"{_YEAR}{_MONTH}(?:0[1-9]|[12]\d|3[01])?"
 _QUARTER = r"(?i:\d{4}[- ]?q[1-4]|q[1-4][-/ ]?\d{4})"
 _ANY_YEAR, _ANY_MONTH = r"(?:1[5-9]|2[0-2])\d\d", r"(?:0?[1-9]|1[0-2])"
-_NAMED_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]{0,6}\.?[- ]"
+_THREE_LETTERS = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_NAMED_MONTH = rf"{_THREE_LETTERS}[a-zA-Z]{{0,6}}\.?[- ]"
 _PERIOD = rf"{_QUARTER}|{_ANY_YEAR}[-/M]{_ANY_MONTH}|(?:{_ANY_MONTH}[-/]|{_NAMED_MONTH}){_ANY_YEAR}"
+_SHORT_MONTH = rf"{_THREE_LETTERS}[- ]'?\d\d|\d\d?[- ]{_THREE_LETTERS}"
 _AS_DATES = [
     *((rf"(?i)^(\d{{4}})[- ]?q{at + 1}$", rf"\1-{3 * at + 1}-1") for at in range(4)),
     *((rf"(?i)^q{at + 1}[-/ ]?(\d{{4}})$", rf"\1-{3 * at + 1}-1") for at in range(4)),
@@ -56,6 +58,16 @@ def holds_dates(column: Column) -> bool:
     return is_date(column) or _all_match(sample, _COMPACT) or _all_match(sample, _PERIOD)
 
 
+def refuse_short_months(column: Column) -> None:
+    """Refuse a column of months such as `Jan-10`, as a spreadsheet shows and exports them."""
+    if _all_match(column, _SHORT_MONTH):
+        raise column.refuse(
+            has_value(column),
+            "does not show its year: the number may be a day, or a year of any century. "
+            "Save the years with four digits, as in 2010-01 or Jan-2010.",
+        )
+
+
 def read_moments(
     column: Column,
     reader: CellReader,
@@ -73,6 +85,7 @@ def read_moments(
     if not dated:
         numbers = read_times(column, reader) if is_duration(column) else reader.read(column)
         return Moments(numbers, numbers, "number")
+    refuse_short_months(column)
     style: Style = "date"
     if _all_match(column, rf"{_PERIOD}|\d{{6}}"):
         style, cells = "quarter" if _all_match(column, _QUARTER) else "month", column.cells

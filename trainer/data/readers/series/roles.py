@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from trainer.data.cells import Column, Indices, Table
 from trainer.data.columns.series import SeriesFeatures
 from trainer.data.examples import TableExamples
-from trainer.data.parsing.moments import holds_dates
+from trainer.data.parsing.moments import holds_dates, refuse_short_months
 from trainer.data.parsing.numbers import has_value
 from trainer.errors import Problems, did_you_mean, refuse
 from trainer.schema.data import SeriesSpec
@@ -129,6 +129,9 @@ def likely_names(table: Table, roles: Roles) -> list[str]:
 def _only_dates(table: Table, columns: list[Column]) -> Column:
     if len(dates := list(filter(holds_dates, columns))) == 1:
         return dates[0]
+    if not dates:
+        for column in columns:
+            refuse_short_months(column)
     names = listing([column.name for column in dates or table.columns.values()], most=30)
     reason = f"{table.path.name} has {'dates in' if dates else 'no dates among'}: {names}"
     raise refuse("data.time", f"Name the column that says when. {reason}")

@@ -139,6 +139,13 @@ def test_every_form_of_a_duration_gives_its_seconds(tmp_path, form):
     assert "is not a duration" in later_refusal(tmp_path, dataset, {"x": SECONDS})
 
 
+def test_a_comma_that_may_separate_thousands_is_not_guessed_in_a_duration(tmp_path):
+    dataset = one_column(tmp_path, list(map(DURATIONS[-1], SECONDS)), normalize=False)
+    assert "thousands separator" in later_refusal(tmp_path, dataset, {"x": ["1,200 hours"]})
+    for cells, options in (["1,200 hours"], {"decimal": "comma"}), (["1,200 h", "2,5 h"], {}):
+        assert later_inputs(tmp_path, dataset, {"x": cells}, **options)[0, 0] == 4320
+
+
 def test_negative_durations(tmp_path):
     cells = ["-1 days +23:59:58.5", "-00:00:01.5", "-PT1.5S", "0 days 01:02:03.5"]
     inputs = one_column(tmp_path, cells, normalize=False).train.arrays[INPUTS]

@@ -140,6 +140,7 @@ def _seconds(found: pa.StructArray) -> Floats:
     hour, minute, second = number("hour"), number("minute"), number("second")
     sound = (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)
     sound &= (hour <= np.where(says("half", ""), 24, 12)) & (minute < 60) & (second < 61)
+    sound &= number("zone_hour") <= 14  # `16:00-17:00` is a span of time, and has no zone
     hour = np.where(says("half", ""), hour, hour % 12 + 12 * says("half", "p"))
     zone = (60 * number("zone_hour") + number("zone_minute")) * np.where(says("sign", "-"), -1, 1)
     return np.where(

@@ -42,6 +42,9 @@ _SPELT = (
     rf"(?:(?P<minutes>{_AMOUNT}) ?m(?:ins?|inutes?)?,? ?)?"
     rf"(?:(?P<seconds>{_AMOUNT}) ?s(?:ecs?|econds?)?)?"
 )
+# The comma of `1,200 hours` may separate thousands, and that of `1,5 hours` cannot.
+_GROUPED = r"(?:.*[^\d.:])?[1-9]\d{0,2},\d{3} ?[dhms].*"
+_COMMA = r".*\d,\d.*"
 _TWO_PARTS = {
     "hours": r"(?P<minus>-)?(?P<hours>\d+):(?P<minutes>[0-5]\d)",
     "minutes": rf"(?P<minus>-)?(?P<minutes>\d+):(?P<seconds>{_SIXTY})",
@@ -76,6 +79,14 @@ class Duration(Saved):
         if (stray := has_value(column) & ~np.isfinite(seconds)).any():
             reason = f"is not a duration such as 01:02:03. Correct it or leave it empty{way_out}."
             raise column.refuse(stray, reason)
+        if column.holds(",") and numbers.file_mark != "comma":
+            unclear = column.matches(_GROUPED)
+            if unclear.any() and unclear[column.matches(_COMMA)].all():
+                raise column.refuse(
+                    unclear,
+                    "may have a decimal mark or a thousands separator. "
+                    "Remove the separator, or set data.decimal=comma.",
+                )
         return seconds
 
 

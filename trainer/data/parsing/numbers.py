@@ -58,14 +58,14 @@ class NumberReader:
         """A reader that takes the training file's mark, unless this table shows its own."""
         reader = copy(self)
         reader._usual = usual
-        vars(reader).pop("_file_mark", None)
+        vars(reader).pop("file_mark", None)
         return reader
 
     def shown_mark(self) -> DecimalMark | None:
         """The mark for later files to follow. None if this table's numbers have none."""
         numeric = filter(self.is_numeric, self._table.columns.values())
         marked = any(column.holds(".") or column.holds(",") for column in numeric)
-        return self._file_mark if marked else None
+        return self.file_mark if marked else None
 
     def is_numeric(self, column: Column) -> bool:
         """Whether most of the cells that are not missing are meant as numbers."""
@@ -82,9 +82,7 @@ class NumberReader:
         if column.ticks is not None:
             return column.ticks
         values = _read_plain(column)
-        if values is None or (
-            not column.typed and self._file_mark != "point" and column.holds(".")
-        ):
+        if values is None or (not column.typed and self.file_mark != "point" and column.holds(".")):
             values = self._read_formatted(column, way_out)
         if (too_large := np.abs(values) > LARGEST).any():
             raise column.refuse(
@@ -101,8 +99,8 @@ class NumberReader:
             )
         if (point != comma).any():
             mark = "point" if point.sum() >= comma.sum() else "comma"
-        elif self._file_mark != "auto":
-            mark = self._file_mark
+        elif self.file_mark != "auto":
+            mark = self.file_mark
         elif (unclear := present & column.matches(".*[.,].*")).any():
             raise column.refuse(
                 unclear,
@@ -119,7 +117,7 @@ class NumberReader:
         return _to_floats(cells, present)
 
     @cached_property
-    def _file_mark(self) -> DecimalMark:
+    def file_mark(self) -> DecimalMark:
         """The mark for a column that does not show its own; `auto` if there is no telling."""
         if self._decimal != "auto":
             return self._decimal

@@ -74,11 +74,16 @@ class Column:
     def matches(self, pattern: str) -> Mask:
         return as_mask(pc.match_substring_regex(self.cells, f"^(?:{pattern})$"))
 
+    def mostly_matches(self, pattern: str) -> bool:
+        """Whether most of the cells that are not missing match, in a sample."""
+        sample = self.sample()
+        return bool(2 * sample.matches(pattern).sum() > sample.present().sum())
+
     def holds(self, text: str) -> bool:
         return bool(pc.any(pc.match_substring(self.cells, text)).as_py())
 
     def present(self) -> Mask:
-        return ~as_mask(pc.is_in(self.cells, pa.array(MISSING)))
+        return ~are_missing(self.cells)
 
     def distinct(self) -> tuple[pa.StringArray, NDArray[np.int32]]:
         """The different texts in the order of their first rows, and which of them each row has."""
@@ -163,12 +168,10 @@ class Table:
         return column
 
     def with_missing(self, missing: list[str]) -> "Table":
-        """Empty the cells that `data.missing` lists. `-9999` covers `-9999.0`."""
+        """Empty the cells that `data.missing` lists."""
         if not missing:
             return self
-        texts = pa.array(
-            [*missing, *(f"{text}.{'0' * n}" for text in missing for n in range(1, 7))]
-        )
+        texts = pa.array(missing_spellings(missing))
         columns = {
             name: replace(column, cells=pc.if_else(pc.is_in(column.cells, texts), "", column.cells))
             for name, column in self.columns.items()
@@ -188,6 +191,15 @@ def evenly(rows: Indices, most: int) -> Indices:
 
 def as_mask(flags: pa.BooleanArray) -> Mask:
     return np.asarray(flags.to_numpy(zero_copy_only=False), dtype=np.bool_)
+
+
+def are_missing(texts: pa.Array) -> Mask:
+    return as_mask(pc.is_in(texts, pa.array(MISSING)))
+
+
+def missing_spellings(missing: list[str]) -> list[str]:
+    """The cells that `data.missing` stands for: `-9999` covers `-9999.0`."""
+    return [*missing, *(f"{text}.{'0' * n}" for text in missing for n in range(1, 7))]
 
 
 def shortened(remarks: list[str]) -> list[str]:

@@ -38,14 +38,21 @@ def number_copies(columns: Iterable[Values], count: int) -> Indices:
 
 def join_groups(first: Indices, second: Indices) -> Indices:
     """Number the smallest groups that divide no group of either numbering."""
-    groups, earlier = np.arange(len(first)), None
-    while earlier is None or (groups != earlier).any():
-        earlier = groups
-        for numbers in (first, second):
-            least = np.full(len(groups), len(groups))
-            np.minimum.at(least, numbers, groups)
-            groups = least[numbers]
-    return np.unique(groups, return_inverse=True)[1]
+    return connected_parts(first, second + first.max() + 1)
+
+
+def connected_parts(one: Indices, other: Indices) -> Indices:
+    """Number the edges between these nodes by the connected part of the graph that they are in."""
+    parents = list(range(int(max(one.max(), other.max())) + 1))
+
+    def root(node: int) -> int:
+        while parents[node] != node:
+            parents[node] = node = parents[parents[node]]
+        return node
+
+    for a, b in zip(one.tolist(), other.tolist(), strict=True):
+        parents[root(a)] = root(b)
+    return number_copies([np.array([root(node) for node in one.tolist()])], len(one))
 
 
 def has_copies(groups: Indices) -> bool:

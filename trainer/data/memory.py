@@ -10,6 +10,8 @@ import psutil
 
 from trainer.errors import refuse
 
+MOST_THREADS = 8
+"""That decode pictures at once."""
 _CGROUPS = Path("/sys/fs/cgroup")
 # By controller, for cgroup v2 and v1: the limit's file, and what of `memory.stat` cannot be freed.
 _ACCOUNTS = {
@@ -19,7 +21,6 @@ _ACCOUNTS = {
 _NEGLIGIBLE_BYTES = 2**24
 # Measured, for the label, place and hash of each of an array's examples.
 _MEMORY_PER_EXAMPLE = 250
-_MOST_THREADS = 8
 _ONE_AT_A_TIME = threading.RLock()
 _WAY_OUT = "Use less data, or give the run more memory."
 
@@ -56,7 +57,7 @@ def check_examples(count: int, path: Path) -> None:
 @contextmanager
 def room_for(needed: int) -> Iterator[None]:
     """Has threads take turns if they might not all fit. A MemoryError if not even one does."""
-    with _ONE_AT_A_TIME if _shortage(_MOST_THREADS * needed) else nullcontext():
+    with _ONE_AT_A_TIME if _shortage(MOST_THREADS * needed) else nullcontext():
         if shortage := _shortage(needed):
             raise MemoryError(f"it {shortage}")
         yield

@@ -70,9 +70,16 @@ def prepare(
     """
     if fitted and request.kind not in ("auto", fitted.label_kind):
         raise refuse("task.type", f"The run's task is {fitted.label_kind}, and cannot change.")
-    context = ReadContext(request, fitted, keep_integers, embeds, chat_model or ChatModel())
-    context = replace(context, earlier=earlier, text_encoder=text_encoder or TextEncoder())
-    context = replace(context, framing=framing)
+    context = ReadContext(
+        request,
+        fitted,
+        keep_integers=keep_integers,
+        embeds=embeds,
+        chat_model=chat_model or ChatModel(),
+        earlier=earlier,
+        text_encoder=text_encoder or TextEncoder(),
+        framing=framing,
+    )
     # An encoder-decoder reads a table in its own way, under any `data.type`.
     is_seq2seq = fitted.label_kind == "seq2seq" if fitted else context.chat_model.encoder_decoder
     with _open_reader("seq2seq" if is_seq2seq else spec.type, spec, context, TRAIN) as reader:

@@ -116,5 +116,6 @@ def test_a_tag_for_each_token_is_refused(tmp_path, written, tags):
 @pytest.mark.parametrize("task", ["auto", "multilabel"])
 def test_a_list_of_numbers_is_no_set_of_classes(tmp_path, task):
     draw = np.random.default_rng(0)
-    for lists in (draw.integers(2, size=(40, 5)), draw.normal(size=(40, 3)).round(3)):
-        assert "not supported" in reasons(tmp_path, list(map(str, lists.tolist())), task=task)
+    flags, amounts = draw.integers(2, size=(40, 5)), draw.normal(size=(40, 3)).round(3)
+    for lists, advice in ((flags, "no set of classes"), (amounts, "give each a column")):
+        assert advice in reasons(tmp_path, list(map(str, lists.tolist())), task=task)

@@ -1,4 +1,4 @@
-"""What is fitted to arrays of inputs, and saved of them."""
+"""Arrays as inputs: their shape, and the scaling that is fitted to them."""
 
 from typing import Annotated, Literal, Self
 

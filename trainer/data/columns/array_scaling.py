@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,11 @@ from trainer.data.columns.array import ArraysFeatures
 from trainer.data.columns.array_profiles import MOST_COLUMNS, some_columns, with_profiles
 from trainer.data.columns.number import NumberEncoder
 from trainer.data.formats.stored_array import StoredArray
+from trainer.data.parsing.numbers import LARGEST
 from trainer.data.statistics.outliers import fit_codes_below, without_codes
 from trainer.errors import refuse
 from trainer.wording import counted, listing
 
-_LARGEST = float(np.finfo(np.float32).max)
 _MOST_SCALES = 2**16
 _FLATTENED = 4
 """A scale this many times that of the usual values is set by the far ones."""
@@ -120,22 +120,9 @@ def store_array(array: StoredArray, rows: Indices, features: ArraysFeatures) -> 
         scaling = features.mean, features.scale, features.codes_below, features.encoders
         return array.digest, cache.rows_digest(rows), scaling
 
-    encode = _scaled if features.dtype == "float32" else _integers
-    return cache.store((len(rows), *shape), features.dtype, encode(array, rows, features), identity)
-
-
-def _integers(
-    array: StoredArray, rows: Indices, features: ArraysFeatures
-) -> Iterator[NDArray[Any]]:
-    for block in cache.in_blocks(rows, 8 * math.prod(features.shape)):
-        values = array.read(block)
-        with np.errstate(invalid="ignore"):
-            whole = values.astype(features.dtype)
-        if (changed := whole != values).any():
-            row, *rest = map(int, np.unravel_index(changed.argmax(), changed.shape))
-            reason = f"The model takes {features.dtype}, and {values[row, *rest]} is none."
-            raise refuse(f"{array}, index {[int(block[row]), *rest]}", reason)
-        yield whole
+    dtype = features.dtype
+    blocks = _scaled(array, rows, features) if dtype == "float32" else array.read_as(rows, dtype)
+    return cache.store((len(rows), *shape), dtype, blocks, identity)
 
 
 def _scaled(
@@ -161,12 +148,12 @@ def _blocks(array: StoredArray, rows: Indices) -> Iterator[tuple[Indices, Floats
     shape = example_shape(array)
     for block in cache.in_blocks(rows, 8 * math.prod(shape)):
         values = np.array(array.read(block), np.float64, order="C").reshape(-1, *shape)
-        _check_range(array, block, values, f"infinite, or beyond {_LARGEST:.1e}")
+        _check_range(array, block, values, f"infinite, or beyond {LARGEST:.1e}")
         yield block, values
 
 
 def _check_range(array: StoredArray, rows: Indices, values: Floats, fault: str) -> None:
-    if (bad := np.abs(values) > _LARGEST).any():
+    if (bad := np.abs(values) > LARGEST).any():
         row, *rest = map(int, np.unravel_index(bad.argmax(), bad.shape))
         index = [int(rows[row]), *rest][: len(array.shape)]
         more = f" So is at least {counted(int(bad.sum()) - 1, 'other')}." * int(bad.sum() > 1)

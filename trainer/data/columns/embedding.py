@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from trainer.data.cells import MISSING, Column, Floats, Indices, as_mask
+from trainer.data.cells import Column, Floats, Indices, are_missing, as_mask
 from trainer.data.columns import category, number
 from trainer.data.columns.base import EMPTY, Encoded, Encoder, Fitting, LeftOut, remark
 from trainer.data.parsing.categories import codes_like_missing, declaring, look_up, merge_spellings
@@ -35,7 +35,7 @@ _FEWEST_UNNAMED = 100
 """Different numerals, in a column whose name does or does not say that they are ids."""
 _MOST_SPELLINGS = 100_000
 _FEWEST_TO_JUDGE = 100
-"""Rows of a later file."""
+"""The rows that it takes to judge a later file."""
 
 
 class EmbeddingEncoder(Encoder):
@@ -74,7 +74,7 @@ class EmbeddingEncoder(Encoder):
 
     def _rows_of(self, texts: pa.Array) -> Indices:
         rows = _places(texts, known := self.known()) + 1
-        if (missing := (rows == 0) & _are_missing(texts)).any():
+        if (missing := (rows == 0) & are_missing(texts)).any():
             rows[missing] = pc.index(known, "").as_py() + 1
         if self.any_spelling and len(others := np.flatnonzero((rows == 0) & ~missing)):
             cells = Column(Path(), self.column, texts.take(others), others)
@@ -201,15 +201,11 @@ def fit(column: Column, fitting: Fitting, declared: bool) -> EmbeddingEncoder | 
 def _count_ids(column: Column) -> tuple[pa.Array, Indices]:
     """The different ids in the order of their first rows, and the number of rows of each."""
     texts, indices = distinct_ids(column)
-    missing = _are_missing(texts)
+    missing = are_missing(texts)
     if missing.any() and codes_like_missing({*texts[:1000].to_pylist(), "NA"}):
         missing &= ~as_mask(pc.equal(texts, "NA"))
     merged = pc.if_else(missing, "", texts).dictionary_encode()
     return merged.dictionary, np.bincount(np.asarray(merged.indices)[indices])
-
-
-def _are_missing(texts: pa.Array) -> NDArray[np.bool_]:
-    return as_mask(pc.is_in(texts, pa.array(MISSING)))
 
 
 def _are_words(ids: pa.Array) -> bool:

@@ -83,17 +83,27 @@ class ImagesFeatures(Features):
 def choose_shape(spec: ImagesSpec, found: Indices, notices: list[str]) -> Shape:
     """Choose the size to decode to. `found` has the channels, height and width of each picture."""
     if spec.size == "auto":
-        height, width = usual_size(found, _LONGEST_AUTO_SIDE)
-        if resized := int((found[:, 1:] != (height, width)).any(axis=1).sum()):
-            notices.append(
-                f"{resized:,} of {len(found):,} training pictures are resized to {height} high × "
-                f"{width} wide. data.size sets another size."
-            )
+        height, width = choose_size(found, _LONGEST_AUTO_SIDE, notices)
     else:
         height, width = spec.size if isinstance(spec.size, list) else (spec.size, spec.size)
-    if spec.crop >= min(height, width):
-        raise refuse("data.crop", f"It would shift a picture of {height} × {width} out of view.")
+    check_crop(spec.crop, height, width)
     return int(found[:, 0].max()) if spec.channels == "auto" else spec.channels, height, width
+
+
+def choose_size(found: Indices, longest: int, notices: list[str]) -> tuple[int, int]:
+    """Settle `data.size=auto` on the `usual_size`, and say how many pictures that resizes."""
+    height, width = usual_size(found, longest)
+    if resized := int((found[:, 1:] != (height, width)).any(axis=1).sum()):
+        notices.append(
+            f"{resized:,} of {len(found):,} training pictures are resized to {height} high × "
+            f"{width} wide. data.size sets another size."
+        )
+    return height, width
+
+
+def check_crop(crop: int, height: int, width: int) -> None:
+    if crop >= min(height, width):
+        raise refuse("data.crop", f"It would shift a picture of {height} × {width} out of view.")
 
 
 def usual_size(found: Indices, longest: int) -> tuple[int, int]:

@@ -195,14 +195,14 @@ def _refuse_sequences(
         raise refuse(
             column.place(int(repeats.argmax())),
             f"{quoted(column.text(int(repeats.argmax())))} repeats its items, so it is a sequence "
-            "and no set of classes. A tag for each token, or a number for each place, is not "
-            "supported as a label yet. For multilabel, list each of a row's classes once.",
+            "and no set of classes. For a tag on each word, set data=tagged. For multilabel, "
+            "list each of a row's classes once.",
         )
     if fractions.any() and 2 * len(set(items)) > len(items):
         raise refuse(
             "data.label",
-            f"Column {quoted(column.name)} holds lists of measurements. Predicting several "
-            "numbers is not supported yet.",
+            f"Column {quoted(column.name)} holds lists of measurements. To predict several "
+            "numbers, give each a column, and list those: 'data.label=[a,b]'.",
         )
 
 

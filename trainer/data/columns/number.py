@@ -38,7 +38,7 @@ from trainer.signature import Block
 from trainer.wording import quoted
 
 FEWEST_ROWS = 10
-"""In a later file, to judge it by."""
+"""The rows that it takes to judge a later file."""
 EMPTIED = "Every value is missing, and none was in training."
 _IDENTIFIER_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|row|unnamed: 0|column_1)|.*[a-z]I[dD]")
 _DATE_NAME = re.compile(

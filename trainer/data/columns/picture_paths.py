@@ -68,7 +68,7 @@ class PicturesEncoder(Encoder):
 
 
 def suits(column: Column, fitting: Fitting) -> bool:
-    """Never: pictures make a run far slower, and are needed again to predict."""
+    """Suits no column unless declared: pictures slow a run, and are needed again to predict."""
     return False
 
 

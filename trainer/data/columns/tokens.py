@@ -59,9 +59,6 @@ class TextFeatures(Features):
             lines.append(f"text: column {quoted(self.column)}, padded to {lengths} tokens")
         return lines
 
-    def encode_running(self, text: str) -> Tokens:
-        return np.concatenate([np.zeros(0, np.int32), *self.encode_blocks([text])])
-
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[Tokens]:
         assert not isinstance(self.tokenizer, Words)  # the schema's cross-check refuses it
         return self.tokenizer.encode(blocks)

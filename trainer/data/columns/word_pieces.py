@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
-from trainer.data.columns.tokenizers import Pretrained, load_pretrained, parse_tokenizer
+from trainer.data.columns.tokenizers import Pretrained, load_pretrained
 from trainer.data.saved import Saved
 
 Pieces = list[list[int]]
@@ -120,8 +120,7 @@ class PretrainedPieces:
     """Cuts words as a Hugging Face tokenizer does under `is_split_into_words`."""
 
     def __init__(self, tokenizer: Pretrained) -> None:
-        self._backend = parse_tokenizer(tokenizer.definition)
-        self._backend.encode_special_tokens = True  # a word "[PAD]" is a word
+        self._backend = tokenizer.for_plain_text()
         framed = self._backend.encode([_STAND_IN], is_pretokenized=True)
         own = [at for at, word in enumerate(framed.word_ids) if word is not None]
         start, end = (own[0], own[-1] + 1) if own else (len(framed.ids) // 2,) * 2

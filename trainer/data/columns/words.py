@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from trainer.data.cells import MISSING, Column, Indices, evenly
+from trainer.data.cells import Column, Indices, are_missing, evenly
 from trainer.data.columns.base import EMPTY, Encoded, Encoder, Fitting, LeftOut
 from trainer.data.columns.category import MAX_CATEGORIES, mostly_unique
 from trainer.data.parsing.categories import commonest_first
@@ -130,13 +130,9 @@ def fit(column: Column, fitting: Fitting, declared: bool) -> WordsEncoder | Left
     return WordsEncoder.fit(column, fitting.rows) if filled else EMPTY
 
 
-def _is_missing(cells: pa.StringArray) -> pa.BooleanArray:
-    return pc.is_in(cells, pa.array(MISSING))
-
-
 def _sample(cells: pa.StringArray) -> pa.StringArray:
     """Texts from all over the column, few enough that their terms can be counted in memory."""
-    texts = cells.filter(pc.invert(_is_missing(cells)))
+    texts = cells.filter(~are_missing(cells))
     characters = np.asarray(pc.utf8_length(texts)).clip(max=MAX_CHARACTERS).sum()
     most = max(_FEWEST_TEXTS_FITTED, len(texts) * _CHARACTERS_FITTED // int(characters))
     return texts.take(evenly(np.arange(len(texts)), most))
@@ -147,7 +143,7 @@ def _words(cells: pa.StringArray, characters: int) -> Iterator[list[str]]:
     step = max(1, _CHARACTERS_AT_ONCE * len(cells) // max(1, cells.nbytes))
     for start in range(0, len(cells), step):
         texts = cells[start : start + step]
-        texts = pc.if_else(_is_missing(texts), "", pc.utf8_slice_codeunits(texts, 0, characters))
+        texts = pc.if_else(are_missing(texts), "", pc.utf8_slice_codeunits(texts, 0, characters))
         texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
         for typeset, typed in _TYPESET.items():
             texts = pc.replace_substring_regex(texts, typeset, typed)

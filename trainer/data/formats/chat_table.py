@@ -48,12 +48,8 @@ class Part:
         self.pieces, self.listed = pieces, listed
         self.columns = [piece for piece in pieces if isinstance(piece, Column)]
         self.holds_messages = listed or (
-            len(pieces) == len(self.columns) == 1 and self._mostly_lists()
+            len(pieces) == len(self.columns) == 1 and self.columns[0].mostly_matches(_MESSAGE_LIST)
         )
-
-    def _mostly_lists(self) -> bool:
-        sample = self.columns[0].sample()
-        return bool(2 * sample.matches(_MESSAGE_LIST).sum() > sample.present().sum())
 
     def text(self, row: int) -> str:
         return "".join(p if isinstance(p, str) else p.text(row) for p in self.pieces)

@@ -126,7 +126,6 @@ def refuse_texts_as_names(table: Table, names: list[str], spec: TextPairsSpec, a
 
 def refuse_lists(column: Column) -> None:
     """Refuse a column whose cells list several texts, which would be read as one."""
-    sample = column.sample()
-    if 2 * sample.matches(_LIST).sum() > sample.present().sum():
+    if column.mostly_matches(_LIST):
         reason = "is a list. Give one text in each cell, with a row for each pair."
         raise column.refuse(column.matches(_LIST), reason)

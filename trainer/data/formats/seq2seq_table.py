@@ -8,7 +8,6 @@ from trainer.data.formats import chat_columns
 from trainer.data.formats.chat_examples import ChatExamples
 from trainer.data.formats.chat_table import ChatLayout, template_columns, template_filled
 from trainer.data.formats.conversations import ASSISTANT, SYSTEM, USER, Malformed
-from trainer.data.formats.unsupported import is_mostly
 from trainer.data.spelling import name_key
 from trainer.errors import refuse
 from trainer.wording import listing, quoted
@@ -38,7 +37,7 @@ def prompt_column(table: Table, taken: Iterable[Column | None]) -> str | None:
         return None
     for pattern in (_LETTERS, _SEVERAL_WORDS):
         if len(others) > 1:
-            others = [column for column in others if is_mostly(column, pattern)]
+            others = [column for column in others if column.mostly_matches(pattern)]
     if len(others) != 1:
         raise refuse(
             "data.prompt",
@@ -64,7 +63,7 @@ def check_layout(layout: ChatLayout, response: str | None) -> None:
     if template_columns(response or ""):
         return
     for column in (column for part in layout.answers for column in part.columns):
-        if is_mostly(column, _LIST_OF_TEXTS):
+        if column.mostly_matches(_LIST_OF_TEXTS):
             raise refuse(
                 column.place(int(column.matches(_LIST_OF_TEXTS).argmax())),
                 f"Column {quoted(column.name)} holds lists. If they are several right answers, "

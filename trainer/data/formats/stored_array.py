@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trainer.data import cache
 from trainer.data.formats.unpack import reading
+from trainer.errors import refuse
 from trainer.wording import quoted
 
 _READ_BYTES = 2**24
@@ -57,6 +58,20 @@ class StoredArray:
     def read(self, rows: NDArray[np.int64] | slice = slice(None)) -> NDArray[Any]:
         values = np.asarray(self._contents[rows])
         return (values.astype(np.uint32) << 16).view(np.float32) if self.bfloat16 else values
+
+    def read_as(self, rows: NDArray[np.int64], dtype: str) -> Iterator[NDArray[Any]]:
+        """Read `rows` in blocks of a model's type. Refuses a value that the type cannot hold."""
+        for block in cache.in_blocks(rows, 8 * max(1, math.prod(self.shape[1:]))):
+            values = self.read(block)
+            with np.errstate(invalid="ignore", over="ignore"):
+                result = values.astype(dtype)
+            is_float = result.dtype.kind == "f"
+            changed = np.isinf(result) & ~np.isinf(values) if is_float else result != values
+            if changed.any():
+                row, *rest = map(int, np.unravel_index(changed.argmax(), changed.shape))
+                reason = f"The model takes {dtype}, and {values[row, *rest]} is none."
+                raise refuse(f"{self}, index {[int(block[row]), *rest]}", reason)
+            yield result
 
     @cached_property
     def _contents(self) -> NDArray[Any]:

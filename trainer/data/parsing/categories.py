@@ -87,9 +87,8 @@ def look_up(column: Column, known: Sequence[str]) -> Indices:
         candidates = alike.get(value_key(text), [])
         return candidates[0] if len(candidates) == 1 else UNKNOWN
 
-    encoded = column.cells.dictionary_encode()
-    indices = np.array([index(text) for text in encoded.dictionary.to_pylist()], dtype=np.int64)
-    return indices[np.asarray(encoded.indices, dtype=np.int64)]
+    texts, which = column.distinct()
+    return np.array([index(text) for text in texts.to_pylist()], dtype=np.int64)[which]
 
 
 def declaring(column: Column, kind: str) -> str:

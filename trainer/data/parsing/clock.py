@@ -9,7 +9,8 @@ from pydantic import Field
 
 from trainer.data.cells import Column, Floats, Indices, Mask
 from trainer.data.parsing.dates import DAY
-from trainer.data.parsing.moments import Moments, days_of, offsets_at, offsets_on_the_wall
+from trainer.data.parsing.moments import Moments, days_of
+from trainer.data.parsing.zones import offsets_at, offsets_on_the_wall
 from trainer.data.saved import Saved
 from trainer.errors import refuse
 from trainer.schema.data.reading import DateOrder

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -13,7 +12,7 @@ from trainer.data.parsing.dates import DAY, CellReader, is_date
 from trainer.data.parsing.durations import is_duration
 from trainer.data.parsing.numbers import has_value
 from trainer.data.parsing.times import read_times
-from trainer.data.parsing.zones import on_training_clock, stated_zones
+from trainer.data.parsing.zones import offsets_on_the_wall, on_training_clock, stated_zones
 from trainer.schema.data.reading import DateOrder
 
 Style = Literal["number", "quarter", "month", "date"]
@@ -104,21 +103,6 @@ def read_moments(
     else:
         wall = elapsed
     return Moments(elapsed, wall, style, order, zone, zones != "none")
-
-
-def offsets_at(elapsed: Floats, zone: str) -> Floats:
-    """The seconds by which the zone's clocks are ahead of UTC at these times."""
-    whole = elapsed.astype(np.int64)
-    local = pc.local_timestamp(pa.array(whole, pa.timestamp("s", zone)))
-    return np.asarray(np.asarray(local.cast(pa.int64())) - whole, np.float64)
-
-
-def offsets_on_the_wall(wall: Floats, zone: str, ambiguous: str = "earliest") -> Floats:
-    """As `offsets_at`, for times by the zone's own clock."""
-    whole = wall.astype(np.int64)
-    clock = pa.array(whole, pa.timestamp("s"))
-    utc = pc.assume_timezone(clock, zone, ambiguous=ambiguous, nonexistent="latest")
-    return np.asarray(whole - np.asarray(utc.cast(pa.int64())), np.float64)
 
 
 def days_of(wall: Floats) -> NDArray[np.datetime64]:

@@ -37,15 +37,27 @@ def on_training_clock(column: Column, seconds: Floats, trained: Zones, zone: str
         if trained == "none":
             raise column.refuse(unlike, f"has a zone, and the training times had none. {_WAY_OUT}")
         raise column.refuse(unlike, f"has no zone, and training times had one. {_WAY_OUT}")
-    whole = seconds[unlike].astype(np.int64)
-    if trained == "none":
-        moved = pc.local_timestamp(pa.array(whole, pa.timestamp("s", zone)))
-    else:
-        clock = pa.array(whole, pa.timestamp("s"))
-        moved = pc.assume_timezone(clock, zone, ambiguous="earliest", nonexistent="latest")
     seconds = seconds.copy()
-    seconds[unlike] += np.asarray(moved.cast(pa.int64())) - whole
+    if trained == "none":
+        seconds[unlike] += offsets_at(seconds[unlike], zone)
+    else:
+        seconds[unlike] -= offsets_on_the_wall(seconds[unlike], zone)
     return seconds
+
+
+def offsets_at(elapsed: Floats, zone: str) -> Floats:
+    """The seconds by which the zone's clocks are ahead of UTC at these times."""
+    whole = elapsed.astype(np.int64)
+    local = pc.local_timestamp(pa.array(whole, pa.timestamp("s", zone)))
+    return np.asarray(np.asarray(local.cast(pa.int64())) - whole, np.float64)
+
+
+def offsets_on_the_wall(wall: Floats, zone: str, ambiguous: str = "earliest") -> Floats:
+    """As `offsets_at`, for times by the zone's own clock."""
+    whole = wall.astype(np.int64)
+    clock = pa.array(whole, pa.timestamp("s"))
+    utc = pc.assume_timezone(clock, zone, ambiguous=ambiguous, nonexistent="latest")
+    return np.asarray(whole - np.asarray(utc.cast(pa.int64())), np.float64)
 
 
 def _zoned(column: Column) -> tuple[Mask, Mask]:

@@ -141,7 +141,7 @@ class DataReader(ABC, Generic[S, E, F]):
         return iter(())
 
     def chances(self, whole: Selection[E]) -> Iterable[Floats] | None:
-        """The argument of that name for `repeat_by_chance`."""
+        """For each column, how likely a new example is to repeat each value. None for pictures."""
         return None
 
     def find_copies(self, whole: Selection[E], train: Selection[E]) -> Indices | None:

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from trainer.data.cells import MISSING, Column, Table, shortened
+from trainer.data.cells import MISSING, Column, Table, missing_spellings, shortened
 from trainer.data.columns.base import Encoded, Encoder
 from trainer.data.columns.boolean import BooleanEncoder
 from trainer.data.columns.category import CategoryEncoder
@@ -86,8 +86,7 @@ class FewRows:
         self._steps = [(each, span, _shortcut(each)) for each, span in features.spans()]
         # A list is never taken for a number, so its commas say nothing of the decimal mark.
         self._lists = {each.column for each in features.encoders if each.type == "vector"}
-        zeros = ("", *(f".{'0' * count}" for count in range(1, 7)))
-        self._blanked = {text + ending for text in spec.missing for ending in zeros}
+        self._blanked = set(missing_spellings(spec.missing))
         self._usual_point = spec.decimal == "auto" and features.decimal in (None, "point")
         self._names = lru_cache(_REMEMBERED)(self._find_names)
 

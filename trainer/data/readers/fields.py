@@ -1,28 +1,21 @@
 """Files to score or predict with a model that was trained on mappings: an array for each field."""
 
-import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
-from numpy.typing import NDArray
-
 from trainer.data import cache
-from trainer.data.cells import Indices
 from trainer.data.columns.base import Features, LabelEncoder
 from trainer.data.columns.fields import FieldsFeatures
 from trainer.data.examples import LabelCells, Selection
 from trainer.data.formats.arrays.files import archive_catalog, folder_catalog, memory_catalog
 from trainer.data.formats.arrays.pairs import ArrayExamples
-from trainer.data.formats.stored_array import StoredArray
 from trainer.data.readers.base import DataReader, label_fields
 from trainer.data.sources import Arrays, Source
 from trainer.data.sources.arrays import ArraySource, InputRows
 from trainer.data.splits import TRAIN
 from trainer.errors import refuse
 from trainer.schema.data import ArraysSpec
-from trainer.signature import TARGET, WEIGHT, Field
+from trainer.signature import TARGET, WEIGHT
 from trainer.wording import listing
 
 
@@ -104,22 +97,8 @@ def _inputs(chosen: Selection[ArrayExamples], features: FieldsFeatures) -> Array
             raise refuse(str(array), f"It is {found}, and the model takes numbers {list(shape)}.")
         # It is read once, so a large one needs no name in the cache.
         with cache.confidential(True):
-            blocks = _converted(array, chosen.rows, field)
+            blocks = array.read_as(chosen.rows, field.dtype)
             arrays[name] = cache.store(
                 (len(chosen.rows), *shape[1:]), field.dtype, blocks, str
             ).array
     return arrays
-
-
-def _converted(array: StoredArray, rows: Indices, field: Field) -> Iterator[NDArray[Any]]:
-    for block in cache.in_blocks(rows, 8 * max(1, math.prod(field.shape))):
-        values = array.read(block)
-        with np.errstate(invalid="ignore", over="ignore"):
-            result = values.astype(field.dtype)
-        is_float = result.dtype.kind == "f"
-        changed = np.isinf(result) & ~np.isinf(values) if is_float else result != values
-        if changed.any():
-            row, *rest = map(int, np.unravel_index(changed.argmax(), changed.shape))
-            reason = f"The model takes {field.dtype}, and {values[row, *rest]} is none."
-            raise refuse(f"{array}, index {[int(block[row]), *rest]}", reason)
-        yield result

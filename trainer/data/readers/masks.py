@@ -14,7 +14,7 @@ import numpy as np
 
 from trainer.data import cache
 from trainer.data.columns.base import LabelEncoder
-from trainer.data.columns.image import ImagesFeatures, usual_size
+from trainer.data.columns.image import ImagesFeatures, check_crop, choose_size
 from trainer.data.columns.mask import MaskLabel
 from trainer.data.columns.mask_fitting import fit_masks, tally_mask
 from trainer.data.copies import Values, join_groups
@@ -158,12 +158,7 @@ class MasksReader(DataReader[ImagesSpec, MaskedPictures, ImagesFeatures]):
     def preview(self, splits: Mapping[str, _Chosen]) -> None:
         if self._size == "auto" and not self.fitted:
             found = splits[TRAIN].examples.survey(splits[TRAIN].rows)
-            height, width = self._size = list(usual_size(found, _LONGEST_AUTO_SIDE))
-            if others := int((found[:, 1:] != self._size).any(axis=1).sum()):
-                self.notices.append(
-                    f"{others:,} of {len(found):,} training pictures are resized to {height} high "
-                    f"× {width} wide. data.size sets another size."
-                )
+            self._size = list(choose_size(found, _LONGEST_AUTO_SIDE, self.notices))
         self._pictures.preview(splits)
 
     def compared(self, chosen: _Chosen, features: ImagesFeatures | None) -> Iterator[Values]:
@@ -171,10 +166,7 @@ class MasksReader(DataReader[ImagesSpec, MaskedPictures, ImagesFeatures]):
 
     def fit(self, train: _Chosen) -> ImagesFeatures:
         features = self._pictures.fit(train)
-        if self.spec.crop >= min(size := (features.height, features.width)):
-            raise refuse(
-                "data.crop", f"It would shift a picture of {size[0]} × {size[1]} out of view."
-            )
+        check_crop(self.spec.crop, features.height, features.width)
         return features
 
     def encode(

@@ -19,13 +19,13 @@ from trainer.data.examples import Selection
 from trainer.data.formats.chat_examples import prompt_keys
 from trainer.data.formats.chat_table import ChatLayout, find_layout, template_columns
 from trainer.data.formats.conversations import USER, ChatPrompt, Conversation, Malformed, message
+from trainer.data.formats.other_tasks import is_free_text
 from trainer.data.formats.seq2seq_table import (
     Seq2SeqExamples,
     check_layout,
     prompt_column,
     with_names,
 )
-from trainer.data.formats.unsupported import is_free_text
 from trainer.data.readers.base import ReadContext, changed_data
 from trainer.data.readers.prompt_tables import PromptTableReader, refuse_rated_answers
 from trainer.data.sources import Source

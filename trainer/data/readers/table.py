@@ -18,8 +18,8 @@ from trainer.data.columns.matrix import Matrix
 from trainer.data.columns.table import TableFeatures
 from trainer.data.copies import Values, first_of_each, has_copies, repeat_by_chance
 from trainer.data.examples import LabelCells, Selection, TableExamples
+from trainer.data.formats.other_tasks import refuse_generation
 from trainer.data.formats.tables.parts import find_parts
-from trainer.data.formats.unsupported import refuse_generation
 from trainer.data.readers.base import (
     NO_LABEL,
     DataReader,

@@ -1,4 +1,4 @@
-"""`data=text`: a table with a text in each row. For the rest, see `open_reader`."""
+"""`data=text`: a table with a text in each row. `open_reader` hands other texts on."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ from trainer.data.columns.tokens import TextFeatures, bucket_lengths
 from trainer.data.copies import Values, comparable_texts
 from trainer.data.examples import LabelCells, Selection, TableExamples
 from trainer.data.formats.documents.reading import is_running_text
-from trainer.data.formats.unsupported import refuse_generation
+from trainer.data.formats.other_tasks import refuse_generation
 from trainer.data.memory import check_memory
 from trainer.data.readers.base import (
     DataReader,
@@ -22,8 +22,8 @@ from trainer.data.readers.base import (
     content_digest,
     label_fields,
 )
-from trainer.data.readers.corpus import CorpusReader
 from trainer.data.readers.documents import DocumentsReader, has_documents
+from trainer.data.readers.running_text import RunningTextReader
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import ArraySource, InputRows
 from trainer.data.splits import TRAIN
@@ -38,7 +38,7 @@ _MEMORY_PER_TOKEN = 5
 
 def open_reader(
     spec: TextSpec, context: ReadContext
-) -> "TextsReader | CorpusReader | DocumentsReader":
+) -> "TextsReader | RunningTextReader | DocumentsReader":
     """Choose among labelled texts, one running text, and documents."""
     kind, fitted = context.request.kind, context.fitted
     if (
@@ -51,7 +51,7 @@ def open_reader(
         documents = cast(TextFeatures, fitted.features).documents if fitted else has_documents(spec)
         if documents or (context.scored and not is_running_text(context.scored, "input")):
             return DocumentsReader(spec, context)
-        return CorpusReader(spec, context)
+        return RunningTextReader(spec, context)
     if kind == "language_model":
         raise refuse("data.label", "A language model learns from a text file, and has no label.")
     return TextsReader(spec, context)

@@ -13,7 +13,13 @@ import pyarrow.compute as pc
 from trainer.data.cells import Column, Indices, Table
 from trainer.data.columns.base import LabelEncoder
 from trainer.data.columns.text_pairs import LONE_TEXT, PairLabel, TextPairsFeatures
-from trainer.data.columns.tokenizers import Pretrained, Tokenizer, Tokens, make_tokenizer
+from trainer.data.columns.tokenizers import (
+    Pretrained,
+    Tokenizer,
+    Tokens,
+    make_tokenizer,
+    parse_tokenizer,
+)
 from trainer.data.copies import Values, comparable_texts, number_copies
 from trainer.data.examples import LabelCells, Selection, TableExamples
 from trainer.data.formats.pair_columns import is_label, is_score, named_pair
@@ -272,11 +278,10 @@ def _numbered(columns: Sequence[Column], rows: Indices) -> Indices:
 
 def _lower_casing(tokenizer: Tokenizer) -> Tokenizer:
     """Make a pretrained tokenizer put its texts in lower case first."""
-    import tokenizers
     from tokenizers import normalizers
 
     assert isinstance(tokenizer, Pretrained)  # a pretrained model takes no other
-    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    backend = parse_tokenizer(tokenizer.definition)
     steps = [normalizers.Lowercase(), *([backend.normalizer] if backend.normalizer else [])]
     backend.normalizer = normalizers.Sequence(steps)
     return tokenizer.model_copy(update={"definition": backend.to_str()})

@@ -28,10 +28,10 @@ from trainer.data.formats.documents.stretches import (
     parse_record,
 )
 from trainer.data.formats.documents.text_column import choose_column
+from trainer.data.formats.other_tasks import refuse_tagged_words
 from trainer.data.formats.tables.reading import read_table
 from trainer.data.formats.text_files import to_text_blocks, unpacked_blocks
 from trainer.data.formats.unpack import is_packed, open_unpacked, reading
-from trainer.data.formats.unsupported import refuse_tagged_words
 from trainer.errors import refuse
 from trainer.schema.data import TextSpec
 from trainer.wording import quoted

@@ -6,6 +6,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,12 +30,12 @@ from trainer.data.formats.pictures.decode import (
 )
 from trainer.data.formats.pictures.deep import Levels
 from trainer.data.formats.pictures.framing import Framing
+from trainer.data.memory import MOST_THREADS
 from trainer.data.parsing.dates import CellReader
 from trainer.errors import InputError, Problem
 from trainer.wording import counted, printable
 
 _BROKEN_NAMED = 20
-_MOST_THREADS = 8
 _LEAST_BYTES_EACH = 2**14  # keeps a block of tiny pictures to a thousand tasks
 
 Result = TypeVar("Result")
@@ -140,8 +141,7 @@ class PictureFiles(Pictures):
         broken: list[Problem] = []
         read = partial(read_pixels, shape=shape, levels=levels, framing=framing)
         decode = partial(self.attempt, read, broken)
-        threads = min(_MOST_THREADS, os.cpu_count() or 1)
-        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
+        with decoding_threads() as pool:
             for block in cache.in_blocks(rows, max(math.prod(shape), _LEAST_BYTES_EACH)):
                 pictures = [pixels for pixels in pool.map(decode, block) if pixels is not None]
                 if not broken:
@@ -159,6 +159,14 @@ class PictureFiles(Pictures):
             listed = f" It is named in {place}." if place else ""
             broken.append(Problem(printable(str(self.files[row])), f"{error}{listed}"))
             return None
+
+
+@contextmanager
+def decoding_threads() -> Iterator[ThreadPoolExecutor]:
+    """Start threads that decode pictures, with Pillow's warnings silenced."""
+    threads = min(MOST_THREADS, os.cpu_count() or 1)
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
+        yield pool
 
 
 def refuse_broken(broken: list[Problem], path: Path) -> None:

@@ -1,11 +1,8 @@
 """Pictures with their masks, from a folder or from a table of paths."""
 
-import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +15,7 @@ import pyarrow.parquet as pq
 
 from trainer.data.cells import Column, Indices, Table
 from trainer.data.examples import TableExamples
-from trainer.data.formats.pictures.files import PictureFiles, refuse_broken
+from trainer.data.formats.pictures.files import PictureFiles, decoding_threads, refuse_broken
 from trainer.data.formats.pictures.folders import files_in, walk
 from trainer.data.formats.pictures.layout import MOST_PARTS, Relative, as_splits, part_of
 from trainer.data.formats.pictures.listed import listed_pictures, locate, names_pictures
@@ -35,7 +32,6 @@ _HEAD_BYTES = 2**16
 _TWO_PICTURES = re.compile(rb"(?i)(?:\.(?:png|jpe?g|tiff?|bmp|gif|webp|p[bgpn]m)\b[^\n.]*){2}")
 _PACKED_TABLES = (".parquet", ".xlsx", ".gz")
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-_MOST_THREADS = 8
 _LAYOUT = (
     "Put the pictures in images/ and masks of the same names in masks/, or name the masks' folder "
     "in data.label, or list both in a table."
@@ -71,8 +67,7 @@ class MaskedPictures(PictureFiles):
         def attempt(row: int) -> Result | None:
             return masks.attempt(partial(read, row), broken, row)
 
-        threads = min(_MOST_THREADS, os.cpu_count() or 1)
-        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
+        with decoding_threads() as pool:
             results = list(pool.map(attempt, rows.tolist()))
         refuse_broken(sorted(broken, key=lambda problem: problem.subject), self.path)
         return [result for result in results if result is not None]

@@ -71,14 +71,6 @@ def assemble_table(
     return table
 
 
-def spell_duration(nanoseconds: int) -> str:
-    """Write a duration as pandas does: `0 days 01:02:03.5`, or `-1 days +23:00:00`."""
-    seconds, fraction = divmod(nanoseconds, 10**9)
-    days, seconds = divmod(seconds, 86_400)
-    clock = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-    return f"{days} days {'+' * (days < 0)}{clock}" + f".{fraction:09}".rstrip("0").rstrip(".")
-
-
 def release_text(size: int) -> None:
     """Have Arrow return freed memory, after a column of this many bytes was copied."""
     if size > 2**22:

@@ -11,7 +11,7 @@ from pyarrow import parquet, types
 
 from trainer.data.cells import Floats, Table
 from trainer.data.formats.tables import table_file
-from trainer.data.formats.tables.assembly import TableHeader, assemble_table, spell_duration
+from trainer.data.formats.tables.assembly import TableHeader, assemble_table
 from trainer.data.formats.tables.json_values import without_nulls
 from trainer.data.formats.tables.table_file import TableFile
 from trainer.wording import quoted
@@ -178,7 +178,7 @@ def as_text(values: pa.Array, verbatim: bool) -> pa.StringArray:
     texts: list[Any]
     if types.is_duration(kind):
         counts, unit = values.cast(pa.int64()).to_pylist(), _NANOSECONDS[kind.unit]
-        texts = [None if count is None else spell_duration(count * unit) for count in counts]
+        texts = [None if count is None else _spell_duration(count * unit) for count in counts]
     elif types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
         texts = [
             None if value is None else json.dumps(value, ensure_ascii=False, default=str)
@@ -187,3 +187,11 @@ def as_text(values: pa.Array, verbatim: bool) -> pa.StringArray:
     else:
         return values.cast(pa.string())
     return pa.array(texts, pa.string())
+
+
+def _spell_duration(nanoseconds: int) -> str:
+    """Write a duration as pandas does: `0 days 01:02:03.5`, or `-1 days +23:00:00`."""
+    seconds, fraction = divmod(nanoseconds, 10**9)
+    days, seconds = divmod(seconds, 86_400)
+    clock = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+    return f"{days} days {'+' * (days < 0)}{clock}" + f".{fraction:09}".rstrip("0").rstrip(".")

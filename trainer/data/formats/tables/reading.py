@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from trainer.data.cells import Table, as_mask, shortened
+from trainer.data.formats.other_tasks import refuse_tagged_words
 from trainer.data.formats.tables import table_file
 from trainer.data.formats.tables.conll import read_sentences
 from trainer.data.formats.tables.delimited import read_delimited
@@ -23,7 +24,6 @@ from trainer.data.formats.tables.parts import find_parts, join, with_partitions
 from trainer.data.formats.tables.table_file import TableFile
 from trainer.data.formats.tables.workbook import ZIP_MAGIC, read_workbook
 from trainer.data.formats.text_files import read_bytes, to_text, unpacked_blocks
-from trainer.data.formats.unsupported import refuse_tagged_words
 from trainer.data.parsing.numbers import NumberReader
 from trainer.data.saved import CURRENT_RULES, FileRules
 from trainer.errors import InputError, refuse

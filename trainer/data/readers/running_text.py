@@ -13,8 +13,8 @@ from trainer.data.columns.tokenizers import make_tokenizer
 from trainer.data.columns.tokens import NextToken, TextFeatures
 from trainer.data.examples import Examples, LabelCells, Selection
 from trainer.data.formats.documents.reading import BLOCK_BYTES
+from trainer.data.formats.other_tasks import refuse_tagged_words
 from trainer.data.formats.passage import Passage, read_passage
-from trainer.data.formats.unsupported import refuse_tagged_words
 from trainer.data.holdout import Folds, Shares
 from trainer.data.memory import check_memory
 from trainer.data.readers.base import DataReader, changed_text
@@ -38,7 +38,7 @@ class RunningText(Examples):
         return 0
 
 
-class CorpusReader(DataReader[TextSpec, RunningText, TextFeatures]):
+class RunningTextReader(DataReader[TextSpec, RunningText, TextFeatures]):
     """Holds out stretches of a text, as windows from all over it would overlap."""
 
     def read_training(self) -> Mapping[str, RunningText]:

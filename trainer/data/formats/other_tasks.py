@@ -27,7 +27,7 @@ def refuse_generation(table: Table, labels: Sequence[str], task_type: str) -> No
             "class or a number from them, set data.label.",
         )
     for column in filter(None, map(table.find, labels)):
-        if is_mostly(column, _MESSAGES) or (task_type == "auto" and is_free_text(column)):
+        if column.mostly_matches(_MESSAGES) or (task_type == "auto" and is_free_text(column)):
             raise refuse(
                 "data.label",
                 f"Column {quoted(column.name)} holds free text or messages, such as "
@@ -38,17 +38,12 @@ def refuse_generation(table: Table, labels: Sequence[str], task_type: str) -> No
             )
 
 
-def is_mostly(column: Column, pattern: str) -> bool:
-    sample = column.sample()
-    return bool(2 * sample.matches(pattern).sum() > sample.present().sum())
-
-
 def is_free_text(column: Column) -> bool:
     """Whether the cells are sentences, and most of them differ."""
     sample = column.sample()
     different = len(sample.cells.unique())
     varied = different >= _FEWEST_SENTENCES and 2 * different > sample.present().sum()
-    return varied and is_mostly(column, _SENTENCE) and not is_mostly(column, _ENTITY_TAGS)
+    return varied and column.mostly_matches(_SENTENCE) and not column.mostly_matches(_ENTITY_TAGS)
 
 
 def refuse_tagged_words(text: bytes, path: Path, key: str) -> None:

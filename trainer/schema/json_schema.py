@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.schema.base import Spec
 from trainer.schema.custom import CUSTOM, TARGET
+from trainer.schema.docstrings import description_of
 from trainer.schema.interval import Interval
 from trainer.schema.shape import ROOT, Scalar, Shape
 
@@ -38,16 +39,16 @@ def _defined(name: str) -> Schema:
 
 def _node(node: type[Spec]) -> Schema:
     shape = Shape(nodes=(node,))
-    properties = {name: _key(shape.child(name)) for name in node.model_fields}
+    properties = {name: _key(shape.child(name), description_of(node, name)) for name in shape.names}
     others = {"anyOf": [_defined("target"), {"type": "null"}]} if shape.is_switch_map else False
     described = {"type": "object", "description": cleandoc(node.__doc__ or "")}
     return described | {"properties": properties, "additionalProperties": others}
 
 
-def _key(shape: Shape) -> Schema:
+def _key(shape: Shape, description: str = "") -> Schema:
     schema: Schema = {} if shape.takes(Any) else {"anyOf": _forms(shape)}
-    if shape.field and shape.field.description:
-        schema["description"] = shape.field.description
+    if description:
+        schema["description"] = description
     if isinstance(default := shape.dumped_default, bool | int | float | str | list):
         schema["default"] = default
     return schema

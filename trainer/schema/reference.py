@@ -6,6 +6,7 @@ from inspect import cleandoc
 
 from trainer.schema.base import Key, Role, Spec
 from trainer.schema.custom import TARGET, TargetSpec
+from trainer.schema.docstrings import description_of
 from trainer.schema.interval import Interval
 from trainer.schema.shape import ROOT, Scalar, Shape, dotted
 from trainer.schema.wording import HUGE, spelled
@@ -34,8 +35,7 @@ _NOUNS = {int: "int", float: "float", bool: "bool", str: "text", Interval: "inte
 
 def reference() -> str:
     """The whole page, as Markdown."""
-    target = Shape(nodes=(TargetSpec,))
-    rows = [_row(name, target.child(name), None) for name in target.names]
+    rows = [_row((name,), TargetSpec, None) for name in TargetSpec.model_fields]
     targets = [f"## `{TARGET}`", _summary(TargetSpec), "\n".join(rows)]
     return "\n\n".join([_INTRODUCTION, *_sections(ROOT, ()), *targets]) + "\n"
 
@@ -88,11 +88,11 @@ def _rows_by_types(shape: Shape, key: Key) -> dict[tuple[str, ...], list[str]]:
     """A row for each key, under the types that have it alike. The most widely shared come first."""
     alike: dict[str, list[str]] = {}
     for node in shape.nodes:
-        for name, field in node.model_fields.items():
+        for name in node.model_fields:
             child = Shape(nodes=(node,)).child(name)
             told = name == "type" or (issubclass(node, TargetSpec) and name in ("target", "args"))
-            if not told and (field.description or not child.nodes):
-                row = _row(dotted((*key, name)), child, shape.role)
+            if not told and (description_of(node, name) or not child.nodes):
+                row = _row((*key, name), node, shape.role)
                 alike.setdefault(row, []).extend(f"`{each}`" for each in _names(shape, node))
     rows: dict[tuple[str, ...], list[str]] = {}
     for row, types in alike.items():
@@ -104,13 +104,14 @@ def _summary(node: type[Spec]) -> str:
     return " ".join(cleandoc(node.__doc__ or "").split())
 
 
-def _row(key: str, shape: Shape, usual: Role | None) -> str:
+def _row(key: Key, node: type[Spec], usual: Role | None) -> str:
+    shape = Shape(nodes=(node,)).child(key[-1])
     assert shape.field is not None
     default = "" if shape.default is None else f"={spelled(shape.default)}"
     facts = [*_accepted(shape), *(["required"] if shape.field.is_required() else [])]
     kind = f" *{shape.role.value}*" if shape.role and usual and shape.role is not usual else ""
-    meaning = " ".join((shape.field.description or "").split())
-    return f"- `{key}{default}` ({', '.join(facts)}): {meaning}{kind}"
+    meaning = " ".join(description_of(node, key[-1]).split())
+    return f"- `{dotted(key)}{default}` ({', '.join(facts)}): {meaning}{kind}"
 
 
 def _accepted(shape: Shape) -> list[str]:

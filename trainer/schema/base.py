@@ -1,5 +1,6 @@
 """What every node of the schema is made of."""
 
+import builtins
 import pkgutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -39,33 +40,67 @@ class RunFacts(Protocol):
     def data(self) -> "Spec": ...
 
 
-@dataclass(frozen=True)
-class DataClues:
-    """What is known of the data before it is read, from which unnamed types are inferred."""
+class DataClues(Protocol):
+    """What is known of the data before it is read, from which unnamed types are inferred.
 
-    name: str = ""
+    Ask for what the config says first: the properties may look into files.
+    """
+
+    name: str
     """Of the file or folder, in lower case and without an ending such as `.gz`."""
-    folder: Literal["arrays", "tables", "other"] | None = None
-    """What it holds, if it is a folder."""
-    labelled: bool = False
+    keys: frozenset[str]
+    """The keys of `data` that are given, without typos."""
+    labelled: bool
     """Whether `data.label` is given."""
-    columns: frozenset[str] = frozenset()
-    """The likely ones of a table with no label, in lower case and without spaces or `_`."""
-    masks: bool = False
-    """Whether it is pictures with masks."""
-    model: str | None = None
+    task: str
+    """`task.type`, or `auto`."""
+    model: str | None
     """`model.type`, if it is given."""
-    type: str | None = None
+    type: str | None
     """`data.type`, which is inferred before the model's."""
+
+    @property
+    def folder(self) -> Literal["arrays", "tables", "other"] | None:
+        """What it holds, if it is a folder."""
+
+    @property
+    def columns(self) -> frozenset[str]:
+        """The likely ones of a table with no label, in lower case and without spaces or `_`."""
+
+    @property
+    def conversations(self) -> bool:
+        """Whether its columns are named like those of conversations."""
+
+    @property
+    def text_pairs(self) -> bool:
+        """Whether its columns are named like those of pairs of texts."""
+
+    @property
+    def tagged_words(self) -> bool:
+        """Whether it has a tag for each word."""
+
+    @property
+    def masks(self) -> bool:
+        """Whether it is pictures with masks."""
+
+    def has_key_only_of(self, kind: builtins.type["Spec"]) -> bool:
+        """Whether a key is given that no other kind of data has."""
 
 
 class Suitability(IntEnum):
-    """How well a type suits the data. The best that has all of the config's keys is taken."""
+    """How well a type suits the data. The best that has all of the config's keys is taken.
+
+    Above `BEST`, a type is taken even if it lacks some, which are then refused.
+    """
 
     NONE = 0
     POSSIBLE = 1
     GOOD = 2
     BEST = 3
+    RECOGNIZED = 4
+    """The file's contents are of this kind."""
+    IMPLIED = 5
+    """The config has a key, a task or a model that goes with no other kind."""
 
 
 class Spec(BaseModel):

@@ -17,6 +17,7 @@ from trainer.schema.base import (
 )
 from trainer.schema.data.mix import MixableSpec
 from trainer.schema.data.reading import ReadingSpec
+from trainer.schema.data.tagged import TaggedSpec
 from trainer.schema.data.text import MAX_CONTEXT
 
 
@@ -71,7 +72,10 @@ class ChatSpec(ReadingSpec, MixableSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
-        return Suitability.NONE  # it is told from the columns
+        if data.has_key_only_of(cls):
+            return Suitability.IMPLIED
+        is_chat = data.conversations and not TaggedSpec.suitability(data)
+        return Suitability.RECOGNIZED if is_chat else Suitability.NONE
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
         if self.tokenizer == "words":

@@ -125,6 +125,8 @@ class SeriesSpec(ReadingSpec, BaseDataSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
+        if "horizon" in data.keys:
+            return Suitability.IMPLIED
         return Suitability.BEST if data.model == "forecaster" else Suitability.NONE
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:

@@ -9,6 +9,7 @@ from trainer.schema.base import Auto, Conflict, DataClues, RunFacts, Suitability
 from trainer.schema.data.base import ALL_FOLDS, BaseDataSpec
 from trainer.schema.data.reading import ReadingSpec
 from trainer.schema.data.text import MAX_CONTEXT
+from trainer.schema.data.text_pairs import TextPairsSpec
 
 USUAL_CONTEXT = 512
 
@@ -43,7 +44,11 @@ class TaggedSpec(ReadingSpec, BaseDataSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
-        return Suitability.NONE  # it is told from the file's contents
+        if data.task == "tagging" or data.model == "tagger" or data.has_key_only_of(cls):
+            return Suitability.IMPLIED
+        may_be = data.task == "auto" and data.keys.issubset(cls.model_fields)
+        is_tagged = may_be and not TextPairsSpec.suitability(data) and data.tagged_words
+        return Suitability.RECOGNIZED if is_tagged else Suitability.NONE
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
         if self.tokenizer in ("characters", "words"):

@@ -8,7 +8,7 @@ from pydantic import Field
 from trainer.schema.base import Auto, Conflict, Count, DataClues, RunFacts, Suitability, Text
 from trainer.schema.data.base import BaseDataSpec
 from trainer.schema.data.reading import ReadingSpec
-from trainer.schema.data.text import MAX_CONTEXT
+from trainer.schema.data.text import MAX_CONTEXT, TextSpec
 
 
 class TextPairsSpec(ReadingSpec, BaseDataSpec):
@@ -49,7 +49,13 @@ class TextPairsSpec(ReadingSpec, BaseDataSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
-        return Suitability.NONE  # it is told from the columns
+        if data.task == "similarity" or data.has_key_only_of(cls):
+            return Suitability.IMPLIED
+        may_be = data.task == "auto" and data.keys.issubset(cls.model_fields)
+        if not (may_be and data.text_pairs):
+            return Suitability.NONE
+        is_other = data.conversations or TextSpec.suitability(data) == Suitability.BEST
+        return Suitability.NONE if is_other else Suitability.RECOGNIZED
 
     def conflicts(self, run: RunFacts) -> Iterator[Conflict]:
         if bool(self.first) != bool(self.second):

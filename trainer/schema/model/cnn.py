@@ -30,4 +30,5 @@ class CnnSpec(BaseModelSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
-        return Suitability.BEST if data.type == "images" else Suitability.POSSIBLE
+        is_plain_images = data.type == "images" and not data.masks
+        return Suitability.BEST if is_plain_images else Suitability.POSSIBLE

@@ -27,4 +27,5 @@ class ResnetSpec(BaseModelSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
-        return Suitability.GOOD if data.type == "images" else Suitability.POSSIBLE
+        is_plain_images = data.type == "images" and not data.masks
+        return Suitability.GOOD if is_plain_images else Suitability.POSSIBLE

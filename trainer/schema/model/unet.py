@@ -25,4 +25,4 @@ class UnetSpec(BaseModelSpec):
 
     @classmethod
     def suitability(cls, data: DataClues) -> Suitability:
-        return Suitability.BEST if data.type == "masks" else Suitability.NONE
+        return Suitability.BEST if data.type == "images" and data.masks else Suitability.NONE

@@ -23,6 +23,12 @@ from tests.support import (
     weights,
 )
 from trainer.checkpoint.saver import Saver
+from trainer.config.request import load_request
+from trainer.errors import InputError
+from trainer.launch.directory import refuse_foreign_files
+from trainer.launch.finished import is_complete
+from trainer.rundir.paths import RunDir
+from trainer.schema.run import RunSpec
 
 SHORT = (*SMALL, "steps=30")
 ENDLESS = (*SMALL, "steps=100000000", "sink.compile=false")
@@ -181,6 +187,19 @@ def test_a_directory_with_foreign_results_is_left_alone(name, tmp_path):
     (tmp_path / "run" / name).write_text('{"mine": 1}')
     assert "would overwrite" in fit(tmp_path / "run", *SHORT, status=2)
     assert (tmp_path / "run" / name).read_text() == '{"mine": 1}'
+
+
+def test_an_encrypted_result_with_no_run_is_left_alone_too(tmp_path):
+    (tmp_path / "model.safetensors.enc").touch()
+    with pytest.raises(InputError, match=r"model\.safetensors\.enc but no config"):
+        refuse_foreign_files(RunDir(tmp_path), RunSpec(), [])
+
+
+def test_a_result_without_its_config_is_not_taken_for_that_of_a_mirrored_run(finished, tmp_path):
+    assert is_complete(load_request([f"run_dir={finished}"]), RunDir(finished))
+    (finished / "config.yaml").unlink()
+    words = [f"run_dir={finished}", *SHORT, f"checkpoint.mirror={tmp_path / 'mirror'}"]
+    assert not is_complete(load_request(words), RunDir(finished))
 
 
 @pytest.mark.parametrize(

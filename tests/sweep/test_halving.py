@@ -15,7 +15,7 @@ from trainer.schema.sweep import HalvingSpec
 from trainer.sweep.checking import CheckedPoint
 from trainer.sweep.command import plan_points
 from trainer.sweep.grammar import SearchInterval
-from trainer.sweep.halving import Halving, pauses
+from trainer.sweep.halving import Halving, pauses, pauses_of_sweep
 from trainer.sweep.point import Point
 from trainer.sweep.results import Result
 
@@ -100,7 +100,8 @@ class Losses:
             state = point in self.steps, self.steps.get(point) == 8
             points[point] = CheckedPoint((), 1, 0, None, None, "", *state)
         spec, objective = HalvingSpec(factor=2, **settings), Objective("valid/loss", False)
-        Halving(spec, self, self.directory, objective).run(points, [*self.steps])
+        shares = pauses_of_sweep(spec, points, self.directory)
+        Halving(spec.factor, shares, self, self.directory, objective).run(points, [*self.steps])
         return [self.results[point].steps for point in points]
 
 

@@ -123,7 +123,7 @@ def test_a_bad_search_is_refused_before_any_training(search, tmp_path, line, rea
 
 
 def test_a_missing_plugin_names_its_extra(sweep, monkeypatch):
-    monkeypatch.setattr("trainer.sweep.settings.find_spec", lambda name: None)
+    monkeypatch.setattr("trainer.extras.find_spec", lambda name: None)
     printed = sweep(*OPTUNA, "hydra/launcher=submitit_local", "seed=0,1", status=2)
     assert ".[optuna]" in printed and ".[submitit]" in printed
 

@@ -33,7 +33,7 @@ _LONGEST_PREPROCESSING = 2**24  # with escapes it must fit in safetensors' heade
 
 
 def _paths(run: RunDir) -> tuple[Path, Path]:
-    return run.model, encryption.encrypted_path(run.model)
+    return run.model, run.encrypted_model
 
 
 def result_path(run: RunDir) -> Path | None:

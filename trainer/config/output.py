@@ -90,7 +90,7 @@ def _owner(path: Path) -> Path | None:
 
 def _kept_by(run: RunDir) -> list[Path]:
     named = [path for path in vars(run).values() if path != run.path]
-    return [*named, Path(f"{run.model}.enc"), run.path / "mirror.json"]
+    return [*named, run.path / "mirror.json"]
 
 
 def _as_input(request: Request, output: Path) -> str | None:

@@ -61,6 +61,11 @@ class Request:
         return find_changes(saved, self.spec, self._unresolved) if saved else []
 
     @property
+    def is_unchanged(self) -> bool:
+        """Whether the run has begun, and with the settings that it has now."""
+        return self.saved is not None and all(c.role is Role.PLACEMENT for c in self.changes)
+
+    @property
     def name(self) -> str:
         """The recipe's name, or the data's."""
         return self.composition.launch.name or "run"

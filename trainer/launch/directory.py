@@ -101,7 +101,8 @@ def _was_on(run: RunDir, key: str) -> bool:
 def _refuse_for_new_run(run: RunDir, cleared: list[Path]) -> None:
     """Refuse a directory that has a run's file names but no config."""
     ours = [run.checkpoints, run.metrics, run.events, run.summary, run.history, run.model]
-    ours += [run.timing, run.diagnostics, run.landscape, run.sample_answers, run.report, *cleared]
+    ours += [run.encrypted_model, run.timing, run.diagnostics, run.landscape, run.sample_answers]
+    ours += [run.report, *cleared]
     # A start that crashed before it wrote the config leaves these two, with one of these fields.
     early = (run.preprocessing, run.launch)
     ours += [path for path in early if not {"digests", "encrypted"} & read_json(path).keys()]

@@ -25,8 +25,7 @@ _LAYOUT = {f"parallel.{key}" for key in (*DEGREES, "columns", "rows", "layers", 
 
 def is_complete(request: Request, run: RunDir) -> bool:
     """Whether the run has finished under these very settings, and its result can be read."""
-    unchanged = all(change.role is Role.PLACEMENT for change in request.changes)
-    if unchanged and read_json(run.summary).get("status") == "finished":
+    if request.is_unchanged and read_json(run.summary).get("status") == "finished":
         with contextlib.suppress(RunError):
             return bool(result_path(run) and read_weights(run, request.spec.checkpoint, None))
     return False

@@ -4,11 +4,10 @@ The launch holds the directory open, and reaches it through `/proc/self/fd`. Its
 children inherit the descriptor, so that path means the same to them all.
 """
 
-import contextlib
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trainer.errors import RunError, refuse
@@ -38,7 +37,7 @@ def locked(run: RunDir) -> Iterator[None]:
 _descriptors: dict[Path, int] = {}
 
 
-@contextlib.contextmanager
+@contextmanager
 def holding(run: RunDir) -> Iterator[None]:
     """Keep the directory open, so that `held` can reach it."""
     try:
@@ -73,7 +72,7 @@ def with_known_paths(text: str) -> str:
 
 def check_in_place(run: RunDir) -> None:
     """Raise `RunError` if the held directory is no longer at its path."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if os.path.samestat(os.fstat(_descriptors[run.known_as]), run.known_as.stat()):
             return
     raise RunError(f"{run.known_as} was moved or deleted while the run was live.")

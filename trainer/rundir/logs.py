@@ -1,6 +1,5 @@
 """`metrics.jsonl` and `events.jsonl`: strict JSON lines that can be followed live."""
 
-import contextlib
 import json
 import mmap
 import os
@@ -22,7 +21,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def _parse(line: bytes) -> Row | None:
-    with contextlib.suppress(ValueError):
+    with suppress(ValueError):
         if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
             return row
     return None
@@ -38,7 +37,7 @@ class JsonLog:
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         self._unwritten += "".join(strict_json(row) + "\n" for row in rows).encode()
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             while self._unwritten:
                 del self._unwritten[: os.write(self._descriptor, self._unwritten)]
 
@@ -57,7 +56,7 @@ class JsonLog:
 
     def sync(self) -> None:
         self.append([])
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.fsync(self._descriptor)
 
     def close(self) -> None:
@@ -93,6 +92,5 @@ class LogFollower:
                 if not line.endswith(b"\n") or self._offset >= size:
                     return
                 self._offset, self._last_line = self._offset + len(line), line
-                with suppress(ValueError):
-                    if isinstance(row := json.loads(line), dict) and "step" in row:
-                        yield row
+                if (row := _parse(line)) and "step" in row:
+                    yield row

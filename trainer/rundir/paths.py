@@ -10,6 +10,8 @@ SWEEP_RESULTS = "results.csv"
 
 
 class RunDir:
+    """The paths of a run's files."""
+
     def __init__(self, path: str | Path, known_as: Path | None = None) -> None:
         self.path = Path(path)
         self.known_as = known_as or self.path
@@ -28,6 +30,7 @@ class RunDir:
         self.report = self.path / "report.html"
         self.stop = self.path / "STOP"
         self.model = self.path / "model.safetensors"
+        self.encrypted_model = self.path / "model.safetensors.enc"
         self.checkpoints = self.path / "checkpoints"
         self.frames = self.path / "frames"
         self.landscape_weights = self.path / "landscape"
@@ -38,7 +41,7 @@ class RunDir:
         self.lock = self.path / ".lock"
 
     def holds_run(self) -> bool:
-        """The config is the last file that a new run writes before it trains."""
+        """Whether it has a config, the last file that a new run writes before it trains."""
         return self.config.is_file()
 
     def holds_sweep(self) -> bool:
@@ -53,8 +56,8 @@ def run_of_weights(path: Path) -> RunDir | None:
     """The run that `path` is, or whose result or checkpoint it is."""
     path = Path(os.path.realpath(path))
     for run in map(RunDir, (path, *path.parents[:3])):
-        is_result = path.parent == run.path and path.name.removesuffix(".enc") == run.model.name
-        named = path == run.path or is_result or path.is_relative_to(run.checkpoints)
-        if named and os.path.isfile(run.config):  # noqa: PTH113 (Path's raises on a long name)
+        is_named = path in (run.path, run.model, run.encrypted_model)
+        is_named = is_named or path.is_relative_to(run.checkpoints)
+        if is_named and os.path.isfile(run.config):  # noqa: PTH113 (Path's raises on a long name)
             return run
     return None

@@ -10,7 +10,6 @@ from trainer.launch.preparation import prepare_run
 from trainer.rundir.files import read_json
 from trainer.rundir.lock import locked
 from trainer.rundir.paths import RunDir
-from trainer.schema.base import Role
 from trainer.schema.data.base import USUAL_VALID
 from trainer.schema.run import RunSpec
 from trainer.sweep.comparable import ValidationSetup
@@ -116,9 +115,4 @@ def _is_finished(request: Request) -> bool:
         with locked(run):
             pass  # Refuses a point that some other command is training.
     finished = read_json(run.summary).get("status") == "finished"
-    return finished and is_unchanged(request) and result_path(run) is not None
-
-
-def is_unchanged(request: Request) -> bool:
-    """Whether a point has begun, and with the settings that it has now."""
-    return bool(request.saved) and all(each.role is Role.PLACEMENT for each in request.changes)
+    return finished and request.is_unchanged and result_path(run) is not None

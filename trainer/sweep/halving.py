@@ -56,17 +56,21 @@ class Halving:
     """Runs the rungs of a sweep. Given the same points, it makes the same choices."""
 
     def __init__(
-        self, spec: HalvingSpec, runner: Runner, directory: Path, objective: Objective
+        self,
+        factor: int,
+        pauses: list[float],
+        runner: Runner,
+        directory: Path,
+        objective: Objective,
     ) -> None:
-        self._spec, self._runner, self._objective = spec, runner, objective
-        self._pauses: list[float] = []
+        self._factor, self._pauses = factor, pauses
+        self._runner, self._objective = runner, objective
         self._path = directory / RUNGS
         self._stored = read_json(self._path).get("points", {})
 
     def run(self, points: Mapping[Point, CheckedPoint], unchanged: Collection[Point]) -> None:
         """Train the points. Only of the `unchanged` do the results of earlier pauses still hold."""
         runner, alive = self._runner, dict(points)
-        self._pauses = pauses_of_sweep(self._spec, points, self._path.parent)
         for point in points.keys() - set(unchanged):
             self._stored.pop(point.name, None)
         self._store()
@@ -109,7 +113,7 @@ class Halving:
         for point in points:
             scores.setdefault(point.setting, []).append(results[point].so_far(objective))
         order = sorted(scores, key=lambda s: sum(scores[s]), reverse=objective.higher_is_better)
-        kept = order[: -(-len(order) // self._spec.factor)]
+        kept = order[: -(-len(order) // self._factor)]
         Screen().say(
             f"At {share:.1%} of their length, {len(kept):,} of {counted(len(order), 'setting')} "
             f"go on, by {objective.metric}."

@@ -4,7 +4,6 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -100,8 +99,8 @@ def _chosen(group: str, node: Tree, known: Sequence[str]) -> str:
     word = f"hydra/{group}={name}"
     if name not in known:
         raise refuse(word, f"Expected one of {', '.join(known)}.{did_you_mean(name, known)}")
-    if (extra := _EXTRAS.get(name)) and not find_spec(extra):
-        raise refuse(word, f"It needs the extra `{extra}`.\n{extras.advice(extra)}")
+    if extra := _EXTRAS.get(name):
+        extras.require(word, extra, extra)
     if name == "submitit_slurm" and not shutil.which("srun"):
         raise refuse(word, "This host has no SLURM: srun is not on the PATH.")
     return name

@@ -24,7 +24,7 @@ from trainer.rundir.paths import SWEEP_MARKER, SWEEP_RESULTS, RunDir
 from trainer.runtime.gpus import visible_gpus
 from trainer.schema.data.base import ALL_FOLDS
 from trainer.schema.sweep import HalvingSpec, OptunaSpec
-from trainer.sweep.checking import SINGLE_MODEL, CheckedPoint, PointChecker, is_unchanged
+from trainer.sweep.checking import SINGLE_MODEL, CheckedPoint, PointChecker
 from trainer.sweep.comparable import Criterion, criterion_for
 from trainer.sweep.composing import ComposedPoint, compose_point, for_each
 from trainer.sweep.halving import Halving, pauses_of_sweep
@@ -65,6 +65,7 @@ class Sweep:
         sweeper = settings.sweeper
         self._search = Search(sweeper, space) if isinstance(sweeper, OptunaSpec) else None
         self._halving = sweeper if isinstance(sweeper, HalvingSpec) else None
+        self._pauses: list[float] = []
         self._total = self._search.points if self._search else len(composed)
         self._capacity = Capacity.here(len(visible_gpus()), settings.jobs)
         self._checker = PointChecker(
@@ -118,8 +119,9 @@ class Sweep:
                 with contextlib.suppress(_SearchStoppedError):
                     self._search.run(directory, evaluate)
             elif self._halving and objective:
-                unchanged = [p for p, each in self._composed.items() if is_unchanged(each.request)]
-                Halving(self._halving, runner, directory, objective).run(points, unchanged)
+                unchanged = [p for p, each in self._composed.items() if each.request.is_unchanged]
+                halving = Halving(self._halving.factor, self._pauses, runner, directory, objective)
+                halving.run(points, unchanged)
             else:
                 runner.run(points)
             return self._close(runner, criterion, directory, signals.received)
@@ -142,7 +144,7 @@ class Sweep:
             headline += f": {search.trials:,} trials from Optuna's {search.sampler} sampler"
         if self._halving:
             criterion.needed_by("hydra/sweeper=halving")
-            shares = pauses_of_sweep(self._halving, points, self._directory)
+            self._pauses = shares = pauses_of_sweep(self._halving, points, self._directory)
             headline += "".join(f", then halved at {share:.1%}" for share in shares[:1])
             headline += "".join(f" and {share:.1%}" for share in shares[1:])
         if criterion.objective is None:

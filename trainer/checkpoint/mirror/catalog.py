@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainer.checkpoint.directory import STEP
-from trainer.checkpoint.format import encryption
 from trainer.checkpoint.format import manifest as manifests
 from trainer.checkpoint.format.damage import Damaged
 from trainer.checkpoint.format.manifest import Manifest
@@ -23,7 +22,7 @@ def records(run: RunDir) -> list[Path]:
 
 def outcomes(run: RunDir) -> list[Path]:
     """List what a run writes as it ends, and removes when it goes on."""
-    return [run.model, encryption.encrypted_path(run.model), run.history, run.summary]
+    return [run.model, run.encrypted_model, run.history, run.summary]
 
 
 def resend_marker(run: RunDir, name: str) -> Path:

@@ -1,6 +1,7 @@
 """The `train` command: arguments in, an exit status out, and no traceback for a user's mistake."""
 
 import errno
+import gc
 import json
 import signal
 import sys
@@ -37,6 +38,9 @@ def main() -> NoReturn:
         if error.errno != errno.EPIPE:
             print(f"error: Standard output cannot be written: {error.strerror}.", file=sys.stderr)
             status = EXIT_FAILED
+    # Garbage may hold a user's open file. What is left, the exit need not search again and again.
+    gc.collect()
+    gc.freeze()
     sys.exit(status)
 
 

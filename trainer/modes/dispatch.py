@@ -63,12 +63,6 @@ MODES = {
 def run_command(words: Sequence[str], home: Path, files: "Files | None" = None) -> int:
     """Run a command that is no sweep, and return its exit status. `files` are already read."""
 
-    def run_mode(request: "Request") -> int:
-        try:
-            return MODES[request.spec.mode].load()(request)
-        except InputError as error:
-            return _refused(request.located(error.problems), "the config or its input")
-
     def compose_and_run() -> int:
         with gc_frozen():
             from trainer.config.request import load_request
@@ -78,7 +72,10 @@ def run_command(words: Sequence[str], home: Path, files: "Files | None" = None) 
             streams.stop_waiting()
         for notice in request.notices:
             print(without_controls(f"note: {notice}"), file=sys.stderr)
-        return run_mode(request)
+        try:
+            return MODES[request.spec.mode].load()(request)
+        except InputError as error:
+            return _refused(request.located(error.problems), "the config or its input")
 
     return exit_status(compose_and_run, "the config")
 

@@ -181,7 +181,7 @@ class _FirstHost:
             import_dynamo()
         listener, outcome, rendezvous = self._listener, None, None
         address = listener.getsockname()[0] if listener else LOOPBACK
-        launched_at = time.monotonic() - (time.time() - psutil.Process().create_time())
+        launched_at = time.monotonic() - _process_age()
         supervisor = Supervisor(plan, recorder, signals, address, launched_at, stop_files)
         if listener:
             silence = plan.spec.fault_tolerance.hang_timeout.amount
@@ -203,6 +203,12 @@ class _FirstHost:
             supervisor.close()
             if rendezvous:
                 rendezvous.close(outcome.exit_status if outcome else None)
+
+
+def _process_age() -> float:
+    """The seconds since this process began. Its Unix time is up to a second too early."""
+    began = psutil.Process().create_time() - psutil.boot_time()
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - began
 
 
 def _job_directory(preparation: Preparation, job: str) -> Path:

@@ -73,8 +73,9 @@ def pytest_runtest_protocol(item):
 
 
 def _allow_downloads(patch):
-    patch.delenv("HF_HUB_OFFLINE", raising=False)
+    # In this order, as a first import reads the variable for the value that is restored.
     patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    patch.delenv("HF_HUB_OFFLINE", raising=False)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.models.text.conftest import command, home, no_hub
+from tests.models.text.conftest import command, home
 
-__all__ = ["command", "home", "no_hub"]
+__all__ = ["command", "home"]
 
 
 @pytest.fixture

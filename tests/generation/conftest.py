@@ -3,9 +3,9 @@
 import pytest
 
 from tests.generation import models
-from tests.models.text.conftest import command, home, no_hub, pretrained
+from tests.models.text.conftest import command, home, pretrained
 
-__all__ = ["chat_models", "command", "folders", "home", "no_hub", "pretrained"]
+__all__ = ["chat_models", "command", "folders", "home", "pretrained"]
 
 
 @pytest.fixture(scope="session")

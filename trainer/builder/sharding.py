@@ -16,6 +16,12 @@ from trainer.schema.run import RunSpec
 from trainer.tasks.base import Batch, Task
 from trainer.tasks.wiring import connect
 
+_NEVER_DIVIDED = {
+    "preference": "A run on preferences",
+    "similarity": "A run on similarity",
+    "seq2seq": "An encoder-decoder",
+}
+
 
 def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batch) -> MetaModel:
     """Build the model on the meta device, with `batch` as the example to trace."""
@@ -25,21 +31,11 @@ def meta_model_for(spec: RunSpec, fitted: Preprocessing, task: Task, batch: Batc
             "The models of data.fold=all cannot be divided by parallel.shard, tensor or pipeline. "
             "Use whole workers, or in a new run data.valid=0.2.",
         )
-    if fitted.label_kind == "preference":
+    if run := _NEVER_DIVIDED.get(fitted.label_kind):
         raise refuse(
             "parallel",
-            "A run on preferences cannot be divided by parallel.shard, tensor or pipeline. Use "
-            "whole workers, with model.lora to save memory.",
-        )
-    if fitted.label_kind == "similarity":
-        reason = "A run on similarity cannot be divided by parallel.shard, tensor or pipeline."
-        raise refuse("parallel", f"{reason} Use whole workers.")
-
-    if fitted.label_kind == "seq2seq":
-        raise refuse(
-            "parallel",
-            "An encoder-decoder cannot be divided by parallel.shard, tensor or pipeline. Use whole "
-            "workers, with model.lora to save memory.",
+            f"{run} cannot be divided by parallel.shard, tensor or pipeline. Use whole workers, "
+            "with model.lora to save memory.",
         )
 
     def example_for(model: nn.Module) -> Inputs:

@@ -60,17 +60,17 @@ def try_model(model: nn.Module, task: Task, dataset: Dataset, users_model: bool)
     if isinstance(task, TokenTask) and task.model_scores_targets and not users_model:
         tried = task.shortened(first, _TRIED_TOKENS)
         share = tried[INPUTS].numel() / first[INPUTS].numel()
-    with _blaming(task.loss_key, tried), torch.no_grad():
+    with _as_refusal(task.loss_key, tried), torch.no_grad():
         with _counting(model, cost, _SIZES[0] * share):
             outputs = _outputs(model, task, tried, training=False)
         score_batch(task, outputs, tried)
     if users_model or task.has_user_code:
         batches = first, _examples(dataset.train, _SIZES[1])
-        with _blaming(task.loss_key), torch.enable_grad():
+        with _as_refusal(task.loss_key), torch.enable_grad():
             losses = [_try_training(model, task, batch) for batch in batches]
         task.unreached_parameters = _unreached(model, losses)
     if task.has_user_code:
-        with _blaming("task.metrics" if task.metric_names else task.loss_key), torch.no_grad():
+        with _as_refusal("task.metrics" if task.metric_names else task.loss_key), torch.no_grad():
             _try_metrics(model, task, dataset.valid or dataset.train)
     return cost
 
@@ -181,7 +181,7 @@ def _try_metrics(model: nn.Module, task: Task, source: Source) -> None:
 
 
 @contextmanager
-def _blaming(key: str, batch: Batch | None = None) -> Iterator[None]:
+def _as_refusal(key: str, batch: Batch | None = None) -> Iterator[None]:
     """Turn an error of the task's into a refusal that names the key at fault."""
     try:
         yield

@@ -15,12 +15,11 @@ RIVALS = {"epochs": "steps", "steps": "epochs"}
 
 TRAINING_MODES = ("fit", "check", "drill")
 SCORING_MODES = ("eval", "explain")
-ANSWERING_MODES = ("predict", "serve")
 """Those that compare a trained model's outputs with labels."""
+ANSWERING_MODES = ("predict", "serve")
 
 _HELD_OUT = "held_out=true predicts the run's validation and test rows."
 _NEED_NO_INPUT = ("custom", "series")
-_NEEDED = {"export": ("output",)}
 _USED_BY = {
     "input": ("eval", "predict", "explain", "export", "inspect"),
     "strategy": ("export", "inspect"),
@@ -54,9 +53,8 @@ def cross_check(
 
 def _invocation(spec: RunSpec) -> Iterator[Conflict]:
     mode = spec.mode
-    for key in _NEEDED.get(mode, ()):
-        if getattr(spec, key) is None:
-            yield Conflict(key, f"mode={mode} needs {key}=FILE.")
+    if mode == "export" and spec.output is None:
+        yield Conflict("output", "mode=export needs output=FILE.")
     for key, modes in _USED_BY.items():
         if getattr(spec, key) is not None and mode not in modes:
             yield Conflict(key, f"mode={mode} has no use for it. It is for: {', '.join(modes)}.")
@@ -153,15 +151,13 @@ def _workers(spec: RunSpec, environ: Mapping[str, str]) -> Iterator[Conflict]:
         return
     if "WORLD_SIZE" in environ or "SLURM_NTASKS" in environ:
         return  # The job launcher decides the counts, which are not settled yet.
-    counts = ("parallel.workers", "parallel.nodes")
-    workers = spec.parallel.workers * spec.parallel.nodes
+    counts, ranks = ("parallel.workers", "parallel.nodes"), spec.parallel.ranks
     if spec.batch_size < (parts := spec.parallel.mesh().batch_parts):
         reason = f"Each of the {parts} workers needs an example. Raise it, or use fewer workers."
         yield Conflict("batch_size", reason, counts)
-    if spec.logging.ranks != "all" and max(spec.logging.ranks, default=0) >= workers:
-        reason = f"There is no such worker: the highest rank is {workers - 1}."
-        yield Conflict("logging.ranks", reason, counts)
+    no_such = f"There is no such worker: the highest rank is {ranks - 1}."
+    if spec.logging.ranks != "all" and max(spec.logging.ranks, default=0) >= ranks:
+        yield Conflict("logging.ranks", no_such, counts)
     for index, injection in enumerate(spec.fault_tolerance.inject):
-        if injection.rank >= workers:
-            reason = f"There is no such worker: the highest rank is {workers - 1}."
-            yield Conflict(f"fault_tolerance.inject.{index}.rank", reason, counts)
+        if injection.rank >= ranks:
+            yield Conflict(f"fault_tolerance.inject.{index}.rank", no_such, counts)

@@ -149,8 +149,6 @@ class LocalHost:
 
     def _reap_orphan(self) -> None:
         """Collect an ended child of a dead worker, which would otherwise stay a zombie."""
-        if sys.platform != "linux":
-            return
         known = {p.child.pid for p in self._processes.values()} | {
             p.pid for p in self._earlier_children
         }

@@ -13,7 +13,6 @@ from trainer.builder.assembly import Assembly
 from trainer.builder.autos import flops_per_example
 from trainer.builder.plan import Plan
 from trainer.data.columns.table import TableFeatures
-from trainer.data.readers.series.windows import Windows
 from trainer.data.sources import Source
 from trainer.distributed.group import Group
 from trainer.engine.batch import load
@@ -44,11 +43,8 @@ def complete(
     plan = assembly.plan
     splits = {"valid": plan.dataset.valid, "test": plan.dataset.test}
     for split, source in splits.items():
-        if isinstance(source, Windows):
-            forward, device = assembly.learner.forward_with(weights), assembly.learner.device
-            metrics[f"{split}/{DIAGNOSTICS}"].update(
-                last_forecasts(forward, plan.task, source, device)
-            )
+        if source and (forecasts := last_forecasts(assembly.learner, weights, plan.task, source)):
+            metrics[f"{split}/{DIAGNOSTICS}"].update(forecasts)
     found = [
         (source, diagnosis)
         for split, source in splits.items()

@@ -1,13 +1,15 @@
 """Picks the held-out forecasts that the report draws."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainer.data.readers.series.windows import Windows
+from trainer.data.sources.base import Source
 from trainer.engine.batch import load, spread_rows
-from trainer.runtime.calling import Forward
+from trainer.engine.learner import Learner
 from trainer.tasks import Task
 from trainer.tasks.scoring import as_json
 
@@ -17,12 +19,17 @@ _HORIZONS_OF_HISTORY, _LEAST_HISTORY = 2, 36
 
 @torch.no_grad()
 def last_forecasts(
-    forward: Forward, task: Task, windows: Windows, device: torch.device
+    learner: Learner, weights: Mapping[str, torch.Tensor], task: Task, windows: Source
 ) -> dict[str, Any]:
-    """Give the latest forecast of a few series in their own units, with its history and truth."""
+    """Give the latest forecast of a few series in their own units, with its history and truth.
+
+    Data that is no series has none.
+    """
+    if not isinstance(windows, Windows):
+        return {}
     latest, features = windows.last_rows(), windows.features
     rows = latest[spread_rows(len(latest), _MOST_SERIES)]
-    answers = task.answer(forward, load(windows, rows, device))
+    answers = task.answer(learner.forward_with(weights), load(windows, rows, learner.device))
     own = {name: windows.in_own_units(rows, np.asarray(each)) for name, each in answers.items()}
     quantiles = [values for name, values in own.items() if name != "prediction"]
     levels = [*task.data.target.quantiles] if task.data.target else []

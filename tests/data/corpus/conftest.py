@@ -1,10 +1,10 @@
 import pytest
 
-from tests.models.text.conftest import command, home, no_hub, pretrained
+from tests.models.text.conftest import command, home, pretrained
 from trainer.data.corpus import packing, tokenizing
 from trainer.data.formats.documents import reading
 
-__all__ = ["command", "home", "no_hub", "pretrained"]
+__all__ = ["command", "home", "pretrained"]
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,3 @@
-from tests.models.text.conftest import command, home, no_hub, pretrained
+from tests.models.text.conftest import command, home, pretrained
 
-__all__ = ["command", "home", "no_hub", "pretrained"]
+__all__ = ["command", "home", "pretrained"]

@@ -1,3 +1,3 @@
-from tests.generation.conftest import chat_models, command, folders, home, no_hub, pretrained
+from tests.generation.conftest import chat_models, command, folders, home, pretrained
 
-__all__ = ["chat_models", "command", "folders", "home", "no_hub", "pretrained"]
+__all__ = ["chat_models", "command", "folders", "home", "pretrained"]

@@ -1,3 +1,3 @@
-from tests.models.text.conftest import command, graphs, home, no_hub, pretrained
+from tests.models.text.conftest import command, graphs, home, pretrained
 
-__all__ = ["command", "graphs", "home", "no_hub", "pretrained"]
+__all__ = ["command", "graphs", "home", "pretrained"]

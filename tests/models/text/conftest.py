@@ -9,14 +9,6 @@ from trainer.cli import main
 from trainer.engine.compile import _refuse_generator_use
 
 
-@pytest.fixture(scope="session", autouse=True)
-def no_hub():
-    with pytest.MonkeyPatch.context() as environment:
-        environment.setenv("HF_HUB_OFFLINE", "1")
-        environment.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        yield
-
-
 @pytest.fixture(scope="session")
 def pretrained(tmp_path_factory):
     """A folder that holds the models `bert`, `gpt2` and `resnet`."""

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.models.text.conftest import command, graphs, no_hub
+from tests.models.text.conftest import command, graphs
 from tests.tasks.seq2seq import tiny
 
-__all__ = ["command", "graphs", "no_hub"]
+__all__ = ["command", "graphs"]
 
 
 @pytest.fixture(scope="session")

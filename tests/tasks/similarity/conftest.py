@@ -1,3 +1,3 @@
-from tests.models.text.conftest import graphs, no_hub, pretrained
+from tests.models.text.conftest import graphs, pretrained
 
-__all__ = ["graphs", "no_hub", "pretrained"]
+__all__ = ["graphs", "pretrained"]

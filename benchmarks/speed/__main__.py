@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import commands, fine_tune, steady
+from benchmarks.speed import commands, fine_tune, split, steady
 from benchmarks.speed.contender import ROOT, BenchmarkError
 from benchmarks.speed.race import unlike_losses
 from benchmarks.speed.stage import Stage
@@ -28,6 +28,8 @@ _SECTIONS = (
     "steady",
     "limit",
     "workers",
+    "shard",
+    "shard-wide",
     "callbacks",
     "digits",
     "sweep",
@@ -118,6 +120,8 @@ def _measurements(stage: Stage, options: argparse.Namespace) -> Iterator[tuple[s
         "limit": steady.limit,
         "decoder": steady.decoder,
         "workers": steady.two_workers,
+        "shard": split.shard,
+        "shard-wide": split.shard_wide,
         "callbacks": steady.default_callbacks,
         "digits": commands.digits,
         "sweep": commands.sweep,

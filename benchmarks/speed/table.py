@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from statistics import median, quantiles
 
-from benchmarks.speed import figures, fine_tune
+from benchmarks.speed import figures, fine_tune, split
 from benchmarks.speed.figures import Rounds, fastest, ratios, rounded
 
 Row = tuple[str, dict[str, str]]
@@ -94,6 +94,8 @@ def _notes(results: dict) -> Iterator[str]:
             f"The default callbacks cost {middle:.1%} on M: the median of {len(kept)} pairs of "
             f"turns, half of which lie between {low:.1%} and {high:.1%}."
         )
+    for model, peer, times in split.step_times(results):
+        yield f"Under shard 2, a step of {model} takes {_cell(times)} times as long as in {peer}."
     if entries := results.get("decoder"):
         lead = ratios(fastest(entries, ["train"]), fastest(entries, ["compiled-bf16"]))
         yield f"A 124M `decoder` makes {_cell(lead)} times the tokens of a compiled loop in bf16."

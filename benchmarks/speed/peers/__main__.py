@@ -19,6 +19,10 @@ _PEERS = {
     "keras": "with_keras.fit",
     "ddp": "ddp.tuned",
     "ddp-compiled": "ddp.compiled",
+    "fsdp": "fsdp.tuned",
+    "fsdp-compiled": "fsdp.compiled",
+    "fsdp-wide": "fsdp.wide",
+    "fsdp-wide-compiled": "fsdp.wide_compiled",
     "blas": "products.blas",
     "onednn": "products.onednn",
 }

@@ -11,7 +11,7 @@ from trainer.parallel.sink import ShardedSink
 from trainer.process.heartbeat import Heartbeat
 from trainer.runtime.device import keep_no_freed_memory
 
-_MANY_PARAMETERS = 2**22
+_MANY_PARAMETERS = 2**24
 """On one rank. From here on, memory counts for more than the time to fault pages in again."""
 
 

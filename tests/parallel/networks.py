@@ -34,6 +34,16 @@ class Residual(nn.Module):
         return self.last(states + first if self.skip else states) * self.gain
 
 
+class Skipping(Residual):
+    """Its last block serves only in training."""
+
+    def forward(self, inputs):
+        states = self.first(inputs)
+        for block in self.blocks if self.training else self.blocks[:-1]:
+            states = block(states)
+        return self.last(states)
+
+
 class Heads(nn.Module):
     """Its hidden values are four heads, and `between` says what is done with them."""
 

@@ -23,15 +23,15 @@ LAYOUTS = {
 
 def trained_with_traffic(rank):
     """Also the most bytes that any one collective of training and evaluation has carried."""
-    largest, run = [0], TorchGroup._run
+    largest, run = [0], TorchGroup._start
 
     def counted(group, tensor, *rest):
         largest[0] = max(largest[0], tensor.nbytes)
         return run(group, tensor, *rest)
 
-    TorchGroup._run = counted
+    TorchGroup._start = counted
     rows = rank.train()
-    TorchGroup._run = run
+    TorchGroup._start = run
     return (rows, rank.whole_state()), largest[0]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.parallel.ranks import GPT, LAYOUTS, MLP, SGD, SHARD, TENSOR, assert_follows
-from tests.parallel.test_same_as_one_worker import cases, compare
+from tests.parallel.test_same_as_one_worker import cases, compare, run_all
 
 DECODER = (*(word.replace("=gpt", "=decoder") for word in GPT), "model.kv_heads=2")
 FP16 = ("precision=fp16", "precision.init_loss_scale=4194304", "micro_batch_size=11")
@@ -22,7 +22,7 @@ RUNS = {
 
 @pytest.fixture(scope="module")
 def results():
-    return compare(RUNS)
+    return compare(RUNS, run_all(RUNS))
 
 
 @pytest.mark.parametrize(("name", "layout"), cases(RUNS))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from torch import nn
 
 from tests.models.text import samples
 from tests.parallel.ranks import (
@@ -59,6 +60,18 @@ QUICK = {
         2e-5,
     ),
     "patterns": ((*RESIDUAL, *SGD), PATTERNS, 2e-5),
+    # The block is gathered ahead all the same, and from the averaged weights.
+    "skipping": (
+        (
+            *TABLE,
+            *SGD,
+            "model._target_=tests.parallel.networks.Skipping",
+            "eval_every=2",
+            "ema.decay=0.9",
+        ),
+        {"shard": (SHARD,)},
+        2e-5,
+    ),
     "encoder": (
         (*TABLE, *SGD, "model._target_=tests.parallel.networks.Encoder"),
         {"tensor": (TENSOR, "parallel.columns=['*.linear1']", "parallel.rows=['*.linear2']")},
@@ -67,17 +80,36 @@ QUICK = {
 }
 
 
-def compare(runs):
-    """By run and layout, rank 0's result, one worker's, and the tolerance."""
+def trained_with_overlap(rank):
+    """Also how many collectives were under way as each dense layer ran, forward and backward."""
+    forward, backward = [], []
+
+    def note(counts):
+        counts.append(len(getattr(rank.group, "_under_way", ())))
+
+    def watch(layer, _, output):
+        if type(layer) is nn.Linear and output.requires_grad:
+            note(forward)
+            output.register_hook(lambda _: note(backward))
+
+    with nn.modules.module.register_module_forward_hook(watch):
+        return trained(rank), (forward, backward)
+
+
+def run_all(runs):
+    """By run and layout, what rank 0 returns."""
     commands = {
         (name, layout): (*words, "steps=4", *degrees)
         for name, (words, layouts, _) in runs.items()
         for layout, degrees in {None: (), **layouts}.items()
     }
-    found = dict(zip(commands, on_ranks(trained, *commands.values()), strict=True))
-    return {
-        key: (ranks[0], found[key[0], None][0], runs[key[0]][2]) for key, ranks in found.items()
-    }
+    found = on_ranks(trained_with_overlap, *commands.values())
+    return {key: ranks[0] for key, ranks in zip(commands, found, strict=True)}
+
+
+def compare(runs, found):
+    """By run and layout, rank 0's result, one worker's, and the tolerance."""
+    return {key: (found[key][0], found[key[0], None][0], runs[key[0]][2]) for key in found}
 
 
 def cases(runs):
@@ -85,13 +117,26 @@ def cases(runs):
 
 
 @pytest.fixture(scope="module")
-def quick():
-    return compare(QUICK)
+def quick_runs():
+    return run_all(QUICK)
+
+
+@pytest.fixture(scope="module")
+def quick(quick_runs):
+    return compare(QUICK, quick_runs)
 
 
 @pytest.mark.parametrize(("name", "layout"), cases(QUICK))
 def test_a_layout_gives_the_results_of_one_worker(quick, name, layout):
     assert_follows(*quick[name, layout])
+
+
+def test_gathers_and_reductions_are_under_way_while_a_block_computes(quick_runs):
+    _, (forward, backward) = quick_runs["gpt-adamw", "shard"]
+    # Of two blocks with four dense layers each, the first runs as the second is gathered. Backward,
+    # the second runs as the first is gathered, and the first as the second is reduced.
+    assert forward[:8] == [1, 1, 1, 1, 0, 0, 0, 0]
+    assert min(backward[:8]) >= 1
 
 
 def test_the_runs_do_what_they_are_there_for(quick):
@@ -140,7 +185,7 @@ def test_shard_serves_every_model(tmp_path, monkeypatch):
         name: ((*words, *batch), layouts, 3e-2 if name == "bf16" else 5e-5)
         for name, (words, layouts) in runs.items()
     }
-    found = compare(runs)
+    found = compare(runs, run_all(runs))
     for case in cases(runs):
         try:
             assert_follows(*found[case])

@@ -11,7 +11,7 @@ class GroupBrokenError(Exception):
 
 
 Wait = Callable[[], None]
-"""Returns once a transfer has ended. Until then its tensor must be left alone."""
+"""Returns once a transfer or a collective has ended. Until then its tensors must be left alone."""
 
 
 class Group:
@@ -41,14 +41,14 @@ class Group:
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Replace `tensor` by that of rank `source`."""
 
-    def gather_into(self, whole: Tensor, part: Tensor) -> None:
-        """Fill a contiguous `whole` with every rank's `part`, in rank order."""
+    def start_gather(self, whole: Tensor, part: Tensor) -> Wait:
+        """Start to fill a contiguous `whole` with every rank's `part`, in rank order."""
         whole.view(-1).copy_(part.reshape(-1))
+        return lambda: None
 
-    def scatter_sum(self, part: Tensor, whole: Tensor) -> None:
-        """Fill `part` with this rank's piece of the sum of `whole`, which may be overwritten."""
-        self.sum(whole)
-        part.copy_(whole.view(self.size, *part.shape)[self.rank])
+    def start_scatter_sum(self, part: Tensor, whole: Tensor) -> Wait:
+        """Start to fill `part` with this rank's piece of the sum of `whole`, which may change."""
+        return self.start_gather(part, whole)
 
     def start_send(self, tensor: Tensor, rank: int) -> Wait:
         """Start to send a contiguous tensor. Between two ranks, tensors arrive in order."""

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,9 @@ class TorchGroup(Group):
         self._nccl: Any = None
         self._nccl_lanes: list[Any] = []
         self._subgroups: dict[tuple[int, ...], TorchGroup] = {}
+        self._under_way: dict[int, Any] = {}
+        """Collectives by their numbers. Whoever held one would keep its connections open."""
+        self._numbers = count()
         self._connect_ended = threading.Event()
         self._foreign_sockets = _connections()
         self._own_sockets: set[int] | None = None
@@ -105,26 +109,31 @@ class TorchGroup(Group):
         return self._subgroups[members]
 
     def sum(self, tensor: Tensor) -> None:
-        self._run(tensor, lambda backend: backend.allreduce([tensor]))
+        self._start(tensor, lambda backend: backend.allreduce([tensor]))()
 
     def gather(self, tensor: Tensor) -> Tensor:
         stacked = tensor.new_empty((self.size, *tensor.shape))
-        self._run(tensor, lambda backend: backend.allgather([list(stacked)], [tensor]))
+        self._start(tensor, lambda backend: backend.allgather([list(stacked)], [tensor]))()
         return stacked
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = source
-        self._run(tensor, lambda backend: backend.broadcast([tensor], options))
+        self._start(tensor, lambda backend: backend.broadcast([tensor], options))()
 
-    def gather_into(self, whole: Tensor, part: Tensor) -> None:
-        self._run(part, lambda backend: backend._allgather_base(whole.view(-1), part.view(-1)))
+    def start_gather(self, whole: Tensor, part: Tensor) -> Wait:
+        return self._start(part, lambda on: on._allgather_base(whole.view(-1), part.view(-1)))
 
-    def scatter_sum(self, part: Tensor, whole: Tensor) -> None:
+    def start_scatter_sum(self, part: Tensor, whole: Tensor) -> Wait:
         if part.is_cuda:
-            self._run(part, lambda backend: backend._reduce_scatter_base(part, whole))
-        else:
-            super().scatter_sum(part, whole)  # Gloo's own does the same, on a copy
+            return self._start(whole, lambda on: on._reduce_scatter_base(part, whole))
+        wait = self._start(whole, lambda on: on.allreduce([whole]))  # as Gloo's own, on a copy
+
+        def finish() -> None:
+            wait()
+            part.copy_(whole.view(self.size, *part.shape)[self.rank])
+
+        return finish
 
     def start_send(self, tensor: Tensor, rank: int) -> Wait:
         return self._transfer(tensor, self.rank < rank, lambda on: on.send([tensor], rank, 0))
@@ -146,25 +155,23 @@ class TorchGroup(Group):
 
     def close(self) -> None:
         self.interrupt()
-        backends = []
-        for group in (*self._subgroups.values(), self):
+        backends, groups = [], (*self._subgroups.values(), self)
+        for group in groups:
             backends += [group._nccl, *group._nccl_lanes] if group._nccl else []
-            group._gloo = group._nccl = None
-            group._nccl_lanes = []
         _abort_together(backends)
+        for group in groups:
+            if group._under_way and not group._nccl:
+                group._await_gloo(group._under_way.popitem()[1])  # Gloo runs them in order
+            group._gloo = group._nccl = None
+            group._nccl_lanes, group._under_way = [], {}
 
     def _transfer(self, tensor: Tensor, upward: bool, start: Callable[[Any], Any]) -> Wait:
-        if self.interrupted:
-            raise GroupBrokenError("interrupted")
-        try:
-            work = start(self._nccl_lanes[upward] if tensor.is_cuda else self._gloo)
-        except RuntimeError as error:
-            failure = str(error)
-        else:
-            if tensor.is_cuda:
-                return partial(self._run, tensor, lambda _: work, synchronize=False)
-            return partial(self._await_transfer, _Transfer(work, self._gloo))
-        raise GroupBrokenError(failure)
+        number = self._launch(
+            lambda: start(self._nccl_lanes[upward] if tensor.is_cuda else self._gloo)
+        )
+        if tensor.is_cuda:
+            return partial(self._finish, number, on_gpu=True)
+        return partial(self._await_transfer, _Transfer(self._under_way.pop(number), self._gloo))
 
     def _await_transfer(self, transfer: "_Transfer") -> None:
         with self._heartbeat:
@@ -174,30 +181,40 @@ class TorchGroup(Group):
         if transfer.failure is not None:
             raise GroupBrokenError(transfer.failure)
 
-    def _run(self, tensor: Tensor, start: Callable[[Any], Any], synchronize: bool = True) -> None:
+    def _start(self, tensor: Tensor, start: Callable[[Any], Any]) -> Wait:
+        on_gpu = tensor.is_cuda
+        inputs_ready = torch.cuda.current_stream().record_event() if on_gpu else None
+        number = self._launch(lambda: start(self._nccl if on_gpu else self._gloo))
+        return partial(self._finish, number, on_gpu, inputs_ready)
+
+    def _launch(self, start: Callable[[], Any]) -> int:
+        """Start an operation, and return its number."""
         if self.interrupted:
             raise GroupBrokenError("interrupted")
-        if tensor.is_cuda and synchronize:
-            # Outside the `try`: a fault of this GPU is this worker's, not the group's.
-            self._await_gpu()
+        number = next(self._numbers)
+        try:
+            with self._heartbeat:
+                self._under_way[number] = start()
+            return number
+        except RuntimeError as error:
+            failure = str(error)
+        raise GroupBrokenError(failure)
+
+    def _finish(self, number: int, on_gpu: bool, inputs_ready: Any = None) -> None:
+        # Apart from the operation: a fault of this GPU is this worker's, not the group's.
+        while inputs_ready is not None and not inputs_ready.query():
+            if self.interrupted:  # an earlier kernel may be a transfer that a dead peer never ends
+                raise GroupBrokenError("interrupted")
+            time.sleep(0)
         with self._heartbeat:
-            failure = self._try(start, on_gpu=tensor.is_cuda)
+            failure = self._failure_of(self._under_way.pop(number), on_gpu)
         # Raised from here, as a traceback that held the work would keep its connections open.
         if failure is not None:
             raise GroupBrokenError(failure)
 
-    def _await_gpu(self) -> None:
-        """Wait for the kernels so far. One may be a transfer that a dead peer never ends."""
-        done = torch.cuda.current_stream().record_event()
-        while not done.query():
-            if self.interrupted:
-                raise GroupBrokenError("interrupted")
-            time.sleep(0)
-
-    def _try(self, start: Callable[[Any], Any], on_gpu: bool) -> str | None:
-        """Run an operation, and return why it failed, if it did."""
+    def _failure_of(self, work: Any, on_gpu: bool) -> str | None:
+        """Wait for an operation, and return why it failed, if it did."""
         try:
-            work = start(self._nccl if on_gpu else self._gloo)
             if not (self._await_nccl(work) if on_gpu else self._await_gloo(work)):
                 return "interrupted"
             work.wait()

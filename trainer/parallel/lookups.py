@@ -55,7 +55,7 @@ class ShardedLookups(Lookups):
         for answer, wanted in zip(answers, asked, strict=True):
             local, is_owned = self._local(name, wanted)
             answer[: len(wanted)][is_owned] = weight[local[is_owned]]
-        group.scatter_sum(own := torch.empty_like(answers[0]), answers)
+        group.start_scatter_sum(own := torch.empty_like(answers[0]), answers)()
         return own[: rows.numel()].view(*rows.shape, layer.embedding_dim).detach()
 
     def _local(self, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,13 +5,13 @@ update, the checkpoints and recovery see.
 """
 
 import copy
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -27,7 +27,8 @@ from trainer.parallel.lookups import ShardedLookups
 from trainer.parallel.meta_model import zeros_view
 from trainer.parallel.partition import Partition
 from trainer.parallel.relay import Relay, sendable
-from trainer.parallel.stage import Stage
+from trainer.parallel.stage import Stage, StageNoise
+from trainer.parallel.units import Units
 from trainer.runtime.calling import Inputs, Outputs, map_tensors
 
 
@@ -55,11 +56,21 @@ class Network:
         self.lookups = ShardedLookups(tables, partition.placements, relay)
         if partition.mesh.tensor > 1:
             self._divide_layers()
-        self.stage = Stage(model, partition, relay.place.pipeline)
-        self._units = self._shard(shard_weights) if partition.mesh.shard > 1 else []
+        self._stage = Stage(model, partition, relay.place.pipeline)
+        self._sharded = {
+            name
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if partition.mesh.shard > 1
+            and parameter.ndim
+            and name in self._held
+            and name not in tables
+        }
+        """The parameters that FSDP2 gathers."""
+        self.units = self._shard(shard_weights)
+        self._gradients: Mapping[str, Tensor] = {}
         self._pointed: dict[str, Tensor] = {}
         self._padded: list[tuple[Tensor, Tensor]] = []
-        self.parameters: dict[str, nn.Parameter] = {}
+        self._parameters: dict[str, nn.Parameter] = {}
         """As FSDP2 and DTensor hold them between passes, each under its first name."""
 
     def point_at(self, tensors: Mapping[str, Tensor]) -> None:
@@ -75,11 +86,26 @@ class Network:
         for name, buffer in buffers.items():
             self._put(name, buffer)
 
-    def hold_gradients(self, hold: bool) -> None:
-        """Turn FSDP2's resharding and reduction off or on. While off, gradients add up whole."""
-        if self._units:
-            self._units[-1].set_requires_gradient_sync(not hold)
-            self._units[-1].set_reshard_after_backward(not hold)
+    @contextmanager
+    def adding_gradients_to(self, gradients: Mapping[str, Tensor]) -> Iterator[None]:
+        """Add the gradients of the passes within to these local tensors, by first names."""
+        self._gradients = gradients
+        whole = [(self._parameters[n], t) for n, t in gradients.items() if n not in self._sharded]
+        for parameter, total in whole:
+            parameter.grad = _placed_like(parameter, total)
+        yield
+        self.units.finish()
+        for parameter, total in whole:
+            found = total if parameter.grad is None else _local_of(parameter.grad)
+            if found.data_ptr() != total.data_ptr():  # autograd does not promise to add in place
+                total.copy_(found)
+
+    def forward(
+        self, inputs: Inputs, states: Tensor | None, noise: StageNoise | None = None
+    ) -> Outputs:
+        """Run this rank's stage, given the model's `inputs` and the last stage's `states`."""
+        with self.units.forward_pass():
+            return self._stage(inputs, states, noise)
 
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Outputs:
@@ -90,13 +116,12 @@ class Network:
         if number:
             states = empty_as_described(receive_json(stages, number - 1), self._device)
             stages.receive(states, number - 1)
-        self.stage.eval()
+        self._stage.eval()
         try:
-            outputs = map_tensors(sendable, self.stage(inputs, states))
+            outputs = map_tensors(sendable, self.forward(inputs, states))
         finally:
-            self.stage.train()
-            for unit in self._units:
-                unit.reshard()
+            self._stage.train()
+            self.units.finish()
         relay.check()
         if number < stages.size - 1:
             send_json(stages, describe_tensor(outputs), number + 1)
@@ -114,52 +139,44 @@ class Network:
                 layer = self.model.get_submodule(name)
                 parallelize_module(layer, self._relay.devices("tensor"), style, src_data_rank=None)
 
-    def _shard(self, shard_weights: bool) -> list[FSDPModule]:
-        """Wrap the stage's units in FSDP2, and return them. The last is the stage itself."""
-        # A module whose output is changed in place is no unit: see `Partition.units`.
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        ignored = {
-            parameter
-            for name, parameter in self.model.named_parameters()
-            if name not in self._held or not parameter.ndim or name in self.lookups.layers
-        }
-        modules = [self.model.get_submodule(name) for name in self._partition.units]
-        units = []
-        for module in [*(m for m in modules if set(m.parameters()) - ignored), self.stage]:
-            unit = fully_shard(
-                module,
-                mesh=self._relay.devices("shard"),
-                reshard_after_forward=shard_weights,
-                ignored_params=ignored,
-            )
-            # Gradients are sums, divided by the count of the whole batch in the update.
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-            units.append(unit)
-        return units
+    def _shard(self, shard_weights: bool) -> Units:
+        ignored = {p for name, p in self.model.named_parameters() if name not in self._sharded}
+        modules: list[nn.Module] = []
+        if self._partition.mesh.shard > 1:
+            inner = map(self.model.get_submodule, self._partition.units)
+            modules = [self._stage, *(m for m in inner if set(m.parameters()) - ignored)]
+        return Units(modules, ignored, self._relay, shard_weights)
 
     def _adopt(self, weights: dict[str, Tensor]) -> None:
         """Make these tensors the model's parameters."""
         first_names = self._partition.structure.first_names
-        self.parameters = {}
+        self._parameters = {}
         for name, tensor in weights.items():
-            if (first := first_names[name]) not in self.parameters:
+            if (first := first_names[name]) not in self._parameters:
                 old = self.model.get_parameter(name)
-                self.parameters[first] = nn.Parameter(placed_like(old, tensor), old.requires_grad)
-            self._put(name, self.parameters[first])
+                new = nn.Parameter(_placed_like(old, tensor), old.requires_grad)
+                if new.requires_grad and name in self._sharded:
+                    new.register_post_accumulate_grad_hook(partial(self._take_gradient, first))
+                self._parameters[first] = new
+            self._put(name, self._parameters[first])
         self._pointed = weights
-        if self._units:
-            self.stage.load_state_dict({}, strict=False)  # FSDP2 then takes up the new parameters
+        if self._sharded:
+            self._stage.load_state_dict({}, strict=False)  # FSDP2 then takes up the new parameters
         # It copies a slice that is shorter than the others, to pad it.
-        pairs = [(local_of(p), weights[name]) for name, p in self.parameters.items()]
+        pairs = [(_local_of(p), weights[name]) for name, p in self._parameters.items()]
         self._padded = [(held, own) for held, own in pairs if held.data_ptr() != own.data_ptr()]
+
+    def _take_gradient(self, name: str, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        self.units.reduction.add_later(self._gradients[name], _local_of(parameter.grad))
+        parameter.grad = None
 
     def _put(self, name: str, tensor: Tensor) -> None:
         owner, _, attribute = name.rpartition(".")
         setattr(self.model.get_submodule(owner), attribute, tensor)
 
 
-def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
+def _placed_like(parameter: Tensor, local: Tensor) -> Tensor:
     """Wrap a local tensor as a DTensor with the placement of `parameter`, if that is one."""
     if not isinstance(parameter, DTensor):
         return local
@@ -167,7 +184,7 @@ def placed_like(parameter: Tensor, local: Tensor) -> Tensor:
     return DTensor.from_local(local, parameter.device_mesh, parameter.placements, **shape)
 
 
-def local_of(tensor: Tensor) -> Tensor:
+def _local_of(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, detached."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()

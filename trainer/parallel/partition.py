@@ -206,8 +206,12 @@ class Partition:
 
     @cached_property
     def units(self) -> list[str]:
-        """The modules whose parameters `shard` gathers on their own. The rest are gathered once."""
-        return list(self._units_in("", self.structure.model))
+        """The modules that `shard` gathers on their own, in the order of their calls.
+
+        All other parameters are gathered once.
+        """
+        units = set(self._units_in("", self.structure.model))
+        return [name for name in self.structure.whole.calls if name in units]
 
     def recomputed(self, choice: bool | Sequence[str]) -> bool | Sequence[str]:
         """Turn the value of `recompute` into parts that no stage begins within."""

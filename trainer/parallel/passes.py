@@ -50,7 +50,8 @@ class Passes(nn.Module):
     def run(self, batches: Sequence[MicroBatch], loss_scale: Tensor | None) -> PassResults:
         """Run the passes of a step. Their gradients add up in the network's parameters."""
         self._batches, self._loss_scale, self._passed = list(batches), loss_scale, PassResults()
-        self._network.hold_gradients(self._holds)
+        if self._holds:
+            self._network.units.hold_gradients(True)
         with self._pass_context.installed():
             if self._learner.relay.mesh.pipeline == 1:
                 for _ in batches:
@@ -73,13 +74,13 @@ class Passes(nn.Module):
         inputs = self._task.feed(batch.fields)
         noise = self._noise(inputs, batch.keys)
         with self._pass_context.forward_pass(batch.keys, noise):
-            outputs: Tensor = self._network.stage(inputs, states, noise)
+            outputs: Tensor = self._network.forward(inputs, states, noise)
         if self._last:
             outputs = self._loss(outputs, batch)
         if not outputs.requires_grad:  # all is frozen up to here
             outputs = outputs.detach().requires_grad_()
         if self._holds and not self._batches:
-            outputs.register_hook(lambda _: self._network.hold_gradients(False))
+            outputs.register_hook(lambda _: self._network.units.hold_gradients(False))
         return outputs
 
     def _loss(self, outputs: Tensor, batch: MicroBatch) -> Tensor:

@@ -14,12 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer.distributed.group import Group, GroupBrokenError, Wait
 from trainer.layout.mesh import AXES, Axis, Mesh
-from trainer.torch_internals import (
-    HashStore,
-    ProcessGroup,
-    Work,
-    work_from_future,
-)
+from trainer.torch_internals import HashStore, ProcessGroup, Work, work_from_future
 
 _BACKEND = "relay"
 
@@ -81,6 +76,12 @@ class Relay:
         for tensor in results:
             tensor.detach().fill_(1)
 
+    def start(self, start: Callable[[Group], Wait], *results: Tensor) -> Wait:
+        """Start a collective or a transfer. Both that and the wait for it are an `attempt`."""
+        waits: list[Wait] = []
+        self.attempt(lambda: waits.append(start(self.group)))
+        return lambda: self.attempt(lambda: waits.pop()(), *results)
+
     def _process_group(self, options: Any, _: Any) -> ProcessGroup:
         ranks = options.global_ranks_in_group or range(options.group_size)
         return _Relayed(self, ranks, options.group_id)
@@ -91,18 +92,22 @@ def sendable(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-class _Pending(Work):
-    def __init__(self, finish: Callable[[], None] = lambda: None) -> None:
+class Pending(Work):
+    """A `Wait`, as torch.distributed knows it."""
+
+    def __init__(self, finish: Wait) -> None:
         super().__init__()
-        self._finish = finish
+        self._finish: Wait | None = finish
 
     def wait(self, timeout: Any = None) -> bool:
-        self._finish()
+        finish, self._finish = self._finish, None
+        if finish:
+            finish()
         return True
 
 
 class _Relayed(ProcessGroup):
-    """A process group with just what FSDP2, DTensor and pipelining use. It reduces by sums."""
+    """A process group with just what DTensor and pipelining use. FSDP2's part is in `overlap`."""
 
     def __init__(self, relay: Relay, ranks: Sequence[int], name: str) -> None:
         super().__init__(ranks.index(relay.rank), len(ranks))  # type: ignore[call-arg]
@@ -122,27 +127,23 @@ class _Relayed(ProcessGroup):
         return self._now(lambda group: group.sum(tensor), tensor)
 
     def all_gather_single(self, whole: Tensor, part: Tensor, options: Any = None) -> Work:
-        return self._now(lambda group: group.gather_into(whole, part), whole)
+        return self._now(lambda group: group.start_gather(whole, part)(), whole)
 
     def all_gather_single_coalesced(self, wholes: Any, parts: Any, options: Any = None) -> Work:
         (whole,), (part,) = wholes, parts
         return self.all_gather_single(whole, part)
 
-    def reduce_scatter_single(self, part: Tensor, whole: Tensor, options: Any = None) -> Work:
-        return self._now(lambda group: group.scatter_sum(part, whole), part)
-
     # torch 2.11 calls them by these names.
     _allgather_base = all_gather_single  # type: ignore[assignment]
-    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
     allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
 
     def send(self, tensors: Any, rank: int, tag: int) -> Work:
         tensor = sendable(tensors[0])
-        return self._later(lambda group: group.start_send(tensor, self._ranks[rank]))
+        return Pending(self._relay.start(lambda group: group.start_send(tensor, self._ranks[rank])))
 
     def recv(self, tensors: Any, rank: int, tag: int) -> Work:
-        tensor = tensors[0].detach()
-        return self._later(lambda group: group.start_receive(tensor, self._ranks[rank]), tensor)
+        tensor, source = tensors[0].detach(), self._ranks[rank]
+        return Pending(self._relay.start(lambda group: group.start_receive(tensor, source), tensor))
 
     def _now(self, operation: Callable[[Group], None], result: Tensor) -> Work:
         relay = self._relay
@@ -151,8 +152,3 @@ class _Relayed(ProcessGroup):
         done.set_result([])
         work: Work = work_from_future(done)
         return work
-
-    def _later(self, start: Callable[[Group], Wait], *results: Tensor) -> Work:
-        relay, waits = self._relay, []
-        relay.attempt(lambda: waits.append(start(relay.group)))
-        return _Pending(lambda: relay.attempt(lambda: waits[0](), *results))

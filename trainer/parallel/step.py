@@ -14,7 +14,6 @@ from trainer.engine.update import Contribution, change_of
 from trainer.optim.muon import Muon
 from trainer.parallel.learner import ShardedLearner
 from trainer.parallel.muon import ShardedMuon
-from trainer.parallel.network import local_of, placed_like
 from trainer.parallel.passes import Passes, PassResults
 from trainer.schema.run import RunSpec
 from trainer.tasks.base import Task
@@ -109,22 +108,16 @@ class ShardedStep:
         network.point_at(learner.current)
         network.lookups.forget()
         self.gradient.zero_()
-        for name, view in self.gradients.items():
-            network.parameters[name].grad = placed_like(network.parameters[name], view)
         scale = learner.scaler.factor(learner.update_state.scaling) if learner.scaler else None
         try:
-            passed = self._passes.run(batches, scale)
+            with network.adding_gradients_to(self.gradients):
+                return self._passes.run(batches, scale)
         except Exception:
             learner.rebuild_network()
             self._passes = Passes(self._spec, learner, self._task)
             raise
         finally:
             learner.relay.check()
-        for name, view in self.gradients.items():
-            found = network.parameters[name].grad
-            if found is not None and local_of(found).data_ptr() != view.data_ptr():
-                view.copy_(local_of(found))  # autograd does not promise to add in place
-        return passed
 
     def _complete(self, name: str, gradient: Tensor) -> Tensor:
         """Sum a gradient where FSDP2 has not. Returns this rank's share of its squared norm."""

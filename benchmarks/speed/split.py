@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -13,10 +14,13 @@ from benchmarks.speed.stage import Stage
 from benchmarks.workloads import WORKLOADS, Language
 
 _WIDE_CHECK_STEP = 16
+_SHORT_TURNS = 4
 
 
 def shard(stage: Stage) -> list[dict] | None:
-    return _against_fsdp(stage, WORKLOADS["T"], "fsdp", PACING["T"].check_step)
+    """Two workers feel any other load on the machine, so they take many short turns."""
+    short = replace(stage, rounds=_SHORT_TURNS * stage.rounds, seconds=stage.seconds / 2)
+    return _against_fsdp(short, WORKLOADS["T"], "fsdp", PACING["T"].check_step)
 
 
 def shard_wide(stage: Stage) -> list[dict] | None:

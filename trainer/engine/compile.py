@@ -5,9 +5,13 @@ is cached between runs. It is in `kernels`, uses torch's private compiler, and i
 cache miss. On a GPU, and under any other version of torch, `torch.compile` takes the graph.
 """
 
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -15,8 +19,9 @@ from torch import Tensor
 
 from trainer.engine.cuda_graph import CudaGraphStep
 from trainer.engine.kernels.cache import cached_library
-from trainer.engine.kernels.native import Program
+from trainer.engine.kernels.native import Program, kernels
 from trainer.engine.kernels.operator_log import record_operators
+from trainer.engine.kernels.toolchain import temporary_files_in
 from trainer.engine.step import Operands
 from trainer.engine.update import Verdict
 from trainer.runtime.determinism import deterministic
@@ -56,7 +61,7 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
         return ()
 
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _without_collecting():
             if operands.weights.is_cuda:
                 return CudaGraphStep(_by_torch_compile(_trace(flat_function, tensors), operands))
             if not has_native_back_end():
@@ -68,6 +73,18 @@ def compile_step(function: Callable[[Operands], None], operands: Operands) -> Ca
             )
     except Exception as error:
         raise CompileError(error) from error
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, which would walk the compiler's many objects over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def has_native_back_end() -> bool:
@@ -101,14 +118,19 @@ def compile_for_cpu(
     """
     graph = cache(partial(_trace, function, tensors))
 
-    def build() -> bytes:
-        traced = graph()
-        from trainer.engine.kernels.library import build_library
+    def build(scratch: Path) -> bytes:
+        with temporary_files_in(scratch):
+            traced = graph()
+            from trainer.engine.kernels.library import build_library
 
-        return build_library(traced, tensors)
+            return build_library(traced, tensors, scratch)
 
     facts = [operator_log or _describe(graph(), tensors), torch.get_num_threads()]
-    return Program(cached_library("step", facts, build), tensors, halt)
+    with ThreadPoolExecutor(1) as pool:  # the compiler builds our kernels while Python traces
+        loading = pool.submit(kernels)
+        code = cached_library("step", facts, build)
+        loading.result()
+    return Program(code, tensors, halt)
 
 
 def _stand_ins(operands: Operands) -> Operands:

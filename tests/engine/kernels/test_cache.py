@@ -5,7 +5,6 @@ import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -100,7 +99,7 @@ def test_a_step_that_reads_values_or_fails_is_left_to_the_trace(function):
 
 def entry(folder, facts):
     before = set(folder.glob("*.so"))
-    cache.cached_library("step", facts, lambda: b"code")
+    cache.cached_library("step", facts, lambda _: b"code")
     (path,) = set(folder.glob("*.so")) - before
     return path
 
@@ -108,7 +107,7 @@ def entry(folder, facts):
 def test_those_who_ask_at_once_share_one_build(folder):
     builds = []
 
-    def build():
+    def build(scratch):
         builds.append(time.sleep(0.1))
         return b"code"
 
@@ -120,14 +119,14 @@ def test_those_who_ask_at_once_share_one_build(folder):
 @pytest.mark.parametrize("damage", [b"", b"co", b"c0de"])
 def test_a_damaged_entry_is_rebuilt(folder, damage):
     entry(folder, 1).write_bytes(damage)
-    assert cache.cached_library("step", 1, lambda: b"anew") == b"anew"
+    assert cache.cached_library("step", 1, lambda _: b"anew") == b"anew"
     assert len(list(folder.glob("*.so"))) == 1
 
 
 def test_a_failed_build_leaves_no_entry(folder):
     with pytest.raises(ZeroDivisionError):
-        cache.cached_library("step", 1, lambda: 1 / 0)
-    assert cache.cached_library("step", 1, lambda: b"code") == b"code"
+        cache.cached_library("step", 1, lambda _: 1 / 0)
+    assert cache.cached_library("step", 1, lambda _: b"code") == b"code"
 
 
 def refusing(number, function, folder):
@@ -148,36 +147,36 @@ def test_a_cache_that_takes_nothing_gives_what_it_has_and_the_rest_is_built_once
     entry(folder, 1)
     for module, name in ((cache, "replacing"), (cache, "FileLock"), (os, "utime")):
         monkeypatch.setattr(module, name, refusing(number, getattr(module, name), folder))
-    assert cache.cached_library("step", 1, lambda: b"anew") == b"code"
-    assert cache.cached_library("step", 2, lambda: b"other") == b"other"
-    assert cache.cached_library("step", 2, lambda: b"anew") == b"other"
+    assert cache.cached_library("step", 1, lambda _: b"anew") == b"code"
+    assert cache.cached_library("step", 2, lambda _: b"other") == b"other"
+    assert cache.cached_library("step", 2, lambda _: b"anew") == b"other"
 
 
 def test_with_no_folder_at_all_a_library_is_still_built(folder):
     for path in (folder, folder.with_name(f"train-compiled-{os.getuid()}")):
         path.touch()
-    assert cache.cached_library("step", 1, lambda: b"code") == b"code"
+    assert cache.cached_library("step", 1, lambda _: b"code") == b"code"
 
 
 def test_a_spare_folder_that_others_can_write_to_is_not_read(folder):
     entry(folder, 1)
     folder.rename(folder.with_name(f"train-compiled-{os.getuid()}")).chmod(0o777)
-    assert cache.cached_library("step", 1, lambda: b"anew") == b"anew"
+    assert cache.cached_library("step", 1, lambda _: b"anew") == b"anew"
 
 
 def test_a_failed_build_is_tried_again_elsewhere_unless_the_model_is_the_cause(folder):
     places = []
 
-    def build(error):
-        places.append(os.environ["TMPDIR"])
+    def build(scratch, error):
+        places.append(scratch)
         if len(places) < 3:
             raise error
         return b"code"
 
     with pytest.raises(NotImplementedError):
-        cache.cached_library("step", 1, lambda: build(NotImplementedError))
-    assert cache.cached_library("step", 1, lambda: build(OSError)) == b"code"
-    assert [Path(place).parent for place in places] == [folder.parent, folder.parent, folder]
+        cache.cached_library("step", 1, lambda scratch: build(scratch, NotImplementedError))
+    assert cache.cached_library("step", 1, lambda scratch: build(scratch, OSError)) == b"code"
+    assert [place.parent for place in places] == [folder.parent, folder.parent, folder]
 
 
 def test_the_least_recently_used_entry_goes(folder, monkeypatch):
@@ -185,6 +184,6 @@ def test_the_least_recently_used_entry_goes(folder, monkeypatch):
     first, second = entry(folder, 1), entry(folder, 2)
     os.utime(first, (1, 1))
     os.utime(second, (2, 2))
-    cache.cached_library("step", 1, bytes)
+    cache.cached_library("step", 1, lambda _: b"")
     third = entry(folder, 3)
     assert set(folder.glob("*.so")) == {first, third}

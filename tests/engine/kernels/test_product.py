@@ -41,7 +41,7 @@ def library(request, tmp_path_factory):
     if "16" in request.param:
         (folder / "immintrin.h").write_text(EMULATED_BF16)
         flags += ["-D__AVX512F__", "-D__AVX512BF16__", "-D__SSE4A__", f"-I{folder}"]
-    (folder / "kernels.so").write_bytes(build_kernels(flags))
+    build_kernels(folder, flags)
     return ctypes.CDLL(folder / "kernels.so")
 
 

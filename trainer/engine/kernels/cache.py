@@ -19,7 +19,7 @@ from trainer.rundir.paths import cache_directory
 _CACHED_LIBRARIES = 200
 
 
-def cached_library(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
+def cached_library(name: str, facts: object, build: Callable[[Path], bytes]) -> bytes:
     """Return what `build` makes, from the cache if it has it.
 
     The key is `facts`, this package's source, and the kind of machine.

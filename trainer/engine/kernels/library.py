@@ -1,7 +1,6 @@
 """From a traced step to a shared library: Inductor writes the C++, and we build it."""
 
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch._inductor.codegen.cpp import CppKernelProxy, OuterLoopFusedKernel, Pa
 from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
 from torch._inductor.cpu_vec_isa import VecISA, pick_vec_isa
 from torch._inductor.exc import CppCompileError
+from torch._inductor.fx_passes import joint_graph
 
 from trainer.engine.kernels import lowering  # noqa: F401 (it registers itself)
 from trainer.engine.kernels.passes import rewritten
@@ -52,18 +52,18 @@ _NEEDS_NO_TENSOR = re.compile(
 )
 
 
-def build_library(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> bytes:
+def build_library(graph: fx.GraphModule, tensors: Sequence[Tensor], scratch: Path) -> bytes:
     """Compile a traced step to a library that exports `train_step`, which step.h describes."""
     with (
-        tempfile.TemporaryDirectory(prefix="train-") as scratch,
         config.patch(_OPTIONS),
         _vectors_of_the_processor(),
+        mock.patch.object(joint_graph, "lazy_init", lambda _: None),  # it sets up patterns
     ):
-        source = Path(scratch) / "step.cpp"
+        source = scratch / "step.cpp"
         source.write_text(_source(rewritten(graph, tensors), tensors))
         flags = CppTorchDeviceOptions(pick_vec_isa(), device_type="cpu", aot_mode=True)
         flags.get_ldflags().extend(f"Wl,--wrap={name}" for name in _WRAPPED.split())
-        builder = CppBuilder("step", str(source), flags, scratch)
+        builder = CppBuilder("step", str(source), flags, str(scratch))
         try:
             builder.build()
         except CppCompileError as error:

@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int64, c_void_p
 from functools import cache
@@ -87,14 +86,13 @@ def _load(code: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
     return ctypes.CDLL(str(path), mode)
 
 
-def build_kernels(target: Sequence[str] = ()) -> bytes:
+def build_kernels(scratch: Path, target: Sequence[str] = ()) -> bytes:
     """Compile our kernels for this processor, or with the compiler flags in `target`."""
     target = target or ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
     flags = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *target]
-    with tempfile.TemporaryDirectory(prefix="train-") as scratch:
-        output = Path(scratch) / "kernels.so"
-        command = [compiler(), *flags, *map(str, _SOURCES), "-o", str(output)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise compiler_failure(done.stderr)
-        return output.read_bytes()
+    output, environment = scratch / "kernels.so", os.environ | {"TMPDIR": str(scratch)}
+    command = [compiler(), *flags, *map(str, _SOURCES), "-o", str(output)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if done.returncode:
+        raise compiler_failure(done.stderr)
+    return output.read_bytes()

@@ -16,7 +16,7 @@ from torch._inductor.inductor_prims import force_stride_order
 from torch.nn import functional
 
 from trainer.engine.kernels.product import product
-from trainer.runtime.device import mkl_wastes_width
+from trainer.runtime.device import is_amd_with_avx512
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ def _suits(a: Tensor, b: Tensor) -> bool:
 
 def _blas_does_better(*sides: int) -> bool:
     """Whether BLAS beats our kernel: on large matrices, unless MKL wastes AMD's vector width."""
-    return min(sides) >= _LARGE_SIDE and not mkl_wastes_width()
+    return min(sides) >= _LARGE_SIDE and not is_amd_with_avx512()
 
 
 def mm(a: Tensor, b: Tensor) -> Tensor | None:

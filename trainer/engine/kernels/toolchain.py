@@ -24,16 +24,16 @@ def compiler_failure(output: str) -> RuntimeError:
     return RuntimeError(f"{compiler()} failed: {reason}")
 
 
-def build_with_retries(build: Callable[[], bytes]) -> bytes:
-    """Call `build` until it succeeds, each time with its temporary files in another place.
+def build_with_retries(build: Callable[[Path], bytes]) -> bytes:
+    """Call `build` until it succeeds, each time with a scratch folder in another place.
 
     The compiler may have been killed, or a disk be full. `NotImplementedError` is final.
     """
     failures = []
     for place in (None, cache_directory("compiled"), Path()):
         try:
-            with _temporary_files_in(place):
-                return build()
+            with tempfile.TemporaryDirectory("", "train-", place and place.absolute()) as scratch:
+                return build(Path(scratch))
         except NotImplementedError:
             raise
         except Exception as error:
@@ -42,17 +42,16 @@ def build_with_retries(build: Callable[[], bytes]) -> bytes:
 
 
 @contextlib.contextmanager
-def _temporary_files_in(place: Path | None) -> Iterator[None]:
-    """Put temporary files and Inductor's cache in a new folder under `place`.
+def temporary_files_in(scratch: Path) -> Iterator[None]:
+    """Put the compiler's temporary files and Inductor's cache in a scratch folder.
 
     Nothing checks that cache for damage, and we have no use for it.
     """
     from unittest import mock
 
-    with tempfile.TemporaryDirectory(prefix="train-", dir=place and place.absolute()) as scratch:
-        variables = {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": scratch}
-        with (
-            mock.patch.dict(os.environ, variables),
-            mock.patch.object(tempfile, "tempdir", scratch),
-        ):
-            yield
+    variables = dict.fromkeys(["TMPDIR", "TORCHINDUCTOR_CACHE_DIR"], str(scratch))
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(tempfile, "tempdir", str(scratch)),
+    ):
+        yield

@@ -25,6 +25,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 COMMON = "steps=12 epochs=null threads=1 device=cpu sink.compile=false log_every=1"
+PLAIN_KERNELS = "sink.fast_kernels=false"
+"""For this version alone, where the other one has no such key."""
 FIRST_STEP_ONLY = ["time_limit=0.001s", "sink.size=1"]
 
 _WITH_COPIES = """categories folds tabular stopped pictures scans arrays tokens lora own_classes
@@ -110,6 +112,7 @@ class Version:
 
     def __init__(self, checkout: Path, home: Path, name: str) -> None:
         self._home = home
+        self.has_fast_kernels = (checkout / "trainer/engine/fast_kernels.py").exists()
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__, "--serve", str(checkout)],
             cwd=home,
@@ -168,7 +171,7 @@ def bits(run_dir: Path) -> str:
 def compare(name: str, command: str, this: Version, other: Version, home: Path) -> tuple[bool, str]:
     """Whether the config passes, and what was found."""
     words = words_of(command)
-    this.start(f"{name}-this", words)
+    this.start(f"{name}-this", words if other.has_fast_kernels else [*words, PLAIN_KERNELS])
     other.start(f"{name}-other", words)
     refusal, failure = this.failure(), other.failure()
     if failure:

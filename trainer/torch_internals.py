@@ -4,6 +4,8 @@ A new version of torch that moves one fails here, on import. The distributed bac
 private methods and options, which only `distributed/torch_group.py` touches.
 """
 
+from typing import Any
+
 import torch
 from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
     FileStore,
@@ -37,15 +39,26 @@ EXTENSION_FILE = torch._C.__file__
 """The shared library through which torch's own OpenMP can be reached."""
 ONNX_REGISTRY_LOGGER = "torch.onnx._internal.exporter._registration"
 
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
 grouped_mm = torch._grouped_mm
 no_dispatch_modes = torch._C._DisableTorchDispatch
 no_function_modes = torch._C.DisableTorchFunction
 work_from_future = _create_work_from_future
 
 
-def onednn_linear(*arguments: object) -> object:
+def kernel_of(operator: Any) -> Any:
+    """The function behind an overload of an operator, which spares a call in Python."""
+    return operator._op
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def onednn_linear(*arguments: object) -> Any:
     """Call oneDNN's dense layer. Not every build has it."""
     return torch.ops.mkldnn._linear_pointwise(*arguments)
 

@@ -1,4 +1,4 @@
-"""Eager training from step 0 gives the weights and losses of 0.1.0, on processors that are known.
+"""Eager training without fast kernels gives the bits of 0.1.0, on processors that are known.
 
 To record another kind, run `python -m benchmarks.same_bits --against CHECKOUT` on it, with a
 checkout of 0.1.0. It prints each digest.
@@ -54,7 +54,11 @@ def test_a_new_run_has_the_bits_of_the_release(home, name, monkeypatch):
     machine = tuple(describe_machine(torch.device("cpu")).values())
     if name not in BITS.get(machine, {}):
         pytest.skip(f"no bits are recorded for {machine}")
-    words = [*same_bits.words_of(same_bits.FEATURES[name]), f"run_dir={name}"]
+    words = [
+        *same_bits.words_of(same_bits.FEATURES[name]),
+        same_bits.PLAIN_KERNELS,
+        f"run_dir={name}",
+    ]
     if name.startswith("tabular"):
         store_with_the_released_network(words, home / name, monkeypatch)
     train(*words, cwd=home)

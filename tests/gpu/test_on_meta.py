@@ -26,7 +26,9 @@ class Watch(TorchDispatchMode):
         self.copies, self._seen = [], weakref.WeakSet()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
+        # It works in place, and torch has no kernel of it for this device.
+        fused = operator is torch.ops.aten._fused_adamw_.tensor_lr
+        result = None if fused else operator(*args, **(kwargs or {}))
         tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
         if {t.is_meta for t in tensors if t.ndim} == {True, False}:
             self.copies.append(str(operator))
@@ -68,10 +70,12 @@ def watched_step(*words):
     return watch, plan.parameters
 
 
-@pytest.mark.parametrize("more", [(), ("micro_batch_size=2", "optimizer.clip_norm=1")])
+@pytest.mark.parametrize(
+    "more", [(), ("micro_batch_size=2", "optimizer.clip_norm=1"), ("sink.fast_kernels=false",)]
+)
 def test_a_step_of_adamw_holds_at_most_18_bytes_a_parameter(more):
     watch, parameters = watched_step(*WIDE, *more)
-    assert 16 < watch.peak / parameters <= 18
+    assert 16 <= watch.peak / parameters <= 18
 
 
 @pytest.fixture(scope="module")

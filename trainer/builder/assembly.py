@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.builder import deciders, generation
-from trainer.builder.autos import sink_size
+from trainer.builder.autos import replays_passes, sink_size
 from trainer.builder.callbacks import worker_callbacks
 from trainer.builder.contexts import WorkerContext
 from trainer.builder.fitted import MOST_CALIBRATED, folded_examples
@@ -187,7 +187,8 @@ class ReplicatedAssembly(Assembly):
         self.learner = Learner(plan.model, plan.optimizer, device, scaler_for(spec), spec.ema)
         if plan.start:
             self.learner.state.take_over(plan.start)
-        wrapping = PassContext(plan.model, spec.precision, spec.recompute)
+        fast_kernels = spec.sink.fast_kernels is True
+        wrapping = PassContext(plan.model, spec.precision, spec.recompute, fast_kernels)
         spike_factor = spec.fault_tolerance.spike_factor
         self._step = Step(self.learner, plan.task, fields, spike_factor, wrapping)
         self._sinks: dict[int, ReplicatedSink] = {}
@@ -200,8 +201,11 @@ class ReplicatedAssembly(Assembly):
         if ranks not in self._sinks:
             plan, division = self.plan, self.plan.division(ranks)
             source = plan.dataset.train
-            kind = EmbeddingSink if self.learner.embeddings.by_name else ReplicatedSink
-            sink = kind(plan.spec, self._step, source, division, ranks, self.heartbeat)
+            parts = plan.spec, self._step, source, division, ranks, self.heartbeat
+            if self.learner.embeddings.by_name:
+                sink: ReplicatedSink = EmbeddingSink(*parts)
+            else:
+                sink = ReplicatedSink(*parts, replays=replays_passes(plan))
             self._sinks = {ranks: sink}
         return self._sinks[ranks]
 

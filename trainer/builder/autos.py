@@ -20,6 +20,7 @@ from trainer.engine.lookups import sparse_tables
 from trainer.engine.timeline import Timeline
 from trainer.models import advise
 from trainer.models.token_head import SMALL_VOCABULARY
+from trainer.optim.fused import FusedAdam
 from trainer.runtime.cores import allowed_cores
 from trainer.runtime.device import choose_device
 from trainer.runtime.gpus import visible_gpus
@@ -30,12 +31,15 @@ from trainer.signature import ImageInputs, TokenInputs
 from trainer.tasks import task_type
 
 # Rough costs on one CPU core. They only have to put a run on the right side of a threshold.
-_COMPILE_SECONDS = 15.0
-_COMPILE_SECONDS_PER_LAYER = 0.8
+_COMPILE_SECONDS = 11.0
+_COMPILE_SECONDS_PER_LAYER = 0.6
 # What an eager step takes beyond a compiled one.
 _EAGER_SECONDS_PER_PASS = 1.5e-3
 _EAGER_SECONDS_PER_LAYER = 2.5e-4
 _EAGER_SECONDS_PER_PARAMETER = 1.2e-8
+_FUSED_SECONDS_PER_PARAMETER = 3e-9
+_REPLAYED_SHARE = 0.15
+"""Of the seconds for each pass and layer, what is left if the pass is replayed."""
 _FLOPS_PER_SECOND = 5e10
 _LEAST_SAVED_SHARE = 0.25
 _FLOPS_PER_THREAD = 5e7
@@ -43,6 +47,7 @@ _FLOPS_PER_THREAD = 5e7
 _EAGER_FLOPS_PER_THREAD_AND_LAYER = 1.5e7
 _FLOPS_PER_SINK = 5e9
 _FLOPS_PER_GPU_SINK = 1e13
+_MOST_REPLAYED_FLOPS = 1e9
 _LARGEST_EAGER_SINK = 256
 _LIKELY_EPOCHS_IF_OPEN_ENDED = 30
 _MOST_DECAYS = 4
@@ -150,6 +155,17 @@ def sink_size(plan: Plan) -> int:
     return plan.timeline.steps_per_epoch if size == -1 else size
 
 
+def replays_passes(plan: Plan) -> bool:
+    """Whether eager passes are replayed: they are small, and run no code but ours and torch's."""
+    spec, task = plan.spec, plan.task
+    eager = spec.sink.fast_kernels is True and spec.sink.compile is not True
+    if not eager or _flops_per_step(plan) > _MOST_REPLAYED_FLOPS:
+        return False
+    makers = {type(part).__module__.partition(".")[0] for part in plan.model.modules()}
+    own = makers <= {"torch", "trainer"} and spec.model.type != "custom" and not task.has_user_code
+    return own and not (plan.custom_callbacks or task.averages or task.compares_examples)
+
+
 def spares(plan: Plan) -> int:
     """The number of idle workers that each host keeps ready."""
     spec, wanted = plan.spec, plan.spec.fault_tolerance.spares
@@ -199,11 +215,18 @@ def _repays_compiling(plan: Plan) -> bool:
         steps = min(steps, _LIKELY_EPOCHS_IF_OPEN_ENDED * timeline.steps_per_epoch)
     # As for one worker: compiling changes bits, so it must not follow their number either.
     per_pass = _EAGER_SECONDS_PER_PASS + _EAGER_SECONDS_PER_LAYER * plan.cost.layers
+    passes = plan.division(1).passes
+    if passes == 1 and plan.spec.device == "cpu" and replays_passes(plan) and not _in_tables(plan):
+        per_pass *= _REPLAYED_SHARE
     # With embedding tables, the update stays eager.
     trainable = 0 if _in_tables(plan) else sum(trainable_sizes(plan.model).values())
-    per_step = per_pass * plan.division(1).passes + _EAGER_SECONDS_PER_PARAMETER * trainable
-    if (target := plan.task.data.target) and target.vocabulary > SMALL_VOCABULARY:
+    fused = isinstance(plan.optimizer, FusedAdam)
+    per_parameter = _FUSED_SECONDS_PER_PARAMETER if fused else _EAGER_SECONDS_PER_PARAMETER
+    per_step = per_pass * passes + per_parameter * trainable
+    has_large_head = (target := plan.task.data.target) and target.vocabulary > SMALL_VOCABULARY
+    if has_large_head or plan.spec.model.type == "huggingface":
         # A compiled language model cannot skip prompts and padding, and holds more in memory.
+        # A pretrained one stops after a few epochs, and takes a graph for each length.
         arithmetic = _flops_per_step(plan) / _FLOPS_PER_SECOND
         if per_step < _LEAST_SAVED_SHARE * arithmetic:
             return False

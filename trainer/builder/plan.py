@@ -210,7 +210,7 @@ def _optimizer(
         runnable = partition.structure.meta_model.stand_in() if partition else model
         return matrices_of(runnable, task, dataset)
 
-    return build_optimizer(spec.optimizer, model, matrices)
+    return build_optimizer(spec.optimizer, model, matrices, fused=spec.sink.fast_kernels is True)
 
 
 def _parts_without_data(

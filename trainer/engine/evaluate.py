@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from trainer.data.folds import OutOfFold
 from trainer.data.sources import Rows, Source
 from trainer.distributed.group import Group
 from trainer.engine.batch import load
-from trainer.engine.folds import Chunk, chunks_of
+from trainer.engine.folds import Chunk, chunks_by_length, chunks_of
 from trainer.engine.order import Integers
 from trainer.runtime.calling import Forward, call
 from trainer.runtime.device import seed_generator
@@ -56,6 +57,21 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 def _chunks(data: DataInfo, examples: int) -> list[slice]:
     size = chunk_size(data)
     return [slice(start, start + size) for start in range(0, max(examples, 1), size)]
+
+
+def _chunks_to_score(
+    data: DataInfo, source: Source, device: torch.device, rows: Integers | None
+) -> list[Chunk]:
+    """Short texts go together, and so many that a chunk has as many tokens as one of long texts."""
+    size = chunk_size(data, device)
+    if (
+        len(source.buckets) < 2
+        or isinstance(source, OutOfFold)
+        or (rows is not None and not rows.size)
+    ):
+        return list(chunks_of(source, size, rows))
+    width = min(f.usual_length or f.shape[0] for f in data.inputs.values() if f.shape)
+    return list(chunks_by_length(source, lambda length: size * max(1, width // length), rows))
 
 
 def evaluate(
@@ -104,7 +120,7 @@ def score_examples(
         return found
 
     count = len(source if rows is None else rows)
-    chunks = list(chunks_of(source, chunk_size(task.data, device), rows))
+    chunks = _chunks_to_score(task.data, source, device, rows)
     own = [(chunk, score(chunk)) for chunk in chunks[group.rank :: group.size]]
     idles = not own or (lockstep and len(own) * group.size < len(chunks))
     sample = score(Chunk(slice(0, 1), 0)) if idles else own[0][1]

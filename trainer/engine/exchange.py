@@ -46,7 +46,7 @@ class Exchange(ABC):
 
     bucket: Tensor
     """Where the step leaves a pass's contribution, and finds the total."""
-    passes_add = False
+    accumulates = False
     """Whether a pass adds to the bucket, and does not overwrite it."""
 
     @abstractmethod
@@ -68,11 +68,11 @@ class AllReduceExchange(Exchange):
     def total(
         self, contribute: Callable[[], object], group: Group, wants_to_end: bool, then: AfterPasses
     ) -> list[RankStatus]:
-        if self.passes_add:
+        if self.accumulates:
             self.bucket.zero_()
         contribute()
         for _ in range(self._passes - 1):
-            earlier = None if self.passes_add else self.bucket.clone()
+            earlier = None if self.accumulates else self.bucket.clone()
             contribute()
             if earlier is not None:
                 self.bucket.add_(earlier)

@@ -1,6 +1,6 @@
 """Calls a model so that no member of a bag trains on its own fold, or scores another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +29,18 @@ class Chunk(NamedTuple):
     def through(self, forward: Forward) -> Forward:
         """The model that may score these examples."""
         return forward if self.member is None else partial(forward, **{FOLD_MEMBER: self.member})
+
+
+def chunks_by_length(
+    source: Source, size_at: Callable[[int], int], rows: Integers | None = None
+) -> Iterator[Chunk]:
+    """Cut padded examples into chunks of one length each, which so hold little padding."""
+    assert source.lengths is not None
+    lengths = source.lengths if rows is None else source.lengths[rows]
+    for length in np.unique(lengths).tolist():
+        places, size = np.flatnonzero(lengths == length), size_at(length)
+        for start in range(0, len(places), size):
+            yield Chunk(places[start : start + size], int(places[start]))
 
 
 def chunks_of(source: Source, size: int, rows: Integers | None = None) -> Iterator[Chunk]:

@@ -1,5 +1,6 @@
 """The sink of a worker that holds the whole model."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -48,7 +49,9 @@ class ReplicatedSink(Sink):
         division: Division,
         ranks: int,
         heartbeat: Heartbeat,
+        replays: bool = False,
     ) -> None:
+        """With `replays`, the model and the task do the same in every pass of one length."""
         learner, device = step.learner, step.learner.device
         batch_size, fixed = min(spec.batch_size, len(source)), spec.parallel.reproducible
         passes, size = division.passes, step.bucket_size
@@ -62,11 +65,13 @@ class ReplicatedSink(Sink):
         bucket = self._exchange.bucket
         super().__init__(spec, learner, step.update, step.task, source, division, heartbeat, bucket)
         self._step = step
+        self._has_peers = ranks > 1
         self._compares = ranks > 1 and spec.fault_tolerance.repair
         self._statuses: list[RankStatus] = []
         self._fixed_order = fixed
         self._fusable = ranks == passes == 1 and not fixed
         self._repeats = self._fusable and len(source.buckets) == 1
+        self._replays = replays and self._fusable and device.type == "cpu" and not step.is_large
         self._passes: dict[int | None, Call] = {}
         self.run_eagerly()
 
@@ -75,13 +80,19 @@ class ReplicatedSink(Sink):
         self.compiled = False
         self._bind(partial, *self._eager_halves())
         self._passes = {n: partial(self._seeded, call) for n, call in self._passes.items()}
+        if self._replays:
+            self.operands.pass_cursor.zero_()
+            # All or none, as only `_seeded` counts the passes.
+            with contextlib.suppress(NotImplementedError):
+                record = partial(self._step.replaying_hold, self.operands)
+                self._passes = {length: record(length) for length in self._passes}
 
     def compile(self) -> None:
         """Make one graph of the whole step, or two if contributions must be added up in between."""
         step = self._step
         parts = (step.whole, None) if self._fusable else (step.contribute, step.apply)
         self._bind(compile_step, *parts)
-        self.compiled, self._exchange.passes_add = True, False
+        self.compiled, self._exchange.accumulates = True, False
 
     def gradients(self, step: int) -> dict[str, Tensor]:
         """Compute a step's gradient eagerly, from the whole batch and with no other rank."""
@@ -105,9 +116,9 @@ class ReplicatedSink(Sink):
     def _eager_halves(self) -> tuple[Part, Part]:
         """Choose a step's halves. With two, an error in the model is known to have torn nothing."""
         step = self._step
-        self._exchange.passes_add = step.is_large and not self._fixed_order
-        if self._exchange.passes_add:
-            return step.accumulate, step.apply
+        self._exchange.accumulates = step.is_large and not self._fixed_order
+        if self._exchange.accumulates:
+            return partial(step.accumulate, probes=self._has_peers), step.apply
         return (step.hold, step.apply_held) if self._fusable else (step.contribute, step.apply)
 
     def _bind(

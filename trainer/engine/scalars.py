@@ -58,7 +58,12 @@ class Scalars:
         copies = map_tensors(torch.clone, tensors)
         change(copies)
         for tensor, new in zip(tensors_in(tensors), tensors_in(copies), strict=True):
-            tensor.copy_(torch.where(condition, new, tensor))
+            if tensor.numel():
+                tensor.copy_(torch.where(condition, new, tensor))
+
+    def call_if(self, condition: Scalar, kernel: Callable[[Tensor | None], None]) -> None:
+        """Run a kernel if the condition holds. It does nothing when it is given a tensor of 1."""
+        kernel((~condition).float())
 
     def append(self, table: Tensor, cursor: Tensor, row: Sequence[Scalar]) -> None:
         """Write a row at the cursor, and advance that."""
@@ -99,6 +104,10 @@ class _HostScalars(Scalars):
     def change_if(self, condition: Scalar, tensors: _Tree, change: Callable[[_Tree], None]) -> None:
         if condition:
             change(tensors)
+
+    def call_if(self, condition: Scalar, kernel: Callable[[Tensor | None], None]) -> None:
+        if condition:
+            kernel(None)
 
     def append(self, table: Tensor, cursor: Tensor, row: Sequence[Scalar]) -> None:
         at = cursor.numpy()

@@ -19,10 +19,11 @@ from trainer.engine.learner import Learner
 from trainer.engine.lookups import RowGradients, RowSums
 from trainer.engine.pass_context import PassContext
 from trainer.engine.scalars import row_at, scalars_for
-from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of, squared
+from trainer.engine.update import Contribution, StepTables, Update, UpdateState, change_of
 from trainer.engine.whole_batch import WholeBatch
 from trainer.runtime.calling import Outputs
 from trainer.runtime.device import is_readable
+from trainer.runtime.replay import Replay
 from trainer.signature import Field
 from trainer.tasks.base import Task
 
@@ -82,7 +83,8 @@ class Step:
         self.is_large = len(learner.weights) > piecewise.PIECE
         """If so, an eager step holds no second vector like the weights: it calls `accumulate`."""
         self._piecewise = None
-        if self.is_large and learner.optimizer.is_elementwise:
+        has_temporaries = not learner.optimizer.fuses(learner.weights) or learner.average
+        if self.is_large and has_temporaries and learner.optimizer.is_elementwise:
             self._piecewise = piecewise.PiecewiseUpdate(learner, spike_factor)
         self.whole_batch = WholeBatch(task) if task.compares_examples else None
         self._sum_losses = (
@@ -107,11 +109,16 @@ class Step:
         on.bucket.copy_(torch.cat([part.gradient, *self._after_gradient(part)]))
         return part.rows
 
-    def accumulate(self, on: Operands, length: int | None = None) -> RowGradients:
-        """Do as `contribute`, but add to the bucket, a parameter at a time. It cannot be traced."""
+    def accumulate(
+        self, on: Operands, length: int | None = None, probes: bool = True
+    ) -> RowGradients:
+        """Do as `contribute`, but add to the bucket, a parameter at a time. It cannot be traced.
+
+        Unless it `probes`, which a lone worker need not, the last number goes by the loss alone.
+        """
         gradient, rest = on.bucket.tensor_split([len(on.weights)])
         part = self._next_contribution(on, length, gradient)
-        rest.add_(torch.cat(self._after_gradient(part)))
+        rest.add_(torch.cat(self._after_gradient(part, probes)))
         return part.rows
 
     def apply(self, on: Operands, rows: Mapping[str, RowSums] | None = None) -> None:
@@ -124,6 +131,14 @@ class Step:
         """Run the first half of `whole`, which changes no state. It cannot be traced."""
         self._held.append(self._next_contribution(on, length))
         return self._held[-1].rows
+
+    def replaying_hold(self, on: Operands, length: int | None = None) -> Callable[[], object]:
+        """Record a pass, and return what does as `hold` by replaying it. See `Replay`."""
+        try:
+            replay = Replay(partial(self._next_contribution, on, length))
+        finally:
+            on.pass_cursor.zero_()
+        return lambda: self._held.append(replay())
 
     def apply_held(self, on: Operands, rows: Mapping[str, RowSums] | None = None) -> None:
         """Run the second half of `whole`."""
@@ -138,12 +153,12 @@ class Step:
         rows = {name: g._replace(values=g.values / factor) for name, g in part.rows.items()}
         return part._replace(gradient=part.gradient / factor, rows=rows)
 
-    def _after_gradient(self, part: Contribution) -> list[Tensor]:
+    def _after_gradient(self, part: Contribution, probes: bool = True) -> list[Tensor]:
         """The rest of a bucket, flattened."""
         scaler = self.learner.scaler
-        may_overflow = scaler and scaler.spec.drop_overflow_update
-        probe = part.loss if may_overflow else part.gradient.sum() + part.loss
-        for rows in () if may_overflow else part.rows.values():
+        probes &= not (scaler and scaler.spec.drop_overflow_update)  # an overflow is no fault
+        probe = part.gradient.sum() + part.loss if probes else part.loss
+        for rows in part.rows.values() if probes else ():
             probe = probe + rows.values.sum()
         pieces = [*part.buffer_changes, part.loss, part.counted, *part.terms, probe]
         return [piece.reshape(-1) for piece in pieces]
@@ -163,10 +178,9 @@ class Step:
         update: Update | piecewise.PiecewiseUpdate = self.update
         if self._piecewise and on.state is self.learner.update_state:  # so it is not traced
             update = self._piecewise
-        elif not rows:
-            self.update.apply(on.state, on.step_tables, total)
-            return
-        squares = sum((sums.squares for sums in (rows or {}).values()), squared(total.gradient))
+        squares = self.update.squared_norm(total.gradient)
+        for sums in (rows or {}).values():
+            squares = squares + sums.squares
         applied = update.apply(on.state, on.step_tables, total, squares)
         if rows:
             self.learner.embeddings.update(on.state, rows, applied)

@@ -6,6 +6,7 @@ It is elementwise but for the gradient's norm, so it serves a slice of the weigh
 import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from trainer.runtime.device import is_eager_on_gpu
 from trainer.schema.precision import EmaSpec
 
 _TYPICAL_LOSS_RATE = 0.05
+_LONGEST_DOT = 2**18
 _RESULTS = ("loss", "count", "verdict", "norm")
 
 
@@ -36,6 +38,7 @@ class Verdict(IntEnum):
 
 
 _GOOD = Verdict.GOOD.value
+_NOTHING = torch.zeros(0)
 
 
 class Contribution(NamedTuple):
@@ -199,7 +202,7 @@ class Update:
         """
         on, scaler = scalars_for(total.loss), self.scaler
         divisor = total.counted * scaler.factor(state.scaling) if scaler else total.counted
-        norm = (squared(total.gradient) if squares is None else squares).sqrt() / divisor
+        norm = (self.squared_norm(total.gradient) if squares is None else squares).sqrt() / divisor
         summed, count, size = on.read(total.loss), on.read(total.counted), on.read(norm)
         # A batch with no target has nothing to learn from, and is no fault.
         empty = (count == 0) & (summed == 0)
@@ -214,11 +217,19 @@ class Update:
             verdict, tried & ~overflow, self.optimizer.clipping(norm) / divisor, row
         )
 
+        fused = state.weights if self.optimizer.fuses(state.weights) else None
+        if fused is not None:
+            vectors = fused, total.gradient, *state.slots
+            update = partial(self.optimizer.update_fused, vectors, numbers, scale.reciprocal())
+            on.call_if(updates, update)
+            state = state._replace(weights=_NOTHING, slots=[])  # so that they are not copied
+
         def move(state: UpdateState) -> None:
-            self.optimizer.update(state.weights, total.gradient * scale, state.slots, numbers)
+            if fused is None:
+                self.optimizer.update(state.weights, total.gradient * scale, state.slots, numbers)
             for buffer, change in zip(state.buffers.values(), total.buffer_changes, strict=True):
                 buffer.copy_(_moved(buffer, change / total.counted))
-            self._average(state)
+            self._average(state, state.weights if fused is None else fused)
             typical = on.read(state.typical_loss)
             drift = (loss - typical) * _TYPICAL_LOSS_RATE
             on.write(state.typical_loss, on.where(typical == 0, loss, typical + drift))
@@ -234,6 +245,17 @@ class Update:
         on.append(step_tables.results, step_tables.step_cursor, results)
         on.write(step_tables.verdict, verdict)
         return Applied(updates, scale, numbers)
+
+    def squared_norm(self, gradient: Tensor) -> Tensor:
+        """Add up the squares of a gradient. On a CPU, one long dot product would be too coarse."""
+        if is_eager_on_gpu(gradient):
+            norm: Tensor = torch.linalg.vector_norm(gradient)
+            return norm.square()
+        if not self.optimizer.fuses(gradient):
+            return gradient.square().sum()
+        if gradient.numel() <= _LONGEST_DOT:
+            return gradient.dot(gradient)
+        return torch.stack([piece.dot(piece) for piece in gradient.split(_LONGEST_DOT)]).sum()
 
     def _judge(
         self,
@@ -257,23 +279,15 @@ class Update:
         verdict = on.where(broken, Verdict.NONFINITE.value, verdict)
         return on.where(earlier == _GOOD, verdict, earlier)
 
-    def _average(self, state: UpdateState) -> None:
+    def _average(self, state: UpdateState, weights: Tensor) -> None:
         """Move the running average towards weights and buffers that have just been updated."""
         if self.ema.decay is None:
             return
         average = state.average["weights"]
         rate = average_rate(self.ema, state.average["updates"].add_(1))
-        average.add_(rate * (state.weights - average))
+        average.add_(rate * (weights - average))
         for name, old in state.average_buffers.items():
             old.copy_(_moved(old, rate * change_of(old, state.buffers[name])))
-
-
-def squared(gradient: Tensor) -> Tensor:
-    """The squared norm. On a GPU it takes no temporary; a CPU's norm adds up too coarsely."""
-    if is_eager_on_gpu(gradient):
-        norm: Tensor = torch.linalg.vector_norm(gradient)
-        return norm.square()
-    return gradient.square().sum()
 
 
 def average_rate(ema: EmaSpec, updates: Tensor) -> Tensor | float:

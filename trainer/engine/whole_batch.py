@@ -76,7 +76,7 @@ class WholeBatch:
             gradients = torch.autograd.grad(sums.sum(), leaves, materialize_grads=True)
         else:  # a task's plain zeros for a batch with nothing to compare
             gradients = tuple(map(torch.zeros_like, leaves))
-        sums, gradients = _blamed(sums.detach(), gradients, leaves)
+        sums, gradients = _kept_to_faulty_examples(sums.detach(), gradients, leaves)
         first = self._group.rank * len(own[0])
 
         def of_passes(rows: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ def _gather(group: Group, tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
-def _blamed(
+def _kept_to_faulty_examples(
     sums: Tensor, gradients: tuple[Tensor, ...], outputs: list[Tensor]
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Keep a loss that is not finite to the examples whose outputs are not, to show their rank."""

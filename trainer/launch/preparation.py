@@ -46,6 +46,8 @@ def prepare_run(request: Request) -> Preparation:
     spec = request.spec
     run = RunDir(spec.run_dir) if spec.run_dir and request.saved else None
     fitted = load_preprocessing(run, KeyFile(spec.checkpoint.key_file)) if run else None
+    if spec.sink.fast_kernels == "auto":  # a run that began with the key has its value
+        request = request.settle({"sink.fast_kernels": not request.saved})
     refuse_unused_split(request)
     dataset = read_data(spec, fitted)
     if fitted is None:

@@ -9,20 +9,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.runtime.device import is_readable, mkl_wastes_width
+from trainer.runtime.device import is_amd_with_avx512, is_readable
+from trainer.runtime.replay import as_one_operator, is_recording
 from trainer.torch_internals import onednn_linear
 
-_FEWEST_WEIGHTS = 2**16
+_FEWEST_WEIGHTS = 2**15
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute what `functional.linear` does."""
-    plain = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    large = weight.numel() >= _FEWEST_WEIGHTS and inputs.numel()
-    if not (plain and large and is_readable(inputs) and mkl_wastes_width()):
+    if not (weight.numel() >= _FEWEST_WEIGHTS and _suits_onednn(inputs, weight, bias)):
         return functional.linear(inputs, weight, bias)
-    outputs = cast(Tensor, _Product.apply(inputs, weight))  # type: ignore[no-untyped-call]
-    return outputs if bias is None else outputs + bias
+    return cast(Tensor, _Product.apply(inputs, weight, bias))  # type: ignore[no-untyped-call]
+
+
+def _suits_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    plain = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    dense = inputs.layout == weight.layout == torch.strided and not inputs.is_nested
+    matrices = dense and weight.ndim == 2 and inputs.numel() > 0
+    matrices &= bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype)
+    whole = type(weight) in (Tensor, nn.Parameter)
+    eager = is_readable(inputs) or is_recording()
+    return plain and matrices and whole and eager and is_amd_with_avx512()
 
 
 def use_onednn(model: nn.Module) -> None:
@@ -37,21 +45,20 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-def _product(rows: Tensor, weight: Tensor) -> Tensor:
-    return cast(Tensor, onednn_linear(rows, weight, None, "none", [], ""))
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return as_one_operator(onednn_linear, rows, weight, bias, "none", [], "")
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return _product(inputs, weight)
+        return _product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), (given,) = ctx.saved_tensors, of_outputs
         of_inputs = _product(given, weight.T) if ctx.needs_input_grad[0] else None
-        if inputs is None:
-            return of_inputs, None
-        flat_given, flat_inputs = (t.reshape(-1, t.shape[-1]) for t in (given, inputs))
-        return of_inputs, _product(flat_given.T, flat_inputs.T)
+        rows = given.reshape(-1, len(weight))
+        of_weight = None if inputs is None else _product(rows.T, inputs.reshape(len(rows), -1).T)
+        return of_inputs, of_weight, rows.sum(0) if ctx.needs_input_grad[2] else None

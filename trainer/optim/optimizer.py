@@ -77,6 +77,19 @@ class Optimizer(ABC):
     def update(self, weights: Tensor, gradient: Tensor, slots: Tensors, numbers: Tensors) -> None:
         """Change the weights and slots in place. It may overwrite `gradient`."""
 
+    def fuses(self, weights: Tensor) -> bool:
+        """Whether `update_fused` takes these weights, in place of `update`."""
+        return False
+
+    def update_fused(
+        self, vectors: Tensors, numbers: Tensors, divisor: Tensor, skips: Tensor | None
+    ) -> None:
+        """Do as `update` with no temporary, unless `skips` is 1.
+
+        `vectors` are the weights, the gradient times `divisor`, and the slots.
+        """
+        raise NotImplementedError
+
 
 class RuleOptimizer(Optimizer):
     """A built-in rule, with a learning rate and weight decay for each parameter group."""

@@ -5,17 +5,13 @@ So a model needs no second description of itself, and its parameters keep their 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainer.parallel.partition import Partition
 from trainer.runtime.calling import Inputs, Outputs, call
 from trainer.runtime.noise import PositionalNoise
-
-_Bits = TypeVar("_Bits", Tensor, NDArray[np.uint32])
 
 
 class StageNoise(PositionalNoise):
@@ -39,10 +35,10 @@ class StageNoise(PositionalNoise):
     def draw(self, count: int) -> Tensor:
         return self._own_part(super().draw, count)
 
-    def _draw_on_host(self, count: int) -> NDArray[np.uint32]:
-        return self._own_part(super()._draw_on_host, count)
+    def _kept(self, count: int, least: int, gain: float | None) -> Tensor:
+        return self._own_part(partial(super()._kept, least=least, gain=gain), count)
 
-    def _own_part(self, draw: Callable[[int], _Bits], count: int) -> _Bits:
+    def _own_part(self, draw: Callable[[int], Tensor], count: int) -> Tensor:
         if not self._started or (outer_size := self._divided.get(self._drawn)) is None:
             return draw(count)
         index, degree = self._part

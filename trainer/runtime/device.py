@@ -22,8 +22,8 @@ _M_MMAP_MAX = -4
 def has_fast_bfloat16() -> bool:
     """Whether this processor multiplies matrices faster in bfloat16 than in float32."""
     units = torch.cpu.get_capabilities()
-    is_amd = str(units.get("cpu_name", "")).startswith("AMD")  # Intel's instruction is slower
-    return bool(units.get("amx_bf16") or (is_amd and units.get("avx512_bf16")))
+    # Intel's AVX-512 instruction is slower than float32.
+    return bool(units.get("amx_bf16") or (is_amd_with_avx512() and units.get("avx512_bf16")))
 
 
 def choose_device(requested: str, processes: int = 1) -> torch.device:
@@ -129,7 +129,7 @@ def _processor() -> str:
     return f"{maker} {torch.backends.cpu.get_cpu_capability()}, features {features}".strip()
 
 
-def mkl_wastes_width() -> bool:
+def is_amd_with_avx512() -> bool:
     """Tell whether the processor is AMD's with AVX-512, which MKL's products leave unused."""
     units = torch.cpu.get_capabilities()
     return bool(units.get("avx512_f") and units.get("sse4a"))

@@ -7,16 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainer.runtime.device import is_eager_on_gpu, is_readable
+from trainer.runtime.replay import as_one_operator, is_recording
 
 _STRIDE = 0x61C88647
 _FACTORS = (0x21F0AAAD, 0x735A2D97)
 _LOW_32 = 2**32 - 1
+_DRAWS_IN_CACHE = 2**16
 _active: ContextVar["PositionalNoise"] = ContextVar("noise")
 
 
@@ -76,15 +77,9 @@ class PositionalNoise(TorchFunctionMode):
             counters = counters + ((self._keys[:, None] + 1) >> 40)
         return _mix(self._keys[:, None] + counters * _STRIDE)
 
-    def _draw_on_host(self, count: int) -> NDArray[np.uint32]:
-        """Draw what `draw` does, several times faster: numpy has unsigned integers that wrap."""
-        counters = np.arange(count, dtype=np.uint32) + (self._drawn & _LOW_32)
-        self._drawn += count
-        bits = self._keys.numpy().astype(np.uint32)[:, None] + counters * _STRIDE
-        for shift, factor in zip((16, 15), _FACTORS, strict=True):
-            bits ^= bits >> shift
-            bits *= factor
-        return bits
+    def _kept(self, count: int, least: int, gain: float | None) -> Tensor:
+        first, self._drawn = self._drawn, self._drawn + count
+        return as_one_operator(_kept_on_host, self._keys, first, count, least, gain)
 
     def _dropout(
         self, values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
@@ -93,14 +88,12 @@ class PositionalNoise(TorchFunctionMode):
             return values
         size, least, gain = values.numel(), int(p * 2**32), 1 / (1 - p) if p < 1 else 0
         count = -(-size // len(self._keys))
-        if not is_readable(self._keys):
+        if not (is_readable(self._keys) or is_recording()):
             return values * (self.draw(count).reshape(-1)[:size].view(values.shape) >= least) * gain
-        kept = (self._draw_on_host(count).ravel()[:size] >= least).reshape(values.shape)
-        if values.dtype != torch.float32:
-            return values * torch.from_numpy(kept) * gain
-        factors = kept.astype(np.float32)
-        factors *= gain
-        return values * torch.from_numpy(factors)
+        single = values.dtype == torch.float32
+        kept = self._kept(count, least, gain if single else None).reshape(-1)[:size]
+        kept = kept.view(values.shape)
+        return values * kept if single else values * kept * gain
 
     def _attention(
         self,
@@ -126,6 +119,26 @@ class PositionalNoise(TorchFunctionMode):
         elif attn_mask is not None:
             scores = scores + attn_mask
         return self._dropout(scores.softmax(-1), dropout_p) @ value
+
+
+def _kept_on_host(keys: Tensor, first: int, count: int, least: int, gain: float | None) -> Tensor:
+    """Which of each example's draws are at least `least`: as truths, or as `gain` and 0.
+
+    It draws what `draw` does, several times faster: numpy has unsigned integers that wrap.
+    """
+    seeds = keys.numpy().astype(np.uint32)[:, None]
+    steps = (np.arange(count, dtype=np.uint32) + (first & _LOW_32)) * _STRIDE
+    kept = np.empty((len(seeds), count), bool if gain is None else np.float32)
+    rows = max(1, _DRAWS_IN_CACHE // max(count, 1))
+    for start in range(0, len(seeds), rows):
+        bits = seeds[start : start + rows] + steps
+        for shift, factor in zip((16, 15), _FACTORS, strict=True):
+            bits ^= bits >> shift
+            bits *= factor
+        kept[start : start + rows] = bits >= least
+    if gain is not None:
+        kept *= gain
+    return torch.from_numpy(kept)
 
 
 def _attention_dropout(*args: Any, dropout_p: float = 0.0, **_: Any) -> float:

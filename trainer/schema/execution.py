@@ -16,6 +16,12 @@ class SinkSpec(Spec):
     compile: bool | Auto = "auto"
     """Compile the step to one graph. `auto` does so where the planned work repays it."""
 
+    fast_kernels: bool | Auto = "auto"
+    """Let an eager step use faster kernels that round otherwise, such as a fused Adam.
+
+    `auto` does so, except in a run that 0.1.0 began, which keeps its bits.
+    """
+
     resident: Annotated[bool | Auto, Role.NEUTRAL] = "auto"
     """Keep the training data on the device. `auto` does so if it fits; if not, it is prefetched."""
 

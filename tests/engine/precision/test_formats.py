@@ -37,7 +37,8 @@ def test_low_precision_gives_nearly_the_same_gradient(models, model):
     ],
 )
 def test_chosen_layers_keep_their_format_and_evaluation_is_fp32(monkeypatch, words, expected):
-    run, seen, linear = Run(*MLP, "precision=bf16", *words), [], nn.functional.linear
+    run = Run(*MLP, "precision=bf16", "sink.fast_kernels=false", *words)
+    seen, linear = [], nn.functional.linear
 
     def watched(*arguments):
         seen.append((outputs := linear(*arguments)).dtype)

@@ -98,7 +98,7 @@ def test_a_model_that_would_be_misread_is_refused():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 def test_onednn_gives_the_values_and_gradients_of_a_dense_layer(monkeypatch):
-    monkeypatch.setattr(dense, "mkl_wastes_width", lambda: True)
+    monkeypatch.setattr(dense, "is_amd_with_avx512", lambda: True)
     generator = torch.Generator().manual_seed(0)
     shapes = (3, 7, 256), (300, 256), (300,)
     given = [torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes]

@@ -14,7 +14,7 @@ from tests.tasks.tagging.sentences import conll, sentences
 from trainer.data import open_rows, prepare
 from trainer.data.formats.tables.tagged import holds_tagged_words
 from trainer.data.formats.tagged_words import words_of
-from trainer.data.sources.ragged import grouped_order
+from trainer.data.sources.grouped import grouped_order
 from trainer.errors import InputError
 from trainer.schema.data.tagged import TaggedSpec
 

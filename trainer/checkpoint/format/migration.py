@@ -9,6 +9,7 @@ _OFF_BEFORE_THEY_EXISTED: dict[str, Any] = {
     "optimizer.bias_correction": "moments",
     "optimizer.centralize": False,
     "recompute": False,
+    "sink.fast_kernels": False,
     "task.label_smoothing": 0.0,
     "parallel.shard": 1,
     "parallel.tensor": 1,

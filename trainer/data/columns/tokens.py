@@ -17,15 +17,17 @@ from trainer.wording import quoted
 
 # A batch is as long as its longest text, so the buckets that count lie among the long ones.
 _BUCKET_QUANTILES = (0.9, 0.99, 1.0)
+_GROUPED_QUANTILES = (0.25, 0.5, 0.75, *_BUCKET_QUANTILES)
 _BUCKET_MULTIPLE = 8
 _MOST_COUNTED = 2**23
 _MOST_DRAWN = 2**12
 _MOST_SHOWN = 512
 
 
-def bucket_lengths(sizes: Sequence[int], most: int) -> list[int]:
+def bucket_lengths(sizes: Sequence[int], most: int, grouped: bool = False) -> list[int]:
     """The few lengths to pad to, for texts of these numbers of tokens."""
-    bounds = np.quantile(sizes, _BUCKET_QUANTILES, method="higher").clip(min=1)
+    quantiles = _GROUPED_QUANTILES if grouped else _BUCKET_QUANTILES
+    bounds = np.quantile(sizes, quantiles, method="higher").clip(min=1)
     rounded = -(-bounds // _BUCKET_MULTIPLE) * _BUCKET_MULTIPLE
     return sorted(set(rounded.clip(max=most).tolist()))
 
@@ -39,6 +41,8 @@ class TextFeatures(Features):
     """The buckets: the lengths that a batch can have, ascending."""
     column: str | None = None
     """The table's column of texts. None for a language model."""
+    grouped: bool = False
+    """Whether texts of like lengths train together."""
     documents: bool = False
     """Whether a language model reads documents, and not one running text."""
 

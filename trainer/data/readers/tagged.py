@@ -22,6 +22,7 @@ from trainer.data.formats.tagged_words import TAGS, TEXT, TOKENS
 from trainer.data.readers.base import DataReader, ReadContext, changed_text
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import InputRows
+from trainer.data.sources.grouped import GroupedByLength
 from trainer.data.sources.ragged import Ragged, RaggedSource
 from trainer.data.splits import TRAIN
 from trainer.errors import Problem, refuse
@@ -133,7 +134,7 @@ class TaggedReader(DataReader[TaggedSpec, Sentences, SentenceFeatures]):
         )
         source.files = chosen.examples.files(chosen.rows.repeat(parts))
         if key == TRAIN:
-            source.group_by_length()
+            source.order = GroupedByLength(sizes)
         else:
             source.words = _words(chosen)
         return source, source.digest()

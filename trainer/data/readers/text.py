@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from trainer.data.cells import Column, Table
 from trainer.data.columns.base import LabelEncoder
-from trainer.data.columns.tokenizers import Tokens, make_tokenizer
+from trainer.data.columns.tokenizers import Pretrained, Tokens, make_tokenizer
 from trainer.data.columns.tokens import TextFeatures, bucket_lengths
 from trainer.data.copies import Values, comparable_texts
 from trainer.data.examples import LabelCells, Selection, TableExamples
@@ -26,6 +26,7 @@ from trainer.data.readers.documents import DocumentsReader, has_documents
 from trainer.data.readers.running_text import RunningTextReader
 from trainer.data.sources import Source
 from trainer.data.sources.arrays import ArraySource, InputRows
+from trainer.data.sources.grouped import GroupedByLength
 from trainer.data.splits import TRAIN
 from trainer.errors import Problem, Problems, did_you_mean, refuse
 from trainer.schema.data import TextSpec
@@ -96,8 +97,10 @@ class TextsReader(DataReader[TextSpec, TableExamples, TextFeatures]):
             )
         tokenizer = make_tokenizer(self.spec, texts)
         sizes = [len(tokens) for tokens, _ in tokenizer.encode_each(texts, context)]
+        grouped = isinstance(tokenizer, Pretrained)  # its model is large, so padding is costly
+        lengths = bucket_lengths(sizes, context, grouped)
         return TextFeatures(
-            tokenizer=tokenizer, lengths=bucket_lengths(sizes, context), column=column.name
+            tokenizer=tokenizer, lengths=lengths, column=column.name, grouped=grouped
         )
 
     def encode(
@@ -111,6 +114,8 @@ class TextsReader(DataReader[TextSpec, TableExamples, TextFeatures]):
         source = ArraySource(
             {INPUTS: inputs, **fields}, chosen.origins, features.buckets_of(inputs)
         )
+        if features.grouped and len(features.lengths) > 1:
+            source.order = GroupedByLength(features.buckets_of(inputs))
         return source, content_digest(inputs.shape, [inputs], fields)
 
     def explain_change(

@@ -10,14 +10,9 @@ from numpy.typing import NDArray
 
 from trainer.data.sources import Arrays, Rows, Source
 from trainer.data.sources.base import row_numbers
-from trainer.data.sources.shuffle import hashed
 from trainer.signature import TARGET, WEIGHT, Field
 
 _MOST_WHOLE_VALUES = 2**26
-_GROUP = 32
-"""Examples of like lengths that come together. It suits a batch of this size, or a part of it."""
-_GROUPS_SORTED_TOGETHER = 16
-_EXAMPLES_STREAM, _GROUPS_STREAM = 11, 12
 
 
 class Ragged(NamedTuple):
@@ -72,11 +67,6 @@ class RaggedSource(Source):
             content.update(field.values.data)
         return content.hexdigest()
 
-    def group_by_length(self) -> None:
-        """Train in an order whose batches need little padding."""
-        self._epoch: tuple[tuple[int, int], NDArray[np.int64]] | None = None
-        self.order = self._rows_at
-
     def _padded(self, name: str, rows: NDArray[np.int64], width: int) -> NDArray[Any]:
         values, padding = self._ragged[name]
         real = np.arange(width) < self._sizes[rows, None]
@@ -84,24 +74,3 @@ class RaggedSource(Source):
         which, places = real.nonzero()
         found[real] = values[self._starts[rows][which] + places]
         return found
-
-    def _rows_at(self, seed: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        epochs, places = np.divmod(positions, len(self))
-        rows = np.empty(len(positions), np.int64)
-        for epoch in np.unique(epochs).tolist():
-            # The thread that prefetches may replace it at any time.
-            if (known := self._epoch) is None or known[0] != (seed, epoch):
-                known = self._epoch = (seed, epoch), grouped_order(self._sizes, seed, epoch)
-            rows[epochs == epoch] = known[1][places[epochs == epoch]]
-        return rows
-
-
-def grouped_order(sizes: NDArray[np.int64], seed: int, epoch: int) -> NDArray[np.int64]:
-    """An epoch's order: shuffled, sorted by size in stretches, and then shuffled by groups."""
-    places = np.arange(len(sizes)) + epoch * len(sizes)
-    order = np.argsort(hashed(seed, _EXAMPLES_STREAM, places))
-    whole = len(order) // _GROUP * _GROUP
-    stretches = np.arange(whole) // (_GROUP * _GROUPS_SORTED_TOGETHER)
-    groups = order[np.lexsort((sizes[order[:whole]], stretches))].reshape(-1, _GROUP)
-    groups = groups[np.argsort(hashed(seed, _GROUPS_STREAM, places[: len(groups)]))]
-    return np.concatenate([groups.ravel(), order[whole:]])

@@ -12,6 +12,7 @@ from torch import nn
 
 from trainer.errors import refuse
 from trainer.hub import TIMM
+from trainer.models.dense import use_onednn
 from trainer.models.huggingface.architecture import WRITING_TASKS, construct, describe
 from trainer.models.huggingface.calling import make_plain
 from trainer.models.huggingface.frozen import MODEL_TYPES, narrow_frozen
@@ -104,6 +105,8 @@ def build(spec: HuggingFaceSpec, signature: Signature, blueprint: dict[str, Any]
         model.zero_if_new = new_outputs(model)
     if signature.task == "language_model":
         return make_language_model(model, signature.outputs, blueprint.get("head"))
+    if lean and signature.task != "seq2seq":
+        use_onednn(model)
     if ENCODER in blueprint:
         return make_encoder(model, signature, blueprint[ENCODER])
     if signature.task == "seq2seq":

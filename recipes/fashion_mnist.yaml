@@ -19,6 +19,3 @@ optimizer:
 schedule:
   type: linear
   warmup: 400
-
-sink:
-  compile: false  # the score in docs/performance.md was measured so; compiling gains about a tenth

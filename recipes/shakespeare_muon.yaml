@@ -6,6 +6,3 @@ defaults:
 steps: 570
 model: decoder
 optimizer: muon
-
-sink:
-  compile: true  # for so short a run, that pays only once the compile cache holds it

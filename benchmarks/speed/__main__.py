@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import commands, fine_tune, split, steady
+from benchmarks.speed import commands, fine_tune, split, steady, targets
 from benchmarks.speed.contender import ROOT, BenchmarkError
 from benchmarks.speed.race import unlike_losses
 from benchmarks.speed.stage import Stage
@@ -32,12 +32,13 @@ _SECTIONS = (
     "shard-wide",
     "callbacks",
     "digits",
+    "target",
     "sweep",
     "lora",
     "decoder",
 )
 _LORA_SIDES = (*fine_tune.TRL_VARIANTS, fine_tune.RECOMPUTING)
-_ENTRANTS = (*steady.PEERS, "bf16")
+_ENTRANTS = (*steady.PEERS, "bf16", "eager")
 _PACKAGES = {"keras": ("keras", "jax"), "lightning": ("lightning",)}
 
 
@@ -84,6 +85,7 @@ def _options() -> argparse.Namespace:
     lists = {
         "sections": _SECTIONS,
         "workloads": tuple(WORKLOADS),
+        "jobs": tuple(targets.JOBS),
         "peers": _ENTRANTS,
         "cores": ("one", "all"),
         "lora-sides": _LORA_SIDES,
@@ -100,6 +102,7 @@ def _options() -> argparse.Namespace:
         default=ROOT.parent / "shared/data/dolly/train.jsonl",
         help="databricks-dolly-15k as JSON Lines, for the section lora",
     )
+    parser.add_argument("--against", type=Path, help="another checkout, for the section start")
     parser.add_argument("--conversations", type=int, default=40, help="of the section lora")
     options = parser.parse_args()
     if options.rounds < 1 or not 0 < options.seconds <= 5:
@@ -115,7 +118,10 @@ def _options() -> argparse.Namespace:
 
 
 def _measurements(stage: Stage, options: argparse.Namespace) -> Iterator[tuple[str, Callable]]:
-    per_workload = {"start": commands.start_up, "steady": steady.against_peers}
+    per_workload = {
+        "start": partial(commands.start_up, against=options.against),
+        "steady": steady.against_peers,
+    }
     once = {
         "limit": steady.limit,
         "decoder": steady.decoder,
@@ -135,6 +141,9 @@ def _measurements(stage: Stage, options: argparse.Namespace) -> Iterator[tuple[s
     for section in (section for section in _SECTIONS if section in options.sections):
         if section in once:
             yield section, partial(once[section], stage)
+        elif section == "target":
+            for name in options.jobs:
+                yield f"target/{name}", partial(targets.against_expert, stage, targets.JOBS[name])
         else:
             for name in options.workloads:
                 yield f"{section}/{name}", partial(per_workload[section], stage, WORKLOADS[name])
@@ -154,7 +163,7 @@ def _show(result: dict | list[dict]) -> None:
         return
     if isinstance(result, dict):
         for name, value in result.items():
-            print(f"  {name:20}{spread(value, '.2f') if isinstance(value, list) else f'{value:g}'}")
+            print(f"  {name:20}{spread(value, '.2f') if isinstance(value, list) else value}")
         return
     for entry in sorted(result, key=lambda entry: entry.get("cores") == "all"):
         loss = "" if entry["loss"] is None else f"loss {entry['loss']:.3f}"

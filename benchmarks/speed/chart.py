@@ -12,15 +12,15 @@ _MARGIN, _LABELS, _PANEL, _BARS, _ROW, _HEADING = 20, 100, 185, 122, 22, 54
 # It brings its own background, as a page's theme need not be the browser's.
 _STYLE = """
 svg { --paper: #fff; --ink: #1f2328; --soft: #59636e; --rule: #d1d9e0;
-      --peer: #afb8c1; --ours: #0969da; --bf16: #80bfff; --winner: #d9680f }
+      --peer: #afb8c1; --ours: #0969da; --variant: #80bfff; --winner: #d9680f }
 @media (prefers-color-scheme: dark) {
   svg { --paper: #0d1117; --ink: #e6edf3; --soft: #9198a1; --rule: #30363d;
-        --peer: #59636e; --ours: #4493f8; --bf16: #27568f; --winner: #f0883e } }
+        --peer: #59636e; --ours: #4493f8; --variant: #27568f; --winner: #f0883e } }
 text { font: 12px system-ui, -apple-system, "Segoe UI", Helvetica, sans-serif; fill: var(--ink) }
 .title { font-size: 15px } .title, .strong { font-weight: 600 } .soft { fill: var(--soft) }
 .end { text-anchor: end } .paper { fill: var(--paper); stroke: var(--rule) }
 .rule { stroke: var(--rule) } .range { stroke: var(--ink); opacity: .65 }
-.peer { fill: var(--peer) } .ours { fill: var(--ours) } .bf16 { fill: var(--bf16) }
+.peer { fill: var(--peer) } .ours { fill: var(--ours) } .variant { fill: var(--variant) }
 .winner { fill: var(--winner) }
 """
 
@@ -71,7 +71,8 @@ def _bars(gains: dict[str, Rounds], left: int, rows: dict[str, int]) -> Iterator
         scale, y = _BARS / max(map(max, gains.values())), rows[side]
         low, middle, high = (scale * pick(gain) for pick in (min, median, max))
         wins = median(figures.ratios(gains["train"], gain)) < 1
-        style = {"train": "ours", "train, bf16": "bf16"}.get(side, "winner" if wins else "peer")
+        style = "ours" if side == "train" else "variant" if side not in figures.PEERS else None
+        style = style or ("winner" if wins else "peer")
         yield f'<rect class="{style}" x="{left}" y="{y}" width="{middle:.1f}" height="16" rx="2"/>'
         yield f'<path class="range" d="M{left + low:.1f} {y + 8}H{left + high:.1f}"/>'
         emphasis = "strong" if side == "train" else "soft"

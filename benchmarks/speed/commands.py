@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import median
 
 from benchmarks.speed.contender import ROOT, BenchmarkError
 from benchmarks.speed.pacing import PACING
@@ -19,14 +20,25 @@ SWEPT_RATES = [f"{number}e-3" for number in range(1, 13)]
 _ACCURACY_TOLERANCE = 0.03
 
 
-def start_up(stage: Stage, workload: Workload) -> dict:
+def start_up(stage: Stage, workload: Workload, against: Path | None = None) -> dict:
+    """Time a short compiled run here, and under the checkout `against` if there is one."""
+    found = _cold_and_warm(stage, workload, ROOT)
+    if against:
+        other = _cold_and_warm(stage, workload, against.resolve())
+        ours, theirs = (times["cold"][0] - median(times["warm"]) for times in (found, other))
+        found["compiling"] = ours / theirs
+    return found
+
+
+def _cold_and_warm(stage: Stage, workload: Workload, checkout: Path) -> dict:
     """A short compiled run: once with empty caches, and then in each round with what that left."""
     steps, environment = PACING[workload.name].check_step, stage.cold_environment()
+    environment["PYTHONPATH"] = str(checkout)
     arguments = [*workload.definition(stage.folder), f"steps={steps}", "sink.compile=true"]
     seconds = []
     for _ in range(1 + stage.rounds):
         run_dir = stage.new_folder()
-        seconds.append(_timed(stage.command(run_dir, *arguments), environment))
+        seconds.append(timed(stage.command(run_dir, *arguments), environment)[0])
         if failures := events(run_dir, "compile_failed"):
             raise BenchmarkError(f"{workload.name} was not compiled: {failures[0]['reason']}")
     # Later sections need not compile this again.
@@ -44,7 +56,7 @@ def digits(stage: Stage) -> dict:
         script = [sys.executable, "-m", "benchmarks.speed.digits", stage.device, str(theirs)]
         commands = {"train": stage.command(ours, "+experiment=digits"), "script": script}
         for name, command in commands.items():
-            seconds[name].append(_timed(command, stage.environment))
+            seconds[name].append(timed(command, stage.environment)[0])
     summaries = [json.loads((folder / "summary.json").read_text()) for folder in (ours, theirs)]
     steps = [summary["steps"] for summary in summaries]
     accuracies = [summary["metrics"]["valid/accuracy"] for summary in summaries]
@@ -59,7 +71,7 @@ def sweep(stage: Stage) -> dict:
     calls = _watch_compiler(environment, stage.new_folder())
     rates = f"optimizer.lr={','.join(SWEPT_RATES)}"
     command = stage.command(run_dir, "-m", "+experiment=digits", rates, "sink.compile=true")
-    seconds = _timed(command, environment)
+    seconds, _ = timed(command, environment)
     builders = {line.split()[0] for line in calls.read_text().splitlines() if " -o " in line}
     libraries = list(Path(environment["TRAIN_CACHE"]).rglob("*.so"))
     points = len(list(run_dir.glob("*/model.safetensors")))
@@ -82,9 +94,10 @@ def _watch_compiler(environment: dict[str, str], folder: Path) -> Path:
     return calls
 
 
-def _timed(command: list[str], environment: Mapping[str, str]) -> float:
+def timed(command: list[str], environment: Mapping[str, str]) -> tuple[float, str]:
+    """Run a command, and return its seconds and its output."""
     began = time.perf_counter()
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise BenchmarkError(f"{shlex.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return time.perf_counter() - began
+    return time.perf_counter() - began, done.stdout

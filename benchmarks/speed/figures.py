@@ -11,6 +11,7 @@ SIDES = {
     "Lightning": ("lightning",),
     "Keras on JAX": ("keras",),
     "train": ("train",),
+    "train, eager": ("eager",),
     "train, bf16": ("bf16",),
 }
 """Of a side's variants, the fastest counts."""

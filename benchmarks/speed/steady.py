@@ -19,6 +19,9 @@ def against_peers(stage: Stage, workload: Workload) -> list[dict]:
     lineup = []
     for label, cores in stage.cores.items():
         lineup.append((label, stage.train("train", workload, cores, "precision=fp32")))
+        if "eager" in stage.entrants:
+            keys = "precision=fp32", "sink.compile=false"
+            lineup.append((label, stage.train("eager", workload, cores, *keys)))
         if label == "one" and "bf16" in stage.entrants and _has_bf16(stage.device):
             lineup.append((label, stage.train("bf16", workload, cores, "precision=bf16")))
     for name in (name for name in PEERS if name in stage.entrants):

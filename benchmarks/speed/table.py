@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from statistics import median, quantiles
 
-from benchmarks.speed import figures, fine_tune, split
+from benchmarks.speed import figures, fine_tune, split, targets
 from benchmarks.speed.figures import Rounds, fastest, ratios, rounded
 
 Row = tuple[str, dict[str, str]]
@@ -60,7 +60,8 @@ def _steady(results: dict, cores: str) -> Iterator[Row]:
     rate = figures.gigaflops(results, cores)
     title = f"Limit, at {median(rate):,.0f} GFLOP/s" if rate else ""
     yield title, {name: _cell(figures.limit(results, name, cores)) for name in names}
-    for side, title in (("train", "`train`"), ("train, bf16", "`train`, bf16")):
+    for side in (side for side in figures.SIDES if side not in figures.PEERS):
+        title = side.replace("train", "`train`")
         gains = {name: ratios(speeds[side][name], speeds["Plain loop"][name]) for name in names}
         yield f"{title} ÷ plain loop", {name: _cell(gain) for name, gain in gains.items()}
     leads = {name: _lead_cell(figures.lead(results, name, cores)) for name in names}
@@ -78,6 +79,8 @@ def _start(results: dict) -> Iterator[Row]:
     found = {n: results[f"start/{n}"] for n in results["flops"] if f"start/{n}" in results}
     for cache in ("cold", "warm"):
         yield f"`train`, {cache} cache", {n: _cell(times[cache]) for n, times in found.items()}
+    shares = {n: f"{t['compiling']:.2f}" for n, t in found.items() if "compiling" in t}
+    yield "Cold less warm, over the other checkout's", shares
 
 
 def _notes(results: dict) -> Iterator[str]:
@@ -105,6 +108,7 @@ def _notes(results: dict) -> Iterator[str]:
             f"`train +experiment=digits` takes {_cell(times['train'])} seconds from command to "
             f"result, and the plain script {_cell(times['script'])}{': the script wins' * slower}."
         )
+    yield from targets.notes(results)
     if sweep := results.get("sweep"):
         builds = "once" if sweep["builds"] == 1 else f"{sweep['builds']} times"
         yield (

@@ -57,10 +57,10 @@ class OnnxModel:
         outputs, fields = self.usage.outputs, self.preprocessing.info.inputs
         count = len(outputs) if isinstance(outputs, list) else outputs or 1
         shapes = {name: field.shape for name, field in fields.items()}
-        if len(shapes) == 1:
-            shapes[INPUT] = self._tokens.shape if self._tokens else next(iter(shapes.values()))
         if self._tokens:
             shapes[INPUT] = self._tokens.shape
+        elif len(shapes) == 1:
+            shapes[INPUT] = next(iter(shapes.values()))
         # The user's task may feed the model anything.
         fits = self.usage.task_code or self._shapes.items() <= shapes.items()
         return bool(fits) and count == len(self._session.get_outputs())

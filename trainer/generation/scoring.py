@@ -55,9 +55,10 @@ def check(spec: TaskSpec, task: Task, fitted: Preprocessing) -> None:
 
 def describe(spec: TaskSpec, task: Task, source: Source) -> list[str]:
     """Say what the metrics compare."""
-    names, references = wanted(task), questions(source)[1] if wanted(task) else []
+    names = wanted(task)
     lines = [exact_match.describe(spec, source)] if EXACT_MATCH in names else []
     if others := [name for name in names if name != EXACT_MATCH]:
+        _, references = questions(source)
         words = f", in the words of its tokenizer {tokenization(references)}" * (BLEU in names)
         lines.append(
             f"{' and '.join(others)}: greedy answers to {counted(len(references), 'prompt')} "

@@ -73,9 +73,9 @@ def _join(
 
 def _serve(spec: RunSpec, partition: Partition, kind: str, store: Path, rank: int) -> int:
     try:
-        _join(spec, partition, kind, store, TorchGroup(rank, spec.parallel.ranks, Heartbeat()))[
-            0
-        ].serve()
+        group = TorchGroup(rank, spec.parallel.ranks, Heartbeat())
+        serving, _, _ = _join(spec, partition, kind, store, group)
+        serving.serve()
     except (InputError, RunError):
         signal.pause()  # rank 0 has the same error, and would take an exit for a lost worker
     except GroupBrokenError:

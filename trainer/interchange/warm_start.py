@@ -21,7 +21,7 @@ from trainer.interchange.mindspore.training_state import (
 )
 from trainer.interchange.sources import WeightSource, open_source
 from trainer.schema.model import InitFromSpec
-from trainer.wording import excerpt, first_few
+from trainer.wording import counted, excerpt, first_few
 
 _MOST_NAMED = 8
 _KEY = "model.init_from"
@@ -71,7 +71,7 @@ class Report:
             "unexpected": self.unexpected,
             "skipped": self.skipped,
         }
-        count = f"{len(self.loaded)} tensor{'' if len(self.loaded) == 1 else 's'}"
+        count = counted(len(self.loaded), "tensor")
         return [
             f"Loaded {count} from {self.source}: {_listed(self.loaded)}",
             *(f"  {title}: {_listed(names)}" for title, names in groups.items() if names),

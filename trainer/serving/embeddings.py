@@ -36,12 +36,8 @@ class EmbeddingRoute:
     def __init__(
         self, predictor: Predictor, features: TextPairsFeatures, name: str, thread: ModelThread
     ) -> None:
-        self._predictor, self._features, self._name, self._thread = (
-            predictor,
-            features,
-            name,
-            thread,
-        )
+        self._predictor, self._features = predictor, features
+        self._name, self._thread = name, thread
 
     async def respond(self, body: Any) -> dict[str, Any]:
         request = validated(EmbeddingRequest, body)

@@ -103,10 +103,9 @@ class Tagging(Task):
         return name + smoothing + weights_meaning(self._weights)
 
     def trivial_metrics(self, labels: Batch) -> dict[str, Any]:
-        targets, logits = labels[TARGET], self._counts.log_shares(self._width)
-        rows = self._rows(targets, logits.argmax().expand(int((targets >= 0).sum())), labels)
-        if self._weights:  # the least loss leans to the heavy classes
-            logits = logits + logits.new_tensor(self._weights).log()
+        targets, commonest = labels[TARGET], self._counts.log_shares(self._width).argmax()
+        rows = self._rows(targets, commonest.expand(int((targets >= 0).sum())), labels)
+        logits = self._counts.log_shares(self._width, self._weights)
         by_tag = self._cross_entropy(logits.expand(self._width, -1), torch.arange(self._width))
         sentences, places = ((targets >= 0) & (targets < self._width)).nonzero().T
         weights = rows[sentences, 0]

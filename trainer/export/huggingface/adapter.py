@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainer.export.huggingface.network import as_stored, save_network
 from trainer.export.huggingface.weights import Weights
+from trainer.models.huggingface.head import head_names
 from trainer.models.huggingface.weights import local_weights
 from trainer.rundir.files import write_json
 from trainer.schema.model.huggingface import HuggingFaceSpec
@@ -25,7 +26,7 @@ def whole_modules(weights: Weights, changed: Collection[str]) -> list[str]:
     They are a classifier's head and pooler, batch statistics, and the `changed` ones.
     """
     network = weights.network
-    names = {*weights.head(), *changed} | {
+    names = {*head_names(network), *changed} | {
         name
         for name, module in network.named_modules()
         if getattr(module, "running_mean", None) is not None

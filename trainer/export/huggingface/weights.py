@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.errors import refuse
 from trainer.export.huggingface.network import KEY
-from trainer.models.huggingface.head import head_modules, head_names
+from trainer.models.huggingface.head import head_modules
 from trainer.schema.model.huggingface import LoraSpec
 from trainer.signature import Target
 from trainer.wording import excerpt, first_few
@@ -62,10 +62,6 @@ class Weights:
                 change = change.T
             weight = self.base[f"{layer}.weight"]
             self.base[f"{layer}.weight"] = weight.float() + change.reshape(weight.shape)
-
-    def head(self) -> list[str]:
-        """The names of the modules with weights that stand beside the network's body."""
-        return head_names(self.network)
 
     def unscale(self, target: Target) -> list[str]:
         """Make a regression head answer in the label's units. Returns the modules that changed."""

@@ -144,9 +144,7 @@ class Segmentation(SupervisedTask):
         return {"prediction": masks, **{f"share_{name}": share for name, share in by_class}}
 
     def trivial_outputs(self, for_loss: bool) -> Tensor:
-        logits = self.counts.log_shares(self.target.width)
-        if for_loss and self.class_weights:
-            logits = logits + logits.new_tensor(self.class_weights).log()
+        logits = self.counts.log_shares(self.target.width, self.class_weights if for_loss else None)
         return logits[:, None, None].expand(-1, *self.target.shape)
 
     def diagnose(self, rows: Tensor) -> dict[str, Any]:

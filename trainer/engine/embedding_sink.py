@@ -29,7 +29,7 @@ class EmbeddingSink(ReplicatedSink):
 
     def compile(self) -> None:
         self._bind_rows({n: self._compiled(n) for n in self._source.buckets}, self._step.apply)
-        self.compiled, self._exchange.passes_add = True, False
+        self.compiled, self._exchange.accumulates = True, False
 
     def _bind_rows(
         self,

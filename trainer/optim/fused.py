@@ -47,9 +47,14 @@ class FusedAdam(RuleOptimizer):
         (first, second), eps = self.spec.betas, self.spec.eps
         for group, pieces in self._pieces.items():
             whole = len(self._spans) == 1
-            cut = [[each] if whole else [each[piece] for piece in pieces] for each in vectors]
+            weights, gradient, means, squares = (
+                [each] if whole else [each[piece] for piece in pieces] for each in vectors
+            )
             self._kernel(
-                *cut,
+                weights,
+                gradient,
+                means,
+                squares,
                 [],
                 [numbers[-1]] * len(pieces),
                 lr=numbers[group],

@@ -11,7 +11,7 @@ from pathlib import Path
 from trainer.engine import kernels
 from trainer.engine.compile import ARITHMETIC
 
-REVIEWED = (2, "e0581f3e93a84d85")
+REVIEWED = (2, "cdd0c3cd0d4cf67b")
 """The version, and the source that is known to give its bits."""
 
 _COMPUTE_NOTHING = {"__init__.py", "cache.py", "operator_log.py", "toolchain.py"}

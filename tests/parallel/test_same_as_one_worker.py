@@ -42,6 +42,8 @@ QUICK = {
     ),
     # The second stage begins at a column layer, whose inputs' gradient comes out of a collective.
     "cut-layers": ((*MLP, *SGD, "model.hidden=[12,8,48,8]"), {"both": (TENSOR, PIPELINE)}, 2e-5),
+    # Large enough for the faster kernels, on a processor that has them.
+    "wide": ((*MLP, *SGD, "model.hidden=[512,64,8]"), EACH, 2e-5),
     "frozen": ((*MLP, "optimizer=rmsprop", "model.freeze=['fc1.*','fc2.*']"), EACH, 2e-5),
     "batch-norm": ((*MLP, *SGD, "model.norm=batch", "micro_batch_size=11"), EACH, 2e-5),
     # The same passes everywhere, as it is their sums that overflow.

@@ -10,7 +10,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from trainer.engine.batch import LossSums, MicroBatch, sum_losses, unpadded
 from trainer.engine.pass_context import PassContext
 from trainer.parallel.learner import ShardedLearner
-from trainer.parallel.stage import StageNoise
+from trainer.parallel.stage import FastStageNoise, StageNoise
 from trainer.parallel.tensor_plan import divided_dropouts
 from trainer.runtime.calling import Inputs, Shapes, shapes_in
 from trainer.runtime.device import seed_generator
@@ -45,6 +45,7 @@ class Passes(nn.Module):
         self._pass_context = PassContext(self._network.model, spec.precision, recompute)
         self._schedules: dict[Shapes, Schedule1F1B | ScheduleGPipe] = {}
         self._scheduled_on = learner.relay.group
+        self._noise_class = FastStageNoise if spec.sink.fast_kernels is True else StageNoise
         self._noises: dict[Shapes, tuple[int, dict[int, int]]] = {}
 
     def run(self, batches: Sequence[MicroBatch], loss_scale: Tensor | None) -> PassResults:
@@ -100,7 +101,7 @@ class Passes(nn.Module):
                 drawn = structure.trace(shape, 1).layers[partition.starts[self._number]].drawn
             self._noises[shape] = drawn, divided
         part = self._learner.relay.place.tensor, mesh.tensor
-        return StageNoise(keys, *self._noises[shape], part)
+        return self._noise_class(keys, *self._noises[shape], part)
 
     def _schedule(self, batches: Sequence[MicroBatch]) -> Schedule1F1B | ScheduleGPipe:
         shape, learner = shapes_in(self._task.feed(batches[0].fields)), self._learner

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainer.engine.fast_kernels import FastKernels
 from trainer.parallel.partition import Partition
 from trainer.runtime.calling import Inputs, Outputs, call
 from trainer.runtime.noise import PositionalNoise
@@ -43,6 +44,10 @@ class StageNoise(PositionalNoise):
             return draw(count)
         index, degree = self._part
         return draw(count * degree).reshape(len(self._keys), outer_size, degree, -1)[:, :, index]
+
+
+class FastStageNoise(StageNoise, FastKernels):
+    """Also swaps operators, as one worker does under `sink.fast_kernels`."""
 
 
 class _Reached(Exception):

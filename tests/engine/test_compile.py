@@ -165,7 +165,7 @@ def test_hosts_of_two_kinds_are_inexact_from_the_first_step():
 
 @pytest.mark.parametrize("compiles", [True, False])
 def test_a_run_from_before_our_kernels_goes_on_exactly_only_if_it_is_eager(compiles):
-    spec = plan_of(*SMALL).spec
+    spec = plan_of(*SMALL, "sink.fast_kernels=false").spec
     now = exactness.conditions(spec, exactness.shaping_keys(spec), 1, compiles, last_step=9)
     stored = {"step": 5, "conditions": {k: v for k, v in now.items() if "kernels" not in k}}
     progress = Progress(**migrate_progress(stored))

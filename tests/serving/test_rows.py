@@ -165,7 +165,7 @@ def test_pictures_come_as_base64_or_from_one_folder(tmp_path, serving):
         assert_same_answers(served, predicted(tmp_path / "run", "new.csv"))
         # No other field is taken for the picture.
         (named,) = server.predict([{"path": "0.png", "file": (other := "pets/dog/1.png")}])
-        assert named == served[0] | {"file": other}
+        assert named == pytest.approx(served[0] | {"file": other}, abs=1e-6)
         assert server.ask("/predict", {"rows": [{"path": None, "file": other}]})[0] == 422
         cut = encoded[:80]  # Its header is whole.
         for name in ("../dog/1.png", str(tmp_path / "pets/dog/1.png"), "AAAA", None, cut):

@@ -91,7 +91,8 @@ def test_neither_the_sink_nor_prefetching_changes_a_bit(home, words):
 def test_a_graph_is_traced_for_each_bucket_and_computes_what_eager_does(home, graphs):
     compiled, _ = trained(*SMALL, steps=20, compiled=True)
     assert len(graphs) == 2
-    assert torch.equal(compiled.weights, trained(*SMALL, steps=20)[0].weights)
+    eager, _ = trained(*SMALL, "sink.fast_kernels=false", steps=20)
+    assert torch.equal(compiled.weights, eager.weights)
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": 0.3}, {"attn_mask": True}])

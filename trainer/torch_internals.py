@@ -16,6 +16,7 @@ from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
     Work,
     _create_work_from_future,
 )
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -47,6 +48,17 @@ grouped_mm = torch._grouped_mm
 no_dispatch_modes = torch._C._DisableTorchDispatch
 no_function_modes = torch._C.DisableTorchFunction
 work_from_future = _create_work_from_future
+
+
+def is_in_transform() -> bool:
+    """Whether one of `torch.func`'s transforms, or forward-mode differentiation, is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def current_checkpoint() -> object:
+    """What tells the innermost `torch.utils.checkpoint` that is under way from others, or None."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
 
 
 def kernel_of(operator: Any) -> Any:

@@ -1,14 +1,23 @@
 """The eager step's shortcuts: a replayed pass, a fused update, and oneDNN's dense layers."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.nn.functional import dropout, linear
+from torch.utils.checkpoint import checkpoint
 
 from tests import support
 from tests.engine.precision.running import MLP, RESTLESS, Run, plan_of
 from trainer.builder import assembly
 from trainer.builder.autos import replays_passes
+from trainer.config.request import load_request
+from trainer.engine.fast_kernels import FastKernels
+from trainer.launch.preparation import prepare_run
 from trainer.models import dense
 from trainer.optim.fused import FusedAdam
+from trainer.rundir.paths import RunDir
 from trainer.runtime.replay import Replay, as_one_operator
 
 EAGER = "sink.compile=false"
@@ -93,3 +102,58 @@ def test_fast_kernels_differ_only_in_rounding(words, monkeypatch):
     assert fast.scaling == plain.scaling
     states = (dict(run.learner.state.tensors) for run in (fast, plain))
     torch.testing.assert_close(*states, rtol=1e-3, atol=2e-5)
+
+
+def slope(x, w, b):
+    return torch.autograd.grad(linear(x, w).tanh().sum(), x, create_graph=True)[0]
+
+
+def tangent(x, w, b):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(linear(forward_ad.make_dual(x, x.detach()), w)).tangent
+
+
+def checkpointed(x, w, b):
+    return checkpoint(lambda: linear(dropout(linear(x, w, b[:256])), w), use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        slope,
+        tangent,
+        checkpointed,
+        lambda x, w, b: torch.vmap(lambda row: linear(row, w))(x),
+        lambda x, w, b: torch.func.grad(lambda rows: linear(rows, w).tanh().sum())(x),
+        lambda x, w, b: linear(x, w, b[::2]),
+        lambda x, w, b: linear(x.view(2, 4, 256), w).relu_(),
+        lambda x, w, b: linear(x[:, ::2], w.T[:, ::2]),
+    ],
+)
+def test_whatever_a_model_does_with_a_dense_layer_has_torchs_gradients(forward, monkeypatch):
+    monkeypatch.setattr(dense, "is_amd_with_avx512", torch.backends.mkldnn.is_available)
+    found = []
+    for mode in (nullcontext(), FastKernels(torch.arange(8))):
+        torch.manual_seed(0)
+        leaves = torch.randn(8, 256), torch.randn(256, 256) / 16, torch.randn(512)
+        with mode:
+            output = forward(*(leaf.requires_grad_() for leaf in leaves))
+        gradients = torch.autograd.grad(output.sin().sum(), leaves, materialize_grads=True)
+        found.append([output, *gradients])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_recomputed_layers_keep_their_kernels_and_noise(monkeypatch):
+    monkeypatch.setattr(dense, "is_amd_with_avx512", torch.backends.mkldnn.is_available)
+    once, twice = (Run(*WIDE, EAGER, f"recompute={on}").to(2) for on in ("false", "true"))
+    assert once.bits() == twice.bits()
+
+
+def test_a_run_stored_without_the_key_resumes_without_them_and_reports_no_change(tmp_path):
+    run = RunDir(tmp_path)
+    begun = prepare_run(load_request([*MLP, "device=cpu", "steps=2", f"run_dir={tmp_path}"]))
+    begun.plan.dataset.preprocessing.save(run.preprocessing)
+    begun.request.save(run)
+    run.config.write_text(run.config.read_text().replace("  fast_kernels: true\n", ""))
+    request = prepare_run(load_request([f"run_dir={tmp_path}"])).request
+    assert request.spec.sink.fast_kernels is False and request.changes == []

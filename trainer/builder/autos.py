@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from trainer.builder.embedded_ids import embedding_layer
 from trainer.builder.micro_batches import fitting_micro_batch
 from trainer.builder.plan import Plan, timeline_for
 from trainer.builder.tagging import for_tagging
@@ -160,6 +161,8 @@ def replays_passes(plan: Plan) -> bool:
     spec, task = plan.spec, plan.task
     eager = spec.sink.fast_kernels is True and spec.sink.compile is not True
     if not eager or _flops_per_step(plan) > _MOST_REPLAYED_FLOPS:
+        return False
+    if embedding_layer(spec):  # it reads its ids, to refuse a bad one
         return False
     makers = {type(part).__module__.partition(".")[0] for part in plan.model.modules()}
     own = makers <= {"torch", "trainer"} and spec.model.type != "custom" and not task.has_user_code

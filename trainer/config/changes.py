@@ -44,6 +44,8 @@ def find_changes(saved: SavedRun, spec: RunSpec, unresolved: Mapping[Key, str]) 
         old, new = value_at(before, key), value_at(now, key)
         if role is Role.INVOCATION or (role is Role.PLACEMENT and new == "auto"):
             continue
+        if (key, old, new) == (("sink", "fast_kernels"), "auto", False):
+            continue  # a run that began without the key goes on as it was
         if role is Role.FIXED and shape.path and _moved_along(old, new, saved, spec):
             continue
         if key[-1] in ("target", TARGET) and _moved_to_a_module(old, new):

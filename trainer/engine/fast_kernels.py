@@ -5,8 +5,11 @@ from typing import Any
 
 from torch.nn import functional
 
+from trainer.engine.recompute import is_in_foreign_checkpoint
 from trainer.models import dense
 from trainer.runtime.noise import PositionalNoise
+
+_SWAPPED = (functional.linear, functional.dropout, functional.scaled_dot_product_attention)
 
 
 class FastKernels(PositionalNoise):
@@ -19,6 +22,8 @@ class FastKernels(PositionalNoise):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if func in _SWAPPED and is_in_foreign_checkpoint():
+            return func(*args, **(kwargs or {}))  # as its second run will, which is outside of this
         if func is functional.linear and not kwargs:
             return dense.linear(*args)
         return super().__torch_function__(func, types, args, kwargs)

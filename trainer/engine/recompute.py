@@ -4,13 +4,22 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer.runtime.noise import PositionalNoise
+from trainer.torch_internals import current_checkpoint
 
 Buffers = list[tuple[nn.Module, str, Tensor]]
+
+_own_checkpoint: ContextVar[object] = ContextVar("checkpoint", default=None)
+
+
+def is_in_foreign_checkpoint() -> bool:
+    """Whether the model may run this code again by itself, outside of the pass's context."""
+    return current_checkpoint() not in (None, _own_checkpoint.get())
 
 
 def recomputed(
@@ -27,11 +36,15 @@ def recomputed(
 
     def run(*args: Any) -> Any:
         nonlocal first
-        if first:
-            first = False
-            return forward(*args, **kw)
-        with copy.copy(noise_before), _standing_in(_copies(buffers_before)):
-            return forward(*args, **kw)
+        token = _own_checkpoint.set(current_checkpoint())
+        try:
+            if first:
+                first = False
+                return forward(*args, **kw)
+            with copy.copy(noise_before), _standing_in(_copies(buffers_before)):
+                return forward(*args, **kw)
+        finally:
+            _own_checkpoint.reset(token)
 
     # Stopped early, an operation that fills a tensor after saving it (RReLU) would leave garbage.
     return checkpoint(run, *args, use_reentrant=False, early_stop=False)

@@ -11,9 +11,10 @@ from torch.nn import functional
 
 from trainer.runtime.device import is_amd_with_avx512, is_readable
 from trainer.runtime.replay import as_one_operator, is_recording
-from trainer.torch_internals import onednn_linear
+from trainer.torch_internals import is_in_transform, onednn_linear
 
 _FEWEST_WEIGHTS = 2**15
+_WHOLE = (Tensor, nn.Parameter)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -27,10 +28,14 @@ def _suits_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     plain = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     dense = inputs.layout == weight.layout == torch.strided and not inputs.is_nested
     matrices = dense and weight.ndim == 2 and inputs.numel() > 0
-    matrices &= bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype)
-    whole = type(weight) in (Tensor, nn.Parameter)
-    eager = is_readable(inputs) or is_recording()
-    return plain and matrices and whole and eager and is_amd_with_avx512()
+    if not (plain and matrices and inputs.shape[-1:] == weight.shape[1:]):
+        return False
+    if bias is not None:  # oneDNN ignores its stride
+        alike = bias.shape == weight.shape[:1] and bias.dtype == weight.dtype
+        if not (alike and bias.is_contiguous() and type(bias) in _WHOLE):
+            return False
+    eager = (is_readable(inputs) or is_recording()) and not is_in_transform()
+    return type(weight) in _WHOLE and eager and is_amd_with_avx512()
 
 
 def use_onednn(model: nn.Module) -> None:
@@ -53,12 +58,14 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return _product(inputs, weight, bias)
+        return _product(inputs, weight, bias).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), (given,) = ctx.saved_tensors, of_outputs
-        of_inputs = _product(given, weight.T) if ctx.needs_input_grad[0] else None
+        # oneDNN's has no derivative, which a gradient of this gradient needs.
+        product = functional.linear if torch.is_grad_enabled() else _product
+        of_inputs = product(given, weight.T) if ctx.needs_input_grad[0] else None
         rows = given.reshape(-1, len(weight))
-        of_weight = None if inputs is None else _product(rows.T, inputs.reshape(len(rows), -1).T)
+        of_weight = None if inputs is None else product(rows.T, inputs.reshape(len(rows), -1).T)
         return of_inputs, of_weight, rows.sum(0) if ctx.needs_input_grad[2] else None

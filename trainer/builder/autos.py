@@ -219,7 +219,9 @@ def _repays_compiling(plan: Plan) -> bool:
     # As for one worker: compiling changes bits, so it must not follow their number either.
     per_pass = _EAGER_SECONDS_PER_PASS + _EAGER_SECONDS_PER_LAYER * plan.cost.layers
     passes = plan.division(1).passes
-    if passes == 1 and plan.spec.device == "cpu" and replays_passes(plan) and not _in_tables(plan):
+    attends = isinstance(plan.dataset.preprocessing.signature.inputs, TokenInputs)
+    alone = passes == 1 and plan.spec.device == "cpu"
+    if alone and replays_passes(plan) and not (attends or _in_tables(plan)):
         per_pass *= _REPLAYED_SHARE
     # With embedding tables, the update stays eager.
     trainable = 0 if _in_tables(plan) else sum(trainable_sizes(plan.model).values())

@@ -51,6 +51,8 @@ class Linear(nn.Linear):
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not weight.T.is_contiguous():  # oneDNN is given rows or columns with no gaps
+        weight = weight.contiguous()
     return as_one_operator(onednn_linear, rows, weight, bias, "none", [], "")
 
 

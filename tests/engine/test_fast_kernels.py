@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -157,3 +158,15 @@ def test_a_run_stored_without_the_key_resumes_without_them_and_reports_no_change
     run.config.write_text(run.config.read_text().replace("  fast_kernels: true\n", ""))
     request = prepare_run(load_request([f"run_dir={tmp_path}"])).request
     assert request.spec.sink.fast_kernels is False and request.changes == []
+
+
+@pytest.mark.parametrize("more", [(), ("model.freeze=['conv1.*']",)])
+def test_channels_last_gives_the_same_gradient(tmp_path, more):
+    pixels = np.random.default_rng(0).normal(size=(40, 2, 8, 8)).astype(np.float32)
+    np.savez(path := tmp_path / "made.npz", x=pixels, y=np.arange(40) % 3)
+    stage = "{type:conv,channels:8},group_norm,batch_norm,tanh,max_pool,dropout"
+    layers = f"model.layers=[{stage},{stage},flatten,linear]"
+    words = f"data.path={path}", "model=sequential", layers, *more, EAGER
+    fast, plain = (Run(*words, f"sink.fast_kernels={on}") for on in ("auto", "false"))
+    torch.testing.assert_close(fast.sink.gradients(1), plain.sink.gradients(1))
+    torch.testing.assert_close(fast.to(2).losses[0], plain.to(2).losses[0], rtol=1e-5, atol=0)

@@ -21,6 +21,7 @@ from trainer.engine.calibration import Calibration
 from trainer.engine.callback import Callback
 from trainer.engine.embedding_sink import EmbeddingSink
 from trainer.engine.evaluate import evaluate
+from trainer.engine.fast_kernels import kernels_for
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
 from trainer.engine.loss_scale import scaler_for
@@ -187,8 +188,7 @@ class ReplicatedAssembly(Assembly):
         self.learner = Learner(plan.model, plan.optimizer, device, scaler_for(spec), spec.ema)
         if plan.start:
             self.learner.state.take_over(plan.start)
-        fast_kernels = spec.sink.fast_kernels is True
-        wrapping = PassContext(plan.model, spec.precision, spec.recompute, fast_kernels)
+        wrapping = PassContext(plan.model, spec.precision, spec.recompute, kernels_for(spec))
         spike_factor = spec.fault_tolerance.spike_factor
         self._step = Step(self.learner, plan.task, fields, spike_factor, wrapping)
         self._sinks: dict[int, ReplicatedSink] = {}

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.engine.fast_kernels import FastKernels
 from trainer.engine.layer_choice import blocks_of, matching_layers, outermost
 from trainer.engine.recompute import recomputed, segments_of
 from trainer.errors import Problems, refuse
@@ -37,10 +36,10 @@ class PassContext:
         model: nn.Module,
         precision: Fp32Spec | Bf16Spec | Fp16Spec | None = None,
         recompute: bool | Sequence[str] = False,
-        fast_kernels: bool = False,
+        kernels: type[PositionalNoise] = PositionalNoise,
     ) -> None:
         """Refuses patterns that match no layer."""
-        self._mode = FastKernels if fast_kernels else PositionalNoise
+        self._kernels = kernels
         self._low_type = _LOW_TYPES.get(precision.type) if precision else None
         self._low_by_default = not (isinstance(precision, MixedSpec) and precision.only)
         self._wrappers: list[tuple[nn.Module, Forward]] = []
@@ -81,7 +80,7 @@ class PassContext:
         `keys` are the examples' keys for noise. A rank with a part of the model brings its `noise`.
         """
         self._keys = keys
-        self._noise = noise or self._mode(keys)
+        self._noise = noise or self._kernels(keys)
         with self._autocast(self._low_by_default), self._noise:
             yield
 

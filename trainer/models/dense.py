@@ -14,14 +14,26 @@ from trainer.runtime.replay import as_one_operator, is_recording
 from trainer.torch_internals import is_in_transform, onednn_linear
 
 _FEWEST_WEIGHTS = 2**15
+_FEWEST_PRODUCTS = 2**23
+"""With so many multiplications, a layer of fewer weights gains too."""
 _WHOLE = (Tensor, nn.Parameter)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute what `functional.linear` does."""
-    if not (weight.numel() >= _FEWEST_WEIGHTS and _suits_onednn(inputs, weight, bias)):
+    if not (
+        _is_eager(inputs) and _is_large(inputs, weight) and _suits_onednn(inputs, weight, bias)
+    ):
         return functional.linear(inputs, weight, bias)
     return cast(Tensor, _Product.apply(inputs, weight, bias))  # type: ignore[no-untyped-call]
+
+
+def _is_eager(inputs: Tensor) -> bool:
+    return (is_readable(inputs) or is_recording()) and not is_in_transform()
+
+
+def _is_large(inputs: Tensor, weight: Tensor) -> bool:
+    return weight.numel() >= _FEWEST_WEIGHTS or inputs.numel() * len(weight) >= _FEWEST_PRODUCTS
 
 
 def _suits_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -34,8 +46,7 @@ def _suits_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         alike = bias.shape == weight.shape[:1] and bias.dtype == weight.dtype
         if not (alike and bias.is_contiguous() and type(bias) in _WHOLE):
             return False
-    eager = (is_readable(inputs) or is_recording()) and not is_in_transform()
-    return type(weight) in _WHOLE and eager and is_amd_with_avx512()
+    return type(weight) in _WHOLE and is_amd_with_avx512()
 
 
 def use_onednn(model: nn.Module) -> None:

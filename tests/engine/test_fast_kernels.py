@@ -160,7 +160,7 @@ def test_a_run_stored_without_the_key_resumes_without_them_and_reports_no_change
     assert request.spec.sink.fast_kernels is False and request.changes == []
 
 
-@pytest.mark.parametrize("more", [(), ("model.freeze=['conv1.*']",)])
+@pytest.mark.parametrize("more", [(), ("model.freeze=['0.*']",)])
 def test_channels_last_gives_the_same_gradient(tmp_path, more):
     pixels = np.random.default_rng(0).normal(size=(40, 2, 8, 8)).astype(np.float32)
     np.savez(path := tmp_path / "made.npz", x=pixels, y=np.arange(40) % 3)

@@ -26,9 +26,11 @@ test: $(VENV)/.installed-dev bytecode
 slow: $(VENV)/.installed-dev bytecode
 	$(PYTEST) -v -m slow --slow=$(SHARE) --durations=5 $(ARGS)
 
-CORE := tests/engine/test_compile.py tests/engine/test_large_models.py tests/engine/test_step.py \
+CORE := tests/engine/test_compile.py tests/engine/test_fast_kernels.py \
+	tests/engine/test_large_models.py tests/engine/test_step.py \
 	tests/gpu tests/models/text/test_decoder.py tests/modes/test_drill.py \
-	tests/parallel/test_same_as_one_worker.py tests/resilience/test_recovery.py
+	tests/parallel/test_same_as_one_worker.py \
+	tests/resilience/test_recovery.py::test_kills_from_outside
 
 core:
 	$(if $(VERSION),,$(error Name a version of torch: make core VERSION=2.11.0))

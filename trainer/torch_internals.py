@@ -61,6 +61,11 @@ def current_checkpoint() -> object:
     return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
 
 
+def skip_capture_check(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a step from asking whether a CUDA graph is being captured, which would start CUDA."""
+    vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
+
+
 def kernel_of(operator: Any) -> Any:
     """The function behind an overload of an operator, which spares a call in Python."""
     return operator._op

@@ -38,7 +38,12 @@ ARITHMETIC = 2
 NATIVE_TORCH = ("2.13",)
 """The versions that the native back end was checked on. On another it could go wrong unseen."""
 
-_INDUCTOR_OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
+_INDUCTOR_OPTIONS: dict[str, Any] = {
+    "compile_threads": 1,
+    "size_asserts": False,
+    # Each trial of the processor's vectors takes seconds, and a killed one would change the bits.
+    "cpp.vec_isa_ok": True,
+}
 
 Function = Callable[..., object]
 

@@ -13,8 +13,8 @@ from trainer.errors import InputError, RunError, refuse
 from trainer.optim.optimizer import Optimizer, Shapes, assign_groups, by_name
 from trainer.optim.rules import Tensors
 from trainer.plugins import Plugin, describe
-from trainer.runtime.gpus import visible_gpus
 from trainer.schema.optimizer import CustomOptimizerSpec
+from trainer.torch_internals import skip_capture_check
 
 Place = tuple[dict[str, Any], str]
 """Where an instance keeps one piece of its state."""
@@ -30,15 +30,14 @@ class CustomOptimizer(Optimizer):
         self._group_of = assign_groups(spec.groups, list(shapes))
         self._example: dict[str, Any] = {}
         self._device: torch.device | None = None
-        # Where there is a GPU, torch's step starts CUDA, which no worker could be forked from.
-        if not visible_gpus():
-            self.new_slots(torch.empty(0, device="meta"))
+        self.new_slots(torch.empty(0, device="meta"))
 
     def _state_after_a_step(self, device: torch.device) -> dict[str, Any]:
         """The form of an instance's state on `device`. It makes none before its first step."""
         ones = torch.ones(sum(shape.numel() for shape in self.shapes.values()), device=device)
         try:
             trial, parameters = self._instance(ones.clone(), ones, factor=1.0)
+            skip_capture_check(trial)
             trial.step()
         except InputError:
             raise

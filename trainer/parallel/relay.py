@@ -122,6 +122,9 @@ class _Relayed(ProcessGroup):
     def getBackendName(self) -> str:
         return _BACKEND
 
+    def _get_backend(self, device: torch.device) -> Any:
+        return self  # torch 2.16 asks it whether transfers can be batched
+
     def allreduce(self, tensors: Any, options: Any = None) -> Work:  # type: ignore[override]
         (tensor,) = tensors
         return self._now(lambda group: group.sum(tensor), tensor)

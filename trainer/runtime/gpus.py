@@ -11,14 +11,14 @@ from trainer.process.children import ForkedProcess
 
 _FIRST_WITH_BF16 = 8
 """The major version of the compute capability."""
-_STARTS_CUDA = {
+_REAL_QUERIES = {
     name: getattr(torch.cuda, name) for name in ("device_count", "is_current_stream_capturing")
 }
 """Questions that libraries ask of any tensor or machine. The first starts CUDA under MIG."""
 
 
 class Gpu(NamedTuple):
-    """What a config's open values depend on."""
+    """A GPU, as far as a config's open values depend on it."""
 
     memory: int
     """In bytes."""
@@ -37,7 +37,7 @@ def stay_forkable() -> None:
 
 def allow_cuda() -> None:
     """Undo `stay_forkable`, in a process that is about to compute and will fork no more."""
-    vars(torch.cuda).update(_STARTS_CUDA)
+    vars(torch.cuda).update(_REAL_QUERIES)
 
 
 def visible_gpus() -> list[Gpu]:
@@ -67,5 +67,5 @@ def _described_by_a_fork(_visible: str | None) -> list[Gpu]:
 
 
 def _described() -> list[Gpu]:
-    each = map(torch.cuda.get_device_properties, range(_STARTS_CUDA["device_count"]()))
+    each = map(torch.cuda.get_device_properties, range(_REAL_QUERIES["device_count"]()))
     return [Gpu(gpu.total_memory, gpu.major >= _FIRST_WITH_BF16) for gpu in each]

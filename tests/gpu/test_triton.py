@@ -5,7 +5,6 @@ tensors and the GPU's properties.
 """
 
 import contextlib
-import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -47,15 +46,15 @@ WITHOUT_THE_DEVICE = {
     "joint_graph_constant_folding": False,
     "pattern_matcher": False,
 }
-KERNEL = re.compile(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str", re.DOTALL)
 
 
 class Generated(BaseException):
-    """Carries the code out of Inductor, before that would load it."""
+    """Ends Inductor's work, before it would load the code."""
 
 
 def generated(lowering):
-    raise Generated(lowering.codegen()[0].value)
+    lowering.codegen()
+    raise Generated
 
 
 def pretending():
@@ -80,7 +79,8 @@ def pretending():
     return stack
 
 
-def code_of_a_step(words):
+def kernels_of_a_step(words):
+    from torch._inductor.codegen.triton import TritonScheduling
     from torch._inductor.compile_fx import compile_fx
     from torch._subclasses import FakeTensorMode
 
@@ -99,9 +99,13 @@ def code_of_a_step(words):
     graph.recompile()
     with FakeTensorMode(allow_non_fake_inputs=True):
         fake = [torch.empty(t.shape, dtype=t.dtype, device="cuda:0") for t in real]
-    with pytest.raises(Generated) as code, pretending(), torch.no_grad():
+    spy = mock.patch.object(
+        TritonScheduling, "define_kernel", autospec=True, side_effect=TritonScheduling.define_kernel
+    )
+    with pytest.raises(Generated), pretending(), torch.no_grad(), spy as defined:
         compile_fx(graph, fake)
-    return str(code.value)
+    sources = (call.args[1] for call in defined.call_args_list)
+    return {source.replace("Placeholder.KERNEL_NAME", "kernel") for source in sources}
 
 
 def compiled_for_sm_90(kernel):
@@ -124,8 +128,8 @@ def test_each_kernel_compiles(case, tmp_path, monkeypatch):
     pictures = np.random.default_rng(0).integers(256, size=(64, 1, 8, 8), dtype=np.uint8)
     np.savez(tmp_path / "pictures.npz", x=pictures, y=np.arange(64) % 3)
 
-    kernels = KERNEL.findall(code_of_a_step(CASES[case]))
+    kernels = kernels_of_a_step(CASES[case])
     assert kernels
     with pretending():
-        for name, source in kernels:
-            assert compiled_for_sm_90(getattr(PyCodeCache.load(source), name)), name
+        for source in kernels:
+            assert compiled_for_sm_90(PyCodeCache.load(source).kernel), source

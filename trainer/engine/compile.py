@@ -6,6 +6,7 @@ cache miss. On a GPU, and under any other version of torch, `torch.compile` take
 """
 
 import gc
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,8 @@ def has_native_back_end() -> bool:
 
 def _by_torch_compile(graph: torch.fx.GraphModule, operands: Operands) -> Callable[[], object]:
     """Compile a traced step through torch's public interface."""
+    # A build for CUDA would say in each worker that it finds no GPU.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ from trainer.engine.update import Applied, Contribution, StepTables, Update, Upd
 from trainer.optim.optimizer import RuleOptimizer
 
 PIECE = 2**21
-"""Weights."""
+"""The most weights that a CPU updates at once."""
 _PIECES_ON_A_GPU = 24
 """Each costs some seventy launches there."""
 

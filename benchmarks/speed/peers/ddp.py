@@ -12,7 +12,8 @@ from benchmarks.speed.peers.loops import Scored, compile_for, optimize, resident
 WORKERS = 2
 
 
-def tuned(job: Job, compiled: bool = False) -> None:
+def join_workers(job: Job) -> int:
+    """Fork the second worker, connect both over loopback, and return this one's rank."""
     rank = int(os.fork() == 0)
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -23,6 +24,11 @@ def tuned(job: Job, compiled: bool = False) -> None:
     store = distributed.FileStore(str(job.folder / "store"), WORKERS)
     backend = "gloo" if job.device == "cpu" else "nccl"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=WORKERS)
+    return rank
+
+
+def tuned(job: Job, compiled: bool = False) -> None:
+    rank = join_workers(job)
     model = DistributedDataParallel(Scored(job), gradient_as_bucket_view=True, static_graph=True)
     score = compile_for(job, model) if compiled else model
     note = Log(job).add if rank == 0 else lambda loss: None

@@ -1,14 +1,11 @@
 """The tuned loop under FSDP2, with a unit for each block: two workers of one thread."""
 
-import os
 from dataclasses import replace
 
-import torch
-from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks.speed.peers.ddp import WORKERS
+from benchmarks.speed.peers.ddp import WORKERS, join_workers
 from benchmarks.speed.peers.job import Job, Log
 from benchmarks.speed.peers.loops import Scored, fused_adamw, resident_batches
 from benchmarks.workloads import ADAMW, WORKLOADS, Language
@@ -23,7 +20,7 @@ def learning_rate(workload: Language) -> float:
 
 
 def tuned(job: Job, compiled: bool = False) -> None:
-    rank = _join_workers(job)
+    rank = join_workers(job)
     model, mesh = Scored(job), init_device_mesh(job.device, (WORKERS,))
     for block in model.model.blocks:
         if compiled:
@@ -51,18 +48,3 @@ def wide(job: Job) -> None:
 
 def wide_compiled(job: Job) -> None:
     compiled(replace(job, workload=WIDE))
-
-
-def _join_workers(job: Job) -> int:
-    """Fork the second worker, connect both over loopback, and return this one's rank."""
-    rank = int(os.fork() == 0)
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    # As `train` does. Otherwise Gloo's threads stall each other for milliseconds.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if job.device == "cuda":
-        torch.cuda.set_device(rank)
-    store = distributed.FileStore(str(job.folder / "store"), WORKERS)
-    backend = "gloo" if job.device == "cpu" else "nccl"
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=WORKERS)
-    return rank
